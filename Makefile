@@ -1,0 +1,39 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+# The CuPy that suits the driver. With no driver it is CUDA 13's, which imports without a GPU.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
+# CuPy compiles kernels at run time, so a GPU also needs CUDA's libraries.
+TOOLKIT := $(shell nvidia-smi >/dev/null 2>&1 && echo 'cupy-cuda$(CUDA)x[ctk]')
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+COMPILED := $(wildcard allocator/*/*.pyx allocator/*/*.pxd)
+
+.PHONY: demo test bench lint packages clean
+
+demo: $(READY)
+	$(BIN)/python -m allocator demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+bench: $(READY)
+	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,rounds
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(COMPILED)
+	$(BIN)/mypy
+
+packages: $(READY)
+	$(BIN)/python tools/check_packages.py
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info allocator/*/*.so
+
+$(READY): pyproject.toml setup.py $(COMPILED)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[cuda$(CUDA),test,lint]' $(TOOLKIT:%='%')
+	touch $@

@@ -1,0 +1,11 @@
+from libc.stdint cimport uint64_t
+
+cdef struct Place:
+    int device
+    uint64_t stream
+
+
+cdef class Locator:
+    cdef object ask
+
+    cdef int locate(self, Place* place) except -1

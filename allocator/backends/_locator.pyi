@@ -1,0 +1,12 @@
+from collections.abc import Callable
+
+_Ask = Callable[[], tuple[int, int | None]]
+
+class Locator:
+    def __init__(self, ask: _Ask) -> None: ...
+    def __call__(self) -> tuple[int, int | None]: ...
+
+class CudaLocator(Locator):
+    def __init__(
+        self, ask: _Ask, get_stream: object, get_device: int, is_capturing: int, get_stream_id: int
+    ) -> None: ...

@@ -1,0 +1,67 @@
+"""Finds the calling thread's device and stream, once for every allocation."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport intptr_t, uint64_t, uintptr_t
+
+ctypedef intptr_t (*GetStream)(int) except? -1
+ctypedef int (*GetDevice)(int*) noexcept nogil
+ctypedef int (*IsCapturing)(intptr_t, int*) noexcept nogil
+ctypedef int (*GetStreamId)(intptr_t, uint64_t*) noexcept nogil
+
+
+cdef class Locator:
+    """Asks a Python function for (device, stream key). The key is None during a capture."""
+
+    def __init__(self, ask):
+        self.ask = ask
+
+    cdef int locate(self, Place* place) except -1:
+        """Fill in the place. Zero means that the stream is capturing, and has no key."""
+        place.device, stream = self.ask()
+        if stream is None:
+            return 0
+        place.stream = stream
+        return 1
+
+    def __call__(self):
+        cdef Place place
+        cdef bint eager = self.locate(&place)
+        return place.device, (place.stream if eager else None)
+
+
+cdef class CudaLocator(Locator):
+    """Calls CuPy and the driver directly, and the Python function whenever they report an error."""
+
+    cdef GetStream get_stream
+    cdef GetDevice get_device
+    cdef IsCapturing is_capturing
+    cdef GetStreamId get_stream_id
+
+    def __init__(self, ask, get_stream, uintptr_t get_device, uintptr_t is_capturing,
+                 uintptr_t get_stream_id):
+        """`get_stream` is CuPy's capsule. `get_device` is 0 where there is one device."""
+        self.ask = ask
+        self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
+        self.get_device = <GetDevice>get_device
+        self.is_capturing = <IsCapturing>is_capturing
+        self.get_stream_id = <GetStreamId>get_stream_id
+
+    cdef int locate(self, Place* place) except -1:
+        cdef intptr_t handle
+        cdef int status = 0
+        place.device = 0
+        if self.get_device and self.get_device(&place.device):
+            return Locator.locate(self, place)
+        handle = self.get_stream(place.device)
+        if handle == 0 or handle == 1:
+            place.stream = 0
+            return 1
+        # Asking a capturing stream for its id invalidates the capture.
+        if self.is_capturing(handle, &status):
+            return Locator.locate(self, place)
+        if status:
+            return 0
+        if self.get_stream_id(handle, &place.stream):
+            return Locator.locate(self, place)
+        place.stream += 1
+        return 1

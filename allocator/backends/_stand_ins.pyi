@@ -1,0 +1,13 @@
+class BaseMemory:
+    ptr: int
+    size: int
+    device_id: int
+
+class MemoryPointer:
+    def __init__(self, mem: BaseMemory, offset: int) -> None: ...
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def device_id(self) -> int: ...
+    @property
+    def mem(self) -> BaseMemory: ...

@@ -1,0 +1,36 @@
+"""What CuPy expects an allocator to return, raise and notify, with stand-ins where it is absent.
+
+CuPy imports without a GPU, and importing it makes no CUDA call.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from allocator.backends import _stand_ins
+
+import_error: ImportError | None = None
+get_memory_hooks: Callable[[], Mapping[str, Any]]
+
+if TYPE_CHECKING:
+    BaseMemory = _stand_ins.BaseMemory
+    MemoryPointer = _stand_ins.MemoryPointer
+    OutOfMemoryError = MemoryError
+else:
+    try:
+        from cupy.cuda.memory import BaseMemory, MemoryPointer, OutOfMemoryError
+        from cupy.cuda.memory_hook import get_memory_hooks
+    except ImportError as error:
+        import_error = error
+        BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
+        OutOfMemoryError = MemoryError
+        get_memory_hooks = dict
+
+
+def require_cupy(purpose: str) -> None:
+    """Raise an error that says what to install, unless CuPy was imported."""
+    if import_error is not None:
+        raise ImportError(
+            f"{purpose} needs CuPy, which could not be imported ({import_error}). Install this "
+            "package with the extra for your CUDA version, [cuda12] or [cuda13]. To run without "
+            'a GPU, use Allocator(backend="host").'
+        ) from import_error

@@ -1,0 +1,45 @@
+"""Opens a backend by name, or says why it cannot be had."""
+
+from allocator.backends.base import Backend
+from allocator.backends.cupy_types import require_cupy
+from allocator.backends.host import HostBackend
+
+
+def open_backend(name: object) -> Backend:
+    if isinstance(name, HostBackend):
+        return name
+    if name == "host":
+        return HostBackend()
+    if name != "cuda":
+        raise ValueError(f'backend must be "cuda" or "host", got {name!r}')
+    require_cupy('backend="cuda"')
+    import cupy
+
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"no usable GPU was found ({error}). Install an NVIDIA driver for CuPy's CUDA version "
+            'and check CUDA_VISIBLE_DEVICES, or use Allocator(backend="host") to run without one.'
+        ) from error
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < (14, 1):
+        raise ImportError(
+            f"CuPy {cupy.__version__} can sort wrongly when memory runs out. Install 14.1 or later."
+        )
+    try:
+        from allocator.backends.cuda import CudaBackend
+    except ImportError as error:
+        raise ImportError(
+            f'backend="cuda" needs cuda-bindings ({error}). Install this package with the extra '
+            "for your CUDA version, [cuda12] or [cuda13]."
+        ) from error
+    return CudaBackend()
+
+
+def why_no_gpu() -> str | None:
+    """The reason that the CUDA backend cannot be used, or None if it can."""
+    try:
+        open_backend("cuda")
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return None

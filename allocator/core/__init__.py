@@ -1,0 +1,1 @@
+"""The best-fit heap, and the policy for chunks, streams and limits around it."""

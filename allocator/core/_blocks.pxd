@@ -1,0 +1,100 @@
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+from allocator.core._history cimport History
+from allocator.core._index cimport Block, Index
+
+cdef extern from * nogil:
+    """
+    #include <sched.h>
+    /* Holders neither block nor need the GIL, so a waiter can simply give way. */
+    static inline void allocator_lock(int *flag) {
+        while (__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE)) sched_yield();
+    }
+    static inline void allocator_unlock(int *flag) {
+        __atomic_store_n(flag, 0, __ATOMIC_RELEASE);
+    }
+    """
+    void lock "allocator_lock"(int*)
+    void unlock "allocator_unlock"(int*)
+
+cpdef enum State:
+    FREE
+    ALLOCATED
+    PENDING
+    FROZEN
+
+cpdef enum Fit:
+    NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
+    SNUG  # Leave a much larger idle chunk whole.
+    LOOSE  # Any block of the request's kind.
+    ANY  # Any block of either kind.
+
+cdef enum:
+    STATES = 4
+    CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
+    QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
+
+# The idle blocks that one user, normally a stream, may reuse without waiting.
+cdef struct Arena:
+    uint64_t owned  # bytes, in every state
+    uint8_t state  # of its idle blocks
+    uint8_t closed
+    Index index[2]  # small, large
+
+cdef struct Chunk:
+    uint64_t size  # 0 in a vacant slot
+    uint32_t first
+
+cdef struct Counters:
+    uint64_t bytes[STATES]
+    uint64_t reserved
+    uint64_t requested
+    uint64_t large_allocated
+    uint64_t peak_allocated
+    uint64_t peak_reserved
+    uint64_t demand  # peak of allocated bytes for the policy, which users cannot reset
+    uint64_t allocs
+    uint64_t frees
+
+cdef struct Core:
+    int lock
+    bint withhold  # every freed block becomes pending, as a watched one does
+    bint repeating  # the latest large request was a repeat
+    uint32_t spare  # head of the list of unused entries in `blocks`
+    Block* blocks
+    Arena** arenas
+    uint64_t alignment
+    uint64_t padding
+    uint64_t small_threshold
+    uint64_t whole_above  # only a chunk over this size is ever left whole
+    Counters counters
+    History history
+    Chunk* chunks
+    uint32_t block_slots
+    uint32_t arena_slots
+    uint32_t chunk_slots
+    uint32_t first_vacant_chunk
+
+cdef struct Grant:
+    uint64_t address
+    uint64_t size
+    uint32_t block
+
+# These two take the lock themselves.
+cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
+                   Grant* grant) noexcept nogil
+cdef bint deallocate(Core* core, uint32_t b) noexcept nogil
+
+# The caller of these holds the lock.
+cdef uint64_t rounded(const Core* core, uint64_t requested) noexcept nogil
+cdef int open_arena(Core* core, State state) noexcept nogil
+cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
+cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
+                   uint32_t arena) noexcept nogil
+cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil
+cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil
+cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil
+cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil
+cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil
+cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil
+cdef void destroy(Core* core) noexcept nogil

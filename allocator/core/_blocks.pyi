@@ -1,0 +1,13 @@
+from enum import IntEnum
+
+class State(IntEnum):
+    FREE = 0
+    ALLOCATED = 1
+    PENDING = 2
+    FROZEN = 3
+
+class Fit(IntEnum):
+    NEW = 0
+    SNUG = 1
+    LOOSE = 2
+    ANY = 3

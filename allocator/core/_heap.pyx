@@ -1,0 +1,312 @@
+"""Python's view of the heap.
+
+No Python object is made while the heap's lock is held: that could start a collection, which could
+free a block, which takes the lock.
+"""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+from allocator.core cimport _blocks
+from allocator.core._audit cimport audit
+from allocator.core._blocks cimport (
+    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, Counters, State, lock, unlock,
+)
+from allocator.core._history cimport history_clear
+from allocator.core._index cimport Block, Index, index_largest
+
+cdef enum:
+    FIRST_OPENED = QUARANTINE + 1
+
+
+@cython.final
+@cython.no_gc
+cdef class Arena:
+    """The idle blocks that one stream may reuse without waiting.
+
+    Dropping this object abandons its blocks, which `Heap.clean` collects like any others.
+    """
+
+    def __cinit__(self, Heap heap not None, State state=FREE):
+        lock(&heap.core.lock)
+        cdef int number = _blocks.open_arena(&heap.core, state)
+        unlock(&heap.core.lock)
+        if number < 0:
+            raise MemoryError
+        self.heap = heap
+        self.number = number
+
+    def __dealloc__(self):
+        if self.heap is not None:
+            lock(&self.heap.core.lock)
+            _blocks.close_arena(&self.heap.core, self.number)
+            unlock(&self.heap.core.lock)
+
+    @property
+    def idle_bytes(self):
+        lock(&self.heap.core.lock)
+        cdef uint64_t size = idle_bytes(self.heap.core.arenas[self.number])
+        unlock(&self.heap.core.lock)
+        return size
+
+
+cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
+    return arena.index[0].bytes + arena.index[1].bytes
+
+
+@cython.final
+cdef class Heap:
+    """The chunks and blocks of one device, each known by a number."""
+
+    def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold,
+                  whole_above):
+        self.core.alignment = alignment
+        self.core.padding = padding
+        self.core.small_threshold = small_threshold
+        self.core.whole_above = UINT64_MAX if whole_above is None else whole_above
+        if (_blocks.open_arena(&self.core, FREE) != CLEAN
+                or _blocks.open_arena(&self.core, PENDING) != QUARANTINE):
+            raise MemoryError
+
+    def __dealloc__(self):
+        _blocks.destroy(&self.core)
+
+    # Chunks
+
+    def add_chunk(self, uint64_t address, uint64_t size, bint large, Arena arena):
+        """Add idle memory to `arena`, or for any arena to use if that is None."""
+        lock(&self.core.lock)
+        cdef int chunk = _blocks.add_chunk(
+            &self.core, address, size, large, CLEAN if arena is None else arena.number)
+        unlock(&self.core.lock)
+        if chunk < 0:
+            raise MemoryError
+        return chunk
+
+    def idle_chunks(self, Arena arena=None):
+        """The chunks that are wholly free and, if an arena is given, usable by it."""
+        cdef uint32_t chunk
+        cdef bint idle
+        found = []
+        for chunk in range(self.core.chunk_slots):
+            lock(&self.core.lock)
+            idle = _blocks.chunk_is_idle(&self.core, chunk, -1 if arena is None else arena.number)
+            unlock(&self.core.lock)
+            if idle:
+                found.append(chunk)
+        return found
+
+    def remove_chunk(self, uint32_t chunk):
+        """Forget the chunk if it is still wholly free, and say whether it was."""
+        lock(&self.core.lock)
+        cdef bint idle = (
+            chunk < self.core.chunk_slots and _blocks.chunk_is_idle(&self.core, chunk, -1))
+        if idle:
+            _blocks.remove_chunk(&self.core, chunk)
+        unlock(&self.core.lock)
+        return idle
+
+    def blocks(self, uint32_t chunk):
+        """The (number, address, size, state) of the chunk's blocks, in address order."""
+        cdef Block* copies = NULL
+        cdef uint32_t b, i, first, count = 0
+        lock(&self.core.lock)
+        b = first = self.core.chunks[chunk].first if chunk < self.core.chunk_slots else 0
+        while b:
+            count += 1
+            b = self.core.blocks[b].next
+        copies = <Block*>malloc((count + 1) * sizeof(Block))
+        b = first
+        for i in range(count if copies else 0):
+            copies[i] = self.core.blocks[b]
+            b = copies[i].next
+        unlock(&self.core.lock)
+        if not copies:
+            raise MemoryError
+        try:
+            return [
+                (copies[i - 1].next if i else first, copies[i].address, copies[i].size,
+                 copies[i].state)
+                for i in range(count)
+            ]
+        finally:
+            free(copies)
+
+    # Moving idle blocks between streams
+
+    def clean(self, wait):
+        """Let any stream use what is free or quarantined now, once `wait()` has returned.
+
+        Those blocks are pending meanwhile. Blocks freed during the wait stay with their streams.
+        """
+        cdef Arena batch = Arena(self, PENDING)
+        cdef uint32_t arena, target = QUARANTINE
+        lock(&self.core.lock)
+        _blocks.move_idle(&self.core, QUARANTINE, batch.number)
+        for arena in range(FIRST_OPENED, self.core.arena_slots):
+            if self.core.arenas[arena] and self.core.arenas[arena].state == FREE:
+                _blocks.move_idle(&self.core, arena, batch.number)
+        unlock(&self.core.lock)
+        try:
+            wait()
+            target = CLEAN
+        finally:
+            lock(&self.core.lock)
+            _blocks.move_idle(&self.core, batch.number, target)
+            unlock(&self.core.lock)
+
+    def join_clean(self, Arena arena not None, uint64_t size):
+        """Try to make a block of `size` from the arena's idle blocks and clean neighbours."""
+        lock(&self.core.lock)
+        cdef bint joined = _blocks.join_clean(&self.core, arena.number, size)
+        unlock(&self.core.lock)
+        return joined
+
+    # Blocks whose free is put off
+
+    cdef Block* _block(self, uint32_t b) except NULL:
+        """Take the lock, and return a block that is allocated or held."""
+        lock(&self.core.lock)
+        if b < self.core.block_slots:
+            if self.core.blocks[b].size and not self.core.blocks[b].indexed:
+                return &self.core.blocks[b]
+        unlock(&self.core.lock)
+        raise ValueError(f"block {b} is neither allocated nor held")
+
+    def watch(self, uint32_t b, bint watched=True):
+        """Choose whether the block is held as pending when it is freed."""
+        self._block(b).watched = watched
+        unlock(&self.core.lock)
+
+    def belongs_to(self, uint32_t b, Arena arena not None):
+        cdef bint same = self._block(b).arena == arena.number
+        unlock(&self.core.lock)
+        return same
+
+    def settle(self, uint32_t b, *, bint quarantine=False):
+        """Return a held block to its arena, or leave it until the next wait for the device."""
+        cdef Block* block = self._block(b)
+        cdef bint live = block.state == ALLOCATED
+        if not live:
+            _blocks.settle(&self.core, b, QUARANTINE if quarantine else block.arena)
+        unlock(&self.core.lock)
+        if live:
+            raise ValueError(f"block {b} is still allocated")
+
+    @property
+    def withhold(self):
+        """Whether every freed block is held as pending."""
+        return self.core.withhold
+
+    @withhold.setter
+    def withhold(self, bint value):
+        lock(&self.core.lock)
+        self.core.withhold = value
+        unlock(&self.core.lock)
+
+    # Figures
+
+    def rounded(self, requested):
+        """The size of the block that serves a request."""
+        return (requested + self.core.padding + self.core.alignment - 1) & -<int>self.core.alignment
+
+    @property
+    def reserved(self):
+        return self.core.counters.reserved
+
+    @property
+    def allocated(self):
+        return self.core.counters.bytes[<int>ALLOCATED]
+
+    @property
+    def free(self):
+        return self.core.counters.bytes[<int>FREE]
+
+    @property
+    def demand(self):
+        """The most bytes that were allocated at once since `forget_history`."""
+        return self.core.counters.demand
+
+    @property
+    def repeating(self):
+        """Whether the latest large request came before, with the same large bytes allocated."""
+        return self.core.repeating
+
+    @property
+    def quarantined(self):
+        lock(&self.core.lock)
+        cdef uint64_t size = idle_bytes(self.core.arenas[QUARANTINE])
+        unlock(&self.core.lock)
+        return size
+
+    def out_of_reach(self, Arena arena not None):
+        """The bytes that `arena` could use only after a wait for the device."""
+        cdef _blocks.Arena** arenas
+        cdef uint64_t size
+        lock(&self.core.lock)
+        arenas = self.core.arenas
+        size = (self.core.counters.bytes[<int>FREE] + idle_bytes(arenas[QUARANTINE])
+                - idle_bytes(arenas[CLEAN]))
+        if arenas[arena.number].state == FREE:
+            size -= idle_bytes(arenas[arena.number])
+        unlock(&self.core.lock)
+        return size
+
+    def forget_history(self):
+        lock(&self.core.lock)
+        history_clear(&self.core.history)
+        self.core.repeating = False
+        self.core.counters.demand = self.core.counters.bytes[<int>ALLOCATED]
+        unlock(&self.core.lock)
+
+    def reset_peaks(self):
+        lock(&self.core.lock)
+        self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]
+        self.core.counters.peak_reserved = self.core.counters.reserved
+        unlock(&self.core.lock)
+
+    def figures(self):
+        """A consistent reading of the counters, under the names that `Stats` gives them."""
+        cdef Counters counters
+        cdef Index* index
+        cdef uint64_t largest = 0, count = 0, releasable = 0
+        cdef uint32_t i
+        cdef int large
+        lock(&self.core.lock)
+        counters = self.core.counters
+        for i in range(self.core.arena_slots):
+            if self.core.arenas[i] and self.core.arenas[i].state == FREE:
+                for large in range(2):
+                    index = &self.core.arenas[i].index[large]
+                    largest = max(largest, index_largest(index, self.core.blocks))
+                    count += index.count
+        for i in range(self.core.chunk_slots):
+            if _blocks.chunk_is_idle(&self.core, i, -1):
+                releasable += self.core.chunks[i].size
+        unlock(&self.core.lock)
+        return {
+            "requested_bytes": counters.requested,
+            "allocated_bytes": counters.bytes[<int>ALLOCATED],
+            "frozen_bytes": counters.bytes[<int>FROZEN],
+            "pending_bytes": counters.bytes[<int>PENDING],
+            "free_bytes": counters.bytes[<int>FREE],
+            "reserved_bytes": counters.reserved,
+            "peak_allocated_bytes": counters.peak_allocated,
+            "peak_reserved_bytes": counters.peak_reserved,
+            "largest_free_block": largest,
+            "stranded_bytes": counters.bytes[<int>FREE] - releasable,
+            "free_blocks": count,
+            "allocs": counters.allocs,
+            "frees": counters.frees,
+        }
+
+    def audit(self):
+        """The first broken invariant, or None."""
+        cdef uint64_t address = 0
+        lock(&self.core.lock)
+        cdef const char* problem = audit(&self.core, &address)
+        unlock(&self.core.lock)
+        if not problem:
+            return None
+        return problem.decode() + (f" (at {address:#x})" if address else "")

@@ -1,0 +1,344 @@
+# cython: binding=False, boundscheck=False, wraparound=False
+"""The path that every allocation and free takes: from CuPy to the heap and back."""
+
+cimport cython
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.number cimport PyNumber_Index
+from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport intptr_t, uint32_t, uint64_t
+
+from allocator.backends._locator cimport Locator, Place
+from allocator.core._blocks cimport NEW, Fit, Grant, allocate, deallocate
+from allocator.core._heap cimport Arena, Heap
+
+from collections import deque
+
+from allocator.backends import cupy_types
+from allocator.core import hooks
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+
+    static PyObject *subtype(const char *name, PyObject *base, int size, destructor dealloc) {
+        PyType_Slot slots[] = {{Py_tp_dealloc, (void *)dealloc}, {0, NULL}};
+        PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT, slots};
+        return PyType_FromSpecWithBases(&spec, base);
+    }
+
+    static inline PyObject *blank(PyObject *type, PyObject *no_arguments) {
+        return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
+    }
+
+    static inline void dealloc_base(PyObject *self) {
+        PyTypeObject *type = Py_TYPE(self);
+        PyTypeObject *base = type->tp_base;
+        int base_drops_type = base->tp_flags & Py_TPFLAGS_HEAPTYPE;
+        base->tp_dealloc(self);
+        if (!base_drops_type) Py_DECREF(type);
+    }
+
+    #define thread_number() (PyThreadState_Get()->id)
+    """
+    bint Py_IsFinalizing()
+    object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
+    object blank(object type, tuple no_arguments)
+    void dealloc_base(PyObject* self)
+    uint64_t thread_number()
+    Py_ssize_t PyDict_GET_SIZE(object)
+    void PyObject_GC_Track(PyObject*)
+    void PyObject_GC_UnTrack(PyObject*)
+    void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
+    void PyErr_Restore(PyObject*, PyObject*, PyObject*)
+
+# CuPy ships no headers, so these two layouts are checked by `layouts_match` before they are used.
+cdef struct MemoryLayout:
+    PyObject head
+    intptr_t ptr
+    size_t size
+    int device_id
+
+cdef struct PointerLayout:
+    PyObject head
+    void* methods
+    intptr_t ptr
+    int device_id
+    PyObject* mem
+
+# What our subtype adds after the fields of BaseMemory, whatever those are.
+cdef struct Lease:
+    PyObject* cache
+    Grant grant
+
+cdef object MemoryPointer = cupy_types.MemoryPointer
+cdef size_t lease_offset = cupy_types.BaseMemory.__basicsize__
+cdef object Memory = subtype(
+    "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
+cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
+cdef bint direct = False
+
+
+cdef inline Lease* lease_of(PyObject* memory) noexcept:
+    return <Lease*>(<char*>memory + lease_offset)
+
+
+cdef bint layouts_match():
+    if (lease_offset != sizeof(MemoryLayout)
+            or MemoryPointer.__basicsize__ != sizeof(PointerLayout)):
+        return False
+    memory = Memory()
+    memory.ptr, memory.size, memory.device_id = 0x1234567800, 0x9ABCDEF000, 77
+    pointer = MemoryPointer(memory, 512)
+    unfilled = blank(MemoryPointer, ())
+    cdef MemoryLayout* m = <MemoryLayout*><PyObject*>memory
+    cdef PointerLayout* p = <PointerLayout*><PyObject*>pointer
+    return ((m.ptr, m.size, m.device_id) == (memory.ptr, memory.size, memory.device_id)
+            and (p.ptr, p.device_id) == (pointer.ptr, pointer.device_id)
+            and p.mem == <PyObject*>memory
+            and (<PointerLayout*><PyObject*>unfilled).mem == <PyObject*>None)
+
+
+def fill_directly(bint wanted):
+    """Choose between CuPy's layouts and its public constructors; say if the layouts are in use."""
+    global direct
+    direct = wanted and layouts_match()
+    return direct
+
+
+cdef object pointer_to(Cache cache, const Grant* grant):
+    """A MemoryPointer that owns the block, which is freed if this fails."""
+    cdef MemoryLayout* m
+    cdef PointerLayout* p
+    try:
+        memory = blank(Memory, ())
+    except BaseException:
+        if grant.block:
+            cache.give_back(grant.block)
+        raise
+    if grant.block:
+        Py_INCREF(cache)
+        lease_of(<PyObject*>memory).cache = <PyObject*>cache
+        lease_of(<PyObject*>memory).grant = grant[0]
+    if not direct:
+        memory.ptr, memory.size, memory.device_id = grant.address, grant.size, cache.device
+        return MemoryPointer(memory, 0)
+    pointer = blank(MemoryPointer, ())
+    m = <MemoryLayout*><PyObject*>memory
+    p = <PointerLayout*><PyObject*>pointer
+    m.ptr = p.ptr = grant.address
+    m.device_id = p.device_id = cache.device
+    m.size = grant.size
+    Py_XDECREF(p.mem)
+    Py_INCREF(memory)
+    p.mem = <PyObject*>memory
+    return pointer
+
+
+# CuPy keeps one dict of hooks for the life of each thread, and takes 30 ns to find it.
+cdef object thread_hooks = {}
+cdef uint64_t hooks_thread = 0
+
+
+cdef inline bint surely_no_hooks() noexcept:
+    return hooks_thread == thread_number() and not PyDict_GET_SIZE(thread_hooks)
+
+
+cdef object current_hooks():
+    global thread_hooks, hooks_thread
+    found = cupy_types.get_memory_hooks()
+    if isinstance(found, dict):
+        previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
+        thread_hooks = found
+        hooks_thread = thread_number()
+        del previous
+    return found
+
+
+cdef void free_slowly(Cache cache, Grant grant, size_t identity) noexcept:
+    active = None
+    try:
+        if not Py_IsFinalizing():
+            active = current_hooks()
+        if active:
+            hooks.before_free(active, cache.device, grant.size, grant.address, identity)
+    finally:
+        cache.give_back(grant.block)
+    if active:
+        hooks.after_free(active, cache.device, grant.size, grant.address, identity)
+
+
+cdef inline void end_lease(PyObject* memory) noexcept:
+    cdef Lease* lease = lease_of(memory)
+    cdef PyObject* cache = lease.cache
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    cdef bint plain
+    if not cache:
+        return
+    lease.cache = NULL
+    plain = surely_no_hooks()
+    if not (plain and deallocate(&(<Cache>cache).heap.core, lease.grant.block)):
+        PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
+        if plain:
+            (<Cache>cache).announce(lease.grant.block)
+        else:
+            free_slowly(<Cache>cache, lease.grant, <size_t>memory)
+        PyErr_Restore(kind, value, traceback)
+    Py_XDECREF(cache)
+
+
+cdef void dealloc_memory(PyObject* memory) noexcept:
+    if memory_is_tracked:
+        # The collector must not find this object while the free calls Python.
+        PyObject_GC_UnTrack(memory)
+        end_lease(memory)
+        PyObject_GC_Track(memory)
+    else:
+        end_lease(memory)
+    dealloc_base(memory)
+
+
+@cython.binding(True)
+def free(memory):
+    """Free the block now, as `PooledMemory.free` does. Arrays over it must not be used again."""
+    if type(memory) is not Memory:
+        raise TypeError(f"expected this allocator's memory, not {type(memory).__name__}")
+    memory.ptr = 0
+    end_lease(<PyObject*>memory)
+
+
+Memory.identity = "Memory"  # CuPy reads this to tell device memory from managed memory.
+Memory.free = free
+fill_directly(True)
+
+
+def lease(memory):
+    """The (cache, block) behind a memory object of ours that is not yet freed, or None."""
+    if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
+        return None
+    return <Cache>lease_of(<PyObject*>memory).cache, lease_of(<PyObject*>memory).grant.block
+
+
+cdef class Cache:
+    """The part of a device's cache that allocations and frees reach without calling Python."""
+
+    cdef readonly Heap heap
+    cdef readonly int device
+    cdef readonly dict arenas  # by stream key
+    cdef readonly object held  # blocks that became pending, for `on_held` to collect
+    cdef Arena last_arena
+    cdef uint64_t last_stream
+
+    def __init__(self, Heap heap not None, int device):
+        self.heap = heap
+        self.device = device
+        self.arenas = {}
+        self.held = deque()
+
+    def take(self, Arena arena not None, requested, Fit fit):
+        """A MemoryPointer to a cached block, or None."""
+        cdef Grant grant
+        if arena.heap is not self.heap:
+            raise ValueError("the arena belongs to another heap")
+        if requested >> 63 or not allocate(&self.heap.core, arena.number, requested, fit, &grant):
+            return None
+        return pointer_to(self, &grant)
+
+    def null_pointer(self):
+        cdef Grant grant = Grant(0, 0, 0)
+        return pointer_to(self, &grant)
+
+    cdef inline bint select(self, uint64_t stream) except -1:
+        """Make `last_arena` the stream's, if it has one."""
+        cdef PyObject* arena
+        if self.last_arena is None or self.last_stream != stream:
+            arena = PyDict_GetItemWithError(self.arenas, stream)
+            if not arena:
+                return False
+            self.last_arena = <Arena?>arena
+            self.last_stream = stream
+        return True
+
+    cdef void give_back(self, uint32_t block) noexcept:
+        if not deallocate(&self.heap.core, block):
+            self.announce(block)
+
+    cdef void announce(self, uint32_t block) noexcept:
+        if not Py_IsFinalizing():
+            self.held.append(block)
+            self.on_held()
+
+
+cdef object checked_size(size):
+    try:
+        if not isinstance(size, bool):
+            size = PyNumber_Index(size)
+            if size < 0:
+                raise ValueError(f"size must not be negative, got {size}")
+            return size
+    except TypeError:
+        pass
+    raise TypeError(f"size must be an integer number of bytes, got {size!r}")
+
+
+cdef class Dispatcher:
+    """The base of `Allocator`, which calls its `_miss` when the heap cannot serve a request."""
+
+    cdef Locator locator
+    cdef readonly list _caches
+
+    def __init__(self, Locator locator not None, int device_count):
+        self.locator = locator
+        self._caches = [None] * device_count
+
+    def malloc(self, size):
+        """malloc($self, /, size)
+--
+
+Allocate `size` bytes on the current device, for use on the current stream.
+
+The memory is freed when the last reference to the returned MemoryPointer goes.
+"""
+        cdef int overflow
+        if type(size) is not int:
+            size = checked_size(size)
+        cdef long long requested = PyLong_AsLongLongAndOverflow(size, &overflow)
+        if requested < 0:
+            checked_size(size)
+        if not surely_no_hooks():
+            active = current_hooks()
+            if active:
+                return self.serve_hooked(active, size, requested)
+        return self.serve(size, requested)
+
+    cdef object serve_hooked(self, active, size, long long requested):
+        cache = self._cache(None)
+        rounded = cache.heap.rounded(size) if size else 0
+        pointer = None
+        hooks.before_malloc(active, cache.device, size, rounded)
+        try:
+            pointer = self.serve(size, requested)
+        finally:
+            hooks.after_malloc(active, cache.device, size, rounded, pointer)
+        return pointer
+
+    cdef inline object serve(self, size, long long requested):
+        cdef Place place
+        cdef Grant grant
+        cdef Cache cache
+        if self.locator is None:
+            raise RuntimeError("the allocator was not initialised")
+        if not self.locator.locate(&place):
+            return self._miss(size, place.device, None, False)
+        if 0 <= place.device < len(self._caches):
+            cache = <Cache>self._caches[place.device]
+            if cache is not None and cache.select(place.stream):
+                if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
+                    return pointer_to(cache, &grant)
+                return self._miss(size, place.device, place.stream, True)
+        return self._miss(size, place.device, place.stream, False)

@@ -1,0 +1,137 @@
+"""Takes chunks from the driver and gives them back, within the limit."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from sortedcontainers import SortedDict
+
+from allocator.backends.base import Backend, DeviceFull
+from allocator.core import hooks
+from allocator.core._blocks import State
+from allocator.core._heap import Arena, Heap
+from allocator.core.settings import Settings
+from allocator.core.sizes import MiB, round_up
+
+DRIVER_PAGE = 2 * MiB
+"""The driver aligns a chunk of this size or more to it, and any other chunk to 512 bytes."""
+
+
+class Chunk(NamedTuple):
+    address: int
+    size: int
+    large: bool
+    made_for: int
+    """The size of the block that it was taken for, or 0 if it was preallocated."""
+
+
+class Chunks:
+    """The caller holds the cache's lock."""
+
+    def __init__(self, backend: Backend, device: int, heap: Heap, settings: Settings) -> None:
+        self.limit = settings.limit
+        self.driver_allocs = 0
+        self.driver_frees = 0
+        self.by_number: dict[int, Chunk] = {}
+        self._by_address: SortedDict[int, int] = SortedDict()
+        self._backend = backend
+        self._device = device
+        self._heap = heap
+        self._settings = settings
+        self._step = DRIVER_PAGE if settings.alignment > 512 else settings.alignment
+        # Every array holds its cache, so this runs after the last of them has gone. At exit the
+        # driver takes everything back, and may have shut down already.
+        finalizer = weakref.finalize(self, _release, backend, device, self.by_number, os.getpid())
+        finalizer.atexit = False
+
+    @property
+    def ceiling(self) -> int:
+        """The most that may be reserved, if nobody else is using the device."""
+        return min(self.limit or self._settings.capacity, self._settings.capacity)
+
+    @property
+    def room(self) -> int:
+        return self.ceiling - self._heap.reserved
+
+    def grow(self, size: int, *, large: bool, arena: Arena | None, made_for: int) -> bool:
+        """Add a chunk of at least `size` bytes, or return False if there is no room."""
+        size = round_up(size, self._step)
+        if size > self.room:
+            return False
+
+        def take() -> int:
+            chunk = Chunk(self._backend.allocate(self._device, size), size, large, made_for)
+            try:
+                if chunk.address % self._settings.alignment:
+                    raise RuntimeError(
+                        f"the driver gave {chunk.address:#x}, which does not meet "
+                        f"alignment={self._settings.alignment}"
+                    )
+                self._add(chunk, arena)
+            except (MemoryError, RuntimeError):
+                self._backend.release(self._device, chunk.address, size)
+                raise
+            self.driver_allocs += 1
+            return chunk.address
+
+        try:
+            hooks.around_growth(self._device, size, take)
+        except DeviceFull:
+            return False
+        return True
+
+    def release(self, numbers: Iterable[int]) -> int:
+        """Give back those of the chunks that are still wholly free, and return their bytes."""
+        released = 0
+        for number in numbers:
+            chunk = self.by_number.get(number)
+            if chunk is None or not self._heap.remove_chunk(number):
+                continue
+            del self.by_number[number], self._by_address[chunk.address]
+            try:
+                self._backend.release(self._device, chunk.address, chunk.size)
+            except RuntimeError:
+                # Which stream used it last is forgotten, so it waits in an arena of its own.
+                self._add(chunk, Arena(self._heap))
+                raise
+            self.driver_frees += 1
+            released += chunk.size
+        return released
+
+    def live_block_at(self, address: int) -> int | None:
+        """The number of the allocated block that holds the address."""
+        for start in self._by_address.irange(maximum=address, reverse=True):
+            for block, begin, size, state in self._heap.blocks(self._by_address[start]):
+                if begin <= address < begin + size and state == State.ALLOCATED:
+                    return block
+            break
+        return None
+
+    def audit(self) -> str | None:
+        end = 0
+        for address, number in self._by_address.items():
+            chunk, blocks = self.by_number[number], self._heap.blocks(number)
+            if address < end:
+                return f"the chunk at {address:#x} overlaps another"
+            end = address + chunk.size
+            if not blocks or (blocks[0][1], sum(blocks[-1][1:3])) != (address, end):
+                return f"the heap disagrees about the chunk at {address:#x}"
+        if self.driver_allocs - self.driver_frees != len(self.by_number):
+            return "the driver's calls do not add up to the chunks"
+        if sum(chunk.size for chunk in self.by_number.values()) != self._heap.reserved:
+            return "the chunks do not add up to the reserved bytes"
+        return None
+
+    def _add(self, chunk: Chunk, arena: Arena | None) -> None:
+        number = self._heap.add_chunk(chunk.address, chunk.size, chunk.large, arena)
+        self.by_number[number] = chunk
+        self._by_address[chunk.address] = number
+
+
+def _release(backend: Backend, device: int, chunks: dict[int, Chunk], owner: int) -> None:
+    if os.getpid() == owner:  # A forked child cannot use its parent's CUDA context.
+        for chunk in chunks.values():
+            with suppress(RuntimeError):  # A broken context has lost the memory anyway.
+                backend.release(device, chunk.address, chunk.size)

@@ -1,0 +1,140 @@
+"""Decides how large a new chunk is, which chunks to release, and when to wait for the device.
+
+The adaptive policy keeps reserved memory near the most that was ever live. Every release and wait
+stalls the GPU, so it stops doing either once the program shows that it is in a loop.
+`docs/architecture.md` gives the reasons for each rule.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+
+from allocator.core._heap import Arena, Heap
+from allocator.core.chunks import DRIVER_PAGE, Chunks
+from allocator.core.settings import Settings
+from allocator.core.sizes import MiB, round_up
+from allocator.core.streams import Streams
+
+_SLACK = 0.15
+_LEAST_SLACK = 16 * MiB
+_HOARD = 3
+_LEAST_HOARD = 64 * MiB
+_REGRETS = 2
+_SIZES_REMEMBERED = 1 << 14
+
+
+def whole_above(settings: Settings) -> int | None:
+    """Idle chunks over this size are kept whole for requests of about their size."""
+    if settings.release != "adaptive":
+        return None
+    return max(32 * MiB, settings.large.chunk_size or 0, settings.large.preallocate)
+
+
+class Policy:
+    """The caller holds the cache's lock."""
+
+    def __init__(self, settings: Settings, heap: Heap, chunks: Chunks, streams: Streams) -> None:
+        self._settings = settings
+        self._heap = heap
+        self._chunks = chunks
+        self._streams = streams
+        self._regrets = _Regrets()
+
+    def forget(self) -> None:
+        """Start afresh, as the user has asked for memory back."""
+        self._heap.forget_history()
+        self._regrets = _Regrets()
+
+    def chunk_size(self, size: int, repeating: bool) -> int:
+        """How much to take from the driver for a block of `size`."""
+        fixed = self._settings.kind(size).chunk_size
+        if fixed is not None:
+            return max(size, fixed)
+        demand = self._demand(size)
+        wanted = size * max(1, min(4, demand // 16 // size))
+        if self._settings.is_large(size) and self._settings.release == "adaptive":
+            if repeating:
+                wanted = max(wanted, demand // 2)
+            elif self._chunks.driver_frees:  # Sizes are changing, and the next may be larger.
+                wanted = max(wanted, round_up(size, 1 << max(size.bit_length() - 4, 0)))
+        wanted = round_up(wanted, DRIVER_PAGE)
+        # Spare bytes may be what a later request lacks, so they shrink as the memory fills.
+        spare = max(self._chunks.room - size, 0) // 256
+        return wanted if wanted - size <= spare else size + spare // size * size
+
+    def should_wait(self, arena: Arena, size: int, returning: bool) -> bool:
+        """Whether to wait for the device and take other streams' memory, in place of growing."""
+        heap = self._heap
+        total = heap.reserved + size
+        if heap.out_of_reach(arena) < _LEAST_SLACK or total <= self._budget(size):
+            return False
+        hoarding = total > max(_HOARD * self._demand(size), _LEAST_HOARD)
+        if hoarding and (not returning or heap.quarantined > self._demand(size)):
+            return True
+        return (hoarding or not returning) and self._streams.seem_idle()
+
+    def victims(self, arena: Arena, size: int, growth: int, repeating: bool) -> list[int]:
+        """The chunks to release before taking `growth` bytes for a block of `size`."""
+        if self._settings.release == "before_growth":
+            return self.releasable()
+        if len(self._regrets.released) + len(self._regrets.counts) > _SIZES_REMEMBERED:
+            self._regrets = _Regrets()
+        if self._settings.release != "adaptive" or self._regrets.missed(size) or repeating:
+            return []
+        usable = self._heap.reserved - self._heap.out_of_reach(arena)
+        excess = usable + growth - self._budget(size)
+        if excess <= 0:
+            return []
+        chunks = self._chunks.by_number
+        idle = [n for n in self.releasable(arena) if not self._regrets.spares(chunks[n].made_for)]
+        idle.sort(key=lambda number: chunks[number].size)
+        victims = []
+        while idle and excess > 0:
+            # As few calls as will do, and the last for as little as will do.
+            enough = bisect_left(idle, excess, key=lambda number: chunks[number].size)
+            victims.append(idle.pop(min(enough, len(idle) - 1)))
+            chunk = chunks[victims[-1]]
+            excess -= chunk.size
+            if chunk.large:
+                self._regrets.released.add(chunk.made_for)
+        return victims
+
+    def releasable(self, arena: Arena | None = None) -> list[int]:
+        """Idle chunks, less those that the user preallocated."""
+        chunks = self._chunks.by_number
+        return [n for n in self._heap.idle_chunks(arena) if n in chunks and chunks[n].made_for]
+
+    def _demand(self, size: int) -> int:
+        return max(self._heap.demand, self._heap.allocated + size)
+
+    def _budget(self, size: int) -> int:
+        demand = self._demand(size)
+        return demand + max(int(demand * _SLACK), _LEAST_SLACK)
+
+
+@dataclass
+class _Regrets:
+    """Notices releases that take away the chunk that the very same size then needs.
+
+    This catches loops that the heap's history misses, such as one that keeps a result each pass.
+    """
+
+    released: set[int] = field(default_factory=set)
+    counts: Counter[int] = field(default_factory=Counter)
+    reprieves: Counter[int] = field(default_factory=Counter)
+
+    def missed(self, size: int) -> bool:
+        """Note that no block of `size` was cached, and say whether that keeps happening."""
+        if size in self.released:
+            self.released.remove(size)
+            self.counts[size] += 1
+            if self.counts[size] >= _REGRETS:
+                self.reprieves[size] = 4 ** self.counts[size]
+        return self.counts[size] >= _REGRETS
+
+    def spares(self, made_for: int) -> bool:
+        """Whether to pass over a chunk this time. That ends, in case the loop has."""
+        if not self.reprieves[made_for]:
+            return False
+        self.reprieves[made_for] -= 1
+        return True

@@ -1,0 +1,220 @@
+"""`Allocator`, which puts the layers together behind `cupy.cuda.MemoryPool`'s interface."""
+
+import math
+import operator
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any, Literal, SupportsIndex, cast
+
+from allocator.backends.base import Stream
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.backends.select import open_backend
+from allocator.core._heap import Arena
+from allocator.core._malloc import Dispatcher, lease
+from allocator.core.cache import DeviceCache
+from allocator.core.recovery import Recovery
+from allocator.core.settings import Release, one_of, parse_settings, seconds
+from allocator.core.sizes import SizeLike, in_bytes, parse_size
+from allocator.core.stats import Stats
+
+
+class Allocator(Dispatcher):
+    """An auto-growth, best-fit caching allocator for every device.
+
+    Give it to CuPy with `cupy.cuda.set_allocator(pool.malloc)`, or build it with `install()`.
+    A size is a number of bytes, or text such as "512MiB", "2 GB" or "80%" of the device.
+
+    Args:
+        backend: "cuda", or "host" to run without a GPU.
+        growth: How memory is taken from the driver.
+        limit: A cap on each device's reserved bytes. None reads CUPY_GPU_MEMORY_LIMIT, and 0 is
+            no limit.
+        release: When idle chunks go back to the driver.
+        chunk_size: The least growth. None adapts, and 0 grows by exactly the request.
+        small_chunk_size: The same for small blocks. None follows `chunk_size`.
+        small_threshold: Blocks up to this size are small, and have chunks of their own.
+        preallocate: A first chunk for large blocks.
+        small_preallocate: A first chunk for small blocks.
+        alignment: What sizes and addresses are multiples of.
+        padding: Extra bytes after each block.
+        on_out_of_memory: Called with the requested size when memory runs out, and again for as
+            long as it frees arrays.
+        wait: Seconds to wait for other threads to free memory before giving up.
+    """
+
+    __module__ = "allocator"
+
+    def __init__(
+        self,
+        *,
+        backend: Literal["cuda", "host"] = "cuda",
+        growth: Literal["chunks"] = "chunks",
+        limit: SizeLike | None = None,
+        release: Release = "adaptive",
+        chunk_size: SizeLike | None = None,
+        small_chunk_size: SizeLike | None = None,
+        small_threshold: SizeLike = "1MiB",
+        preallocate: SizeLike = 0,
+        small_preallocate: SizeLike = 0,
+        alignment: SizeLike = 512,
+        padding: SizeLike = 0,
+        on_out_of_memory: Callable[[int], object] | None = None,
+        wait: float = 0,
+    ) -> None:
+        one_of("growth", growth, ("chunks",))
+        if on_out_of_memory is not None and not callable(on_out_of_memory):
+            raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
+        self._recovery = Recovery(on_out_of_memory, seconds("wait", wait))
+        self._settings_for = parse_settings(
+            limit=limit,
+            release=release,
+            alignment=alignment,
+            chunk_size=chunk_size,
+            small_chunk_size=small_chunk_size,
+            small_threshold=small_threshold,
+            preallocate=preallocate,
+            small_preallocate=small_preallocate,
+            padding=padding,
+        )
+        self._backend = open_backend(backend)
+        self._opening = threading.RLock()
+        super().__init__(self._backend.locator, self._backend.device_count)
+        if preallocate or small_preallocate:
+            self._cache(None)
+
+    def trim(self, device: SupportsIndex | None = None) -> int:
+        """Return every idle chunk to the driver, and say how many bytes that was."""
+        return self._cache(device).trim()
+
+    def stats(self, device: SupportsIndex | None = None) -> Stats:
+        """The figures for one device, by default the current one. They print as a table."""
+        return self._cache(device).stats()
+
+    def reset_peak_stats(self, device: SupportsIndex | None = None) -> None:
+        """Set the peaks to the current values."""
+        self._cache(device).heap.reset_peaks()
+
+    def record_stream(self, array: Any, stream: Stream) -> None:
+        """Once `array` is freed, hold its memory until `stream` has run what was queued by then.
+
+        `array` is a CuPy array, a view of one, or what `malloc` returned.
+        """
+        self._backend.device_of(stream)
+        if found := self._block_of(array):
+            cache, block = found
+            cache.record_stream(block, stream)
+
+    def check(self) -> None:
+        """Verify every internal invariant, and raise AssertionError at the first broken one."""
+        for cache in self._open_caches():
+            if problem := cache.audit():
+                raise AssertionError(f"device {cache.device}: {problem}")
+
+    def free_all_blocks(self, stream: Stream | None = None) -> None:
+        """Release the current device's idle chunks, or only those cached for `stream`."""
+        if stream is None:
+            self.trim()
+            return
+        cache = self._cache(self._backend.device_of(stream))
+        key = self._backend.stream_key(cache.device, stream)
+        if key is not None:
+            cache.trim(key)
+
+    def free_all_free(self) -> None:
+        """Deprecated, as in CuPy: use `free_all_blocks`."""
+        message = "free_all_free is deprecated. Use free_all_blocks instead."
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+        self.free_all_blocks()
+
+    def n_free_blocks(self) -> int:
+        """The number of free blocks on the current device."""
+        return self.stats().free_blocks
+
+    def used_bytes(self) -> int:
+        """The bytes on the current device that are reserved and not free."""
+        reserved, free = self._cache(None).totals()
+        return reserved - free
+
+    def free_bytes(self) -> int:
+        """The bytes on the current device that are reserved and free."""
+        return self._cache(None).totals()[1]
+
+    def total_bytes(self) -> int:
+        """The bytes reserved on the current device."""
+        return self._cache(None).totals()[0]
+
+    def set_limit(
+        self, size: SizeLike | float | None = None, fraction: float | None = None
+    ) -> None:
+        """Cap the current device's reserved bytes. With neither argument, or 0, there is no cap."""
+        cache = self._cache(None)
+        if fraction is not None:
+            if size is not None:
+                raise ValueError("size and fraction cannot be specified at one time")
+            if not isinstance(fraction, Real):
+                raise TypeError(f"fraction must be a number from 0 to 1, got {fraction!r}")
+            if not 0 <= fraction <= 1:
+                raise ValueError(f"memory limit fraction out of range: {fraction}")
+            size = max(int(fraction * cache.settings.capacity), int(fraction > 0))
+        elif isinstance(size, float) and 512 <= size < math.inf:
+            size = int(size)  # CuPy's pool takes `0.8 * total`, and that cannot be a fraction.
+        parsed = parse_size("size", 0 if size is None else size)
+        cache.chunks.limit = in_bytes(parsed, cache.settings.capacity)
+
+    def get_limit(self) -> int:
+        """The current device's cap in bytes, or 0."""
+        return self._cache(None).chunks.limit
+
+    def _miss(self, requested: int, device: int, key: int | None, noted: bool) -> MemoryPointer:
+        """Called by `malloc` when the heap had no block. A capturing stream has no key."""
+        cache = self._cache(device)
+        if not requested:
+            return cache.null_pointer()
+        with cache.lock:
+            # What a graph uses must not go back to the stream's cache.
+            arena = Arena(cache.heap) if key is None else cache.streams.arena(key)
+            returning = key is None or cache.streams.is_returning(key)
+            pointer = cache.allocate(arena, requested, noted=noted, returning=returning)
+        attempt = partial(cache.allocate_at_any_cost, arena, requested)
+        return pointer or self._recovery.recover(cache, requested, attempt)
+
+    def _cache(self, device: SupportsIndex | None) -> DeviceCache:
+        number = self._backend.current_device() if device is None else self._device_number(device)
+        if self._caches[number] is None:
+            with self._opening:
+                if self._caches[number] is None:
+                    settings = self._settings_for(self._backend.total_memory(number))
+                    self._caches[number] = DeviceCache(self._backend, number, settings)
+        return cast(DeviceCache, self._caches[number])
+
+    def _open_caches(self) -> list[DeviceCache]:
+        return [cast(DeviceCache, cache) for cache in self._caches if cache is not None]
+
+    def _device_number(self, device: object) -> int:
+        number = getattr(device, "id", device)  # A cupy.cuda.Device will do.
+        if not isinstance(number, SupportsIndex) or isinstance(number, bool):
+            raise TypeError(f"device must be a device number, got {device!r}")
+        if not 0 <= operator.index(number) < len(self._caches):
+            raise ValueError(f"device must be from 0 to {len(self._caches) - 1}, got {device!r}")
+        return operator.index(number)
+
+    def _block_of(self, array: Any) -> tuple[DeviceCache, int] | None:
+        """The block behind an array, or None if the array is empty."""
+        pointer = array if isinstance(array, MemoryPointer) else getattr(array, "data", None)
+        if not isinstance(pointer, MemoryPointer):
+            raise TypeError(f"array must be a CuPy array or a MemoryPointer, got {type(array)}")
+        if not pointer.ptr:
+            return None
+        leased = lease(pointer.mem)
+        for cache in self._open_caches():
+            if leased and leased[0] is cache:
+                return cache, leased[1]
+            if not leased:  # It may have come back to CuPy from another library.
+                with cache.lock:
+                    block = cache.chunks.live_block_at(pointer.ptr)
+                if block is not None:
+                    return cache, block
+        raise ValueError(f"array (at {pointer.ptr:#x}) is not live memory from this allocator")

@@ -1,0 +1,1 @@
+"""Connections to other libraries, one file each."""

@@ -1,0 +1,81 @@
+"""Makes an allocator CuPy's own, default pool included, and undoes that."""
+
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from allocator.backends.cupy_types import require_cupy
+from allocator.backends.select import why_no_gpu
+from allocator.facade import Allocator
+
+
+@dataclass
+class _Installation:
+    pool: Allocator
+    old_allocator: Any
+    old_pool: Any
+
+
+_lock = threading.RLock()
+_installed: _Installation | None = None
+
+
+def install(**options: Any) -> Allocator:
+    """Build `Allocator(**options)` and give it to CuPy.
+
+    `cupy.get_default_memory_pool()` then returns it, and the pool that it replaces is trimmed.
+    Existing arrays stay valid. A second call replaces the first call's allocator.
+    """
+    global _installed
+    pool = Allocator(**options)
+    require_cupy("install()")
+    import cupy
+
+    has_gpu = why_no_gpu() is None
+    if has_gpu and options.get("backend") == "host":
+        message = 'backend="host" gives CuPy host memory, which its kernels cannot use'
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    with _lock:
+        replaced = _Installation(pool, cupy.cuda.get_allocator(), cupy.get_default_memory_pool())
+        cupy.cuda.set_allocator(pool.malloc)
+        # CuPy has no setter for this, and trims only this pool when cuFFT runs out of memory.
+        cupy._default_memory_pool = pool
+        original = _installed or replaced
+        _installed = _Installation(pool, original.old_allocator, original.old_pool)
+    _trim(replaced.old_pool, has_gpu)
+    if (owner := getattr(replaced.old_allocator, "__self__", None)) is not replaced.old_pool:
+        _trim(owner, has_gpu)
+    return pool
+
+
+def uninstall() -> None:
+    """Give CuPy back the allocator and default pool that it had before `install()`.
+
+    Arrays made meanwhile stay valid. With nothing installed, this does nothing.
+    """
+    global _installed
+    with _lock:
+        if _installed is None:
+            return
+        import cupy
+
+        cupy.cuda.set_allocator(_installed.old_allocator)
+        cupy._default_memory_pool = _installed.old_pool
+        pool, _installed = _installed.pool, None
+    _trim(pool, has_gpu=False)
+
+
+def _trim(pool: object, has_gpu: bool) -> None:
+    """Release a pool's idle memory on every device where it has some."""
+    import cupy
+
+    if isinstance(pool, Allocator):
+        for cache in pool._open_caches():
+            cache.trim()
+    elif has_gpu and isinstance(pool, cupy.cuda.MemoryPool):
+        from allocator.backends.cuda import devices_in_use, relaxed_on
+
+        for device in devices_in_use():
+            with relaxed_on(device):
+                pool.free_all_blocks()

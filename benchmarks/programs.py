@@ -1,0 +1,82 @@
+"""Real CuPy programs like those behind the traces. Each returns arrays that must not vary."""
+
+import random
+
+import cupy as cp
+from cupyx.scipy import ndimage, signal
+
+
+def decode():
+    """Attention decoding, with a cache that grows by concatenation."""
+    rng = cp.random.RandomState(0)
+    layers, batch, heads, width = 6, 16, 12, 64
+    weights = rng.standard_normal((layers, heads * width, 3 * heads * width), dtype="f") / 30
+    caches = [
+        [rng.standard_normal((batch, heads, 256, width), dtype="f") for _ in "kv"]
+        for _ in range(layers)
+    ]
+    x = rng.standard_normal((batch, heads * width), dtype="f")
+    for _ in range(300):
+        for weight, cache in zip(weights, caches, strict=True):
+            q, k, v = (part.reshape(batch, heads, 1, width) for part in cp.split(x @ weight, 3, 1))
+            cache[0] = cp.concatenate([cache[0], k], axis=2)
+            cache[1] = cp.concatenate([cache[1], v], axis=2)
+            scores = q @ cache[0].swapaxes(2, 3) / 8
+            scores = cp.exp(scores - scores.max(axis=3, keepdims=True))
+            mixed = (scores / scores.sum(axis=3, keepdims=True)) @ cache[1]
+            x = cp.tanh(x + mixed.reshape(batch, -1))
+    return [x]
+
+
+def images():
+    """Filter, open and label images of random sizes."""
+    sizes, rng, results = random.Random(1), cp.random.RandomState(1), []
+    for _ in range(120):
+        image = rng.random_sample((sizes.randint(512, 4096), sizes.randint(512, 4096)), dtype="f")
+        smooth = ndimage.gaussian_filter(image, 3)
+        edges = cp.hypot(ndimage.sobel(smooth, 0), ndimage.sobel(smooth, 1))
+        mask = ndimage.binary_opening(smooth > smooth.mean(), iterations=2, brute_force=True)
+        labels, count = ndimage.label(mask)
+        areas = cp.bincount(labels.ravel(), minlength=count + 1)
+        results += [cp.sort(areas)[-5:].copy(), edges.max()]
+    return results
+
+
+def signals():
+    """FFT convolution and spectrograms of random lengths."""
+    sizes, rng, results = random.Random(2), cp.random.RandomState(2), []
+    for _ in range(60):
+        samples = rng.standard_normal(sizes.randint(1 << 18, 1 << 24), dtype="f")
+        taps = cp.hanning(sizes.randint(64, 2048)).astype("f")
+        filtered = signal.fftconvolve(samples, taps / taps.sum(), mode="same")
+        power = signal.spectrogram(filtered, nperseg=1024)[2]
+        results.append(cp.log1p(power).max(axis=1))
+    return results
+
+
+def tables():
+    """Filter, group and sort columns of random lengths."""
+    sizes, rng, results = random.Random(3), cp.random.RandomState(3), []
+    for _ in range(100):
+        rows = sizes.randint(500_000, 30_000_000)
+        keys = (rng.random_sample(rows, dtype="f") * 100_000).astype("i")
+        values = (rng.random_sample(rows) * 1000).astype("l")
+        kept = values > sizes.randint(100, 800)
+        keys, values = keys[kept], values[kept]
+        order = cp.argsort(keys)
+        keys, running = keys[order], cp.cumsum(values[order])
+        last = cp.flatnonzero(cp.diff(keys, append=-1))
+        results.append(cp.sort(cp.diff(running[last], prepend=0))[-10:].copy())
+    return results
+
+
+def stencil():
+    """A heat equation with fixed shapes."""
+    u = cp.random.RandomState(4).random_sample((256,) * 3, dtype="f")
+    for _ in range(300):
+        around = sum(cp.roll(u, step, axis) for step in (1, -1) for axis in range(3))
+        u = u + 0.1 * (around - 6 * u)
+    return [u[::16, ::16, ::16].copy()]
+
+
+PROGRAMS = {program.__name__: program for program in (decode, images, signals, tables, stencil)}

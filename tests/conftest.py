@@ -1,0 +1,50 @@
+import gc
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import allocator
+from tests.rigs import CudaRig, HostRig
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def _checked(rig):
+    yield rig
+    rig.synchronize()
+    for pool in rig.pools:
+        pool.check()
+    rig.pools.clear()
+
+
+@pytest.fixture(
+    params=[HostRig, pytest.param(CudaRig, marks=pytest.mark.gpu)], ids=["host", "cuda"]
+)
+def rig(request):
+    """Runs the test on each backend, and checks every allocator that it made."""
+    yield from _checked(request.param())
+
+
+@pytest.fixture
+def host():
+    yield from _checked(HostRig())
+
+
+@pytest.fixture
+def cp():
+    """CuPy, with its own allocator put back afterwards."""
+    cupy = pytest.importorskip("cupy")
+    original = cupy.cuda.get_allocator()
+    yield cupy
+    allocator.uninstall()
+    cupy.cuda.set_allocator(original)
+
+
+@pytest.fixture
+def no_gc():
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,0 +1,34 @@
+"""A host backend whose calls can be made to fail."""
+
+from allocator.backends.base import DeviceFull
+from allocator.backends.host import HostBackend
+
+CALLS = ["allocate", "release", "wait_for_device", "is_idle", "record_event", "stream_key"]
+
+
+class InjectedFault(RuntimeError):
+    pass
+
+
+class FaultyBackend(HostBackend):
+    """The call whose number is `fail_at` raises, and so does a poll of an event."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.calls = []
+        self.fail_at = None
+        self.full = False
+        for name in CALLS:
+            setattr(self, name, self._faulty(name, getattr(self, name)))
+
+    def _faulty(self, name, method):
+        def call(*arguments):
+            self.calls.append(name)
+            if len(self.calls) - 1 == self.fail_at:
+                raise DeviceFull if self.full and name == "allocate" else InjectedFault(name)
+            result = method(*arguments)
+            if name == "record_event" and result:
+                result.done = self._faulty("event_done", result.done)
+            return result
+
+        return call

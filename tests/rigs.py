@@ -1,0 +1,147 @@
+"""One way to queue real reads and writes on either backend, so that a suite runs on both."""
+
+import ctypes
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import allocator
+from allocator.backends.host import HostBackend
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Rig:
+    def pool(self, **options):
+        pool = allocator.Allocator(backend=self.backend, **options)
+        self.pools.append(pool)
+        return pool
+
+    def filled(self, pool, size, value):
+        pointer = pool.malloc(size)
+        self.fill(pointer.ptr, size, value)
+        return pointer
+
+    def holds(self, pointer, size, value):
+        """Whether the block holds the value once everything queued has run."""
+        before = self.mismatches()
+        self.expect(pointer.ptr, size, value)
+        return self.mismatches() == before
+
+
+class HostRig(Rig):
+    name = "host"
+
+    def __init__(self, backend=None):
+        self.backend = backend or HostBackend()
+        self.pools = []
+        self._mismatches = 0
+
+    def new_stream(self):
+        return self.backend.new_stream()
+
+    def current_stream(self):
+        return self.backend.current_stream(self.backend.current_device())
+
+    def stall(self):
+        """Make the work that is queued next on this stream run late."""
+        self.current_stream().launch(lambda: None)
+
+    def fill(self, address, size, value):
+        self.current_stream().launch(ctypes.memset, address, value, size)
+
+    def expect(self, address, size, value):
+        """Queue a check, whose failure `mismatches` counts."""
+        self.current_stream().launch(self._expect, address, size, value)
+
+    def _expect(self, address, size, value):
+        self._mismatches += ctypes.string_at(address, size) != bytes([value]) * size
+
+    def synchronize(self):
+        for device in range(self.backend.device_count):
+            HostBackend.wait_for_device(self.backend, device)
+
+    def mismatches(self):
+        self.synchronize()
+        return self._mismatches
+
+
+class CudaRig(Rig):
+    name = backend = "cuda"
+    _SOURCE = r"""
+    extern "C" __global__ void stall(long long cycles) {
+        long long start = clock64();
+        while (clock64() - start < cycles);
+    }
+    extern "C" __global__ void expect(unsigned char* p, long long size, int value, int* wrong) {
+        long long step = gridDim.x * blockDim.x;
+        for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step)
+            if (p[i] != value) { atomicAdd(wrong, 1); return; }
+    }
+    """
+
+    def __init__(self):
+        import cupy
+
+        self.cp = cupy
+        self.pools = []
+        module = cupy.RawModule(code=self._SOURCE)
+        self._stall, self._expect = module.get_function("stall"), module.get_function("expect")
+        with cupy.cuda.using_allocator(lambda n: cupy.cuda.MemoryPointer(cupy.cuda.Memory(n), 0)):
+            self._wrong = cupy.zeros(1, "i")
+        # Loading a kernel waits for the device, which would hide a race.
+        self._stall((1,), (1,), (cupy.int64(1),))
+        self.expect(self._wrong.data.ptr, 0, 0)
+        self.fill(self._wrong.data.ptr, 4, 0)
+        self.synchronize()
+
+    def new_stream(self):
+        return self.cp.cuda.Stream(non_blocking=True)
+
+    def current_stream(self):
+        return self.cp.cuda.get_current_stream()
+
+    def stall(self, milliseconds=100):
+        self._stall((1,), (1,), (self.cp.int64(milliseconds * 2_000_000),))
+
+    def fill(self, address, size, value):
+        self.cp.cuda.runtime.memsetAsync(address, value, size, self.current_stream().ptr)
+
+    def expect(self, address, size, value):
+        cp = self.cp
+        self._expect(
+            (64,), (256,), (cp.uint64(address), cp.int64(size), cp.int32(value), self._wrong)
+        )
+
+    def synchronize(self):
+        self.cp.cuda.runtime.deviceSynchronize()
+
+    def mismatches(self):
+        self.synchronize()
+        return int(self._wrong.get()[0])
+
+
+def placement(pool, size):
+    """Where a block goes. It is freed at once, which one made inside an `assert` is not."""
+    return pool.malloc(size).ptr
+
+
+def driver_calls(pool):
+    stats = pool.stats()
+    return stats.driver_allocs + stats.driver_frees
+
+
+def run_python(source, *arguments, env=None):
+    """Run a program in a process of its own, which must end cleanly and silently."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *arguments],
+        cwd=Path(__file__).parent.parent,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}\n{done.stderr}"
+    return done.stdout

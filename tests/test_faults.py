@@ -1,0 +1,77 @@
+"""Guarantee 4: a failure at any backend call loses nothing."""
+
+from contextlib import suppress
+
+import pytest
+
+from tests.faults import CALLS, FaultyBackend, InjectedFault
+from tests.rigs import HostRig, MiB
+
+
+def scenario(rig, pool, live):
+    """Steps that between them make every kind of backend call."""
+    a, b = rig.new_stream(), rig.new_stream()
+
+    def allocate(name, stream, size):
+        with stream:
+            live[name] = (rig.filled(pool, size, ord(name)), size, stream)
+
+    def free(name):
+        if name in live:
+            block, size, stream = live.pop(name)
+            with stream:
+                rig.expect(block.ptr, size, ord(name))
+
+    def share(name):
+        if name in live:
+            block, size, stream = live[name]
+            pool.record_stream(block, b)
+            b.wait_event(stream.record())
+            with b:
+                rig.expect(block.ptr, size, ord(name))
+
+    return [
+        lambda: allocate("k", a, 1000),
+        lambda: allocate("x", a, 4 * MiB),
+        lambda: allocate("y", a, 2 * MiB),
+        lambda: share("x"),
+        lambda: free("x"),
+        lambda: allocate("z", a, 2 * MiB),
+        lambda: free("y"),
+        lambda: allocate("w", b, 6 * MiB),
+        lambda: free("z"),
+        lambda: free("w"),
+        pool.trim,
+        lambda: allocate("v", a, 4 * MiB),
+    ]
+
+
+def run(release, fail_at=None, full=False):
+    rig, live = HostRig(FaultyBackend()), {}
+    pool = rig.pool(limit="10MiB", release=release)
+    rig.backend.fail_at, rig.backend.full = fail_at, full
+    for step in scenario(rig, pool, live):
+        with suppress(InjectedFault, *([] if fail_at is None else [MemoryError])):
+            step()
+    rig.backend.fail_at = None
+    calls = list(rig.backend.calls)
+
+    pool.check()
+    assert rig.mismatches() == 0
+    assert all(rig.holds(block, size, ord(name)) for name, (block, size, _) in live.items())
+    assert pool.total_bytes() == rig.backend.used_memory(0)
+    live.clear()
+    assert rig.holds(rig.filled(pool, 10 * MiB, 1), 10 * MiB, 1)
+    pool.trim()
+    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    return calls
+
+
+@pytest.mark.parametrize("release", ["adaptive", "before_growth", "after_free"])
+@pytest.mark.parametrize("full", [False, True], ids=["error", "device full"])
+def test_a_failure_at_each_backend_call(release, full):
+    calls = run(release)
+    assert {*calls, "wait_for_device"} == {*CALLS, "event_done"}
+    assert "wait_for_device" in calls or release == "after_free"
+    for number in range(len(calls)):
+        run(release, number, full)

@@ -1,0 +1,90 @@
+"""The adaptive release policy, on programs that users have reported."""
+
+import math
+import random
+
+import pytest
+
+from tests.rigs import MiB, driver_calls
+
+
+def test_a_tiny_block_does_not_strand_a_large_chunk(rig):
+    pool = rig.pool()
+    pool.malloc(512 * MiB)
+    _tiny = pool.malloc(32)
+    pool.trim()
+    assert pool.total_bytes() <= 4 * MiB
+
+
+def test_a_medium_block_does_not_strand_a_large_chunk(rig):
+    pool = rig.pool()
+    pool.malloc(512 * MiB)
+    _medium = pool.malloc(3 * MiB)
+    pool.trim()
+    assert pool.total_bytes() <= 16 * MiB
+
+
+def test_a_growing_array_leaves_no_trail(rig):
+    pool = rig.pool()
+    array = None
+    for length in range(1, 202):
+        array = pool.malloc(length * MiB)
+    assert array.mem.size == 201 * MiB
+    assert pool.stats().peak_reserved_bytes < 700 * MiB
+
+
+def test_small_and_large_phases_do_not_add_up(host):
+    pool = host.pool()
+    for size, count in ((MiB // 4, 2048), (128 * MiB, 4), (MiB // 8, 4096)):
+        blocks = [pool.malloc(size) for _ in range(count)]
+        del blocks
+    assert pool.stats().peak_reserved_bytes < 1.25 * 512 * MiB
+
+
+def random_pass(pool, seed):
+    rng, live = random.Random(seed), []
+    width, largest = rng.choice([2, 4, 10, 40]), rng.choice([16, 64, 512]) * MiB
+    for _ in range(rng.choice([5, 30, 300])):
+        while live and (len(live) >= width or rng.random() < 0.35):
+            live.pop(rng.randrange(len(live)))
+        live.append(pool.malloc(int(math.exp(rng.uniform(math.log(MiB / 16), math.log(largest))))))
+    return live[-1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_loop_goes_silent_by_its_sixth_pass(host, seed, carried):
+    pool, calls, state = host.pool(), [], []
+    for _ in range(12):
+        state[:] = [random_pass(pool, seed)][:carried]
+        calls.append(driver_calls(pool))
+    assert calls[4] == calls[-1]
+
+
+def test_a_loop_that_keeps_results_does_not_thrash(host):
+    pool, results = host.pool(), []
+    for _ in range(100):
+        pool.malloc(1024 * MiB)
+        pool.malloc(400 * MiB)
+        results.append(pool.malloc(2 * MiB))
+    assert pool.stats().driver_frees < 15
+
+
+def test_the_policy_releases_again_after_a_loop(host):
+    pool = host.pool()
+    for _ in range(10):
+        blocks = [pool.malloc(8 * MiB) for _ in range(64)]
+        del blocks
+    _array = None
+    for length in range(1, 200):
+        _array = pool.malloc(length * MiB)
+    assert pool.stats().peak_reserved_bytes < 1.3 * 512 * MiB
+
+
+@pytest.mark.parametrize(
+    "sizes", [[50 * MiB] * 2, [33 * MiB, 67 * MiB], [MiB] * 100, [512, 99 * MiB]]
+)
+def test_spare_bytes_do_not_keep_a_limit_from_being_filled(rig, sizes):
+    pool = rig.pool(limit="100MiB")
+    blocks = [pool.malloc(size) for size in sizes]
+    assert pool.used_bytes() == sum(block.mem.size for block in blocks) == sum(sizes)

@@ -1,0 +1,157 @@
+"""Random programs, with a pattern in every block and `check()` after every step."""
+
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import allocator
+from tests.faults import FaultyBackend, InjectedFault
+from tests.rigs import CudaRig, HostRig, KiB, MiB
+
+sizes = st.one_of(st.integers(1, 8 * KiB), st.integers(1, 300 * KiB), st.sampled_from([2 * MiB]))
+picks = st.integers(0, 1000)
+options = st.fixed_dictionaries(
+    {
+        "release": st.sampled_from(["adaptive", "on_demand", "before_growth", "after_free"]),
+        "chunk_size": st.sampled_from([None, 0, 512 * KiB]),
+        "small_threshold": st.sampled_from([4 * KiB, MiB]),
+        "preallocate": st.sampled_from([0, MiB]),
+        "alignment": st.sampled_from([64, 512]),
+        "padding": st.sampled_from([0, 32]),
+    }
+)
+
+
+class Array(NamedTuple):
+    block: object
+    size: int
+    value: int
+    stream: object
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, make_rig):
+        super().__init__()
+        self.rig = make_rig()
+        self.streams = [self.rig.current_stream(), self.rig.new_stream(), self.rig.new_stream()]
+        self.arrays = []
+        self.made = 0
+        self.pool = None
+
+    @initialize(options=options)
+    def start(self, options):
+        self.pool = self.rig.pool(**options)
+
+    def stream(self, pick):
+        return self.streams[pick % len(self.streams)]
+
+    def next_value(self):
+        self.made += 1
+        return self.made % 255 + 1
+
+    @rule(sizes=st.lists(sizes, min_size=1, max_size=4), pick=picks)
+    def allocate(self, sizes, pick):
+        for size in sizes:
+            value, before = self.next_value(), self.pool._cache(None).heap.reserved
+            with self.stream(pick) as stream, suppress(allocator.OutOfMemoryError, InjectedFault):
+                block = self.rig.filled(self.pool, size, value)
+                self.arrays.append(Array(block, size, value, stream))
+            if limit := self.pool.get_limit():
+                assert self.pool._cache(None).heap.reserved <= max(before, limit)
+
+    @precondition(lambda self: self.arrays)
+    @rule(picks=st.lists(picks, min_size=1, max_size=3))
+    def free(self, picks):
+        for pick in picks[: len(self.arrays)]:
+            block, size, value, stream = self.arrays.pop(pick % len(self.arrays))
+            with stream:
+                self.rig.expect(block.ptr, size, value)
+
+    @precondition(lambda self: self.arrays)
+    @rule(which=picks, pick=picks)
+    def read_on_another_stream(self, which, pick):
+        block, size, value, owner = self.arrays[which % len(self.arrays)]
+        with self.stream(pick) as stream, suppress(InjectedFault):
+            self.pool.record_stream(block, stream)
+            stream.wait_event(owner.record())
+            self.rig.expect(block.ptr, size, value)
+
+    @rule(pick=picks)
+    def synchronize(self, pick):
+        self.stream(pick).synchronize()
+
+    @rule(which=st.sampled_from([1, 2]))
+    def replace_stream(self, which):
+        self.streams[which] = self.rig.new_stream()
+
+    @rule(pick=st.none() | picks)
+    def trim(self, pick):
+        with suppress(InjectedFault):
+            self.pool.free_all_blocks(None if pick is None else self.stream(pick))
+
+    @rule(limit=st.sampled_from([0, 256 * KiB, MiB, 3 * MiB, 8 * MiB]))
+    def set_limit(self, limit):
+        self.pool.set_limit(limit)
+
+    @precondition(lambda self: self.rig.name == "host")
+    @rule(after=st.integers(0, 5), full=st.booleans())
+    def inject_fault(self, after, full):
+        backend = self.rig.backend
+        backend.fail_at, backend.full = len(backend.calls) + after, full
+
+    @invariant()
+    def the_books_balance(self):
+        with suppress(InjectedFault):
+            self.pool.check()
+            stats = self.pool.stats()
+            assert stats.requested_bytes == sum(array.size for array in self.arrays)
+            assert stats.allocated_bytes == sum(array.block.mem.size for array in self.arrays)
+            assert stats.reserved_bytes == (
+                stats.allocated_bytes + stats.frozen_bytes + stats.pending_bytes + stats.free_bytes
+            )
+
+    @invariant()
+    def live_arrays_are_disjoint(self):
+        spans = sorted((array.block.ptr, array.block.ptr + array.size) for array in self.arrays)
+        assert all(a[1] <= b[0] for a, b in pairwise(spans))
+
+    def teardown(self):
+        if self.pool is None:
+            return
+        if self.rig.name == "host":
+            self.rig.backend.fail_at = None
+        self.free([0] * len(self.arrays))
+        assert self.rig.mismatches() == 0
+        self.pool.trim()
+        assert self.pool.total_bytes() == 0
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections(monkeypatch):
+    """Running out of memory collects garbage, which these programs do not make."""
+    monkeypatch.setattr("allocator.core.recovery.gc", type("gc", (), {"collect": int}))
+
+
+@pytest.mark.parametrize(
+    "make_rig",
+    [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],
+    ids=["host", "cuda"],
+)
+def test_random_programs(make_rig):
+    examples = 40 if make_rig is CudaRig else 150
+    run_state_machine_as_test(
+        partial(Machine, make_rig), settings=settings(max_examples=examples, stateful_step_count=60)
+    )

@@ -1,0 +1,211 @@
+"""Guarantee 1: no block is handed out while queued work can still touch it."""
+
+import gc
+
+import pytest
+
+from allocator.backends.host import HostBackend
+from tests.rigs import HostRig, MiB, driver_calls, placement
+
+SIZE = 4 * MiB
+
+
+def read_late(rig, stream, block, size, value):
+    """Queue a slow read of the block on a stream that did not allocate it."""
+    ready = rig.current_stream().record()
+    with stream:
+        stream.wait_event(ready)
+        rig.stall()
+        rig.expect(block.ptr, size, value)
+
+
+def overwrite_on_a_new_stream(rig, pool, size):
+    with rig.new_stream() as stream:
+        block = rig.filled(pool, size, 2)
+        stream.synchronize()
+    return block
+
+
+def test_a_stream_reuses_its_own_blocks_without_waiting(rig):
+    pool = rig.pool()
+    with rig.new_stream() as stream:
+        address = placement(pool, SIZE)
+        rig.stall()
+        assert placement(pool, SIZE) == address
+        assert not stream.done
+
+
+@pytest.mark.parametrize("limit", [0, SIZE])
+def test_another_stream_never_overtakes_queued_work(rig, limit):
+    pool = rig.pool(limit=limit)
+    with rig.new_stream():
+        block = rig.filled(pool, SIZE, 1)
+        rig.stall()
+        rig.expect(block.ptr, SIZE, 1)
+        address = block.ptr
+        del block
+    # The first stream is gone with work still queued, and its handle is free to be recycled.
+    assert (overwrite_on_a_new_stream(rig, pool, SIZE).ptr == address) == bool(limit)
+    assert rig.mismatches() == 0
+
+
+def test_memory_leaves_its_stream_only_after_unrecorded_use_elsewhere(rig):
+    pool, owner = rig.pool(limit=SIZE), rig.new_stream()
+    with owner:
+        block = rig.filled(pool, SIZE, 1)
+        read_late(rig, rig.new_stream(), block, SIZE, 1)
+        del block
+    owner.synchronize()
+    overwrite_on_a_new_stream(rig, pool, SIZE)
+    assert rig.mismatches() == 0
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_record_stream_is_what_protects_use_on_another_stream(rig, recorded):
+    pool, owner, other = rig.pool(), rig.new_stream(), rig.new_stream()
+    with owner:
+        block = rig.filled(pool, SIZE, 1)
+        read_late(rig, other, block, SIZE, 1)
+        if recorded:
+            pool.record_stream(block, other)
+        del block
+        _next = rig.filled(pool, SIZE, 2)
+        assert pool.stats().pending_bytes == (SIZE if recorded else 0)
+    owner.synchronize()
+    assert (rig.mismatches() == 0) == recorded
+    assert pool.stats().pending_bytes == 0
+
+
+def test_a_block_waits_for_every_recorded_stream(rig):
+    pool, fast, slow = rig.pool(), rig.new_stream(), rig.new_stream()
+    block = rig.filled(pool, SIZE, 1)
+    for stream in (fast, slow, slow):
+        pool.record_stream(block, stream)
+    read_late(rig, slow, block, SIZE, 1)
+    del block, slow, stream
+    fast.synchronize()
+    assert (pool.used_bytes(), pool.trim()) == (SIZE, 0)
+    assert rig.mismatches() == 0
+    assert (pool.used_bytes(), pool.trim()) == (0, SIZE)
+
+
+def test_recording_a_blocks_own_stream_delays_nothing(rig):
+    pool = rig.pool()
+    block = pool.malloc(SIZE)
+    rig.stall()
+    pool.record_stream(block, rig.current_stream())
+    del block
+    assert pool.stats().pending_bytes == 0
+
+
+def test_running_out_waits_for_recorded_streams(rig):
+    pool, other = rig.pool(limit=SIZE), rig.new_stream()
+    block = rig.filled(pool, SIZE, 1)
+    read_late(rig, other, block, SIZE, 1)
+    pool.record_stream(block, other)
+    del block
+    overwrite_on_a_new_stream(rig, pool, SIZE)
+    assert rig.mismatches() == 0
+
+
+def test_record_stream_refuses_bad_arguments(rig):
+    pool, stream = rig.pool(), rig.new_stream()
+    pool.record_stream(pool.malloc(0), stream)
+    with pytest.raises(TypeError, match="stream must be"):
+        pool.record_stream(pool.malloc(1), 0)
+    with pytest.raises(TypeError, match="array must be"):
+        pool.record_stream([1], stream)
+    with pytest.raises(ValueError, match="not live memory from this allocator"):
+        pool.record_stream(rig.pool().malloc(1), stream)
+
+
+def test_memory_freed_on_one_stream_serves_another(rig):
+    pool = rig.pool(limit="64MiB")
+    for _ in range(3):
+        with rig.new_stream():
+            assert rig.holds(rig.filled(pool, 48 * MiB, 3), 48 * MiB, 3)
+
+
+def test_free_space_in_another_streams_live_chunk_is_used(rig):
+    pool = rig.pool(limit="16MiB", chunk_size="16MiB")
+    with rig.new_stream():
+        first = rig.filled(pool, 4 * MiB, 1)
+    assert overwrite_on_a_new_stream(rig, pool, 12 * MiB).ptr == first.ptr + 4 * MiB
+    assert rig.holds(first, 4 * MiB, 1)
+
+
+@pytest.mark.parametrize(("kept", "rounds"), [(False, 1), (True, 1), (True, 8)])
+def test_forty_streams_in_turn_do_not_hoard(rig, kept, rounds):
+    pool = rig.pool()
+    streams = [rig.new_stream() if kept else None for _ in range(40)]
+    for stream in streams * rounds:
+        with stream or rig.new_stream() as current:
+            rig.filled(pool, 64 * MiB, 1)
+            current.synchronize()
+    assert pool.stats().peak_reserved_bytes < 256 * MiB
+
+
+def test_short_lived_streams_share_chunks_for_their_results(rig):
+    pool, results = rig.pool(), []
+    for _ in range(1500):
+        with rig.new_stream():
+            results.append(pool.malloc(1000))
+    assert pool.total_bytes() <= 32 * MiB
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_busy_streams_settle_without_waiting_for_each_other(host, count):
+    pool, work = host.pool(), []
+    streams = [host.new_stream() for _ in range(count)]
+    for _ in range(12):
+        for stream in streams:
+            with stream:
+                pool.malloc(64 * MiB)
+                host.stall()
+        work.append((driver_calls(pool), pool.stats().device_waits))
+    assert work[4] == work[-1]
+
+
+def test_streams_share_a_preallocation_without_waiting(rig):
+    pool = rig.pool(preallocate="64MiB", limit="64MiB")
+    for stream in [rig.new_stream(), rig.new_stream()] * 10:
+        with stream:
+            pool.malloc(20 * MiB)
+    assert pool.stats().device_waits == 0
+
+
+def test_free_all_blocks_takes_one_streams_chunks(rig):
+    pool, a, b = rig.pool(), rig.new_stream(), rig.new_stream()
+    for stream, size in ((a, 4 * MiB), (b, 6 * MiB)):
+        with stream:
+            pool.malloc(size)
+    pool.free_all_blocks(stream=rig.new_stream())
+    assert pool.total_bytes() == 10 * MiB
+    pool.free_all_blocks(stream=a)
+    assert pool.total_bytes() == 6 * MiB
+
+
+def test_each_device_has_its_own_memory_and_limit():
+    rig = HostRig(HostBackend(device_count=2))
+    pool = rig.pool(limit="8MiB")
+    with rig.backend.device(1):
+        pool.set_limit("16MiB")
+        block = pool.malloc(12 * MiB)
+    assert (block.device_id, pool.get_limit(), pool.used_bytes()) == (1, 8 * MiB, 0)
+    peer_stream = rig.new_stream()
+    with peer_stream:
+        rig.stall()
+    pool.record_stream(block, peer_stream)
+    del block
+    assert pool.stats(1).pending_bytes == 12 * MiB
+    rig.synchronize()
+    assert (pool.trim(), pool.trim(device=1)) == (0, 12 * MiB)
+
+
+def test_a_dropped_allocator_returns_its_memory_after_its_last_array(host, no_gc):
+    block = host.filled(host.pool(), SIZE, 5)
+    host.pools.clear()
+    gc.collect()
+    assert host.holds(block, SIZE, 5)
+    del block
+    assert host.backend.used_memory(0) == 0
