@@ -6,7 +6,7 @@ import cupy as cp
 from cupyx.scipy import ndimage, signal
 
 
-def decode():
+def decode(steps):
     """Attention decoding, with a cache that grows by concatenation."""
     rng = cp.random.RandomState(0)
     layers, batch, heads, width = 6, 16, 12, 64
@@ -16,7 +16,7 @@ def decode():
         for _ in range(layers)
     ]
     x = rng.standard_normal((batch, heads * width), dtype="f")
-    for _ in range(300):
+    for _ in range(steps):
         for weight, cache in zip(weights, caches, strict=True):
             q, k, v = (part.reshape(batch, heads, 1, width) for part in cp.split(x @ weight, 3, 1))
             cache[0] = cp.concatenate([cache[0], k], axis=2)
@@ -28,10 +28,10 @@ def decode():
     return [x]
 
 
-def images():
+def images(steps):
     """Filter, open and label images of random sizes."""
     sizes, rng, results = random.Random(1), cp.random.RandomState(1), []
-    for _ in range(120):
+    for _ in range(steps):
         image = rng.random_sample((sizes.randint(512, 4096), sizes.randint(512, 4096)), dtype="f")
         smooth = ndimage.gaussian_filter(image, 3)
         edges = cp.hypot(ndimage.sobel(smooth, 0), ndimage.sobel(smooth, 1))
@@ -42,10 +42,10 @@ def images():
     return results
 
 
-def signals():
+def signals(steps):
     """FFT convolution and spectrograms of random lengths."""
     sizes, rng, results = random.Random(2), cp.random.RandomState(2), []
-    for _ in range(60):
+    for _ in range(steps):
         samples = rng.standard_normal(sizes.randint(1 << 18, 1 << 24), dtype="f")
         taps = cp.hanning(sizes.randint(64, 2048)).astype("f")
         filtered = signal.fftconvolve(samples, taps / taps.sum(), mode="same")
@@ -54,10 +54,10 @@ def signals():
     return results
 
 
-def tables():
+def tables(steps):
     """Filter, group and sort columns of random lengths."""
     sizes, rng, results = random.Random(3), cp.random.RandomState(3), []
-    for _ in range(100):
+    for _ in range(steps):
         rows = sizes.randint(500_000, 30_000_000)
         keys = (rng.random_sample(rows, dtype="f") * 100_000).astype("i")
         values = (rng.random_sample(rows) * 1000).astype("l")
@@ -70,13 +70,10 @@ def tables():
     return results
 
 
-def stencil():
+def stencil(steps):
     """A heat equation with fixed shapes."""
     u = cp.random.RandomState(4).random_sample((256,) * 3, dtype="f")
-    for _ in range(300):
+    for _ in range(steps):
         around = sum(cp.roll(u, step, axis) for step in (1, -1) for axis in range(3))
         u = u + 0.1 * (around - 6 * u)
     return [u[::16, ::16, ::16].copy()]
-
-
-PROGRAMS = {program.__name__: program for program in (decode, images, signals, tables, stencil)}

@@ -11,18 +11,29 @@ from benchmarks.peers import CUPY, NAMES, OURS, with_peer
 pytestmark = pytest.mark.gpu
 
 TITLE = "Wall time of real programs (ms, median)"
-ROUNDS = 7
+# A short run is mostly the pool finding its size, and a long one mostly its steady state.
+RUNS = [
+    ("decode", 300),
+    ("stencil", 300),
+    ("images", 120),
+    ("images", 600),
+    ("signals", 60),
+    ("signals", 300),
+    ("tables", 100),
+    ("tables", 700),
+]
+ROUNDS = 5
 
 
-@pytest.mark.parametrize("name", ["decode", "images", "signals", "tables", "stencil"])
-def test_as_fast_as_cupy_with_identical_results(figures, name):
+@pytest.mark.parametrize(("name", "steps"), RUNS)
+def test_as_fast_as_cupy_with_identical_results(figures, name, steps):
     import cupy
 
-    from benchmarks.programs import PROGRAMS
+    from benchmarks import programs
 
     def timed(peer):
         start = time.perf_counter()
-        results = PROGRAMS[name]()
+        results = getattr(programs, name)(steps)
         cupy.cuda.Device().synchronize()
         return (time.perf_counter() - start) * 1e3, [result.get() for result in results]
 
@@ -35,7 +46,7 @@ def test_as_fast_as_cupy_with_identical_results(figures, name):
         if peer == OURS:
             for result, reference in zip(results, expected, strict=True):
                 np.testing.assert_array_equal(result, reference)
-    row = figures[TITLE][name]
+    row = figures[TITLE][f"{name}, {steps} steps"]
     row.update({peer: median(times[peer]) for peer in NAMES})
     row["ours / CuPy"] = row[OURS] / row[CUPY]
     assert row["ours / CuPy"] <= 1.03

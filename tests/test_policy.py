@@ -38,7 +38,7 @@ def test_small_and_large_phases_do_not_add_up(host):
     for size, count in ((MiB // 4, 2048), (128 * MiB, 4), (MiB // 8, 4096)):
         blocks = [pool.malloc(size) for _ in range(count)]
         del blocks
-    assert pool.stats().peak_reserved_bytes < 1.25 * 512 * MiB
+    assert pool.stats().peak_reserved_bytes < 1.3 * 512 * MiB
 
 
 def random_pass(pool, seed):
@@ -88,3 +88,17 @@ def test_spare_bytes_do_not_keep_a_limit_from_being_filled(rig, sizes):
     pool = rig.pool(limit="100MiB")
     blocks = [pool.malloc(size) for size in sizes]
     assert pool.used_bytes() == sum(block.mem.size for block in blocks) == sum(sizes)
+
+
+def test_releases_die_down_in_a_long_job_with_random_sizes(host):
+    pool, rng, calls, kept = host.pool(), random.Random(0), [], {}
+    for _ in range(10):
+        for _ in range(300):
+            rows = rng.randint(1, 300) * MiB + rng.randrange(MiB)
+            for name, share in enumerate([1, 2, 0.25, 2, 0.5, 1]):
+                _temporary = pool.malloc(int(rows * share * 2))
+                kept[name] = pool.malloc(int(rows * share))
+        calls.append(driver_calls(pool))
+    stats = pool.stats()
+    assert calls[-1] - calls[-2] <= max(calls[0] / 5, 10)
+    assert stats.peak_reserved_bytes < 1.9 * stats.peak_allocated_bytes

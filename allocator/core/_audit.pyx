@@ -6,7 +6,7 @@ from libc.string cimport memcmp, memset
 
 from allocator.core._blocks cimport ALLOCATED, FREE, Core, Counters
 from allocator.core._index cimport (
-    COLUMNS, ROWS, Block, Index, bin_of, index_first, index_next, precedes, priority,
+    COLUMNS, ROWS, Block, Index, bin_of, index_first, index_next, is_whole, precedes, priority,
 )
 
 cdef struct Tally:
@@ -87,7 +87,7 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int large,
     cdef const Block* block
     cdef uint32_t b, before = 0
     cdef int slot
-    cdef uint64_t size = 0, count = 0
+    cdef uint64_t size = 0, whole = 0, count = 0
     for slot in range(ROWS * COLUMNS):
         if ((index.roots[slot] != 0) != (index.columns[slot // COLUMNS] >> (slot % COLUMNS)) & 1
                 or (index.columns[slot // COLUMNS] != 0) != (index.rows >> (slot // COLUMNS)) & 1):
@@ -99,15 +99,19 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int large,
         if (not block.indexed or block.arena != arena or block.large != large
                 or block.bin != bin_of(block.size)):
             return "a block is in the wrong index"
-        if ((before and not precedes(&core.blocks[before], block))
+        if block.size < index.tiny_below:
+            if block.left:
+                return "a list of tiny blocks has a branch"
+        elif ((before and not precedes(&core.blocks[before], block))
                 or (block.parent and priority(b) > priority(block.parent))):
             return "an index is out of order"
         size += block.size
+        whole += block.size if is_whole(block) else 0
         count += 1
         before = b
         b = index_next(index, core.blocks, b)
     address[0] = 0
-    if size != index.bytes or count != index.count:
+    if size != index.bytes or whole != index.whole_bytes or count != index.count:
         return "an index's totals differ from its blocks"
     return NULL
 

@@ -56,6 +56,13 @@ cdef struct Counters:
     uint64_t allocs
     uint64_t frees
 
+# When a snug fit passes over an idle chunk. Shares are of the demand.
+cdef struct Thrift:
+    uint64_t whole_above  # never, up to this size
+    double negligible  # never, if the rest of the chunk is within this share
+    double oversize  # always, if the chunk is over this many times the request
+    double in_use  # always, if the chunks in use would pass this share
+
 cdef struct Core:
     int lock
     bint withhold  # every freed block becomes pending, as a watched one does
@@ -66,7 +73,7 @@ cdef struct Core:
     uint64_t alignment
     uint64_t padding
     uint64_t small_threshold
-    uint64_t whole_above  # only a chunk over this size is ever left whole
+    Thrift thrift
     Counters counters
     History history
     Chunk* chunks

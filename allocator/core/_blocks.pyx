@@ -12,15 +12,12 @@ from posix.stdlib cimport posix_memalign
 
 from allocator.core._history cimport history_clear, history_note
 from allocator.core._index cimport (
-    LARGEST_LOG, Block, Index, index_best_fit, index_first, index_insert, index_next, index_remove,
-    precedes,
+    COLUMNS, LARGEST_LOG, Block, Index, index_best_fit, index_first, index_insert, index_next,
+    index_remove, is_whole, precedes,
 )
 
 cdef enum:
     HUGE_PAGE = 2 << 20
-    # A long-lived block cut from an idle chunk strands the rest of it. That matters when the
-    # rest is over 1/SIZEABLE of the demand.
-    SIZEABLE = 12
 
 
 cdef bint widen_blocks(Core* core) noexcept nogil:
@@ -145,18 +142,29 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, bint large,
     return own
 
 
+cdef bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
+                           uint64_t size) noexcept nogil:
+    """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
+    cdef const Index* index = &core.arenas[arena].index[True]
+    cdef const Thrift* thrift = &core.thrift
+    cdef uint64_t allocated = core.counters.bytes[<int>ALLOCATED]
+    cdef double demand = max(core.counters.demand, allocated + size)
+    cdef uint64_t rest = chunk.size - size
+    if chunk.size <= thrift.whole_above or rest <= thrift.negligible * demand or rest <= size // 4:
+        return False
+    return (chunk.size > thrift.oversize * size
+            or allocated + index.bytes - index.whole_bytes + chunk.size > thrift.in_use * demand)
+
+
 cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) noexcept nogil:
     cdef bint large = size > core.small_threshold
     cdef uint32_t b = best_fit(core, arena, large, size)
-    cdef uint64_t found = core.blocks[b].size
     if large:
         if fit == NEW:
             core.repeating = history_note(&core.history, size, core.counters.large_allocated)
             fit = LOOSE if core.repeating else SNUG
-        if (fit == SNUG and found > core.whole_above
-                and not (core.blocks[b].prev or core.blocks[b].next)
-                and (found - size) * SIZEABLE > core.counters.demand):
-            return 0
+        if b and fit == SNUG and is_whole(&core.blocks[b]):
+            return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
     if not b and fit == ANY:
         return best_fit(core, arena, not large, size)
     return b
@@ -244,6 +252,8 @@ cdef int open_arena(Core* core, State state) noexcept nogil:
     if not core.arenas[arena]:
         return -1
     core.arenas[arena].state = state
+    core.arenas[arena].index[0].tiny_below = 2 * COLUMNS * core.alignment
+    core.arenas[arena].index[1].tiny_below = 2 * COLUMNS * core.alignment
     return arena
 
 

@@ -59,18 +59,24 @@ cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
 cdef class Heap:
     """The chunks and blocks of one device, each known by a number."""
 
-    def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold,
-                  whole_above):
+    def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold):
         self.core.alignment = alignment
         self.core.padding = padding
         self.core.small_threshold = small_threshold
-        self.core.whole_above = UINT64_MAX if whole_above is None else whole_above
+        self.core.thrift.whole_above = UINT64_MAX
         if (_blocks.open_arena(&self.core, FREE) != CLEAN
                 or _blocks.open_arena(&self.core, PENDING) != QUARANTINE):
             raise MemoryError
 
     def __dealloc__(self):
         _blocks.destroy(&self.core)
+
+    def set_thrift(self, *, uint64_t whole_above, double negligible, double oversize,
+                   double in_use):
+        """Set when a snug fit passes over an idle chunk, which at first it never does."""
+        lock(&self.core.lock)
+        self.core.thrift = _blocks.Thrift(whole_above, negligible, oversize, in_use)
+        unlock(&self.core.lock)
 
     # Chunks
 
@@ -178,6 +184,12 @@ cdef class Heap:
         """Choose whether the block is held as pending when it is freed."""
         self._block(b).watched = watched
         unlock(&self.core.lock)
+
+    def span(self, uint32_t b):
+        """The block's address and size."""
+        cdef Block block = self._block(b)[0]
+        unlock(&self.core.lock)
+        return block.address, block.size
 
     def belongs_to(self, uint32_t b, Arena arena not None):
         cdef bint same = self._block(b).arena == arena.number

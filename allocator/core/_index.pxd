@@ -2,6 +2,10 @@
 #
 # Sizes fall into log-linear bins, and two levels of bitmaps find the next bin in use. Each bin is
 # a treap ordered by (size, chunk, address), so a tie never depends on the driver's addresses.
+#
+# The bins of tiny sizes are the exception. Each holds one size, and can hold thousands of blocks,
+# where walking a tree doubled the cost of an allocation. They are lists, linked through `right`,
+# and only the first few places are kept in order.
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
@@ -15,6 +19,7 @@ cdef enum:
     ROWS = 42
     COLUMNS = 32
     COLUMNS_LOG = 5
+    ORDERED_PLACES = 3
 
 # One cache line. Links are positions in the heap's array of blocks, and 0 is "none".
 cdef struct Block:
@@ -36,7 +41,9 @@ cdef struct Block:
 
 cdef struct Index:
     uint64_t rows
+    uint64_t tiny_below
     uint64_t bytes
+    uint64_t whole_bytes  # in blocks that are a whole chunk
     uint64_t count
     uint32_t columns[ROWS]
     uint32_t roots[ROWS * COLUMNS]
@@ -45,6 +52,10 @@ cdef struct Index:
 cdef inline uint32_t bin_of(uint64_t size) noexcept nogil:
     cdef int log = 63 - leading_zeros(size)
     return (log - SMALLEST_LOG) * COLUMNS + ((size >> (log - COLUMNS_LOG)) & (COLUMNS - 1))
+
+
+cdef inline bint is_whole(const Block* block) noexcept nogil:
+    return not (block.prev | block.next)
 
 
 cdef inline uint32_t priority(uint32_t b) noexcept nogil:
@@ -85,24 +96,47 @@ cdef inline void rotate_up(Index* index, Block* blocks, uint32_t b) noexcept nog
     blocks[parent].parent = b
 
 
+cdef inline void list_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t* link = &index.roots[block.bin]
+    cdef int _
+    for _ in range(ORDERED_PLACES):
+        if not link[0] or precedes(block, &blocks[link[0]]):
+            break
+        block.parent = link[0]
+        link = &blocks[link[0]].right
+    block.right = link[0]
+    blocks[link[0]].parent = b  # Entry 0 takes this write at the end of the list.
+    link[0] = b
+
+
+cdef inline void treap_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t* link = &index.roots[block.bin]
+    cdef Block* parent
+    while link[0]:
+        block.parent = link[0]
+        parent = &blocks[link[0]]
+        link = &parent.left if precedes(block, parent) else &parent.right
+    link[0] = b
+    while block.parent and priority(b) > priority(block.parent):
+        rotate_up(index, blocks, b)
+
+
 cdef inline void index_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
     cdef Block* block = &blocks[b]
     cdef uint32_t slot = bin_of(block.size)
-    cdef uint32_t* link = &index.roots[slot]
-    cdef uint32_t parent = 0
-    while link[0]:
-        parent = link[0]
-        link = &blocks[parent].left if precedes(block, &blocks[parent]) else &blocks[parent].right
-    link[0] = b
-    block.left = block.right = 0
-    block.parent = parent
+    block.left = block.right = block.parent = 0
     block.bin = slot
     block.indexed = True
-    while block.parent and priority(b) > priority(block.parent):
-        rotate_up(index, blocks, b)
+    if block.size < index.tiny_below:
+        list_insert(index, blocks, b)
+    else:
+        treap_insert(index, blocks, b)
     index.columns[slot // COLUMNS] |= 1U << (slot % COLUMNS)
     index.rows |= 1ULL << (slot // COLUMNS)
     index.bytes += block.size
+    index.whole_bytes += block.size if is_whole(block) else 0
     index.count += 1
 
 
@@ -122,6 +156,7 @@ cdef inline void index_remove(Index* index, Block* blocks, uint32_t b) noexcept 
             index.rows &= ~(1ULL << (block.bin // COLUMNS))
     block.indexed = False
     index.bytes -= block.size
+    index.whole_bytes -= block.size if is_whole(block) else 0
     index.count -= 1
 
 

@@ -69,10 +69,11 @@ cdef struct PointerLayout:
     int device_id
     PyObject* mem
 
-# What our subtype adds after the fields of BaseMemory, whatever those are.
+# What our subtype adds after the fields of BaseMemory. At this size Python puts the memory
+# object next to its pointer object, which saves a cache miss on every free.
 cdef struct Lease:
     PyObject* cache
-    Grant grant
+    uint32_t block
 
 cdef object MemoryPointer = cupy_types.MemoryPointer
 cdef size_t lease_offset = cupy_types.BaseMemory.__basicsize__
@@ -122,7 +123,7 @@ cdef object pointer_to(Cache cache, const Grant* grant):
     if grant.block:
         Py_INCREF(cache)
         lease_of(<PyObject*>memory).cache = <PyObject*>cache
-        lease_of(<PyObject*>memory).grant = grant[0]
+        lease_of(<PyObject*>memory).block = grant.block
     if not direct:
         memory.ptr, memory.size, memory.device_id = grant.address, grant.size, cache.device
         return MemoryPointer(memory, 0)
@@ -158,17 +159,18 @@ cdef object current_hooks():
     return found
 
 
-cdef void free_slowly(Cache cache, Grant grant, size_t identity) noexcept:
+cdef void free_slowly(Cache cache, uint32_t block, size_t identity) noexcept:
     active = None
     try:
         if not Py_IsFinalizing():
             active = current_hooks()
         if active:
-            hooks.before_free(active, cache.device, grant.size, grant.address, identity)
+            address, size = cache.heap.span(block)
+            hooks.before_free(active, cache.device, size, address, identity)
     finally:
-        cache.give_back(grant.block)
+        cache.give_back(block)
     if active:
-        hooks.after_free(active, cache.device, grant.size, grant.address, identity)
+        hooks.after_free(active, cache.device, size, address, identity)
 
 
 cdef inline void end_lease(PyObject* memory) noexcept:
@@ -182,12 +184,12 @@ cdef inline void end_lease(PyObject* memory) noexcept:
         return
     lease.cache = NULL
     plain = surely_no_hooks()
-    if not (plain and deallocate(&(<Cache>cache).heap.core, lease.grant.block)):
+    if not (plain and deallocate(&(<Cache>cache).heap.core, lease.block)):
         PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
         if plain:
-            (<Cache>cache).announce(lease.grant.block)
+            (<Cache>cache).announce(lease.block)
         else:
-            free_slowly(<Cache>cache, lease.grant, <size_t>memory)
+            free_slowly(<Cache>cache, lease.block, <size_t>memory)
         PyErr_Restore(kind, value, traceback)
     Py_XDECREF(cache)
 
@@ -221,7 +223,7 @@ def lease(memory):
     """The (cache, block) behind a memory object of ours that is not yet freed, or None."""
     if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
         return None
-    return <Cache>lease_of(<PyObject*>memory).cache, lease_of(<PyObject*>memory).grant.block
+    return <Cache>lease_of(<PyObject*>memory).cache, lease_of(<PyObject*>memory).block
 
 
 cdef class Cache:

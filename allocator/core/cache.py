@@ -12,7 +12,7 @@ from allocator.core._malloc import Cache
 from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
 from allocator.core.holds import Holds
-from allocator.core.policy import Policy, whole_above
+from allocator.core.policy import Policy
 from allocator.core.settings import Settings
 from allocator.core.stats import Stats
 from allocator.core.streams import Streams
@@ -29,7 +29,6 @@ class DeviceCache(Cache):
             alignment=settings.alignment,
             padding=min(settings.padding, settings.capacity),
             small_threshold=settings.small_threshold,
-            whole_above=whole_above(settings),
         )
         super().__init__(heap, device)
         self.backend = backend

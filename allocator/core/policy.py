@@ -15,19 +15,20 @@ from allocator.core.settings import Settings
 from allocator.core.sizes import MiB, round_up
 from allocator.core.streams import Streams
 
-_SLACK = 0.15
+# Shares of the demand, which is the most that was ever live.
+_RESERVED = 1.25  # Growth past this releases idle chunks first.
+_IN_USE = 1.2  # Chunks with a live block cannot be released, so they have a budget too.
+_NEGLIGIBLE = 0.08  # Stranding this much is not worth a driver call.
+_PACKED = 0.125  # A chunk is made for several blocks, up to this size.
+# Both budgets loosen in a job that never stops releasing.
+_LOOSENING, _RELEASES_PER_LOOSENING, _MOST_LOOSENING = 0.1, 100, 0.5
+# How many times larger than a block its chunk may be. It doubles with each release.
+_LEAST_OVERSIZE, _MOST_OVERSIZE = 4, 32
 _LEAST_SLACK = 16 * MiB
 _HOARD = 3
 _LEAST_HOARD = 64 * MiB
 _REGRETS = 2
 _SIZES_REMEMBERED = 1 << 14
-
-
-def whole_above(settings: Settings) -> int | None:
-    """Idle chunks over this size are kept whole for requests of about their size."""
-    if settings.release != "adaptive":
-        return None
-    return max(32 * MiB, settings.large.chunk_size or 0, settings.large.preallocate)
 
 
 class Policy:
@@ -38,12 +39,14 @@ class Policy:
         self._heap = heap
         self._chunks = chunks
         self._streams = streams
-        self._regrets = _Regrets()
+        self.forget()
 
     def forget(self) -> None:
         """Start afresh, as the user has asked for memory back."""
         self._heap.forget_history()
         self._regrets = _Regrets()
+        self._releases = 0
+        self._set_thrift()
 
     def chunk_size(self, size: int, repeating: bool) -> int:
         """How much to take from the driver for a block of `size`."""
@@ -51,7 +54,7 @@ class Policy:
         if fixed is not None:
             return max(size, fixed)
         demand = self._demand(size)
-        wanted = size * max(1, min(4, demand // 16 // size))
+        wanted = size * max(1, min(4, int(demand * _PACKED) // size))
         if self._settings.is_large(size) and self._settings.release == "adaptive":
             if repeating:
                 wanted = max(wanted, demand // 2)
@@ -97,6 +100,9 @@ class Policy:
             excess -= chunk.size
             if chunk.large:
                 self._regrets.released.add(chunk.made_for)
+        if victims:
+            self._releases += 1
+            self._set_thrift()
         return victims
 
     def releasable(self, arena: Arena | None = None) -> list[int]:
@@ -104,12 +110,25 @@ class Policy:
         chunks = self._chunks.by_number
         return [n for n in self._heap.idle_chunks(arena) if n in chunks and chunks[n].made_for]
 
+    def _loosening(self) -> float:
+        return min(self._releases // _RELEASES_PER_LOOSENING * _LOOSENING, _MOST_LOOSENING)
+
+    def _set_thrift(self) -> None:
+        if self._settings.release == "adaptive":
+            large = self._settings.large
+            self._heap.set_thrift(
+                whole_above=max(32 * MiB, large.chunk_size or 0, large.preallocate),
+                negligible=_NEGLIGIBLE,
+                oversize=min(_LEAST_OVERSIZE << min(self._releases, 8), _MOST_OVERSIZE),
+                in_use=_IN_USE + self._loosening(),
+            )
+
     def _demand(self, size: int) -> int:
         return max(self._heap.demand, self._heap.allocated + size)
 
     def _budget(self, size: int) -> int:
         demand = self._demand(size)
-        return demand + max(int(demand * _SLACK), _LEAST_SLACK)
+        return max(int(demand * (_RESERVED + self._loosening())), demand + _LEAST_SLACK)
 
 
 @dataclass
