@@ -3,8 +3,9 @@
 import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from timeit import Timer
 from typing import NamedTuple
 
 import allocator
@@ -83,16 +84,40 @@ def _opened(name):
         peer.release()
 
 
-def with_peer(name, function):
-    """Call `function(peer)` while CuPy allocates from an empty pool of that peer.
+@contextmanager
+def peer_thread(name):
+    """Yields `call(function)`, which runs `function(peer)` while CuPy allocates from that peer.
 
-    It runs in a thread of its own, because CuPy's pool slows a little in any thread where
-    this allocator has looked for memory hooks.
+    The pool starts empty. It has a thread of its own, because CuPy's pool slows a little in any
+    thread where this allocator has looked for memory hooks.
     """
+    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        peer = thread.submit(stack.enter_context, _opened(name)).result()
+        try:
+            yield lambda function: thread.submit(function, peer).result()
+        finally:
+            thread.submit(stack.close).result()
 
-    def run():
-        with _opened(name) as peer:
-            return function(peer)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+def with_peer(name, function):
+    with peer_thread(name) as call:
+        return call(function)
+
+
+def best_times(runs, rounds):
+    """The best seconds of each (peer name, prepare), where `prepare(peer)` returns what to time.
+
+    They take turns, so that drift in the machine reaches them all.
+    """
+    with ExitStack() as stack:
+        calls = [stack.enter_context(peer_thread(name)) for name, _ in runs]
+        timers = [Timer(call(prepare)) for call, (_, prepare) in zip(calls, runs, strict=True)]
+        times = [
+            [
+                call(lambda _, t=timer: t.timeit(1))
+                for call, timer in zip(calls, timers, strict=True)
+            ]
+            for _ in range(rounds)
+        ]
+        del timers
+    return [min(column) for column in zip(*times, strict=True)]

@@ -2,37 +2,44 @@
 
 import math
 import random
-from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
-from benchmarks.peers import CUPY, NAMES, OURS, with_peer
+from benchmarks.peers import CUPY, NAMES, OURS, best_times, with_peer
 
 pytestmark = pytest.mark.gpu
 
-TITLE = "Allocate and free (ns, best round)"
 STEPS = 50_000
+ROUNDS = 15
 
 
-def pairs(malloc):
-    def run():
+def pairs(peer):
+    def run(malloc=peer.malloc):
         for _ in range(STEPS):
             malloc(4096)
 
     return run
 
 
-def churn(malloc, blocks):
+def pairs_on_a_stream(peer):
+    import cupy
+
+    cupy.cuda.Stream().use()
+    return pairs(peer)
+
+
+def churn(peer, blocks):
     """Replace a random live block; sizes are log-uniform from 256 B to 1 MiB."""
     rng = random.Random(0)
 
     def size():
         return int(math.exp(rng.uniform(math.log(256), math.log(1 << 20))))
 
-    live = [malloc(size()) for _ in range(blocks)]
-    rounds = iter([[(rng.randrange(blocks), size()) for _ in range(STEPS)] for _ in range(12)])
+    live = [peer.malloc(size()) for _ in range(blocks)]
+    rounds = iter([[(rng.randrange(blocks), size()) for _ in range(STEPS)] for _ in range(ROUNDS)])
 
-    def run():
+    def run(malloc=peer.malloc):
         for slot, request in next(rounds):
             live[slot] = malloc(request)
 
@@ -41,44 +48,40 @@ def churn(malloc, blocks):
 
 CASES = {
     "4 KiB": pairs,
-    "4 KiB, other stream": pairs,
-    "churn, 10,000": lambda malloc: churn(malloc, 10_000),
-    "churn, 100,000": lambda malloc: churn(malloc, 100_000),
+    "4 KiB, other stream": pairs_on_a_stream,
+    "churn, 10,000": partial(churn, blocks=10_000),
+    "churn, 100,000": partial(churn, blocks=100_000),
 }
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("case", CASES)
-def test_measure(benchmark, figures, case, name):
-    import cupy
-
+def test_every_peer(benchmark, figures, case, name):
     if case == "churn, 100,000" and name == "RMM pool":
-        pytest.skip("RMM searches a list, so this would take minutes")
-
-    def measure(peer):
-        with cupy.cuda.Stream() if "other stream" in case else nullcontext():
-            rounds = 10 if name in (OURS, CUPY) else 2
-            benchmark.pedantic(CASES[case](peer.malloc), rounds=rounds, warmup_rounds=1)
-
+        pytest.skip("RMM takes minutes over this")
     benchmark.group = case
-    with_peer(name, measure)
-    figures[TITLE][case][name] = benchmark.stats["min"] / STEPS * 1e9
-
-
-def measured(figures, case, name):
-    if name not in figures[TITLE].get(case, {}):
-        pytest.skip(f"{case} was not measured for {name}")
-    return figures[TITLE][case][name]
+    with_peer(name, lambda peer: benchmark.pedantic(CASES[case](peer), rounds=3))
+    figures["Allocate and free, each peer alone (ns)"][case][name] = (
+        benchmark.stats["min"] / STEPS * 1e9
+    )
 
 
 @pytest.mark.parametrize(
-    ("case", "target"), [("4 KiB", 2.5), ("4 KiB, other stream", 2), ("churn, 10,000", 3)]
+    ("fast", "slow", "least_ratio"),
+    [
+        ((OURS, "4 KiB"), (CUPY, "4 KiB"), 2.5),
+        ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2),
+        ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 3),
+        ((OURS, "churn, 100,000"), (OURS, "churn, 10,000"), 0.5),
+    ],
+    ids=["pair", "stream", "churn", "scaling"],
 )
-def test_faster_than_cupy(figures, case, target):
-    speedup = measured(figures, case, CUPY) / measured(figures, case, OURS)
-    figures[TITLE][case]["CuPy / ours"] = speedup
-    assert speedup >= target
-
-
-def test_ten_times_the_blocks_cost_at_most_double(figures):
-    assert measured(figures, "churn, 100,000", OURS) <= 2 * measured(figures, "churn, 10,000", OURS)
+def test_target(figures, fast, slow, least_ratio):
+    first, second = best_times([(name, CASES[case]) for name, case in (fast, slow)], ROUNDS)
+    figures["Allocate and free, in turns (ns)"][f"{fast[1]} against {': '.join(slow)}"] = {
+        "ours": first / STEPS * 1e9,
+        "other": second / STEPS * 1e9,
+        "other / ours": second / first,
+        "target": float(least_ratio),
+    }
+    assert second / first >= least_ratio

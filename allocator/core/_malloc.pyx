@@ -6,6 +6,7 @@ from cpython.dict cimport PyDict_GetItemWithError
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport intptr_t, uint32_t, uint64_t
 
@@ -34,6 +35,12 @@ cdef extern from "Python.h":
         return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
     }
 
+    /* No memset, and no tracking by the collector: neither object can be part of a cycle. */
+    static inline PyObject *unfilled(PyObject *type) {
+        PyTypeObject *t = (PyTypeObject *)type;
+        return PyType_IS_GC(t) ? PyObject_GC_New(PyObject, t) : PyObject_New(PyObject, t);
+    }
+
     static inline void dealloc_base(PyObject *self) {
         PyTypeObject *type = Py_TYPE(self);
         PyTypeObject *base = type->tp_base;
@@ -47,6 +54,7 @@ cdef extern from "Python.h":
     bint Py_IsFinalizing()
     object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
     object blank(object type, tuple no_arguments)
+    object unfilled(object type)
     void dealloc_base(PyObject* self)
     uint64_t thread_number()
     Py_ssize_t PyDict_GET_SIZE(object)
@@ -81,6 +89,7 @@ cdef object Memory = subtype(
     "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
 cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
 cdef bint direct = False
+cdef void* pointer_methods = NULL
 
 
 cdef inline Lease* lease_of(PyObject* memory) noexcept:
@@ -88,19 +97,22 @@ cdef inline Lease* lease_of(PyObject* memory) noexcept:
 
 
 cdef bint layouts_match():
-    if (lease_offset != sizeof(MemoryLayout)
+    global pointer_methods
+    if not hasattr(MemoryPointer, "__pyx_vtable__"):
+        return False
+    if (lease_offset != sizeof(MemoryLayout) or memory_is_tracked
             or MemoryPointer.__basicsize__ != sizeof(PointerLayout)):
         return False
     memory = Memory()
     memory.ptr, memory.size, memory.device_id = 0x1234567800, 0x9ABCDEF000, 77
     pointer = MemoryPointer(memory, 512)
-    unfilled = blank(MemoryPointer, ())
     cdef MemoryLayout* m = <MemoryLayout*><PyObject*>memory
     cdef PointerLayout* p = <PointerLayout*><PyObject*>pointer
+    pointer_methods = p.methods
     return ((m.ptr, m.size, m.device_id) == (memory.ptr, memory.size, memory.device_id)
             and (p.ptr, p.device_id) == (pointer.ptr, pointer.device_id)
             and p.mem == <PyObject*>memory
-            and (<PointerLayout*><PyObject*>unfilled).mem == <PyObject*>None)
+            and p.methods == PyCapsule_GetPointer(MemoryPointer.__pyx_vtable__, NULL))
 
 
 def fill_directly(bint wanted):
@@ -115,11 +127,12 @@ cdef object pointer_to(Cache cache, const Grant* grant):
     cdef MemoryLayout* m
     cdef PointerLayout* p
     try:
-        memory = blank(Memory, ())
+        memory = unfilled(Memory) if direct else blank(Memory, ())
     except BaseException:
         if grant.block:
             cache.give_back(grant.block)
         raise
+    lease_of(<PyObject*>memory).cache = NULL
     if grant.block:
         Py_INCREF(cache)
         lease_of(<PyObject*>memory).cache = <PyObject*>cache
@@ -127,13 +140,13 @@ cdef object pointer_to(Cache cache, const Grant* grant):
     if not direct:
         memory.ptr, memory.size, memory.device_id = grant.address, grant.size, cache.device
         return MemoryPointer(memory, 0)
-    pointer = blank(MemoryPointer, ())
+    pointer = unfilled(MemoryPointer)
     m = <MemoryLayout*><PyObject*>memory
     p = <PointerLayout*><PyObject*>pointer
     m.ptr = p.ptr = grant.address
     m.device_id = p.device_id = cache.device
     m.size = grant.size
-    Py_XDECREF(p.mem)
+    p.methods = pointer_methods
     Py_INCREF(memory)
     p.mem = <PyObject*>memory
     return pointer
