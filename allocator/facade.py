@@ -5,20 +5,20 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from numbers import Real
 from typing import Any, Literal, SupportsIndex, cast
 
 from allocator.backends.base import Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.select import open_backend
-from allocator.core._heap import Arena
-from allocator.core._malloc import Dispatcher, lease
-from allocator.core.cache import DeviceCache
+from allocator.core._malloc import Dispatcher, block_of, cache_of
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Release, one_of, parse_settings, seconds
 from allocator.core.sizes import SizeLike, in_bytes, parse_size
 from allocator.core.stats import Stats
+from allocator.graphs.cache import GraphCache
+from allocator.graphs.interception import intercept
+from allocator.graphs.recording import watch
 
 
 class Allocator(Dispatcher):
@@ -43,6 +43,8 @@ class Allocator(Dispatcher):
         on_out_of_memory: Called with the requested size when memory runs out, and again for as
             long as it frees arrays.
         wait: Seconds to wait for other threads to free memory before giving up.
+        watch_captures: Wrap CuPy's capture methods, so that a graph freezes the older arrays that
+            it uses. Without that, only what is allocated during a capture is frozen.
     """
 
     __module__ = "allocator"
@@ -63,10 +65,14 @@ class Allocator(Dispatcher):
         padding: SizeLike = 0,
         on_out_of_memory: Callable[[int], object] | None = None,
         wait: float = 0,
+        watch_captures: bool = True,
     ) -> None:
         one_of("growth", growth, ("chunks",))
         if on_out_of_memory is not None and not callable(on_out_of_memory):
             raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
+        if not isinstance(watch_captures, bool):
+            raise TypeError(f"watch_captures must be True or False, got {watch_captures!r}")
+        self._watch_captures = watch_captures
         self._recovery = Recovery(on_out_of_memory, seconds("wait", wait))
         self._settings_for = parse_settings(
             limit=limit,
@@ -82,11 +88,16 @@ class Allocator(Dispatcher):
         self._backend = open_backend(backend)
         self._opening = threading.RLock()
         super().__init__(self._backend.locator, self._backend.device_count)
+        if watch_captures:
+            intercept(self._backend.graphs)
         if preallocate or small_preallocate:
             self._cache(None)
 
     def trim(self, device: SupportsIndex | None = None) -> int:
-        """Return every idle chunk to the driver, and say how many bytes that was."""
+        """Return every idle chunk to the driver, and say how many bytes that was.
+
+        Frozen memory stays.
+        """
         return self._cache(device).trim()
 
     def stats(self, device: SupportsIndex | None = None) -> Stats:
@@ -102,7 +113,7 @@ class Allocator(Dispatcher):
 
         `array` is a CuPy array, a view of one, or what `malloc` returned.
         """
-        self._backend.device_of(stream)
+        self._backend.graphs.device_of(stream)
         if found := self._block_of(array):
             cache, block = found
             cache.record_stream(block, stream)
@@ -118,7 +129,7 @@ class Allocator(Dispatcher):
         if stream is None:
             self.trim()
             return
-        cache = self._cache(self._backend.device_of(stream))
+        cache = self._cache(self._backend.graphs.device_of(stream))
         key = self._backend.stream_key(cache.device, stream)
         if key is not None:
             cache.trim(key)
@@ -170,28 +181,26 @@ class Allocator(Dispatcher):
 
     def _miss(self, requested: int, device: int, key: int | None, noted: bool) -> MemoryPointer:
         """Called by `malloc` when the heap had no block. A capturing stream has no key."""
-        cache = self._cache(device)
+        cache = cast("GraphCache | None", self._caches[device]) or self._cache(device)
         if not requested:
             return cache.null_pointer()
-        with cache.lock:
-            # What a graph uses must not go back to the stream's cache.
-            arena = Arena(cache.heap) if key is None else cache.streams.arena(key)
-            returning = key is None or cache.streams.is_returning(key)
-            pointer = cache.allocate(arena, requested, noted=noted, returning=returning)
-        attempt = partial(cache.allocate_at_any_cost, arena, requested)
-        return pointer or self._recovery.recover(cache, requested, attempt)
+        return cache.miss(requested, key, noted, self._recovery)
 
-    def _cache(self, device: SupportsIndex | None) -> DeviceCache:
+    def _cache(self, device: SupportsIndex | None) -> GraphCache:
         number = self._backend.current_device() if device is None else self._device_number(device)
         if self._caches[number] is None:
             with self._opening:
                 if self._caches[number] is None:
                     settings = self._settings_for(self._backend.total_memory(number))
-                    self._caches[number] = DeviceCache(self._backend, number, settings)
-        return cast(DeviceCache, self._caches[number])
+                    cache = GraphCache(self._backend, number, settings)
+                    cache.preallocate()
+                    if self._watch_captures:
+                        watch(self._backend.graphs, cache)
+                    self._caches[number] = cache
+        return cast(GraphCache, self._caches[number])
 
-    def _open_caches(self) -> list[DeviceCache]:
-        return [cast(DeviceCache, cache) for cache in self._caches if cache is not None]
+    def _open_caches(self) -> list[GraphCache]:
+        return [cast(GraphCache, cache) for cache in self._caches if cache is not None]
 
     def _device_number(self, device: object) -> int:
         number = getattr(device, "id", device)  # A cupy.cuda.Device will do.
@@ -201,20 +210,19 @@ class Allocator(Dispatcher):
             raise ValueError(f"device must be from 0 to {len(self._caches) - 1}, got {device!r}")
         return operator.index(number)
 
-    def _block_of(self, array: Any) -> tuple[DeviceCache, int] | None:
+    def _block_of(self, array: Any) -> tuple[GraphCache, int] | None:
         """The block behind an array, or None if the array is empty."""
         pointer = array if isinstance(array, MemoryPointer) else getattr(array, "data", None)
         if not isinstance(pointer, MemoryPointer):
             raise TypeError(f"array must be a CuPy array or a MemoryPointer, got {type(array)}")
         if not pointer.ptr:
             return None
-        leased = lease(pointer.mem)
+        owner = cache_of(pointer.mem)
         for cache in self._open_caches():
-            if leased and leased[0] is cache:
-                return cache, leased[1]
-            if not leased:  # It may have come back to CuPy from another library.
+            if owner is cache:
+                return cache, block_of(pointer.mem)
+            if owner is None:  # It may have come back to CuPy from another library.
                 with cache.lock:
-                    block = cache.chunks.live_block_at(pointer.ptr)
-                if block is not None:
-                    return cache, block
+                    for block in cache.chunks.locate([pointer.ptr])[0]:
+                        return cache, block
         raise ValueError(f"array (at {pointer.ptr:#x}) is not live memory from this allocator")

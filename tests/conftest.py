@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import allocator
+from allocator.graphs import recording
 from tests.rigs import CudaRig, HostRig
 
 settings.register_profile(
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 
 def _checked(rig):
     yield rig
+    allocator.teardown()
     rig.synchronize()
     for pool in rig.pools:
         pool.check()
@@ -48,3 +50,9 @@ def no_gc():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _warn_afresh():
+    """Each warning is given once in a process."""
+    recording._registry.warned.clear()

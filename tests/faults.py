@@ -4,6 +4,7 @@ from allocator.backends.base import DeviceFull
 from allocator.backends.host import HostBackend
 
 CALLS = ["allocate", "release", "wait_for_device", "is_idle", "record_event", "stream_key"]
+PAGE_CALLS = ["reserve", "unreserve", "create", "destroy", "map", "unmap"]
 
 
 class InjectedFault(RuntimeError):
@@ -20,13 +21,19 @@ class FaultyBackend(HostBackend):
         self.full = False
         for name in CALLS:
             setattr(self, name, self._faulty(name, getattr(self, name)))
+        for name in PAGE_CALLS:
+            setattr(self.pages, name, self._faulty(name, getattr(self.pages, name)))
 
     def _faulty(self, name, method):
-        def call(*arguments):
+        def call(*arguments, **keywords):
             self.calls.append(name)
             if len(self.calls) - 1 == self.fail_at:
-                raise DeviceFull if self.full and name == "allocate" else InjectedFault(name)
-            result = method(*arguments)
+                raise (
+                    DeviceFull
+                    if self.full and name in ("allocate", "create")
+                    else InjectedFault(name)
+                )
+            result = method(*arguments, **keywords)
             if name == "record_event" and result:
                 result.done = self._faulty("event_done", result.done)
             return result

@@ -4,12 +4,20 @@ import ctypes
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+
+import numpy as np
 
 import allocator
 from allocator.backends.host import HostBackend
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+def _add(target, source, size, amount):
+    data = np.frombuffer(ctypes.string_at(source, size), "B") + np.uint8(amount)
+    ctypes.memmove(target, data.ctypes.data, size)
 
 
 class Rig:
@@ -18,6 +26,55 @@ class Rig:
         self.pools.append(pool)
         return pool
 
+    def current_pool(self, **options):
+        """A pool that CuPy is using, as `capture` requires. The `cp` fixture undoes that."""
+        import cupy
+
+        pool = self.pool(**options)
+        cupy.cuda.set_allocator(pool.malloc)
+        return pool
+
+    def plus(self, pool, source, size, amount):
+        target = pool.malloc(size)
+        self.add(target.ptr, source.ptr, size, amount)
+        return target
+
+    def chain(self, pool, source, size, steps=3):
+        """source + steps, by way of temporaries."""
+        for _ in range(steps):
+            source = self.plus(pool, source, size, 1)
+        return source
+
+    def captured(self, body):
+        """Capture by the stream's own methods: (graph, what `body` returned)."""
+        with self.new_stream() as stream:
+            stream.begin_capture()
+            try:
+                result = body()
+            finally:
+                graph = stream.end_capture()
+        return graph, result
+
+    def bystanders(self, pool, size):
+        """Blocks of 7s that take up whatever any stream has cached."""
+        self.synchronize()
+        pool._cache(None)._clean()
+        count = min(pool.free_bytes() // size + 4, 3000)
+        return [self.filled(pool, size, 7) for _ in range(count)]
+
+    def eventually(self, condition):
+        """The driver reports the end of a graph that CuPy did not make in its own time."""
+        deadline = time.monotonic() + 10
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return condition()
+
+    def all_hold(self, pointers, size, value):
+        before = self.mismatches()
+        for pointer in pointers:
+            self.expect(pointer.ptr, size, value)
+        return self.mismatches() == before
+
     def filled(self, pool, size, value):
         pointer = pool.malloc(size)
         self.fill(pointer.ptr, size, value)
@@ -25,9 +82,7 @@ class Rig:
 
     def holds(self, pointer, size, value):
         """Whether the block holds the value once everything queued has run."""
-        before = self.mismatches()
-        self.expect(pointer.ptr, size, value)
-        return self.mismatches() == before
+        return self.all_hold([pointer], size, value)
 
 
 class HostRig(Rig):
@@ -55,6 +110,10 @@ class HostRig(Rig):
         """Queue a check, whose failure `mismatches` counts."""
         self.current_stream().launch(self._expect, address, size, value)
 
+    def add(self, target, source, size, amount):
+        """Queue target = source + amount, byte by byte."""
+        self.current_stream().launch(_add, target, source, size, amount)
+
     def _expect(self, address, size, value):
         self._mismatches += ctypes.string_at(address, size) != bytes([value]) * size
 
@@ -79,6 +138,11 @@ class CudaRig(Rig):
         for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step)
             if (p[i] != value) { atomicAdd(wrong, 1); return; }
     }
+    extern "C" __global__ void add(unsigned char* to, unsigned char* p, long long size, int n) {
+        long long step = gridDim.x * blockDim.x;
+        for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step)
+            to[i] = p[i] + n;
+    }
     """
 
     def __init__(self):
@@ -88,11 +152,13 @@ class CudaRig(Rig):
         self.pools = []
         module = cupy.RawModule(code=self._SOURCE)
         self._stall, self._expect = module.get_function("stall"), module.get_function("expect")
+        self._add = module.get_function("add")
         with cupy.cuda.using_allocator(lambda n: cupy.cuda.MemoryPointer(cupy.cuda.Memory(n), 0)):
             self._wrong = cupy.zeros(1, "i")
         # Loading a kernel waits for the device, which would hide a race.
         self._stall((1,), (1,), (cupy.int64(1),))
         self.expect(self._wrong.data.ptr, 0, 0)
+        self.add(0, 0, 0, 0)
         self.fill(self._wrong.data.ptr, 4, 0)
         self.synchronize()
 
@@ -112,6 +178,12 @@ class CudaRig(Rig):
         cp = self.cp
         self._expect(
             (64,), (256,), (cp.uint64(address), cp.int64(size), cp.int32(value), self._wrong)
+        )
+
+    def add(self, target, source, size, amount):
+        cp = self.cp
+        self._add(
+            (64,), (256,), (cp.uint64(target), cp.uint64(source), cp.int64(size), cp.int32(amount))
         )
 
     def synchronize(self):

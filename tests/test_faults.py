@@ -4,7 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.faults import CALLS, FaultyBackend, InjectedFault
+import allocator
+from tests.faults import CALLS, PAGE_CALLS, FaultyBackend, InjectedFault
 from tests.rigs import HostRig, MiB
 
 
@@ -75,3 +76,40 @@ def test_a_failure_at_each_backend_call(release, full):
     assert "wait_for_device" in calls or release == "after_free"
     for number in range(len(calls)):
         run(release, number, full)
+
+
+def run_graphs(fail_at=None, full=False):
+    rig, size, made = HostRig(FaultyBackend()), 3 * MiB, []
+    pool, pool_id = rig.current_pool(), allocator.new_pool_id()
+    source = rig.filled(pool, size, 1)
+    rig.backend.calls.clear()
+    rig.backend.fail_at, rig.backend.full = fail_at, full
+    for steps in (2, 3, 4):
+        with suppress(InjectedFault):
+            with allocator.capture(pool_id) as graph:
+                result = rig.chain(pool, source, size, steps)
+            made.append((graph, result, 1 + steps))
+        graph = result = None
+    for graph, _, _ in reversed(made):
+        graph.launch()
+    assert len(made) >= 2
+    assert all(rig.holds(result, size, value) for _, result, value in made)
+    for step in (made.pop, pool.trim, allocator.teardown, made.clear, pool.trim):
+        with suppress(InjectedFault):
+            step()
+    rig.backend.fail_at = None
+    calls = list(rig.backend.calls)
+
+    pool.check()
+    del source
+    pool.trim()
+    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    return calls
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["error", "device full"])
+def test_a_failure_at_each_backend_call_of_a_shared_pool(cp, full):
+    calls = run_graphs()
+    assert set(calls) >= set(PAGE_CALLS)
+    for number in range(len(calls)):
+        run_graphs(number, full)

@@ -1,6 +1,7 @@
-"""Random programs, with a pattern in every block and `check()` after every step."""
+"""Random programs of streams and graphs, with a pattern in each block and a check at each step."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,7 +22,9 @@ import allocator
 from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import CudaRig, HostRig, KiB, MiB
 
-sizes = st.one_of(st.integers(1, 8 * KiB), st.integers(1, 300 * KiB), st.sampled_from([2 * MiB]))
+sizes = st.one_of(
+    st.integers(1, 8 * KiB), st.integers(1, 300 * KiB), st.sampled_from([MiB, 2 * MiB + 1])
+)
 picks = st.integers(0, 1000)
 options = st.fixed_dictionaries(
     {
@@ -35,11 +38,21 @@ options = st.fixed_dictionaries(
 )
 
 
-class Array(NamedTuple):
+@dataclass(eq=False)
+class Array:
+    """`block` is None once the program has dropped it, and `value` while it is undefined."""
+
     block: object
     size: int
-    value: int
+    value: int | None
     stream: object
+
+
+class Captured(NamedTuple):
+    graph: object
+    source: Array
+    result: Array
+    steps: int
 
 
 class Machine(RuleBasedStateMachine):
@@ -48,15 +61,21 @@ class Machine(RuleBasedStateMachine):
         self.rig = make_rig()
         self.streams = [self.rig.current_stream(), self.rig.new_stream(), self.rig.new_stream()]
         self.arrays = []
+        self.graphs = []
+        self.pool_ids = [allocator.new_pool_id(), allocator.new_pool_id()]
         self.made = 0
         self.pool = None
 
     @initialize(options=options)
     def start(self, options):
-        self.pool = self.rig.pool(**options)
+        self.pool = self.rig.current_pool(**options)
 
     def stream(self, pick):
         return self.streams[pick % len(self.streams)]
+
+    def expect(self, array):
+        if array.value is not None:
+            self.rig.expect(array.block.ptr, array.size, array.value)
 
     def next_value(self):
         self.made += 1
@@ -76,18 +95,76 @@ class Machine(RuleBasedStateMachine):
     @rule(picks=st.lists(picks, min_size=1, max_size=3))
     def free(self, picks):
         for pick in picks[: len(self.arrays)]:
-            block, size, value, stream = self.arrays.pop(pick % len(self.arrays))
-            with stream:
-                self.rig.expect(block.ptr, size, value)
+            array = self.arrays.pop(pick % len(self.arrays))
+            with array.stream:
+                self.expect(array)
+            array.block = None
 
     @precondition(lambda self: self.arrays)
     @rule(which=picks, pick=picks)
     def read_on_another_stream(self, which, pick):
-        block, size, value, owner = self.arrays[which % len(self.arrays)]
+        array = self.arrays[which % len(self.arrays)]
         with self.stream(pick) as stream, suppress(InjectedFault):
-            self.pool.record_stream(block, stream)
-            stream.wait_event(owner.record())
-            self.rig.expect(block.ptr, size, value)
+            self.pool.record_stream(array.block, stream)
+            stream.wait_event(array.stream.record())
+            self.expect(array)
+
+    @precondition(lambda self: self.arrays)
+    @rule(
+        which=picks,
+        steps=st.integers(1, 4),
+        how=st.sampled_from(["plain", "no pool", 0, 0, 1]),
+        meanwhile=st.sampled_from(["nothing", "drop the source", "drop a graph", "trim", "raise"]),
+    )
+    def capture(self, which, steps, how, meanwhile):
+        source, blocks = self.arrays[which % len(self.arrays)], []
+
+        def body():
+            blocks.append(self.rig.chain(self.pool, source.block, source.size, steps))
+            if meanwhile == "drop the source":
+                self.arrays.remove(source)
+                source.block = None
+            elif meanwhile == "drop a graph":
+                del self.graphs[:1]
+            elif meanwhile == "trim":
+                self.pool.trim()
+            elif meanwhile == "raise":
+                raise ZeroDivisionError
+
+        result = Array(None, source.size, None, self.streams[0])
+        try:
+            if how == "plain":
+                graph, _ = self.rig.captured(body)
+            else:
+                with allocator.capture(None if how == "no pool" else self.pool_ids[how]) as graph:
+                    body()
+            self.graphs.append(Captured(graph, source, result, steps))
+        except ZeroDivisionError:  # An array that survives an aborted capture is a usable one.
+            result.value = self.next_value()
+            self.rig.fill(blocks[0].ptr, result.size, result.value)
+        except (allocator.OutOfMemoryError, InjectedFault):
+            blocks.clear()
+            return
+        result.block = blocks.pop()
+        self.arrays.append(result)
+
+    @precondition(lambda self: self.graphs)
+    @rule(which=picks, pick=picks)
+    def launch(self, which, pick):
+        graph, source, result, steps = self.graphs[which % len(self.graphs)]
+        self.rig.synchronize()
+        with self.stream(pick) as result.stream:
+            graph.launch()
+            result.value = None if source.value is None else (source.value + steps) % 256
+            for array in self.arrays:
+                with suppress(InjectedFault):
+                    self.pool.record_stream(array.block, result.stream)
+                    self.expect(array)
+
+    @precondition(lambda self: self.graphs)
+    @rule(which=picks)
+    def drop_graph(self, which):
+        del self.graphs[which % len(self.graphs)]
 
     @rule(pick=picks)
     def synchronize(self, pick):
@@ -102,7 +179,7 @@ class Machine(RuleBasedStateMachine):
         with suppress(InjectedFault):
             self.pool.free_all_blocks(None if pick is None else self.stream(pick))
 
-    @rule(limit=st.sampled_from([0, 256 * KiB, MiB, 3 * MiB, 8 * MiB]))
+    @rule(limit=st.sampled_from([0, 256 * KiB, MiB, 3 * MiB, 8 * MiB, 24 * MiB]))
     def set_limit(self, limit):
         self.pool.set_limit(limit)
 
@@ -119,6 +196,7 @@ class Machine(RuleBasedStateMachine):
             stats = self.pool.stats()
             assert stats.requested_bytes == sum(array.size for array in self.arrays)
             assert stats.allocated_bytes == sum(array.block.mem.size for array in self.arrays)
+            assert sum(stats.frozen_bytes_by_pool.values()) >= stats.frozen_bytes >= 0
             assert stats.reserved_bytes == (
                 stats.allocated_bytes + stats.frozen_bytes + stats.pending_bytes + stats.free_bytes
             )
@@ -133,6 +211,7 @@ class Machine(RuleBasedStateMachine):
             return
         if self.rig.name == "host":
             self.rig.backend.fail_at = None
+        self.graphs.clear()
         self.free([0] * len(self.arrays))
         assert self.rig.mismatches() == 0
         self.pool.trim()
@@ -150,7 +229,9 @@ def _quick_collections(monkeypatch):
     [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],
     ids=["host", "cuda"],
 )
-def test_random_programs(make_rig):
+def test_random_programs(cp, monkeypatch, make_rig):
+    if make_rig is not CudaRig:  # The host runs nothing while we sleep.
+        monkeypatch.setattr("allocator.graphs.recording.await_dropped", lambda seconds: None)
     examples = 40 if make_rig is CudaRig else 150
     run_state_machine_as_test(
         partial(Machine, make_rig), settings=settings(max_examples=examples, stateful_step_count=60)

@@ -1,11 +1,18 @@
 """What the allocator needs from a device."""
 
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
+from allocator.backends._lifetime import Lifetime
 from allocator.backends._locator import Locator
 
 Stream = Any
 """A backend's own stream object. It takes weak references."""
+
+LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
+"""Given a library call's stream and the address of its input: None outside a capture, or else a
+context for the call, with a list for the objects that its nodes need."""
 
 
 class DeviceFull(Exception):
@@ -17,11 +24,81 @@ class Event(Protocol):
         """Whether the work queued before the event has ended. This does not wait."""
 
 
+class Scan(NamedTuple):
+    words: set[int]
+    """Every value in the nodes' parameters that could be an address."""
+    blind: str | None
+    """Why some node could not be read, if one could not."""
+
+
+class Graphs(Protocol):
+    """Stream capture. A node or a graph is whatever handle the backend uses for one."""
+
+    stream_type: type
+    """The class that defines `begin_capture`, `end_capture` and `wait_event`."""
+
+    def capture_of(self, stream: Stream) -> tuple[int, Any] | None:
+        """The capture's (id, graph); (0, None) once it is invalid; None if there is none."""
+
+    def device_of(self, stream: Stream) -> int:
+        """The stream's device, or the current one if it has none. A TypeError if not a stream."""
+
+    def frontier(self, stream: Stream) -> list[Any]:
+        """The nodes that the capturing stream's next node will follow."""
+
+    def dependencies(self, node: Any) -> list[Any]: ...
+
+    def nodes(self, graph: Any) -> list[Any]: ...
+
+    def scan(self, nodes: Iterable[Any]) -> Scan: ...
+
+    def lifetime(self, graph: Any) -> Lifetime:
+        """Ends when the graph and its copies are destroyed and their last launch has finished."""
+
+    def is_device_memory(self, address: int) -> bool: ...
+
+    def owns_handle(self, stream: Stream) -> bool:
+        """Whether the object keeps its handle alive, and it means the same on every thread."""
+
+    def relaxed(self, device: int) -> AbstractContextManager[object]:
+        """A context in which destroying a resource does not invalidate an open capture."""
+
+    def watch_libraries(self, in_call: LibraryCall) -> None:
+        """From now on, run the calls of libraries that own device memory inside `in_call()`."""
+
+
+class Pages(Protocol):
+    """Physical pages, which can be mapped at several addresses at once."""
+
+    def page_size(self, device: int) -> int:
+        """0 if the device cannot map pages."""
+
+    def reserve(self, device: int, size: int) -> int: ...
+
+    def unreserve(self, device: int, address: int, size: int) -> None: ...
+
+    def create(self, device: int) -> int: ...
+
+    def destroy(self, device: int, page: int) -> None: ...
+
+    def map(self, device: int, address: int, pages: list[int]) -> None:
+        """Map all of them, one after another, or none."""
+
+    def unmap(self, device: int, address: int) -> None:
+        """Unmap one page. This does not wait for queued work."""
+
+
 class Backend(Protocol):
     """Every method works under any current device, and leaves every open capture valid."""
 
     device_count: int
     locator: Locator
+
+    @property
+    def graphs(self) -> Graphs: ...
+
+    @property
+    def pages(self) -> Pages: ...
 
     def current_device(self) -> int: ...
 
@@ -33,13 +110,16 @@ class Backend(Protocol):
     def release(self, device: int, address: int, size: int) -> None:
         """Return memory once all queued work has ended."""
 
-    def wait_for_device(self, device: int) -> None:
+    def wait_for_device(self, device: int, captures_open: bool = False) -> None:
         """Wait until all queued work has ended. DeviceFull means that it cannot be done now."""
 
-    def current_stream(self, device: int) -> Stream: ...
+    def new_stream(self) -> Stream:
+        """A non-blocking stream on the current device."""
 
-    def device_of(self, stream: Stream) -> int:
-        """The stream's device, or the current one if it has none. A TypeError if not a stream."""
+    def new_event(self) -> Any:
+        """Something to pass to `Stream.record`."""
+
+    def current_stream(self, device: int) -> Stream: ...
 
     def stream_key(self, device: int, stream: Stream) -> int | None:
         """A number that no other stream ever has, or None while the stream is capturing."""

@@ -1,8 +1,6 @@
 """A GPU, through CuPy's runtime calls and the driver calls that CuPy lacks."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import cupy
 from cuda.bindings import driver
@@ -10,37 +8,12 @@ from cupy.cuda import runtime
 
 from allocator.backends._locator import CudaLocator, Locator
 from allocator.backends.base import DeviceFull, Stream
-from allocator.backends.cuda_driver import address_of, call
+from allocator.backends.cuda_driver import address_of, call, relaxed_on
+from allocator.backends.cuda_graphs import cuda_graphs
+from allocator.backends.cuda_pages import CudaPages
 
 _LEGACY_HANDLES = (0, 1)
 _PER_THREAD_HANDLE = 2
-_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-
-
-@contextmanager
-def relaxed_on(device: int) -> Iterator[None]:
-    """Make the device current, and exempt this thread from the limits of open captures."""
-    previous = runtime.getDevice()
-    if previous != device or not int(call(driver.cuCtxGetCurrent)):
-        runtime.setDevice(device)
-    try:
-        mode = call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
-        try:
-            yield
-        finally:
-            call(driver.cuThreadExchangeStreamCaptureMode, mode)
-    finally:
-        if previous != device:
-            runtime.setDevice(previous)
-
-
-def devices_in_use() -> list[int]:
-    """The devices that have a context. Touching another would create one, at some 500 MiB."""
-    return [
-        device
-        for device in range(runtime.getDeviceCount())
-        if call(driver.cuDevicePrimaryCtxGetState, device)[1]
-    ]
 
 
 def _is_capturing(handle: int) -> bool:
@@ -100,6 +73,8 @@ class CudaBackend:
     def __init__(self) -> None:
         self.device_count: int = runtime.getDeviceCount()
         self.locator = _fastest_locator(self.device_count)
+        self.graphs = cuda_graphs()
+        self.pages = CudaPages()
 
     def current_device(self) -> int:
         return int(runtime.getDevice())
@@ -121,29 +96,27 @@ class CudaBackend:
         with relaxed_on(device):
             runtime.free(address)
 
-    def wait_for_device(self, device: int) -> None:
+    def wait_for_device(self, device: int, captures_open: bool = False) -> None:
         # cudaDeviceSynchronize invalidates every open capture, in any mode and on any thread,
         # including those we have not heard of. cudaFree waits for the same work and spares them.
         try:
             token = self.allocate(device, 1)
         except DeviceFull:
             with relaxed_on(device):
-                if _is_capturing(self.current_stream(device).ptr):
+                if captures_open or _is_capturing(self.current_stream(device).ptr):
                     raise
                 runtime.deviceSynchronize()
         else:
             self.release(device, token, 1)
 
+    def new_stream(self) -> Stream:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def new_event(self) -> object:
+        return cupy.cuda.Event(disable_timing=True)
+
     def current_stream(self, device: int) -> Stream:
         return cupy.cuda.get_current_stream(device)
-
-    def device_of(self, stream: Stream) -> int:
-        if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
-            raise TypeError(
-                f"stream must be a CuPy stream, got {stream!r}. Wrap another library's stream "
-                "with cupy.cuda.Stream.from_external."
-            )
-        return self.current_device() if stream.device_id < 0 else int(stream.device_id)
 
     def stream_key(self, device: int, stream: Stream) -> int | None:
         with relaxed_on(device):

@@ -26,6 +26,15 @@ else:
         get_memory_hooks = dict
 
 
+def current_allocator() -> object:
+    """The object whose method CuPy calls to allocate in this thread, if there is one."""
+    if import_error is not None:
+        return None
+    from cupy.cuda import get_allocator
+
+    return getattr(get_allocator(), "__self__", None)
+
+
 def require_cupy(purpose: str) -> None:
     """Raise an error that says what to install, unless CuPy was imported."""
     if import_error is not None:

@@ -7,7 +7,8 @@ from functools import partial
 
 from allocator.backends import host_memory
 from allocator.backends._locator import Locator
-from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.host_graphs import HOST_GRAPHS
+from allocator.backends.host_pages import HostPages
 from allocator.backends.host_streams import HostDevice, HostEvent, HostStream
 
 
@@ -17,17 +18,19 @@ class _CurrentDevice(threading.local):
 
 def _locate(devices: list[HostDevice], current: _CurrentDevice) -> tuple[int, int | None]:
     number = current.number
-    return number, devices[number].current_stream().key
+    stream = devices[number].current_stream()
+    return number, None if stream.capture else stream.key
 
 
 class HostBackend:
     def __init__(self, *, device_count: int = 1, capacity: int = 80 << 30) -> None:
         """Each device has `capacity` bytes, however much RAM there is."""
         self.device_count = device_count
-        self._capacity = capacity
         self._lock = threading.RLock()
-        self._devices = [HostDevice(number, self._lock) for number in range(device_count)]
+        self._devices = [HostDevice(number, capacity, self._lock) for number in range(device_count)]
         self._current = _CurrentDevice()
+        self.graphs = HOST_GRAPHS
+        self.pages = HostPages(self._devices)
         self.locator = Locator(partial(_locate, self._devices, self._current))
 
     @contextmanager
@@ -42,6 +45,9 @@ class HostBackend:
     def new_stream(self) -> HostStream:
         return HostStream(self._devices[self._current.number])
 
+    def new_event(self) -> None:
+        return None
+
     def used_memory(self, device: int) -> int:
         return self._devices[device].used
 
@@ -49,15 +55,11 @@ class HostBackend:
         return self._current.number
 
     def total_memory(self, device: int) -> int:
-        return self._capacity
+        return self._devices[device].capacity
 
     def allocate(self, device: int, size: int) -> int:
-        with self._lock:
-            if self._devices[device].used + size > self._capacity:
-                raise DeviceFull
-            address = host_memory.allocate(size)
-            self._devices[device].used += size
-            return address
+        with self._devices[device].taking(size):
+            return host_memory.allocate(size)
 
     def release(self, device: int, address: int, size: int) -> None:
         with self._lock:
@@ -65,22 +67,17 @@ class HostBackend:
             host_memory.release(address, size)
             self._devices[device].used -= size
 
-    def wait_for_device(self, device: int) -> None:
+    def wait_for_device(self, device: int, captures_open: bool = False) -> None:
         self._devices[device].synchronize()
 
     def current_stream(self, device: int) -> HostStream:
         return self._devices[device].current_stream()
 
-    def device_of(self, stream: Stream) -> int:
-        if not isinstance(stream, HostStream):
-            raise TypeError(f"stream must be a stream of the host backend, got {stream!r}")
-        return stream.device.number
-
     def stream_key(self, device: int, stream: HostStream) -> int | None:
-        return stream.key
+        return None if stream.capture else stream.key
 
     def is_idle(self, device: int, stream: HostStream, key: int) -> bool:
-        return stream.done
+        return not stream.capture and stream.done
 
     def record_event(self, device: int, stream: HostStream, key: int) -> HostEvent | None:
-        return stream.record()
+        return None if stream.capture else stream.record()

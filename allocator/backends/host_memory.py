@@ -7,13 +7,17 @@ import os
 
 from allocator.backends.base import DeviceFull
 
+_MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
+_LAZY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+_PUNCH_HOLE = 0x3  # with FALLOC_FL_KEEP_SIZE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -24,12 +28,32 @@ def _failure(function: str) -> Exception:
     )
 
 
-def allocate(size: int) -> int:
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    address: int = _libc.mmap(None, size, _READ_WRITE, flags, -1, 0)
-    if address == _MAP_FAILED:
+def _mmap(
+    address: int | None, size: int, access: int, flags: int, file: int = -1, at: int = 0
+) -> int:
+    mapped: int = _libc.mmap(address, size, access, flags, file, at)
+    if mapped == _MAP_FAILED:
         raise _failure("mmap")
-    return address
+    return mapped
+
+
+def allocate(size: int) -> int:
+    return _mmap(None, size, _READ_WRITE, _LAZY)
+
+
+def reserve(size: int, address: int | None = None) -> int:
+    """Addresses that fault when touched, in place of whatever is at `address`."""
+    return _mmap(address, size, 0, _LAZY | (_MAP_FIXED if address else 0))
+
+
+def map_file(address: int, size: int, file: int, offset: int) -> None:
+    _mmap(address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, file, offset)
+
+
+def discard(file: int, offset: int, size: int) -> None:
+    """Give back the RAM behind part of a file."""
+    if _libc.fallocate(file, _PUNCH_HOLE, offset, size):
+        raise RuntimeError(f"fallocate: {os.strerror(ctypes.get_errno())}")
 
 
 def release(address: int, size: int) -> None:

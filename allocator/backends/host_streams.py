@@ -9,22 +9,36 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-_keys = itertools.count()
+from allocator.backends.base import DeviceFull
+from allocator.backends.host_capture import Body, Capture, Node
+
+_keys = itertools.count(3)  # CUDA gives 0, 1 and 2 special meanings.
 
 
 class HostDevice:
     """The streams of one device that have work queued, which outlives a dropped stream."""
 
-    def __init__(self, number: int, running: threading.RLock) -> None:
+    def __init__(self, number: int, capacity: int, running: threading.RLock) -> None:
         self.number = number
+        self.capacity = capacity
         self.running = running
         self.used = 0
         self.busy: dict[int, Queue] = {}
         self.current = _CurrentStreams()
-        self.default_stream = HostStream(self)
+        self.default_stream = HostStream(self, default=True)
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        """Count `size` bytes as used if the body succeeds."""
+        with self.running:
+            if self.used + size > self.capacity:
+                raise DeviceFull
+            yield
+            self.used += size
 
     def current_stream(self) -> HostStream:
         return self.current.stack[-1] if self.current.stack else self.default_stream
@@ -69,24 +83,36 @@ class Queue:
 
 
 class HostEvent:
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, capture: Capture | None, frontier: list[Node]) -> None:
+        self.capture = capture
+        self.frontier = frontier
         self._queue = queue
         self._position = queue.queued
 
     def done(self) -> bool:
+        self._refuse_in_capture()
         return self._queue.finished >= self._position
 
     def synchronize(self) -> None:
+        self._refuse_in_capture()
         self._queue.run_until(self._position)
+
+    def _refuse_in_capture(self) -> None:
+        if self.capture:
+            self.capture.valid = False
+            raise RuntimeError("operation not permitted when stream is capturing")
 
 
 class HostStream:
     """The part of `cupy.cuda.Stream` that matters to an allocator."""
 
-    def __init__(self, device: HostDevice) -> None:
+    def __init__(self, device: HostDevice, *, default: bool = False) -> None:
         self.device = device
         self._queue = Queue(device)
         self.key = self._queue.key
+        self.ptr = 0 if default else self.key
+        self.frontier: list[Node] = []
+        self._capture: Capture | None = None
 
     def __enter__(self) -> HostStream:
         self.device.current.stack.append(self)
@@ -95,15 +121,30 @@ class HostStream:
     def __exit__(self, *_: object) -> None:
         self.device.current.stack.pop()
 
+    @property
+    def capture(self) -> Capture | None:
+        if self._capture and not self._capture.body:
+            self._capture, self.frontier = None, []
+        return self._capture
+
     def launch(self, kernel: Callable[..., object], *arguments: int) -> None:
         """Queue `kernel(*arguments)`. As on a GPU, an address does not keep its memory alive."""
-        self._queue.push(partial(kernel, *arguments))
+        if capture := self.capture:
+            self.frontier = [capture.add(Node(kernel, arguments, self.frontier))]
+        else:
+            self._queue.push(partial(kernel, *arguments))
 
-    def record(self) -> HostEvent:
-        return HostEvent(self._queue)
+    def record(self, event: object = None) -> HostEvent:
+        return HostEvent(self._queue, self.capture, self.frontier)
 
     def wait_event(self, event: HostEvent) -> None:
-        self._queue.push(event.synchronize)
+        if event.capture or self.capture:
+            if not event.capture or self.capture not in (None, event.capture):
+                raise RuntimeError("dependency created on uncaptured work in another stream")
+            self._capture = event.capture
+            self.frontier = list(dict.fromkeys(self.frontier + event.frontier))
+        else:
+            self._queue.push(event.synchronize)
 
     @property
     def done(self) -> bool:
@@ -111,3 +152,33 @@ class HostStream:
 
     def synchronize(self) -> None:
         self.record().synchronize()
+
+    def begin_capture(self, mode: int | None = None) -> None:
+        if self.capture or not self.ptr:
+            raise RuntimeError("cannot capture on the default stream, or on one that is capturing")
+        self._capture = Capture(self.key)
+
+    def end_capture(self) -> HostGraph:
+        capture = self.capture
+        if not capture or capture.origin != self.key:
+            raise RuntimeError("the capture was not begun on this stream")
+        return HostGraph(self.device, capture.end(self.frontier))
+
+
+class HostGraph:
+    """The counterpart of `cupy.cuda.Graph`."""
+
+    def __init__(self, device: HostDevice, graph: Body) -> None:
+        self.graph = graph
+        self.host_funcargs: list[object] = []
+        self._device = device
+
+    def launch(self, stream: HostStream | None = None) -> None:
+        stream = stream or self._device.current_stream()
+        if stream.capture:
+            stream.synchronize()
+        for step in self.graph.steps():
+            stream.launch(step)
+
+    def debug_dot_str(self, flags: int = 0) -> str:
+        return self.graph.dot()

@@ -4,7 +4,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
 
-from allocator.core._blocks cimport ALLOCATED, FREE, Core, Counters
+from allocator.core._blocks cimport ALLOCATED, FREE, VACANT, Core, Counters
 from allocator.core._index cimport (
     COLUMNS, ROWS, Block, Index, bin_of, index_first, index_next, is_whole, precedes, priority,
 )
@@ -21,6 +21,8 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
         return "a block is empty or misaligned"
     if block.arena >= core.arena_slots or not core.arenas[block.arena]:
         return "a block belongs to no arena"
+    if core.chunks[block.chunk].is_range != (core.arenas[block.arena].state == VACANT):
+        return "a block has left its range, or entered one"
     if block.next and (after.prev != b or after.large != block.large):
         return "neighbouring blocks disagree"
     if block.state == ALLOCATED and not 0 < block.requested <= block.size:
@@ -43,6 +45,7 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
     cdef uint32_t chunk, b
     cdef uint64_t end
     memset(&found, 0, sizeof(found))
+    found.reserved = core.counters.paged
     for chunk in range(core.chunk_slots):
         b = core.chunks[chunk].first
         if not b:
@@ -67,7 +70,8 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
             b = block.next
         if address[0] != end:
             return "blocks do not fill their chunk"
-        found.reserved += core.chunks[chunk].size
+        if not core.chunks[chunk].is_range:
+            found.reserved += core.chunks[chunk].size
     address[0] = 0
     if memcmp(found.bytes, core.counters.bytes, sizeof(found.bytes)):
         return "the bytes counted in each state differ from the blocks"

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from allocator.core._history cimport History
 from allocator.core._index cimport Block, Index
@@ -22,6 +22,7 @@ cpdef enum State:
     ALLOCATED
     PENDING
     FROZEN
+    VACANT  # Idle addresses in a range. The bytes behind them are counted as pages.
 
 cpdef enum Fit:
     NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
@@ -30,7 +31,7 @@ cpdef enum Fit:
     ANY  # Any block of either kind.
 
 cdef enum:
-    STATES = 4
+    STATES = 5
     CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
     QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
 
@@ -39,15 +40,18 @@ cdef struct Arena:
     uint64_t owned  # bytes, in every state
     uint8_t state  # of its idle blocks
     uint8_t closed
+    uint8_t exempt  # from `Core.withhold`
     Index index[2]  # small, large
 
 cdef struct Chunk:
     uint64_t size  # 0 in a vacant slot
     uint32_t first
+    bint is_range  # Its addresses are backed by pages, which other ranges may map too.
 
 cdef struct Counters:
     uint64_t bytes[STATES]
     uint64_t reserved
+    uint64_t paged  # the part of reserved that is pages
     uint64_t requested
     uint64_t large_allocated
     uint64_t peak_allocated
@@ -98,10 +102,14 @@ cdef int open_arena(Core* core, State state) noexcept nogil
 cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
 cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
                    uint32_t arena) noexcept nogil
+cdef uint32_t last_block(const Core* core, uint32_t chunk) noexcept nogil
+cdef bint extend_chunk(Core* core, uint32_t chunk, uint64_t size) noexcept nogil
+cdef void add_reserved(Core* core, int64_t size) noexcept nogil
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil
 cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil
 cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil
 cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil
+cdef void thaw(Core* core, uint32_t arena) noexcept nogil
 cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil
 cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil
 cdef void destroy(Core* core) noexcept nogil

@@ -5,6 +5,7 @@ class State(IntEnum):
     ALLOCATED = 1
     PENDING = 2
     FROZEN = 3
+    VACANT = 4
 
 class Fit(IntEnum):
     NEW = 0

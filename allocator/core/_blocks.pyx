@@ -4,7 +4,7 @@ This is plain C data. It knows addresses but never touches them, needs no GIL an
 so the garbage collector cannot re-enter it.
 """
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset
 from posix.mman cimport MADV_HUGEPAGE, madvise
@@ -134,7 +134,7 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, bint large,
     cdef uint32_t own = index_best_fit(&core.arenas[arena].index[large], core.blocks, size)
     cdef Index* index = &core.arenas[CLEAN].index[large]
     cdef uint32_t clean
-    if not index.rows:
+    if not index.rows or core.arenas[arena].state == VACANT:
         return own
     clean = index_best_fit(index, core.blocks, size)
     if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])):
@@ -163,7 +163,7 @@ cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) 
         if fit == NEW:
             core.repeating = history_note(&core.history, size, core.counters.large_allocated)
             fit = LOOSE if core.repeating else SNUG
-        if b and fit == SNUG and is_whole(&core.blocks[b]):
+        if b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
             return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
     if not b and fit == ANY:
         return best_fit(core, arena, not large, size)
@@ -230,7 +230,7 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     core.counters.requested -= block.requested
     core.counters.large_allocated -= block.size if block.large else 0
     core.counters.frees += 1
-    held = block.watched or core.withhold
+    held = block.watched or (core.withhold and not core.arenas[block.arena].exempt)
     if held:
         set_state(core, b, PENDING)
     else:
@@ -261,6 +261,19 @@ cdef void close_arena(Core* core, uint32_t arena) noexcept nogil:
     """Let the arena go once the last of its blocks has left it."""
     core.arenas[arena].closed = True
     disown(core, arena, 0)
+
+
+cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
+    cdef Index* index
+    cdef uint32_t b
+    cdef int large
+    core.arenas[arena].state = FREE
+    for large in range(2):
+        index = &core.arenas[arena].index[large]
+        b = index_first(index, core.blocks)
+        while b:
+            set_state(core, b, FREE)
+            b = index_next(index, core.blocks, b)
 
 
 cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil:
@@ -322,22 +335,61 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
     core.blocks[b].state = core.arenas[arena].state
     core.blocks[b].large = large
     index_insert(index_of(core, b), core.blocks, b)
-    core.chunks[chunk] = Chunk(size, b)
+    core.chunks[chunk] = Chunk(size, b, core.arenas[arena].state == VACANT)
     core.first_vacant_chunk = chunk + 1
     core.arenas[arena].owned += size
     core.counters.bytes[core.blocks[b].state] += size
+    if not core.chunks[chunk].is_range:
+        add_reserved(core, size)
+    return chunk
+
+
+cdef void add_reserved(Core* core, int64_t size) noexcept nogil:
     core.counters.reserved += size
     core.counters.peak_reserved = max(core.counters.peak_reserved, core.counters.reserved)
-    return chunk
+
+
+cdef uint32_t last_block(const Core* core, uint32_t chunk) noexcept nogil:
+    cdef uint32_t b = core.chunks[chunk].first
+    while core.blocks[b].next:
+        b = core.blocks[b].next
+    return b
+
+
+cdef bint extend_chunk(Core* core, uint32_t chunk, uint64_t size) noexcept nogil:
+    """Add idle addresses to the end of a range. False if the host is out of memory."""
+    if not core.spare and not widen_blocks(core):
+        return False
+    cdef Block* blocks = core.blocks
+    cdef uint32_t last = last_block(core, chunk)
+    cdef uint32_t b = last
+    if blocks[last].indexed:
+        index_remove(index_of(core, last), blocks, last)
+        blocks[last].size += size
+    else:
+        b = new_block(core)
+        blocks[b] = blocks[last]
+        blocks[b].address += blocks[last].size
+        blocks[b].size = size
+        blocks[b].prev = last
+        blocks[b].state = VACANT
+        blocks[b].watched = False
+        blocks[last].next = b
+    index_insert(index_of(core, b), blocks, b)
+    core.chunks[chunk].size += size
+    core.arenas[blocks[b].arena].owned += size
+    core.counters.bytes[<int>VACANT] += size
+    return True
 
 
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil:
     """Whether all of the chunk is free and, unless `arena` is negative, usable by that arena."""
+    cdef uint8_t idle = VACANT if core.chunks[chunk].is_range else FREE
     cdef uint32_t b = core.chunks[chunk].first
     if not core.chunks[chunk].size:
         return False
     while b:
-        if core.blocks[b].state != FREE or (arena >= 0 and not is_usable(&core.blocks[b], arena)):
+        if core.blocks[b].state != idle or (arena >= 0 and not is_usable(&core.blocks[b], arena)):
             return False
         b = core.blocks[b].next
     return True
@@ -354,8 +406,9 @@ cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
         disown(core, core.blocks[b].arena, core.blocks[b].size)
         drop_block(core, b)
         b = after
-    core.counters.reserved -= core.chunks[chunk].size
-    core.chunks[chunk] = Chunk(0, 0)
+    if not core.chunks[chunk].is_range:
+        core.counters.reserved -= core.chunks[chunk].size
+    core.chunks[chunk] = Chunk(0, 0, False)
     core.first_vacant_chunk = min(core.first_vacant_chunk, chunk)
 
 

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint32_t
 
+from allocator.core._blocks cimport Arena as CoreArena
 from allocator.core._blocks cimport Core
 from allocator.core._index cimport Block
 
@@ -10,10 +11,13 @@ cdef class Heap:
     cdef Core core
 
     cdef Block* _block(self, uint32_t b) except NULL
+    cdef int _lock_range(self, uint32_t chunk) except -1
 
 
 @cython.final
 @cython.no_gc
 cdef class Arena:
     cdef Heap heap
-    cdef uint32_t number
+    cdef readonly uint32_t number
+
+    cdef CoreArena* _locked(self) noexcept

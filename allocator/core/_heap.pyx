@@ -5,7 +5,7 @@ free a block, which takes the lock.
 """
 
 cimport cython
-from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 
 from allocator.core cimport _blocks
@@ -23,7 +23,7 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class Arena:
-    """The idle blocks that one stream may reuse without waiting.
+    """The idle blocks that one stream may reuse without waiting, eagerly or in one capture.
 
     Dropping this object abandons its blocks, which `Heap.clean` collects like any others.
     """
@@ -43,12 +43,39 @@ cdef class Arena:
             _blocks.close_arena(&self.heap.core, self.number)
             unlock(&self.heap.core.lock)
 
+    cdef _blocks.Arena* _locked(self) noexcept:
+        lock(&self.heap.core.lock)
+        return self.heap.core.arenas[self.number]
+
     @property
     def idle_bytes(self):
-        lock(&self.heap.core.lock)
-        cdef uint64_t size = idle_bytes(self.heap.core.arenas[self.number])
+        cdef uint64_t size = idle_bytes(self._locked())
         unlock(&self.heap.core.lock)
         return size
+
+    @property
+    def owned_bytes(self):
+        """Its blocks in every state."""
+        cdef uint64_t size = self._locked().owned
+        unlock(&self.heap.core.lock)
+        return size
+
+    @property
+    def frozen(self):
+        cdef bint frozen = self._locked().state == FROZEN
+        unlock(&self.heap.core.lock)
+        return frozen
+
+    def exempt(self, bint exempt):
+        """Choose whether its blocks become idle when freed, even while the heap withholds."""
+        self._locked().exempt = exempt
+        unlock(&self.heap.core.lock)
+
+    def thaw(self):
+        """Make a frozen arena an ordinary one."""
+        if self._locked().state == FROZEN:
+            _blocks.thaw(&self.heap.core, self.number)
+        unlock(&self.heap.core.lock)
 
 
 cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
@@ -97,7 +124,8 @@ cdef class Heap:
         found = []
         for chunk in range(self.core.chunk_slots):
             lock(&self.core.lock)
-            idle = _blocks.chunk_is_idle(&self.core, chunk, -1 if arena is None else arena.number)
+            idle = not self.core.chunks[chunk].is_range and _blocks.chunk_is_idle(
+                &self.core, chunk, -1 if arena is None else arena.number)
             unlock(&self.core.lock)
             if idle:
                 found.append(chunk)
@@ -114,7 +142,10 @@ cdef class Heap:
         return idle
 
     def blocks(self, uint32_t chunk):
-        """The (number, address, size, state) of the chunk's blocks, in address order."""
+        """The (number, address, size, state) of the chunk's blocks, in address order.
+
+        An idle block has the number 0: it can merge or split at any moment.
+        """
         cdef Block* copies = NULL
         cdef uint32_t b, i, first, count = 0
         lock(&self.core.lock)
@@ -132,12 +163,42 @@ cdef class Heap:
             raise MemoryError
         try:
             return [
-                (copies[i - 1].next if i else first, copies[i].address, copies[i].size,
-                 copies[i].state)
+                (0 if copies[i].indexed else copies[i - 1].next if i else first,
+                 copies[i].address, copies[i].size, copies[i].state)
                 for i in range(count)
             ]
         finally:
             free(copies)
+
+    # Ranges: chunks that were added to a vacant arena
+
+    cdef int _lock_range(self, uint32_t chunk) except -1:
+        lock(&self.core.lock)
+        if chunk < self.core.chunk_slots and self.core.chunks[chunk].is_range:
+            return 0
+        unlock(&self.core.lock)
+        raise ValueError(f"chunk {chunk} is not a range")
+
+    def idle_tail(self, uint32_t chunk):
+        """The idle bytes at the end of a range."""
+        self._lock_range(chunk)
+        cdef Block last = self.core.blocks[_blocks.last_block(&self.core, chunk)]
+        unlock(&self.core.lock)
+        return last.size if last.indexed else 0
+
+    def extend(self, uint32_t chunk, uint64_t size):
+        self._lock_range(chunk)
+        cdef bint done = _blocks.extend_chunk(&self.core, chunk, size)
+        unlock(&self.core.lock)
+        if not done:
+            raise MemoryError
+
+    def count_pages(self, int64_t size):
+        """Add to the reserved bytes, or take from them."""
+        lock(&self.core.lock)
+        self.core.counters.paged += size
+        _blocks.add_reserved(&self.core, size)
+        unlock(&self.core.lock)
 
     # Moving idle blocks between streams
 
@@ -180,9 +241,15 @@ cdef class Heap:
         unlock(&self.core.lock)
         raise ValueError(f"block {b} is neither allocated nor held")
 
-    def watch(self, uint32_t b, bint watched=True):
-        """Choose whether the block is held as pending when it is freed."""
-        self._block(b).watched = watched
+    def watch(self, uint32_t b):
+        """Have the block held as pending when it is freed."""
+        self._block(b).watched = True
+        unlock(&self.core.lock)
+
+    def hold_as(self, uint32_t b, State state):
+        """Count a held block as pending or as frozen."""
+        if self._block(b).state != ALLOCATED and state in (PENDING, FROZEN):
+            _blocks.set_state(&self.core, b, state)
         unlock(&self.core.lock)
 
     def span(self, uint32_t b):
@@ -191,15 +258,20 @@ cdef class Heap:
         unlock(&self.core.lock)
         return block.address, block.size
 
-    def belongs_to(self, uint32_t b, Arena arena not None):
-        cdef bint same = self._block(b).arena == arena.number
+    def arena_of(self, uint32_t b):
+        """The number of the block's arena."""
+        cdef uint32_t arena = self._block(b).arena
         unlock(&self.core.lock)
-        return same
+        return arena
 
     def settle(self, uint32_t b, *, bint quarantine=False):
-        """Return a held block to its arena, or leave it until the next wait for the device."""
+        """Return a held block to its arena, or leave it until the next wait for the device.
+
+        A graph's block always returns: memory leaves such an arena only after that wait anyway.
+        """
         cdef Block* block = self._block(b)
         cdef bint live = block.state == ALLOCATED
+        quarantine &= self.core.arenas[block.arena].state == FREE
         if not live:
             _blocks.settle(&self.core, b, QUARANTINE if quarantine else block.arena)
         unlock(&self.core.lock)
@@ -234,6 +306,16 @@ cdef class Heap:
     @property
     def free(self):
         return self.core.counters.bytes[<int>FREE]
+
+    @property
+    def unfrozen(self):
+        """The reserved bytes that no graph accounts for."""
+        cdef uint64_t* size = self.core.counters.bytes
+        return size[<int>ALLOCATED] + size[<int>PENDING] + size[<int>FREE]
+
+    @property
+    def paged(self):
+        return self.core.counters.paged
 
     @property
     def demand(self):
@@ -294,7 +376,7 @@ cdef class Heap:
                     largest = max(largest, index_largest(index, self.core.blocks))
                     count += index.count
         for i in range(self.core.chunk_slots):
-            if _blocks.chunk_is_idle(&self.core, i, -1):
+            if not self.core.chunks[i].is_range and _blocks.chunk_is_idle(&self.core, i, -1):
                 releasable += self.core.chunks[i].size
         unlock(&self.core.lock)
         return {

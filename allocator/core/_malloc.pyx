@@ -7,6 +7,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport intptr_t, uint32_t, uint64_t
 
@@ -232,11 +233,17 @@ Memory.free = free
 fill_directly(True)
 
 
-def lease(memory):
-    """The (cache, block) behind a memory object of ours that is not yet freed, or None."""
+def cache_of(memory):
+    """The cache behind a memory object of ours that is not yet freed, or None."""
     if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
         return None
-    return <Cache>lease_of(<PyObject*>memory).cache, lease_of(<PyObject*>memory).block
+    return <Cache>lease_of(<PyObject*>memory).cache
+
+
+def block_of(memory):
+    if cache_of(memory) is None:
+        raise ValueError("the memory is not a live block of this allocator")
+    return lease_of(<PyObject*>memory).block
 
 
 cdef class Cache:
@@ -245,7 +252,8 @@ cdef class Cache:
     cdef readonly Heap heap
     cdef readonly int device
     cdef readonly dict arenas  # by stream key
-    cdef readonly object held  # blocks that became pending, for `on_held` to collect
+    cdef readonly object held  # (block, freeing thread), for `on_held` to collect
+    cdef public bint diverted  # Every allocation is treated as a miss.
     cdef Arena last_arena
     cdef uint64_t last_stream
 
@@ -285,7 +293,7 @@ cdef class Cache:
 
     cdef void announce(self, uint32_t block) noexcept:
         if not Py_IsFinalizing():
-            self.held.append(block)
+            self.held.append((block, <unsigned long>PyThread_get_thread_ident()))
             self.on_held()
 
 
@@ -352,7 +360,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             return self._miss(size, place.device, None, False)
         if 0 <= place.device < len(self._caches):
             cache = <Cache>self._caches[place.device]
-            if cache is not None and cache.select(place.stream):
+            if cache is not None and not cache.diverted and cache.select(place.stream):
                 if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
                     return pointer_to(cache, &grant)
                 return self._miss(size, place.device, place.stream, True)

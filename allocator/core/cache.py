@@ -3,6 +3,8 @@
 import os
 import threading
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from allocator.backends.base import Backend, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
@@ -13,6 +15,7 @@ from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
 from allocator.core.holds import Holds
 from allocator.core.policy import Policy
+from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
 from allocator.core.stats import Stats
 from allocator.core.streams import Streams
@@ -41,22 +44,50 @@ class DeviceCache(Cache):
         self._device_waits = 0
         self._process = os.getpid()
         heap.withhold = settings.release == "after_free"
-        for large, kind in enumerate((settings.small, settings.large)):
+
+    def preallocate(self) -> None:
+        for large, kind in enumerate((self.settings.small, self.settings.large)):
             size = kind.preallocate
             if size and not self.chunks.grow(size, large=bool(large), arena=None, made_for=0):
                 raise OutOfMemoryError(size, self.stats())
 
-    def allocate(
-        self, arena: Arena, requested: int, *, noted: bool, returning: bool
-    ) -> MemoryPointer | None:
-        """Serve a request as the policy prefers. `noted` says that the heap has seen it."""
+    def miss(
+        self, requested: int, key: int | None, noted: bool, recovery: Recovery
+    ) -> MemoryPointer:
+        """Serve a request that the heap could not, on the current stream, whose key this is."""
+        assert key is not None, "captures are served by the graph layer"
         with self.lock:
-            repeating = self.heap.repeating
+            arena = self.streams.arena(key)
+            returning = self.streams.is_returning(key)
+        return self.allocate(arena, requested, recovery, noted=noted, returning=returning)
+
+    def allocate(
+        self,
+        arena: Arena,
+        requested: int,
+        recovery: Recovery,
+        *,
+        noted: bool = False,
+        returning: bool = False,
+    ) -> MemoryPointer:
+        """`noted` says that the heap has already seen the request."""
+        return self._allocate_by_policy(arena, requested, noted, returning) or recovery.recover(
+            self, requested, partial(self._allocate_at_any_cost, arena, requested)
+        )
+
+    def make_room(self) -> None:
+        """Wait for everything pending, and release every idle chunk. The caller holds the lock."""
+        self._reclaim()
+        self._release(self.heap.idle_chunks())
+
+    def _allocate_by_policy(
+        self, arena: Arena, requested: int, noted: bool, returning: bool
+    ) -> MemoryPointer | None:
+        with self.lock:
             self.poll()
-            if not noted:
-                if pointer := self.take(arena, requested, Fit.NEW):
-                    return pointer
-                repeating = self.heap.repeating
+            if not noted and (pointer := self.take(arena, requested, Fit.NEW)):
+                return pointer
+            repeating = self.heap.repeating and not arena.frozen
             fit = Fit.LOOSE if repeating else Fit.SNUG
             if pointer := self._from_cache(arena, requested, fit):
                 return pointer
@@ -64,21 +95,18 @@ class DeviceCache(Cache):
             if size > self.chunks.ceiling:
                 return None
             if self._policy.should_wait(arena, size, returning):
-                self._wait_for_device()
+                self._clean()
                 if pointer := self._from_cache(arena, requested, fit):
                     return pointer
+            self._before_growth()
             growth = self._policy.chunk_size(size, repeating)
             self.chunks.release(self._policy.victims(arena, size, growth, repeating))
             return self._grow(arena, requested, growth)
 
-    def allocate_at_any_cost(self, arena: Arena, requested: int) -> MemoryPointer | None:
+    def _allocate_at_any_cost(self, arena: Arena, requested: int) -> MemoryPointer | None:
         """Take other streams' memory, release what is idle, and accept any block that fits."""
         with self.lock:
-            self.poll()
-            with suppress(DeviceFull):
-                self.holds.wait()
-            if self.heap.out_of_reach(arena):
-                self._wait_for_device()
+            self._reclaim(arena)
             if pointer := self._from_cache(arena, requested, Fit.SNUG):
                 return pointer
             self._release(self.heap.idle_chunks())
@@ -97,16 +125,16 @@ class DeviceCache(Cache):
                 arena = self.arenas.get(stream_key)
                 return self._release(self.heap.idle_chunks(arena)) if arena else 0
             if self.heap.quarantined:
-                self._wait_for_device()
+                self._clean()
             self._policy.forget()
             return self._release(self.heap.idle_chunks())
 
     def record_stream(self, block: int, stream: Stream) -> None:
-        device = self.backend.device_of(stream)
+        device = self.backend.graphs.device_of(stream)
         key = self.backend.stream_key(device, stream)
         with self.lock:
             arena = self.arenas.get(key) if key is not None and device == self.device else None
-            if arena is None or not self.heap.belongs_to(block, arena):
+            if arena is None or self.heap.arena_of(block) != arena.number:
                 self.holds.record_stream(block, device, key, stream)
 
     def on_held(self) -> None:
@@ -122,28 +150,31 @@ class DeviceCache(Cache):
 
     def poll(self) -> None:
         """Catch up with frees and events. The caller holds the lock."""
-        while self.held:
-            self.holds.freed(self.held.popleft())
+        self._collect_frees()
         self.holds.poll()
         if self.settings.release == "after_free":
             self.chunks.release(self._policy.releasable())
 
+    def wait_for_device(self) -> None:
+        self.backend.wait_for_device(self.device, self.streams.captures_open)
+        self._device_waits += 1
+
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
+        self._catch_up()
         with self.lock:
             self.poll()
-            return self.heap.reserved, self.heap.free
+            return self.heap.reserved, self._free_bytes()
 
     def stats(self) -> Stats:
+        self._catch_up()
         with self.lock:
             self.poll()
             return Stats(
                 device=self.device,
                 limit_bytes=self.chunks.limit,
-                driver_allocs=self.chunks.driver_allocs,
-                driver_frees=self.chunks.driver_frees,
                 device_waits=self._device_waits,
-                **self.heap.figures(),
+                **self._figures(),
             )
 
     def audit(self) -> str | None:
@@ -152,17 +183,49 @@ class DeviceCache(Cache):
             self.poll()
             return self.heap.audit() or self.chunks.audit()
 
+    def _reclaim(self, arena: Arena | None = None) -> None:
+        """Wait for whatever memory the arena could have by waiting."""
+        self.poll()
+        with suppress(DeviceFull):
+            self.holds.wait(self.streams.captures_open)
+        if self.heap.out_of_reach(arena) if arena else self.heap.quarantined:
+            self._clean()
+
+    def _collect_frees(self) -> None:
+        while self.held:
+            self._freed(*self.held.popleft())
+
+    def _catch_up(self) -> None:
+        """Called without the lock, before figures are read."""
+
+    def _before_growth(self) -> None:
+        """Called with the lock, before the policy takes a new chunk."""
+
+    def _free_bytes(self) -> int:
+        return self.heap.free
+
+    def _freed(self, block: int, thread: int) -> None:
+        self.holds.freed(block)
+
+    def _figures(self) -> dict[str, Any]:
+        return self.heap.figures() | {
+            "driver_allocs": self.chunks.driver_allocs,
+            "driver_frees": self.chunks.driver_frees,
+            "frozen_bytes_by_pool": {},
+        }
+
     def _from_cache(self, arena: Arena, requested: int, fit: Fit) -> MemoryPointer | None:
         pointer = self.take(arena, requested, fit)
         size = self.heap.rounded(requested)
-        if not pointer and size <= self.heap.free and self.heap.join_clean(arena, size):
-            return self.take(arena, requested, fit)
-        return pointer
+        if pointer or arena.frozen or size > self.heap.free:
+            return pointer
+        return self.take(arena, requested, fit) if self.heap.join_clean(arena, size) else None
 
     def _grow(self, arena: Arena, requested: int, growth: int) -> MemoryPointer | None:
         size = self.heap.rounded(requested)
         large = self.settings.is_large(size)
-        while self.chunks.grow(growth, large=large, arena=arena, made_for=size):
+        owner = None if arena.frozen else arena  # A graph freezes only the blocks that it takes.
+        while self.chunks.grow(growth, large=large, arena=owner, made_for=size):
             # Another thread on the same stream may get to the new chunk first.
             if pointer := self.take(arena, requested, Fit.LOOSE):
                 return pointer
@@ -171,8 +234,7 @@ class DeviceCache(Cache):
     def _release(self, chunks: list[int]) -> int:
         return 0 if self.settings.release == "never" else self.chunks.release(chunks)
 
-    def _wait_for_device(self) -> None:
+    def _clean(self) -> None:
         self.streams.note_losses()
         with suppress(DeviceFull):
-            self.heap.clean(lambda: self.backend.wait_for_device(self.device))
-            self._device_waits += 1
+            self.heap.clean(self.wait_for_device)

@@ -2,15 +2,16 @@
 
 import os
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
+from operator import itemgetter
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
 from allocator.backends.base import Backend, DeviceFull
 from allocator.core import hooks
-from allocator.core._blocks import State
 from allocator.core._heap import Arena, Heap
 from allocator.core.settings import Settings
 from allocator.core.sizes import MiB, round_up
@@ -35,7 +36,8 @@ class Chunks:
         self.driver_allocs = 0
         self.driver_frees = 0
         self.by_number: dict[int, Chunk] = {}
-        self._by_address: SortedDict[int, int] = SortedDict()
+        self.by_address: SortedDict[int, int] = SortedDict()
+        """Ranges are listed here too."""
         self._backend = backend
         self._device = device
         self._heap = heap
@@ -89,7 +91,7 @@ class Chunks:
             chunk = self.by_number.get(number)
             if chunk is None or not self._heap.remove_chunk(number):
                 continue
-            del self.by_number[number], self._by_address[chunk.address]
+            del self.by_number[number], self.by_address[chunk.address]
             try:
                 self._backend.release(self._device, chunk.address, chunk.size)
             except RuntimeError:
@@ -100,34 +102,49 @@ class Chunks:
             released += chunk.size
         return released
 
-    def live_block_at(self, address: int) -> int | None:
-        """The number of the allocated block that holds the address."""
-        for start in self._by_address.irange(maximum=address, reverse=True):
-            for block, begin, size, state in self._heap.blocks(self._by_address[start]):
-                if begin <= address < begin + size and state == State.ALLOCATED:
-                    return block
-            break
-        return None
+    def locate(self, addresses: Iterable[int]) -> tuple[set[int], list[int]]:
+        """The allocated and held blocks that hold the addresses, and the addresses in no chunk."""
+        found, strangers = set(), []
+        blocks: list[tuple[int, int, int, int]] = []
+        end = 0
+        for address in sorted(addresses):
+            if address >= end:
+                position = self.by_address.bisect_right(address) - 1
+                if position >= 0 and (not blocks or self.by_address.peekitem(position)[0] >= end):
+                    blocks = self._heap.blocks(self.by_address.peekitem(position)[1])
+                    end = sum(blocks[-1][1:3])
+            if address < end:
+                found.add(blocks[bisect_right(blocks, address, key=itemgetter(1)) - 1][0])
+            else:
+                strangers.append(address)
+        return found - {0}, strangers
+
+    def busy_blocks(self) -> set[int]:
+        """Every block that is allocated or held."""
+        numbers = list(self.by_address.values())
+        return {block[0] for number in numbers for block in self._heap.blocks(number)} - {0}
 
     def audit(self) -> str | None:
         end = 0
-        for address, number in self._by_address.items():
-            chunk, blocks = self.by_number[number], self._heap.blocks(number)
+        for address, number in list(self.by_address.items()):
+            blocks = self._heap.blocks(number)
             if address < end:
                 return f"the chunk at {address:#x} overlaps another"
-            end = address + chunk.size
-            if not blocks or (blocks[0][1], sum(blocks[-1][1:3])) != (address, end):
+            end = sum(blocks[-1][1:3]) if blocks else 0
+            size = self.by_number[number].size if number in self.by_number else end - address
+            if not blocks or (blocks[0][1], end) != (address, address + size):
                 return f"the heap disagrees about the chunk at {address:#x}"
         if self.driver_allocs - self.driver_frees != len(self.by_number):
             return "the driver's calls do not add up to the chunks"
-        if sum(chunk.size for chunk in self.by_number.values()) != self._heap.reserved:
+        in_chunks = sum(chunk.size for chunk in self.by_number.values())
+        if in_chunks + self._heap.paged != self._heap.reserved:
             return "the chunks do not add up to the reserved bytes"
         return None
 
     def _add(self, chunk: Chunk, arena: Arena | None) -> None:
         number = self._heap.add_chunk(chunk.address, chunk.size, chunk.large, arena)
         self.by_number[number] = chunk
-        self._by_address[chunk.address] = number
+        self.by_address[chunk.address] = number
 
 
 def _release(backend: Backend, device: int, chunks: dict[int, Chunk], owner: int) -> None:

@@ -48,6 +48,8 @@ def _remedies(size: int, stats: Stats) -> list[str]:
         remedies.append("making long-lived arrays before temporaries, so that they strand less")
     if stats.free_bytes - stats.stranded_bytes >= shortfall:
         remedies.append('a release setting other than "never"')
+    if stats.frozen_bytes:
+        remedies.append("closing graphs, or capturing them with one pool id")
     if stats.allocated_bytes:
         remedies.append("dropping arrays that are no longer needed")
     return [*remedies, "working in smaller batches"]

@@ -1,9 +1,10 @@
-"""Keeps a freed block from reuse until the other streams that used it have passed."""
+"""Keeps a freed block from reuse while another stream or a graph can still touch it."""
 
 from collections import deque
 from dataclasses import dataclass, field
 
 from allocator.backends.base import Backend, DeviceFull, Event, Stream
+from allocator.core._blocks import State
 from allocator.core._heap import Heap
 
 
@@ -15,6 +16,10 @@ class _Hold:
     """Events that have yet to complete."""
     quarantine: bool = False
     """A stream could take no event, so only a wait for the device will do."""
+    scans: int = 0
+    """Open captures that may have used it."""
+    graphs: int = 0
+    freed: bool = False
 
 
 class Holds:
@@ -28,17 +33,33 @@ class Holds:
         self._events: dict[tuple[int, int], deque[tuple[Event, int]]] = {}
 
     def record_stream(self, block: int, device: int, key: int | None, stream: Stream) -> None:
-        hold = self._holds.setdefault(block, _Hold())
-        self._heap.watch(block)
+        hold = self._watch(block)
         if key is None:
             hold.quarantine = True
         else:
             hold.streams[device, key] = stream
 
+    def is_recorded(self, block: int) -> bool:
+        hold = self._holds.get(block)
+        return hold is not None and bool(hold.streams or hold.quarantine)
+
+    def is_freed(self, block: int) -> bool:
+        return block in self._holds and self._holds[block].freed
+
+    def pin(self, block: int, *, scans: int = 0, graphs: int = 0) -> None:
+        """Change the number of open captures and of graphs that hold a block, live or freed."""
+        hold = self._watch(block)
+        hold.scans += scans
+        hold.graphs += graphs
+        if hold.freed:
+            self.freed(block)
+
     def freed(self, block: int) -> None:
         """Take over a block that has just become pending."""
-        hold = self._holds.setdefault(block, _Hold())
-        while hold.streams:
+        hold = self._watch(block)
+        hold.freed = True
+        # An event on a capturing stream would become part of the graph, so those are put off.
+        while hold.streams and not hold.scans:
             (device, key), stream = hold.streams.popitem()
             try:
                 if self._backend.is_idle(device, stream, key):
@@ -69,15 +90,23 @@ class Holds:
             if not self._events.get(place):
                 self._events.pop(place, None)
 
-    def wait(self) -> None:
+    def wait(self, captures_open: bool) -> None:
         """Wait for every event, and settle its block."""
         for device in {device for device, _ in list(self._events)}:
-            self._backend.wait_for_device(device)
+            self._backend.wait_for_device(device, captures_open)
         self.poll()
+
+    def _watch(self, block: int) -> _Hold:
+        if block not in self._holds:
+            self._heap.watch(block)
+            self._holds[block] = _Hold()
+        return self._holds[block]
 
     def _settle(self, block: int) -> None:
         hold = self._holds[block]
-        if not hold.waits:
+        if hold.waits or hold.scans or hold.graphs:
+            self._heap.hold_as(block, State.FROZEN if hold.graphs else State.PENDING)
+        else:
             del self._holds[block]
             self._heap.settle(block, quarantine=hold.quarantine)
 
@@ -91,7 +120,7 @@ class _DeviceWait:
 
     def done(self) -> bool:
         try:
-            self.backend.wait_for_device(self.device)
+            self.backend.wait_for_device(self.device, captures_open=True)
         except DeviceFull:
             return False
         return True

@@ -68,7 +68,7 @@ class Policy:
     def should_wait(self, arena: Arena, size: int, returning: bool) -> bool:
         """Whether to wait for the device and take other streams' memory, in place of growing."""
         heap = self._heap
-        total = heap.reserved + size
+        total = heap.unfrozen + size
         if heap.out_of_reach(arena) < _LEAST_SLACK or total <= self._budget(size):
             return False
         hoarding = total > max(_HOARD * self._demand(size), _LEAST_HOARD)
@@ -84,7 +84,7 @@ class Policy:
             self._regrets = _Regrets()
         if self._settings.release != "adaptive" or self._regrets.missed(size) or repeating:
             return []
-        usable = self._heap.reserved - self._heap.out_of_reach(arena)
+        usable = self._heap.unfrozen - self._heap.out_of_reach(arena)
         excess = usable + growth - self._budget(size)
         if excess <= 0:
             return []

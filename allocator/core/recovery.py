@@ -5,15 +5,27 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
-from allocator.backends.cupy_types import MemoryPointer
-from allocator.core.cache import DeviceCache
+from allocator.core._heap import Heap
+from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
+from allocator.core.stats import Stats
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
 
-Attempt = Callable[[], MemoryPointer | None]
+Result = TypeVar("Result")
+Attempt = Callable[[], Result | None]
+
+
+class Exhaustible(Protocol):
+    chunks: Chunks
+
+    @property
+    def heap(self) -> Heap: ...
+
+    def stats(self) -> Stats: ...
 
 
 @dataclass(frozen=True)
@@ -22,26 +34,26 @@ class Recovery:
     wait: float
     _in_callback: set[int] = field(default_factory=set, init=False)
 
-    def recover(self, cache: DeviceCache, requested: int, attempt: Attempt) -> MemoryPointer:
+    def recover(self, cache: Exhaustible, requested: int, attempt: Attempt[Result]) -> Result:
         """Runs without the cache's lock, since finalizers and the callback are the user's code."""
-        pointer = (
+        result = (
             attempt()
             or self._collect(attempt)
             or self._call_back(cache, requested, attempt)
             or self._await_frees(cache, requested, attempt)
         )
-        if pointer is None:
+        if result is None:
             raise OutOfMemoryError(requested, cache.stats())
-        return pointer
+        return result
 
-    def _collect(self, attempt: Attempt) -> MemoryPointer | None:
+    def _collect(self, attempt: Attempt[Result]) -> Result | None:
         if gc.collect():
             gc.collect()  # Finalizers in the first pass can leave more garbage.
         return attempt()
 
     def _call_back(
-        self, cache: DeviceCache, requested: int, attempt: Attempt
-    ) -> MemoryPointer | None:
+        self, cache: Exhaustible, requested: int, attempt: Attempt[Result]
+    ) -> Result | None:
         thread = threading.get_ident()
         if self.callback is None or thread in self._in_callback:
             return None
@@ -51,15 +63,15 @@ class Recovery:
                 before = cache.heap.allocated
                 self.callback(requested)
                 progressed = cache.heap.allocated < before
-                pointer = attempt()
-                if pointer or not progressed:
-                    return pointer
+                result = attempt()
+                if result or not progressed:
+                    return result
         finally:
             self._in_callback.remove(thread)
 
     def _await_frees(
-        self, cache: DeviceCache, requested: int, attempt: Attempt
-    ) -> MemoryPointer | None:
+        self, cache: Exhaustible, requested: int, attempt: Attempt[Result]
+    ) -> Result | None:
         """Polls, so that a free never has to signal anyone."""
         if requested > cache.chunks.ceiling:
             return None
@@ -70,6 +82,6 @@ class Recovery:
             # Another process can make room too, which only trying reveals.
             if cache.heap.allocated != allocated or now >= next_try:
                 allocated, next_try = cache.heap.allocated, now + _RETRY_SECONDS
-                if pointer := attempt():
-                    return pointer
+                if result := attempt():
+                    return result
         return None

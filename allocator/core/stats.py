@@ -1,6 +1,6 @@
 """The figures that describe one device's memory."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from allocator.core.sizes import format_size
 
@@ -17,7 +17,7 @@ class Stats:
     frozen_bytes: int
     """Held only for graphs."""
     pending_bytes: int
-    """Freed, and waiting for a stream."""
+    """Freed, and waiting for a stream or for the scan of an open capture."""
     free_bytes: int
     reserved_bytes: int
     """Taken from the driver."""
@@ -35,6 +35,8 @@ class Stats:
     driver_frees: int
     device_waits: int
     """Waits for the device so that memory could change streams."""
+    frozen_bytes_by_pool: dict[int | None, int] = field(hash=False)
+    """By pool id, with None for graphs in no pool. A block frozen by two pools is in both."""
 
     @property
     def fragmentation(self) -> float:
@@ -43,11 +45,13 @@ class Stats:
 
     def __str__(self) -> str:
         rows = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
-            label = field.name.removesuffix("_bytes").replace("_", " ")
-            is_size = field.name.endswith(("_bytes", "_block"))
+        for name in (each.name for each in fields(self) if each.type is int):
+            value, is_size = getattr(self, name), name.endswith(("_bytes", "_block"))
+            label = name.removesuffix("_bytes").replace("_", " ")
             rows[label] = format_size(value) if is_size else f"{value:,}"
+            if name == "frozen_bytes":
+                for pool_id, size in self.frozen_bytes_by_pool.items():
+                    rows[f"  in pool {pool_id}" if pool_id else "  in no pool"] = format_size(size)
         rows["limit"] = rows["limit"] if self.limit_bytes else "none"
         rows["fragmentation"] = f"{self.fragmentation:.1%}"
         return "\n".join(f"{label:<20}{text:>14}" for label, text in rows.items())

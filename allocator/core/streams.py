@@ -20,6 +20,7 @@ class Streams:
     """The caller holds the cache's lock."""
 
     def __init__(self, backend: Backend, device: int, heap: Heap, arenas: dict[int, Arena]) -> None:
+        self.captures_open = False
         self._backend = backend
         self._device = device
         self._heap = heap
@@ -52,6 +53,8 @@ class Streams:
 
     def seem_idle(self) -> bool:
         """A guess that a wait for the device would be short. Safety never rests on it."""
+        if self.captures_open:
+            return False  # Any stream may be about to join one, and a query would invalidate it.
         for key, record in reversed(self._caching()):
             stream = record.stream()
             if stream is not None and not self._backend.is_idle(self._device, stream, key):

@@ -74,7 +74,7 @@ def _trim(pool: object, has_gpu: bool) -> None:
         for cache in pool._open_caches():
             cache.trim()
     elif has_gpu and isinstance(pool, cupy.cuda.MemoryPool):
-        from allocator.backends.cuda import devices_in_use, relaxed_on
+        from allocator.backends.cuda_driver import devices_in_use, relaxed_on
 
         for device in devices_in_use():
             with relaxed_on(device):

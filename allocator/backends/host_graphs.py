@@ -1,0 +1,56 @@
+"""Reads the host backend's captures."""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from allocator.backends._lifetime import Lifetime
+from allocator.backends.base import LibraryCall, Scan
+from allocator.backends.host_capture import Body, Node
+from allocator.backends.host_streams import HostStream
+
+
+class HostGraphs:
+    stream_type: type = HostStream
+
+    def capture_of(self, stream: HostStream) -> tuple[int, Body | None] | None:
+        if capture := stream.capture:
+            return (capture.id, capture.body) if capture.valid else (0, None)
+        return None
+
+    def device_of(self, stream: object) -> int:
+        if not isinstance(stream, HostStream):
+            raise TypeError(f"stream must be a stream of the host backend, got {stream!r}")
+        return stream.device.number
+
+    def frontier(self, stream: HostStream) -> list[Node]:
+        return stream.frontier
+
+    def dependencies(self, node: Node) -> list[Node]:
+        return node.dependencies
+
+    def nodes(self, graph: Body) -> list[Node]:
+        return graph.nodes
+
+    def scan(self, nodes: Iterable[Node]) -> Scan:
+        return Scan({word for node in nodes for word in node.arguments}, None)
+
+    def lifetime(self, graph: Body) -> Lifetime:
+        lifetime = Lifetime()
+        weakref.finalize(graph, lifetime.end)
+        return lifetime
+
+    def is_device_memory(self, address: int) -> bool:
+        return False
+
+    def owns_handle(self, stream: HostStream) -> bool:
+        return True
+
+    def relaxed(self, device: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def watch_libraries(self, in_call: LibraryCall) -> None:
+        """The host has no libraries that launch work."""
+
+
+HOST_GRAPHS = HostGraphs()

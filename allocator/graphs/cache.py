@@ -1,0 +1,345 @@
+"""A device's cache that takes part in captures."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+from allocator.backends.base import Backend, DeviceFull, Scan, Stream
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.core._blocks import Fit, State
+from allocator.core._heap import Arena
+from allocator.core._malloc import block_of
+from allocator.core.cache import DeviceCache
+from allocator.core.pages import PageStore
+from allocator.core.recovery import Recovery
+from allocator.core.settings import Settings
+from allocator.core.sizes import KiB, MiB
+from allocator.graphs import recording as recordings
+from allocator.graphs.claim import Claim, Lane
+from allocator.graphs.recording import Recording, stream_key
+from allocator.graphs.sharing import Scratch, Sharing
+
+# An array that outlives a capture costs a whole page in shared memory, so tiny blocks, and the
+# first few small ones, are private from the start.
+_NEVER_SHARED_BELOW = 64 * KiB
+_PRIVATE_ALLOWANCE = MiB
+_IDLE_PAGES_WORTH_A_WAIT = 16 * MiB
+_BRIEFLY, _PATIENTLY = 0.002, 0.05
+
+_persistent = ContextVar("persistent", default=False)
+
+
+@contextmanager
+def persistent() -> Iterator[None]:
+    """Inside a capture, allocate ordinary memory, which the graph's temporaries never overlap.
+
+    It can be used at once on a stream that is not capturing. Kernels on the capturing stream,
+    such as the one that `cupy.zeros` runs, are still captured. Elsewhere this changes nothing.
+    """
+    token = _persistent.set(True)
+    try:
+        yield
+    finally:
+        _persistent.reset(token)
+
+
+class Footprint(NamedTuple):
+    private: int = 0
+    shared: int = 0
+    referenced: int = 0
+
+
+class GraphCache(DeviceCache):
+    def __init__(self, backend: Backend, device: int, settings: Settings) -> None:
+        super().__init__(backend, device, settings)
+        self._store = PageStore(backend, device, self.heap, self.chunks)
+        self._sharing = Sharing(self._store, self.heap)
+        self._claims: dict[Recording, Claim] = {}
+        self._scanning: list[Claim] = []
+        """Those of open captures that will be scanned, for which freed blocks are withheld."""
+        self._lanes: dict[int, tuple[Claim, Lane]] = {}
+        """Those of open captures, by the number of each arena."""
+        self._births: dict[int, tuple[int, int]] = {}
+        """The (thread, serial) of the blocks allocated while some capture is being scanned."""
+        self._polled_at = 0
+
+    # Allocating
+
+    def miss(
+        self, requested: int, key: int | None, noted: bool, recovery: Recovery
+    ) -> MemoryPointer:
+        if key is None:
+            pointer = self._allocate_in_capture(requested, recovery)
+        else:
+            for claim in list(self._scanning):
+                claim.recording.close_if_abandoned()
+            pointer = super().miss(requested, key, noted, recovery)
+        if self._scanning and (key is not None or len(self._scanning) > 1):
+            self._births[block_of(pointer.mem)] = threading.get_ident(), recordings.next_serial()
+        return pointer
+
+    def _allocate_in_capture(self, requested: int, recovery: Recovery) -> MemoryPointer:
+        stream = self.backend.current_stream(self.device)
+        recording = recordings.capturing_on(self.backend.graphs, stream)
+        if recording is None or _persistent.get():
+            return self._allocate_untouched(requested, recovery, recording)
+        with self.lock:
+            claim = self._claims.get(recording) or self._enter(recording)
+            lane = claim.lanes.get(stream_key(stream)) or self._open_lane(claim, stream)
+            if self.held:
+                self.poll()
+            if lane.freed or lane.contested:
+                claim.recycle(lane, stream)
+            shared = lane.shared if lane.shared and self._is_shared(lane, requested) else None
+            if shared:
+                pointer = self.take(shared, requested, Fit.ANY)
+            else:
+                pointer = self.take(lane.private, requested, Fit.SNUG)
+        if pointer:
+            return pointer
+        if not shared or not claim.scratch:
+            return self.allocate(lane.private, requested, recovery, noted=True)
+        attempt = partial(self._allocate_shared, claim.scratch, shared, requested)
+        return attempt(False) or recovery.recover(self, requested, partial(attempt, True))
+
+    def _is_shared(self, lane: Lane, requested: int) -> bool:
+        if requested < _NEVER_SHARED_BELOW:
+            return False
+        return lane.private.owned_bytes - lane.private.idle_bytes + requested >= _PRIVATE_ALLOWANCE
+
+    def _allocate_shared(
+        self, scratch: Scratch, arena: Arena, requested: int, at_any_cost: bool
+    ) -> MemoryPointer | None:
+        with self.lock:
+            if at_any_cost:
+                self.make_room()
+            else:
+                self.poll()
+                self._release_idle_pages(_IDLE_PAGES_WORTH_A_WAIT)
+            size = self.heap.rounded(requested)
+            while not (pointer := self.take(arena, requested, Fit.ANY)):
+                if size > self.chunks.ceiling or not self._sharing.grow(scratch, arena, size):
+                    return None
+            return pointer
+
+    def _allocate_untouched(
+        self, requested: int, recovery: Recovery, recording: Recording | None
+    ) -> MemoryPointer:
+        """An ordinary block that no queued work and no earlier node can touch."""
+        arena = Arena(self.heap, State.FROZEN)
+        try:
+            pointer = self.allocate(arena, requested, recovery, noted=True)
+        finally:
+            arena.thaw()
+        if recording:
+            with self.lock:
+                claim = self._claims.get(recording) or self._enter(recording)
+                claim.freeze(block_of(pointer.mem))
+        return pointer
+
+    def _open_lane(self, claim: Claim, stream: Stream) -> Lane:
+        lane = claim.open_lane(stream)
+        self._lanes |= {arena.number: (claim, lane) for arena in lane.arenas}
+        claim.recording.note_stream(stream)
+        self._refresh()
+        return lane
+
+    # Taking part in a capture
+
+    def enter(self, recording: Recording) -> None:
+        with self.lock:
+            if recording not in self._claims and recording.open:
+                self._enter(recording)
+
+    def forked(self) -> None:
+        with self.lock:
+            self._refresh()
+
+    def freeze(self, recording: Recording, scan: Scan) -> set[int]:
+        with self.lock:
+            if (claim := self._claims.get(recording)) is None:
+                return scan.words
+            blocks, strangers = self.chunks.locate(scan.words)
+            own = {arena.number for lane in claim.lanes.values() for arena in lane.arenas}
+            for block in self.chunks.busy_blocks() if scan.blind else blocks:
+                with suppress(ValueError):  # It was the graph's own, and has just been freed.
+                    if self.heap.arena_of(block) not in own:
+                        claim.freeze(block)
+            return set(strangers)
+
+    def leave(self, recording: Recording) -> None:
+        with self.lock:
+            if (claim := self._claims.get(recording)) is None:
+                return
+            self._collect_frees()
+            self._close(claim)
+        if claim.scratch:
+            self._make_private(claim.scratch, recording.recovery)
+
+    def footprint(self, recording: Recording) -> Footprint:
+        with self.lock:
+            if (claim := self._claims.get(recording)) is None:
+                return Footprint()
+            ranges = claim.scratch.ranges if claim.scratch else []
+            mapped = sum(len(span.pages) for span in ranges) * self._store.page_size
+            shared = len(claim.scratch.borrowed) * self._store.page_size if claim.scratch else 0
+            return Footprint(
+                sum(lane.private.owned_bytes for lane in claim.lanes.values()) + mapped - shared,
+                shared,
+                sum(self.heap.span(block)[1] for block in claim.frozen),
+            )
+
+    @property
+    def can_share(self) -> bool:
+        return self._store.page_size > 0
+
+    def _enter(self, recording: Recording) -> Claim:
+        self._collect_frees()
+        pool_id = recording.pool_id if self.can_share else None
+        claim = Claim(recording, self.heap, self.holds, Scratch(pool_id) if pool_id else None)
+        self._claims[recording] = claim
+        recording.participants.append(self)
+        if recording.scanned and recording.open:
+            self._scanning.append(claim)
+            self._refresh()
+        return claim
+
+    def _close(self, claim: Claim) -> None:
+        if claim in self._scanning:
+            self._scanning.remove(claim)
+        for lane in claim.lanes.values():
+            for arena in lane.arenas:
+                arena.exempt(False)
+                self._lanes.pop(arena.number, None)
+        self._refresh()
+        claim.stop_withholding()
+
+    def _refresh(self) -> None:
+        scanning = bool(self._scanning)
+        self.diverted = self.streams.captures_open = scanning
+        self.heap.withhold = scanning or self.settings.release == "after_free"
+        if not scanning:
+            self._births.clear()
+        for claim in self._scanning:
+            # With one capture on one stream, stream order alone makes reuse safe.
+            simple = len(self._scanning) == 1 and not claim.recording.ordering
+            for lane in claim.lanes.values():
+                for arena in lane.arenas:
+                    arena.exempt(simple)
+
+    def _make_private(self, scratch: Scratch, recovery: Recovery) -> None:
+        def attempt(at_any_cost: bool) -> bool | None:
+            with self.lock:
+                if at_any_cost:
+                    self.make_room()
+                return self._sharing.make_private(scratch) or None
+
+        try:
+            if not attempt(False):
+                with self.lock:
+                    size = len(self._sharing.shared_survivors(scratch)) * self._store.page_size
+                recovery.recover(self, size, partial(attempt, True))
+        finally:
+            with self.lock:
+                self._sharing.close(scratch)
+                # These now become idle only under the lock, which keeps `stats` consistent.
+                for span in scratch.ranges:
+                    for block, *_ in self._store.busy_blocks(span):
+                        with suppress(ValueError):
+                            self.holds.pin(block)
+
+    # Freeing and thawing
+
+    def _freed(self, block: int, thread: int) -> None:
+        owner, lane = self._lanes.get(self.heap.arena_of(block), (None, None))
+        if owner and lane:
+            owner.set_aside(lane, block)
+        birth_thread, birth = self._births.pop(block, (None, 0))
+        for claim in self._scanning:
+            beside = birth_thread == thread != claim.recording.thread
+            if claim is not owner and not (beside and birth > claim.recording.serial):
+                claim.withhold(block)
+        super()._freed(block, thread)
+
+    def poll(self) -> None:
+        if self._polled_at != (now := recordings.epoch()):
+            self._polled_at = now
+            for recording in [recording for recording in self._claims if recording.dead]:
+                if claim := self._claims.pop(recording, None):
+                    self._close(claim)
+                    claim.thaw()
+                    if claim.scratch:
+                        self._sharing.thaw(claim.scratch)
+            recordings.collect()
+        super().poll()
+        self._sharing.tidy()
+
+    def _catch_up(self) -> None:
+        for claim in list(self._scanning):
+            claim.recording.close_if_abandoned()
+        recordings.await_dropped(_BRIEFLY)
+
+    def _before_growth(self) -> None:
+        self._release_idle_pages(_IDLE_PAGES_WORTH_A_WAIT)
+
+    def _reclaim(self, arena: Arena | None = None) -> None:
+        if recordings.any_dropped():
+            with suppress(DeviceFull):
+                self.wait_for_device()
+            recordings.await_dropped(_PATIENTLY)
+        super()._reclaim(arena)
+        self._release_idle_pages()
+
+    def trim(self, stream_key: int | None = None) -> int:
+        recordings.await_dropped(_PATIENTLY)
+        self._catch_up()
+        with self.lock:
+            before = self.heap.reserved
+            super().trim(stream_key)
+            if stream_key is None:
+                self._release_idle_pages()
+            return max(before - self.heap.reserved, 0)
+
+    def _release_idle_pages(self, least: int = 1) -> None:
+        if self.settings.release != "never":
+            with suppress(DeviceFull):
+                self._sharing.release_idle(self.wait_for_device, least)
+
+    # Figures
+
+    def _free_bytes(self) -> int:
+        return super()._free_bytes() + self._sharing.free_bytes()[0]
+
+    def _figures(self) -> dict[str, Any]:
+        figures = super()._figures()
+        free, stranded = self._sharing.free_bytes()
+        figures["free_bytes"] += free
+        figures["stranded_bytes"] += stranded
+        figures["driver_allocs"] += self._store.driver_allocs
+        figures["driver_frees"] += self._store.driver_frees
+        figures["frozen_bytes"] = figures["reserved_bytes"] - sum(
+            figures[f"{state}_bytes"] for state in ("allocated", "pending", "free")
+        )
+        pools = defaultdict(list)
+        for claim in list(self._claims.values()):
+            pools[claim.recording.pool_id].append(claim)
+        figures["frozen_bytes_by_pool"] = {
+            pool_id: size for pool_id, claims in pools.items() if (size := self._frozen_by(claims))
+        }
+        return figures
+
+    def _frozen_by(self, claims: list[Claim]) -> int:
+        blocks = {block for claim in claims for block in claim.frozen}
+        return (
+            sum(self.heap.span(block)[1] for block in blocks if self.holds.is_freed(block))
+            + sum(lane.private.idle_bytes for claim in claims for lane in claim.lanes.values())
+            + self._sharing.frozen_bytes([claim.scratch for claim in claims if claim.scratch])
+        )
+
+    def audit(self) -> str | None:
+        with self.lock:
+            return super().audit() or self._store.audit()

@@ -1,0 +1,151 @@
+"""The memory and the time that graphs cost."""
+
+import random
+import time
+from timeit import timeit
+
+import pytest
+
+import allocator
+from allocator.graphs.interception import unwrapped
+from benchmarks.peers import CUPY, NAMES, OURS, peer_thread, with_peer
+
+pytestmark = pytest.mark.gpu
+
+MiB = 1 << 20
+MEMORY = "Graphs in one pool"
+TIME = "Graphs, time (us, best round)"
+
+
+def step(xp, v, k):
+    return (xp.tanh(v * 2) + xp.exp(v * 0) * k)[::8] * 1
+
+
+def share(peer, inputs):
+    """Capture `step` for each {k: input}: (MiB added, outputs overwritten in some order)."""
+    import cupy
+
+    expected = {k: step(cupy, v, k).get() for k, v in inputs.items()}
+    peer.release()
+    baseline, pool_id, graphs = peer.reserved(), allocator.new_pool_id(), {}
+    for k, v in inputs.items():
+        with allocator.capture(pool_id) as graph:
+            graphs[k] = graph, step(cupy, v, k)
+    added, wrong = (peer.reserved() - baseline) / MiB, set()
+    for order in (reversed(graphs), graphs, random.Random(0).sample(list(graphs), len(graphs))):
+        for k in order:
+            graphs[k][0].launch()
+        wrong |= {k for k, (_, y) in graphs.items() if (y.get() != expected[k]).any()}
+    return added, len(wrong)
+
+
+def share_in_torch(order):
+    import torch
+
+    inputs = {k: torch.rand(2 * k * MiB, device="cuda") for k in order}
+    expected = {k: step(torch, v, k).cpu() for k, v in inputs.items()}
+    torch.cuda.empty_cache()
+    baseline, pool, graphs = torch.cuda.memory_reserved(), torch.cuda.graph_pool_handle(), {}
+    for k, v in inputs.items():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
+            graphs[k] = graph, step(torch, v, k)
+    added = (torch.cuda.memory_reserved() - baseline) / MiB
+    for graph, _ in reversed(graphs.values()):
+        graph.replay()
+    return added, sum(not torch.equal(y.cpu(), expected[k]) for k, (_, y) in graphs.items())
+
+
+@pytest.mark.parametrize("first", ["small", "large"])
+def test_sixteen_graphs(figures, first):
+    import cupy
+
+    order = sorted(range(1, 17), reverse=first == "large")
+    added, wrong = with_peer(
+        OURS, lambda peer: share(peer, {k: cupy.random.random(2 * k * MiB, "f") for k in order})
+    )
+    row = figures[MEMORY][f"16 graphs, {first} first"]
+    row.update({"MiB": added, "overwritten": wrong})
+    if "PyTorch" in NAMES:
+        row["PyTorch MiB"], row["PyTorch overwritten"] = share_in_torch(order)
+    assert added <= 550
+    assert wrong == 0
+
+
+def test_two_hundred_small_graphs(figures):
+    import cupy
+
+    added, wrong = with_peer(
+        OURS, lambda peer: share(peer, dict.fromkeys(range(200), cupy.ones(1024, "f")))
+    )
+    figures[MEMORY]["200 graphs on 4 KiB"] = {"MiB": added, "overwritten": wrong}
+    assert added <= 32
+    assert wrong == 0
+
+
+def test_launch(figures):
+    import cupy
+
+    def measure(_):
+        x, graphs = cupy.ones(1024, "f"), {}
+        x + x
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            x + x
+            graphs["CuPy"] = stream.end_capture()
+            for name, pool_id in (("no pool", None), ("pool", allocator.new_pool_id())):
+                with allocator.capture(pool_id) as graphs[name]:
+                    x + x
+            times = {name: [] for name in graphs}
+            for name in list(graphs) * 30:
+                times[name].append(timeit(graphs[name].launch, number=200) / 200 * 1e6)
+                stream.synchronize()
+        return {name: min(rounds) for name, rounds in times.items()}
+
+    best = with_peer(OURS, measure)
+    for name in ("no pool", "pool"):
+        figures[TIME][f"launch, {name}"] = {"ours": best[name], "CuPy": best["CuPy"]}
+    assert max(best.values()) <= best["CuPy"] + 1
+
+
+def capture_time(kernels, size, how):
+    import cupy
+
+    def body(x):
+        for _ in range(kernels):
+            x = x + 1
+
+    x = cupy.ones(size // 4, "f")
+    x + 1
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        start = time.perf_counter()
+        if how == "pool":
+            with allocator.capture(allocator.new_pool_id(), stream=stream) as _graph:
+                body(x)
+        else:
+            method = unwrapped if how == "CuPy" else getattr
+            method(stream, "begin_capture")()
+            body(x)
+            _graph = method(stream, "end_capture")()
+        return (time.perf_counter() - start) * 1e6
+
+
+@pytest.mark.parametrize(("how", "size"), [("plain", 4096), ("pool", 4096), ("pool", 4 * MiB)])
+def test_capture(figures, how, size):
+    ratios = {}
+    for kernels in (1000, 10_000):
+        with peer_thread(OURS) as ours, peer_thread(CUPY) as theirs:
+            rounds = [
+                (
+                    ours(lambda _, n=kernels: capture_time(n, size, how)),
+                    theirs(lambda _, n=kernels: capture_time(n, size, "CuPy")),
+                )
+                for _ in range(7)
+            ]
+        best = [min(column) for column in zip(*rounds, strict=True)]
+        ratios[kernels] = best[0] / best[1]
+        figures[TIME][f"capture {kernels:,} kernels, {how}, {size >> 10} KiB"] = {
+            "ours": best[0],
+            "CuPy": best[1],
+            "ours / CuPy": ratios[kernels],
+        }
+    assert max(ratios.values()) <= 1.5

@@ -1,0 +1,257 @@
+"""The graph programs that CuPy's users have reported. A failure could fault the context, so each
+runs in a process of its own."""
+
+import textwrap
+
+import pytest
+
+from tests.rigs import run_python
+
+pytestmark = pytest.mark.gpu
+
+PRELUDE = """
+import sys, warnings
+import cupy as cp
+import allocator
+from cuda.bindings import driver
+
+warnings.simplefilter("error", RuntimeWarning)
+if sys.argv[1] == "cupy":
+    pool = cp.get_default_memory_pool()
+elif sys.argv[1] == "install":
+    pool = allocator.install()
+else:
+    pool = allocator.Allocator()
+    cp.cuda.set_allocator(pool.malloc)
+N = 1 << 18
+stream = cp.cuda.Stream(non_blocking=True).use()
+x = cp.ones(N, "f")
+
+def captured(body, mode=None):
+    stream.begin_capture(mode)
+    result = body()
+    return stream.end_capture(), result
+
+def bystanders(n=N):
+    return [cp.full(n, 7, "f") for _ in range(12)]
+
+def values(*arrays):
+    print(*sorted({value for array in arrays for value in cp.unique(array).tolist()}))
+"""
+
+REPORTED = {
+    "temporary": (
+        """
+        graph, y = captured(lambda: x * 2 + 1)
+        others = bystanders()
+        graph.launch()
+        values(*others); values(y)
+        """,
+        "7.0\n3.0\n",
+    ),
+    "rebound": (
+        """
+        stream.begin_capture()
+        x = x + 1
+        graph = stream.end_capture()
+        others = bystanders()
+        graph.launch(); graph.launch()
+        values(x)
+        """,
+        "2.0\n",
+    ),
+    "dropped input": (
+        """
+        y = cp.empty_like(x)
+        graph, _ = captured(lambda: cp.add(x, x, out=y))
+        del x
+        others = bystanders()
+        graph.launch()
+        values(y)
+        """,
+        "2.0\n",
+    ),
+}
+
+
+def run(source, how="install"):
+    return run_python(PRELUDE + textwrap.dedent(source), how)
+
+
+@pytest.mark.parametrize("name", REPORTED)
+def test_what_cupys_pool_gets_wrong(name):
+    source, right = REPORTED[name]
+    assert run(source, "install") == run(source, "set_allocator") == right != run(source, "cupy")
+
+
+def test_growth_in_every_mode_then_a_trim():
+    source = """
+        x * 2 + 1, cp.tile(x, 2)
+        for mode in range(3):
+            graph, y = captured(lambda: cp.tile(x, 8 << mode) * 2 + 1, mode)
+            pool.free_all_blocks()
+            graph.launch()
+            values(y)
+    """
+    assert run(source) == "3.0\n" * 3
+
+
+def test_every_kind_of_node_is_scanned():
+    source = """
+        def replay(body):
+            _front, source, y = cp.empty(512, "f"), cp.ones(N, "f"), cp.zeros(N, "f")
+            body(source, y)
+            graph, _ = captured(lambda: body(source, y))
+            del source
+            y.fill(0)
+            others = bystanders()
+            graph.launch()
+            values(y[:1])
+
+        def child(source, y):
+            with cp.cuda.Stream(non_blocking=True) as inner:
+                cp.cuda.runtime.streamBeginCapture(inner.ptr)
+                cp.add(source, 1, out=y)
+                graph = cp.cuda.runtime.streamEndCapture(inner.ptr)
+            if stream.is_capturing():
+                outer = driver.cuStreamGetCaptureInfo(stream.ptr)[3]
+                status, node = driver.cuGraphAddChildGraphNode(outer, None, 0, graph)
+                assert not status
+                driver.cuStreamUpdateCaptureDependencies(stream.ptr, [node], None, 1, 0)
+
+        def pitched(source, y):
+            copy = cp.cuda.runtime.memcpy2DAsync
+            copy(y.data.ptr, 64, source[8:].data.ptr, 128, 64, 4, 3, stream.ptr)
+
+        replay(lambda source, y: y.data.copy_from_device_async(source[5:].data, 64))
+        replay(pitched)
+        replay(lambda source, y: cp.add(source[::-1], 1, out=y))
+        replay(lambda source, y: cp.copyto(y, source[:100].sum()))
+        replay(lambda source, y: cp.cumsum(source, out=y))
+        replay(child)
+    """
+    assert run(source).split() == ["1.0", "1.0", "2.0", "100.0", "1.0", "2.0"]
+
+
+def test_a_graph_holds_the_fft_plans_that_it_used():
+    source = """
+        import cupyx.scipy.fft
+
+        cache = cp.fft.config.get_plan_cache()
+
+        def replay(transform, *shapes):
+            inputs = [cp.random.random(shape, "f").astype("F") for shape in shapes]
+            expected = [transform(a) for a in inputs]
+            graph, results = captured(lambda: [transform(a) for a in inputs])
+            cache.clear()
+            pool.free_all_blocks()
+            junk = [cp.cuda.Memory(8 << 20) for _ in range(8)], bystanders(1 << 24)
+            for memory in junk[0]:
+                cp.cuda.runtime.memsetAsync(memory.ptr, 255, memory.size, stream.ptr)
+            graph.launch()
+            print(all(bool((a == b).all()) for a, b in zip(results, expected)))
+
+        def with_plan(a):
+            with cupyx.scipy.fft.get_fft_plan(a, axes=-1):
+                return cp.fft.fft(a)
+
+        replay(cp.fft.fft, (64, 100_003))
+        replay(cp.fft.fft2, (100, 300))
+        replay(with_plan, (4, 1009))
+        cache.set_size(2)
+        replay(cp.fft.fft, *[(4, n) for n in (100, 1009, 768, 640)])
+        cache.set_size(0)
+        replay(cp.fft.fft, (8, 1009))
+        stream.synchronize()
+        del x
+        pool.trim()
+        print(pool.stats().frozen_bytes, pool.used_bytes() < 16 << 20)
+    """
+    assert run(source).split() == ["True"] * 5 + ["0", "True"]
+
+
+def test_a_plan_dies_safely_during_a_global_capture():
+    source = """
+        z = cp.ones((8, 1009), "F")
+        cp.fft.fft(z), x + 1
+        old = [captured(lambda: cp.fft.fft(z))]
+        cp.fft.config.get_plan_cache().clear()
+        graph, y = captured(lambda: (old.clear(), pool.trim(), x + 1)[2], 0)
+        graph.launch()
+        values(y)
+    """
+    assert run(source) == "2.0\n"
+
+
+def test_memory_that_is_not_ours_gets_one_warning():
+    source = """
+        allocator.install()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ours = cp.ones(N, "f")
+            captured(lambda: (ours * 2.5).sum())
+            print(len(caught))
+            captured(lambda: x + 1), captured(lambda: x + 2)
+        print(len(caught), "older than install()" in str(caught[0].message))
+    """
+    assert run(source, "cupy").split() == ["0", "1", "True"]
+
+
+def test_a_driver_without_parameter_info_freezes_everything():
+    source = """
+        pool._backend.graphs.addresses["cuFuncGetParamInfo"] = 0
+        unrelated = cp.empty(N, "f")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            graphs = [captured(lambda: cp.add(x, 1, out=x))[0] for _ in range(2)]
+        del x, unrelated
+        print(len(caught), "cuFuncGetParamInfo" in str(caught[0].message))
+        print(pool.stats().frozen_bytes // (4 * N))
+    """
+    assert run(source).split() == ["1", "True", "2"]
+
+
+def test_keep_protects_an_address_stored_in_device_memory():
+    source = """
+        read = cp.RawKernel('extern "C" __global__ void r(float** t, float* y) { *y = **t; }', "r")
+        table, y = cp.array([x.data.ptr], "uint64"), cp.zeros(1, "f")
+        read((1,), (1,), (table, y))
+        with allocator.capture() as graph:
+            read((1,), (1,), (table, y))
+            graph.keep(x)
+        del x, table
+        others = bystanders()
+        graph.launch()
+        values(y)
+    """
+    assert run(source) == "1.0\n"
+
+
+def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean():
+    source = """
+        z = cp.ones((64, 10_007), "F")
+        step = lambda k: cp.fft.ifft(cp.fft.fft((z * k).copy()) + cp.zeros_like(z)).real.round()
+        pool_id, graphs = allocator.new_pool_id(), []
+        for k in (1, 2, 3):
+            with allocator.capture(pool_id) as graph:
+                graphs.append((graph, step(k)))
+        for graph, _ in reversed(graphs):
+            graph.launch()
+        for _, y in graphs:
+            values(y)
+        pool.check()
+    """
+    assert run(source).split() == ["1.0", "2.0", "3.0"]
+
+
+def test_a_stream_dropped_in_mid_capture_withholds_nothing():
+    source = """
+        warnings.simplefilter("ignore")
+        doomed = cp.cuda.Stream(non_blocking=True)
+        doomed.begin_capture()
+        del doomed, x
+        cp.empty(N, "f")
+        stats = pool.stats()
+        print(stats.pending_bytes)
+    """
+    assert run(source) == "0\n"

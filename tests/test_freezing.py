@@ -1,0 +1,309 @@
+"""Guarantee 2: what a graph can touch is frozen, under a stream's own capture methods."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import allocator
+from allocator.backends.base import Scan
+from allocator.graphs.interception import unwrapped
+from tests.rigs import KiB, MiB, placement
+
+SIZE = 256 * KiB
+
+
+def frozen(pool):
+    return pool.stats().frozen_bytes
+
+
+def test_a_replay_spares_bystanders_and_survives_a_trim(rig):
+    pool = rig.pool()
+    x = rig.filled(pool, SIZE, 1)
+    graph, y = rig.captured(lambda: rig.chain(pool, x, SIZE))
+    pool.trim()
+    bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.all_hold(bystanders, SIZE, 7)
+    assert rig.holds(y, SIZE, 4)
+    assert pool.stats().frozen_bytes_by_pool == {None: frozen(pool)} == {None: SIZE}
+
+
+@pytest.mark.parametrize("watch", [True, False])
+@pytest.mark.parametrize("dropped", ["during", "after"])
+def test_the_scan_is_what_protects_an_older_array(rig, watch, dropped):
+    pool = rig.pool(watch_captures=watch)
+    older, y = [rig.filled(pool, SIZE, 1)], pool.malloc(SIZE)
+
+    def body():
+        rig.add(y.ptr, older[0].ptr + 512, SIZE - 512, 1)
+        if dropped == "during":
+            older.clear()
+
+    graph, _ = rig.captured(body)
+    older.clear()
+    _bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.holds(y, SIZE - 512, 2 if watch else 8)
+
+
+def test_an_array_that_a_graph_only_writes_is_frozen(rig):
+    pool = rig.pool()
+    _before, target = pool.malloc(512), [pool.malloc(SIZE)]
+    graph, _ = rig.captured(lambda: rig.fill(target.pop().ptr, SIZE, 1))
+    bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.all_hold(bystanders, SIZE, 7)
+
+
+def test_the_scan_clears_what_the_graph_does_not_use(rig):
+    pool = rig.pool()
+    used, unused = pool.malloc(SIZE), [pool.malloc(SIZE)]
+
+    def body():
+        unused.clear()
+        rig.fill(used.ptr, SIZE, 1)
+        return pool.stats().pending_bytes
+
+    _graph, withheld = rig.captured(body)
+    stats = pool.stats()
+    assert (withheld, stats.pending_bytes, stats.frozen_bytes) == (SIZE, 0, 0)
+
+
+def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig):
+    pool = rig.pool()
+    x = [rig.filled(pool, SIZE, 1)]
+    first, y = rig.captured(lambda: rig.chain(pool, x[0], SIZE))
+    second, _ = rig.captured(lambda: rig.chain(pool, x.pop(), SIZE))
+    del second, _
+    assert frozen(pool) == 2 * SIZE
+    rig.synchronize()
+    with rig.new_stream():
+        rig.stall()
+        first.launch()
+    del first
+    assert frozen(pool) == 2 * SIZE
+    _others = [rig.filled(pool, SIZE, 7) for _ in range(8)]
+    assert rig.holds(y, SIZE, 4)
+    assert frozen(pool) == 0
+
+
+def test_forty_dropped_graphs_leave_nothing(rig):
+    pool = rig.pool()
+    x = rig.filled(pool, 8 * MiB, 1)
+    baseline = pool.total_bytes()
+    for _ in range(40):
+        rig.captured(lambda: rig.chain(pool, x, 8 * MiB))[0].launch()
+        rig.synchronize()
+    assert pool.stats().peak_reserved_bytes < 16 * 8 * MiB
+    pool.trim()
+    assert pool.total_bytes() == baseline
+
+
+def test_one_graphs_output_stays_frozen_for_the_next(rig):
+    pool = rig.pool()
+    x = rig.filled(pool, SIZE, 1)
+    first, *middle = rig.captured(lambda: rig.chain(pool, x, SIZE))
+    second, z = rig.captured(lambda: rig.chain(pool, middle.pop(), SIZE))
+    first.launch()
+    del first
+    _bystanders = rig.bystanders(pool, SIZE)
+    second.launch()
+    assert rig.holds(z, SIZE, 7)
+
+
+def test_temporaries_are_reused_along_one_stream(rig):
+    pool = rig.pool()
+    x = rig.filled(pool, SIZE, 1)
+    graph, y = rig.captured(lambda: rig.chain(pool, x, SIZE, 100))
+    graph.launch()
+    assert rig.holds(y, SIZE, 101)
+    assert frozen(pool) == SIZE
+
+
+def test_a_capture_takes_no_block_that_queued_work_can_touch(rig):
+    pool = rig.pool()
+    with rig.new_stream() as stream:
+        block = rig.filled(pool, SIZE, 1)
+        rig.stall()
+        rig.expect(block.ptr, SIZE, 1)
+        del block
+        stream.begin_capture()
+        _output = rig.filled(pool, SIZE, 2)
+        graph = stream.end_capture()
+    with rig.new_stream() as other:
+        graph.launch()
+        other.synchronize()
+    assert rig.mismatches() == 0
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_branch_keeps_what_it_reads_until_the_join(rig, recorded):
+    pool, side = rig.pool(), rig.new_stream()
+    y = pool.malloc(SIZE)
+
+    def body():
+        main = rig.current_stream()
+        temporary = rig.filled(pool, SIZE, 1)
+        address = temporary.ptr
+        side.wait_event(main.record())
+        with side:
+            rig.stall()
+            rig.add(y.ptr, address, SIZE, 1)
+        if recorded:
+            pool.record_stream(temporary, side)
+        del temporary
+        beside = rig.filled(pool, SIZE, 9)
+        main.wait_event(side.record())
+        after = rig.filled(pool, SIZE, 9)
+        return beside.ptr == address, after.ptr == address
+
+    graph, reused = rig.captured(body)
+    graph.launch()
+    assert rig.holds(y, SIZE, 2)
+    assert reused == (False, not recorded)
+
+
+def test_each_branch_reuses_its_own_temporaries(rig):
+    pool, side = rig.pool(), rig.new_stream()
+    x = rig.filled(pool, SIZE, 1)
+
+    def body():
+        main, a, b = rig.current_stream(), x, x
+        side.wait_event(main.record())
+        for _ in range(50):
+            a = rig.plus(pool, a, SIZE, 1)
+            with side:
+                b = rig.plus(pool, b, SIZE, 2)
+        main.wait_event(side.record())
+        return a, b
+
+    graph, (a, b) = rig.captured(body)
+    graph.launch()
+    assert rig.holds(a, SIZE, 51)
+    assert rig.holds(b, SIZE, 101)
+    assert frozen(pool) == 2 * SIZE
+
+
+def test_eager_work_beside_a_capture_does_not_pile_up(rig):
+    pool, stream = rig.pool(), rig.new_stream()
+
+    def eagerly(function):
+        def run():
+            with stream:
+                return function()
+
+        return thread.submit(run).result()
+
+    def body():
+        addresses = eagerly(lambda: {placement(pool, SIZE) for _ in range(100)})
+        eagerly(older.clear)
+        eagerly(lambda: older.append(pool.malloc(SIZE)))
+        older.clear()
+        return len(addresses), pool.stats().pending_bytes
+
+    with ThreadPoolExecutor(1) as thread:
+        older = [eagerly(lambda: pool.malloc(SIZE))]
+        assert rig.captured(body)[1] == (1, 2 * SIZE)
+
+
+def test_two_open_captures_both_hold_a_freed_block(rig):
+    pool, outer = rig.pool(), rig.new_stream()
+    x, y = [rig.filled(pool, SIZE, 1)], pool.malloc(SIZE)
+    with outer:
+        outer.begin_capture()
+        rig.add(y.ptr, x[0].ptr, SIZE, 1)
+        rig.captured(x.clear)
+        graph = outer.end_capture()
+    _bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.holds(y, SIZE, 2)
+
+
+def test_arrays_of_an_earlier_allocator_are_frozen_too(rig):
+    x, pool = [rig.filled(rig.pool(), 4 * MiB, 1)], rig.pool()
+    rig.pools.pop(0)
+    graph, y = rig.captured(lambda: rig.chain(pool, x.pop(), 4 * MiB))
+    _bystanders = rig.bystanders(pool, 4 * MiB)
+    graph.launch()
+    assert rig.holds(y, 4 * MiB, 4)
+
+
+def test_another_librarys_capture_freezes_what_it_allocates(rig):
+    pool = rig.pool()
+    x = rig.filled(pool, SIZE, 1)
+    with rig.new_stream() as stream:
+        unwrapped(stream, "begin_capture")()
+        y = rig.chain(pool, x, SIZE, 10)
+        graph = unwrapped(stream, "end_capture")()
+    bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.all_hold(bystanders, SIZE, 7)
+    assert rig.holds(y, SIZE, 11)
+    assert frozen(pool) == SIZE
+    del graph
+    assert rig.eventually(lambda: frozen(pool) == 0)
+
+
+@pytest.mark.parametrize("why", ["blind", "abandoned"])
+def test_without_a_scan_everything_live_is_frozen(rig, monkeypatch, why):
+    pool, stream = rig.pool(), rig.new_stream()
+    unrelated = [pool.malloc(SIZE), pool.malloc(SIZE)]
+    if why == "blind":
+        monkeypatch.setattr(pool._backend.graphs, "scan", lambda nodes: Scan(set(), "old driver"))
+
+    def capture():
+        stream.begin_capture()
+        graph = (unwrapped(stream, "end_capture") if why == "abandoned" else stream.end_capture)()
+        pool.stats()
+        return graph
+
+    with pytest.warns(RuntimeWarning, match="could not be scanned"):
+        graphs = [capture()]
+    graphs.append(capture())  # The warning is given once.
+    later = pool.malloc(SIZE)
+    del unrelated, later
+    assert (frozen(pool), pool.stats().pending_bytes) == (2 * SIZE, 0)
+    graphs.clear()
+    assert rig.eventually(lambda: frozen(pool) == 0)
+
+
+def test_an_invalidated_capture_leaks_nothing(rig):
+    pool = rig.pool()
+    older = [pool.malloc(SIZE)]
+
+    def body():
+        rig.chain(pool, older.pop(), SIZE)
+        with pytest.raises(RuntimeError):
+            rig.current_stream().synchronize()
+        pool.malloc(SIZE)
+
+    with pytest.raises(RuntimeError):
+        rig.captured(body)
+    pool.trim()
+    assert pool.total_bytes() == 0
+
+
+@pytest.mark.parametrize("mode", ["relaxed", "thread_local", "global"])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_housekeeping_never_invalidates_a_capture(rig, cp, mode, pooled):
+    pool, other = rig.current_pool(limit="64MiB"), rig.new_stream()
+    pool_id = allocator.new_pool_id() if pooled else None
+    x, recorded = rig.filled(pool, 4 * MiB, 1), [pool.malloc(MiB)]
+    old = [rig.captured(lambda: rig.chain(pool, x, 4 * MiB))]
+    with allocator.capture(pool_id) as old_graph:
+        old.append(rig.chain(pool, x, 4 * MiB))
+    with other:
+        pool.malloc(30 * MiB)
+    pool.record_stream(recorded[0], other)
+    with allocator.capture(pool_id, mode=mode) as graph:
+        old.clear()
+        old_graph.close()
+        recorded.clear()
+        pool.malloc(36 * MiB)
+        y = rig.chain(pool, x, 4 * MiB)
+        pool.trim()
+        with pytest.raises(allocator.OutOfMemoryError):
+            pool.malloc(60 * MiB)
+        pool.check()
+    graph.launch()
+    assert rig.holds(y, 4 * MiB, 4)
