@@ -139,10 +139,11 @@ def test_a_graph_holds_the_fft_plans_that_it_used():
 
         cache = cp.fft.config.get_plan_cache()
 
-        def replay(transform, *shapes):
+        def replay(transform, *shapes, plan_for=lambda a: None):
             inputs = [cp.random.random(shape, "f").astype("F") for shape in shapes]
-            expected = [transform(a) for a in inputs]
-            graph, results = captured(lambda: [transform(a) for a in inputs])
+            plans = [plan_for(a) for a in inputs]
+            expected = [transform(a, plan) for a, plan in zip(inputs, plans)]
+            graph, results = captured(lambda: [transform(a, plans.pop(0)) for a in inputs])
             cache.clear()
             pool.free_all_blocks()
             junk = [cp.cuda.Memory(8 << 20) for _ in range(8)], bystanders(1 << 24)
@@ -151,17 +152,22 @@ def test_a_graph_holds_the_fft_plans_that_it_used():
             graph.launch()
             print(all(bool((a == b).all()) for a, b in zip(results, expected)))
 
-        def with_plan(a):
-            with cupyx.scipy.fft.get_fft_plan(a, axes=-1):
+        def within(a, plan):
+            with plan:
                 return cp.fft.fft(a)
 
-        replay(cp.fft.fft, (64, 100_003))
-        replay(cp.fft.fft2, (100, 300))
-        replay(with_plan, (4, 1009))
-        cache.set_size(2)
-        replay(cp.fft.fft, *[(4, n) for n in (100, 1009, 768, 640)])
-        cache.set_size(0)
-        replay(cp.fft.fft, (8, 1009))
+        def evicting(a, _):
+            result = cp.fft.fft(a)
+            if stream.is_capturing():
+                cache.clear()
+            return result
+
+        explicit = lambda a: cupyx.scipy.fft.get_fft_plan(a, axes=-1)
+        replay(lambda a, _: cp.fft.fft(a), (64, 100_003), (4, 100), (4, 1009))
+        replay(lambda a, _: cp.fft.fft2(a), (100, 300))
+        replay(within, (4, 1009), plan_for=explicit)
+        replay(lambda a, plan: cupyx.scipy.fft.fft(a, plan=plan), (4, 1009), plan_for=explicit)
+        replay(evicting, (4, 768))
         stream.synchronize()
         del x
         pool.trim()
@@ -231,6 +237,7 @@ def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean():
     source = """
         z = cp.ones((64, 10_007), "F")
         step = lambda k: cp.fft.ifft(cp.fft.fft((z * k).copy()) + cp.zeros_like(z)).real.round()
+        step(1)  # cuFFT cannot make this plan during a capture.
         pool_id, graphs = allocator.new_pool_id(), []
         for k in (1, 2, 3):
             with allocator.capture(pool_id) as graph:
@@ -255,3 +262,17 @@ def test_a_stream_dropped_in_mid_capture_withholds_nothing():
         print(stats.pending_bytes)
     """
     assert run(source) == "0\n"
+
+
+@pytest.mark.parametrize("watch", [True, False])
+def test_a_graph_dropped_by_rebinding_spares_a_global_capture(watch):
+    source = f"""
+        allocator.install(watch_captures={watch})
+        x = cp.ones(N, "f") + 0
+        for k in range(3):
+            with allocator.capture(mode="global") as graph:
+                y = x + k
+        graph.launch()
+        values(y)
+    """
+    assert run(source, "cupy") == "3.0\n"

@@ -1,6 +1,7 @@
 """Threads, the garbage collector, fork, exit and import, each in a process of its own."""
 
 import os
+import re
 
 from tests.rigs import run_python
 
@@ -120,7 +121,7 @@ def test_without_cupy_the_host_backend_works_and_errors_say_what_to_install():
     assert full.startswith("Out of memory allocating 1,073,741,824 bytes")
 
 
-def test_the_demo_runs_and_says_where(rig):
+def test_the_demo_runs_and_says_where(rig, cp):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if rig.name == "host" else {}
     source = "import runpy; runpy.run_module('allocator', run_name='__main__')"
     output = run_python(source, "demo", env={**os.environ, "COLUMNS": "200", **hidden})
@@ -128,3 +129,5 @@ def test_the_demo_runs_and_says_where(rig):
     results = [line.split("│")[5] for line in output.splitlines() if " ms " in line]
     assert len(results) == 2
     assert results[0] == results[1]
+    assert re.search(r"this allocator +│ 0 of 4", output)
+    assert re.search(r"one pool id +│ [^│]+│ 0 of 8", output)

@@ -64,7 +64,10 @@ class Graphs(Protocol):
         """A context in which destroying a resource does not invalidate an open capture."""
 
     def watch_libraries(self, in_call: LibraryCall) -> None:
-        """From now on, run the calls of libraries that own device memory inside `in_call()`."""
+        """From now on, run the calls of libraries that own device memory inside `in_call()`.
+
+        Dropping a graph becomes harmless to open captures too. This is called at most once.
+        """
 
 
 class Pages(Protocol):

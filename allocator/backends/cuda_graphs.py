@@ -9,6 +9,7 @@ import cupy
 from allocator.backends import cuda_fft
 from allocator.backends._graph_reader import FUNCTIONS, GraphReader
 from allocator.backends._lifetime import Lifetime
+from allocator.backends._relaxed_dealloc import relax_deallocation
 from allocator.backends.base import LibraryCall, Scan, Stream
 from allocator.backends.cuda_driver import address_of, relaxed_on
 
@@ -69,6 +70,7 @@ class CudaGraphs:
 
     def watch_libraries(self, in_call: LibraryCall) -> None:
         cuda_fft.watch_plans(in_call)
+        relax_deallocation(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
 
 
 @cache

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from allocator.backends.base import Backend
 from allocator.core._heap import Heap
 from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
@@ -20,7 +21,11 @@ Attempt = Callable[[], Result | None]
 
 
 class Exhaustible(Protocol):
+    backend: Backend
     chunks: Chunks
+
+    @property
+    def device(self) -> int: ...
 
     @property
     def heap(self) -> Heap: ...
@@ -38,7 +43,7 @@ class Recovery:
         """Runs without the cache's lock, since finalizers and the callback are the user's code."""
         result = (
             attempt()
-            or self._collect(attempt)
+            or self._collect(cache, attempt)
             or self._call_back(cache, requested, attempt)
             or self._await_frees(cache, requested, attempt)
         )
@@ -46,9 +51,10 @@ class Recovery:
             raise OutOfMemoryError(requested, cache.stats())
         return result
 
-    def _collect(self, attempt: Attempt[Result]) -> Result | None:
-        if gc.collect():
-            gc.collect()  # Finalizers in the first pass can leave more garbage.
+    def _collect(self, cache: Exhaustible, attempt: Attempt[Result]) -> Result | None:
+        with cache.backend.graphs.relaxed(cache.device):  # Garbage may own CUDA resources.
+            if gc.collect():
+                gc.collect()  # Finalizers in the first pass can leave more.
         return attempt()
 
     def _call_back(

@@ -1,6 +1,9 @@
 """The graph that `capture` yields."""
 
+import sys
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from allocator.backends.base import Backend, Stream
@@ -100,6 +103,11 @@ class Graph:
             raise self._error("be closed")
         if self._cache is not None:
             self._discard("it was closed")
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._graph is not None and not is_finalizing():
+            with suppress(RuntimeError):  # As in a forked child.
+                self.close()
 
     def _complete(self, graph: Any) -> None:
         self._graph = graph
