@@ -18,7 +18,7 @@ from allocator.core.sizes import SizeLike, in_bytes, parse_size
 from allocator.core.stats import Stats
 from allocator.graphs.cache import GraphCache
 from allocator.graphs.interception import intercept
-from allocator.graphs.recording import watch
+from allocator.graphs.registry import registry
 
 
 class Allocator(Dispatcher):
@@ -195,7 +195,7 @@ class Allocator(Dispatcher):
                     cache = GraphCache(self._backend, number, settings)
                     cache.preallocate()
                     if self._watch_captures:
-                        watch(self._backend.graphs, cache)
+                        registry.watch(self._backend.graphs, cache)
                     self._caches[number] = cache
         return cast(GraphCache, self._caches[number])
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import allocator
-from allocator.graphs import recording
+from allocator.graphs.registry import registry
 from tests.rigs import CudaRig, HostRig
 
 settings.register_profile(
@@ -55,4 +55,4 @@ def no_gc():
 @pytest.fixture(autouse=True)
 def _warn_afresh():
     """Each warning is given once in a process."""
-    recording._registry.warned.clear()
+    registry.warned.clear()

@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 
 import allocator
+from allocator.graphs.registry import registry
 from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import CudaRig, HostRig, KiB, MiB
 
@@ -231,7 +232,7 @@ def _quick_collections(monkeypatch):
 )
 def test_random_programs(cp, monkeypatch, make_rig):
     if make_rig is not CudaRig:  # The host runs nothing while we sleep.
-        monkeypatch.setattr("allocator.graphs.recording.await_dropped", lambda seconds: None)
+        monkeypatch.setattr(registry, "await_dropped", lambda seconds: None)
     examples = 40 if make_rig is CudaRig else 150
     run_state_machine_as_test(
         partial(Machine, make_rig), settings=settings(max_examples=examples, stateful_step_count=60)

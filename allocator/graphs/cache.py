@@ -18,9 +18,9 @@ from allocator.core.pages import PageStore
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
 from allocator.core.sizes import KiB, MiB
-from allocator.graphs import recording as recordings
 from allocator.graphs.claim import Claim, Lane
-from allocator.graphs.recording import Recording, stream_key
+from allocator.graphs.recording import Recording, capturing_on
+from allocator.graphs.registry import registry, stream_key
 from allocator.graphs.sharing import Scratch, Sharing
 
 # An array that outlives a capture costs a whole page in shared memory, so tiny blocks, and the
@@ -79,12 +79,12 @@ class GraphCache(DeviceCache):
                 claim.recording.close_if_abandoned()
             pointer = super().miss(requested, key, noted, recovery)
         if self._scanning and (key is not None or len(self._scanning) > 1):
-            self._births[block_of(pointer.mem)] = threading.get_ident(), recordings.next_serial()
+            self._births[block_of(pointer.mem)] = threading.get_ident(), next(registry.serials)
         return pointer
 
     def _allocate_in_capture(self, requested: int, recovery: Recovery) -> MemoryPointer:
         stream = self.backend.current_stream(self.device)
-        recording = recordings.capturing_on(self.backend.graphs, stream)
+        recording = capturing_on(self.backend.graphs, stream)
         if recording is None or _persistent.get():
             return self._allocate_untouched(requested, recovery, recording)
         with self.lock:
@@ -266,7 +266,7 @@ class GraphCache(DeviceCache):
         super()._freed(block, thread)
 
     def poll(self) -> None:
-        if self._polled_at != (now := recordings.epoch()):
+        if self._polled_at != (now := registry.epoch()):
             self._polled_at = now
             for recording in [recording for recording in self._claims if recording.dead]:
                 if claim := self._claims.pop(recording, None):
@@ -274,28 +274,28 @@ class GraphCache(DeviceCache):
                     claim.thaw()
                     if claim.scratch:
                         self._sharing.thaw(claim.scratch)
-            recordings.collect()
+            registry.collect()
         super().poll()
         self._sharing.tidy()
 
     def _catch_up(self) -> None:
         for claim in list(self._scanning):
             claim.recording.close_if_abandoned()
-        recordings.await_dropped(_BRIEFLY)
+        registry.await_dropped(_BRIEFLY)
 
     def _before_growth(self) -> None:
         self._release_idle_pages(_IDLE_PAGES_WORTH_A_WAIT)
 
     def _reclaim(self, arena: Arena | None = None) -> None:
-        if recordings.any_dropped():
+        if registry.dropped:
             with suppress(DeviceFull):
                 self.wait_for_device()
-            recordings.await_dropped(_PATIENTLY)
+            registry.await_dropped(_PATIENTLY)
         super()._reclaim(arena)
         self._release_idle_pages()
 
     def trim(self, stream_key: int | None = None) -> int:
-        recordings.await_dropped(_PATIENTLY)
+        registry.await_dropped(_PATIENTLY)
         self._catch_up()
         with self.lock:
             before = self.heap.reserved

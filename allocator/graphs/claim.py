@@ -6,7 +6,8 @@ from allocator.backends.base import Stream
 from allocator.core._blocks import State
 from allocator.core._heap import Arena, Heap
 from allocator.core.holds import Holds
-from allocator.graphs.recording import Recording, stream_key
+from allocator.graphs.recording import Recording
+from allocator.graphs.registry import stream_key
 from allocator.graphs.sharing import Scratch
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from allocator.backends.base import Graphs, Stream
 from allocator.backends.cupy_types import current_allocator
 from allocator.core._malloc import Dispatcher
-from allocator.graphs import recording as recordings
-from allocator.graphs.recording import Recording
+from allocator.graphs.recording import Recording, capturing_on
+from allocator.graphs.registry import registry, stream_key
 
 _lock = threading.Lock()
 _intercepted: set[Graphs] = set()
@@ -52,7 +52,7 @@ def _begin_capture(api: Graphs, stream: Stream, begin: Any) -> None:
 
 
 def _end_capture(api: Graphs, stream: Stream, end: Any) -> Any:
-    if recording := recordings.begun_on(stream):
+    if recording := registry.open.get(stream_key(stream)):
         return recording.end(end, warn_of_strangers=isinstance(current_allocator(), Dispatcher))
     return end()
 
@@ -60,12 +60,12 @@ def _end_capture(api: Graphs, stream: Stream, end: Any) -> Any:
 def _wait_event(api: Graphs, stream: Stream, wait: Any) -> None:
     """Waiting for a captured event is how a stream joins a capture."""
     wait()
-    if recordings.open_recordings() and (recording := recordings.capturing_on(api, stream)):
+    if registry.open and (recording := capturing_on(api, stream)):
         recording.note_stream(stream)
 
 
 def _library_call(
     api: Graphs, stream: Stream, argument: int
 ) -> AbstractContextManager[list[object]] | None:
-    recording = recordings.capturing_on(api, stream)
+    recording = capturing_on(api, stream)
     return recording.library_call(stream, argument) if recording else None

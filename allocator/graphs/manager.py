@@ -13,11 +13,11 @@ from allocator.backends.cupy_types import current_allocator, require_cupy
 from allocator.core._malloc import Dispatcher
 from allocator.core.recovery import Recovery
 from allocator.core.settings import one_of
-from allocator.graphs import recording as recordings
 from allocator.graphs.cache import GraphCache
 from allocator.graphs.graph import Graph, LaunchOrder
 from allocator.graphs.interception import unwrapped
 from allocator.graphs.recording import Recording
+from allocator.graphs.registry import registry
 
 Mode = Literal["relaxed", "thread_local", "global"]
 _MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
@@ -90,7 +90,7 @@ def capture(
     if _is_capturing_here() or any(api.capture_of(each) for each in streams):
         raise RuntimeError("captures cannot be nested: one is already open")
     if pool_id and not cache.can_share:
-        recordings.warn_once(
+        registry.warn_once(
             "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
         )
     recording = Recording(api, cache.device, pool_id, owner._recovery)
@@ -132,10 +132,10 @@ def teardown() -> None:
 
 
 def _is_capturing_here() -> bool:
-    for recording in recordings.open_recordings():
+    for recording in list(registry.open.values()):
         recording.close_if_abandoned()
     thread = threading.get_ident()
-    return any(recording.thread == thread for recording in recordings.open_recordings())
+    return any(recording.thread == thread for recording in list(registry.open.values()))
 
 
 def _current_allocator() -> _Allocator:
