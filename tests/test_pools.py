@@ -190,7 +190,7 @@ def test_threads_capture_into_one_pool_at_once(rig, pool):
 
 def test_a_device_without_pages_stays_safe_and_warns_once(rig, pool):
     x, pool_id = rig.filled(pool, SIZE, 1), allocator.new_pool_id()
-    pool._cache(None)._store.page_size = 0
+    pool._cache(None).store.page_size = 0
     with pytest.warns(RuntimeWarning, match="cannot map pages"):
         graphs = [capture_chain(rig, pool, pool_id, x, steps=2)]
     graphs.append(capture_chain(rig, pool, pool_id, x, steps=3))

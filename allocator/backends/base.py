@@ -107,6 +107,8 @@ class Backend(Protocol):
 
     def total_memory(self, device: int) -> int: ...
 
+    def free_memory(self, device: int) -> int: ...
+
     def allocate(self, device: int, size: int) -> int:
         """The address of new memory."""
 

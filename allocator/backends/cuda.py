@@ -83,6 +83,10 @@ class CudaBackend:
         with relaxed_on(device):
             return int(runtime.memGetInfo()[1])
 
+    def free_memory(self, device: int) -> int:
+        with relaxed_on(device):
+            return int(runtime.memGetInfo()[0])
+
     def allocate(self, device: int, size: int) -> int:
         with relaxed_on(device):
             try:

@@ -57,6 +57,9 @@ class HostBackend:
     def total_memory(self, device: int) -> int:
         return self._devices[device].capacity
 
+    def free_memory(self, device: int) -> int:
+        return self.total_memory(device) - self.used_memory(device)
+
     def allocate(self, device: int, size: int) -> int:
         with self._devices[device].taking(size):
             return host_memory.allocate(size)

@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
+from allocator.core._events cimport Log
 from allocator.core._history cimport History
 from allocator.core._index cimport Block, Index
 
@@ -38,6 +39,8 @@ cdef enum:
 # The idle blocks that one user, normally a stream, may reuse without waiting.
 cdef struct Arena:
     uint64_t owned  # bytes, in every state
+    int64_t stream  # These two are labels for reports: a handle or -1, and a pool id or 0.
+    int64_t pool
     uint8_t state  # of its idle blocks
     uint8_t closed
     uint8_t exempt  # from `Core.withhold`
@@ -54,6 +57,7 @@ cdef struct Counters:
     uint64_t paged  # the part of reserved that is pages
     uint64_t requested
     uint64_t large_allocated
+    uint64_t peak_requested
     uint64_t peak_allocated
     uint64_t peak_reserved
     uint64_t demand  # peak of allocated bytes for the policy, which users cannot reset
@@ -79,6 +83,7 @@ cdef struct Core:
     uint64_t small_threshold
     Thrift thrift
     Counters counters
+    Log log
     History history
     Chunk* chunks
     uint32_t block_slots
@@ -90,6 +95,7 @@ cdef struct Grant:
     uint64_t address
     uint64_t size
     uint32_t block
+    uint32_t site  # The caller fills this in.
 
 # These two take the lock themselves.
 cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
@@ -98,6 +104,8 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil
 
 # The caller of these holds the lock.
 cdef uint64_t rounded(const Core* core, uint64_t requested) noexcept nogil
+cdef void note(Core* core, int action, uint64_t address, uint64_t size, int64_t stream,
+               uint32_t site) noexcept nogil
 cdef int open_arena(Core* core, State state) noexcept nogil
 cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
 cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,

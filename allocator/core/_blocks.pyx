@@ -10,6 +10,9 @@ from libc.string cimport memcpy, memset
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
+from allocator.core._events cimport (
+    ADD_CHUNK, ALLOCATE, DEALLOCATE, HOLD, REMOVE_CHUNK, SETTLE, log_add, new_event,
+)
 from allocator.core._history cimport history_clear, history_note
 from allocator.core._index cimport (
     COLUMNS, LARGEST_LOG, Block, Index, index_best_fit, index_first, index_insert, index_next,
@@ -50,6 +53,25 @@ cdef bint widen(void** array, uint32_t* slots, size_t item) noexcept nogil:
     array[0] = memory
     slots[0] += added
     return True
+
+
+cdef void note(Core* core, int action, uint64_t address, uint64_t size, int64_t stream,
+               uint32_t site) noexcept nogil:
+    log_add(&core.log, new_event(action, address, size, stream, site))
+
+
+cdef inline void note_block(Core* core, int action, uint32_t b) noexcept nogil:
+    cdef Block* block = &core.blocks[b]
+    if core.log.ring:
+        note(core, action, block.address, block.requested, core.arenas[block.arena].stream,
+             block.site)
+
+
+cdef inline void note_chunk(Core* core, int action, uint32_t chunk) noexcept nogil:
+    cdef Block* first = &core.blocks[core.chunks[chunk].first]
+    if core.log.ring and not core.chunks[chunk].is_range:
+        note(core, action, first.address, core.chunks[chunk].size,
+             core.arenas[first.arena].stream, 0)
 
 
 cdef inline uint32_t new_block(Core* core) noexcept nogil:
@@ -119,6 +141,8 @@ cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
     """Make a block, idle or held, an idle block of `arena`."""
     if core.blocks[b].indexed:
         index_remove(index_of(core, b), core.blocks, b)
+    else:
+        note_block(core, SETTLE, b)
     core.blocks[b].watched = False
     set_arena(core, b, arena)
     set_state(core, b, core.arenas[arena].state)
@@ -209,7 +233,10 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
         set_arena(core, b, arena)
         set_state(core, b, ALLOCATED)
         core.blocks[b].requested = requested
+        core.blocks[b].site = grant.site
+        note_block(core, ALLOCATE, b)
         counters.requested += requested
+        counters.peak_requested = max(counters.peak_requested, counters.requested)
         counters.large_allocated += size if core.blocks[b].large else 0
         counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
         counters.demand = max(counters.demand, counters.bytes[<int>ALLOCATED])
@@ -231,6 +258,7 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     core.counters.large_allocated -= block.size if block.large else 0
     core.counters.frees += 1
     held = block.watched or (core.withhold and not core.arenas[block.arena].exempt)
+    note_block(core, HOLD if held else DEALLOCATE, b)
     if held:
         set_state(core, b, PENDING)
     else:
@@ -252,6 +280,7 @@ cdef int open_arena(Core* core, State state) noexcept nogil:
     if not core.arenas[arena]:
         return -1
     core.arenas[arena].state = state
+    core.arenas[arena].stream = -1
     core.arenas[arena].index[0].tiny_below = 2 * COLUMNS * core.alignment
     core.arenas[arena].index[1].tiny_below = 2 * COLUMNS * core.alignment
     return arena
@@ -341,6 +370,7 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
     core.counters.bytes[core.blocks[b].state] += size
     if not core.chunks[chunk].is_range:
         add_reserved(core, size)
+    note_chunk(core, ADD_CHUNK, chunk)
     return chunk
 
 
@@ -399,6 +429,7 @@ cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
     """Forget a chunk whose blocks are all idle."""
     cdef uint32_t b = core.chunks[chunk].first
     cdef uint32_t after
+    note_chunk(core, REMOVE_CHUNK, chunk)
     while b:
         after = core.blocks[b].next
         index_remove(index_of(core, b), core.blocks, b)
@@ -419,4 +450,6 @@ cdef void destroy(Core* core) noexcept nogil:
     free(core.arenas)
     free(core.chunks)
     free(core.blocks)
+    free(core.log.ring)
+    free(core.log.spool)
     history_clear(&core.history)

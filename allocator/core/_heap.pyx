@@ -11,10 +11,10 @@ from libc.stdlib cimport free, malloc
 from allocator.core cimport _blocks
 from allocator.core._audit cimport audit
 from allocator.core._blocks cimport (
-    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, Counters, State, lock, unlock,
+    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, State, lock, unlock,
 )
 from allocator.core._history cimport history_clear
-from allocator.core._index cimport Block, Index, index_largest
+from allocator.core._index cimport Block
 
 cdef enum:
     FIRST_OPENED = QUARANTINE + 1
@@ -28,9 +28,12 @@ cdef class Arena:
     Dropping this object abandons its blocks, which `Heap.clean` collects like any others.
     """
 
-    def __cinit__(self, Heap heap not None, State state=FREE):
+    def __cinit__(self, Heap heap not None, State state=FREE, int64_t stream=-1, int64_t pool=0):
         lock(&heap.core.lock)
         cdef int number = _blocks.open_arena(&heap.core, state)
+        if number >= 0:
+            heap.core.arenas[number].stream = stream
+            heap.core.arenas[number].pool = pool
         unlock(&heap.core.lock)
         if number < 0:
             raise MemoryError
@@ -356,44 +359,10 @@ cdef class Heap:
 
     def reset_peaks(self):
         lock(&self.core.lock)
+        self.core.counters.peak_requested = self.core.counters.requested
         self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]
         self.core.counters.peak_reserved = self.core.counters.reserved
         unlock(&self.core.lock)
-
-    def figures(self):
-        """A consistent reading of the counters, under the names that `Stats` gives them."""
-        cdef Counters counters
-        cdef Index* index
-        cdef uint64_t largest = 0, count = 0, releasable = 0
-        cdef uint32_t i
-        cdef int large
-        lock(&self.core.lock)
-        counters = self.core.counters
-        for i in range(self.core.arena_slots):
-            if self.core.arenas[i] and self.core.arenas[i].state == FREE:
-                for large in range(2):
-                    index = &self.core.arenas[i].index[large]
-                    largest = max(largest, index_largest(index, self.core.blocks))
-                    count += index.count
-        for i in range(self.core.chunk_slots):
-            if not self.core.chunks[i].is_range and _blocks.chunk_is_idle(&self.core, i, -1):
-                releasable += self.core.chunks[i].size
-        unlock(&self.core.lock)
-        return {
-            "requested_bytes": counters.requested,
-            "allocated_bytes": counters.bytes[<int>ALLOCATED],
-            "frozen_bytes": counters.bytes[<int>FROZEN],
-            "pending_bytes": counters.bytes[<int>PENDING],
-            "free_bytes": counters.bytes[<int>FREE],
-            "reserved_bytes": counters.reserved,
-            "peak_allocated_bytes": counters.peak_allocated,
-            "peak_reserved_bytes": counters.peak_reserved,
-            "largest_free_block": largest,
-            "stranded_bytes": counters.bytes[<int>FREE] - releasable,
-            "free_blocks": count,
-            "allocs": counters.allocs,
-            "frees": counters.frees,
-        }
 
     def audit(self):
         """The first broken invariant, or None."""

@@ -34,6 +34,7 @@ cdef struct Block:
     uint32_t bin
     uint32_t chunk
     uint32_t arena
+    uint32_t site  # who asked for it, if that was recorded
     uint8_t state
     uint8_t large
     uint8_t indexed
@@ -208,14 +209,3 @@ cdef inline uint32_t index_next(const Index* index, const Block* blocks,
             return blocks[b].parent
         b = blocks[b].parent
     return first_after(index, blocks, blocks[b].bin)
-
-
-cdef inline uint64_t index_largest(const Index* index, const Block* blocks) noexcept nogil:
-    cdef uint32_t row, b
-    if not index.rows:
-        return 0
-    row = 63 - leading_zeros(index.rows)
-    b = index.roots[row * COLUMNS + 63 - leading_zeros(index.columns[row])]
-    while blocks[b].right:
-        b = blocks[b].right
-    return blocks[b].size

@@ -1,4 +1,5 @@
 from collections import deque
+from collections.abc import Callable
 from typing import SupportsIndex
 
 from allocator.backends._locator import Locator
@@ -12,6 +13,7 @@ def block_of(memory: object) -> int: ...
 
 class Cache:
     diverted: bool
+    find_site: Callable[[], int] | None
     def __init__(self, heap: Heap, device: int) -> None: ...
     @property
     def heap(self) -> Heap: ...

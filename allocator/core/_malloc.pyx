@@ -254,6 +254,7 @@ cdef class Cache:
     cdef readonly dict arenas  # by stream key
     cdef readonly object held  # (block, freeing thread), for `on_held` to collect
     cdef public bint diverted  # Every allocation is treated as a miss.
+    cdef public object find_site  # None, or a function that numbers the call site
     cdef Arena last_arena
     cdef uint64_t last_stream
 
@@ -268,13 +269,19 @@ cdef class Cache:
         cdef Grant grant
         if arena.heap is not self.heap:
             raise ValueError("the arena belongs to another heap")
+        grant.site = self.site()
         if requested >> 63 or not allocate(&self.heap.core, arena.number, requested, fit, &grant):
             return None
         return pointer_to(self, &grant)
 
     def null_pointer(self):
-        cdef Grant grant = Grant(0, 0, 0)
+        cdef Grant grant = Grant(0, 0, 0, 0)
         return pointer_to(self, &grant)
+
+    cdef inline uint32_t site(self) except? 0xFFFFFFFF:
+        if self.find_site is None:
+            return 0
+        return self.find_site()
 
     cdef inline bint select(self, uint64_t stream) except -1:
         """Make `last_arena` the stream's, if it has one."""
@@ -360,6 +367,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             return self._miss(size, place.device, None, False)
         if 0 <= place.device < len(self._caches):
             cache = <Cache>self._caches[place.device]
+            grant.site = 0 if cache is None else cache.site()  # Other threads may run in here.
             if cache is not None and not cache.diverted and cache.select(place.stream):
                 if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
                     return pointer_to(cache, &grant)

@@ -2,22 +2,31 @@
 
 import os
 import threading
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from allocator.backends.base import Backend, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
+from allocator.core import _journal
 from allocator.core._blocks import Fit
 from allocator.core._heap import Arena, Heap
 from allocator.core._malloc import Cache
+from allocator.core._survey import survey
 from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
+from allocator.core.events import EVENT, Action
 from allocator.core.holds import Holds
+from allocator.core.layout import ROW, Layout, arrange
+from allocator.core.pages import PageStore
 from allocator.core.policy import Policy
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
-from allocator.core.stats import Stats
+from allocator.core.sizes import LARGEST_SIZE
+from allocator.core.stats import Stats, measure
 from allocator.core.streams import Streams
 
 
@@ -38,10 +47,13 @@ class DeviceCache(Cache):
         self.settings = settings
         self.lock = threading.RLock()
         self.chunks = Chunks(backend, device, heap, settings)
+        self.store = PageStore(backend, device, heap, self.chunks)
         self.streams = Streams(backend, device, heap, self.arenas)
         self.holds = Holds(backend, device, heap)
         self._policy = Policy(settings, heap, self.chunks, self.streams)
-        self._device_waits = 0
+        self.counts: Counter[str] = Counter()
+        """Under the names that `Stats` gives them."""
+        self.on_failure: Callable[[], object] | None = None
         self._process = os.getpid()
         heap.withhold = settings.release == "after_free"
 
@@ -49,7 +61,7 @@ class DeviceCache(Cache):
         for large, kind in enumerate((self.settings.small, self.settings.large)):
             size = kind.preallocate
             if size and not self.chunks.grow(size, large=bool(large), arena=None, made_for=0):
-                raise OutOfMemoryError(size, self.stats())
+                raise self.failure(size)
 
     def miss(
         self, requested: int, key: int | None, noted: bool, recovery: Recovery
@@ -157,7 +169,7 @@ class DeviceCache(Cache):
 
     def wait_for_device(self) -> None:
         self.backend.wait_for_device(self.device, self.streams.captures_open)
-        self._device_waits += 1
+        self.counts["device_waits"] += 1
 
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
@@ -166,22 +178,46 @@ class DeviceCache(Cache):
             self.poll()
             return self.heap.reserved, self._free_bytes()
 
-    def stats(self) -> Stats:
+    @contextmanager
+    def still(self, with_events: bool = False) -> Iterator[Layout]:
+        """Survey the memory, and keep its chunks, pages and graphs as they are in the block."""
         self._catch_up()
         with self.lock:
             self.poll()
-            return Stats(
-                device=self.device,
-                limit_bytes=self.chunks.limit,
-                device_waits=self._device_waits,
-                **self._figures(),
-            )
+            counters, rows, events = survey(self.heap, with_events)
+            counters |= {
+                **self.counts,
+                "limit_bytes": self.chunks.limit,
+                "driver_allocs": self.chunks.driver_allocs + self.store.driver_allocs,
+                "driver_frees": self.chunks.driver_frees + self.store.driver_frees,
+            }
+            arranged = arrange(np.frombuffer(rows, ROW), self.store.mapped())
+            yield Layout(arranged, counters, np.frombuffer(events, EVENT))
+
+    def stats(self) -> Stats:
+        with self.still() as layout:
+            return self.measure(layout)
+
+    def measure(self, layout: Layout) -> Stats:
+        return measure(self.device, layout.rows, layout.counters, self._frozen_by_pool())
+
+    def failure(self, requested: int) -> OutOfMemoryError:
+        """Count and record a request that cannot be served, and return its error."""
+        self.counts["failures"] += 1
+        stream = self.backend.current_stream(self.device).ptr
+        site = self.find_site() if self.find_site else 0
+        free = self.backend.free_memory(self.device)
+        _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
+        error = OutOfMemoryError(requested, self.stats())
+        if self.on_failure:
+            self.on_failure()
+        return error
 
     def audit(self) -> str | None:
         """The first broken invariant, or None."""
         with self.lock:
             self.poll()
-            return self.heap.audit() or self.chunks.audit()
+            return self.heap.audit() or self.chunks.audit() or self.store.audit()
 
     def _reclaim(self, arena: Arena | None = None) -> None:
         """Wait for whatever memory the arena could have by waiting."""
@@ -207,12 +243,8 @@ class DeviceCache(Cache):
     def _freed(self, block: int, thread: int) -> None:
         self.holds.freed(block)
 
-    def _figures(self) -> dict[str, Any]:
-        return self.heap.figures() | {
-            "driver_allocs": self.chunks.driver_allocs,
-            "driver_frees": self.chunks.driver_frees,
-            "frozen_bytes_by_pool": {},
-        }
+    def _frozen_by_pool(self) -> dict[int | None, int]:
+        return {}
 
     def _from_cache(self, arena: Arena, requested: int, fit: Fit) -> MemoryPointer | None:
         pointer = self.take(arena, requested, fit)
@@ -228,6 +260,7 @@ class DeviceCache(Cache):
         while self.chunks.grow(growth, large=large, arena=owner, made_for=size):
             # Another thread on the same stream may get to the new chunk first.
             if pointer := self.take(arena, requested, Fit.LOOSE):
+                self.counts["cache_misses"] += 1
                 return pointer
         return None
 

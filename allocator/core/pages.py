@@ -9,15 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from allocator.backends.base import Backend, DeviceFull
+from allocator.core import _journal
 from allocator.core._heap import Arena, Heap
 from allocator.core.chunks import Chunks
+from allocator.core.events import NO_STREAM, Action
+from allocator.core.layout import Mapped
 
 
 @dataclass(eq=False)
 class Page:
     handle: int
     serial: int
-    mappings: int = 0
+    places: list[tuple[Range, int]] = field(default_factory=list)
+    """The (range, offset) of each mapping. Reports count the page at the last."""
 
 
 @dataclass(eq=False)
@@ -27,6 +31,8 @@ class Range:
     address: int
     capacity: int
     arena: Arena
+    frozen: bool = True
+    """Whether a graph can still touch it."""
     chunk: int | None = None
     length: int = 0
     pages: dict[int, Page] = field(default_factory=dict)
@@ -102,8 +108,13 @@ class PageStore:
         """The driver does not wait for kernels here, so none may be using the address."""
         self._driver.unmap(self._device, span.address + offset)
         page = span.pages.pop(offset)
-        page.mappings -= 1
-        if not page.mappings:
+        moves = page.places[-1] == (span, offset)
+        if moves:
+            self._note(Action.UNMAP, page)
+        page.places.remove((span, offset))
+        if moves:
+            self._note(Action.MAP, page)
+        if not page.places:
             self._unmapped.add(page)
 
     def unreserve(self, span: Range) -> None:
@@ -128,9 +139,16 @@ class PageStore:
                 busy[offset] += min(end, offset + self.page_size) - max(start, offset)
         return busy
 
+    def mapped(self) -> list[Mapped]:
+        return [
+            Mapped(span.address + offset, self.page_size, any(s.frozen for s, _ in page.places))
+            for page in list(self._pages)
+            for span, offset in page.places[-1:]
+        ]
+
     def audit(self) -> str | None:
         mappings = Counter(page for span in self._ranges for page in span.pages.values())
-        if mappings != Counter({page: page.mappings for page in self._pages}):
+        if mappings != Counter({page: len(page.places) for page in self._pages}):
             return "a page's count of mappings is wrong"
         if len(self._pages) * self.page_size != self._heap.paged:
             return "the pages do not add up to their bytes"
@@ -145,8 +163,14 @@ class PageStore:
         self._driver.map(self._device, span.address + offset, [page.handle for page in pages])
         for i, page in enumerate(pages):
             span.pages[offset + i * self.page_size] = page
-            page.mappings += 1
+            self._note(Action.UNMAP, page)
+            page.places.append((span, offset + i * self.page_size))
+            self._note(Action.MAP, page)
             self._unmapped.discard(page)
+
+    def _note(self, action: Action, page: Page) -> None:
+        for span, offset in page.places[-1:]:
+            _journal.add(self._heap, action, span.address + offset, self.page_size, NO_STREAM)
 
 
 def _release(

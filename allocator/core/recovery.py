@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -11,7 +12,6 @@ from allocator.backends.base import Backend
 from allocator.core._heap import Heap
 from allocator.core.chunks import Chunks
 from allocator.core.errors import OutOfMemoryError
-from allocator.core.stats import Stats
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
@@ -23,6 +23,7 @@ Attempt = Callable[[], Result | None]
 class Exhaustible(Protocol):
     backend: Backend
     chunks: Chunks
+    counts: Counter[str]
 
     @property
     def device(self) -> int: ...
@@ -30,7 +31,7 @@ class Exhaustible(Protocol):
     @property
     def heap(self) -> Heap: ...
 
-    def stats(self) -> Stats: ...
+    def failure(self, requested: int) -> OutOfMemoryError: ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Recovery:
 
     def recover(self, cache: Exhaustible, requested: int, attempt: Attempt[Result]) -> Result:
         """Runs without the cache's lock, since finalizers and the callback are the user's code."""
+        cache.counts["retries"] += 1
         result = (
             attempt()
             or self._collect(cache, attempt)
@@ -48,7 +50,7 @@ class Recovery:
             or self._await_frees(cache, requested, attempt)
         )
         if result is None:
-            raise OutOfMemoryError(requested, cache.stats())
+            raise cache.failure(requested)
         return result
 
     def _collect(self, cache: Exhaustible, attempt: Attempt[Result]) -> Result | None:

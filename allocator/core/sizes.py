@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import SupportsIndex
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+LARGEST_SIZE = (1 << 63) - 1
 
 SizeLike = SupportsIndex | str
 Size = int | Fraction
@@ -26,7 +27,7 @@ def parse_size(name: str, value: object) -> Size:
         size = operator.index(value)
     else:
         raise TypeError(f"{name} must be {_EXAMPLES}, got {value!r}")
-    if not 0 <= size < 1 << 63:
+    if not 0 <= size <= LARGEST_SIZE:
         raise ValueError(f"{name} is out of range (0 to 2**63 bytes): {value!r}")
     return size
 

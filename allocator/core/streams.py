@@ -30,11 +30,11 @@ class Streams:
     def arena(self, key: int) -> Arena:
         """The arena of the current stream, whose key this is."""
         record = self._records.pop(key, None)
-        stream = weakref.ref(self._backend.current_stream(self._device))
-        self._records[key] = _Record(stream, record.losses if record else 0)
+        stream = self._backend.current_stream(self._device)
+        self._records[key] = _Record(weakref.ref(stream), record.losses if record else 0)
         arena = self._arenas.get(key)
         if arena is None:
-            arena = self._arenas[key] = Arena(self._heap)
+            arena = self._arenas[key] = Arena(self._heap, stream=stream.ptr if key else 0)
             if len(self._records) > _REMEMBERED:
                 # No call tells us that a stream is gone. Forgetting a live one costs it only its
                 # cache, which the next wait for the device collects.

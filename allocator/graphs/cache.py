@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
 
 from allocator.backends.base import Backend, DeviceFull, Scan, Stream
 from allocator.backends.cupy_types import MemoryPointer
@@ -14,11 +13,10 @@ from allocator.core._blocks import Fit, State
 from allocator.core._heap import Arena
 from allocator.core._malloc import block_of
 from allocator.core.cache import DeviceCache
-from allocator.core.pages import PageStore
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
 from allocator.core.sizes import KiB, MiB
-from allocator.graphs.claim import Claim, Lane
+from allocator.graphs.claim import Claim, Footprint, Lane
 from allocator.graphs.recording import Recording, capturing_on
 from allocator.graphs.registry import registry, stream_key
 from allocator.graphs.sharing import Scratch, Sharing
@@ -47,18 +45,11 @@ def persistent() -> Iterator[None]:
         _persistent.reset(token)
 
 
-class Footprint(NamedTuple):
-    private: int = 0
-    shared: int = 0
-    referenced: int = 0
-
-
 class GraphCache(DeviceCache):
     def __init__(self, backend: Backend, device: int, settings: Settings) -> None:
         super().__init__(backend, device, settings)
-        self._store = PageStore(backend, device, self.heap, self.chunks)
-        self._sharing = Sharing(self._store, self.heap)
-        self._claims: dict[Recording, Claim] = {}
+        self._sharing = Sharing(self.store, self.heap)
+        self.claims: dict[Recording, Claim] = {}
         self._scanning: list[Claim] = []
         """Those of open captures that will be scanned, for which freed blocks are withheld."""
         self._lanes: dict[int, tuple[Claim, Lane]] = {}
@@ -88,7 +79,7 @@ class GraphCache(DeviceCache):
         if recording is None or _persistent.get():
             return self._allocate_untouched(requested, recovery, recording)
         with self.lock:
-            claim = self._claims.get(recording) or self._enter(recording)
+            claim = self.claims.get(recording) or self._enter(recording)
             lane = claim.lanes.get(stream_key(stream)) or self._open_lane(claim, stream)
             if self.held:
                 self.poll()
@@ -121,10 +112,13 @@ class GraphCache(DeviceCache):
                 self.poll()
                 self._release_idle_pages(_IDLE_PAGES_WORTH_A_WAIT)
             size = self.heap.rounded(requested)
-            while not (pointer := self.take(arena, requested, Fit.ANY)):
-                if size > self.chunks.ceiling or not self._sharing.grow(scratch, arena, size):
-                    return None
-            return pointer
+            if pointer := self.take(arena, requested, Fit.ANY):
+                return pointer
+            while size <= self.chunks.ceiling and self._sharing.grow(scratch, arena, size):
+                if pointer := self.take(arena, requested, Fit.ANY):
+                    self.counts["cache_misses"] += 1
+                    return pointer
+            return None
 
     def _allocate_untouched(
         self, requested: int, recovery: Recovery, recording: Recording | None
@@ -137,7 +131,7 @@ class GraphCache(DeviceCache):
             arena.thaw()
         if recording:
             with self.lock:
-                claim = self._claims.get(recording) or self._enter(recording)
+                claim = self.claims.get(recording) or self._enter(recording)
                 claim.freeze(block_of(pointer.mem))
         return pointer
 
@@ -152,7 +146,7 @@ class GraphCache(DeviceCache):
 
     def enter(self, recording: Recording) -> None:
         with self.lock:
-            if recording not in self._claims and recording.open:
+            if recording not in self.claims and recording.open:
                 self._enter(recording)
 
     def forked(self) -> None:
@@ -161,10 +155,10 @@ class GraphCache(DeviceCache):
 
     def freeze(self, recording: Recording, scan: Scan) -> set[int]:
         with self.lock:
-            if (claim := self._claims.get(recording)) is None:
+            if (claim := self.claims.get(recording)) is None:
                 return scan.words
             blocks, strangers = self.chunks.locate(scan.words)
-            own = {arena.number for lane in claim.lanes.values() for arena in lane.arenas}
+            own = claim.arena_numbers()
             for block in self.chunks.busy_blocks() if scan.blind else blocks:
                 with suppress(ValueError):  # It was the graph's own, and has just been freed.
                     if self.heap.arena_of(block) not in own:
@@ -173,7 +167,7 @@ class GraphCache(DeviceCache):
 
     def leave(self, recording: Recording) -> None:
         with self.lock:
-            if (claim := self._claims.get(recording)) is None:
+            if (claim := self.claims.get(recording)) is None:
                 return
             self._collect_frees()
             self._close(claim)
@@ -182,26 +176,18 @@ class GraphCache(DeviceCache):
 
     def footprint(self, recording: Recording) -> Footprint:
         with self.lock:
-            if (claim := self._claims.get(recording)) is None:
-                return Footprint()
-            ranges = claim.scratch.ranges if claim.scratch else []
-            mapped = sum(len(span.pages) for span in ranges) * self._store.page_size
-            shared = len(claim.scratch.borrowed) * self._store.page_size if claim.scratch else 0
-            return Footprint(
-                sum(lane.private.owned_bytes for lane in claim.lanes.values()) + mapped - shared,
-                shared,
-                sum(self.heap.span(block)[1] for block in claim.frozen),
-            )
+            claim = self.claims.get(recording)
+            return claim.footprint(self.store.page_size) if claim else Footprint()
 
     @property
     def can_share(self) -> bool:
-        return self._store.page_size > 0
+        return self.store.page_size > 0
 
     def _enter(self, recording: Recording) -> Claim:
         self._collect_frees()
         pool_id = recording.pool_id if self.can_share else None
         claim = Claim(recording, self.heap, self.holds, Scratch(pool_id) if pool_id else None)
-        self._claims[recording] = claim
+        self.claims[recording] = claim
         recording.participants.append(self)
         if recording.scanned and recording.open:
             self._scanning.append(claim)
@@ -241,14 +227,14 @@ class GraphCache(DeviceCache):
         try:
             if not attempt(False):
                 with self.lock:
-                    size = len(self._sharing.shared_survivors(scratch)) * self._store.page_size
+                    size = len(self._sharing.shared_survivors(scratch)) * self.store.page_size
                 recovery.recover(self, size, partial(attempt, True))
         finally:
             with self.lock:
                 self._sharing.close(scratch)
                 # These now become idle only under the lock, which keeps `stats` consistent.
                 for span in scratch.ranges:
-                    for block, *_ in self._store.busy_blocks(span):
+                    for block, *_ in self.store.busy_blocks(span):
                         with suppress(ValueError):
                             self.holds.pin(block)
 
@@ -268,8 +254,8 @@ class GraphCache(DeviceCache):
     def poll(self) -> None:
         if self._polled_at != (now := registry.epoch()):
             self._polled_at = now
-            for recording in [recording for recording in self._claims if recording.dead]:
-                if claim := self._claims.pop(recording, None):
+            for recording in [recording for recording in self.claims if recording.dead]:
+                if claim := self.claims.pop(recording, None):
                     self._close(claim)
                     claim.thaw()
                     if claim.scratch:
@@ -312,25 +298,15 @@ class GraphCache(DeviceCache):
     # Figures
 
     def _free_bytes(self) -> int:
-        return super()._free_bytes() + self._sharing.free_bytes()[0]
+        return super()._free_bytes() + self._sharing.free_bytes()
 
-    def _figures(self) -> dict[str, Any]:
-        figures = super()._figures()
-        free, stranded = self._sharing.free_bytes()
-        figures["free_bytes"] += free
-        figures["stranded_bytes"] += stranded
-        figures["driver_allocs"] += self._store.driver_allocs
-        figures["driver_frees"] += self._store.driver_frees
-        figures["frozen_bytes"] = figures["reserved_bytes"] - sum(
-            figures[f"{state}_bytes"] for state in ("allocated", "pending", "free")
-        )
+    def _frozen_by_pool(self) -> dict[int | None, int]:
         pools = defaultdict(list)
-        for claim in list(self._claims.values()):
+        for claim in list(self.claims.values()):
             pools[claim.recording.pool_id].append(claim)
-        figures["frozen_bytes_by_pool"] = {
+        return {
             pool_id: size for pool_id, claims in pools.items() if (size := self._frozen_by(claims))
         }
-        return figures
 
     def _frozen_by(self, claims: list[Claim]) -> int:
         blocks = {block for claim in claims for block in claim.frozen}
@@ -339,7 +315,3 @@ class GraphCache(DeviceCache):
             + sum(lane.private.idle_bytes for claim in claims for lane in claim.lanes.values())
             + self._sharing.frozen_bytes([claim.scratch for claim in claims if claim.scratch])
         )
-
-    def audit(self) -> str | None:
-        with self.lock:
-            return super().audit() or self._store.audit()

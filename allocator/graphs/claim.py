@@ -1,6 +1,7 @@
 """The blocks that one graph holds on one device. The caller holds the cache's lock."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from allocator.backends.base import Stream
 from allocator.core._blocks import State
@@ -9,6 +10,12 @@ from allocator.core.holds import Holds
 from allocator.graphs.recording import Recording
 from allocator.graphs.registry import stream_key
 from allocator.graphs.sharing import Scratch
+
+
+class Footprint(NamedTuple):
+    private: int = 0
+    shared: int = 0
+    referenced: int = 0
 
 
 @dataclass(eq=False)
@@ -42,9 +49,24 @@ class Claim:
         self._holds = holds
 
     def open_lane(self, stream: Stream) -> Lane:
-        shared = Arena(self._heap, State.VACANT) if self.scratch else None
-        lane = self.lanes[stream_key(stream)] = Lane(Arena(self._heap, State.FROZEN), shared)
+        labels = stream.ptr, self.recording.pool_id or 0
+        shared = Arena(self._heap, State.VACANT, *labels) if self.scratch else None
+        private = Arena(self._heap, State.FROZEN, *labels)
+        lane = self.lanes[stream_key(stream)] = Lane(private, shared)
         return lane
+
+    def arena_numbers(self) -> set[int]:
+        return {arena.number for lane in self.lanes.values() for arena in lane.arenas}
+
+    def footprint(self, page_size: int) -> Footprint:
+        ranges = self.scratch.ranges if self.scratch else []
+        mapped = sum(len(span.pages) for span in ranges) * page_size
+        shared = len(self.scratch.borrowed) * page_size if self.scratch else 0
+        return Footprint(
+            sum(lane.private.owned_bytes for lane in self.lanes.values()) + mapped - shared,
+            shared,
+            sum(self._heap.span(block)[1] for block in self.frozen),
+        )
 
     def freeze(self, block: int) -> None:
         if block not in self.frozen:

@@ -49,6 +49,11 @@ class Graph:
         self._unusable = "its capture has not ended"
 
     @property
+    def id(self) -> int:
+        """Its number in snapshots."""
+        return self._recording.number
+
+    @property
     def pool_id(self) -> int | None:
         return self._recording.pool_id
 

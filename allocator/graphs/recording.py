@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from allocator.backends._lifetime import Lifetime
 from allocator.backends.base import Graphs, Scan, Stream
+from allocator.core.frames import current_site
 from allocator.core.recovery import Recovery
 from allocator.graphs.ordering import Ordering, walk_back
 from allocator.graphs.registry import registry, stream_key
@@ -69,6 +70,8 @@ class Recording:
         self.recovery = recovery or Recovery(None, 0)
         self.thread = threading.get_ident()
         self.serial = next(registry.serials)
+        self.number = next(registry.numbers)
+        self.site = current_site()
         self.scanned = False
         self.open = True
         self.lifetime = Lifetime()

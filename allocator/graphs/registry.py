@@ -33,6 +33,8 @@ class _Registry:
         """Those that Python has let go of, with how much longer to wait for their end in all."""
         self.serials = itertools.count()
         """Orders allocations and the starts of captures."""
+        self.numbers = itertools.count(1)
+        """What users know graphs by."""
         self.closings = 0
         self.warned: set[str] = set()
         self.lock = threading.RLock()

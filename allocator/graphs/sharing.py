@@ -70,7 +70,7 @@ class Sharing:
         """Give the live blocks pages that no other graph maps. False if there is no room."""
         contested = []
         for span, offset in self.shared_survivors(scratch):
-            if span.pages[offset].mappings == 1:
+            if len(span.pages[offset].places) == 1:
                 scratch.borrowed.remove(span.pages[offset])
             else:
                 contested.append((span, offset))
@@ -104,10 +104,11 @@ class Sharing:
             scratch = self._dying[-1]
             offered = self._offered.setdefault(scratch.pool_id, set())
             for span in scratch.ranges:
+                span.frozen = False
                 for offset, page in list(span.pages.items()):
                     if page in scratch.borrowed:
                         self._store.unmap(span, offset)
-                        if not page.mappings:
+                        if not page.places:
                             offered.discard(page)
             if not offered:
                 del self._offered[scratch.pool_id]
@@ -125,14 +126,13 @@ class Sharing:
             self._store.sweep()
         self._unreserve_empty()
 
-    def free_bytes(self) -> tuple[int, int]:
-        """The free bytes in dead graphs' pages, and how many of them are stranded."""
-        free = stranded = 0
-        for span, offset, busy in self._retired_pages():
-            if span.pages[offset].mappings == 1:
-                free += self._store.page_size - busy
-                stranded += self._store.page_size - busy if busy else 0
-        return free, stranded
+    def free_bytes(self) -> int:
+        """The free bytes in dead graphs' pages."""
+        return sum(
+            self._store.page_size - busy
+            for span, offset, busy in self._retired_pages()
+            if len(span.pages[offset].places) == 1
+        )
 
     def frozen_bytes(self, scratches: list[Scratch]) -> int:
         """The bytes of these graphs' pages that are in no allocated or held block."""

@@ -1,0 +1,78 @@
+"""Call sites: the Python frames that asked for a block or began a capture."""
+
+import os
+import re
+import runpy
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+MOST_FRAMES = 32
+_MOST_SITES = 1 << 16
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RUNNER = runpy.run_path.__code__.co_filename
+_NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|so[.\d]*)$")
+_GPU_LIBRARY = re.compile(r"-packages[/\\](cupy|cupyx|numba|numpy|torch)[/\\]")
+_INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line} in {self.name}"
+
+
+Stack = tuple[Frame, ...]
+"""Innermost first."""
+
+
+def _callers() -> tuple[tuple[str, int, str], ...]:
+    frame: FrameType | None = sys._getframe(1)
+    found: list[tuple[str, int, str]] = []
+    while frame and len(found) < MOST_FRAMES and (code := frame.f_code).co_filename != _RUNNER:
+        if not code.co_filename.startswith(_OURS):
+            found.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def current_site() -> Frame | None:
+    return blame([Frame(*caller) for caller in _callers()])
+
+
+def blame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, or failing that the nearest thing to it."""
+    python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
+    for foreign in (_INSTALLED, _GPU_LIBRARY):
+        for frame in python:
+            if not foreign.search(frame.filename):
+                return frame
+    return next(iter(python or stack), None)
+
+
+class Sites:
+    """Numbers the stacks that it has seen. The empty stack is 0."""
+
+    def __init__(self) -> None:
+        self.stacks: list[Stack] = [()]
+        self._numbers: dict[tuple[tuple[str, int, str], ...], int] = {(): 0}
+        self._lock = threading.RLock()
+
+    def number(self, callers: tuple[tuple[str, int, str], ...]) -> int:
+        number = self._numbers.get(callers)
+        if number is None:
+            stack = tuple(Frame(*caller) for caller in callers)
+            if len(self.stacks) >= _MOST_SITES and len(stack) > 1:
+                return self.number((blame(stack) or stack[0],))  # A program has only so many lines.
+            with self._lock:
+                self.stacks.append(stack)
+                number = self._numbers[stack] = len(self.stacks) - 1
+        return number
+
+    def current(self) -> int:
+        return self.number(_callers())
