@@ -1,7 +1,10 @@
 """An auto-growth, best-fit caching GPU memory allocator for CuPy that makes CUDA graphs safe."""
 
 from allocator.core.errors import OutOfMemoryError
-from allocator.core.stats import Stats
+from allocator.core.stats import Stats, Usage
+from allocator.diagnostics.loading import load_snapshot
+from allocator.diagnostics.recorder import Recorder
+from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
 from allocator.graphs.cache import persistent
 from allocator.graphs.graph import Graph
@@ -12,9 +15,13 @@ __all__ = [
     "Allocator",
     "Graph",
     "OutOfMemoryError",
+    "Recorder",
+    "Snapshot",
     "Stats",
+    "Usage",
     "capture",
     "install",
+    "load_snapshot",
     "new_pool_id",
     "persistent",
     "teardown",

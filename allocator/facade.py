@@ -5,6 +5,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, SupportsIndex, cast
 
@@ -13,9 +14,13 @@ from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.select import open_backend
 from allocator.core._malloc import Dispatcher, block_of, cache_of
 from allocator.core.recovery import Recovery
-from allocator.core.settings import Release, one_of, parse_settings, seconds
+from allocator.core.settings import Growth, Release, parse_settings, seconds
 from allocator.core.sizes import SizeLike, in_bytes, parse_size
 from allocator.core.stats import Stats
+from allocator.diagnostics.files import PathLike
+from allocator.diagnostics.recorder import Recorder
+from allocator.diagnostics.snapshot import Snapshot
+from allocator.diagnostics.taking import take_snapshot
 from allocator.graphs.cache import GraphCache
 from allocator.graphs.interception import intercept
 from allocator.graphs.registry import registry
@@ -53,7 +58,7 @@ class Allocator(Dispatcher):
         self,
         *,
         backend: Literal["cuda", "host"] = "cuda",
-        growth: Literal["chunks"] = "chunks",
+        growth: Growth = "chunks",
         limit: SizeLike | None = None,
         release: Release = "adaptive",
         chunk_size: SizeLike | None = None,
@@ -67,7 +72,6 @@ class Allocator(Dispatcher):
         wait: float = 0,
         watch_captures: bool = True,
     ) -> None:
-        one_of("growth", growth, ("chunks",))
         if on_out_of_memory is not None and not callable(on_out_of_memory):
             raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
         if not isinstance(watch_captures, bool):
@@ -75,6 +79,7 @@ class Allocator(Dispatcher):
         self._watch_captures = watch_captures
         self._recovery = Recovery(on_out_of_memory, seconds("wait", wait))
         self._settings_for = parse_settings(
+            growth=growth,
             limit=limit,
             release=release,
             alignment=alignment,
@@ -87,6 +92,7 @@ class Allocator(Dispatcher):
         )
         self._backend = open_backend(backend)
         self._opening = threading.RLock()
+        self._recorder: Recorder | None = None
         super().__init__(self._backend.locator, self._backend.device_count)
         if watch_captures:
             intercept(self._backend.graphs)
@@ -107,6 +113,30 @@ class Allocator(Dispatcher):
     def reset_peak_stats(self, device: SupportsIndex | None = None) -> None:
         """Set the peaks to the current values."""
         self._cache(device).heap.reset_peaks()
+
+    def snapshot(self, device: SupportsIndex | None = None) -> Snapshot:
+        """Every chunk and block of one device, with the latest events if they are recorded."""
+        return take_snapshot(self._cache(device))
+
+    def record_events(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_events: int = 100_000,
+        call_sites: bool = False,
+        snapshot_on_oom: PathLike | Callable[[Snapshot], object] | None = None,
+    ) -> Recorder:
+        """Record allocations and frees until the result's `stop()`, or the end of its `with` block.
+
+        Args:
+            path: An RMM log that gets every event, gzipped if the name ends in ".gz".
+            max_events: How many of each device's latest events are kept for snapshots.
+            call_sites: Also note the Python frames behind each allocation, which is slower.
+            snapshot_on_oom: Where to save a snapshot when memory runs out, or a function that is
+                given it.
+        """
+        self._cache(None)
+        return self._record(partial(Recorder, path, max_events, call_sites, snapshot_on_oom))
 
     def record_stream(self, array: Any, stream: Stream) -> None:
         """Once `array` is freed, hold its memory until `stream` has run what was queued by then.
@@ -194,10 +224,21 @@ class Allocator(Dispatcher):
                     settings = self._settings_for(self._backend.total_memory(number))
                     cache = GraphCache(self._backend, number, settings)
                     cache.preallocate()
+                    if self._recorder:
+                        self._recorder._attach(cache)
                     if self._watch_captures:
                         registry.watch(self._backend.graphs, cache)
                     self._caches[number] = cache
         return cast(GraphCache, self._caches[number])
+
+    def _record(self, make: Callable[[], Recorder]) -> Recorder:
+        with self._opening:
+            if self._recorder and self._recorder.active:
+                raise RuntimeError("events are already being recorded: stop() that recorder first")
+            self._recorder = recorder = make()
+            for cache in self._open_caches():
+                recorder._attach(cache)
+        return recorder
 
     def _open_caches(self) -> list[GraphCache]:
         return [cast(GraphCache, cache) for cache in self._caches if cache is not None]

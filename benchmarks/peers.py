@@ -5,12 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 from timeit import Timer
 from typing import NamedTuple
 
 import allocator
 
 OURS, CUPY = "allocator", "CuPy pool"
+RECORDING, STREAMING = "recording", "streaming"
 
 
 class Peer(NamedTuple):
@@ -27,6 +29,12 @@ def _cupy(kind):
     import cupy
 
     return _pool(getattr(cupy.cuda, kind)())
+
+
+def _recording(streamed):
+    pool, folder = allocator.Allocator(), TemporaryDirectory()
+    recorder = pool.record_events(f"{folder.name}/trace.csv" if streamed else None)
+    return _pool(pool)._replace(release=lambda: (recorder.stop(), folder.cleanup(), pool.trim()))
 
 
 def _rmm():
@@ -66,6 +74,7 @@ if find_spec("rmm"):
 if find_spec("torch"):
     _MAKERS["PyTorch"] = _torch
 NAMES = list(_MAKERS)
+_MAKERS |= {RECORDING: lambda: _recording(False), STREAMING: lambda: _recording(True)}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.peers import CUPY, NAMES, OURS, best_times, with_peer
+from benchmarks.peers import CUPY, NAMES, OURS, RECORDING, STREAMING, best_times, with_peer
 
 pytestmark = pytest.mark.gpu
 
@@ -73,12 +73,14 @@ def test_every_peer(benchmark, figures, case, name):
         ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2),
         ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 3),
         ((OURS, "churn, 100,000"), (OURS, "churn, 10,000"), 0.5),
+        ((RECORDING, "4 KiB"), (CUPY, "4 KiB"), 1),
+        ((STREAMING, "4 KiB"), (CUPY, "4 KiB"), 1),
     ],
-    ids=["pair", "stream", "churn", "scaling"],
+    ids=["pair", "stream", "churn", "scaling", "recording", "streaming"],
 )
 def test_target(figures, fast, slow, least_ratio):
     first, second = best_times([(name, CASES[case]) for name, case in (fast, slow)], ROUNDS)
-    figures["Allocate and free, in turns (ns)"][f"{fast[1]} against {': '.join(slow)}"] = {
+    figures["Allocate and free, in turns (ns)"][f"{': '.join(fast)} against {': '.join(slow)}"] = {
         "ours": first / STEPS * 1e9,
         "other": second / STEPS * 1e9,
         "other / ours": second / first,

@@ -27,6 +27,8 @@ def check(name: str, requirement: str | Path, folder: Path) -> None:
     output = run(scripts / "allocator", "demo", cwd=folder)
     if "default policy" not in output:
         sys.exit(f"the demo from the {name} printed:\n{output}")
+    sample = ROOT / "tests/samples/torch_mlp.pickle"
+    run(scripts / "allocator", "report", sample, "-o", f"{name}.html", cwd=folder)
     print(f"{name}: installs and runs")
 
 

@@ -5,7 +5,7 @@ import re
 import runpy
 import sys
 import threading
-from collections.abc import Sequence
+from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -42,10 +42,11 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
 
 
 def current_site() -> Frame | None:
-    return blame([Frame(*caller) for caller in _callers()])
+    return blame(tuple(Frame(*caller) for caller in _callers()))
 
 
-def blame(stack: Sequence[Frame]) -> Frame | None:
+@lru_cache(maxsize=4096)
+def blame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code, or failing that the nearest thing to it."""
     python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
     for foreign in (_INSTALLED, _GPU_LIBRARY):
@@ -76,3 +77,7 @@ class Sites:
 
     def current(self) -> int:
         return self.number(_callers())
+
+
+sites = Sites()
+"""One for the process, since a block keeps its number after the recording has stopped."""

@@ -23,6 +23,11 @@ class Page:
     places: list[tuple[Range, int]] = field(default_factory=list)
     """The (range, offset) of each mapping. Reports count the page at the last."""
 
+    @property
+    def home(self) -> int:
+        span, offset = self.places[-1]
+        return span.address + offset
+
 
 @dataclass(eq=False)
 class Range:
@@ -141,9 +146,9 @@ class PageStore:
 
     def mapped(self) -> list[Mapped]:
         return [
-            Mapped(span.address + offset, self.page_size, any(s.frozen for s, _ in page.places))
+            Mapped(page.home, self.page_size, any(span.frozen for span, _ in page.places))
             for page in list(self._pages)
-            for span, offset in page.places[-1:]
+            if page.places
         ]
 
     def audit(self) -> str | None:
@@ -169,8 +174,8 @@ class PageStore:
             self._unmapped.discard(page)
 
     def _note(self, action: Action, page: Page) -> None:
-        for span, offset in page.places[-1:]:
-            _journal.add(self._heap, action, span.address + offset, self.page_size, NO_STREAM)
+        if page.places:
+            _journal.add(self._heap, action, page.home, self.page_size, NO_STREAM)
 
 
 def _release(

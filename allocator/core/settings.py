@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from allocator.core.sizes import Size, in_bytes, parse_size
 
+Growth = Literal["chunks"]
 Release = Literal["adaptive", "on_demand", "before_growth", "after_free", "never"]
 Choice = TypeVar("Choice")
 
@@ -23,6 +24,7 @@ class Kind:
 @dataclass(frozen=True)
 class Settings:
     capacity: int
+    growth: Growth
     limit: int
     release: Release
     alignment: int
@@ -36,6 +38,15 @@ class Settings:
 
     def kind(self, size: int) -> Kind:
         return self.large if self.is_large(size) else self.small
+
+    def as_options(self) -> dict[str, Any]:
+        """The keywords that would make an allocator with these settings."""
+        same = ("growth", "limit", "release", "alignment", "padding", "small_threshold")
+        return {name: getattr(self, name) for name in same} | {
+            prefix + name: value
+            for prefix, kind in (("", self.large), ("small_", self.small))
+            for name, value in vars(kind).items()
+        }
 
 
 def one_of(name: str, value: Choice, choices: tuple[Choice, ...]) -> Choice:
@@ -66,9 +77,10 @@ def _alignment(value: object) -> int:
 
 
 def parse_settings(
-    *, limit: object, release: Release, alignment: object, **sizes: object
+    *, growth: Growth, limit: object, release: Release, alignment: object, **sizes: object
 ) -> Callable[[int], Settings]:
     """Check the options now, and return the function that applies them to a device's capacity."""
+    one_of("growth", growth, get_args(Growth))
     one_of("release", release, get_args(Release))
     parsed_limit = _limit(limit)
     parsed_alignment = _alignment(alignment)
@@ -83,6 +95,7 @@ def parse_settings(
         chunk_size = size.get("chunk_size")
         return Settings(
             capacity=capacity,
+            growth=growth,
             limit=in_bytes(parsed_limit, capacity),
             release=release,
             alignment=parsed_alignment,

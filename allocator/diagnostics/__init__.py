@@ -1,0 +1,1 @@
+"""Snapshots, traces and the report. These only read an allocator."""

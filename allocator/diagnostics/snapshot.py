@@ -1,0 +1,100 @@
+"""A consistent picture of one device's memory."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from allocator.core.events import EVENT, Action, Events
+from allocator.core.frames import Stack
+from allocator.core.sizes import format_size
+from allocator.core.stats import Stats
+from allocator.diagnostics import torch_writer, why
+from allocator.diagnostics.files import PathLike, packed_for, replacing
+from allocator.diagnostics.parts import Block, Chunk, GraphInfo
+from allocator.diagnostics.rmm_writer import LogWriter
+from allocator.diagnostics.trace import Trace, pair
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Snapshot:
+    """Every chunk and block of a device at one instant, and the recorded events before it."""
+
+    stats: Stats
+    chunks: tuple[Chunk, ...]
+    """In address order."""
+    graphs: tuple[GraphInfo, ...]
+    settings: Mapping[str, Any]
+    """The allocator's options, in bytes. Empty for a snapshot that PyTorch wrote."""
+    _events: Events = field(default_factory=lambda: np.zeros(0, EVENT))
+    _stacks: Sequence[Stack] = ((),)
+
+    @property
+    def device(self) -> int:
+        return self.stats.device
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for chunk in self.chunks for block in chunk.blocks]
+
+    def why_kept(self, where: Any = None) -> str:
+        """Say what keeps `trim()` from releasing idle memory.
+
+        `where` narrows that to one chunk: give an address in it, an array, or a MemoryPointer.
+        """
+        if where is None:
+            return why.all_kept(self.chunks, self.graphs, self.settings)
+        address = getattr(where, "ptr", getattr(getattr(where, "data", None), "ptr", where))
+        try:
+            address = operator.index(address)
+        except TypeError:
+            raise TypeError(f"where must be an address or an array, got {where!r}") from None
+        for chunk in self.chunks:
+            if 0 <= address - chunk.address < chunk.size:
+                return why.one_kept(chunk, self.graphs, self.settings)
+        return f"{address:#x} is in no chunk: it was released, or is not this allocator's."
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data in the form of a PyTorch snapshot, for `torch.cuda._memory_viz`."""
+        return torch_writer.to_dict(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write a pickle that `load_snapshot` and PyTorch's viewers read."""
+        with replacing(path) as file:
+            file.write(packed_for(path, pickle.dumps(self.to_dict(), protocol=4)))
+
+    def save_trace(self, path: PathLike) -> None:
+        """Write the events as an RMM log, after a row for each block that is older than them."""
+        trace = self._trace(with_earlier=True)
+        stacks = trace.stacks if trace.events["site"].any() else None
+        with replacing(path) as file:
+            LogWriter(file, path, stacks).write(trace.events)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Snapshot of device {self.device}: {format_size(self.stats.reserved_bytes)} in "
+            f"{len(self.chunks)} chunks, {len(self.graphs)} graphs, {len(self._events)} events>"
+        )
+
+    def _trace(self, *, with_earlier: bool) -> Trace:
+        requests, orphans = pair(self._events)
+        trace = Trace(requests, self._stacks)
+        if not with_earlier:
+            return trace
+        traced = set(trace.live_after(len(requests))["address"].tolist())
+        sites = {stack: site for site, stack in enumerate(self._stacks)}
+        stacks, rows = list(self._stacks), []
+        for block in self.blocks:
+            if block.state == "allocated" and block.requested and block.address not in traced:
+                if (site := sites.setdefault(block.frames, len(stacks))) == len(stacks):
+                    stacks.append(block.frames)
+                rows.append((0, block.address, block.requested, block.stream or 0, 0, site, 0))
+        earlier = np.concatenate([np.array(rows, EVENT), orphans])
+        earlier["action"] = Action.ALLOCATE
+        earlier["time"] = self._events["time"][0] if len(self._events) else 0
+        return Trace(pair(np.concatenate([earlier, self._events]))[0], stacks)

@@ -1,0 +1,1 @@
+"""Replays traces through an allocator, without a GPU."""

@@ -1,0 +1,41 @@
+"""The policies that can be compared, and the smallest limit at which one finishes a trace."""
+
+from typing import get_args
+
+from allocator.core.settings import Growth, Release
+from allocator.core.sizes import round_up
+from allocator.replay.player import Options, Player
+
+POLICIES: list[Options] = [
+    {"growth": growth, "release": release}
+    for growth in get_args(Growth)
+    for release in get_args(Release)
+]
+_PRECISION = 1000
+
+
+def smallest_limit(player: Player, options: Options) -> int | None:
+    """A limit at which the replay finished, within 0.1% of one at which it did not.
+
+    None if the device is too small. Rarely, a larger limit fails where a smaller one works.
+    """
+
+    def peak_under(limit: int) -> int | None:
+        outcome = player.play({**options, "limit": limit}, f"Trying a limit of {limit:,}")
+        return outcome.stats.peak_reserved_bytes if outcome.finished else None
+
+    if (peak := peak_under(player.capacity)) is None:
+        return None
+    if not peak:
+        return 0
+    low, high = round_up(player.need, 512) - 512, player.capacity
+    step = max(low // _PRECISION, 512)
+    # The answer is usually just above the live bytes, so start there and stride outwards.
+    stride = 2 * step
+    while high - low > step:
+        limit = min(round_up(low + min(stride, (high - low) // 2), 512), high - 1)
+        if peak_under(limit) is None:
+            low, stride = limit, 4 * stride
+        else:
+            high = limit
+    return high

@@ -1,0 +1,70 @@
+"""Adds up memory by call site."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from allocator.core.frames import Frame, blame
+from allocator.diagnostics.parts import Block, Chunk
+from allocator.diagnostics.snapshot import Snapshot
+from allocator.diagnostics.trace import Trace
+
+
+@dataclass
+class Share:
+    site: Frame | None = None
+    blocks: int = 0
+    live: int = 0
+    """Requested bytes."""
+    held: int = 0
+    """Frozen or pending."""
+    stranded: float = 0
+
+
+def shares(snapshot: Snapshot) -> list[Share]:
+    found: defaultdict[Frame | None, Share] = defaultdict(Share)
+    for chunk in snapshot.chunks:
+        for block in chunk.blocks:
+            if block.state != "free":
+                share = found[block.site]
+                share.blocks += 1
+                share.live += block.requested if block.state == "allocated" else 0
+                share.held += block.size if block.state != "allocated" else 0
+        for size, keepers in _strandings(chunk):
+            for block in keepers:
+                found[block.site].stranded += size / len(keepers)
+    return _named(found)
+
+
+def shares_at_peak(trace: Trace) -> list[Share]:
+    found: defaultdict[Frame | None, Share] = defaultdict(Share)
+    live = trace.live_after(int(trace.live.argmax()))
+    sites, which, counts = np.unique(live["site"], return_inverse=True, return_counts=True)
+    for site, count, size in zip(sites, counts, np.bincount(which, live["size"]), strict=True):
+        share = found[blame(trace.stacks[site])]
+        share.blocks += int(count)
+        share.live += int(size)
+    return _named(found)
+
+
+def _strandings(chunk: Chunk) -> list[tuple[int, list[Block]]]:
+    """Stranded bytes, each with the blocks that share the blame for them equally."""
+    if not chunk.paged:
+        return [(chunk.stranded, [block for block in chunk.blocks if block.state != "free"])]
+    runs = [list(run) for _, run in groupby(chunk.blocks, lambda block: block.state == "free")]
+    return [
+        (
+            sum(block.stranded for block in run),
+            (runs[i - 1][-1:] if i else []) + (runs[i + 1][:1] if i + 1 < len(runs) else []),
+        )
+        for i, run in enumerate(runs)
+        if run[0].state == "free"
+    ]
+
+
+def _named(found: dict[Frame | None, Share]) -> list[Share]:
+    for site, share in found.items():
+        share.site = site
+    return sorted(found.values(), key=lambda share: -(share.live + share.held))

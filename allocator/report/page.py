@@ -1,0 +1,62 @@
+"""Fills in the page. The template escapes every value, and the page can load nothing."""
+
+from base64 import b64encode
+from collections import defaultdict
+from hashlib import sha256
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from allocator.core.sizes import format_size
+from allocator.diagnostics.files import PathLike, replacing
+from allocator.report import chart
+from allocator.report.blame import shares
+from allocator.report.case import Case
+from allocator.report.chunk_map import chunk_map
+from allocator.report.diagnosis import Diagnosis, diagnose, site_name
+
+_MOST_ROWS = 15
+_MOST_GRAPHS = 300
+
+
+def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Diagnosis:
+    snapshot = case.snapshot
+    by_site = shares(snapshot)
+    diagnosis = diagnose(case, by_site)
+    pools = defaultdict(list)
+    for graph in sorted(snapshot.graphs, key=lambda graph: -graph.private_bytes)[:_MOST_GRAPHS]:
+        pools[graph.pool_id].append(graph)
+    stranders = sorted((s for s in by_site if s.stranded >= 1), key=lambda s: -s.stranded)
+    script = _asset("hover.js")
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"size": lambda size: format_size(int(size)), "site": site_name}
+    page = environment.from_string(_asset("page.html")).render(
+        title=title,
+        notes=notes,
+        case=case,
+        stats=snapshot.stats,
+        diagnosis=diagnosis,
+        chart=chart.chart(case.timeline, snapshot.stats.limit_bytes),
+        columns=chart.COLUMNS,
+        height=chart.HEIGHT,
+        maps={
+            kind: chunk_map([chunk for chunk in snapshot.chunks if chunk.large == large])
+            for kind, large in (("Large", True), ("Small", False))
+        },
+        pools=sorted(pools.items(), key=lambda item: item[0] or 0),
+        graphs_left_out=max(len(snapshot.graphs) - _MOST_GRAPHS, 0),
+        holders=by_site[:_MOST_ROWS],
+        stranders=stranders[:_MOST_ROWS],
+        style=_asset("page.css"),
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+    with replacing(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    return diagnosis
+
+
+def _asset(name: str) -> str:
+    return files("allocator.report").joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,153 @@
+"""The report's diagnosis, and the page in a real browser."""
+
+import random
+import shutil
+
+import pytest
+
+import allocator
+from tests.commands import HEADER, RMM_SAMPLE, TORCH_SAMPLE, invoke, refusal, write_log
+from tests.rigs import KiB, MiB
+
+MARKUP = "</script><img src=x onerror=alert(1)>\"'&amp;{{7*7}}"
+
+
+def report(path, tmp_path, *flags):
+    done = invoke("report", path, "-o", tmp_path / "r.html", *flags)
+    assert done.exit_code == 0, done.stderr
+    return done.stdout
+
+
+def at_failure(pool, tmp_path, program):
+    with (
+        pool.record_events(call_sites=True, snapshot_on_oom=tmp_path / "s.pickle"),
+        pytest.raises(allocator.OutOfMemoryError),
+    ):
+        program()
+    return report(tmp_path / "s.pickle", tmp_path)
+
+
+def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
+    def program():
+        pool.malloc(60 * MiB)
+        stranding = pool.malloc(2 * MiB)
+        return stranding, pool.malloc(70 * MiB)
+
+    pool = host.pool(limit="100MiB", release="on_demand")
+    text = at_failure(pool, tmp_path, program)
+    first = program.__code__.co_firstlineno
+    assert f"asking for 70.00 MiB at {__file__}:{first + 3} in program." in text
+    assert f"{__file__}:{first + 2} in program stranded the most: its 2.00 MiB kept 58" in text
+    assert 'gets past that request with release="adaptive"' in text
+
+
+def test_it_says_when_no_policy_could_have(host, tmp_path):
+    pool = host.pool(limit="100MiB")
+    text = at_failure(pool, tmp_path, lambda: [pool.malloc(60 * MiB) for _ in "ab"])
+    assert "come to 120.00 MiB, and the limit was 100.00 MiB, so no policy" in text
+    assert 'limit="121MiB"' in text
+
+
+def test_it_blames_graphs(host, cp, tmp_path):
+    pool = host.current_pool(limit="100MiB")
+    with allocator.capture() as graph:
+        pool.malloc(60 * MiB)
+    text = at_failure(pool, tmp_path, lambda: pool.malloc(60 * MiB))
+    assert "Without the 60.00 MiB that graphs froze there was room" in text
+    graph.close()
+
+
+def test_a_trace_under_other_settings(tmp_path):
+    steps = [step for n in range(40, 60) for step in (("a", n * MiB), "a")]
+    log = write_log(tmp_path / "t.csv", *steps)
+    assert 'with release="adaptive" peaks at' in report(log, tmp_path, "--release", "never")
+    assert "in the replay, asking for 51.00 MiB" in report(log, tmp_path, "--limit", "50MiB")
+
+
+def test_nothing_to_show(host, tmp_path):
+    (tmp_path / "t.csv").write_text(HEADER)
+    host.pool().snapshot().save(tmp_path / "s.pickle")
+    for name in ("t.csv", "s.pickle"):
+        assert report(tmp_path / name, tmp_path).startswith("No array was ever live.")
+
+
+def test_it_does_not_overwrite_its_input(tmp_path):
+    log = write_log(tmp_path / "t.csv", ("a", 8))
+    assert "would overwrite the input" in refusal("report", log, "-o", log)
+    assert log.read_text().startswith(HEADER)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a file's report. It must load nothing else, and raise no error or dialog."""
+    page, unwanted = browser.new_page(offline=True), []
+    page.on("request", lambda r: r.url.endswith("r.html") or unwanted.append(r.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda happening: unwanted.append(happening))
+
+    def open_report(path):
+        report(path, tmp_path)
+        page.goto((tmp_path / "r.html").as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert not unwanted
+
+
+def tip_over(page, selector):
+    page.locator(selector).first.hover()
+    assert page.locator("#tip").is_visible()
+    return page.inner_text("#tip")
+
+
+@pytest.mark.parametrize("sample", [RMM_SAMPLE, TORCH_SAMPLE], ids=["rmm", "torch"])
+def test_the_samples_in_a_browser(opened, sample):
+    page = opened(sample)
+    assert page.locator("section").first.get_attribute("id") == "diagnosis"
+    assert "reserved" in tip_over(page, "#timeline svg")
+    assert " free at 0x" in tip_over(page, "#chunks .bar .free")
+    assert page.locator("#histogram .bin").count() > 0
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.mouse.move(0, 0)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_graphs_and_markup_in_a_browser(opened, host, cp, tmp_path):
+    def program(pool, allocator, MiB):
+        with allocator.capture(allocator.new_pool_id()) as graph:
+            pool.malloc(4 * MiB)
+        return graph, pool.malloc(5 * MiB)
+
+    program.__code__ = program.__code__.replace(co_filename=MARKUP, co_name=MARKUP)
+    pool, path = host.current_pool(), tmp_path / "<img src=x>.pickle"
+    with pool.record_events(call_sites=True):
+        graph, _ = program(pool, allocator, MiB)
+        pool.snapshot().save(path)
+    page = opened(path)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+    assert path.name in page.title()
+    for section in ("#diagnosis", "#sites", "#pools"):
+        assert f"in {MARKUP}" in page.inner_text(section)
+    assert f"Pool {graph.pool_id}: 4.00 MiB frozen" in page.inner_text("#pools")
+    assert f"in {MARKUP}" in tip_over(page, "#chunks .bar .allocated")
+    assert f"used by graph {graph.id}" in tip_over(page, "#chunks .bar .frozen")
+
+
+def test_the_page_does_not_grow_with_the_blocks(opened, host, tmp_path):
+    pool, sizes = host.pool(chunk_size="2MiB"), random.Random(0)
+    live = [pool.malloc(sizes.randint(1, 16) * KiB) for _ in range(60_000)][::2]
+    pool.snapshot().save(tmp_path / "s.pickle")
+    page = opened(tmp_path / "s.pickle")
+    assert page.locator("*").count() < len(live) / 3
+    assert "blocks from 0x" in tip_over(page, "#chunks .bar i")
+    assert "smaller chunks hold" in page.inner_text("#chunks")
