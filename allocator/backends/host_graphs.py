@@ -37,7 +37,7 @@ class HostGraphs:
 
     def lifetime(self, graph: Body) -> Lifetime:
         lifetime = Lifetime()
-        weakref.finalize(graph, lifetime.end)
+        weakref.finalize(graph, lifetime.end).atexit = False
         return lifetime
 
     def is_device_memory(self, address: int) -> bool:

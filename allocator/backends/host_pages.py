@@ -19,7 +19,7 @@ class HostPages:
     @cached_property
     def _file(self) -> int:
         file = os.memfd_create("allocator-pages")
-        weakref.finalize(self, os.close, file)
+        weakref.finalize(self, os.close, file).atexit = False  # Exit handlers still use it.
         return file
 
     def page_size(self, device: int) -> int:

@@ -2,10 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
 
 from allocator.core.events import Action
 from allocator.core.frames import Frame, Stack
@@ -18,9 +14,6 @@ _WHOLE = re.compile(r"\+?([0-9]+)(?:[.,](?:0{1,2}|0{4,}))?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,. '\u2019\u00a0\u202f])(?:[0-9]{2,3}\1)*[0-9]{3}")
 _SCIENTIFIC = re.compile(r"[0-9.,]+e[+-]?[0-9]+", re.IGNORECASE)
 _TIME = re.compile(r"([0-9]{1,2}):([0-9]{2}):([0-9]{2})(?:[.,:]([0-9]{1,9}))?")
-_TIME_SHAPE = np.frombuffer(b"00:00:00.000000", "u1")
-_TIME_UNITS = np.array([36000, 3600, 0, 600, 60, 0, 10, 1, 0]) * 10**6
-_TIME_UNITS = np.append(_TIME_UNITS, 10 ** np.arange(5, -1, -1))
 
 
 def word(cell: str) -> str:
@@ -78,18 +71,8 @@ def stack(cell: str) -> Stack:
     return (Frame(filename, line, name),)
 
 
-def times(cells: Sequence[str]) -> NDArray[np.int64]:
+def time(cell: str) -> int:
     """Microseconds since midnight. Only a chart needs them, so a bad one is just NO_TIME."""
-    text = "".join(cells).encode()
-    if len(text) == len(_TIME_SHAPE) * len(cells):
-        digits = np.frombuffer(text, "u1").reshape(-1, len(_TIME_SHAPE)) - _TIME_SHAPE
-        if (digits <= 9 * (_TIME_UNITS > 0)).all():
-            found: NDArray[np.int64] = digits @ _TIME_UNITS
-            return found
-    return np.array([_time(cell) for cell in cells], np.int64)
-
-
-def _time(cell: str) -> int:
     if not (match := _TIME.search(cell)):
         return NO_TIME
     seconds = int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])

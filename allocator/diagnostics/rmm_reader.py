@@ -9,17 +9,17 @@ import numpy as np
 
 from allocator.core.events import EVENT, Action, Events
 from allocator.core.frames import Stack
+from allocator.core.sizes import LARGEST_SIZE
 from allocator.diagnostics import rmm_cells as cells
+from allocator.diagnostics._rmm_plain import PlainRows
 from allocator.diagnostics.csv_lines import Lines
 from allocator.diagnostics.files import BadInput, Progress, Source, quote
 from allocator.diagnostics.rmm_writer import HEADER, SITE_COLUMN
 from allocator.diagnostics.trace import MOST_EVENTS, MOST_LIVE, Contradiction, Trace, pair
 
 _NEEDED = ("action", "pointer", "size")
-_SITE = cells.word(SITE_COLUMN)
-_KNOWN = (*_NEEDED, "time", "stream", _SITE)
+_KNOWN = {name: name for name in (*_NEEDED, "time", "stream")} | {cells.word(SITE_COLUMN): "site"}
 _TITLE_LINES = 100
-_BATCH = 1 << 14
 _DAY = 86400 * 10**6
 
 Warn = Callable[[str], object]
@@ -37,10 +37,10 @@ def read_log(source: Source, warn: Warn, progress: Progress) -> Trace:
         except Contradiction as error:
             if cut or not text.unterminated or error.event < len(events) - 1:
                 raise
-            cut, (requests, orphans) = parser.lines[-1], pair(events[:-1])
+            cut, (requests, orphans) = parser.line_of(-1), pair(events[:-1])
     except Contradiction as error:
         raise BadInput(
-            f"line {parser.lines[error.event]}: {error}. Rows may be missing, repeated or out of "
+            f"line {parser.line_of(error.event)}: {error}. Rows may be missing, repeated or out of "
             "order, or be from several runs."
         ) from None
     if cut:
@@ -78,141 +78,106 @@ def _find_header(lines: Iterator[str]) -> tuple[list[str], str, int]:
 
 
 class _Parser:
+    """`PlainRows` reads its attributes, and hands over the events of ordinary rows."""
+
     def __init__(self, headings: list[str], delimiter: str, header_line: int) -> None:
+        self.width = max(i for i, heading in enumerate(headings) if heading) + 1
+        self.column = {
+            name: headings.index(word) for word, name in _KNOWN.items() if word in headings
+        }
+        self.actions: dict[str, int] = {}
+        self.streams: dict[str, int] = {}
+        self.sites = {"": 0}
         self.stacks: list[Stack] = [()]
-        self.lines = array("I")
-        """Where each event is."""
         self._headings = headings
-        self._width = max(i for i, heading in enumerate(headings) if heading) + 1
-        self._column = {name: headings.index(name) for name in _KNOWN if name in headings}
         self._delimiter = delimiter
         self._header_line = header_line
         self._sizes = cells.Sizes(delimiter)
-        self._actions: dict[str, int] = {}
-        self._streams: dict[str, int] = {}
-        self._sites = {"": 0}
-        self._batches: list[Events] = [np.zeros(0, EVENT)]
+        self._events = bytearray()
+        self._lines = array("I")
+        """Where each event is, counting from the header."""
 
     @property
     def ends_in_a_number(self) -> bool:
-        return self._headings[self._width - 1] in ("pointer", "size")
+        return self._headings[self.width - 1] in ("pointer", "size")
+
+    def line_of(self, event: int) -> int:
+        return self._header_line + self._lines[event]
 
     def events(self) -> Events:
-        events, self._batches = np.concatenate(self._batches), []
+        events = np.frombuffer(self._events, EVENT)
         time = events["time"]
         if (time == cells.NO_TIME).any():
             time[:] = 0
         time[1:] += np.cumsum(np.diff(time) < -_DAY // 2) * _DAY  # past midnight
         return events
 
+    def add(self, events: bytes, lines: bytes) -> None:
+        self._events += events
+        self._lines.frombytes(lines)
+
+    def time_of(self, row: list[str]) -> int:
+        return cells.time(row[self.column["time"]]) if "time" in self.column else 0
+
     def parse(self, lines: Iterator[str], text: Lines) -> int:
         """Read every row, and return the number of a line that was cut off, or 0."""
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
-        found: list[int] = []
-        times: list[str] = []
-        at_time = self._column.get("time", self._column["action"])
-        line = self._header_line
+        plain = PlainRows(self)
         try:
-            for row in reader:
-                line, previous = self._header_line + reader.line_num, line
+            for row in plain.odd_rows(reader):
+                one_line = reader.line_num == plain.line + 1
                 try:
-                    event = self._event(row, text.unterminated)
-                    if line > previous + 1 and any("\n" in row[i] for i in self._column.values()):
-                        raise ValueError("a quote is not closed")
-                except (ValueError, IndexError) as error:
-                    if text.unterminated and line == previous + 1:
+                    if event := self._event(row, text.unterminated):
+                        if not one_line and any("\n" in row[i] for i in self.column.values()):
+                            raise ValueError("a quote is not closed")
+                        self._events += np.array(event, EVENT).tobytes()
+                        self._lines.append(plain.line + 1)
+                except ValueError as error:
+                    line = self._header_line + plain.line + 1
+                    if text.unterminated and one_line:
                         return line
-                    raise BadInput(f"line {previous + 1}: {error}") from None
-                if event:
-                    found += event
-                    times.append(row[at_time])
-                    self.lines.append(line)
-                    if len(times) == _BATCH:
-                        self._flush(found, times)
+                    raise BadInput(f"line {line}: {error}") from None
         except csv.Error as error:
-            raise BadInput(f"line {line + 1}: a quote may not be closed ({error})") from None
-        finally:
-            self._flush(found, times)
+            line = self._header_line + plain.line + 1
+            raise BadInput(f"line {line}: a quote may not be closed ({error})") from None
         return 0
 
-    def _flush(self, found: list[int], times: list[str]) -> None:
-        batch = np.zeros(len(times), EVENT)
-        columns = np.array(found, np.uint64).reshape(-1, 5).T
-        for name, column in zip(_FIELDS, columns, strict=True):
-            batch[name] = column
-        batch["time"] = cells.times(times)
-        self._batches.append(batch)
-        found.clear()
-        times.clear()
-
     def _event(self, row: list[str], may_be_cut: bool) -> tuple[int, ...] | None:
-        """The row's `_FIELDS`, or None if it holds no event."""
-        column = self._column
-        if len(row) != self._width or (action := self._actions.get(row[column["action"]])) is None:
-            if not "".join(row).strip() or self._is_header(row):
+        """The row as an EVENT, or None if it holds none."""
+        if not "".join(row).strip():
+            return None
+        if len(row) < self.width or "".join(row[self.width :]).strip():
+            raise ValueError(f"it has {len(row)} cells, but the header has {self.width}")
+        cell = {name: row[i] for name, i in self.column.items()}
+        if cell["action"] not in self.actions:
+            if all(cells.word(row[i]) == self._headings[i] for i in self.column.values()):
                 return None
-            if len(row) < self._width or "".join(row[self._width :]).strip():
-                raise ValueError(f"it has {len(row)} cells, but the header has {self._width}")
-            action = self._actions[row[column["action"]]] = cells.action(row[column["action"]])
-
-        cell = row[column["size"]]
-        if cell.isdigit() and cell.isascii() and len(cell) < 13:
-            size = int(cell)
-        else:
-            size = self._size(cell, action)
-        cell = row[column["pointer"]]
-        if action == _FAIL:
-            address = 0
-        elif cell.startswith("0x") and len(cell) <= 18 and cell.isalnum():
-            try:
-                address = int(cell, 16)
-            except ValueError:
-                address = cells.handle("Pointer", cell)
-        else:
-            address = cells.handle("Pointer", cell)
-        if action != _FAIL and not (address and size):
-            if not size and (action == _ALLOCATE or not address or row[column["size"]].strip()):
+            self.actions[cell["action"]] = cells.action(cell["action"])
+        action = self.actions[cell["action"]]
+        unknown = action == Action.FREE and not cell["size"].strip()
+        size = 0 if unknown else min(self._sizes.read(cell["size"]), LARGEST_SIZE)
+        address = 0
+        if action != Action.FAIL:
+            address = cells.handle("Pointer", cell["pointer"])
+            if not size and not (unknown and address):
                 return None  # An empty array takes no memory.
             if not address:
-                raise ValueError(f"Pointer is {quote(cell)}, but the allocation did not fail")
-
-        stream = site = 0
-        if "stream" in column:
-            cell = row[column["stream"]]
-            stream = self._streams.get(cell) or self._stream(cell, may_be_cut)
-        if _SITE in column and action != _FREE:
-            cell = row[column[_SITE]]
-            site = self._sites.get(cell) or self._site(cell)
-        return action, address, size, stream, site
-
-    def _is_header(self, row: list[str]) -> bool:
-        return len(row) >= self._width and all(
-            cells.word(row[i]) == name for name, i in self._column.items()
-        )
-
-    def _size(self, cell: str, action: int) -> int:
-        if action == _FREE and not cell.strip():
-            return 0
-        size = self._sizes.read(cell)
-        if size > MOST_LIVE and action != _FAIL:
-            raise ValueError(f"Size is {quote(cell)}, which is over the limit of 16 TiB")
-        return min(size, (1 << 63) - 1)
+                raise ValueError(f"Pointer is {quote(cell['pointer'])}, but the row did not fail")
+            if size > MOST_LIVE:
+                raise ValueError(f"Size is {quote(cell['size'])}, over the limit of 16 TiB")
+        stream = self._stream(cell["stream"], may_be_cut) if "stream" in cell else 0
+        return self.time_of(row), address, size, stream, 0, self._site(cell.get("site", "")), action
 
     def _stream(self, cell: str, may_be_cut: bool) -> int:
-        if cell not in self._streams:
-            is_prefix = may_be_cut and any(known.startswith(cell) for known in self._streams)
-            if is_prefix and (cell != "0" or "0x0" in self._streams):  # RMM's default stream is 0.
+        if cell not in self.streams:
+            is_prefix = may_be_cut and any(known.startswith(cell) for known in self.streams)
+            if is_prefix and (cell != "0" or "0x0" in self.streams):  # RMM's default stream is 0.
                 raise ValueError("Stream is cut short")
-            self._streams[cell] = cells.handle("Stream", cell) & ((1 << 63) - 1)
-        return self._streams[cell]
+            self.streams[cell] = cells.handle("Stream", cell) & LARGEST_SIZE
+        return self.streams[cell]
 
     def _site(self, cell: str) -> int:
-        if not cell.strip():
-            return 0
-        self.stacks.append(cells.stack(cell))
-        self._sites[cell] = len(self.stacks) - 1
-        return self._sites[cell]
-
-
-_FIELDS = ("action", "address", "size", "stream", "site")
-_ALLOCATE, _FREE, _FAIL = int(Action.ALLOCATE), int(Action.FREE), int(Action.FAIL)
+        if cell not in self.sites:
+            self.stacks.append(cells.stack(cell) if cell.strip() else ())
+            self.sites[cell] = len(self.stacks) - 1
+        return self.sites[cell]

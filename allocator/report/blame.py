@@ -25,16 +25,22 @@ class Share:
 
 def shares(snapshot: Snapshot) -> list[Share]:
     found: defaultdict[Frame | None, Share] = defaultdict(Share)
+    captured_at = {graph.id: graph.site for graph in snapshot.graphs}
+
+    def share_of(block: Block) -> Share:
+        is_scratch = block.graphs and not block.requested
+        return found[captured_at.get(block.graphs[0]) if is_scratch else block.site]
+
     for chunk in snapshot.chunks:
         for block in chunk.blocks:
             if block.state != "free":
-                share = found[block.site]
+                share = share_of(block)
                 share.blocks += 1
                 share.live += block.requested if block.state == "allocated" else 0
                 share.held += block.size if block.state != "allocated" else 0
         for size, keepers in _strandings(chunk):
             for block in keepers:
-                found[block.site].stranded += size / len(keepers)
+                share_of(block).stranded += size / len(keepers)
     return _named(found)
 
 
