@@ -34,15 +34,17 @@ class Allocator(Dispatcher):
 
     Args:
         backend: "cuda", or "host" to run without a GPU.
-        growth: How memory is taken from the driver.
+        growth: "chunks", or "virtual" for pages that move to where they are needed. That hardly
+            fragments, but CUDA IPC needs chunks.
         limit: A cap on each device's reserved bytes. None reads CUPY_GPU_MEMORY_LIMIT, and 0 is
             no limit.
-        release: When idle chunks go back to the driver.
+        release: When idle memory goes back to the driver.
         chunk_size: The least growth. None adapts, and 0 grows by exactly the request.
         small_chunk_size: The same for small blocks. None follows `chunk_size`.
         small_threshold: Blocks up to this size are small, and have chunks of their own.
         preallocate: A first chunk for large blocks.
         small_preallocate: A first chunk for small blocks.
+        page_size: The largest page in virtual growth. None adapts.
         alignment: What sizes and addresses are multiples of.
         padding: Extra bytes after each block.
         on_out_of_memory: Called with the requested size when memory runs out, and again for as
@@ -66,6 +68,7 @@ class Allocator(Dispatcher):
         small_threshold: SizeLike = "1MiB",
         preallocate: SizeLike = 0,
         small_preallocate: SizeLike = 0,
+        page_size: SizeLike | None = None,
         alignment: SizeLike = 512,
         padding: SizeLike = 0,
         on_out_of_memory: Callable[[int], object] | None = None,
@@ -88,6 +91,7 @@ class Allocator(Dispatcher):
             small_threshold=small_threshold,
             preallocate=preallocate,
             small_preallocate=small_preallocate,
+            page_size=page_size,
             padding=padding,
         )
         self._backend = open_backend(backend)
@@ -100,7 +104,7 @@ class Allocator(Dispatcher):
             self._cache(None)
 
     def trim(self, device: SupportsIndex | None = None) -> int:
-        """Return every idle chunk to the driver, and say how many bytes that was.
+        """Return every idle chunk and page to the driver, and say how many bytes that was.
 
         Frozen memory stays.
         """

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import allocator
 
-OURS, CUPY = "allocator", "CuPy pool"
+OURS, VIRTUAL, CUPY = "allocator", "virtual", "CuPy pool"
 RECORDING, STREAMING = "recording", "streaming"
 
 
@@ -66,6 +66,7 @@ def _torch():
 
 _MAKERS = {
     OURS: lambda: _pool(allocator.Allocator()),
+    VIRTUAL: lambda: _pool(allocator.Allocator(growth="virtual")),
     CUPY: lambda: _cupy("MemoryPool"),
     "CuPy async": lambda: _cupy("MemoryAsyncPool"),
 }

@@ -5,16 +5,18 @@ from statistics import geometric_mean
 import pytest
 
 import allocator
-from benchmarks.peers import CUPY, NAMES, OURS, with_peer
-from benchmarks.recorded import TRACES, peak_live, replay
+from allocator.diagnostics.loading import load
+from allocator.replay.player import Player
+from allocator.replay.policies import smallest_limit
+from benchmarks.peers import CUPY, NAMES, OURS, VIRTUAL, with_peer
+from benchmarks.recorded import FOLDER, TRACES, peak_live, replay
 
 TITLE = "Peak reserved / peak live"
 CALLS = "Driver calls when a trace is repeated"
-
-
-def driver_calls(pool):
-    stats = pool.stats()
-    return stats.driver_allocs + stats.driver_frees
+LIMITS = "Smallest limit / peak live"
+# The most that the geometric mean, and any one trace, may reserve.
+TARGETS = {"chunks": (1.25, 1.45), "virtual": (1.08, 1.12)}
+in_each_mode = pytest.mark.parametrize("growth", TARGETS)
 
 
 def report(figures, column, ratios):
@@ -23,15 +25,21 @@ def report(figures, column, ratios):
     figures[TITLE]["geometric mean"][column] = geometric_mean(ratios)
 
 
-def test_footprint_on_the_host_backend(figures):
+def assert_small(ratios, growth):
+    mean, worst = TARGETS[growth]
+    assert geometric_mean(ratios) <= mean
+    assert max(ratios) <= worst
+
+
+@in_each_mode
+def test_footprint_on_the_host_backend(figures, growth):
     ratios = []
     for trace in TRACES:
-        pool = allocator.Allocator(backend="host")
+        pool = allocator.Allocator(backend="host", growth=growth)
         replay(trace, pool.malloc)
         ratios.append(pool.stats().peak_reserved_bytes / peak_live(trace))
-    report(figures, "allocator, host", ratios)
-    assert geometric_mean(ratios) <= 1.25
-    assert max(ratios) <= 1.45
+    report(figures, f"{growth}, host", ratios)
+    assert_small(ratios, growth)
 
 
 @pytest.mark.gpu
@@ -43,19 +51,32 @@ def test_footprint_beside_the_peers(figures):
 
     for name in NAMES:
         report(figures, name, [with_peer(name, lambda p, t=t: ratio(t, p)) for t in TRACES])
+    for name, growth in ((OURS, "chunks"), (VIRTUAL, "virtual")):
+        assert_small([figures[TITLE][trace][name] for trace in TRACES], growth)
     means = figures[TITLE]["geometric mean"]
-    assert means[OURS] <= min(1.25, means[CUPY])
-    assert max(figures[TITLE][trace][OURS] for trace in TRACES) <= 1.45
+    assert means[OURS] <= means[CUPY]
+
+
+@in_each_mode
+@pytest.mark.parametrize("trace", TRACES)
+def test_driver_calls(figures, trace, growth):
+    pool = allocator.Allocator(backend="host", growth=growth)
+    calls, row = [], figures[f"{CALLS}, {growth}"][trace]
+    for number in range(1, 9):
+        replay(trace, pool.malloc)
+        calls.append(pool.stats().driver_calls - sum(calls))
+        row[f"pass {number}"] = calls[-1]
+    row["reserved / live"] = pool.stats().peak_reserved_bytes / peak_live(trace)
+    assert calls[0] <= 1000 or growth == "virtual"
+    assert not any(calls[5:])
 
 
 @pytest.mark.parametrize("trace", TRACES)
-def test_driver_calls(figures, trace):
-    pool = allocator.Allocator(backend="host")
-    calls = []
-    for number in range(1, 9):
-        replay(trace, pool.malloc)
-        calls.append(driver_calls(pool) - sum(calls))
-        figures[CALLS][trace][f"pass {number}"] = calls[-1]
-    figures[CALLS][trace]["reserved / live"] = pool.stats().peak_reserved_bytes / peak_live(trace)
-    assert calls[0] <= 1000
-    assert not any(calls[5:])
+def test_smallest_limit(figures, trace):
+    player = Player(load(FOLDER / f"{trace}.csv.gz", None, pytest.fail))
+    for growth in TARGETS:
+        limit = smallest_limit(player, {"growth": growth})
+        figures[LIMITS][trace][growth] = limit / peak_live(trace)
+    target = int(1.02 * peak_live(trace)) + (16 << 20)
+    figures[LIMITS][trace]["virtual's target"] = target / peak_live(trace)
+    assert player.play({"growth": "virtual", "limit": target}).finished

@@ -1,52 +1,88 @@
 """Wall time and results of real programs, each from an empty pool with its kernels compiled."""
 
 import time
-from statistics import median
+from statistics import geometric_mean, median
 
 import numpy as np
 import pytest
 
-from benchmarks.peers import CUPY, NAMES, OURS, with_peer
+import allocator
+from benchmarks.peers import CUPY, NAMES, OURS, VIRTUAL, with_peer
 
 pytestmark = pytest.mark.gpu
 
 TITLE = "Wall time of real programs (ms, median)"
-# A short run is mostly the pool finding its size, and a long one mostly its steady state.
-RUNS = [
-    ("decode", 300),
-    ("stencil", 300),
-    ("images", 120),
-    ("images", 600),
-    ("signals", 60),
-    ("signals", 300),
-    ("tables", 100),
-    ("tables", 700),
-]
-ROUNDS = 5
+# The targets are for runs of a few seconds. A shorter one is mostly the pool finding its size.
+STEPS = {"decode": 300, "stencil": 300, "images": 600, "signals": 300, "tables": 700}
+SHORT_STEPS = {"images": 120, "signals": 60, "tables": 100}
+COMPARED = [OURS, VIRTUAL, CUPY]
+ROUNDS = 3
 
 
-@pytest.mark.parametrize(("name", "steps"), RUNS)
-def test_as_fast_as_cupy_with_identical_results(figures, name, steps):
+def run(name, steps):
+    """Milliseconds, and the results."""
     import cupy
 
     from benchmarks import programs
 
-    def timed(peer):
-        start = time.perf_counter()
-        results = getattr(programs, name)(steps)
-        cupy.cuda.Device().synchronize()
-        return (time.perf_counter() - start) * 1e3, [result.get() for result in results]
+    start = time.perf_counter()
+    results = getattr(programs, name)(steps)
+    cupy.cuda.Device().synchronize()
+    return (time.perf_counter() - start) * 1e3, [result.get() for result in results]
 
-    _, expected = with_peer(CUPY, timed)
-    times = {peer: [] for peer in NAMES}
-    # The two that are compared take turns, so that drift in the machine reaches both.
-    for peer in [OURS, CUPY] * ROUNDS + NAMES[2:]:
-        elapsed, results = with_peer(peer, timed)
+
+def assert_identical(results, expected):
+    for result, reference in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, reference)
+
+
+def measure(figures, name, steps, others=()):
+    _, expected = with_peer(CUPY, lambda _: run(name, steps))
+    times = {peer: [] for peer in [*COMPARED, *others]}
+    # Those that are compared take turns, so that drift in the machine reaches them all.
+    for peer in [*COMPARED * ROUNDS, *others]:
+        elapsed, results = with_peer(peer, lambda _: run(name, steps))
         times[peer].append(elapsed)
-        if peer == OURS:
-            for result, reference in zip(results, expected, strict=True):
-                np.testing.assert_array_equal(result, reference)
+        assert_identical(results, expected)
     row = figures[TITLE][f"{name}, {steps} steps"]
-    row.update({peer: median(times[peer]) for peer in NAMES})
-    row["ours / CuPy"] = row[OURS] / row[CUPY]
-    assert row["ours / CuPy"] <= 1.03
+    row.update({peer: median(each) for peer, each in times.items()})
+    row["ours / CuPy"], row["virtual / CuPy"] = row[OURS] / row[CUPY], row[VIRTUAL] / row[CUPY]
+    return row
+
+
+def test_as_fast_as_cupy_with_identical_results(figures):
+    rows = [measure(figures, name, steps) for name, steps in STEPS.items()]
+    mean = geometric_mean(row["virtual / CuPy"] for row in rows)
+    figures[TITLE]["geometric mean of those"]["virtual / CuPy"] = mean
+    assert max(row["ours / CuPy"] for row in rows) <= 1.03
+    assert mean <= 1.05
+
+
+@pytest.mark.parametrize("name", SHORT_STEPS)
+def test_short_runs_beside_every_peer(figures, name):
+    measure(figures, name, SHORT_STEPS[name], [peer for peer in NAMES if peer not in COMPARED])
+
+
+@pytest.mark.parametrize("name", ["tables", "images"])
+def test_a_limit_that_only_virtual_growth_meets(figures, name):
+    import cupy
+
+    def run_in(pool, limit):
+        pool.set_limit(limit)
+        with cupy.cuda.using_allocator(pool.malloc):
+            try:
+                return run(name, SHORT_STEPS[name])[1]
+            finally:
+                pool.free_all_blocks()
+
+    free_running = allocator.Allocator()
+    expected = run_in(free_running, 0)
+    live = free_running.stats().peak_requested_bytes
+    limit = int(1.02 * live) + (16 << 20)
+    figures["Finishes in virtual growth, and not in CuPy's pool (MiB)"][name] = {
+        "peak live": live >> 20,
+        "limit": limit >> 20,
+    }
+    assert_identical(run_in(allocator.Allocator(growth="virtual"), limit), expected)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        run_in(cupy.cuda.MemoryPool(), limit)

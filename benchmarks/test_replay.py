@@ -58,7 +58,7 @@ def just_reading(path):
     return time.perf_counter() - start
 
 
-@pytest.mark.parametrize("growth", ["chunks"])
+@pytest.mark.parametrize("growth", ["chunks", "virtual"])
 def test_replay_is_fast_and_linear(figures, tmp_path, growth):
     rows = []
     for events in (1_000_000, 4_000_000):

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.peers import CUPY, NAMES, OURS, RECORDING, STREAMING, best_times, with_peer
+from benchmarks.peers import CUPY, NAMES, OURS, RECORDING, STREAMING, VIRTUAL, best_times, with_peer
 
 pytestmark = pytest.mark.gpu
 
@@ -14,10 +14,10 @@ STEPS = 50_000
 ROUNDS = 15
 
 
-def pairs(peer):
+def pairs(peer, size=4096):
     def run(malloc=peer.malloc):
         for _ in range(STEPS):
-            malloc(4096)
+            malloc(size)
 
     return run
 
@@ -49,6 +49,7 @@ def churn(peer, blocks):
 CASES = {
     "4 KiB": pairs,
     "4 KiB, other stream": pairs_on_a_stream,
+    "1 GiB": partial(pairs, size=1 << 30),
     "churn, 10,000": partial(churn, blocks=10_000),
     "churn, 100,000": partial(churn, blocks=100_000),
 }
@@ -73,10 +74,21 @@ def test_every_peer(benchmark, figures, case, name):
         ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2),
         ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 3),
         ((OURS, "churn, 100,000"), (OURS, "churn, 10,000"), 0.5),
+        ((VIRTUAL, "4 KiB"), (CUPY, "4 KiB"), 2),
+        ((VIRTUAL, "1 GiB"), (CUPY, "1 GiB"), 2),
         ((RECORDING, "4 KiB"), (CUPY, "4 KiB"), 1),
         ((STREAMING, "4 KiB"), (CUPY, "4 KiB"), 1),
     ],
-    ids=["pair", "stream", "churn", "scaling", "recording", "streaming"],
+    ids=[
+        "pair",
+        "stream",
+        "churn",
+        "scaling",
+        "virtual",
+        "virtual 1 GiB",
+        "recording",
+        "streaming",
+    ],
 )
 def test_target(figures, fast, slow, least_ratio):
     first, second = best_times([(name, CASES[case]) for name, case in (fast, slow)], ROUNDS)

@@ -13,7 +13,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def _checked(rig):
+def _checked(rig, growth):
+    rig.growth = growth
     yield rig
     allocator.teardown()
     rig.synchronize()
@@ -22,17 +23,24 @@ def _checked(rig):
     rig.pools.clear()
 
 
+def pytest_generate_tests(metafunc):
+    """A test with a rig runs in both growth modes, unless it is marked for one."""
+    if "growth" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("growth")
+        metafunc.parametrize("growth", marker.args if marker else ["chunks", "virtual"])
+
+
 @pytest.fixture(
     params=[HostRig, pytest.param(CudaRig, marks=pytest.mark.gpu)], ids=["host", "cuda"]
 )
-def rig(request):
+def rig(request, growth):
     """Runs the test on each backend, and checks every allocator that it made."""
-    yield from _checked(request.param())
+    yield from _checked(request.param(), growth)
 
 
 @pytest.fixture
-def host():
-    yield from _checked(HostRig())
+def host(growth):
+    yield from _checked(HostRig(), growth)
 
 
 @pytest.fixture

@@ -21,8 +21,10 @@ def _add(target, source, size, amount):
 
 
 class Rig:
+    growth = "chunks"
+
     def pool(self, **options):
-        pool = allocator.Allocator(backend=self.backend, **options)
+        pool = allocator.Allocator(backend=self.backend, **{"growth": self.growth, **options})
         self.pools.append(pool)
         return pool
 
@@ -200,8 +202,7 @@ def placement(pool, size):
 
 
 def driver_calls(pool):
-    stats = pool.stats()
-    return stats.driver_allocs + stats.driver_frees
+    return pool.stats().driver_calls
 
 
 def run_python(source, *arguments, env=None):

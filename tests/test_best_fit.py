@@ -46,6 +46,7 @@ def test_neighbours_merge_in_any_order(rig, order):
     assert placement(pool, 3 * KiB) == first
 
 
+@pytest.mark.growth("chunks")
 def test_chunks_never_merge(rig):
     pool = rig.pool(chunk_size=0)
     blocks = [pool.malloc(2 * MiB) for _ in range(4)]
@@ -81,6 +82,7 @@ def test_placement_equals_a_plain_search(host):
         del block
 
 
+@pytest.mark.growth("chunks")
 def test_statistics_of_a_known_layout(rig):
     pool = rig.pool(chunk_size=8 * KiB)
     blocks = [pool.malloc(size) for size in (1000, 2048, 100)]  # 1024, 2048, 512; 4608 left

@@ -24,7 +24,7 @@ def growing(tmp_path):
 def test_a_replay_equals_the_allocator(host):
     pool = host.pool()
     replay("cupy_images", pool.malloc)
-    result = replayed(FOLDER / "cupy_images.csv.gz")
+    result = replayed(FOLDER / "cupy_images.csv.gz", "--growth", host.growth)
     assert result["peak_live"] == peak_live("cupy_images")
     assert result["peak_reserved"] == pool.stats().peak_reserved_bytes
     assert result["driver_calls"] == driver_calls(pool)

@@ -14,15 +14,17 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def cuda():
-    return CudaRig()
+def cuda(growth):
+    rig = CudaRig()
+    rig.growth = growth
+    return rig
 
 
 @pytest.fixture(params=["install", "set_allocator"])
-def pool(request, cp):
+def pool(request, cp, growth):
     if request.param == "install":
-        return allocator.install()
-    pool = allocator.Allocator()
+        return allocator.install(growth=growth)
+    pool = allocator.Allocator(growth=growth)
     cp.cuda.set_allocator(pool.malloc)
     return pool
 
@@ -164,15 +166,15 @@ def test_default_streams_chosen_by_the_environment():
     assert run_python(source, env=env).split() == ["True", "False"]
 
 
-def test_an_external_stream_destroyed_with_work_queued():
+def test_an_external_stream_destroyed_with_work_queued(growth):
     source = """
-        import warnings
+        import sys, warnings
         import cupy as cp
         from tests.rigs import CudaRig, MiB
 
         warnings.simplefilter("ignore", DeprecationWarning)
         runtime, rig = cp.cuda.runtime, CudaRig()
-        pool = rig.pool(limit="8MiB")
+        pool = rig.pool(growth=sys.argv[1], limit="8MiB")
         recorded = rig.filled(pool, 4 * MiB, 1)
         rig.synchronize()
         handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
@@ -190,7 +192,7 @@ def test_an_external_stream_destroyed_with_work_queued():
         pool.check()
         print(rig.mismatches())
     """
-    assert run_python(source) == "0\n"
+    assert run_python(source, growth) == "0\n"
 
 
 def test_a_free_inside_a_stream_callback(cp, cuda):

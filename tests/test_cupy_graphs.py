@@ -19,9 +19,9 @@ warnings.simplefilter("error", RuntimeWarning)
 if sys.argv[1] == "cupy":
     pool = cp.get_default_memory_pool()
 elif sys.argv[1] == "install":
-    pool = allocator.install()
+    pool = allocator.install(growth=sys.argv[2])
 else:
-    pool = allocator.Allocator()
+    pool = allocator.Allocator(growth=sys.argv[2])
     cp.cuda.set_allocator(pool.malloc)
 N = 1 << 18
 stream = cp.cuda.Stream(non_blocking=True).use()
@@ -74,17 +74,18 @@ REPORTED = {
 }
 
 
-def run(source, how="install"):
-    return run_python(PRELUDE + textwrap.dedent(source), how)
+@pytest.fixture
+def run(growth):
+    return lambda source, how="install": run_python(PRELUDE + textwrap.dedent(source), how, growth)
 
 
 @pytest.mark.parametrize("name", REPORTED)
-def test_what_cupys_pool_gets_wrong(name):
+def test_what_cupys_pool_gets_wrong(run, name):
     source, right = REPORTED[name]
     assert run(source, "install") == run(source, "set_allocator") == right != run(source, "cupy")
 
 
-def test_growth_in_every_mode_then_a_trim():
+def test_growth_in_every_mode_then_a_trim(run):
     source = """
         x * 2 + 1, cp.tile(x, 2)
         for mode in range(3):
@@ -96,7 +97,7 @@ def test_growth_in_every_mode_then_a_trim():
     assert run(source) == "3.0\n" * 3
 
 
-def test_every_kind_of_node_is_scanned():
+def test_every_kind_of_node_is_scanned(run):
     source = """
         def replay(body):
             _front, source, y = cp.empty(512, "f"), cp.ones(N, "f"), cp.zeros(N, "f")
@@ -133,7 +134,7 @@ def test_every_kind_of_node_is_scanned():
     assert run(source).split() == ["1.0", "1.0", "2.0", "100.0", "1.0", "2.0"]
 
 
-def test_a_graph_holds_the_fft_plans_that_it_used():
+def test_a_graph_holds_the_fft_plans_that_it_used(run):
     source = """
         import cupyx.scipy.fft
 
@@ -176,7 +177,7 @@ def test_a_graph_holds_the_fft_plans_that_it_used():
     assert run(source).split() == ["True"] * 5 + ["0", "True"]
 
 
-def test_a_plan_dies_safely_during_a_global_capture():
+def test_a_plan_dies_safely_during_a_global_capture(run):
     source = """
         z = cp.ones((8, 1009), "F")
         cp.fft.fft(z), x + 1
@@ -189,9 +190,9 @@ def test_a_plan_dies_safely_during_a_global_capture():
     assert run(source) == "2.0\n"
 
 
-def test_memory_that_is_not_ours_gets_one_warning():
+def test_memory_that_is_not_ours_gets_one_warning(run):
     source = """
-        allocator.install()
+        allocator.install(growth=sys.argv[2])
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             ours = cp.ones(N, "f")
@@ -203,7 +204,7 @@ def test_memory_that_is_not_ours_gets_one_warning():
     assert run(source, "cupy").split() == ["0", "1", "True"]
 
 
-def test_a_driver_without_parameter_info_freezes_everything():
+def test_a_driver_without_parameter_info_freezes_everything(run):
     source = """
         pool._backend.graphs.addresses["cuFuncGetParamInfo"] = 0
         unrelated = cp.empty(N, "f")
@@ -217,7 +218,7 @@ def test_a_driver_without_parameter_info_freezes_everything():
     assert run(source).split() == ["1", "True", "2"]
 
 
-def test_keep_protects_an_address_stored_in_device_memory():
+def test_keep_protects_an_address_stored_in_device_memory(run):
     source = """
         read = cp.RawKernel('extern "C" __global__ void r(float** t, float* y) { *y = **t; }', "r")
         table, y = cp.array([x.data.ptr], "uint64"), cp.zeros(1, "f")
@@ -233,7 +234,7 @@ def test_keep_protects_an_address_stored_in_device_memory():
     assert run(source) == "1.0\n"
 
 
-def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean():
+def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean(run):
     source = """
         z = cp.ones((64, 10_007), "F")
         step = lambda k: cp.fft.ifft(cp.fft.fft((z * k).copy()) + cp.zeros_like(z)).real.round()
@@ -251,7 +252,7 @@ def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean():
     assert run(source).split() == ["1.0", "2.0", "3.0"]
 
 
-def test_a_stream_dropped_in_mid_capture_withholds_nothing():
+def test_a_stream_dropped_in_mid_capture_withholds_nothing(run):
     source = """
         warnings.simplefilter("ignore")
         doomed = cp.cuda.Stream(non_blocking=True)
@@ -265,9 +266,9 @@ def test_a_stream_dropped_in_mid_capture_withholds_nothing():
 
 
 @pytest.mark.parametrize("watch", [True, False])
-def test_a_graph_dropped_by_rebinding_spares_a_global_capture(watch):
+def test_a_graph_dropped_by_rebinding_spares_a_global_capture(run, watch):
     source = f"""
-        allocator.install(watch_captures={watch})
+        allocator.install(growth=sys.argv[2], watch_captures={watch})
         x = cp.ones(N, "f") + 0
         for k in range(3):
             with allocator.capture(mode="global") as graph:

@@ -47,9 +47,9 @@ def scenario(rig, pool, live):
     ]
 
 
-def run(release, fail_at=None, full=False):
+def run(growth, release, fail_at=None, full=False):
     rig, live = HostRig(FaultyBackend()), {}
-    pool = rig.pool(limit="10MiB", release=release)
+    pool = rig.pool(growth=growth, limit="10MiB", release=release)
     rig.backend.fail_at, rig.backend.full = fail_at, full
     for step in scenario(rig, pool, live):
         with suppress(InjectedFault, *([] if fail_at is None else [MemoryError])):
@@ -70,17 +70,18 @@ def run(release, fail_at=None, full=False):
 
 @pytest.mark.parametrize("release", ["adaptive", "before_growth", "after_free"])
 @pytest.mark.parametrize("full", [False, True], ids=["error", "device full"])
-def test_a_failure_at_each_backend_call(release, full):
-    calls = run(release)
-    assert {*calls, "wait_for_device"} == {*CALLS, "event_done"}
+def test_a_failure_at_each_backend_call(growth, release, full):
+    calls = run(growth, release)
+    unused = {"allocate", "release"} if growth == "virtual" else set(PAGE_CALLS)
+    assert {*calls, "wait_for_device"} == {*CALLS, *PAGE_CALLS, "event_done"} - unused
     assert "wait_for_device" in calls or release == "after_free"
     for number in range(len(calls)):
-        run(release, number, full)
+        run(growth, release, number, full)
 
 
-def run_graphs(fail_at=None, full=False):
+def run_graphs(growth, fail_at=None, full=False):
     rig, size, made = HostRig(FaultyBackend()), 3 * MiB, []
-    pool, pool_id = rig.current_pool(), allocator.new_pool_id()
+    pool, pool_id = rig.current_pool(growth=growth), allocator.new_pool_id()
     source = rig.filled(pool, size, 1)
     rig.backend.calls.clear()
     rig.backend.fail_at, rig.backend.full = fail_at, full
@@ -108,8 +109,8 @@ def run_graphs(fail_at=None, full=False):
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["error", "device full"])
-def test_a_failure_at_each_backend_call_of_a_shared_pool(cp, full):
-    calls = run_graphs()
+def test_a_failure_at_each_backend_call_of_a_shared_pool(cp, growth, full):
+    calls = run_graphs(growth)
     assert set(calls) >= set(PAGE_CALLS)
     for number in range(len(calls)):
-        run_graphs(number, full)
+        run_graphs(growth, number, full)

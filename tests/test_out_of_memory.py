@@ -20,13 +20,14 @@ def test_garbage_is_collected(rig, no_gc):
     assert pool.malloc(80 * MiB).mem.size == 80 * MiB
 
 
-def test_idle_chunks_are_released_when_the_device_is_full():
-    pool = HostRig(HostBackend(capacity=64 * MiB)).pool(release="on_demand")
+def test_idle_memory_is_used_when_the_device_is_full(growth):
+    pool = HostRig(HostBackend(capacity=64 * MiB)).pool(growth=growth, release="on_demand")
     for size in (30, 32, 64):
         pool.malloc(size * MiB)
     assert pool.total_bytes() == 64 * MiB
 
 
+@pytest.mark.growth("chunks")
 def test_a_small_block_goes_into_a_large_chunk_as_a_last_resort(rig):
     pool = rig.pool(limit="8MiB", chunk_size="8MiB")
     large = pool.malloc(6 * MiB)
@@ -78,6 +79,7 @@ def test_waiting_ends_at_the_deadline(rig):
         pool.malloc(1)
 
 
+@pytest.mark.growth("chunks")
 def test_the_error_explains_itself_and_loses_nothing(rig):
     pool = rig.pool(limit="16MiB", chunk_size="16MiB")
     blocks = [rig.filled(pool, 4 * MiB, value) for value in range(4)]
@@ -90,7 +92,8 @@ def test_the_error_explains_itself_and_loses_nothing(rig):
         "8.00 MiB live",
         "8.00 MiB free, of which 8.00 MiB is stranded",
         "largest free block is 4.00 MiB",
-        "Try raising the limit to 22.00 MiB",
+        "raising the limit to 22.00 MiB",
+        'growth="virtual"',
     ):
         assert fact in str(caught.value)
     assert rig.holds(blocks[0], 4 * MiB, 1)

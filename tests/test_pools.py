@@ -188,6 +188,7 @@ def test_threads_capture_into_one_pool_at_once(rig, pool):
     assert all(rig.holds(output, SIZE, 3 + i) for i, (_, output) in enumerate(graphs))
 
 
+@pytest.mark.growth("chunks")
 def test_a_device_without_pages_stays_safe_and_warns_once(rig, pool):
     x, pool_id = rig.filled(pool, SIZE, 1), allocator.new_pool_id()
     pool._cache(None).store.page_size = 0

@@ -3,6 +3,8 @@
 import os
 import re
 
+import pytest
+
 from tests.rigs import run_python
 
 
@@ -13,6 +15,7 @@ def test_threads_make_cyclic_garbage_while_trimming(rig):
         from tests.rigs import CudaRig, HostRig, MiB
 
         rig = HostRig() if sys.argv[1] == "host" else CudaRig()
+        rig.growth = sys.argv[2]
         pool = rig.pool()
 
         class Cycle:
@@ -47,7 +50,7 @@ def test_threads_make_cyclic_garbage_while_trimming(rig):
         stats = pool.stats()
         print(mismatches, stats.requested_bytes, stats.reserved_bytes, stats.allocs - stats.frees)
     """
-    assert run_python(source, rig.name).split() == ["0"] * 4
+    assert run_python(source, rig.name, rig.growth).split() == ["0"] * 4
 
 
 def test_exit_and_fork_with_live_arrays(rig):
@@ -57,6 +60,7 @@ def test_exit_and_fork_with_live_arrays(rig):
 
         warnings.filterwarnings("ignore", ".*fork")
         rig = HostRig() if sys.argv[1] == "host" else CudaRig()
+        rig.growth = sys.argv[2]
         pools = [rig.pool(), rig.pool(release="after_free")]
         blocks = [rig.filled(pool, size, 9) for pool in pools for size in (100, 4 * MiB)]
         stream = rig.current_stream()
@@ -76,7 +80,7 @@ def test_exit_and_fork_with_live_arrays(rig):
         threading.Thread(target=churn, daemon=True).start()
         blocks.append(blocks)
     """
-    assert run_python(source, rig.name).split() == ["0", "True"]
+    assert run_python(source, rig.name, rig.growth).split() == ["0", "True"]
 
 
 def test_importing_makes_no_cuda_call(cp):
@@ -121,6 +125,7 @@ def test_without_cupy_the_host_backend_works_and_errors_say_what_to_install():
     assert full.startswith("Out of memory allocating 1,073,741,824 bytes")
 
 
+@pytest.mark.growth("chunks")
 def test_the_demo_runs_and_says_where(rig, cp):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if rig.name == "host" else {}
     source = "import runpy; runpy.run_module('allocator', run_name='__main__')"

@@ -21,6 +21,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.growth("chunks")
 def test_events_are_kept_only_while_recording(rig):
     pool = rig.pool(chunk_size=0)
     with pool.record_events() as recorder:

@@ -27,6 +27,7 @@ def at_failure(pool, tmp_path, program):
     return report(tmp_path / "s.pickle", tmp_path)
 
 
+@pytest.mark.growth("chunks")
 def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
     def program():
         pool.malloc(60 * MiB)
@@ -39,6 +40,16 @@ def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
     assert f"asking for 70.00 MiB at {__file__}:{first + 3} in program." in text
     assert f"{__file__}:{first + 2} in program stranded the most: its 2.00 MiB kept 58" in text
     assert 'gets past that request with release="adaptive"' in text
+
+
+@pytest.mark.growth("chunks")
+def test_it_recommends_virtual_growth_when_only_that_helps(host, tmp_path):
+    def program():
+        kept = [pool.malloc(4 * MiB) for _ in range(64)][::2]
+        return kept, pool.malloc(120 * MiB)
+
+    pool = host.pool(limit="260MiB", chunk_size="16MiB")
+    assert 'with growth="virtual" and the default' in at_failure(pool, tmp_path, program)
 
 
 def test_it_says_when_no_policy_could_have(host, tmp_path):
@@ -143,6 +154,7 @@ def test_graphs_and_markup_in_a_browser(opened, host, cp, tmp_path):
     assert f"used by graph {graph.id}" in tip_over(page, "#chunks .bar .frozen")
 
 
+@pytest.mark.growth("chunks")
 def test_the_page_does_not_grow_with_the_blocks(opened, host, tmp_path):
     pool, sizes = host.pool(chunk_size="2MiB"), random.Random(0)
     live = [pool.malloc(sizes.randint(1, 16) * KiB) for _ in range(60_000)][::2]

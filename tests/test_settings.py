@@ -12,6 +12,7 @@ from tests.rigs import GiB, HostRig, KiB, MiB
     ("release", "reserved"),
     [("after_free", 0), ("on_demand", 8192), ("before_growth", 8192), ("never", 8192)],
 )
+@pytest.mark.growth("chunks")
 def test_reserved_after_a_free(rig, release, reserved):
     pool = rig.pool(release=release, chunk_size=0)
     pool.malloc(8192)
@@ -22,6 +23,7 @@ def test_reserved_after_a_free(rig, release, reserved):
     ("release", "expected"),
     [("on_demand", [4096, 8704, 5120]), ("before_growth", [4096, 4608, 5120])],
 )
+@pytest.mark.growth("chunks")
 def test_growth_under_a_limit(rig, release, expected):
     pool = rig.pool(release=release, chunk_size=0, limit=11264)
     for size, reserved in zip((4096, 4608, 5120), expected, strict=True):
@@ -37,6 +39,7 @@ def test_never_releases_even_when_asked(rig):
         pool.malloc(8192)
 
 
+@pytest.mark.growth("chunks")
 def test_only_a_wholly_free_chunk_is_released(rig):
     pool = rig.pool(chunk_size=1024)
     block = pool.malloc(512)
@@ -45,6 +48,7 @@ def test_only_a_wholly_free_chunk_is_released(rig):
     assert (pool.stats().stranded_bytes, pool.trim()) == (0, 1024)
 
 
+@pytest.mark.growth("chunks")
 def test_each_kind_has_its_chunk_size_and_preallocation(rig):
     pool = rig.pool(
         small_threshold="1MiB",
@@ -64,10 +68,9 @@ def test_preallocated_memory_is_used_whole_and_kept(rig):
     pool = rig.pool(preallocate="256MiB")
     for size in (2, 100, 30, 256, 7):
         pool.malloc(size * MiB)
-    assert (pool.stats().driver_allocs, pool.stats().device_waits) == (1, 0)
+    assert (pool.stats().cache_misses, pool.stats().device_waits) == (0, 0)
     pool.malloc(300 * MiB)
-    assert pool.total_bytes() == 556 * MiB
-    assert pool.trim() == 556 * MiB
+    assert pool.total_bytes() == pool.trim() == (556 if rig.growth == "chunks" else 300) * MiB
 
 
 def test_a_preallocation_over_the_limit_is_refused(rig):
@@ -120,6 +123,7 @@ def test_sizes(given, size):
         ("small_threshold", None, TypeError),
         ("preallocate", [1], TypeError),
         ("padding", "-1", ValueError),
+        ("page_size", 2.0, TypeError),
         ("alignment", 100, ValueError),
         ("alignment", "50%", ValueError),
         ("release", "sometimes", ValueError),

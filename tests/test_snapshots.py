@@ -60,7 +60,7 @@ def test_it_names_the_graphs_that_froze_each_block(busy):
 def test_it_says_why_trim_kept_a_chunk(busy):
     snapshot, x, _, (first, _, second, _) = busy
     why = snapshot.why_kept(x)
-    assert "strands 24.00 MiB" in why
+    assert ("strands 24.00 MiB" in why) == (snapshot.settings["growth"] == "chunks")
     assert f"a live array used by graph {first.id}" in why
     assert f"frozen by graph {second.id} (captured at {__file__}:" in why
     assert "rigs.py" in why
@@ -144,7 +144,7 @@ def test_pytorch_reads_it(busy):
     viewer = pytest.importorskip("torch.cuda._memory_viz")
     data = busy[0].to_dict()
     assert f"segments: {len(busy[0].chunks)}" in viewer.segsum(data)
-    assert ", 32.0MiB)" in viewer.trace(data)
+    assert "4.0MiB]" in viewer.trace(data)
     for draw in (viewer.segments, viewer.memory):
         assert "rigs.py" in draw(data, format_flamegraph=str)
     assert "<script" in viewer.trace_plot(data)

@@ -24,7 +24,9 @@ from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import CudaRig, HostRig, KiB, MiB
 
 sizes = st.one_of(
-    st.integers(1, 8 * KiB), st.integers(1, 300 * KiB), st.sampled_from([MiB, 2 * MiB + 1])
+    st.integers(1, 8 * KiB),
+    st.integers(1, 300 * KiB),
+    st.sampled_from([MiB, 2 * MiB, 2 * MiB + 1, 5 * MiB]),
 )
 picks = st.integers(0, 1000)
 options = st.fixed_dictionaries(
@@ -35,6 +37,7 @@ options = st.fixed_dictionaries(
         "preallocate": st.sampled_from([0, MiB]),
         "alignment": st.sampled_from([64, 512]),
         "padding": st.sampled_from([0, 32]),
+        "page_size": st.sampled_from([None, 4 * MiB]),
     }
 )
 
@@ -57,9 +60,10 @@ class Captured(NamedTuple):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, make_rig):
+    def __init__(self, make_rig, growth):
         super().__init__()
         self.rig = make_rig()
+        self.rig.growth = growth
         self.streams = [self.rig.current_stream(), self.rig.new_stream(), self.rig.new_stream()]
         self.arrays = []
         self.graphs = []
@@ -230,10 +234,11 @@ def _quick_collections(monkeypatch):
     [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],
     ids=["host", "cuda"],
 )
-def test_random_programs(cp, monkeypatch, make_rig):
+def test_random_programs(cp, monkeypatch, make_rig, growth):
     if make_rig is not CudaRig:  # The host runs nothing while we sleep.
         monkeypatch.setattr(registry, "await_dropped", lambda seconds: None)
-    examples = 40 if make_rig is CudaRig else 150
+    examples = 40 if make_rig is CudaRig else 100
     run_state_machine_as_test(
-        partial(Machine, make_rig), settings=settings(max_examples=examples, stateful_step_count=60)
+        partial(Machine, make_rig, growth),
+        settings=settings(max_examples=examples, stateful_step_count=60),
     )

@@ -19,6 +19,7 @@ def layout(rig):
     return pool, (a, c, s)
 
 
+@pytest.mark.growth("chunks")
 def test_totals(layout):
     stats = layout[0].stats()
     assert stats.reserved_bytes == 34 * MiB
@@ -33,6 +34,7 @@ def test_totals(layout):
     assert layout[0].trim() == stats.free_bytes - stats.stranded_bytes
 
 
+@pytest.mark.growth("chunks")
 def test_counters_and_peaks(layout):
     pool = layout[0]
     stats = pool.stats()
@@ -49,6 +51,7 @@ def test_counters_and_peaks(layout):
     assert (stats.peak_reserved_bytes, stats.peak_requested_bytes) == (18 * MiB, 5 * MiB + 900)
 
 
+@pytest.mark.growth("chunks")
 def test_by_size(layout):
     small, large = (layout[0].stats().by_size[kind] for kind in ("small", "large"))
     assert (small.reserved_bytes, small.rounding_bytes, small.fragmentation) == (2 * MiB, 24, 0)
@@ -56,6 +59,7 @@ def test_by_size(layout):
     assert large.fragmentation == pytest.approx(1 - 16 / 27)
 
 
+@pytest.mark.growth("chunks")
 def test_by_stream_with_a_pending_block(host):
     pool = host.pool(chunk_size=8 * MiB, release="on_demand")
     kept = pool.malloc(2 * MiB)
@@ -96,6 +100,7 @@ def test_each_device_has_its_own():
     assert pool.snapshot(1).blocks[0].address == block.ptr
 
 
+@pytest.mark.growth("chunks")
 def test_it_prints_shows_and_converts(layout):
     stats = layout[0].stats()
     rows = [line.split() for line in str(stats).splitlines()]

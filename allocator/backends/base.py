@@ -74,20 +74,20 @@ class Pages(Protocol):
     """Physical pages, which can be mapped at several addresses at once."""
 
     def page_size(self, device: int) -> int:
-        """0 if the device cannot map pages."""
+        """The smallest, of which every page is a multiple. 0 if the device cannot map pages."""
 
     def reserve(self, device: int, size: int) -> int: ...
 
     def unreserve(self, device: int, address: int, size: int) -> None: ...
 
-    def create(self, device: int) -> int: ...
+    def create(self, device: int, size: int) -> int: ...
 
-    def destroy(self, device: int, page: int) -> None: ...
+    def destroy(self, device: int, page: int, size: int) -> None: ...
 
-    def map(self, device: int, address: int, pages: list[int]) -> None:
-        """Map all of them, one after another, or none."""
+    def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
+        """Map every (page, size), one after another, or none."""
 
-    def unmap(self, device: int, address: int) -> None:
+    def unmap(self, device: int, address: int, size: int) -> None:
         """Unmap one page. This does not wait for queued work."""
 
 

@@ -21,11 +21,15 @@ def _properties(device: int) -> Any:
 
 
 @cache
-def _access(device: int) -> Any:
-    access = driver.CUmemAccessDesc()
-    access.location.type, access.location.id = _ON_DEVICE, device
-    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    return access
+def _access(device: int) -> list[Any]:
+    """CuPy turns peer access on wherever it can, when first needed, but that misses pages."""
+    grants = []
+    for user in range(call(driver.cuDeviceGetCount)):
+        if user == device or call(driver.cuDeviceCanAccessPeer, user, device):
+            grants.append(driver.CUmemAccessDesc())
+            grants[-1].location.type, grants[-1].location.id = _ON_DEVICE, user
+            grants[-1].flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    return grants
 
 
 @cache
@@ -47,27 +51,28 @@ class CudaPages:
         with relaxed_on(device):
             call(driver.cuMemAddressFree, address, size)
 
-    def create(self, device: int) -> int:
+    def create(self, device: int, size: int) -> int:
         with relaxed_on(device):
-            return int(call(driver.cuMemCreate, _page_size(device), _properties(device), 0))
+            return int(call(driver.cuMemCreate, size, _properties(device), 0))
 
-    def destroy(self, device: int, page: int) -> None:
+    def destroy(self, device: int, page: int, size: int) -> None:
         with relaxed_on(device):
             call(driver.cuMemRelease, page)
 
-    def map(self, device: int, address: int, pages: list[int]) -> None:
-        size, end = _page_size(device), address
+    def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
+        grants, mapped, end = _access(device), [], address
         with relaxed_on(device):
             try:
-                for page in pages:
+                for page, size in pages:
                     call(driver.cuMemMap, end, size, 0, page, 0)
+                    mapped.append((end, size))
                     end += size
-                call(driver.cuMemSetAccess, address, end - address, [_access(device)], 1)
+                call(driver.cuMemSetAccess, address, end - address, grants, len(grants))
             except BaseException:
-                for mapped in range(address, end, size):
-                    call(driver.cuMemUnmap, mapped, size)
+                for start, size in mapped:
+                    call(driver.cuMemUnmap, start, size)
                 raise
 
-    def unmap(self, device: int, address: int) -> None:
+    def unmap(self, device: int, address: int, size: int) -> None:
         with relaxed_on(device):
-            call(driver.cuMemUnmap, address, _page_size(device))
+            call(driver.cuMemUnmap, address, size)

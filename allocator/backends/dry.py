@@ -24,17 +24,17 @@ class DryPages(HostPages):
     def unreserve(self, device: int, address: int, size: int) -> None:
         pass
 
-    def create(self, device: int) -> int:
-        with self._devices[device].taking(self.page_size(device)):
+    def create(self, device: int, size: int) -> int:
+        with self._devices[device].taking(size):
             return next(self._handles)
 
-    def destroy(self, device: int, page: int) -> None:
-        self._devices[device].used -= self.page_size(device)
+    def destroy(self, device: int, page: int, size: int) -> None:
+        self._devices[device].used -= size
 
-    def map(self, device: int, address: int, pages: list[int]) -> None:
+    def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
         pass
 
-    def unmap(self, device: int, address: int) -> None:
+    def unmap(self, device: int, address: int, size: int) -> None:
         pass
 
 

@@ -1,6 +1,5 @@
 """Pages for the host backend: pieces of one file in memory, which alias when mapped twice."""
 
-import itertools
 import os
 import weakref
 from functools import cached_property
@@ -14,7 +13,7 @@ _PAGE = 2 << 20
 class HostPages:
     def __init__(self, devices: list[HostDevice]) -> None:
         self._devices = devices
-        self._offsets = itertools.count(0, _PAGE)
+        self._length = 0
 
     @cached_property
     def _file(self) -> int:
@@ -31,24 +30,26 @@ class HostPages:
     def unreserve(self, device: int, address: int, size: int) -> None:
         host_memory.release(address, size)
 
-    def create(self, device: int) -> int:
-        with self._devices[device].taking(_PAGE):
-            offset = next(self._offsets)
-            os.ftruncate(self._file, offset + _PAGE)
-            return offset
+    def create(self, device: int, size: int) -> int:
+        with self._devices[device].taking(size):
+            os.ftruncate(self._file, self._length + size)
+            self._length += size
+            return self._length - size
 
-    def destroy(self, device: int, page: int) -> None:
+    def destroy(self, device: int, page: int, size: int) -> None:
         with self._devices[device].running:
-            host_memory.discard(self._file, page, _PAGE)
-            self._devices[device].used -= _PAGE
+            host_memory.discard(self._file, page, size)
+            self._devices[device].used -= size
 
-    def map(self, device: int, address: int, pages: list[int]) -> None:
+    def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
+        end = address
         try:
-            for i, page in enumerate(pages):
-                host_memory.map_file(address + i * _PAGE, _PAGE, self._file, page)
+            for page, size in pages:
+                host_memory.map_file(end, size, self._file, page)
+                end += size
         except BaseException:
-            host_memory.reserve(len(pages) * _PAGE, address)
+            host_memory.reserve(sum(size for _, size in pages), address)
             raise
 
-    def unmap(self, device: int, address: int) -> None:
-        host_memory.reserve(_PAGE, address)
+    def unmap(self, device: int, address: int, size: int) -> None:
+        host_memory.reserve(size, address)

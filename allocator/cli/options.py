@@ -22,6 +22,7 @@ _SETTINGS = {
     "small_threshold": "Blocks up to this size are small.",
     "preallocate": "A first chunk for large blocks.",
     "small_preallocate": "A first chunk for small blocks.",
+    "page_size": "The largest page in virtual growth.",
     "alignment": "What sizes and addresses are multiples of.",
     "padding": "Extra bytes after each block.",
 }

@@ -77,7 +77,7 @@ def _result(player: Player, options: Options, min_limit: bool) -> dict[str, Any]
         "error": outcome.message or None,
         "peak_live": outcome.stats.peak_requested_bytes,
         "peak_reserved": outcome.stats.peak_reserved_bytes,
-        "driver_calls": outcome.driver_calls,
+        "driver_calls": outcome.stats.driver_calls,
         "device_waits": outcome.stats.device_waits,
         **({"min_limit": smallest_limit(player, options)} if min_limit else {}),
     }

@@ -126,5 +126,5 @@ def _summary(stats: Stats) -> str:
     return (
         f"allocator: device {stats.device}: peak {format_size(stats.peak_requested_bytes)} live "
         f"and {format_size(stats.peak_reserved_bytes)} reserved; {stats.allocs:,} allocations, "
-        f"{stats.driver_allocs + stats.driver_frees:,} driver calls{failures}"
+        f"{stats.driver_calls:,} driver calls{failures}"
     )

@@ -21,8 +21,8 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
         return "a block is empty or misaligned"
     if block.arena >= core.arena_slots or not core.arenas[block.arena]:
         return "a block belongs to no arena"
-    if core.chunks[block.chunk].is_range != (core.arenas[block.arena].state == VACANT):
-        return "a block has left its range, or entered one"
+    if core.arenas[block.arena].state == VACANT and not core.chunks[block.chunk].is_range:
+        return "a block outside any range is in a vacant arena"
     if block.next and (after.prev != b or after.large != block.large):
         return "neighbouring blocks disagree"
     if block.state == ALLOCATED and not 0 < block.requested <= block.size:

@@ -23,7 +23,7 @@ cpdef enum State:
     ALLOCATED
     PENDING
     FROZEN
-    VACANT  # Idle addresses in a range. The bytes behind them are counted as pages.
+    VACANT  # Idle addresses in a range: holes, or scratch whose bytes are counted as pages.
 
 cpdef enum Fit:
     NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
@@ -49,7 +49,7 @@ cdef struct Arena:
 cdef struct Chunk:
     uint64_t size  # 0 in a vacant slot
     uint32_t first
-    bint is_range  # Its addresses are backed by pages, which other ranges may map too.
+    bint is_range  # It is only addresses, some of which are backed by pages.
 
 cdef struct Counters:
     uint64_t bytes[STATES]
@@ -74,7 +74,7 @@ cdef struct Thrift:
 cdef struct Core:
     int lock
     bint withhold  # every freed block becomes pending, as a watched one does
-    bint repeating  # the latest large request was a repeat
+    uint64_t repeats  # how many of the latest large requests were repeats, in a row
     uint32_t spare  # head of the list of unused entries in `blocks`
     Block* blocks
     Arena** arenas
@@ -110,8 +110,10 @@ cdef int open_arena(Core* core, State state) noexcept nogil
 cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
 cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
                    uint32_t arena) noexcept nogil
-cdef uint32_t last_block(const Core* core, uint32_t chunk) noexcept nogil
-cdef bint extend_chunk(Core* core, uint32_t chunk, uint64_t size) noexcept nogil
+cdef bint reassign(Core* core, uint32_t source, uint64_t address, uint64_t size,
+                   uint32_t target) noexcept nogil
+cdef uint64_t idle_before(const Core* core, uint32_t holes, uint64_t address,
+                          uint32_t arena) noexcept nogil
 cdef void add_reserved(Core* core, int64_t size) noexcept nogil
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil
 cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil

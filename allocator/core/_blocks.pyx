@@ -183,10 +183,12 @@ cdef bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
 cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) noexcept nogil:
     cdef bint large = size > core.small_threshold
     cdef uint32_t b = best_fit(core, arena, large, size)
+    cdef bint known
     if large:
         if fit == NEW:
-            core.repeating = history_note(&core.history, size, core.counters.large_allocated)
-            fit = LOOSE if core.repeating else SNUG
+            known = history_note(&core.history, size, core.counters.large_allocated)
+            fit = LOOSE if known else SNUG
+            core.repeats = core.repeats + 1 if known else 0
         if b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
             return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
     if not b and fit == ANY:
@@ -379,37 +381,49 @@ cdef void add_reserved(Core* core, int64_t size) noexcept nogil:
     core.counters.peak_reserved = max(core.counters.peak_reserved, core.counters.reserved)
 
 
-cdef uint32_t last_block(const Core* core, uint32_t chunk) noexcept nogil:
-    cdef uint32_t b = core.chunks[chunk].first
-    while core.blocks[b].next:
-        b = core.blocks[b].next
-    return b
+cdef uint32_t find_idle(const Core* core, uint32_t arena, uint64_t address,
+                        uint64_t size) noexcept nogil:
+    """The arena's idle block that holds all of a span, or 0."""
+    cdef const Index* index
+    cdef uint32_t b
+    cdef int large
+    for large in range(2 if arena < core.arena_slots and core.arenas[arena] else 0):
+        index = &core.arenas[arena].index[large]
+        b = index_best_fit(index, core.blocks, size)
+        while b:
+            if address - core.blocks[b].address <= core.blocks[b].size - size:
+                return b
+            b = index_next(index, core.blocks, b)
+    return 0
 
 
-cdef bint extend_chunk(Core* core, uint32_t chunk, uint64_t size) noexcept nogil:
-    """Add idle addresses to the end of a range. False if the host is out of memory."""
-    if not core.spare and not widen_blocks(core):
+cdef bint reassign(Core* core, uint32_t source, uint64_t address, uint64_t size,
+                   uint32_t target) noexcept nogil:
+    """Move a span of idle addresses to another arena. False if it is not idle in `source`."""
+    cdef uint32_t b = find_idle(core, source, address, size)
+    if not b or not ((core.spare and core.blocks[core.spare].next) or widen_blocks(core)):
         return False
-    cdef Block* blocks = core.blocks
-    cdef uint32_t last = last_block(core, chunk)
-    cdef uint32_t b = last
-    if blocks[last].indexed:
-        index_remove(index_of(core, last), blocks, last)
-        blocks[last].size += size
-    else:
-        b = new_block(core)
-        blocks[b] = blocks[last]
-        blocks[b].address += blocks[last].size
-        blocks[b].size = size
-        blocks[b].prev = last
-        blocks[b].state = VACANT
-        blocks[b].watched = False
-        blocks[last].next = b
-    index_insert(index_of(core, b), blocks, b)
-    core.chunks[chunk].size += size
-    core.arenas[blocks[b].arena].owned += size
-    core.counters.bytes[<int>VACANT] += size
+    if core.blocks[b].address < address:
+        cut(core, b, address - core.blocks[b].address)
+        index_insert(index_of(core, b), core.blocks, b)
+        b = core.blocks[b].next
+    cut(core, b, size)
+    index_insert(index_of(core, b), core.blocks, b)
+    settle(core, b, target)
     return True
+
+
+cdef uint64_t idle_before(const Core* core, uint32_t holes, uint64_t address,
+                          uint32_t arena) noexcept nogil:
+    """How many bytes that the arena can use end at `address`, where a hole begins."""
+    cdef uint32_t b = find_idle(core, holes, address, 1 << 12)
+    cdef uint64_t size = 0
+    if b and core.blocks[b].address == address:
+        b = core.blocks[b].prev
+        while is_usable(&core.blocks[b], arena):
+            size += core.blocks[b].size
+            b = core.blocks[b].prev
+    return size
 
 
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil:

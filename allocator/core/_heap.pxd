@@ -11,7 +11,6 @@ cdef class Heap:
     cdef Core core
 
     cdef Block* _block(self, uint32_t b) except NULL
-    cdef int _lock_range(self, uint32_t chunk) except -1
 
 
 @cython.final

@@ -14,10 +14,12 @@ from allocator.core._blocks cimport (
     ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, State, lock, unlock,
 )
 from allocator.core._history cimport history_clear
-from allocator.core._index cimport Block
+from allocator.core._index cimport Block, Index, index_best_fit, index_next
 
 cdef enum:
     FIRST_OPENED = QUARANTINE + 1
+
+CLEAN_ARENA = CLEAN
 
 
 @cython.final
@@ -173,28 +175,68 @@ cdef class Heap:
         finally:
             free(copies)
 
+    def look_up(self, uint32_t chunk, uint64_t[:] addresses not None):
+        """Replace sorted addresses with their blocks' numbers, as `blocks` gives them.
+
+        The first is not below the chunk. This stops at its end, and returns how many were in it.
+        """
+        cdef const Block* block
+        cdef Py_ssize_t count = 0
+        lock(&self.core.lock)
+        cdef uint32_t b = self.core.chunks[chunk].first if chunk < self.core.chunk_slots else 0
+        with cython.boundscheck(False), cython.wraparound(False):
+            while b and count < addresses.shape[0]:
+                block = &self.core.blocks[b]
+                if addresses[count] < block.address + block.size:
+                    addresses[count] = 0 if block.indexed else b
+                    count += 1
+                else:
+                    b = block.next
+        unlock(&self.core.lock)
+        return count
+
     # Ranges: chunks that were added to a vacant arena
 
-    cdef int _lock_range(self, uint32_t chunk) except -1:
+    def reassign(self, uint32_t source, uint64_t address, uint64_t size, uint32_t target):
+        """Move idle addresses between the arenas with these numbers, and say if they were idle."""
         lock(&self.core.lock)
-        if chunk < self.core.chunk_slots and self.core.chunks[chunk].is_range:
-            return 0
+        cdef bint done = (
+            target < self.core.arena_slots and self.core.arenas[target] != NULL and size >= 64
+            and _blocks.reassign(&self.core, source, address, size, target))
         unlock(&self.core.lock)
-        raise ValueError(f"chunk {chunk} is not a range")
+        return done
 
-    def idle_tail(self, uint32_t chunk):
-        """The idle bytes at the end of a range."""
-        self._lock_range(chunk)
-        cdef Block last = self.core.blocks[_blocks.last_block(&self.core, chunk)]
+    def idle_before(self, Arena holes not None, uint64_t address, uint32_t arena):
+        """How many bytes that the arena can use end at `address`, where a hole begins."""
+        lock(&self.core.lock)
+        cdef uint64_t size = _blocks.idle_before(&self.core, holes.number, address, arena)
         unlock(&self.core.lock)
-        return last.size if last.indexed else 0
+        return size
 
-    def extend(self, uint32_t chunk, uint64_t size):
-        self._lock_range(chunk)
-        cdef bint done = _blocks.extend_chunk(&self.core, chunk, size)
+    def idle_spans(self, uint64_t least):
+        """The (size, address, arena's number) of each free block of at least that size."""
+        cdef const Index* index
+        cdef uint32_t slot, b
+        cdef size_t i, count = 0
+        least = max(least, self.core.alignment)
+        lock(&self.core.lock)
+        cdef size_t most = min(self.core.counters.bytes[<int>FREE] // least, self.core.block_slots)
+        cdef Block* copies = <Block*>malloc((most + 1) * sizeof(Block))
+        for slot in range(2 * self.core.arena_slots if copies else 0):
+            if self.core.arenas[slot // 2] and self.core.arenas[slot // 2].state == FREE:
+                index = &self.core.arenas[slot // 2].index[slot % 2]
+                b = index_best_fit(index, self.core.blocks, least)
+                while b:
+                    copies[count] = self.core.blocks[b]
+                    count += 1
+                    b = index_next(index, self.core.blocks, b)
         unlock(&self.core.lock)
-        if not done:
+        if not copies:
             raise MemoryError
+        try:
+            return [(copies[i].size, copies[i].address, copies[i].arena) for i in range(count)]
+        finally:
+            free(copies)
 
     def count_pages(self, int64_t size):
         """Add to the reserved bytes, or take from them."""
@@ -326,9 +368,13 @@ cdef class Heap:
         return self.core.counters.demand
 
     @property
-    def repeating(self):
-        """Whether the latest large request came before, with the same large bytes allocated."""
-        return self.core.repeating
+    def repeats(self):
+        """How many large requests in a row came before, with the same large bytes allocated."""
+        return self.core.repeats
+
+    @property
+    def large_allocated(self):
+        return self.core.counters.large_allocated
 
     @property
     def quarantined(self):
@@ -353,7 +399,7 @@ cdef class Heap:
     def forget_history(self):
         lock(&self.core.lock)
         history_clear(&self.core.history)
-        self.core.repeating = False
+        self.core.repeats = 0
         self.core.counters.demand = self.core.counters.bytes[<int>ALLOCATED]
         unlock(&self.core.lock)
 

@@ -25,9 +25,10 @@ from allocator.core.pages import PageStore
 from allocator.core.policy import Policy
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
-from allocator.core.sizes import LARGEST_SIZE
+from allocator.core.sizes import LARGEST_SIZE, round_up
 from allocator.core.stats import Stats, measure
 from allocator.core.streams import Streams
+from allocator.core.virtual import Virtual
 
 
 class DeviceCache(Cache):
@@ -50,17 +51,33 @@ class DeviceCache(Cache):
         self.store = PageStore(backend, device, heap, self.chunks)
         self.streams = Streams(backend, device, heap, self.arenas)
         self.holds = Holds(backend, device, heap)
-        self._policy = Policy(settings, heap, self.chunks, self.streams)
         self.counts: Counter[str] = Counter()
         """Under the names that `Stats` gives them."""
+        self.wait_for_device = partial(_wait_for_device, backend, device, self.streams, self.counts)
+        self._virtual = None
+        if settings.growth == "virtual":
+            if not self.store.page_size:
+                raise RuntimeError(
+                    f'device {device} has no virtual memory management, which growth="virtual" '
+                    'needs. Use growth="chunks".'
+                )
+            self._virtual = Virtual(self.store, heap, self.wait_for_device)
+        self._policy = Policy(settings, heap, self.chunks, self.streams, self._virtual)
         self.on_failure: Callable[[], object] | None = None
         self._process = os.getpid()
         heap.withhold = settings.release == "after_free"
 
     def preallocate(self) -> None:
-        for large, kind in enumerate((self.settings.small, self.settings.large)):
-            size = kind.preallocate
-            if size and not self.chunks.grow(size, large=bool(large), arena=None, made_for=0):
+        for large, kind in ((False, self.settings.small), (True, self.settings.large)):
+            if not (size := kind.preallocate):
+                continue
+            if self._virtual:
+                plan = self._policy.plan(size, False, self.store.page_size)
+                plan = plan._replace(allowance=LARGEST_SIZE, least=0)
+                done = size <= self.chunks.room and self._virtual.grow(None, size, large, plan)
+            else:
+                done = self.chunks.grow(size, large=large, arena=None, made_for=0)
+            if not done:
                 raise self.failure(size)
 
     def miss(
@@ -88,9 +105,9 @@ class DeviceCache(Cache):
         )
 
     def make_room(self) -> None:
-        """Wait for everything pending, and release every idle chunk. The caller holds the lock."""
+        """Wait for everything pending, and release what is idle. The caller holds the lock."""
         self._reclaim()
-        self._release(self.heap.idle_chunks())
+        self._release()
 
     def _allocate_by_policy(
         self, arena: Arena, requested: int, noted: bool, returning: bool
@@ -99,7 +116,7 @@ class DeviceCache(Cache):
             self.poll()
             if not noted and (pointer := self.take(arena, requested, Fit.NEW)):
                 return pointer
-            repeating = self.heap.repeating and not arena.frozen
+            repeating = self.heap.repeats > 0 and not arena.frozen
             fit = Fit.LOOSE if repeating else Fit.SNUG
             if pointer := self._from_cache(arena, requested, fit):
                 return pointer
@@ -111,6 +128,8 @@ class DeviceCache(Cache):
                 if pointer := self._from_cache(arena, requested, fit):
                     return pointer
             self._before_growth()
+            if self._virtual and not self.store.busy:
+                return self._map(arena, requested, repeating, at_any_cost=False)
             growth = self._policy.chunk_size(size, repeating)
             self.chunks.release(self._policy.victims(arena, size, growth, repeating))
             return self._grow(arena, requested, growth)
@@ -121,25 +140,42 @@ class DeviceCache(Cache):
             self._reclaim(arena)
             if pointer := self._from_cache(arena, requested, Fit.SNUG):
                 return pointer
-            self._release(self.heap.idle_chunks())
             size = self.heap.rounded(requested)
+            if self._virtual and not self.store.busy:
+                return self._map_at_any_cost(arena, requested)
+            self._release()
             return (
                 self._grow(arena, requested, self._policy.chunk_size(size, False))
                 or self._grow(arena, requested, size)
                 or self._from_cache(arena, requested, Fit.ANY)
             )
 
+    def _map_at_any_cost(self, arena: Arena, requested: int) -> MemoryPointer | None:
+        size = self.heap.rounded(requested)
+        if size > self.chunks.ceiling:
+            return None
+        self._release_chunks(None)
+        if pointer := self._map(arena, requested, False, at_any_cost=True):
+            return pointer
+        self._clean()  # This joins the idle parts of a page that two arenas share.
+        return (
+            self._map(arena, requested, False, at_any_cost=True)
+            or self._from_cache(arena, requested, Fit.ANY)
+            # The last of a limit is too little for a page.
+            or (self._grow(arena, requested, size) if size < self.store.page_size else None)
+        )
+
     def trim(self, stream_key: int | None = None) -> int:
-        """Release idle chunks: all of them, or those that one stream could use."""
+        """Release idle memory: all of it, or what one stream could use."""
         with self.lock:
             self.poll()
             if stream_key is not None:
                 arena = self.arenas.get(stream_key)
-                return self._release(self.heap.idle_chunks(arena)) if arena else 0
+                return self._release(arena) if arena else 0
             if self.heap.quarantined:
                 self._clean()
             self._policy.forget()
-            return self._release(self.heap.idle_chunks())
+            return self._release()
 
     def record_stream(self, block: int, stream: Stream) -> None:
         device = self.backend.graphs.device_of(stream)
@@ -166,10 +202,10 @@ class DeviceCache(Cache):
         self.holds.poll()
         if self.settings.release == "after_free":
             self.chunks.release(self._policy.releasable())
-
-    def wait_for_device(self) -> None:
-        self.backend.wait_for_device(self.device, self.streams.captures_open)
-        self.counts["device_waits"] += 1
+            if self._virtual and self._virtual.idle_pages(None):
+                kinds = self.settings.small, self.settings.large
+                keep = sum(round_up(kind.preallocate, self.store.page_size) for kind in kinds)
+                self._virtual.release(self._clean, keep=keep)
 
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
@@ -190,6 +226,7 @@ class DeviceCache(Cache):
                 "limit_bytes": self.chunks.limit,
                 "driver_allocs": self.chunks.driver_allocs + self.store.driver_allocs,
                 "driver_frees": self.chunks.driver_frees + self.store.driver_frees,
+                "page_moves": self._virtual.moves if self._virtual else 0,
             }
             arranged = arrange(np.frombuffer(rows, ROW), self.store.mapped())
             yield Layout(arranged, counters, np.frombuffer(events, EVENT))
@@ -208,7 +245,7 @@ class DeviceCache(Cache):
         site = self.find_site() if self.find_site else 0
         free = self.backend.free_memory(self.device)
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
-        error = OutOfMemoryError(requested, self.stats())
+        error = OutOfMemoryError(requested, self.stats(), self.settings.growth)
         if self.on_failure:
             self.on_failure()
         return error
@@ -217,7 +254,8 @@ class DeviceCache(Cache):
         """The first broken invariant, or None."""
         with self.lock:
             self.poll()
-            return self.heap.audit() or self.chunks.audit() or self.store.audit()
+            parts = (self.heap, self.chunks, self.store, self._virtual)
+            return next(filter(None, (part.audit() for part in parts if part)), None)
 
     def _reclaim(self, arena: Arena | None = None) -> None:
         """Wait for whatever memory the arena could have by waiting."""
@@ -264,10 +302,41 @@ class DeviceCache(Cache):
                 return pointer
         return None
 
-    def _release(self, chunks: list[int]) -> int:
-        return 0 if self.settings.release == "never" else self.chunks.release(chunks)
+    def _map(
+        self, arena: Arena, requested: int, repeating: bool, *, at_any_cost: bool
+    ) -> MemoryPointer | None:
+        assert self._virtual
+        size = self.heap.rounded(requested)
+        plan = self._policy.plan(size, repeating, self.store.page_size)
+        if at_any_cost:  # The device may have less room than the limit.
+            plan = plan._replace(allowance=0, least=0)
+        owner = None if arena.frozen else arena
+        while not (pointer := self._from_cache(arena, requested, Fit.LOOSE)):
+            if not self._virtual.grow(owner, size, self.settings.is_large(size), plan):
+                return None
+        self.counts["cache_misses"] += 1
+        return pointer
 
-    def _clean(self) -> None:
+    def _release(self, arena: Arena | None = None) -> int:
+        """Release what is idle and, if an arena is given, usable by it."""
+        before = self.heap.reserved
+        self._release_chunks(arena)
+        if self._virtual and self.settings.release != "never":
+            self._virtual.release(self._clean, self._virtual.idle_pages(arena) if arena else None)
+        return max(before - self.heap.reserved, 0)
+
+    def _release_chunks(self, arena: Arena | None) -> None:
+        if self.settings.release != "never":
+            self.chunks.release(self.heap.idle_chunks(arena))
+
+    def _clean(self) -> bool:
         self.streams.note_losses()
         with suppress(DeviceFull):
             self.heap.clean(self.wait_for_device)
+            return True
+        return False
+
+
+def _wait_for_device(backend: Backend, device: int, streams: Streams, counts: Counter[str]) -> None:
+    backend.wait_for_device(device, streams.captures_open)
+    counts["device_waits"] += 1

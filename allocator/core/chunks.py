@@ -2,10 +2,9 @@
 
 import os
 import weakref
-from bisect import bisect_right
+from array import array
 from collections.abc import Iterable
 from contextlib import suppress
-from operator import itemgetter
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict
@@ -104,19 +103,16 @@ class Chunks:
 
     def locate(self, addresses: Iterable[int]) -> tuple[set[int], list[int]]:
         """The allocated and held blocks that hold the addresses, and the addresses in no chunk."""
-        found, strangers = set(), []
-        blocks: list[tuple[int, int, int, int]] = []
-        end = 0
-        for address in sorted(addresses):
-            if address >= end:
-                position = self.by_address.bisect_right(address) - 1
-                if position >= 0 and (not blocks or self.by_address.peekitem(position)[0] >= end):
-                    blocks = self._heap.blocks(self.by_address.peekitem(position)[1])
-                    end = sum(blocks[-1][1:3])
-            if address < end:
-                found.add(blocks[bisect_right(blocks, address, key=itemgetter(1)) - 1][0])
+        found, strangers = set[int](), []
+        rest = memoryview(array("Q", sorted(addresses)))
+        while rest:
+            start = next(self.by_address.irange(maximum=rest[0], reverse=True), None)
+            if start is not None and (count := self._heap.look_up(self.by_address[start], rest)):
+                found.update(rest[:count])
             else:
-                strangers.append(address)
+                count = 1
+                strangers.append(rest[0])
+            rest = rest[count:]
         return found - {0}, strangers
 
     def busy_blocks(self) -> set[int]:

@@ -46,7 +46,8 @@ def arrange(rows: Rows, pages: Sequence[Mapped]) -> Rows:
 
     Each unbroken run of mapped pages becomes a chunk.
     """
-    pages = sorted(pages)
+    pages, rows = sorted(pages), rows.copy()
+    rows["pool"][rows["state"] == State.FREE] = 0  # Once thawed, it is anyone's.
     vacant = rows["state"] == State.VACANT
     if vacant.any():
         pieces = [piece for row in rows[vacant] for piece in _backed(row, pages)]
@@ -57,7 +58,6 @@ def arrange(rows: Rows, pages: Sequence[Mapped]) -> Rows:
     first[1:] = (rows["chunk"][1:] != rows["chunk"][:-1]) | (start[1:] != end[:-1])
     rows["chunk"] = np.cumsum(first) - 1
     free = rows["state"] == State.FREE
-    rows["pool"][free & ~rows["paged"]] = 0  # Once thawed, it is anyone's.
 
     # What the driver can take back at once is a whole chunk, or a page.
     whole = ~rows["paged"][first]

@@ -14,6 +14,7 @@ from allocator.core.chunks import DRIVER_PAGE, Chunks
 from allocator.core.settings import Settings
 from allocator.core.sizes import MiB, round_up
 from allocator.core.streams import Streams
+from allocator.core.virtual import Plan, Virtual
 
 # Shares of the demand, which is the most that was ever live.
 _RESERVED = 1.25  # Growth past this releases idle chunks first.
@@ -30,11 +31,27 @@ _LEAST_HOARD = 64 * MiB
 _REGRETS = 2
 _SIZES_REMEMBERED = 1 << 14
 
+# Virtual growth
+_MAPPED, _LEAST_MAPPED_SLACK = 1.09, 8 * MiB  # Growth past this moves idle pages.
+_REPEATS_IN_A_LOOP = 32
+_LOOP_HEADROOM = 0.125  # The layout of a loop drifts for a few passes.
+_MOVED_PER_LOOSENING = 64  # times the demand
+# A call costs the same for a page of any size, but a larger page is less often wholly idle.
+_PAGES_IN_DEMAND, _PAGES_IN_CEILING = 48, 1024
+
 
 class Policy:
     """The caller holds the cache's lock."""
 
-    def __init__(self, settings: Settings, heap: Heap, chunks: Chunks, streams: Streams) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        heap: Heap,
+        chunks: Chunks,
+        streams: Streams,
+        virtual: Virtual | None,
+    ) -> None:
+        self._virtual = virtual
         self._settings = settings
         self._heap = heap
         self._chunks = chunks
@@ -46,6 +63,8 @@ class Policy:
         self._heap.forget_history()
         self._regrets = _Regrets()
         self._releases = 0
+        self._misses: Counter[tuple[int, int]] = Counter()
+        self._moved_before = self._virtual.moved_bytes if self._virtual else 0
         self._set_thrift()
 
     def chunk_size(self, size: int, repeating: bool) -> int:
@@ -64,6 +83,19 @@ class Policy:
         # Spare bytes may be what a later request lacks, so they shrink as the memory fills.
         spare = max(self._chunks.room - size, 0) // 256
         return wanted if wanted - size <= spare else size + spare // size * size
+
+    def plan(self, size: int, repeating: bool, smallest_page: int) -> Plan:
+        """How to find pages for a block of `size`."""
+        settings, ceiling = self._settings, self._chunks.ceiling
+        share = min(self._demand(size) // _PAGES_IN_DEMAND, ceiling // _PAGES_IN_CEILING, size)
+        page_size = settings.page_size or 1 << max(share.bit_length() - 1, 0)
+        allowance = 0 if settings.release in ("before_growth", "after_free") else ceiling
+        least = settings.kind(size).chunk_size or 0
+        if settings.release == "adaptive" and repeating and self._is_loop(size):
+            least = max(least, int(self._demand(size) * _LOOP_HEADROOM))
+        elif settings.release == "adaptive":
+            allowance = self._budget(size) - self._heap.unfrozen
+        return Plan(allowance, least, round_up(page_size, smallest_page))
 
     def should_wait(self, arena: Arena, size: int, returning: bool) -> bool:
         """Whether to wait for the device and take other streams' memory, in place of growing."""
@@ -110,6 +142,15 @@ class Policy:
         chunks = self._chunks.by_number
         return [n for n in self._heap.idle_chunks(arena) if n in chunks and chunks[n].made_for]
 
+    def _is_loop(self, size: int) -> bool:
+        """Whether a repeat that missed should grow. One repeat alone can be a coincidence."""
+        if not self._settings.is_large(size):
+            return False
+        if len(self._misses) > _SIZES_REMEMBERED:
+            self._misses.clear()
+        self._misses[miss := (size, self._heap.large_allocated)] += 1
+        return self._misses[miss] > 1 or self._heap.repeats > _REPEATS_IN_A_LOOP
+
     def _loosening(self) -> float:
         return min(self._releases // _RELEASES_PER_LOOSENING * _LOOSENING, _MOST_LOOSENING)
 
@@ -128,6 +169,12 @@ class Policy:
 
     def _budget(self, size: int) -> int:
         demand = self._demand(size)
+        if self._virtual:
+            steps = (
+                (self._virtual.moved_bytes - self._moved_before) // demand // _MOVED_PER_LOOSENING
+            )
+            share = _MAPPED + min(steps * _LOOSENING, _MOST_LOOSENING) / 2
+            return max(int(demand * share), demand + _LEAST_MAPPED_SLACK)
         return max(int(demand * (_RESERVED + self._loosening())), demand + _LEAST_SLACK)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from allocator.core.sizes import Size, in_bytes, parse_size
 
-Growth = Literal["chunks"]
+Growth = Literal["chunks", "virtual"]
 Release = Literal["adaptive", "on_demand", "before_growth", "after_free", "never"]
 Choice = TypeVar("Choice")
 
@@ -30,6 +30,7 @@ class Settings:
     alignment: int
     padding: int
     small_threshold: int
+    page_size: int | None
     small: Kind
     large: Kind
 
@@ -42,7 +43,7 @@ class Settings:
     def as_options(self) -> dict[str, Any]:
         """The keywords that would make an allocator with these settings."""
         same = ("growth", "limit", "release", "alignment", "padding", "small_threshold")
-        return {name: getattr(self, name) for name in same} | {
+        return {name: getattr(self, name) for name in (*same, "page_size")} | {
             prefix + name: value
             for prefix, kind in (("", self.large), ("small_", self.small))
             for name, value in vars(kind).items()
@@ -87,7 +88,7 @@ def parse_settings(
     parsed = {
         name: parse_size(name, value)
         for name, value in sizes.items()
-        if value is not None or not name.endswith("chunk_size")
+        if value is not None or not name.endswith("_size")
     }
 
     def for_capacity(capacity: int) -> Settings:
@@ -101,6 +102,7 @@ def parse_settings(
             alignment=parsed_alignment,
             padding=size["padding"],
             small_threshold=size["small_threshold"],
+            page_size=size.get("page_size"),
             small=Kind(size.get("small_chunk_size", chunk_size), size["small_preallocate"]),
             large=Kind(chunk_size, size["preallocate"]),
         )

@@ -75,6 +75,8 @@ class Stats(Usage):
     """Requests that ended in OutOfMemoryError."""
     driver_allocs: int = 0
     driver_frees: int = 0
+    page_moves: int = 0
+    """Times that an idle page was mapped at a new address."""
     device_waits: int = 0
     """Waits for the device so that memory could change streams or be unmapped."""
     by_size: dict[str, Usage] = field(hash=False)
@@ -92,6 +94,10 @@ class Stats(Usage):
     def cache_hits(self) -> int:
         return self.allocs - self.cache_misses
 
+    @property
+    def driver_calls(self) -> int:
+        return self.driver_allocs + self.driver_frees + self.page_moves
+
     def to_dict(self) -> dict[str, Any]:
         """Every figure, in types that survive a trip through JSON. Keys become text."""
 
@@ -100,8 +106,8 @@ class Stats(Usage):
                 return {str(key).lower(): plain(each) for key, each in value.items()}
             return value.to_dict() if isinstance(value, Usage) else value
 
-        names = [each.name for each in fields(self)]
-        return {name: plain(getattr(self, name)) for name in (*names, *_DERIVED, "cache_hits")}
+        names = [*(each.name for each in fields(self)), *_DERIVED, "cache_hits", "driver_calls"]
+        return {name: plain(getattr(self, name)) for name in names}
 
     def __str__(self) -> str:
         return tables.as_text(self._tables())

@@ -56,6 +56,7 @@ def to_dict(snapshot: Snapshot) -> dict[str, Any]:
 
 def _segment(chunk: Chunk, device: int, frames: _Frames) -> dict[str, Any]:
     blocks = [_block(block, frames) for block in chunk.blocks]
+    pools = {block.pool_id for block in chunk.blocks}
     streams = (block.stream for block in chunk.blocks if block.stream is not None)
     return {
         "device": device,
@@ -66,7 +67,7 @@ def _segment(chunk: Chunk, device: int, frames: _Frames) -> dict[str, Any]:
         "active_size": sum(block["size"] for block in blocks if block["state"] != "inactive"),
         "requested_size": sum(b.requested for b in chunk.blocks if b.state == "allocated"),
         "segment_type": "large" if chunk.large else "small",
-        "segment_pool_id": (0, (chunk.paged and chunk.blocks[0].pool_id) or 0),
+        "segment_pool_id": (0, (len(pools) == 1 and pools.pop()) or 0),
         "is_expandable": chunk.paged,
         "frames": [],
         "blocks": blocks,

@@ -297,6 +297,12 @@ class GraphCache(DeviceCache):
 
     # Figures
 
+    def audit(self) -> str | None:
+        with self.lock:
+            return super().audit() or self._sharing.audit(
+                [claim.scratch for claim in self.claims.values() if claim.scratch]
+            )
+
     def _free_bytes(self) -> int:
         return super()._free_bytes() + self._sharing.free_bytes()
 

@@ -6,6 +6,7 @@ for private ones. The caller holds the cache's lock.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -23,6 +24,8 @@ class Scratch:
 
     pool_id: int
     ranges: list[Range] = field(default_factory=list)
+    growing: dict[Arena, Range] = field(default_factory=dict)
+    """The latest range of each stream."""
     borrowed: set[Page] = field(default_factory=set)
     """The pool's pages that it maps. Every other page in its ranges is private."""
 
@@ -40,22 +43,18 @@ class Sharing:
     def grow(self, scratch: Scratch, arena: Arena, size: int) -> bool:
         """Map enough for the arena to have an idle block of `size`. False if there is no room."""
         store = self._store
-        try:
-            span, missing = self._range_for(scratch, arena, size)
+        with suppress(DeviceFull), store.placing():
+            span, offset, missing = self._range_for(scratch, arena, size)
             count = missing // store.page_size
             offered = self._offered.setdefault(scratch.pool_id, set())
             # Oldest first, so that the graphs overlap as far as they can.
             pages = sorted(offered, key=attrgetter("serial"))[:count]
-            if (created := store.create(count - len(pages))) is None:
-                return False
-            store.extend(span, pages + created)
-            offered.difference_update(pages)
-            scratch.borrowed.update(pages, created)
-            return True
-        except DeviceFull:
-            return False
-        finally:
-            store.sweep()
+            if (created := store.create([store.page_size] * (count - len(pages)))) is not None:
+                store.extend(span, offset, pages + created, arena.number)
+                offered.difference_update(pages)
+                scratch.borrowed.update(pages, created)
+                return True
+        return False
 
     def shared_survivors(self, scratch: Scratch) -> list[tuple[Range, int]]:
         """Where the scratch's live blocks lie in the pool's pages."""
@@ -74,8 +73,8 @@ class Sharing:
                 scratch.borrowed.remove(span.pages[offset])
             else:
                 contested.append((span, offset))
-        try:
-            if (created := self._store.create(len(contested))) is None:
+        with suppress(DeviceFull), self._store.placing():
+            if (created := self._store.create([self._store.page_size] * len(contested))) is None:
                 return False
             for (span, offset), page in zip(contested, created, strict=True):
                 shared = span.pages[offset]
@@ -83,10 +82,7 @@ class Sharing:
                 scratch.borrowed.remove(shared)
                 self._offered.setdefault(scratch.pool_id, set()).add(shared)
             return True
-        except DeviceFull:
-            return False
-        finally:
-            self._store.sweep()
+        return False
 
     def close(self, scratch: Scratch) -> None:
         """Offer the scratch's pages to later captures."""
@@ -141,6 +137,13 @@ class Sharing:
         busy = sum(block[2] for span in ranges for block in self._store.busy_blocks(span))
         return len(pages) * self._store.page_size - busy
 
+    def audit(self, scratches: list[Scratch]) -> str | None:
+        ranges = [span for each in scratches + self._dying for span in each.ranges] + self._retired
+        backing = [span.pages.get(at) for span in ranges for at in self._store.busy_bytes(span)]
+        if None in backing:
+            return "a block has no page behind it"
+        return "blocks in two ranges share a page" if len(set(backing)) < len(backing) else None
+
     def _retired_pages(self) -> list[tuple[Range, int, int]]:
         return [
             (span, offset, busy[offset])
@@ -154,15 +157,17 @@ class Sharing:
             self._store.unreserve(span)
             self._retired.remove(span)
 
-    def _range_for(self, scratch: Scratch, arena: Arena, size: int) -> tuple[Range, int]:
-        """The range to extend, and by how much."""
-        page_size = self._store.page_size
-        for span in reversed(scratch.ranges):
-            if span.arena is arena:
-                tail = 0 if span.chunk is None else self._heap.idle_tail(span.chunk)
-                missing = round_up(max(size - tail, 1), page_size)
-                if span.length + missing <= span.capacity:
-                    return span, missing
-        missing = round_up(size, page_size)
-        scratch.ranges.append(self._store.reserve(max(4 * missing, _LEAST_RANGE), arena))
-        return scratch.ranges[-1], missing
+    def _range_for(self, scratch: Scratch, arena: Arena, size: int) -> tuple[Range, int, int]:
+        """The range to extend, from which offset, and by how much."""
+        store = self._store
+        if span := scratch.growing.get(arena):
+            length = len(span.pages) * store.page_size
+            tail = self._heap.idle_before(store.holes, span.address + length, arena.number)
+            missing = round_up(max(size - tail, 1), store.page_size)
+            if length + missing <= span.capacity:
+                return span, length, missing
+        missing = round_up(size, store.page_size)
+        span = store.reserve(max(4 * missing, _LEAST_RANGE), large=True, frozen=True)
+        scratch.ranges.append(span)
+        scratch.growing[arena] = span
+        return span, 0, missing

@@ -33,10 +33,6 @@ class Outcome:
     def finished(self) -> bool:
         return self.failed_at is None
 
-    @property
-    def driver_calls(self) -> int:
-        return self.stats.driver_allocs + self.stats.driver_frees
-
 
 @dataclass
 class Observer:

@@ -173,7 +173,7 @@ def _what_would_help(case: Case, live: int, reserved: int) -> Iterator[str]:
     for name in sorted(better, key=lambda name: better[name].stats.peak_reserved_bytes):
         yield (
             f"A replay with {name} peaks at {format_size(better[name].stats.peak_reserved_bytes)}"
-            f", and makes {_count(better[name].driver_calls, 'driver call')}."
+            f", and makes {_count(better[name].stats.driver_calls, 'driver call')}."
         )
     if not better:
         yield "No other policy needs much less in a replay."
