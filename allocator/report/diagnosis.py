@@ -126,11 +126,12 @@ def _what_would_have_saved(case: Case, failure: Failure) -> Iterator[str]:
         )
     else:
         roomy = replace(player, device_memory=max(player.capacity, ceiling))
-        saved = [
-            name
-            for name, options in _alternatives(case)
-            if roomy.play({**options, "limit": ceiling - frozen}, f"Trying {name}").finished
-        ]
+        saved: list[str] = []
+        for name, options in _alternatives(case):
+            if any(set(each.split(" and ")) <= set(name.split(" and ")) for each in saved):
+                continue  # Fewer changes would do.
+            if roomy.play({**options, "limit": ceiling - frozen}, f"Trying {name}").finished:
+                saved.append(name)
         yield f"{needed} {format_size(need)}, and {bound} {format_size(ceiling)}. " + (
             f"A replay {goal} with {', or with '.join(saved)}."
             if saved
