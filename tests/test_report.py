@@ -45,11 +45,11 @@ def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
 @pytest.mark.growth("chunks")
 def test_it_recommends_virtual_growth_when_only_that_helps(host, tmp_path):
     def program():
-        kept = [pool.malloc(4 * MiB) for _ in range(64)][::2]
-        return kept, pool.malloc(120 * MiB)
+        kept = [pool.malloc(4 * MiB) for _ in range(2000)][::2]
+        return kept, pool.malloc(4000 * MiB)
 
-    pool = host.pool(limit="260MiB", chunk_size="16MiB")
-    assert 'with growth="virtual" and the default' in at_failure(pool, tmp_path, program)
+    pool = host.pool(limit="8GiB")
+    assert 'gets past that request with growth="virtual".' in at_failure(pool, tmp_path, program)
 
 
 def test_it_says_when_no_policy_could_have(host, tmp_path):
