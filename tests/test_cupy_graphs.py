@@ -234,6 +234,15 @@ def test_keep_protects_an_address_stored_in_device_memory(run):
     assert run(source) == "1.0\n"
 
 
+def test_a_capture_leaves_the_current_stream_as_it_was(run):
+    source = """
+        with allocator.capture():
+            pass
+        print(cp.cuda.get_current_stream() is stream)
+    """
+    assert run(source) == "True\n"
+
+
 def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean(run):
     source = """
         z = cp.ones((64, 10_007), "F")

@@ -105,6 +105,26 @@ def test_launches_on_different_streams_are_ordered_without_blocking(rig, pool):
     assert rig.holds(outputs[1], SIZE, 21)
 
 
+def test_a_new_graph_waits_for_the_last_launch_of_a_closed_one(rig, pool):
+    x, output = rig.filled(pool, SIZE, 1), pool.malloc(SIZE)
+    pool_id, a, b = allocator.new_pool_id(), rig.new_stream(), rig.new_stream()
+    with allocator.capture(pool_id) as old:
+        scratch = rig.plus(pool, x, SIZE, 10)
+        for _ in range(3):
+            rig.stall()
+        rig.add(output.ptr, scratch.ptr, SIZE, 0)
+        del scratch
+    rig.synchronize()
+    old.launch(a)
+    old.close()
+    with allocator.capture(pool_id) as new:
+        rig.plus(pool, x, SIZE, 20)
+    new.launch(b)
+    b.synchronize()
+    assert a.done
+    assert rig.holds(output, SIZE, 11)
+
+
 def test_arrays_outlive_their_graph_and_an_id_outlives_its_pool(rig, pool):
     x, pool_id = rig.filled(pool, 16 * MiB, 1), allocator.new_pool_id()
     for _ in range(2):

@@ -61,6 +61,18 @@ class _Manager:
 _manager = _Manager()
 
 
+@contextmanager
+def using(cache: GraphCache, stream: Stream) -> Iterator[None]:
+    """CuPy's `with stream` forgets a stream that `use()` had made current. This restores it."""
+    previous = cache.backend.current_stream(cache.device)
+    try:
+        with stream:
+            yield
+    finally:
+        if cache.backend.current_stream(cache.device) is not previous:
+            previous.use()
+
+
 def new_pool_id() -> int:
     """An id to give to `capture`, so that those graphs share their scratch memory."""
     with _manager.lock:
@@ -94,12 +106,15 @@ def capture(
             "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
         )
     recording = Recording(api, cache.device, pool_id, owner._recovery)
-    graph = Graph(recording, cache, _manager.order_for(cache, pool_id) if pool_id else None)
+    # The order must last as long as the graph's launches do, and they can outlast the graph.
+    recording.keep(order := _manager.order_for(cache, pool_id) if pool_id else None)
+    graph = Graph(recording, cache, order)
     with _manager.lock:
         _manager.graphs.add(graph)
         _manager.caches.add(cache)
     try:
-        with _manager.lend_stream(cache) if stream is None else nullcontext(stream) as on, on:
+        lent = _manager.lend_stream(cache) if stream is None else nullcontext(stream)
+        with lent as on, using(cache, on):
             recording.begin(on, partial(unwrapped(on, "begin_capture"), _MODES[mode]), cache)
             try:
                 yield graph
