@@ -6,6 +6,9 @@ from allocator.diagnostics.loading import load_snapshot
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
+from allocator.functions.eager import eager
+from allocator.functions.graphed import graphed
+from allocator.functions.scan import scan
 from allocator.graphs.cache import persistent
 from allocator.graphs.graph import Graph
 from allocator.graphs.manager import capture, new_pool_id, teardown
@@ -20,10 +23,13 @@ __all__ = [
     "Stats",
     "Usage",
     "capture",
+    "eager",
+    "graphed",
     "install",
     "load_snapshot",
     "new_pool_id",
     "persistent",
+    "scan",
     "teardown",
     "uninstall",
 ]

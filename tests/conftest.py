@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import allocator
 from allocator.graphs.registry import registry
+from tests.arrays import arrays_for
 from tests.rigs import CudaRig, HostRig
 
 settings.register_profile(
@@ -51,6 +52,13 @@ def cp():
     yield cupy
     allocator.uninstall()
     cupy.cuda.set_allocator(original)
+
+
+@pytest.fixture
+def xp(rig, cp):
+    """Array functions for the rig's backend, with `rig.pools[0]` as CuPy's allocator."""
+    rig.current_pool()
+    return arrays_for(rig, cp)
 
 
 @pytest.fixture

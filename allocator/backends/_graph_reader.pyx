@@ -39,6 +39,7 @@ cdef enum:
     # empty nodes, events, semaphores, and the driver's own allocations.
     MEM_FREE = 11
 
+KINDS = {KERNEL: "Kernel", MEMCPY: "Memcpy", MEMSET: "Memset"}
 FUNCTIONS = {
     "cuStreamGetCaptureInfo": 12000,
     "cuGraphGetNodes": 12000,
@@ -47,6 +48,9 @@ FUNCTIONS = {
     "cuGraphKernelNodeGetParams": 12000,
     "cuGraphMemcpyNodeGetParams": 12000,
     "cuGraphMemsetNodeGetParams": 12000,
+    "cuGraphKernelNodeSetParams": 12000,
+    "cuGraphMemcpyNodeSetParams": 12000,
+    "cuGraphMemsetNodeSetParams": 12000,
     "cuGraphChildGraphNodeGetGraph": 12000,
     "cuUserObjectCreate": 12000,
     "cuGraphRetainUserObject": 12000,
@@ -71,6 +75,19 @@ cdef int add_words(set words, const char* data, size_t size, size_t offset) exce
             words.add(word)
         i += 8
     return 0
+
+
+cdef bytes packed_arguments(KernelParams* params):
+    """Those of a kernel that was launched with one buffer in place of a list."""
+    cdef char* buffer = NULL
+    cdef size_t i = 0, size = 0
+    while params.extra and params.extra[i]:
+        if <uintptr_t>params.extra[i] == BUFFER_POINTER:
+            buffer = <char*>params.extra[i + 1]
+        elif <uintptr_t>params.extra[i] == BUFFER_SIZE:
+            size = (<size_t*>params.extra[i + 1])[0]
+        i += 2
+    return buffer[:size] if buffer else b""
 
 
 cdef class GraphReader:
@@ -161,28 +178,81 @@ cdef class GraphReader:
 
     cdef object scan_kernel(self, uintptr_t node, set words, dict layouts):
         cdef KernelParams params
-        cdef char* buffer = NULL
-        cdef size_t i = 0, size = 0
+        cdef size_t i
         memset(&params, 0, sizeof(params))
         self.value("cuGraphKernelNodeGetParams", node, &params)
         if params.arguments:
             key = params.function or params.kernel
             if key not in layouts:
-                layouts[key] = self.layout(
-                    "cuFuncGetParamInfo" if params.function else "cuKernelGetParamInfo", key)
+                layouts[key] = self.layout(&params)
             for i, (offset, length) in enumerate(<list>layouts[key]):
                 add_words(words, params.arguments[i], length, offset)
-        elif params.extra:
-            while params.extra[i]:
-                if <uintptr_t>params.extra[i] == BUFFER_POINTER:
-                    buffer = <char*>params.extra[i + 1]
-                elif <uintptr_t>params.extra[i] == BUFFER_SIZE:
-                    size = (<size_t*>params.extra[i + 1])[0]
-                i += 2
-            add_words(words, buffer, size if buffer else 0, 0)
+        else:
+            packed = packed_arguments(&params)
+            add_words(words, packed, len(packed), 0)
 
-    cdef list layout(self, str name, uintptr_t kernel):
+    def leaves(self, graph):
+        """The (node, kind) of each kernel, copy and memset, those of child graphs included."""
+        cdef uintptr_t child = 0
+        cdef int kind = 0
+        found = []
+        for node in self.nodes(graph):
+            self.value("cuGraphNodeGetType", node, &kind)
+            if kind <= MEMSET:
+                found.append((node, kind))
+            elif kind == CHILD_GRAPH:
+                self.value("cuGraphChildGraphNodeGetGraph", node, &child)
+                found += self.leaves(child)
+            elif kind > MEM_FREE:
+                raise RuntimeError(f"a node of CUgraphNodeType {kind} cannot be read")
+        return found
+
+    def parameters(self, uintptr_t node):
+        """The bytes of each of a kernel's arguments, or of a copy's or a memset's one struct."""
+        cdef char[512] raw
+        cdef KernelParams* params = <KernelParams*>raw
+        cdef int kind = 0
+        memset(raw, 0, sizeof(raw))
+        self.value("cuGraphNodeGetType", node, &kind)
+        self.value(f"cuGraph{KINDS[kind]}NodeGetParams", node, raw)
+        if kind != KERNEL:
+            return [raw[:sizeof(raw)]]
+        if not params.arguments:
+            return [packed_arguments(params)]
+        layout = self.layout(params)
+        return [params.arguments[i][:length] for i, (_, length) in enumerate(layout)]
+
+    def set_parameters(self, uintptr_t node, list parameters):
+        cdef KernelParams params
+        cdef void* extra[5]
+        cdef size_t i, size = len(parameters[0])
+        cdef char* first = parameters[0]
+        cdef int kind = 0
+        self.value("cuGraphNodeGetType", node, &kind)
+        if kind != KERNEL:
+            return self.value(f"cuGraph{KINDS[kind]}NodeSetParams", node, first)
+        memset(&params, 0, sizeof(params))
+        self.value("cuGraphKernelNodeGetParams", node, &params)
+        cdef char** arguments = <char**>calloc(len(parameters), sizeof(char*))
+        if not arguments:
+            raise MemoryError
+        try:
+            for i in range(len(parameters)):
+                arguments[i] = parameters[i]
+            extra[0], extra[1] = <void*><uintptr_t>BUFFER_POINTER, first
+            extra[2], extra[3], extra[4] = <void*><uintptr_t>BUFFER_SIZE, &size, NULL
+            if params.arguments:
+                params.arguments, params.extra = arguments, NULL
+            else:
+                params.extra = extra
+            self.value("cuGraphKernelNodeSetParams", node, &params)
+        finally:
+            free(arguments)
+
+    cdef list layout(self, KernelParams* params):
         """The (offset, size) of each of the kernel's parameters."""
+        cdef str name = "cuFuncGetParamInfo" if params.function else "cuKernelGetParamInfo"
+        cdef uintptr_t kernel = params.function or params.kernel
         cdef GetParamInfo get = <GetParamInfo>self.function(name)
         cdef size_t offset = 0, size = 0
         cdef int status

@@ -1,7 +1,8 @@
 """What the allocator needs from a device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from allocator.backends._lifetime import Lifetime
@@ -9,6 +10,9 @@ from allocator.backends._locator import Locator
 
 Stream = Any
 """A backend's own stream object. It takes weak references."""
+
+Array = Any
+"""A `cupy.ndarray`."""
 
 LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
 """Given a library call's stream and the address of its input: None outside a capture, or else a
@@ -31,6 +35,18 @@ class Scan(NamedTuple):
     """Why some node could not be read, if one could not."""
 
 
+@dataclass(eq=False, slots=True)
+class Use:
+    """An address in the parameters of a node."""
+
+    node: Any
+    slot: Any
+    """Where in them it is."""
+    address: int
+    reach: tuple[int, int] | None
+    """The bytes that the node can touch, counted from the address, if they are known."""
+
+
 class Graphs(Protocol):
     """Stream capture. A node or a graph is whatever handle the backend uses for one."""
 
@@ -51,6 +67,12 @@ class Graphs(Protocol):
     def nodes(self, graph: Any) -> list[Any]: ...
 
     def scan(self, nodes: Iterable[Any]) -> Scan: ...
+
+    def uses(self, graph: Any) -> list[Use]:
+        """A RuntimeError says why some node cannot be read."""
+
+    def repoint(self, executable: Any, uses: Sequence[Use], distance: int) -> None:
+        """Add to all of these addresses or none, in later launches of what `end_capture` gave."""
 
     def lifetime(self, graph: Any) -> Lifetime:
         """Ends when the graph and its copies are destroyed and their last launch has finished."""
@@ -91,6 +113,27 @@ class Pages(Protocol):
         """Unmap one page. This does not wait for queued work."""
 
 
+class Copies(Protocol):
+    """Queues copies, on the current stream unless one is given.
+
+    A **cursor** is 8-byte words in device memory that describe a slice: its address, the step to
+    the next slice, its rank (1 or more), and then each axis's length and stride.
+    """
+
+    def copy_bytes(self, target: int, source: int, size: int, stream: Stream) -> None: ...
+
+    def copy(self, target: Array, source: Array) -> None:
+        """They have one shape and dtype, and do not overlap."""
+
+    def store(self, address: int, words: Sequence[int]) -> None: ...
+
+    def transfer(self, dense: Array, cursor: int, *, gather: bool) -> None:
+        """Copy to a C-contiguous array from the slice that a cursor names by then, or back."""
+
+    def advance(self, table: int, cursors: int, width: int) -> None:
+        """Move on each cursor of a table, in which they are `width` words apart."""
+
+
 class Backend(Protocol):
     """Every method works under any current device, and leaves every open capture valid."""
 
@@ -102,6 +145,9 @@ class Backend(Protocol):
 
     @property
     def pages(self) -> Pages: ...
+
+    @property
+    def copies(self) -> Copies: ...
 
     def current_device(self) -> int: ...
 

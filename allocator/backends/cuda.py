@@ -8,6 +8,7 @@ from cupy.cuda import runtime
 
 from allocator.backends._locator import CudaLocator, Locator
 from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.cuda_copies import CudaCopies
 from allocator.backends.cuda_driver import address_of, call, relaxed_on
 from allocator.backends.cuda_graphs import cuda_graphs
 from allocator.backends.cuda_pages import CudaPages
@@ -75,6 +76,7 @@ class CudaBackend:
         self.locator = _fastest_locator(self.device_count)
         self.graphs = cuda_graphs()
         self.pages = CudaPages()
+        self.copies = CudaCopies()
 
     def current_device(self) -> int:
         return int(runtime.getDevice())

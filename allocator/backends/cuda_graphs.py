@@ -1,16 +1,16 @@
 """Reads CUDA's captures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 
 import cupy
 
-from allocator.backends import cuda_fft
+from allocator.backends import cuda_fft, cuda_uses
 from allocator.backends._graph_reader import FUNCTIONS, GraphReader
 from allocator.backends._lifetime import Lifetime
 from allocator.backends._relaxed_dealloc import relax_deallocation
-from allocator.backends.base import LibraryCall, Scan, Stream
+from allocator.backends.base import LibraryCall, Scan, Stream, Use
 from allocator.backends.cuda_driver import address_of, relaxed_on
 
 _DEVICE_OR_MANAGED = (2, 3)
@@ -53,6 +53,12 @@ class CudaGraphs:
         except RuntimeError as error:
             return Scan(words, str(error))
         return Scan(words, None)
+
+    def uses(self, graph: int) -> list[Use]:
+        return cuda_uses.uses(self._reader, graph)
+
+    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> None:
+        cuda_uses.repoint(self._reader, executable, uses, distance)
 
     def lifetime(self, graph: int) -> Lifetime:
         lifetime = Lifetime()

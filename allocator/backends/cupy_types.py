@@ -10,6 +10,9 @@ from allocator.backends import _stand_ins
 
 import_error: ImportError | None = None
 get_memory_hooks: Callable[[], Mapping[str, Any]]
+ndarray: Any
+UnownedMemory: Any
+alloc: Callable[[int], Any]
 
 if TYPE_CHECKING:
     BaseMemory = _stand_ins.BaseMemory
@@ -17,13 +20,21 @@ if TYPE_CHECKING:
     OutOfMemoryError = MemoryError
 else:
     try:
-        from cupy.cuda.memory import BaseMemory, MemoryPointer, OutOfMemoryError
+        from cupy import ndarray
+        from cupy.cuda.memory import (
+            BaseMemory,
+            MemoryPointer,
+            OutOfMemoryError,
+            UnownedMemory,
+            alloc,
+        )
         from cupy.cuda.memory_hook import get_memory_hooks
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
         OutOfMemoryError = MemoryError
         get_memory_hooks = dict
+        ndarray = UnownedMemory = alloc = type("Absent", (), {})
 
 
 def current_allocator() -> object:

@@ -7,6 +7,7 @@ from functools import partial
 
 from allocator.backends import host_memory
 from allocator.backends._locator import Locator
+from allocator.backends.host_copies import HostCopies
 from allocator.backends.host_graphs import HOST_GRAPHS
 from allocator.backends.host_pages import HostPages
 from allocator.backends.host_streams import HostDevice, HostEvent, HostStream
@@ -14,6 +15,10 @@ from allocator.backends.host_streams import HostDevice, HostEvent, HostStream
 
 class _CurrentDevice(threading.local):
     number = 0
+
+
+def _current_stream(devices: list[HostDevice], current: _CurrentDevice) -> HostStream:
+    return devices[current.number].current_stream()
 
 
 def _locate(devices: list[HostDevice], current: _CurrentDevice) -> tuple[int, int | None]:
@@ -31,6 +36,7 @@ class HostBackend:
         self._current = _CurrentDevice()
         self.graphs = HOST_GRAPHS
         self.pages = HostPages(self._devices)
+        self.copies = HostCopies(partial(_current_stream, self._devices, self._current))
         self.locator = Locator(partial(_locate, self._devices, self._current))
 
     @contextmanager

@@ -37,7 +37,7 @@ class Body:
     nodes: list[Node] = field(default_factory=list)
 
     def steps(self) -> list[Callable[[], object]]:
-        return [partial(self._run, node) for node in _in_order(self.nodes)]
+        return [partial(self._run, node.kernel, node.arguments) for node in _in_order(self.nodes)]
 
     def dot(self) -> str:
         number = {node: i for i, node in enumerate(self.nodes)}
@@ -45,8 +45,8 @@ class Body:
         lines += [f"n{number[a]} -> n{i};" for b, i in number.items() for a in b.dependencies]
         return "\n".join(["digraph dot {", *lines, "}"])
 
-    def _run(self, node: Node) -> None:
-        node.kernel(*node.arguments)
+    def _run(self, kernel: Callable[..., object], arguments: tuple[int, ...]) -> None:
+        kernel(*arguments)
 
 
 class Capture:

@@ -1,11 +1,11 @@
 """Reads the host backend's captures."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from allocator.backends._lifetime import Lifetime
-from allocator.backends.base import LibraryCall, Scan
+from allocator.backends.base import LibraryCall, Scan, Use
 from allocator.backends.host_capture import Body, Node
 from allocator.backends.host_streams import HostStream
 
@@ -34,6 +34,19 @@ class HostGraphs:
 
     def scan(self, nodes: Iterable[Node]) -> Scan:
         return Scan({word for node in nodes for word in node.arguments}, None)
+
+    def uses(self, graph: Body) -> list[Use]:
+        return [
+            Use(node, slot, word, None)
+            for node in graph.nodes
+            for slot, word in enumerate(node.arguments)
+        ]
+
+    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> None:
+        for use in uses:
+            arguments = list(use.node.arguments)
+            arguments[use.slot] += distance
+            use.node.arguments = tuple(arguments)
 
     def lifetime(self, graph: Body) -> Lifetime:
         lifetime = Lifetime()

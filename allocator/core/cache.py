@@ -25,10 +25,12 @@ from allocator.core.pages import PageStore
 from allocator.core.policy import Policy
 from allocator.core.recovery import Recovery
 from allocator.core.settings import Settings
-from allocator.core.sizes import LARGEST_SIZE, round_up
+from allocator.core.sizes import LARGEST_SIZE, MiB, round_up
 from allocator.core.stats import Stats, measure
 from allocator.core.streams import Streams
 from allocator.core.virtual import Virtual
+
+_WORTH_SHEDDING = 4 * MiB
 
 
 class DeviceCache(Cache):
@@ -201,11 +203,14 @@ class DeviceCache(Cache):
         self._collect_frees()
         self.holds.poll()
         if self.settings.release == "after_free":
-            self.chunks.release(self._policy.releasable())
-            if self._virtual and self._virtual.idle_pages(None):
-                kinds = self.settings.small, self.settings.large
-                keep = sum(round_up(kind.preallocate, self.store.page_size) for kind in kinds)
-                self._virtual.release(self._clean, keep=keep)
+            self._shed()
+
+    def shed(self) -> None:
+        """Release what is cached, other than what the user preallocated."""
+        with self.lock:
+            self.poll()
+            if self.settings.release != "never" and self.heap.free > _WORTH_SHEDDING:
+                self._shed()
 
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
@@ -264,6 +269,13 @@ class DeviceCache(Cache):
             self.holds.wait(self.streams.captures_open)
         if self.heap.out_of_reach(arena) if arena else self.heap.quarantined:
             self._clean()
+
+    def _shed(self) -> None:
+        self.chunks.release(self._policy.releasable())
+        if self._virtual and self._virtual.idle_pages(None):
+            kinds = self.settings.small, self.settings.large
+            keep = sum(round_up(kind.preallocate, self.store.page_size) for kind in kinds)
+            self._virtual.release(self._clean, keep=keep)
 
     def _collect_frees(self) -> None:
         while self.held:

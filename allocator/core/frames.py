@@ -13,7 +13,7 @@ MOST_FRAMES = 32
 _MOST_SITES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNER = runpy.run_path.__code__.co_filename
-_NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|so[.\d]*)$")
+_NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
 _GPU_LIBRARY = re.compile(r"-packages[/\\](cupy|cupyx|numba|numpy|torch)[/\\]")
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
@@ -43,6 +43,11 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
 
 def current_site() -> Frame | None:
     return blame(tuple(Frame(*caller) for caller in _callers()))
+
+
+def users_frame(stack: Stack) -> Frame | None:
+    """The same as `blame`, for a stack that has this package's frames too."""
+    return blame(tuple(frame for frame in stack if not frame.filename.startswith(_OURS)))
 
 
 @lru_cache(maxsize=4096)

@@ -2,12 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 
-from allocator.backends.base import Backend, DeviceFull, Scan, Stream
+from allocator.backends.base import Backend, DeviceFull, Scan, Stream, Use
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.core._blocks import Fit, State
 from allocator.core._heap import Arena
@@ -19,7 +19,7 @@ from allocator.core.sizes import KiB, MiB
 from allocator.graphs.claim import Claim, Footprint, Lane
 from allocator.graphs.recording import Recording, capturing_on
 from allocator.graphs.registry import registry, stream_key
-from allocator.graphs.sharing import Scratch, Sharing
+from allocator.graphs.sharing import Carrier, Scratch, Sharing
 
 # An array that outlives a capture costs a whole page in shared memory, so tiny blocks, and the
 # first few small ones, are private from the start.
@@ -148,6 +148,12 @@ class GraphCache(DeviceCache):
         with self.lock:
             if recording not in self.claims and recording.open:
                 self._enter(recording)
+            elif recording.open and (claim := self.claims[recording]) not in self._scanning:
+                self._collect_frees()
+                self._scanning.append(claim)
+                for lane in claim.lanes.values():
+                    self._lanes |= {arena.number: (claim, lane) for arena in lane.arenas}
+                self._refresh()
 
     def forked(self) -> None:
         with self.lock:
@@ -165,14 +171,46 @@ class GraphCache(DeviceCache):
                         claim.freeze(block)
             return set(strangers)
 
-    def leave(self, recording: Recording) -> None:
+    def pause(self, recording: Recording) -> None:
         with self.lock:
-            if (claim := self.claims.get(recording)) is None:
-                return
-            self._collect_frees()
-            self._close(claim)
-        if claim.scratch:
-            self._make_private(claim.scratch, recording.recovery)
+            if claim := self.claims.get(recording):
+                self._collect_frees()
+                self._close(claim)
+                claim.retire_branches()
+
+    def leave(self, recording: Recording) -> None:
+        self.pause(recording)
+        if (claim := self.claims.get(recording)) and claim.scratch:
+            self._make_private(claim.scratch, recording)
+
+    def own_block(self, recording: Recording, address: int) -> tuple[int, int] | None:
+        """The (address, size) of the live block there, if the capture allocated it."""
+        with self.lock:
+            claim = self.claims.get(recording)
+            for block in self.chunks.locate([address])[0]:
+                if claim and self.heap.arena_of(block) in claim.arena_numbers():
+                    return self.heap.span(block)
+            return None
+
+    def not_own(self, recording: Recording, words: set[int]) -> list[int]:
+        """An address in each older block or foreign array that the words name."""
+        with self.lock:
+            blocks, strangers = self.chunks.locate(words)
+            older = blocks & self.claims[recording].frozen
+            return [*strangers, *(self.heap.span(block)[0] for block in older)]
+
+    def thaw_unused(
+        self, recording: Recording, address: int, uses: list[Use], streams: Iterable[Stream | None]
+    ) -> None:
+        with self.lock:
+            claim = self.claims.get(recording)
+            for block in self.chunks.locate([address])[0] & claim.frozen if claim else ():
+                start, size = self.heap.span(block)
+                if claim and not any(0 <= use.address - start < size for use in uses):
+                    for stream in streams:
+                        key = stream and self.backend.stream_key(recording.device, stream)
+                        self.holds.record_stream(block, recording.device, key, stream)
+                    claim.unfreeze(block)
 
     def footprint(self, recording: Recording) -> Footprint:
         with self.lock:
@@ -217,18 +255,23 @@ class GraphCache(DeviceCache):
                 for arena in lane.arenas:
                     arena.exempt(simple)
 
-    def _make_private(self, scratch: Scratch, recovery: Recovery) -> None:
+    def _make_private(self, scratch: Scratch, recording: Recording) -> None:
+        carrier = None
+        if (stream := recording.running_on) is not None:
+            copy = partial(self.backend.copies.copy_bytes, stream=stream)
+            carrier = Carrier(self.wait_for_device, copy, stream.synchronize)
+
         def attempt(at_any_cost: bool) -> bool | None:
             with self.lock:
                 if at_any_cost:
                     self.make_room()
-                return self._sharing.make_private(scratch) or None
+                return self._sharing.make_private(scratch, carrier) or None
 
         try:
             if not attempt(False):
                 with self.lock:
                     size = len(self._sharing.shared_survivors(scratch)) * self.store.page_size
-                recovery.recover(self, size, partial(attempt, True))
+                recording.recovery.recover(self, size, partial(attempt, True))
         finally:
             with self.lock:
                 self._sharing.close(scratch)

@@ -73,6 +73,17 @@ class Claim:
             self.frozen.add(block)
             self._holds.pin(block, graphs=1)
 
+    def unfreeze(self, block: int) -> None:
+        self.frozen.remove(block)
+        self._holds.pin(block, graphs=-1)
+
+    def retire_branches(self) -> None:
+        """Between segments. Only the first stream follows every earlier use of its idle blocks."""
+        for key, lane in list(self.lanes.items()):
+            lane.freed, lane.contested, lane.joins = [], [], 0
+            if key != self.recording.origin_key:
+                self.lanes[lane] = self.lanes.pop(key)
+
     def withhold(self, block: int) -> None:
         """Keep a freed block from reuse until the capture's end."""
         if not self.recording.scanned:

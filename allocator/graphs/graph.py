@@ -6,33 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from allocator.backends.base import Backend, Stream
+from allocator.backends.base import Array, Stream, Use
 from allocator.graphs.cache import GraphCache
+from allocator.graphs.launch_order import LaunchOrder
+from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.graphs.recording import Recording
 
 Kept = TypeVar("Kept")
 
-
-class LaunchOrder:
-    """Makes each launch in a pool follow the one before it, on the device."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._api = backend.graphs
-        self._lock = threading.RLock()
-        self._event = backend.new_event()
-        self._launched = False
-        self._stream: Stream = None
-
-    def launch(self, graph: Any, stream: Stream) -> None:
-        with self._lock:
-            if stream is not self._stream:
-                if self._launched:
-                    stream.wait_event(self._event)
-                # Only these objects are sure to mean the same stream next time.
-                known = stream.ptr == 0 or self._api.owns_handle(stream)
-                self._stream, self._launched = stream if known else None, True
-            graph.launch(stream)
-            self._event = stream.record(self._event)
+_DRIVER_ALIGNMENT = 256
+_STREAMS_REMEMBERED = 16
 
 
 class Graph:
@@ -47,6 +30,11 @@ class Graph:
         self._order = order
         self._graph: Any = None
         self._unusable = "its capture has not ended"
+        self._rebinding = threading.Lock()
+        self._uses: list[Use] | None = None
+        self._last_stream: Stream = None
+        self._streams: set[Stream | None] = set()
+        """Those that it was launched on, with None for any that cannot be reached later."""
 
     @property
     def id(self) -> int:
@@ -76,14 +64,41 @@ class Graph:
         """Queue the graph on a stream, by default the current one. This does not block."""
         if (graph := self._graph) is None:
             raise self._error("be launched")
-        if stream is not None and not isinstance(stream, self._recording.api.stream_type):
-            self._backend.graphs.device_of(stream)  # This raises, and says what a stream is.
+        if stream is None:
+            stream = self._backend.current_stream(self._recording.device)
+        if stream is not self._last_stream:
+            self._note(stream)
         if self._order is None:
             graph.launch(stream)
         else:
-            self._order.launch(
-                graph, stream or self._backend.current_stream(self._recording.device)
-            )
+            self._order.launch(graph, stream)
+
+    def rebind(self, old: Array, new: Array) -> None:
+        """Make later launches use `new` wherever they used `old` or a view of it.
+
+        `new` freezes, and `old` thaws once the earlier launches have ended. A ValueError says why
+        the two cannot be exchanged, and leaves the graph unchanged.
+        """
+        graph, cache, recording = self._graph, self._cache, self._recording
+        if graph is None or cache is None:
+            raise self._error("be rebound")
+        check_pair(old, new, min(cache.settings.alignment, _DRIVER_ALIGNMENT))
+        if not old.size:
+            return
+        if cache.own_block(recording, old.data.ptr):
+            raise ValueError("old was allocated in the capture, so its memory is the graph's own")
+        if cache.own_block(recording, new.data.ptr):
+            raise ValueError("new overlaps another of the graph's arrays")
+        with self._rebinding, recording.api.relaxed(recording.device):
+            self._uses = uses = self._uses or recording.api.uses(graph.graph)
+            moving, distance = uses_to_move(uses, old, new), new.data.ptr - old.data.ptr
+            recording.api.repoint(graph, moving, distance)
+            for use in moving:
+                use.address += distance
+            if not recording.freeze(new.data.ptr):
+                recording.keep(new)
+            for participant in list(recording.participants):
+                participant.thaw_unused(recording, old.data.ptr, uses, set(self._streams))
 
     def keep(self, thing: Kept) -> Kept:
         """Hold an object until the graph is gone and its last launch has ended, and return it.
@@ -114,13 +129,24 @@ class Graph:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
 
+    def _note(self, stream: Stream) -> None:
+        api = self._recording.api
+        if not isinstance(stream, api.stream_type):
+            api.device_of(stream)  # This raises, and says what a stream is.
+        self._last_stream = stream
+        if stream not in self._streams:
+            known = stream.ptr == 0 or api.owns_handle(stream)
+            room = len(self._streams) < _STREAMS_REMEMBERED
+            self._streams.add(stream if known and room else None)
+
     def _complete(self, graph: Any) -> None:
         self._graph = graph
 
     def _discard(self, reason: str) -> None:
         self._unusable = reason
         with self._recording.api.relaxed(self._recording.device):
-            self._graph = self._cache = self._order = None
+            self._graph = self._cache = self._order = self._uses = self._last_stream = None
+            self._streams.clear()
 
     def _error(self, action: str) -> RuntimeError:
         return RuntimeError(f"the graph cannot {action}: {self._unusable}")

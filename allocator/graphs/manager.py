@@ -14,19 +14,24 @@ from allocator.core._malloc import Dispatcher
 from allocator.core.recovery import Recovery
 from allocator.core.settings import one_of
 from allocator.graphs.cache import GraphCache
-from allocator.graphs.graph import Graph, LaunchOrder
+from allocator.graphs.graph import Graph
 from allocator.graphs.interception import unwrapped
+from allocator.graphs.launch_order import LaunchOrder
 from allocator.graphs.recording import Recording
 from allocator.graphs.registry import registry
 
 Mode = Literal["relaxed", "thread_local", "global"]
-_MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
+MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
 
 
 class _Allocator(Protocol):
     _recovery: Recovery
 
     def _cache(self, device: None) -> GraphCache: ...
+
+
+class _Store(Protocol):
+    def clear(self) -> None: ...
 
 
 class _Manager:
@@ -39,26 +44,54 @@ class _Manager:
         self.orders = weakref.WeakValueDictionary()
         self.streams: weakref.WeakKeyDictionary[Backend, defaultdict[int, list[Stream]]]
         self.streams = weakref.WeakKeyDictionary()
-
-    def order_for(self, cache: GraphCache, pool_id: int) -> LaunchOrder:
-        with self.lock:
-            key = cache.backend.graphs, cache.device, pool_id
-            return self.orders.setdefault(key, self.orders.get(key) or LaunchOrder(cache.backend))
-
-    @contextmanager
-    def lend_stream(self, cache: GraphCache) -> Iterator[Stream]:
-        """Threads that capture at the same time each get one."""
-        with self.lock:
-            idle = self.streams.setdefault(cache.backend, defaultdict(list))[cache.device]
-            stream = idle.pop() if idle else cache.backend.new_stream()
-        try:
-            yield stream
-        finally:
-            if not cache.backend.graphs.capture_of(stream):
-                idle.append(stream)
+        self.stores: weakref.WeakSet[_Store] = weakref.WeakSet()
 
 
 _manager = _Manager()
+
+
+def order_for(cache: GraphCache, pool_id: int) -> LaunchOrder:
+    with _manager.lock:
+        orders, key = _manager.orders, (cache.backend.graphs, cache.device, pool_id)
+        return orders.setdefault(key, orders.get(key) or LaunchOrder(cache.backend))
+
+
+def drop_at_teardown(store: _Store) -> None:
+    with _manager.lock:
+        _manager.stores.add(store)
+
+
+def prepare(cache: GraphCache, pool_id: int | None) -> None:
+    """Call this before each capture."""
+    if _is_capturing_here():
+        raise RuntimeError("captures cannot be nested: one is already open")
+    if pool_id and not cache.can_share:
+        registry.warn_once(
+            "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
+        )
+    with _manager.lock:
+        _manager.caches.add(cache)
+
+
+def in_capture() -> bool:
+    """Whether the current stream is capturing, as far as the current allocator can tell."""
+    if not isinstance(owner := current_allocator(), Dispatcher):
+        return _is_capturing_here()
+    cache = cast(_Allocator, owner)._cache(None)
+    return bool(cache.backend.graphs.capture_of(cache.backend.current_stream(cache.device)))
+
+
+@contextmanager
+def lend_stream(cache: GraphCache) -> Iterator[Stream]:
+    """Threads that capture at the same time each get one."""
+    with _manager.lock:
+        idle = _manager.streams.setdefault(cache.backend, defaultdict(list))[cache.device]
+        stream = idle.pop() if idle else cache.backend.new_stream()
+    try:
+        yield stream
+    finally:
+        if not cache.backend.graphs.capture_of(stream):
+            idle.append(stream)
 
 
 @contextmanager
@@ -91,31 +124,27 @@ def capture(
         stream: The stream to capture, which is current in the block. None lends a non-blocking one.
         mode: CUDA's capture mode, which says what other calls are refused meanwhile.
     """
-    one_of("mode", mode, tuple(_MODES))
-    _check_pool_id(pool_id)
-    owner = _current_allocator()
+    one_of("mode", mode, tuple(MODES))
+    check_pool_id(pool_id)
+    owner = current_owner()
     cache = owner._cache(None)
     backend, api = cache.backend, cache.backend.graphs
     if stream is not None:
         _check_stream(cache, stream)
     streams = [backend.current_stream(cache.device), *([stream] if stream else [])]
-    if _is_capturing_here() or any(api.capture_of(each) for each in streams):
+    if any(api.capture_of(each) for each in streams):
         raise RuntimeError("captures cannot be nested: one is already open")
-    if pool_id and not cache.can_share:
-        registry.warn_once(
-            "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
-        )
+    prepare(cache, pool_id)
     recording = Recording(api, cache.device, pool_id, owner._recovery)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
-    recording.keep(order := _manager.order_for(cache, pool_id) if pool_id else None)
+    recording.keep(order := order_for(cache, pool_id) if pool_id else None)
     graph = Graph(recording, cache, order)
     with _manager.lock:
         _manager.graphs.add(graph)
-        _manager.caches.add(cache)
     try:
-        lent = _manager.lend_stream(cache) if stream is None else nullcontext(stream)
+        lent = lend_stream(cache) if stream is None else nullcontext(stream)
         with lent as on, using(cache, on):
-            recording.begin(on, partial(unwrapped(on, "begin_capture"), _MODES[mode]), cache)
+            recording.begin(on, partial(unwrapped(on, "begin_capture"), MODES[mode]), cache)
             try:
                 yield graph
             except BaseException:
@@ -128,15 +157,19 @@ def capture(
 
 
 def teardown() -> None:
-    """Destroy every graph that `capture` made, wait for their launches, and return their memory.
+    """Destroy every graph made through this package, wait for it, and return its memory.
 
-    Arrays stay valid, and so do pool ids. A capture that another thread has open is left alone.
+    Arrays and pool ids stay valid, and graphed functions start afresh. A capture that another
+    thread has open is left alone.
     """
     if _is_capturing_here():
         raise RuntimeError("teardown() cannot be called inside a capture")
     with _manager.lock:
         graphs, caches = list(_manager.graphs), list(_manager.caches)
+        stores = list(_manager.stores)
         _manager.streams.clear()
+    for store in stores:
+        store.clear()
     for graph in graphs:
         with suppress(RuntimeError):  # It is being captured.
             graph.close()
@@ -153,8 +186,8 @@ def _is_capturing_here() -> bool:
     return any(recording.thread == thread for recording in list(registry.open.values()))
 
 
-def _current_allocator() -> _Allocator:
-    require_cupy("capture()")
+def current_owner() -> _Allocator:
+    require_cupy("A capture")
     if not isinstance(owner := current_allocator(), Dispatcher):
         raise RuntimeError(
             "CuPy is not using this allocator, so a graph's memory would not be protected. Call "
@@ -163,7 +196,7 @@ def _current_allocator() -> _Allocator:
     return cast(_Allocator, owner)
 
 
-def _check_pool_id(pool_id: object) -> None:
+def check_pool_id(pool_id: object) -> None:
     if pool_id is None:
         return
     if not isinstance(pool_id, int) or isinstance(pool_id, bool):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from allocator.backends._lifetime import Lifetime
-from allocator.backends.base import Graphs, Scan, Stream
+from allocator.backends.base import Graphs, Scan, Stream, Use
 from allocator.core.frames import current_site
 from allocator.core.recovery import Recovery
 from allocator.graphs.ordering import Ordering, walk_back
@@ -26,7 +26,15 @@ class Participant(Protocol):
     def freeze(self, recording: Recording, scan: Scan) -> set[int]:
         """Freeze what the scan found, and return the words that are not its addresses."""
 
+    def pause(self, recording: Recording) -> None:
+        """One segment has ended. `enter` begins another, and `leave` follows the last."""
+
     def leave(self, recording: Recording) -> None: ...
+
+    def thaw_unused(
+        self, recording: Recording, address: int, uses: list[Use], streams: Iterable[Stream | None]
+    ) -> None:
+        """Thaw the block at the address, if no use is in it, after the work on these streams."""
 
 
 def capturing_on(api: Graphs, stream: Stream) -> Recording | None:
@@ -59,7 +67,10 @@ class _DropNotice:
 
 
 class Recording:
-    """`scanned` says that its beginning was seen, so that its end will be too."""
+    """`scanned` says that its beginning was seen, so that its end will be too.
+
+    It can be made of several segments, each a capture and a graph, that allocate as one.
+    """
 
     def __init__(
         self, api: Graphs, device: int, pool_id: int | None = None, recovery: Recovery | None = None
@@ -74,23 +85,30 @@ class Recording:
         self.site = current_site()
         self.scanned = False
         self.open = True
-        self.lifetime = Lifetime()
+        self.running_on: Stream | None = None
+        """Where work on its arrays has been queued before its end, if any has."""
         self.participants: list[Participant] = []
         self.kept: dict[int, object] = {}
         self.streams: dict[object, Stream] = {}
         """Empty until the capture forks."""
         self.ordering: Ordering | None = None
+        self._lifetimes: list[Lifetime] = []
         self._id = 0
         self._origin: Callable[[], Stream] = lambda: None
-        self._origin_key: object = None
+        self.origin_key: object = None
         self._origin_owned = False
         self._busy = False
         self._library_nodes: set[Any] = set()
         self._library_inputs: set[int] = set()
 
     @property
+    def ended(self) -> bool:
+        """Whether its graphs are destroyed and their last launches have finished."""
+        return bool(self._lifetimes) and all(each.ended for each in self._lifetimes)
+
+    @property
     def dead(self) -> bool:
-        return self.lifetime.ended and not self._busy
+        return self.ended and not self._busy
 
     def keep(self, thing: object) -> None:
         if not self.dead:
@@ -105,21 +123,22 @@ class Recording:
 
     def begin(self, stream: Stream, begin: Callable[[], object], *also: Participant) -> None:
         """Call `begin`, which starts the capture, once every participant is ready for it."""
-        self.scanned = self._busy = True
-        self._origin, self._origin_key = weakref.ref(stream), stream_key(stream)
+        self.scanned = self._busy = self.open = True
+        self._origin, self.origin_key = weakref.ref(stream), stream_key(stream)
         self._origin_owned = self.api.owns_handle(stream)
-        if stale := registry.open.get(self._origin_key):
+        if stale := registry.open.get(self.origin_key):
             stale._abandon()
-        registry.open[self._origin_key] = self
+        registry.open[self.origin_key] = self
         try:
             with registry.lock:
                 watchers = list(registry.watchers.get(self.api, ()))
-            for participant in (*watchers, *also):
+            for participant in (*watchers, *also, *self.participants):
                 participant.enter(self)
             begin()
             self._attach(*(self.api.capture_of(stream) or (0, None)))
         except BaseException:
-            self._close(None)
+            if self.running_on is None:  # Otherwise the caller aborts, once that work has ended.
+                self._close(None)
             raise
         # Until its end a pooled capture has arrays in shared pages, so it cannot just die.
         self._busy = self.pool_id is not None
@@ -141,11 +160,31 @@ class Recording:
             scan, own_words = self._scan(graph.graph)
         finally:
             strangers = self._close(scan) & own_words
-        if isinstance(held := getattr(graph, "host_funcargs", None), list):
-            held.append(_DropNotice(self))
-        if warn_of_strangers and "strangers" not in registry.warned:
-            self._warn_of(strangers)
+        self._hand_over(graph, strangers if warn_of_strangers else set())
         return graph
+
+    def pause(self, end: Callable[[], Any]) -> tuple[Any, set[int]]:
+        """End a segment, and return its graph and words. `begin`, `finish` or `abort` follows."""
+        graph = end()
+        self.open = False
+        self._forget_origin()
+        scan, strangers = self._scan(graph.graph)
+        for participant in list(self.participants):
+            strangers = strangers & participant.freeze(self, scan)
+            participant.pause(self)
+        self.streams, self.ordering, self._library_nodes = {}, None, set()
+        self._hand_over(graph, strangers)
+        self._warn_if_blind(scan)
+        return graph, scan.words
+
+    def finish(self) -> None:
+        """There will be no more segments."""
+        self._close(Scan(set(), None), ours_to_drop=False)
+
+    def freeze(self, address: int) -> bool:
+        """Freeze the block at an address. False if it is no participant's."""
+        scan = Scan({address}, None)
+        return not all(participant.freeze(self, scan) for participant in list(self.participants))
 
     def abort(self, end: Callable[[], object]) -> None:
         """Call `end` and discard the graph, if the capture can still make one."""
@@ -168,10 +207,10 @@ class Recording:
     def note_stream(self, stream: Stream) -> None:
         """Note that `stream` is in the capture, which has forked unless that began it."""
         key = stream_key(stream)
-        if self.scanned and self.open and key != self._origin_key and key not in self.streams:
+        if self.scanned and self.open and key != self.origin_key and key not in self.streams:
             if (origin := self._origin()) is None:
                 return
-            self.streams |= {self._origin_key: origin, key: stream}
+            self.streams |= {self.origin_key: origin, key: stream}
             self.ordering = self.ordering or Ordering(self.api, self._id)
             for participant in list(self.participants):
                 participant.forked()
@@ -196,7 +235,7 @@ class Recording:
 
     def _attach(self, capture_id: int, graph: Any) -> None:
         self._id = capture_id
-        self.lifetime = self.api.lifetime(graph)
+        self._lifetimes.append(self.api.lifetime(graph))
         registry.by_id[self.api, capture_id] = self
 
     def _scan(self, graph: Any) -> tuple[Scan, set[int]]:
@@ -227,23 +266,35 @@ class Recording:
                 failures.append(error)
         self.streams, self.ordering, self._library_nodes = {}, None, set()
         if scan is None or (failures and ours_to_drop):
-            self.lifetime.end()
+            self._lifetimes = [Lifetime()]
+            self._lifetimes[0].end()
+        self.running_on = None
         self.recovery = Recovery(None, 0)  # The user's callback must not live as long as the graph.
         self._busy = False
         registry.closings += 1
         if failures:
             raise failures[0]
-        if scan and scan.blind and self.participants:
+        if scan:
+            self._warn_if_blind(scan)
+        return strangers
+
+    def _hand_over(self, graph: Any, strangers: set[int]) -> None:
+        if isinstance(held := getattr(graph, "host_funcargs", None), list):
+            held.append(_DropNotice(self))
+        if "strangers" not in registry.warned:
+            self._warn_of(strangers)
+
+    def _warn_if_blind(self, scan: Scan) -> None:
+        if scan.blind and self.participants:
             registry.warn_once(
                 "blind",
                 f"A graph could not be scanned ({scan.blind}), so every array that was live "
                 "during its capture is frozen until the graph is gone.",
             )
-        return strangers
 
     def _forget_origin(self) -> None:
-        if registry.open.get(self._origin_key) is self:
-            registry.open.pop(self._origin_key, None)
+        if registry.open.get(self.origin_key) is self:
+            registry.open.pop(self.origin_key, None)
 
     def _warn_of(self, strangers: set[int]) -> None:
         for address in strangers:

@@ -62,10 +62,10 @@ class _Registry:
         deadline = time.monotonic() + seconds
         for recording, patience in list(self.dropped.items()):
             start = time.monotonic()
-            while not recording.lifetime.ended and time.monotonic() < deadline:
+            while not recording.ended and time.monotonic() < deadline:
                 time.sleep(1e-4)
             self.dropped[recording] = patience = patience - (time.monotonic() - start)
-            if patience <= 0 or recording.lifetime.ended:
+            if patience <= 0 or recording.ended:
                 self.dropped.pop(recording, None)
 
     def collect(self) -> None:

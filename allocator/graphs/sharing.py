@@ -1,14 +1,15 @@
 """Lets the graphs of one pool share scratch memory, in any order of capture and launch.
 
-Each capture places its blocks in addresses of its own, mapped onto the pool's pages. No kernel
-runs during a capture, so at its end the pages under the arrays that are still alive can be swapped
-for private ones. The caller holds the cache's lock.
+Each capture places its blocks in addresses of its own, mapped onto the pool's pages. At its end,
+the pages under the arrays that are still alive are swapped for private ones, which need no contents
+unless segments have already run. The caller holds the cache's lock.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from allocator.backends.base import DeviceFull
 from allocator.core._heap import Arena, Heap
@@ -28,6 +29,15 @@ class Scratch:
     """The latest range of each stream."""
     borrowed: set[Page] = field(default_factory=set)
     """The pool's pages that it maps. Every other page in its ranges is private."""
+
+
+class Carrier(NamedTuple):
+    """How to keep the contents of pages that are swapped after kernels have run."""
+
+    wait_for_device: Callable[[], None]
+    copy: Callable[[int, int, int], None]
+    """Target, source and size."""
+    wait_for_copies: Callable[[], None]
 
 
 class Sharing:
@@ -65,7 +75,7 @@ class Sharing:
             if span.pages[offset] in scratch.borrowed
         ]
 
-    def make_private(self, scratch: Scratch) -> bool:
+    def make_private(self, scratch: Scratch, carrier: Carrier | None) -> bool:
         """Give the live blocks pages that no other graph maps. False if there is no room."""
         contested = []
         for span, offset in self.shared_survivors(scratch):
@@ -76,11 +86,19 @@ class Sharing:
         with suppress(DeviceFull), self._store.placing():
             if (created := self._store.create([self._store.page_size] * len(contested))) is None:
                 return False
-            for (span, offset), page in zip(contested, created, strict=True):
-                shared = span.pages[offset]
-                self._store.replace(span, offset, page)
-                scratch.borrowed.remove(shared)
-                self._offered.setdefault(scratch.pool_id, set()).add(shared)
+            if carrier and contested:
+                carrier.wait_for_device()
+            try:
+                for (span, offset), page in zip(contested, created, strict=True):
+                    shared = span.pages[offset]
+                    self._store.replace(span, offset, page)
+                    if carrier:  # It is still mapped for another graph.
+                        carrier.copy(page.home, shared.home, page.size)
+                    scratch.borrowed.remove(shared)
+                    self._offered.setdefault(scratch.pool_id, set()).add(shared)
+            finally:
+                if carrier and contested:
+                    carrier.wait_for_copies()
             return True
         return False
 

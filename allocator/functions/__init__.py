@@ -1,0 +1,1 @@
+"""Graphed functions and loops, built on captures that can be cut for an eager call."""

@@ -1,0 +1,165 @@
+"""Captures a function in segments, and runs each as it ends, so that the call takes effect."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from allocator.backends.base import Array, Stream
+from allocator.functions import failures
+from allocator.functions.buffers import Buffer
+from allocator.functions.failures import this_thread
+from allocator.functions.program import Program, Touched
+from allocator.graphs import manager
+from allocator.graphs.interception import unwrapped
+from allocator.graphs.recording import Recording
+
+
+class Aliased(BaseException):
+    """The function also reaches a copied argument by another way, and nothing has run yet."""
+
+
+@contextmanager
+def building(
+    function: Callable[..., Any], pool_id: int, stream: Stream, touched: Touched, dry: bool = False
+) -> Iterator["Builder"]:
+    """Hold the pool on `stream`, which is where everything runs, and open the first segment.
+
+    The block ends with `flush`. Arrays of the capture that outlive it get private memory.
+    A dry capture is only to learn shapes: it never runs, and can be made inside another.
+    """
+    builder = Builder(function, pool_id, stream, touched, dry)
+    builder.program.order.hold(stream)
+    try:
+        with builder._capture():
+            yield builder
+    finally:
+        builder.program.order.release(stream)
+
+
+class Builder:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        pool_id: int,
+        stream: Stream,
+        touched: Touched,
+        dry: bool,
+    ) -> None:
+        owner = manager.current_owner()
+        self.cache = owner._cache(None)
+        self.copies = self.cache.backend.copies
+        self.stream = stream
+        self.program = Program(self.cache, manager.order_for(self.cache, pool_id))
+        self.touched = touched
+        self.dry = dry
+        self.has_run = False
+        self.escaped: BaseException | None = None
+        """What an eager call raised."""
+        self._function = function
+        self._api = self.cache.backend.graphs
+        self._recording = Recording(self._api, self.cache.device, pool_id, owner._recovery)
+        self._copied: list[Array] = []
+        self._capturing: Stream = None
+
+    @contextmanager
+    def _capture(self) -> Iterator[None]:
+        failures.guard_random_state()
+        if not self.dry:
+            manager.prepare(self.cache, self._recording.pool_id)
+            self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
+        self._recording.running_on = self.stream
+        self._recording.keep(self.program.order)
+        with manager.lend_stream(self.cache) as self._capturing:
+            try:
+                with manager.using(self.cache, self._capturing):
+                    self.resume()
+                    yield
+            except BaseException:
+                self._abort()
+                raise
+            finally:
+                self._copied, self.escaped = [], None
+            if self.dry:
+                self._abort()
+            else:
+                self._recording.finish()
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the function in the capture."""
+        previous, this_thread.builder = this_thread.builder, self
+        try:
+            result = self._function(*args, **kwargs)
+        except Exception as error:
+            invalid = self._api.capture_of(self._capturing) == (0, None)
+            if error is not self.escaped and (invalid or failures.is_about_capture(error)):
+                raise failures.not_capturable(error, self._function) from error
+            raise
+        finally:
+            this_thread.builder = previous
+        if self.escaped:
+            raise RuntimeError(
+                f"{failures.name_of(self._function)} caught an exception from an eager call, "
+                "which a replay could not do. Catch it inside that call."
+            ) from self.escaped
+        return result
+
+    def outside(self) -> AbstractContextManager[None]:
+        """Work in this block runs now, and is not captured."""
+        return manager.using(self.cache, self.stream)
+
+    def load(self, arrays: Sequence[Array], sources: Sequence[Array]) -> list[Buffer]:
+        """Fill arrays of the capture now, and return their buffers."""
+        buffers = [Buffer(array, self.copies) for array in arrays]
+        with self.outside():
+            for buffer, source in zip(buffers, sources, strict=True):
+                buffer.load(source, self.stream)
+        return buffers
+
+    def stand_in_for(self, arrays: Sequence[Array]) -> None:
+        """Note that the function is given copies of these, and so must not touch them."""
+        self._copied += arrays
+
+    def owns(self, array: Array) -> bool:
+        return not array.size or bool(self.cache.own_block(self._recording, array.data.ptr))
+
+    def flush(self) -> None:
+        """End the segment, and launch it."""
+        if self.cache.backend.current_stream(self.cache.device) is not self._capturing:
+            raise RuntimeError(
+                "an eager call must be made on the stream that the function was called on"
+            )
+        try:
+            graph, words = self._recording.pause(unwrapped(self._capturing, "end_capture"))
+        except RuntimeError as error:
+            raise failures.not_capturable(error, self._function) from error
+        self.program.graphs.append(graph)
+        self.touched.add(self.cache.not_own(self._recording, words))
+        if self.touched.reaches(self._copied):
+            if not self.has_run:
+                raise Aliased
+            raise RuntimeError(
+                f"{failures.name_of(self._function)} uses an argument's memory by another name "
+                "too, such as a global, so a copy cannot stand in for it. Declare it static."
+            )
+        self.has_run = True
+        if self._api.nodes(graph.graph):
+            self.program.steps.append(graph.launch)
+            graph.launch(self.stream)
+
+    def resume(self) -> None:
+        begin = partial(unwrapped(self._capturing, "begin_capture"), manager.MODES["relaxed"])
+        self._recording.begin(self._capturing, begin, self.cache)
+
+    def _abort(self) -> None:
+        def end() -> None:
+            with suppress(RuntimeError):
+                if self._api.capture_of(self._capturing):
+                    unwrapped(self._capturing, "end_capture")()
+            with self._api.relaxed(self.cache.device):
+                self.stream.synchronize()
+
+        try:
+            self._recording.abort(end)
+        finally:
+            self.program.discard()

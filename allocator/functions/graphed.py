@@ -1,0 +1,187 @@
+"""`graphed`: a function that warms up, is captured, and is replayed from then on."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar, overload
+
+from allocator.backends.base import Array
+from allocator.backends.cupy_types import ndarray
+from allocator.functions.builder import Aliased, building
+from allocator.functions.failures import name_of, this_thread
+from allocator.functions.replay import Replay
+from allocator.functions.results import check_results
+from allocator.functions.signature import leaf_keys, overlaps
+from allocator.functions.store import Store, attached_to, warming
+from allocator.functions.trees import flatten, leaves_of
+from allocator.graphs import manager
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Static = int | str | Iterable[int | str]
+
+
+@overload
+def graphed(
+    fn: Callable[Arguments, Result],
+    pool_id: int | None = None,
+    *,
+    static: Static = (),
+    copy_results: bool = True,
+    max_graphs: int = 32,
+) -> Callable[Arguments, Result]: ...
+@overload
+def graphed(
+    *,
+    pool_id: int | None = None,
+    static: Static = (),
+    copy_results: bool = True,
+    max_graphs: int = 32,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+def graphed(
+    fn: Callable[..., Any] | None = None,
+    pool_id: int | None = None,
+    *,
+    static: Static = (),
+    copy_results: bool = True,
+    max_graphs: int = 32,
+) -> Any:
+    """Make `fn` run as a CUDA graph, with the results of running it eagerly. Also a decorator.
+
+    For each signature the first call is eager, the second captures, and later ones replay. Python
+    side effects do not run in a replay, and all but the arguments and the contents of arrays is
+    fixed at capture.
+
+    Args:
+        pool_id: From `new_pool_id`. None gives the function a pool of its own.
+        static: The names or positions of arguments that are not copied, and must not move.
+        copy_results: False returns the graph's own arrays, which the next such call overwrites.
+        max_graphs: How many signatures keep their graphs.
+    """
+    manager.check_pool_id(pool_id)
+    if not isinstance(copy_results, bool):
+        raise TypeError(f"copy_results must be True or False, got {copy_results!r}")
+    if not isinstance(max_graphs, int) or isinstance(max_graphs, bool):
+        raise TypeError(f"max_graphs must be a whole number, got {max_graphs!r}")
+    if max_graphs < 1:
+        raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
+    wrap = functools.partial(
+        _Graphed, pool_id=pool_id, static=static, copy_results=copy_results, max_graphs=max_graphs
+    )
+    return wrap if fn is None else wrap(fn)
+
+
+class _Graphed:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        pool_id: int | None,
+        static: Static,
+        copy_results: bool,
+        max_graphs: int,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"graphed needs a function, got {fn!r}")
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._static = _positions_and_names(fn, static)
+        self._copy_results = copy_results
+        self._pool_id = pool_id or manager.new_pool_id()
+        self._new_store = functools.partial(Store, name_of(fn), max_graphs)
+        self._store = self._new_store()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._store, self._fn, 0, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self._method, instance)
+
+    @functools.cached_property
+    def _method(self) -> Callable[..., Any]:
+        """Each instance has graphs of its own, in the one pool."""
+
+        def method(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            if (attached := attached_to(instance)) is None:
+                raise TypeError(
+                    f"{name_of(self._fn)} has nowhere to keep its graphs: give "
+                    f"{type(instance).__name__} a __dict__ and a __weakref__"
+                )
+            store = attached.get(self) or attached.setdefault(self, self._new_store())
+            return self._call(store, MethodType(self._fn, instance), 1, args, kwargs)
+
+        return functools.update_wrapper(method, self._fn, updated=())
+
+    def _call(
+        self, store: Store, fn: Callable[..., Any], skipped: int, args: Any, kwargs: Any
+    ) -> Any:
+        cache = manager.current_owner()._cache(None)
+        stream = cache.backend.current_stream(cache.device)
+        if this_thread.warming or cache.backend.graphs.capture_of(stream):
+            return fn(*args, **kwargs)
+        leaves: list[Any] = []
+        arrays: list[Array] = []
+        structure = flatten((args, kwargs), leaves)
+        keys = leaf_keys(leaves, arrays, cache.device)
+        entry = store.entry((cache.backend.graphs, cache.device, structure, keys, overlaps(arrays)))
+        if (replay := entry.replay) is None:
+            if threading.get_ident() not in entry.warm_threads:
+                with warming():
+                    result = fn(*args, **kwargs)
+                check_results(leaves_of(result), leaves)
+                entry.warm_threads.add(threading.get_ident())
+                return result
+            replay = Replay(structure, leaves, self._static_names(skipped, args, kwargs))
+        if not entry.touched.reaches(replay.copied(arrays)):
+            if replay.is_captured:
+                return replay.run(arrays, stream)
+            store.make_room(entry)
+            with suppress(Aliased):
+                with building(fn, self._pool_id, stream, entry.touched) as builder:
+                    result = replay.capture(builder, leaves, self._copy_results)
+                entry.replay = replay
+                return result
+        store.warn_of_aliasing()
+        with warming():
+            return fn(*args, **kwargs)
+
+    def _static_names(self, skipped: int, args: Any, kwargs: Any) -> list[int | str | None]:
+        """For each array of the call, the argument that it is in if that is static."""
+        named = [*enumerate(args, start=skipped), *kwargs.items()]
+        return [
+            self._static.get(name)
+            for name, value in named
+            for leaf in leaves_of(value)
+            if type(leaf) is ndarray
+        ]
+
+
+def _positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | str, int | str]:
+    """Each way in which a static argument can be passed, with what to call it."""
+    wanted = (
+        list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
+    )
+    if any(isinstance(each, bool) or not isinstance(each, (int, str)) for each in wanted):
+        raise TypeError(f"static must be names or positions of arguments, got {static!r}")
+    try:
+        parameters = list(inspect.signature(fn).parameters.values()) if wanted else []
+    except ValueError:
+        return {each: each for each in wanted}
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    kinds = {each.kind for each in parameters}
+    found: dict[int | str, int | str] = {}
+    for each in wanted:
+        name = positional[each] if isinstance(each, int) and 0 <= each < len(positional) else each
+        if name in positional:
+            found[positional.index(name)] = name
+        elif isinstance(name, int):
+            if name < 0 or inspect.Parameter.VAR_POSITIONAL not in kinds:
+                raise ValueError(f"static has {name}, but {name_of(fn)} has no such position")
+        elif inspect.Parameter.VAR_KEYWORD not in kinds and name not in [
+            p.name for p in parameters
+        ]:
+            raise ValueError(f"static has {name!r}, but {name_of(fn)} has no such argument")
+        found[name] = name
+    return found

@@ -1,0 +1,58 @@
+"""A captured function: graphs, with eager calls between them."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from allocator.backends.base import Array, Stream
+from allocator.graphs.cache import GraphCache
+from allocator.graphs.launch_order import LaunchOrder
+
+
+class Touched:
+    """The addresses outside its own memory that a function uses without being passed them."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+
+    def add(self, addresses: Iterable[int]) -> None:
+        self._addresses = sorted({*self._addresses, *addresses})
+
+    def reaches(self, arrays: Iterable[Array]) -> bool:
+        """Whether one lies in the allocation of any of the arrays, so that a copy would not do."""
+        if addresses := self._addresses:
+            for array in arrays:
+                memory = array.data.mem
+                at = bisect_left(addresses, memory.ptr)
+                if at < len(addresses) and addresses[at] < memory.ptr + memory.size:
+                    return True
+        return False
+
+
+class Program:
+    """Its memory is frozen until it is dropped. The caller of `run` holds `order`."""
+
+    def __init__(self, cache: GraphCache, order: LaunchOrder) -> None:
+        self.order = order
+        self.graphs: list[Any] = []
+        self.steps: list[Callable[[Stream], object]] = []
+        self._cache = cache
+
+    def run(self, stream: Stream) -> None:
+        for step in self.steps:
+            step(stream)
+
+    def discard(self) -> None:
+        with self._cache.backend.graphs.relaxed(self._cache.device):
+            if self.graphs:
+                # Copies and eager calls use the memory after the last launch, unknown to CUDA.
+                self.order.wait()
+            self.steps.clear()
+            self.graphs.clear()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with suppress(RuntimeError):  # As in a forked child.
+                self.discard()

@@ -1,0 +1,96 @@
+"""One signature of a graphed function: its program, and the copies around that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from allocator.backends.base import Array, Stream
+from allocator.backends.cupy_types import ndarray
+from allocator.functions.buffers import Mirror
+from allocator.functions.builder import Builder
+from allocator.functions.results import Results, check_results
+from allocator.functions.trees import Structure, flatten, leaves_of, unflatten
+
+
+class Replay:
+    def __init__(
+        self, structure: Structure, leaves: Sequence[Any], static: Sequence[int | str | None]
+    ) -> None:
+        arrays = [leaf for leaf in leaves if type(leaf) is ndarray]
+        self.is_captured = False
+        self._structure = structure
+        self._copied = [number for number, name in enumerate(static) if name is None]
+        self._static = [
+            (number, name, arrays[number].data.ptr)
+            for number, name in enumerate(static)
+            if name is not None and arrays[number].size
+        ]
+        self._kept = [arrays[number] for number, *_ in self._static]
+
+    def copied(self, arrays: list[Array]) -> list[Array]:
+        if len(arrays) == len(self._copied):
+            return arrays
+        return [arrays[number] for number in self._copied]
+
+    def capture(self, builder: Builder, leaves: list[Any], copy_results: bool) -> Any:
+        places = [number for number, leaf in enumerate(leaves) if type(leaf) is ndarray]
+        arrays = [leaves[place] for place in places]
+        sources, given = self.copied(arrays), leaves.copy()
+        builder.stand_in_for(sources)
+        builder.touched.add(address for *_, address in self._static)
+        stand_ins = Mirror(sources).allocate()
+        self._inputs = builder.load(stand_ins, sources)
+        for number, stand_in in zip(self._copied, stand_ins, strict=True):
+            given[places[number]] = stand_in
+        args, kwargs = unflatten(self._structure, given)
+        try:
+            result = builder.call(*args, **kwargs)
+            _check_unchanged(self._structure, given, (args, kwargs))
+            check_results(leaves_of(result), leaves)
+            seen = [given[place] for place in places]
+            self._results = Results(builder, result, seen, arrays, copy_results)
+            with builder.outside():
+                fresh = self._results.mirror.allocate()
+            builder.flush()
+        finally:
+            if builder.has_run:
+                with builder.outside():
+                    for buffer, source in zip(self._inputs, sources, strict=True):
+                        buffer.save(source, builder.stream)
+        self._program, self.is_captured = builder.program, True
+        with builder.outside():
+            return self._results.collect(fresh, arrays, builder.stream)
+
+    def run(self, arrays: list[Array], stream: Stream) -> Any:
+        for number, name, address in self._static:
+            if arrays[number].data.ptr != address:
+                raise ValueError(
+                    f"the static argument {name!r} has moved from {address:#x} to "
+                    f"{arrays[number].data.ptr:#x}. Update it in place, or let it be copied."
+                )
+        program, results = self._program, self._results
+        pairs = list(zip(self._inputs, self.copied(arrays), strict=True))
+        fresh = results.mirror.allocate()
+        program.order.hold(stream)
+        try:
+            for buffer, source in pairs:
+                buffer.load(source, stream)
+            try:
+                program.run(stream)
+            finally:
+                # A scan cannot tell reads from writes, so every argument is copied back.
+                for buffer, source in pairs:
+                    if not results.lent or source.data.mem.ptr not in results.lent:
+                        buffer.save(source, stream)
+            return results.collect(fresh, arrays, stream)
+        finally:
+            program.order.release(stream)
+
+
+def _check_unchanged(structure: Structure, leaves: Sequence[Any], arguments: Any) -> None:
+    after: list[Any] = []
+    same = flatten(arguments, after) == structure
+    if not same or any(a is not b for a, b in zip(leaves, after, strict=True)):
+        raise RuntimeError(
+            "a graphed function changed a list or dict that it was passed, which a replay cannot "
+            "do. Return the new value, or update its array in place."
+        )

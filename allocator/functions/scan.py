@@ -1,0 +1,206 @@
+"""`scan`: a loop whose body is captured once, and launched for each step."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from allocator.backends.base import Array, Stream
+from allocator.core.settings import one_of
+from allocator.functions import slices
+from allocator.functions.builder import Aliased, building
+from allocator.functions.eager import Unknowable
+from allocator.functions.failures import name_of, this_thread
+from allocator.functions.loop import CapturedStep, Like, Loop, like
+from allocator.functions.program import Touched
+from allocator.functions.signature import check_device, leaf_keys, overlaps
+from allocator.functions.slices import Slices
+from allocator.functions.store import Store, attached_to, warming
+from allocator.functions.trees import Structure, flatten, leaves_like, leaves_of
+from allocator.graphs import manager
+from allocator.graphs.cache import GraphCache
+
+_MAX_GRAPHS = 32
+
+
+def scan(
+    body: Callable[..., tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    *,
+    reverse: bool = False,
+    axis: Any = 0,
+    start: Any = None,
+    stride: Any = None,
+    part_size: Any = None,
+    invariants: Sequence[Any] = (),
+    output: Any = "stack",
+    output_axis: Any = 0,
+    pool_id: int | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = body(carry, x, *invariants)` for each slice x of `xs`: (carry, ys).
+
+    The carry, `xs` and y may be nested tuples, lists and dicts. Each slicing option is one value,
+    or a tree like `xs`. Each output option is one value, or a tree like y.
+
+    Args:
+        length: The number of steps. None is as many slices as `xs` has.
+        reverse: Run the steps from last to first. The outputs keep the order of the slices.
+        axis: The axis that is sliced.
+        start: Where the first slice begins. None is the start, or for a negative stride the end.
+        stride: From one slice to the next. None is the size of a part.
+        part_size: The length of a slice, which then keeps the axis. None drops the axis.
+        invariants: More arguments for every step. Unlike a closure, they may differ between calls.
+        output: "stack", "concatenate" or "last".
+        output_axis: The axis along which outputs are stacked or concatenated.
+        pool_id: From `new_pool_id`. None gives the body a pool of its own.
+    """
+    if not callable(body):
+        raise TypeError(f"scan needs a function as its body, got {body!r}")
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse must be True or False, got {reverse!r}")
+    if not isinstance(invariants, (tuple, list)):
+        raise TypeError(f"invariants must be a tuple, got {type(invariants).__name__}")
+    manager.check_pool_id(pool_id)
+    cache = manager.current_owner()._cache(None)
+    options = {"axis": axis, "start": start, "stride": stride, "part_size": part_size}
+    input_structure, inputs, count = _inputs(xs, length, options, cache.device)
+    for kind in leaves_of(output):
+        one_of("output", kind, slices.OUTPUTS)
+
+    def place_outputs(structure: Structure, likes: Sequence[Like | None]) -> list[Slices | None]:
+        kinds = _spread("output", output, structure, "y")
+        axes = _spread("output_axis", output_axis, structure, "y")
+        placed = [
+            slices.write(y, count, kind, along) if y and (count or kind != "last") else None
+            for y, kind, along in zip(likes, kinds, axes, strict=True)
+        ]
+        return [each.reversed(count) if each and reverse else each for each in placed]
+
+    carry: list[Any] = []
+    constants: list[Any] = []
+    carry_structure = flatten(init, carry)
+    invariant_structure = flatten(tuple(invariants), constants)
+    loop = Loop(
+        cache.backend,
+        count,
+        [_as_array(leaf, cache.device) for leaf in carry],
+        carry_structure,
+        [each.reversed(count) if each and reverse else each for each in inputs],
+        input_structure,
+        constants,
+        invariant_structure,
+        place_outputs,
+    )
+    loop.begin()
+    stream = cache.backend.current_stream(cache.device)
+    if not count:
+        _learn_outputs(body, loop, cache)
+    elif not this_thread.warming and not cache.backend.graphs.capture_of(stream):
+        _run_as_graph(body, loop, pool_id, cache, stream)
+    while loop.done < count:
+        loop.step_eagerly(body)
+    return loop.result()
+
+
+def _run_as_graph(
+    body: Callable[..., Any], loop: Loop, pool_id: int | None, cache: GraphCache, stream: Stream
+) -> None:
+    """Run as many of the steps as can be."""
+    store, own_pool_id = _store_of(body)
+    entry = store.entry((cache.backend.graphs, cache.device, pool_id, _signature(loop, cache)))
+    if entry.touched.reaches(loop.invariant_arrays()):
+        return store.warn_of_aliasing()
+    if (step := entry.replay) is None:
+        with warming():
+            loop.step_eagerly(body)
+        if loop.done == loop.count:
+            return None
+        store.make_room(entry)
+        try:
+            with building(body, pool_id or own_pool_id, stream, entry.touched) as builder:
+                step = CapturedStep(builder, loop)
+        except Aliased:
+            return store.warn_of_aliasing()
+        entry.replay = step
+    loop.expect(*step.likes)
+    step.run(loop, stream)
+    return None
+
+
+def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: GraphCache) -> None:
+    """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
+    with (
+        suppress(Unknowable),
+        manager.lend_stream(cache) as aside,
+        building(body, manager.new_pool_id(), aside, Touched(), dry=True) as builder,
+    ):
+        CapturedStep(builder, loop)
+
+
+def _store_of(body: Callable[..., Any]) -> tuple[Store, int]:
+    """The graphs last as long as the body, or for a method as long as its object."""
+    owner, key = getattr(body, "__self__", body), getattr(body, "__func__", None)
+    attached = attached_to(body if key is None else owner)
+    attached = {} if attached is None else attached
+    found: tuple[Store, int] = attached.get(key) or attached.setdefault(
+        key, (Store(name_of(body), _MAX_GRAPHS), manager.new_pool_id())
+    )
+    return found
+
+
+def _signature(loop: Loop, cache: GraphCache) -> object:
+    """The cursors hold the addresses and strides of the slices, so those may change."""
+    arrays: list[Array] = []
+    return (
+        (loop.carry_structure, tuple(like(leaf, "init") for leaf in loop.carry)),
+        (loop.input_structure, tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)),
+        (loop.invariant_structure, leaf_keys(loop.invariants, arrays, cache.device)),
+        overlaps(arrays),
+    )
+
+
+def _inputs(
+    xs: Any, length: Any, options: dict[str, Any], device: int
+) -> tuple[Structure, list[Slices | None], int]:
+    leaves: list[Any] = []
+    structure = flatten(xs, leaves)
+    each_option = [_spread(name, value, structure, "xs") for name, value in options.items()]
+    inputs: list[Slices | None] = []
+    counts = set()
+    for leaf, *chosen in zip(leaves, *each_option, strict=True):
+        inputs.append(None)
+        if like(leaf, "xs"):
+            check_device(leaf, device)
+            inputs[-1], count = slices.read(leaf, *chosen)
+            counts.add(count)
+    if length is None:
+        if len(counts) != 1:
+            problem = f"the inputs have {sorted(counts)} slices" if counts else "xs has no array"
+            raise ValueError(f"{problem}, so scan needs a length")
+        return structure, inputs, counts.pop()
+    if (length := slices.whole_number("length", length)) < 0:
+        raise ValueError(f"length must not be negative, got {length}")
+    if length > min(counts, default=length):
+        raise ValueError(f"length is {length}, but an input has only {min(counts)} slices")
+    return structure, inputs, length
+
+
+def _spread(name: str, value: Any, structure: Structure, tree: str) -> list[Any]:
+    try:
+        return leaves_like(structure, value, spread=True)
+    except LookupError:
+        raise ValueError(f"{name} must be one value, or have the structure of {tree}") from None
+
+
+def _as_array(leaf: Any, device: int) -> Array:
+    if isinstance(leaf, (numbers.Number, np.generic)):
+        import cupy
+
+        return cupy.full((), leaf)
+    if like(leaf, "init"):
+        check_device(leaf, device)
+    return leaf

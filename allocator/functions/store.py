@@ -1,0 +1,116 @@
+"""A function's graphs, by signature."""
+
+import threading
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from allocator.functions.failures import this_thread
+from allocator.functions.program import Touched
+from allocator.graphs import manager
+
+_ATTRIBUTE = "_allocator_graphs"
+_SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
+
+
+@dataclass(eq=False)
+class Entry:
+    replay: Any = None
+    touched: Touched = field(default_factory=Touched)
+    warm_threads: set[int] = field(default_factory=set)
+    """CuPy keeps plans and handles for each thread, so each warms up before it may capture."""
+    evicted: bool = False
+
+
+class Store:
+    """Signatures that were only warmed up are remembered too, but never evict a graph."""
+
+    def __init__(self, name: str, max_graphs: int) -> None:
+        self._name = name
+        self._max_graphs = max_graphs
+        self._entries: OrderedDict[object, Entry] = OrderedDict()
+        self._lock = threading.RLock()
+        self._warned: set[str] = set()
+        manager.drop_at_teardown(self)
+
+    def entry(self, signature: object) -> Entry:
+        with self._lock:
+            if (entry := self._entries.get(signature)) is not None:
+                self._entries.move_to_end(signature)
+                return entry
+            self._entries[signature] = entry = Entry()
+            most = max(_SIGNATURES_PER_GRAPH * self._max_graphs, _LEAST_SIGNATURES)
+            if crowded := len(self._entries) > most:
+                del self._entries[next(k for k, each in self._entries.items() if not each.replay)]
+        if crowded:
+            self._warn_of_thrashing()
+        return entry
+
+    def make_room(self, entry: Entry) -> None:
+        """Drop the least recently used graph if the entry's would be one too many."""
+        with self._lock:
+            captured = [each for each in self._entries.values() if each.replay]
+        for each in captured[: max(len(captured) + 1 - self._max_graphs, 0)]:
+            each.replay, each.evicted = None, True
+        if entry.evicted:
+            self._warn_of_thrashing()
+
+    def clear(self) -> None:
+        with self._lock:
+            dropped, self._entries = self._entries, OrderedDict()
+        for entry in dropped.values():
+            entry.replay = None
+
+    def warn_of_aliasing(self) -> None:
+        self._warn(
+            "runs eagerly, because an argument shares its allocation with an array that the "
+            "function uses by another name. Declare that argument static, or pass a copy."
+        )
+
+    def _warn_of_thrashing(self) -> None:
+        self._warn(
+            f"is thrashing: it is called with more signatures than its {self._max_graphs} graphs. "
+            "Raise max_graphs, pad shapes to fewer sizes, or pass changing scalars as arrays."
+        )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{self._name} {message}", RuntimeWarning, stacklevel=2)
+
+
+@contextmanager
+def warming() -> Iterator[None]:
+    """Graphed functions in this block run inline, as they will in the capture."""
+    previous, this_thread.warming = this_thread.warming, True
+    try:
+        yield
+    finally:
+        this_thread.warming = previous
+
+
+class _Attached(dict[Hashable, Any]):
+    """Neither a copy of its owner nor a pickle inherits the graphs."""
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = weakref.ref(owner) if owner is not None else lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Attached, ()
+
+
+def attached_to(owner: object) -> dict[Hashable, Any] | None:
+    """A dict that dies with the owner, even if it refers to it. None if it can hold none."""
+    try:
+        attributes = vars(owner)
+        found = attributes.get(_ATTRIBUTE)
+        if found is None or found.owner() is not owner:
+            found = attributes[_ATTRIBUTE] = _Attached(owner)
+    except TypeError:
+        return None
+    attached: _Attached = found
+    return attached

@@ -1,0 +1,62 @@
+"""Nested tuples, lists and dicts, as a structure and a list of leaves."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+Structure = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
+"""The type, a dict's keys, and the children's structures. None is a leaf."""
+
+
+def flatten(tree: Any, leaves: list[Any], whole: Callable[[Any], bool] | None = None) -> Structure:
+    """Append the leaves. A part for which `whole` is true counts as one."""
+    kind = type(tree)
+    if whole is None or not whole(tree):
+        if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+            return kind, None, tuple([flatten(child, leaves, whole) for child in tree])
+        if kind is dict or kind is OrderedDict:
+            children = [flatten(child, leaves, whole) for child in tree.values()]
+            return kind, tuple(tree), tuple(children)
+    leaves.append(tree)
+    return None
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(tree, leaves)
+    return leaves
+
+
+def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
+    return leaves[0] if structure is None else _build(structure, iter(leaves))
+
+
+def leaves_like(structure: Structure, tree: Any, *, spread: bool = False) -> list[Any]:
+    """The tree's leaves in the structure's order, or a LookupError if it has another structure.
+
+    With `spread`, one leaf may stand for all the leaves of a part.
+    """
+    leaves: list[Any] = []
+    own = flatten(tree, leaves)
+    if own is None and (structure is None or spread):
+        return leaves * _count(structure)
+    if structure is None or own is None or len(own[2]) != len(structure[2]):
+        raise LookupError
+    _, keys, children = structure
+    if (keys is None) != (own[1] is None):
+        raise LookupError
+    parts = tree if keys is None else [tree[key] for key in keys]
+    pairs = zip(children, parts, strict=True)
+    return [leaf for child, part in pairs for leaf in leaves_like(child, part, spread=spread)]
+
+
+def _count(structure: Structure) -> int:
+    return 1 if structure is None else sum(map(_count, structure[2]))
+
+
+def _build(structure: Any, leaves: Iterator[Any]) -> Any:
+    kind, keys, children = structure
+    parts = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    if keys is not None:
+        return kind(zip(keys, parts, strict=True))
+    return kind(parts) if kind is tuple or kind is list else kind._make(parts)

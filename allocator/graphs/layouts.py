@@ -1,0 +1,73 @@
+"""Where the elements of a strided array lie."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from allocator.backends.base import Array
+
+Layout = tuple[tuple[int, ...], Any, tuple[int, ...]]
+"""Shape, dtype and strides."""
+
+
+class Extent(NamedTuple):
+    """The bytes from `low` up to `high`, counted from the first element."""
+
+    low: int
+    high: int
+    dense: bool
+    """Whether each of them is in exactly one element."""
+
+
+def layout_of(array: Array) -> Layout:
+    return array.shape, array.dtype, array.strides
+
+
+@lru_cache(maxsize=4096)
+def extent(layout: Layout) -> Extent:
+    shape, dtype, strides = layout
+    if 0 in shape:
+        return Extent(0, 0, True)
+    low, width, dense = 0, dtype.itemsize, True
+    for step, axis in _axes(layout):
+        dense = dense and step == width
+        width += step * (shape[axis] - 1)
+        low += min(strides[axis], 0) * (shape[axis] - 1)
+    return Extent(low, low + width, dense)
+
+
+def span_of(array: Array) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    low, high, _ = extent(layout_of(array))
+    return array.data.ptr + low, array.data.ptr + high
+
+
+def has_element_at(array: Array, address: int) -> bool:
+    start, end = span_of(array)
+    rest = address - start
+    for step, axis in reversed(_axes(layout_of(array))):
+        rest -= step * min(rest // step, array.shape[axis] - 1) if step else 0
+    return bool(start <= address < end and rest < array.dtype.itemsize)
+
+
+def tightened(layout: Layout) -> Layout:
+    """Narrow wide gaps, as in one column of a table. They stay gaps, so views stay views."""
+    shape, dtype, strides = layout
+    narrow, size = list(strides), dtype.itemsize
+    width = narrow_width = size
+    run = narrow_run = size  # The step at which an axis continues the one before it.
+    for step, axis in _axes(layout):
+        if not step:
+            continue
+        if step < width:
+            return layout  # Its elements overlap or interleave.
+        new = narrow_run if step == run else narrow_run + size
+        narrow[axis] = new if strides[axis] > 0 else -new
+        width, narrow_width = width + step * (shape[axis] - 1), new * shape[axis]
+        run, narrow_run = step * shape[axis], narrow_width
+    return (shape, dtype, tuple(narrow)) if width > 4 * narrow_width > 0 else layout
+
+
+def _axes(layout: Layout) -> list[tuple[int, int]]:
+    """(absolute stride, axis) of those with several elements, innermost first."""
+    shape, _, strides = layout
+    return sorted((abs(strides[axis]), axis) for axis, length in enumerate(shape) if length > 1)

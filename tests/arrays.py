@@ -1,0 +1,81 @@
+"""CuPy's functions on a GPU, and the same few over the host backend's queues."""
+
+import numpy as np
+
+from allocator.backends.host_copies import viewer
+
+
+class HostArrays:
+    """`xp.add(a, b, out=c)` queues NumPy's function. Those that CuPy cannot capture raise."""
+
+    def __init__(self, rig, cupy):
+        self._rig, self._cupy = rig, cupy
+
+    def asarray(self, data):
+        self._refuse_in_capture(RuntimeError("the current stream is capturing, so no H2D"))
+        data = np.array(data)
+        array = self._cupy.ndarray(data.shape, data.dtype)
+        view = viewer(array)
+        if data.size:
+            self._rig.current_stream().launch(lambda at: np.copyto(view(at), data), array.data.ptr)
+        return array
+
+    def asnumpy(self, array):
+        self._refuse_in_capture(RuntimeError("the current stream is capturing, so no D2H"))
+        self._rig.current_stream().synchronize()
+        return (
+            viewer(array)(array.data.ptr).copy()
+            if array.size
+            else np.empty(array.shape, array.dtype)
+        )
+
+    def matmul(self, *operands, **options):
+        self._refuse_in_capture(NotImplementedError("calling cuBLAS API during stream capture"))
+        return self._queue(np.matmul, *operands, **options)
+
+    def __getattr__(self, name):
+        return lambda *operands, **options: self._queue(getattr(np, name), *operands, **options)
+
+    def _queue(self, function, *operands, out=None, **options):
+        places = [i for i, each in enumerate(operands) if isinstance(each, self._cupy.ndarray)]
+        arrays = [operands[i] for i in places]
+        constants = [None if i in places else each for i, each in enumerate(operands)]
+
+        def compute(values):
+            given = dict(zip(places, values, strict=True))
+            with np.errstate(all="ignore"):
+                return function(
+                    *(given.get(i, each) for i, each in enumerate(constants)), **options
+                )
+
+        if out is None:
+            like = compute([np.ones(array.shape, array.dtype) for array in arrays])
+            out = self._cupy.ndarray(like.shape, like.dtype)
+        views = [viewer(array) for array in (out, *arrays)]
+
+        def kernel(*addresses):
+            target, *values = (view(at) for view, at in zip(views, addresses, strict=True))
+            np.copyto(target, compute(values))
+
+        if out.size:
+            self._rig.current_stream().launch(kernel, *(each.data.ptr for each in (out, *arrays)))
+        return out
+
+    def _refuse_in_capture(self, error):
+        if self._rig.current_stream().capture:
+            raise error
+
+
+def arrays_for(rig, cupy):
+    return cupy if rig.name == "cuda" else HostArrays(rig, cupy)
+
+
+def counted(function):
+    """The function, with `calls` counting how often Python ran it."""
+
+    def wrapper(*args, **kwargs):
+        wrapper.calls += 1
+        return function(*args, **kwargs)
+
+    wrapper.calls = 0
+    return wrapper

@@ -1,0 +1,193 @@
+"""A graph that is cut for calls that cannot be captured."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import allocator
+from allocator import eager, graphed
+from tests.arrays import counted
+from tests.rigs import MiB
+
+CALLS = range(4)
+
+
+def test_a_replay_runs_graph_call_graph_on_real_data(xp):
+    rng, seen = np.random.default_rng(0), []
+    weights = rng.standard_normal((3, 8, 8)).astype("f")
+    on_device = xp.asarray(weights)
+
+    @counted
+    def network(x):
+        skip = x
+        for w in on_device:
+            x = xp.tanh(eager(xp.matmul)(x, w))
+            eager(lambda log, x: log.append(xp.asnumpy(x)))(seen, x)
+        return xp.add(x, skip)
+
+    fast = graphed(network)
+    for n in CALLS:
+        data = expected = rng.standard_normal((4, 8)).astype("f")
+        result = fast(xp.asarray(data))
+        for w, logged in zip(weights, seen[3 * n :], strict=True):
+            assert_allclose(logged, expected := np.tanh(expected @ w), atol=1e-4)
+        assert_allclose(xp.asnumpy(result), expected + data, atol=1e-4)
+    assert network.calls == 2
+
+
+def test_a_call_can_write_to_its_arguments_and_return_them(xp):
+    def step(x):
+        y = xp.add(x, 1)
+        same, extra = eager(lambda y: (xp.multiply(y, 2, out=y), {"k": 5}))(y)
+        xp.add(same, extra["k"], out=same)
+        return y
+
+    fast = graphed(step)
+    assert [xp.asnumpy(fast(xp.asarray([n]))).item() for n in CALLS] == [7, 9, 11, 13]
+
+
+def test_scratch_is_reused_across_cuts_and_shared_between_shapes(rig, xp):
+    def deep(x):
+        for _ in range(6):
+            x = eager(xp.negative)(xp.add(x, 1))
+        return x[:4]
+
+    fast, source = graphed(deep), xp.asarray(np.ones(MiB, "f"))
+    for size in [MiB // 2, MiB, 3 * MiB // 4] * 3:
+        assert xp.asnumpy(fast(source[:size])).tolist() == [1] * 4
+    assert rig.pools[0].stats().frozen_bytes <= (4 * 4 + 2) * MiB
+
+
+def test_an_array_that_outlives_the_capture_keeps_its_contents(rig, xp):
+    pool_id, kept = allocator.new_pool_id(), []
+    other = graphed(lambda x: xp.negative(xp.negative(xp.negative(x))), pool_id)
+
+    def step(x):
+        kept.append(xp.add(x, 1))
+        return eager(xp.add)(kept[-1], 1)
+
+    fast, x, noise = graphed(step, pool_id), *(xp.asarray(np.full(n * MiB, n, "f")) for n in (1, 2))
+    other(noise), other(noise), fast(x), fast(x), other(noise)
+    assert (xp.asnumpy(kept[1]) == 2).all()
+
+
+def test_what_each_segment_and_call_uses_stays_frozen(rig, xp):
+    held = [xp.asarray(np.full(MiB // 4, k, "f")) for k in (1, 2, 4)]
+    fast = graphed(lambda x: xp.add(eager(xp.add)(xp.add(x, held[0]), held[1]), held[2]))
+    x = xp.asarray(np.zeros(MiB // 4, "f"))
+    fast(x), fast(x)
+    held.clear()
+    rig.pools[0].trim()
+    bystanders = rig.bystanders(rig.pools[0], MiB)
+    assert (xp.asnumpy(fast(x)) == 7).all()
+    assert rig.all_hold(bystanders, MiB, 7)
+
+
+def test_segments_may_fork(rig, xp):
+    side = rig.new_stream()
+
+    def forked(x):
+        main = rig.current_stream()
+        side.wait_event(main.record())
+        with side:
+            left = xp.add(xp.add(x, 1), 1)
+        right = xp.multiply(xp.multiply(x, 2), 2)
+        main.wait_event(side.record())
+        return xp.add(left, right)
+
+    fast = graphed(lambda x: forked(eager(xp.negative)(forked(x))))
+    for n in CALLS:
+        result = xp.asnumpy(fast(xp.asarray(np.full(MiB // 2, n, "f"))))
+        assert (result == 5 * -(5 * n + 2) + 2).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda xp, x: (xp.add(x[1:], 0), 1), r"shape \(1,\)"),
+        (lambda xp, x: (xp.multiply(x, 0.5), 1), "dtype float64"),
+        (lambda xp, x: (xp.add(x, 0), 1.0), "returned 1.0"),
+        (lambda xp, x: [xp.add(x, 0), 1], "another structure"),
+    ],
+)
+def test_a_changed_result_raises_and_the_function_still_works(xp, change, text):
+    behaviour = [usual := lambda xp, x: (xp.add(x, 0), 1)]
+    fast = graphed(lambda x: xp.add(*eager(lambda x: behaviour[0](xp, x))(x)))
+    x = xp.asarray([1, 2])
+    fast(x), fast(x)
+    behaviour[0] = change
+    with pytest.raises(RuntimeError, match=text):
+        fast(x)
+    behaviour[0] = usual
+    assert xp.asnumpy(fast(x)).tolist() == [2, 3]
+
+
+def test_a_call_that_keeps_its_argument_is_caught(xp):
+    history = []
+    fast, x = graphed(lambda x: eager(lambda y: history.append(y[1:]))(x)), xp.asarray([1, 2])
+    fast(x), fast(x)
+    with pytest.raises(RuntimeError, match="kept one of its array arguments"):
+        fast(x)
+
+
+@pytest.mark.parametrize("failing", [1, 2], ids=["at capture", "in a replay"])
+def test_an_exception_leaves_the_effects_so_far(xp, failing):
+    @counted
+    def check():
+        if check.calls == failing + 1:
+            raise ZeroDivisionError
+
+    fast = graphed(lambda x: (xp.add(x, 1, out=x), eager(check)(), xp.add(x, 10, out=x)))
+    x = xp.asarray([0])
+    for _ in range(failing):
+        fast(x)
+    with pytest.raises(ZeroDivisionError):
+        fast(x)
+    fast(x), fast(x)
+    assert xp.asnumpy(x).item() == 11 * (failing + 2) + 1
+
+
+def test_catching_a_calls_exception_is_refused(xp):
+    def guarded():
+        try:
+            return eager(divmod)(1, 0)
+        except ZeroDivisionError:
+            return None
+
+    (fast := graphed(guarded))()
+    with pytest.raises(RuntimeError, match="caught an exception from an eager call"):
+        fast()
+
+
+def test_aliasing_that_shows_after_a_cut_is_refused(xp):
+    state = xp.asarray([1])
+    fast = graphed(lambda x: xp.add(eager(xp.negative)(x), state))
+    fast(state)
+    with pytest.raises(RuntimeError, match="by another name"):
+        fast(state)
+
+
+@pytest.mark.parametrize("same_pool", [True, False])
+def test_the_pool_is_held_across_the_cuts(xp, same_pool):
+    pool_id, x = allocator.new_pool_id(), xp.asarray([0])
+    with allocator.capture(pool_id if same_pool else allocator.new_pool_id()) as graph:
+        xp.add(x, 1, out=x)
+    fast = graphed(lambda: eager(graph.launch)(), pool_id)
+    fast()
+    if same_pool:
+        with pytest.raises(RuntimeError, match="same pool"):
+            fast()
+        graph.launch()
+    else:
+        fast()
+    assert xp.asnumpy(x).item() == 2
+
+
+def test_it_is_a_plain_call_elsewhere_and_raises_in_a_bare_capture(rig, xp):
+    assert eager(divmod)(7, 2) == (3, 1)
+    with pytest.raises(RuntimeError, match="bare capture"), allocator.capture():
+        eager(divmod)(7, 2)
+    with pytest.raises(RuntimeError, match="bare capture"):
+        rig.captured(lambda: eager(divmod)(7, 2))
+    with pytest.raises(TypeError, match="needs a function"):
+        eager(None)
