@@ -84,5 +84,5 @@ def test_a_limit_that_only_virtual_growth_meets(figures, name):
         "limit": limit >> 20,
     }
     assert_identical(run_in(allocator.Allocator(growth="virtual"), limit), expected)
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+    with pytest.raises(MemoryError):  # Thrust raises the plain one.
         run_in(cupy.cuda.MemoryPool(), limit)

@@ -58,6 +58,19 @@ def test_nested_arguments_and_results(xp):
         result["rest"].second[1][:] = 9
 
 
+def test_many_arguments_of_awkward_sizes_and_offsets(xp):
+    fast = allocator.graphed(lambda xs: [xp.add(xp.add(x, 1, out=x), 1) for x in xs])
+    cuts = [slice(n % 5, n % 5 + 3**n) for n in range(13)]
+    for n in CALLS:
+        data = np.random.default_rng(n).integers(0, 100, 3**12 + 9, "b")
+        tables = [xp.asarray(data) for _ in cuts]
+        results = fast([table[cut] for table, cut in zip(tables, cuts, strict=True)])
+        for table, cut, result in zip(tables, cuts, results, strict=True):
+            (expected := data.copy())[cut] += 1
+            assert_array_equal(xp.asnumpy(table), expected)
+            assert_array_equal(xp.asnumpy(result), data[cut] + 2)
+
+
 def test_each_signature_has_its_graph(xp):
     divide = counted(lambda x, k: xp.divide(x, k))
     fast, square = allocator.graphed(divide), xp.asarray(numbers(2, 2, start=1))
@@ -169,6 +182,8 @@ def test_shapes_share_scratch_and_the_warm_up_is_not_kept(rig, xp):
         for size in sizes * 3:
             assert xp.asnumpy(fast(source[: size * MiB // 2])).tolist() == [1] * 8
         added = pool.total_bytes() - baseline
+        fast(source[: 3 * MiB + 1])
+        assert pool.total_bytes() - baseline <= added + 18 * MiB  # Its result, and no temporaries.
         allocator.teardown()
         assert pool.total_bytes() == baseline
         return added

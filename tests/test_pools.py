@@ -253,8 +253,7 @@ def test_keep_holds_an_object_until_the_last_launch_has_ended(rig, pool):
     pool.stats()
     assert all(reference() for reference in kept)
     rig.synchronize()
-    pool.stats()
-    assert not any(reference() for reference in kept)
+    assert rig.eventually(lambda: pool.stats() and not any(reference() for reference in kept))
 
 
 def test_teardown_returns_everything_and_can_be_repeated(rig, pool):

@@ -49,6 +49,23 @@ def test_another_stream_never_overtakes_queued_work(rig, limit):
     assert rig.mismatches() == 0
 
 
+def test_a_stream_is_never_queried_while_it_is_being_destroyed(host, monkeypatch):
+    pool, dying, queried = host.pool(), set(), []
+
+    def destroy(stream):
+        dying.add(stream.key)
+        pool.malloc(64 * MiB)  # As another thread can, while the driver has the handle.
+
+    monkeypatch.setattr(host.backend, "is_idle", lambda _, __, key: queried.append(key in dying))
+    with host.new_stream() as stream:
+        pool.malloc(64 * MiB)
+    stream.__class__ = type("Destroyed", (type(stream),), {"__del__": destroy})
+    del stream
+    pool.trim()
+    assert dying
+    assert not any(queried)
+
+
 def test_memory_leaves_its_stream_only_after_unrecorded_use_elsewhere(rig):
     pool, owner = rig.pool(limit=SIZE), rig.new_stream()
     with owner:

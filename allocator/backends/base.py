@@ -14,6 +14,9 @@ Stream = Any
 Array = Any
 """A `cupy.ndarray`."""
 
+Span = tuple[int, int, int]
+"""The target, source and size of a copy."""
+
 LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
 """Given a library call's stream and the address of its input: None outside a capture, or else a
 context for the call, with a list for the objects that its nodes need."""
@@ -71,8 +74,11 @@ class Graphs(Protocol):
     def uses(self, graph: Any) -> list[Use]:
         """A RuntimeError says why some node cannot be read."""
 
-    def repoint(self, executable: Any, uses: Sequence[Use], distance: int) -> None:
-        """Add to all of these addresses or none, in later launches of what `end_capture` gave."""
+    def repoint(self, executable: Any, uses: Sequence[Use], distance: int) -> Any:
+        """Add to all of these addresses or none, in later launches of what `end_capture` gave.
+
+        Returns what to launch from now on. If that is new, it does not follow earlier launches.
+        """
 
     def lifetime(self, graph: Any) -> Lifetime:
         """Ends when the graph and its copies are destroyed and their last launch has finished."""
@@ -120,7 +126,8 @@ class Copies(Protocol):
     the next slice, its rank (1 or more), and then each axis's length and stride.
     """
 
-    def copy_bytes(self, target: int, source: int, size: int, stream: Stream) -> None: ...
+    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
+        """In any order. No source may overlap a target."""
 
     def copy(self, target: Array, source: Array) -> None:
         """They have one shape and dtype, and do not overlap."""

@@ -121,8 +121,7 @@ class CudaBackend:
     def new_event(self) -> object:
         return cupy.cuda.Event(disable_timing=True)
 
-    def current_stream(self, device: int) -> Stream:
-        return cupy.cuda.get_current_stream(device)
+    current_stream = staticmethod(cupy.cuda.get_current_stream)  # Every launch calls this.
 
     def stream_key(self, device: int, stream: Stream) -> int | None:
         with relaxed_on(device):

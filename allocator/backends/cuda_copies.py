@@ -8,7 +8,9 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from allocator.backends.base import Array, Stream
+from allocator.backends._span_copier import SPANS_PER_LAUNCH, copy_spans
+from allocator.backends.base import Array, Span, Stream
+from allocator.backends.cuda_driver import address_of
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
 _SOURCE = r"""
@@ -27,6 +29,28 @@ extern "C" __global__ void advance(Word* table, Word cursors, Word width) {
 template <typename Unit>
 __device__ void copy_units(char* to, const char* from, Word size) {
     for (Word i = 0; i < size; i += sizeof(Unit)) *(Unit*)(to + i) = *(const Unit*)(from + i);
+}
+
+struct Span { char* to; const char* from; Word size; };
+struct Spans { Span each[SPANS]; };
+
+template <typename Unit>
+__device__ void copy_span(Span span) {
+    Word first = (Word)blockIdx.x * blockDim.x + threadIdx.x, units = span.size / sizeof(Unit);
+    for (Word i = first; i < units; i += (Word)gridDim.x * blockDim.x)
+        ((Unit*)span.to)[i] = ((const Unit*)span.from)[i];
+    Word last = units * sizeof(Unit) + first;
+    if (last < span.size) span.to[last] = span.from[last];
+}
+
+extern "C" __global__ void copy_spans(Spans spans) {
+    Span span = spans.each[0];
+    #pragma unroll
+    for (int i = 1; i < SPANS; i++) if (i == blockIdx.y) span = spans.each[i];
+    Word bits = (Word)span.to | (Word)span.from;
+    if (bits % 16 == 0) copy_span<int4>(span);
+    else if (bits % 4 == 0) copy_span<int>(span);
+    else copy_span<char>(span);
 }
 
 extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count, Word size,
@@ -53,7 +77,7 @@ extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count,
 
 @cache
 def _module() -> Any:
-    return cupy.RawModule(code=_SOURCE)
+    return cupy.RawModule(code=f"#define SPANS {SPANS_PER_LAUNCH}\n{_SOURCE}")
 
 
 def _run(name: str, threads: int, *words: int) -> None:
@@ -63,8 +87,17 @@ def _run(name: str, threads: int, *words: int) -> None:
 
 
 class CudaCopies:
-    def copy_bytes(self, target: int, source: int, size: int, stream: Stream) -> None:
-        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+    def __init__(self) -> None:
+        self._launch = address_of("cuLaunchKernel")
+        self._kernels: dict[int, Any] = {}
+
+    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
+        if (kernel := self._kernels.get(device := runtime.getDevice())) is None:
+            kernel = self._kernels[device] = _module().get_function("copy_spans").kernel
+        done = copy_spans(self._launch, kernel.ptr, spans, stream.ptr)
+        # A new thread has no context until a runtime call, which also reports any real error.
+        for target, source, size in spans[done:]:
+            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

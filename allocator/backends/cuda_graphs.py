@@ -57,8 +57,8 @@ class CudaGraphs:
     def uses(self, graph: int) -> list[Use]:
         return cuda_uses.uses(self._reader, graph)
 
-    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> None:
-        cuda_uses.repoint(self._reader, executable, uses, distance)
+    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> object:
+        return cuda_uses.repoint(self._reader, executable, uses, distance)
 
     def lifetime(self, graph: int) -> Lifetime:
         lifetime = Lifetime()

@@ -2,15 +2,16 @@
 
 import math
 import struct
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
+from cupy.cuda import runtime
 
 from allocator.backends._graph_reader import GraphReader
-from allocator.backends.base import Use
-from allocator.backends.cuda_driver import call
+from allocator.backends.base import Stream, Use
 
 _KERNEL, _MEMCPY, _MEMSET = 0, 1, 2
 _WORD = struct.Struct("q")
@@ -30,7 +31,7 @@ def uses(reader: GraphReader, graph: int) -> list[Use]:
     return found
 
 
-def repoint(reader: GraphReader, graph: Any, moving: Sequence[Use], distance: int) -> None:
+def repoint(reader: GraphReader, graph: Any, moving: Sequence[Use], distance: int) -> Any:
     """The source graph is changed too, so that it stays a true copy of the parameters."""
     slots = defaultdict(list)
     for use in moving:
@@ -43,11 +44,27 @@ def repoint(reader: GraphReader, graph: Any, moving: Sequence[Use], distance: in
                 (word,) = _WORD.unpack_from(changed[number], at)
                 _WORD.pack_into(changed[number], at, word + distance)
             reader.set_parameters(node, [bytes(data) for data in changed])
-        call(driver.cuGraphExecUpdate, graph.graphExec, graph.graph)
+        status, _ = driver.cuGraphExecUpdate(graph.graphExec, graph.graph)
+        # An update cannot move a copy or a memset between a chunk and mapped pages.
+        return _Reinstantiated(getattr(graph, "original", graph)) if status else graph
     except BaseException:
         for node, parameters in before.items():
             reader.set_parameters(node, parameters)
         raise
+
+
+class _Reinstantiated:
+    """Stands in for CuPy's graph, with another executable. CuPy must destroy its own."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        self.graph = original.graph
+        self.graphExec = runtime.graphInstantiate(original.graph)
+        self.debug_dot_str = original.debug_dot_str
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.graphExec).atexit = False
+
+    def launch(self, stream: Stream) -> None:
+        runtime.graphLaunch(self.graphExec, stream.ptr)
 
 
 _Found = Iterator[tuple[int, int, tuple[int, int] | None]]

@@ -10,6 +10,7 @@ from allocator.backends import _stand_ins
 
 import_error: ImportError | None = None
 get_memory_hooks: Callable[[], Mapping[str, Any]]
+get_allocator: Callable[[], object]
 ndarray: Any
 UnownedMemory: Any
 alloc: Callable[[int], Any]
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 else:
     try:
         from cupy import ndarray
+        from cupy.cuda import get_allocator
         from cupy.cuda.memory import (
             BaseMemory,
             MemoryPointer,
@@ -33,16 +35,12 @@ else:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
         OutOfMemoryError = MemoryError
-        get_memory_hooks = dict
+        get_memory_hooks = get_allocator = dict
         ndarray = UnownedMemory = alloc = type("Absent", (), {})
 
 
 def current_allocator() -> object:
     """The object whose method CuPy calls to allocate in this thread, if there is one."""
-    if import_error is not None:
-        return None
-    from cupy.cuda import get_allocator
-
     return getattr(get_allocator(), "__self__", None)
 
 

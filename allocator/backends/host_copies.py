@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from allocator.backends.base import Array
+from allocator.backends.base import Array, Span
 from allocator.backends.host_streams import HostStream
 
 
@@ -36,8 +36,9 @@ class HostCopies:
     def __init__(self, current_stream: Callable[[], HostStream]) -> None:
         self._current_stream = current_stream
 
-    def copy_bytes(self, target: int, source: int, size: int, stream: HostStream) -> None:
-        stream.launch(ctypes.memmove, target, source, size)
+    def copy_spans(self, spans: list[Span], stream: HostStream) -> None:
+        for span in reversed(spans):
+            stream.launch(ctypes.memmove, *span)
 
     def copy(self, target: Array, source: Array) -> None:
         to, of = viewer(target), viewer(source)

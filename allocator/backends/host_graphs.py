@@ -42,11 +42,12 @@ class HostGraphs:
             for slot, word in enumerate(node.arguments)
         ]
 
-    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> None:
+    def repoint(self, executable: object, uses: Sequence[Use], distance: int) -> object:
         for use in uses:
             arguments = list(use.node.arguments)
             arguments[use.slot] += distance
             use.node.arguments = tuple(arguments)
+        return executable
 
     def lifetime(self, graph: Body) -> Lifetime:
         lifetime = Lifetime()

@@ -11,7 +11,7 @@ import numpy as np
 
 from allocator.backends.base import Backend, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.core import _journal
+from allocator.core import _journal, stream_refs
 from allocator.core._blocks import Fit
 from allocator.core._heap import Arena, Heap
 from allocator.core._malloc import Cache
@@ -177,6 +177,7 @@ class DeviceCache(Cache):
             if self.heap.quarantined:
                 self._clean()
             self._policy.forget()
+            stream_refs.let_go()
             return self._release()
 
     def record_stream(self, block: int, stream: Stream) -> None:
@@ -210,6 +211,7 @@ class DeviceCache(Cache):
         with self.lock:
             self.poll()
             if self.settings.release != "never" and self.heap.free > _WORTH_SHEDDING:
+                self._policy.forget()
                 self._shed()
 
     def totals(self) -> tuple[int, int]:

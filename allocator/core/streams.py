@@ -1,9 +1,9 @@
 """Gives each stream an arena, and remembers enough about it to judge whether it is idle."""
 
-import weakref
 from dataclasses import dataclass
 
-from allocator.backends.base import Backend, Stream
+from allocator.backends.base import Backend
+from allocator.core import stream_refs
 from allocator.core._heap import Arena, Heap
 
 _REMEMBERED = 1024
@@ -12,7 +12,7 @@ _RETURNING = 2
 
 @dataclass
 class _Record:
-    stream: "weakref.ref[Stream]"
+    ref: stream_refs.StreamRef
     losses: int = 0
 
 
@@ -31,7 +31,7 @@ class Streams:
         """The arena of the current stream, whose key this is."""
         record = self._records.pop(key, None)
         stream = self._backend.current_stream(self._device)
-        self._records[key] = _Record(weakref.ref(stream), record.losses if record else 0)
+        self._records[key] = _Record(stream_refs.ref(stream), record.losses if record else 0)
         arena = self._arenas.get(key)
         if arena is None:
             arena = self._arenas[key] = Arena(self._heap, stream=stream.ptr if key else 0)
@@ -55,8 +55,9 @@ class Streams:
         """A guess that a wait for the device would be short. Safety never rests on it."""
         if self.captures_open:
             return False  # Any stream may be about to join one, and a query would invalidate it.
+        stream_refs.let_go()
         for key, record in reversed(self._caching()):
-            stream = record.stream()
+            stream = record.ref.stream
             if stream is not None and not self._backend.is_idle(self._device, stream, key):
                 return False
         return True

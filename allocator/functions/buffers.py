@@ -1,6 +1,6 @@
 """Arrays in a graph's own memory, and new arrays that mirror a set of others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
@@ -11,39 +11,48 @@ from allocator.graphs.layouts import extent, layout_of, tightened
 class Buffer:
     """Where an array of a capture was. The address is the graph's, after the array has gone."""
 
-    def __init__(self, array: Array, copies: Copies) -> None:
+    def __init__(self, array: Array) -> None:
         memory = array.data.mem
         self.address: int = array.data.ptr
         self.layout = layout_of(array)
         self._memory = memory.ptr, memory.size, array.data.device_id
-        self._low, high, self._dense = extent(self.layout)
-        self._size = high - self._low
-        self._copies = copies
+        self.low, high, dense = extent(self.layout)
+        self.start, self.size = self.address + self.low, high - self.low
+        self.dense_strides = array.strides if dense else None
+        """An array with these strides can be copied as plain bytes."""
         self.array = self.view(None)
 
     def view(self, owner: object) -> Array:
         """An array over it, which keeps only `owner` alive."""
         shape, dtype, strides = self.layout
-        if not self._size:
+        if not self.size:
             return ndarray(shape, dtype, alloc(0), strides)
         start, size, device = self._memory
         memory = UnownedMemory(start, size, owner, device)
         return ndarray(shape, dtype, MemoryPointer(memory, self.address - start), strides)
 
-    def load(self, source: Array, stream: Stream) -> None:
-        """`stream` is the current one, here and in `save`."""
-        if not self._dense or source.strides != self.layout[2]:
-            self._copies.copy(self.array, source)
-        elif self._size:
-            low = self._low
-            self._copies.copy_bytes(self.address + low, source.data.ptr + low, self._size, stream)
 
-    def save(self, target: Array, stream: Stream) -> None:
-        if not self._dense or target.strides != self.layout[2]:
-            self._copies.copy(target, self.array)
-        elif self._size:
-            low = self._low
-            self._copies.copy_bytes(target.data.ptr + low, self.address + low, self._size, stream)
+def load(copies: Copies, pairs: Iterable[tuple[Buffer, Array]], stream: Stream) -> None:
+    """Copy each array to its buffer. `stream` is the current one, here and in `save`."""
+    spans = []
+    for buffer, source in pairs:
+        if source.strides != buffer.dense_strides:
+            copies.copy(buffer.array, source)
+        elif buffer.size:
+            spans.append((buffer.start, source.data.ptr + buffer.low, buffer.size))
+    if spans:
+        copies.copy_spans(spans, stream)
+
+
+def save(copies: Copies, pairs: Iterable[tuple[Buffer, Array]], stream: Stream) -> None:
+    spans = []
+    for buffer, target in pairs:
+        if target.strides != buffer.dense_strides:
+            copies.copy(target, buffer.array)
+        elif buffer.size:
+            spans.append((target.data.ptr + buffer.low, buffer.start, buffer.size))
+    if spans:
+        copies.copy_spans(spans, stream)
 
 
 class Mirror:

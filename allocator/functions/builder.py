@@ -7,7 +7,7 @@ from typing import Any
 
 from allocator.backends.base import Array, Stream
 from allocator.functions import failures
-from allocator.functions.buffers import Buffer
+from allocator.functions.buffers import Buffer, load
 from allocator.functions.failures import this_thread
 from allocator.functions.program import Program, Touched
 from allocator.graphs import manager
@@ -110,10 +110,9 @@ class Builder:
 
     def load(self, arrays: Sequence[Array], sources: Sequence[Array]) -> list[Buffer]:
         """Fill arrays of the capture now, and return their buffers."""
-        buffers = [Buffer(array, self.copies) for array in arrays]
+        buffers = [Buffer(array) for array in arrays]
         with self.outside():
-            for buffer, source in zip(buffers, sources, strict=True):
-                buffer.load(source, self.stream)
+            load(self.copies, zip(buffers, sources, strict=True), self.stream)
         return buffers
 
     def stand_in_for(self, arrays: Sequence[Array]) -> None:

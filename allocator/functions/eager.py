@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from allocator.backends.base import Array, Stream
 from allocator.backends.cupy_types import ndarray
-from allocator.functions.buffers import Buffer, Mirror
+from allocator.functions.buffers import Buffer, Mirror, load
 from allocator.functions.builder import Builder
 from allocator.functions.failures import name_of, this_thread
 from allocator.functions.signature import value_key
@@ -98,12 +98,13 @@ class _Call:
             return type(leaf) is ndarray and builder.owns(leaf)
 
         self._fn = fn
+        self._copies = builder.copies
         leaves: list[Any] = []
         # A list with none of the capture's arrays is passed as it is, so the call can add to it.
         self._structure = flatten(
             (args, kwargs), leaves, lambda part: not any(map(is_own, leaves_of(part)))
         )
-        self._arguments = [Buffer(x, builder.copies) if is_own(x) else x for x in leaves]
+        self._arguments = [Buffer(x) if is_own(x) else x for x in leaves]
         self._arrays = [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) is ndarray]
         builder.touched.add(array.data.ptr for array in self._arrays if not is_own(array))
         self._result_structure: object = None
@@ -146,13 +147,15 @@ class _Call:
         leaves: list[Any] = []
         if flatten(self._fn(*args, **kwargs), leaves) != self._result_structure:
             raise self._changed("another structure than")
+        pairs = []
         for leaf, expected, target in zip(leaves, self._expected, self._targets, strict=True):
             if _describe(leaf) != expected:
                 raise self._changed(f"{_in_words(leaf)}, which differs from what it gave")
             if isinstance(target, Buffer):
-                target.load(leaf, stream)
+                pairs.append((target, leaf))
             elif target is not None and leaf.data.ptr != target:
                 raise self._changed("a new array, where it gave a view of an argument")
+        load(self._copies, pairs, stream)
 
     def _changed(self, what: str) -> RuntimeError:
         return RuntimeError(

@@ -132,6 +132,8 @@ class _Graphed:
                     result = fn(*args, **kwargs)
                 check_results(leaves_of(result), leaves)
                 entry.warm_threads.add(threading.get_ident())
+                if store.has_graphs():
+                    cache.shed()
                 return result
             replay = Replay(structure, leaves, self._static_names(skipped, args, kwargs))
         if not entry.touched.reaches(replay.copied(arrays)):

@@ -9,7 +9,7 @@ import numpy as np
 from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
-from allocator.functions.buffers import Mirror
+from allocator.functions.buffers import Mirror, load, save
 from allocator.functions.builder import Builder
 from allocator.functions.slices import Slices
 from allocator.functions.trees import Structure, flatten, leaves_like, unflatten
@@ -171,8 +171,7 @@ class CapturedStep:
             return
         self.program.order.hold(stream)
         try:
-            for buffer, source in zip(self._buffers, self._state(loop), strict=True):
-                buffer.load(source, stream)
+            load(self._copies, zip(self._buffers, self._state(loop), strict=True), stream)
             self._aim(loop)
             for _ in range(loop.done, loop.count):
                 self.program.run(stream)
@@ -186,8 +185,7 @@ class CapturedStep:
             self._copies.store(self._table + 8 * self._width * number, each.cursor(loop.done))
 
     def _save(self, loop: Loop, stream: Stream) -> None:
-        for buffer, target in zip(self._buffers, self._state(loop), strict=True):
-            buffer.save(target, stream)
+        save(self._copies, zip(self._buffers, self._state(loop), strict=True), stream)
 
     def _state(self, loop: Loop) -> list[Array]:
         return [*loop.invariant_arrays(), *_present(loop.carry)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from allocator.backends.base import Array, Stream
 from allocator.backends.cupy_types import ndarray
-from allocator.functions.buffers import Mirror
+from allocator.functions.buffers import Mirror, load, save
 from allocator.functions.builder import Builder
 from allocator.functions.results import Results, check_results
 from allocator.functions.trees import Structure, flatten, leaves_of, unflatten
@@ -54,11 +54,11 @@ class Replay:
         finally:
             if builder.has_run:
                 with builder.outside():
-                    for buffer, source in zip(self._inputs, sources, strict=True):
-                        buffer.save(source, builder.stream)
-        self._program, self.is_captured = builder.program, True
+                    save(builder.copies, zip(self._inputs, sources, strict=True), builder.stream)
+        self._program, self._copies, self.is_captured = builder.program, builder.copies, True
         with builder.outside():
-            return self._results.collect(fresh, arrays, builder.stream)
+            save(self._copies, zip(self._results.buffers, fresh, strict=True), builder.stream)
+        return self._results.assemble(fresh, arrays)
 
     def run(self, arrays: list[Array], stream: Stream) -> Any:
         for number, name, address in self._static:
@@ -72,18 +72,18 @@ class Replay:
         fresh = results.mirror.allocate()
         program.order.hold(stream)
         try:
-            for buffer, source in pairs:
-                buffer.load(source, stream)
+            load(self._copies, pairs, stream)
+            # A scan cannot tell reads from writes, so every argument is copied back.
+            if results.lent:
+                pairs = [pair for pair in pairs if pair[1].data.mem.ptr not in results.lent]
             try:
                 program.run(stream)
+                pairs += zip(results.buffers, fresh, strict=True)
             finally:
-                # A scan cannot tell reads from writes, so every argument is copied back.
-                for buffer, source in pairs:
-                    if not results.lent or source.data.mem.ptr not in results.lent:
-                        buffer.save(source, stream)
-            return results.collect(fresh, arrays, stream)
+                save(self._copies, pairs, stream)
         finally:
             program.order.release(stream)
+        return results.assemble(fresh, arrays)
 
 
 def _check_unchanged(structure: Structure, leaves: Sequence[Any], arguments: Any) -> None:

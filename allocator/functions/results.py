@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Array, Stream
+from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.buffers import Buffer, Mirror
 from allocator.functions.builder import Builder
@@ -69,15 +69,14 @@ class Results:
                 self.lent.add(leaf.data.mem.ptr)
         arrays = [self._leaves[number] for number in self._copied]
         self.mirror = Mirror(arrays)
-        self._buffers = [Buffer(array, builder.copies) for array in arrays]
+        self.buffers = [Buffer(array) for array in arrays]
         for number in (*self._copied, *self._derived):
             self._leaves[number] = None
 
-    def collect(self, fresh: Sequence[Array], arguments: Sequence[Array], stream: Stream) -> Any:
-        """`fresh` comes from `mirror`, and `arguments` are the call's arrays."""
+    def assemble(self, fresh: Sequence[Array], arguments: Sequence[Array]) -> Any:
+        """`fresh` comes from `mirror` and is filled from `buffers`. `arguments` are the call's."""
         leaves = self._leaves.copy()
-        for number, buffer, array in zip(self._copied, self._buffers, fresh, strict=True):
-            buffer.save(array, stream)
+        for number, array in zip(self._copied, fresh, strict=True):
             leaves[number] = array
         for number, derive in self._derived.items():
             leaves[number] = derive(arguments)

@@ -50,6 +50,10 @@ class Store:
             self._warn_of_thrashing()
         return entry
 
+    def has_graphs(self) -> bool:
+        with self._lock:
+            return any(each.replay for each in self._entries.values())
+
     def make_room(self, entry: Entry) -> None:
         """Drop the least recently used graph if the entry's would be one too many."""
         with self._lock:

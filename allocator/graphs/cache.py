@@ -258,7 +258,7 @@ class GraphCache(DeviceCache):
     def _make_private(self, scratch: Scratch, recording: Recording) -> None:
         carrier = None
         if (stream := recording.running_on) is not None:
-            copy = partial(self.backend.copies.copy_bytes, stream=stream)
+            copy = partial(self.backend.copies.copy_spans, stream=stream)
             carrier = Carrier(self.wait_for_device, copy, stream.synchronize)
 
         def attempt(at_any_cost: bool) -> bool | None:

@@ -92,13 +92,16 @@ class Graph:
         with self._rebinding, recording.api.relaxed(recording.device):
             self._uses = uses = self._uses or recording.api.uses(graph.graph)
             moving, distance = uses_to_move(uses, old, new), new.data.ptr - old.data.ptr
-            recording.api.repoint(graph, moving, distance)
+            self._graph = recording.api.repoint(graph, moving, distance)
             for use in moving:
                 use.address += distance
             if not recording.freeze(new.data.ptr):
                 recording.keep(new)
             for participant in list(recording.participants):
                 participant.thaw_unused(recording, old.data.ptr, uses, set(self._streams))
+            if self._graph is not graph and self._order is None:
+                cache.wait_for_device()
+            del graph  # An executable that was replaced is destroyed while this is relaxed.
 
     def keep(self, thing: Kept) -> Kept:
         """Hold an object until the graph is gone and its last launch has ended, and return it.

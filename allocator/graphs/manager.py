@@ -187,8 +187,8 @@ def _is_capturing_here() -> bool:
 
 
 def current_owner() -> _Allocator:
-    require_cupy("A capture")
     if not isinstance(owner := current_allocator(), Dispatcher):
+        require_cupy("A capture")
         raise RuntimeError(
             "CuPy is not using this allocator, so a graph's memory would not be protected. Call "
             "allocator.install(), or cupy.cuda.set_allocator(allocator.Allocator().malloc), first."

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from allocator.backends._lifetime import Lifetime
 from allocator.backends.base import Graphs, Scan, Stream, Use
+from allocator.core import stream_refs
 from allocator.core.frames import current_site
 from allocator.core.recovery import Recovery
 from allocator.graphs.ordering import Ordering, walk_back
@@ -199,6 +200,7 @@ class Recording:
         """Notice a capture that ended behind our back, which would withhold blocks for ever."""
         if self._busy or not self.open or not self._origin_owned:
             return
+        stream_refs.let_go()
         stream = self._origin()
         capture = None if stream is None else self.api.capture_of(stream)
         if (capture is None or capture[0] not in (0, self._id)) and not self._busy:

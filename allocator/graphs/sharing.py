@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from allocator.backends.base import DeviceFull
+from allocator.backends.base import DeviceFull, Span
 from allocator.core._heap import Arena, Heap
 from allocator.core.pages import Page, PageStore, Range
 from allocator.core.sizes import GiB, round_up
@@ -35,8 +35,7 @@ class Carrier(NamedTuple):
     """How to keep the contents of pages that are swapped after kernels have run."""
 
     wait_for_device: Callable[[], None]
-    copy: Callable[[int, int, int], None]
-    """Target, source and size."""
+    copy: Callable[[list[Span]], None]
     wait_for_copies: Callable[[], None]
 
 
@@ -93,7 +92,7 @@ class Sharing:
                     shared = span.pages[offset]
                     self._store.replace(span, offset, page)
                     if carrier:  # It is still mapped for another graph.
-                        carrier.copy(page.home, shared.home, page.size)
+                        carrier.copy([(page.home, shared.home, page.size)])
                     scratch.borrowed.remove(shared)
                     self._offered.setdefault(scratch.pool_id, set()).add(shared)
             finally:

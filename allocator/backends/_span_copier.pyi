@@ -1,0 +1,3 @@
+SPANS_PER_LAUNCH: int
+
+def copy_spans(launch: int, kernel: int, spans: list[tuple[int, int, int]], stream: int) -> int: ...
