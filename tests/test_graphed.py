@@ -60,7 +60,7 @@ def test_nested_arguments_and_results(xp):
 
 def test_many_arguments_of_awkward_sizes_and_offsets(xp):
     fast = allocator.graphed(lambda xs: [xp.add(xp.add(x, 1, out=x), 1) for x in xs])
-    cuts = [slice(n % 5, n % 5 + 3**n) for n in range(13)]
+    cuts = [slice(n % 5, n % 5 + 3**n) for n in range(13)] * 2
     for n in CALLS:
         data = np.random.default_rng(n).integers(0, 100, 3**12 + 9, "b")
         tables = [xp.asarray(data) for _ in cuts]
@@ -328,6 +328,9 @@ def test_what_a_replay_could_not_do_is_refused(xp):
         allocator.graphed(lambda x: SimpleNamespace(y=x))(x)
     with pytest.raises(TypeError, match="a SimpleNamespace cannot be compared"):
         allocator.graphed(lambda box: box.x)(SimpleNamespace(x=x))
+    (endless := []).append(endless)
+    with pytest.raises(ValueError, match="contain themselves"):
+        allocator.graphed(len)(endless)
     rebinds = allocator.graphed(lambda state: state.update(h=xp.add(state["h"], 1)))
     rebinds({"h": x})
     with pytest.raises(RuntimeError, match="changed a list or dict"):

@@ -217,11 +217,11 @@ def test_it_does_not_wait_and_its_memory_does_not_grow_with_the_steps(rig, xp):
         return xp.add(xp.multiply(u, 1), 1), None
 
     pool, u, peaks = rig.pools[0], xp.asarray(np.zeros(MiB // 4, "f")), []
-    scan(body, u, length=3)
+    scan(body, u, length=3), scan(body, u, length=3)
     for steps in (5, 100):
         rig.synchronize()
         pool.reset_peak_stats()
-        rig.stall()
+        rig.stall(), rig.stall(), rig.stall()
         result, _ = scan(body, u, length=steps)
         assert not rig.current_stream().done
         assert xp.asnumpy(result).min() == steps

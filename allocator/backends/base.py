@@ -127,7 +127,10 @@ class Copies(Protocol):
     """
 
     def copy_spans(self, spans: list[Span], stream: Stream) -> None:
-        """In any order. No source may overlap a target."""
+        """In any order. No source may overlap a target. A source of 0 stores `size` as a word."""
+
+    def deliver_spans(self, spans: list[Span], stream: Stream) -> None:
+        """The same, but each goes to the address that is stored at its target by then, if not 0."""
 
     def copy(self, target: Array, source: Array) -> None:
         """They have one shape and dtype, and do not overlap."""

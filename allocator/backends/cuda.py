@@ -76,7 +76,7 @@ class CudaBackend:
         self.locator = _fastest_locator(self.device_count)
         self.graphs = cuda_graphs()
         self.pages = CudaPages()
-        self.copies = CudaCopies()
+        self.copies = CudaCopies(self.device_count)
 
     def current_device(self) -> int:
         return int(runtime.getDevice())

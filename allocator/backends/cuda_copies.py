@@ -8,8 +8,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from allocator.backends._span_copier import SPANS_PER_LAUNCH, copy_spans
-from allocator.backends.base import Array, Span, Stream
+from allocator.backends._span_copier import SPANS_PER_LAUNCH, SpanCopier
+from allocator.backends.base import Array
 from allocator.backends.cuda_driver import address_of
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
@@ -43,12 +43,17 @@ __device__ void copy_span(Span span) {
     if (last < span.size) span.to[last] = span.from[last];
 }
 
-extern "C" __global__ void copy_spans(Spans spans) {
+extern "C" __global__ void copy_spans(Spans spans, Word deliver) {
     Span span = spans.each[0];
     #pragma unroll
     for (int i = 1; i < SPANS; i++) if (i == blockIdx.y) span = spans.each[i];
+    if (deliver) span.to = *(char**)span.to;
+    if (!span.to) return;
     Word bits = (Word)span.to | (Word)span.from;
-    if (bits % 16 == 0) copy_span<int4>(span);
+    if (!span.from) {
+        if (blockIdx.x == 0 && threadIdx.x == 0) *(Word*)span.to = span.size;
+    }
+    else if (bits % 16 == 0) copy_span<int4>(span);
     else if (bits % 4 == 0) copy_span<int>(span);
     else copy_span<char>(span);
 }
@@ -86,18 +91,16 @@ def _run(name: str, threads: int, *words: int) -> None:
     _module().get_function(name)((blocks,), (min(threads, _THREADS),), arguments)
 
 
-class CudaCopies:
-    def __init__(self) -> None:
-        self._launch = address_of("cuLaunchKernel")
-        self._kernels: dict[int, Any] = {}
+def _span_kernel() -> Any:
+    """For the current device, whose context this makes current: a new thread has none."""
+    runtime.setDevice(runtime.getDevice())
+    return _module().get_function("copy_spans").kernel
 
-    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
-        if (kernel := self._kernels.get(device := runtime.getDevice())) is None:
-            kernel = self._kernels[device] = _module().get_function("copy_spans").kernel
-        done = copy_spans(self._launch, kernel.ptr, spans, stream.ptr)
-        # A new thread has no context until a runtime call, which also reports any real error.
-        for target, source, size in spans[done:]:
-            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+class CudaCopies(SpanCopier):
+    def __init__(self, device_count: int) -> None:
+        get_device = runtime.getDevice if device_count > 1 else None
+        super().__init__(address_of("cuLaunchKernel"), _span_kernel, get_device)
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

@@ -38,7 +38,11 @@ class HostCopies:
 
     def copy_spans(self, spans: list[Span], stream: HostStream) -> None:
         for span in reversed(spans):
-            stream.launch(ctypes.memmove, *span)
+            stream.launch(_copy_span, *span)
+
+    def deliver_spans(self, spans: list[Span], stream: HostStream) -> None:
+        for span in reversed(spans):
+            stream.launch(_deliver_span, *span)
 
     def copy(self, target: Array, source: Array) -> None:
         to, of = viewer(target), viewer(source)
@@ -57,6 +61,18 @@ class HostCopies:
 
     def _launch(self, kernel: Callable[..., object], *arguments: int) -> None:
         self._current_stream().launch(kernel, *arguments)
+
+
+def _copy_span(target: int, source: int, size: int) -> None:
+    if source:
+        ctypes.memmove(target, source, size)
+    else:
+        ctypes.c_int64.from_address(target).value = size
+
+
+def _deliver_span(slot: int, source: int, size: int) -> None:
+    if target := ctypes.c_int64.from_address(slot).value:
+        ctypes.memmove(target, source, size)
 
 
 def _transfer(address: int, cursor: int, size: int, gather: int) -> None:

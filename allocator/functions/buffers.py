@@ -1,10 +1,11 @@
 """Arrays in a graph's own memory, and new arrays that mirror a set of others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import starmap
 
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
-from allocator.functions.signature import overlaps
+from allocator.functions._signature import overlaps
 from allocator.graphs.layouts import extent, layout_of, tightened
 
 
@@ -32,11 +33,11 @@ class Buffer:
         return ndarray(shape, dtype, MemoryPointer(memory, self.address - start), strides)
 
 
-def load(copies: Copies, pairs: Iterable[tuple[Buffer, Array]], stream: Stream) -> None:
+def load(copies: Copies, buffers: list[Buffer], sources: Sequence[Array], stream: Stream) -> None:
     """Copy each array to its buffer. `stream` is the current one, here and in `save`."""
     spans = []
-    for buffer, source in pairs:
-        if source.strides != buffer.dense_strides:
+    for number, buffer in enumerate(buffers):
+        if (source := sources[number]).strides != buffer.dense_strides:
             copies.copy(buffer.array, source)
         elif buffer.size:
             spans.append((buffer.start, source.data.ptr + buffer.low, buffer.size))
@@ -44,10 +45,10 @@ def load(copies: Copies, pairs: Iterable[tuple[Buffer, Array]], stream: Stream) 
         copies.copy_spans(spans, stream)
 
 
-def save(copies: Copies, pairs: Iterable[tuple[Buffer, Array]], stream: Stream) -> None:
+def save(copies: Copies, buffers: list[Buffer], targets: Sequence[Array], stream: Stream) -> None:
     spans = []
-    for buffer, target in pairs:
-        if target.strides != buffer.dense_strides:
+    for number, buffer in enumerate(buffers):
+        if (target := targets[number]).strides != buffer.dense_strides:
             copies.copy(target, buffer.array)
         elif buffer.size:
             spans.append((target.data.ptr + buffer.low, buffer.start, buffer.size))
@@ -61,7 +62,7 @@ class Mirror:
     def __init__(self, arrays: Sequence[Array]) -> None:
         homes = {number: (number, 0) for number in range(len(arrays))}
         grouped = set[int]()
-        for number, first, distance, misalignment in overlaps(arrays):
+        for number, first, distance, misalignment in overlaps(list(arrays)):
             homes[first], homes[number] = (first, misalignment), (first, misalignment + distance)
             grouped |= {first, number}
         groups = {first: n for n, first in enumerate({first for first, _ in homes.values()})}
@@ -74,8 +75,12 @@ class Mirror:
             group = groups[first]
             self._sizes[group] = max(self._sizes[group], start + high - low)
             self._places.append((group, start - low, *layout))
+        plain = not grouped and all(array.flags.c_contiguous for array in arrays)
+        self._plain = [(array.shape, array.dtype) for array in arrays] if plain else None
 
     def allocate(self) -> list[Array]:
+        if self._plain is not None:
+            return list(starmap(ndarray, self._plain))
         blocks = [alloc(size) for size in self._sizes]
         return [
             ndarray(shape, dtype, blocks[group] + offset if offset else blocks[group], strides)

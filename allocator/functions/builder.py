@@ -60,7 +60,7 @@ class Builder:
         self._api = self.cache.backend.graphs
         self._recording = Recording(self._api, self.cache.device, pool_id, owner._recovery)
         self._copied: list[Array] = []
-        self._capturing: Stream = None
+        self.capturing: Stream = None
 
     @contextmanager
     def _capture(self) -> Iterator[None]:
@@ -70,9 +70,9 @@ class Builder:
             self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
         self._recording.running_on = self.stream
         self._recording.keep(self.program.order)
-        with manager.lend_stream(self.cache) as self._capturing:
+        with manager.lend_stream(self.cache) as self.capturing:
             try:
-                with manager.using(self.cache, self._capturing):
+                with manager.using(self.cache, self.capturing):
                     self.resume()
                     yield
             except BaseException:
@@ -91,7 +91,7 @@ class Builder:
         try:
             result = self._function(*args, **kwargs)
         except Exception as error:
-            invalid = self._api.capture_of(self._capturing) == (0, None)
+            invalid = self._api.capture_of(self.capturing) == (0, None)
             if error is not self.escaped and (invalid or failures.is_about_capture(error)):
                 raise failures.not_capturable(error, self._function) from error
             raise
@@ -112,7 +112,7 @@ class Builder:
         """Fill arrays of the capture now, and return their buffers."""
         buffers = [Buffer(array) for array in arrays]
         with self.outside():
-            load(self.copies, zip(buffers, sources, strict=True), self.stream)
+            load(self.copies, buffers, sources, self.stream)
         return buffers
 
     def stand_in_for(self, arrays: Sequence[Array]) -> None:
@@ -124,12 +124,12 @@ class Builder:
 
     def flush(self) -> None:
         """End the segment, and launch it."""
-        if self.cache.backend.current_stream(self.cache.device) is not self._capturing:
+        if self.cache.backend.current_stream(self.cache.device) is not self.capturing:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"
             )
         try:
-            graph, words = self._recording.pause(unwrapped(self._capturing, "end_capture"))
+            graph, words = self._recording.pause(unwrapped(self.capturing, "end_capture"))
         except RuntimeError as error:
             raise failures.not_capturable(error, self._function) from error
         self.program.graphs.append(graph)
@@ -147,14 +147,14 @@ class Builder:
             graph.launch(self.stream)
 
     def resume(self) -> None:
-        begin = partial(unwrapped(self._capturing, "begin_capture"), manager.MODES["relaxed"])
-        self._recording.begin(self._capturing, begin, self.cache)
+        begin = partial(unwrapped(self.capturing, "begin_capture"), manager.MODES["relaxed"])
+        self._recording.begin(self.capturing, begin, self.cache)
 
     def _abort(self) -> None:
         def end() -> None:
             with suppress(RuntimeError):
-                if self._api.capture_of(self._capturing):
-                    unwrapped(self._capturing, "end_capture")()
+                if self._api.capture_of(self.capturing):
+                    unwrapped(self.capturing, "end_capture")()
             with self._api.relaxed(self.cache.device):
                 self.stream.synchronize()
 

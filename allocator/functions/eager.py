@@ -8,11 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from allocator.backends.base import Array, Stream
 from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import flatten, value_key
 from allocator.functions.buffers import Buffer, Mirror, load
 from allocator.functions.builder import Builder
 from allocator.functions.failures import name_of, this_thread
-from allocator.functions.signature import value_key
-from allocator.functions.trees import flatten, leaves_of, unflatten
+from allocator.functions.trees import leaves_of, unflatten
 from allocator.graphs import manager
 from allocator.graphs.layouts import layout_of
 
@@ -147,15 +147,16 @@ class _Call:
         leaves: list[Any] = []
         if flatten(self._fn(*args, **kwargs), leaves) != self._result_structure:
             raise self._changed("another structure than")
-        pairs = []
+        buffers, sources = [], []
         for leaf, expected, target in zip(leaves, self._expected, self._targets, strict=True):
             if _describe(leaf) != expected:
                 raise self._changed(f"{_in_words(leaf)}, which differs from what it gave")
             if isinstance(target, Buffer):
-                pairs.append((target, leaf))
+                buffers.append(target)
+                sources.append(leaf)
             elif target is not None and leaf.data.ptr != target:
                 raise self._changed("a new array, where it gave a view of an argument")
-        load(self._copies, pairs, stream)
+        load(self._copies, buffers, sources, stream)
 
     def _changed(self, what: str) -> RuntimeError:
         return RuntimeError(

@@ -10,13 +10,13 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import flatten, signature
 from allocator.functions.builder import Aliased, building
 from allocator.functions.failures import name_of, this_thread
 from allocator.functions.replay import Replay
 from allocator.functions.results import check_results
-from allocator.functions.signature import leaf_keys, overlaps
 from allocator.functions.store import Store, attached_to, warming
-from allocator.functions.trees import flatten, leaves_of
+from allocator.functions.trees import leaves_of
 from allocator.graphs import manager
 
 Arguments = ParamSpec("Arguments")
@@ -117,15 +117,15 @@ class _Graphed:
     def _call(
         self, store: Store, fn: Callable[..., Any], skipped: int, args: Any, kwargs: Any
     ) -> Any:
-        cache = manager.current_owner()._cache(None)
-        stream = cache.backend.current_stream(cache.device)
-        if this_thread.warming or cache.backend.graphs.capture_of(stream):
+        owner = manager.current_owner()
+        backend = owner._backend
+        device, stream_key = backend.locator()
+        if stream_key is None or this_thread.warming:
             return fn(*args, **kwargs)
+        stream = backend.current_stream(device)
         leaves: list[Any] = []
         arrays: list[Array] = []
-        structure = flatten((args, kwargs), leaves)
-        keys = leaf_keys(leaves, arrays, cache.device)
-        entry = store.entry((cache.backend.graphs, cache.device, structure, keys, overlaps(arrays)))
+        entry = store.entry(signature([args, kwargs] if kwargs else args, leaves, arrays, device))
         if (replay := entry.replay) is None:
             if threading.get_ident() not in entry.warm_threads:
                 with warming():
@@ -133,9 +133,11 @@ class _Graphed:
                 check_results(leaves_of(result), leaves)
                 entry.warm_threads.add(threading.get_ident())
                 if store.has_graphs():
-                    cache.shed()
+                    owner._cache(None).shed()
                 return result
-            replay = Replay(structure, leaves, self._static_names(skipped, args, kwargs))
+            replay = Replay(
+                flatten((args, kwargs), []), leaves, self._static_names(skipped, args, kwargs)
+            )
         if not entry.touched.reaches(replay.copied(arrays)):
             if replay.is_captured:
                 return replay.run(arrays, stream)

@@ -9,10 +9,11 @@ import numpy as np
 from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
+from allocator.functions._signature import flatten
 from allocator.functions.buffers import Mirror, load, save
 from allocator.functions.builder import Builder
 from allocator.functions.slices import Slices
-from allocator.functions.trees import Structure, flatten, leaves_like, unflatten
+from allocator.functions.trees import Structure, leaves_like, unflatten
 from allocator.graphs.layouts import layout_of
 
 
@@ -171,7 +172,7 @@ class CapturedStep:
             return
         self.program.order.hold(stream)
         try:
-            load(self._copies, zip(self._buffers, self._state(loop), strict=True), stream)
+            load(self._copies, self._buffers, self._state(loop), stream)
             self._aim(loop)
             for _ in range(loop.done, loop.count):
                 self.program.run(stream)
@@ -185,7 +186,7 @@ class CapturedStep:
             self._copies.store(self._table + 8 * self._width * number, each.cursor(loop.done))
 
     def _save(self, loop: Loop, stream: Stream) -> None:
-        save(self._copies, zip(self._buffers, self._state(loop), strict=True), stream)
+        save(self._copies, self._buffers, self._state(loop), stream)
 
     def _state(self, loop: Loop) -> list[Array]:
         return [*loop.invariant_arrays(), *_present(loop.carry)]

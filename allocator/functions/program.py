@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from allocator.backends.base import Array, Stream
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.cache import GraphCache
-from allocator.graphs.launch_order import LaunchOrder
 
 
 class Touched:

@@ -5,10 +5,12 @@ from typing import Any
 
 from allocator.backends.base import Array, Stream
 from allocator.backends.cupy_types import ndarray
-from allocator.functions.buffers import Mirror, load, save
+from allocator.functions._signature import flatten
+from allocator.functions.buffers import Mirror, save
 from allocator.functions.builder import Builder
+from allocator.functions.exchange import Exchange
 from allocator.functions.results import Results, check_results
-from allocator.functions.trees import Structure, flatten, leaves_of, unflatten
+from allocator.functions.trees import Structure, leaves_of, unflatten
 
 
 class Replay:
@@ -50,14 +52,21 @@ class Replay:
             self._results = Results(builder, result, seen, arrays, copy_results)
             with builder.outside():
                 fresh = self._results.mirror.allocate()
+            # A scan cannot tell reads from writes, so every argument is copied back.
+            buffers, targets = self._inputs + self._results.buffers, sources + fresh
+            self._exchange = Exchange(builder.copies, buffers, targets, self._results.lent)
+            self._exchange.capture_delivery(builder.capturing)
+            with builder.outside():
+                self._exchange.before(targets, 0, builder.stream)
             builder.flush()
-        finally:
+        except BaseException:
             if builder.has_run:
                 with builder.outside():
-                    save(builder.copies, zip(self._inputs, sources, strict=True), builder.stream)
+                    save(builder.copies, self._inputs, sources, builder.stream)
+            raise
         self._program, self._copies, self.is_captured = builder.program, builder.copies, True
         with builder.outside():
-            save(self._copies, zip(self._results.buffers, fresh, strict=True), builder.stream)
+            self._exchange.after(targets)
         return self._results.assemble(fresh, arrays)
 
     def run(self, arrays: list[Array], stream: Stream) -> Any:
@@ -67,20 +76,17 @@ class Replay:
                     f"the static argument {name!r} has moved from {address:#x} to "
                     f"{arrays[number].data.ptr:#x}. Update it in place, or let it be copied."
                 )
-        program, results = self._program, self._results
-        pairs = list(zip(self._inputs, self.copied(arrays), strict=True))
-        fresh = results.mirror.allocate()
+        program, results, sources = self._program, self._results, self.copied(arrays)
+        targets = sources + (fresh := results.mirror.allocate())
         program.order.hold(stream)
         try:
-            load(self._copies, pairs, stream)
-            # A scan cannot tell reads from writes, so every argument is copied back.
-            if results.lent:
-                pairs = [pair for pair in pairs if pair[1].data.mem.ptr not in results.lent]
+            self._exchange.before(targets, len(sources), stream)
             try:
                 program.run(stream)
-                pairs += zip(results.buffers, fresh, strict=True)
-            finally:
-                save(self._copies, pairs, stream)
+            except BaseException:  # What ran before an eager call failed has its effect.
+                save(self._copies, self._inputs, sources, stream)
+                raise
+            self._exchange.after(targets)
         finally:
             program.order.release(stream)
         return results.assemble(fresh, arrays)

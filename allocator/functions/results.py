@@ -10,9 +10,10 @@ import numpy as np
 
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import flatten
 from allocator.functions.buffers import Buffer, Mirror
 from allocator.functions.builder import Builder
-from allocator.functions.trees import flatten, unflatten
+from allocator.functions.trees import unflatten
 from allocator.graphs.layouts import layout_of, span_of
 
 _CONSTANTS = (
@@ -75,9 +76,11 @@ class Results:
 
     def assemble(self, fresh: Sequence[Array], arguments: Sequence[Array]) -> Any:
         """`fresh` comes from `mirror` and is filled from `buffers`. `arguments` are the call's."""
+        if self._structure is None and fresh:
+            return fresh[0]
         leaves = self._leaves.copy()
-        for number, array in zip(self._copied, fresh, strict=True):
-            leaves[number] = array
+        for number, place in enumerate(self._copied):
+            leaves[place] = fresh[number]
         for number, derive in self._derived.items():
             leaves[number] = derive(arguments)
         return unflatten(self._structure, leaves)

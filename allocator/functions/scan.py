@@ -10,15 +10,15 @@ import numpy as np
 from allocator.backends.base import Array, Stream
 from allocator.core.settings import one_of
 from allocator.functions import slices
+from allocator.functions._signature import check_device, flatten, signature
 from allocator.functions.builder import Aliased, building
 from allocator.functions.eager import Unknowable
 from allocator.functions.failures import name_of, this_thread
 from allocator.functions.loop import CapturedStep, Like, Loop, like
 from allocator.functions.program import Touched
-from allocator.functions.signature import check_device, leaf_keys, overlaps
 from allocator.functions.slices import Slices
 from allocator.functions.store import Store, attached_to, warming
-from allocator.functions.trees import Structure, flatten, leaves_like, leaves_of
+from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import manager
 from allocator.graphs.cache import GraphCache
 
@@ -111,7 +111,7 @@ def _run_as_graph(
 ) -> None:
     """Run as many of the steps as can be."""
     store, own_pool_id = _store_of(body)
-    entry = store.entry((cache.backend.graphs, cache.device, pool_id, _signature(loop, cache)))
+    entry = store.entry((cache.backend.graphs, pool_id, _signature(loop, cache)))
     if entry.touched.reaches(loop.invariant_arrays()):
         return store.warn_of_aliasing()
     if (step := entry.replay) is None:
@@ -154,12 +154,10 @@ def _store_of(body: Callable[..., Any]) -> tuple[Store, int]:
 
 def _signature(loop: Loop, cache: GraphCache) -> object:
     """The cursors hold the addresses and strides of the slices, so those may change."""
-    arrays: list[Array] = []
     return (
         (loop.carry_structure, tuple(like(leaf, "init") for leaf in loop.carry)),
         (loop.input_structure, tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)),
-        (loop.invariant_structure, leaf_keys(loop.invariants, arrays, cache.device)),
-        overlaps(arrays),
+        (loop.invariant_structure, signature(loop.invariants, [], [], cache.device)),
     )
 
 

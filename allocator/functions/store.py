@@ -1,9 +1,9 @@
 """A function's graphs, by signature."""
 
+import itertools
 import threading
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from allocator.graphs import manager
 
 _ATTRIBUTE = "_allocator_graphs"
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
+_clock = itertools.count()
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Entry:
     warm_threads: set[int] = field(default_factory=set)
     """CuPy keeps plans and handles for each thread, so each warms up before it may capture."""
     evicted: bool = False
+    used: int = 0
 
 
 class Store:
@@ -32,20 +34,23 @@ class Store:
     def __init__(self, name: str, max_graphs: int) -> None:
         self._name = name
         self._max_graphs = max_graphs
-        self._entries: OrderedDict[object, Entry] = OrderedDict()
+        self._entries: dict[object, Entry] = {}
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         manager.drop_at_teardown(self)
 
     def entry(self, signature: object) -> Entry:
+        entry = self._entries.get(signature) or self._add(signature)
+        entry.used = next(_clock)
+        return entry
+
+    def _add(self, signature: object) -> Entry:
         with self._lock:
-            if (entry := self._entries.get(signature)) is not None:
-                self._entries.move_to_end(signature)
-                return entry
-            self._entries[signature] = entry = Entry()
+            entries = self._entries
             most = max(_SIGNATURES_PER_GRAPH * self._max_graphs, _LEAST_SIGNATURES)
-            if crowded := len(self._entries) > most:
-                del self._entries[next(k for k, each in self._entries.items() if not each.replay)]
+            if crowded := len(entries) >= most:
+                del entries[next(key for key, each in entries.items() if not each.replay)]
+            entry = entries.setdefault(signature, Entry())
         if crowded:
             self._warn_of_thrashing()
         return entry
@@ -58,6 +63,7 @@ class Store:
         """Drop the least recently used graph if the entry's would be one too many."""
         with self._lock:
             captured = [each for each in self._entries.values() if each.replay]
+        captured.sort(key=lambda each: each.used)
         for each in captured[: max(len(captured) + 1 - self._max_graphs, 0)]:
             each.replay, each.evicted = None, True
         if entry.evicted:
@@ -65,7 +71,7 @@ class Store:
 
     def clear(self) -> None:
         with self._lock:
-            dropped, self._entries = self._entries, OrderedDict()
+            dropped, self._entries = self._entries, {}
         for entry in dropped.values():
             entry.replay = None
 

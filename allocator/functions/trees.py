@@ -1,24 +1,12 @@
 """Nested tuples, lists and dicts, as a structure and a list of leaves."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from allocator.functions._signature import flatten
 
 Structure = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
 """The type, a dict's keys, and the children's structures. None is a leaf."""
-
-
-def flatten(tree: Any, leaves: list[Any], whole: Callable[[Any], bool] | None = None) -> Structure:
-    """Append the leaves. A part for which `whole` is true counts as one."""
-    kind = type(tree)
-    if whole is None or not whole(tree):
-        if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
-            return kind, None, tuple([flatten(child, leaves, whole) for child in tree])
-        if kind is dict or kind is OrderedDict:
-            children = [flatten(child, leaves, whole) for child in tree.values()]
-            return kind, tuple(tree), tuple(children)
-    leaves.append(tree)
-    return None
 
 
 def leaves_of(tree: Any) -> list[Any]:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from allocator.backends.base import Array, Stream, Use
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.cache import GraphCache
-from allocator.graphs.launch_order import LaunchOrder
 from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.graphs.recording import Recording
 

@@ -13,10 +13,10 @@ from allocator.backends.cupy_types import current_allocator, require_cupy
 from allocator.core._malloc import Dispatcher
 from allocator.core.recovery import Recovery
 from allocator.core.settings import one_of
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.cache import GraphCache
 from allocator.graphs.graph import Graph
 from allocator.graphs.interception import unwrapped
-from allocator.graphs.launch_order import LaunchOrder
 from allocator.graphs.recording import Recording
 from allocator.graphs.registry import registry
 
@@ -25,6 +25,7 @@ MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
 
 
 class _Allocator(Protocol):
+    _backend: Backend
     _recovery: Recovery
 
     def _cache(self, device: None) -> GraphCache: ...
@@ -77,8 +78,7 @@ def in_capture() -> bool:
     """Whether the current stream is capturing, as far as the current allocator can tell."""
     if not isinstance(owner := current_allocator(), Dispatcher):
         return _is_capturing_here()
-    cache = cast(_Allocator, owner)._cache(None)
-    return bool(cache.backend.graphs.capture_of(cache.backend.current_stream(cache.device)))
+    return cast(_Allocator, owner)._backend.locator()[1] is None
 
 
 @contextmanager
@@ -193,7 +193,7 @@ def current_owner() -> _Allocator:
             "CuPy is not using this allocator, so a graph's memory would not be protected. Call "
             "allocator.install(), or cupy.cuda.set_allocator(allocator.Allocator().malloc), first."
         )
-    return cast(_Allocator, owner)
+    return owner  # type: ignore[return-value]
 
 
 def check_pool_id(pool_id: object) -> None:

@@ -1,51 +1,50 @@
+# cython: binding=False
 """Makes each use of a pool's scratch follow the one before it, on the device."""
 
 import threading
-from typing import Any
-
-from allocator.backends.base import Backend, Stream
 
 
-class LaunchOrder:
-    def __init__(self, backend: Backend) -> None:
+cdef class LaunchOrder:
+    cdef object _api, _acquire, _release, _event, _stream, __weakref__
+    cdef bint _launched, _held
+
+    def __init__(self, backend):
         self._api = backend.graphs
-        self._lock = threading.RLock()
+        lock = threading.RLock()
+        self._acquire, self._release = lock.acquire, lock.release
         self._event = backend.new_event()
-        self._launched = False
-        self._held = False
-        self._stream: Stream = None
 
-    def launch(self, graph: Any, stream: Stream) -> None:
-        with self._lock:
-            if stream is not self._stream or self._held:
-                self._follow(stream)
+    def launch(self, graph, stream):
+        self.hold(stream)
+        try:
             graph.launch(stream)
-            self._event = stream.record(self._event)
+        finally:
+            self.release(stream)
 
-    def hold(self, stream: Stream) -> None:
+    cpdef hold(self, stream):
         """Have the pool to this thread and stream, until `release`."""
-        self._lock.acquire()
+        self._acquire()
         try:
             if stream is not self._stream or self._held:
                 self._follow(stream)
         except BaseException:
-            self._lock.release()
+            self._release()
             raise
         self._held = True
 
-    def release(self, stream: Stream) -> None:
+    cpdef release(self, stream):
         try:
             self._held = False
             self._event = stream.record(self._event)
         finally:
-            self._lock.release()
+            self._release()
 
-    def wait(self) -> None:
+    def wait(self):
         """Block until everything that was launched or released has run."""
         if self._event is not None:
             self._event.synchronize()
 
-    def _follow(self, stream: Stream) -> None:
+    cdef _follow(self, stream):
         if self._held:
             raise RuntimeError(
                 "a graph cannot run inside an eager call of a graphed function in the same pool, "
