@@ -1,8 +1,12 @@
 """A graph that is cut for calls that cannot be captured."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
 
 import allocator
 from allocator import eager, graphed
@@ -81,6 +85,43 @@ def test_what_each_segment_and_call_uses_stays_frozen(rig, xp):
     bystanders = rig.bystanders(rig.pools[0], MiB)
     assert (xp.asnumpy(fast(x)) == 7).all()
     assert rig.all_hold(bystanders, MiB, 7)
+
+
+def test_random_programs_in_one_pool_equal_eager_ones(rig, xp):
+    picks, sizes = st.integers(0, 99), st.sampled_from([3, 20_000, 300_000])
+    steps = st.tuples(
+        st.sampled_from(["add", "in place", "flip", "drop"]), st.booleans(), picks, picks
+    )
+
+    def run(program, x, y, cut):
+        values = [x, y]
+        for kind, is_eager, first, second in program:
+            a, b = values[first % len(values)], values[second % len(values)]
+            add = cut(xp.add) if is_eager else xp.add
+            if kind == "drop":
+                del values[2 + first % 3 : 3 + first % 3]
+            elif kind == "flip":
+                values.append(a[::-1])
+            else:
+                values.append(add(a, 1, out=a) if kind == "in place" else add(a, b))
+        return values[-3:]
+
+    @settings(max_examples=25)
+    @given(st.lists(st.tuples(st.lists(steps, max_size=10), sizes, st.booleans()), max_size=3))
+    def check(cases):
+        pool_id = allocator.new_pool_id()
+        functions = [graphed(partial(run, program, cut=eager), pool_id) for program, *_ in cases]
+        for n in CALLS:
+            for fast, (program, size, same) in zip(functions, cases, strict=True):
+                outcomes = []
+                for function in (fast, partial(run, program, cut=lambda add: add)):
+                    x = xp.asarray(np.arange(size) + n)
+                    y = x if same else xp.negative(x)
+                    outcomes.append([xp.asnumpy(each) for each in (*function(x, y), x, y)])
+                assert_array_equal(*outcomes)
+        rig.pools[0].check()
+
+    check()
 
 
 def test_segments_may_fork(rig, xp):

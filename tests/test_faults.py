@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import allocator
+from tests.arrays import HostArrays
 from tests.faults import CALLS, PAGE_CALLS, FaultyBackend, InjectedFault
 from tests.rigs import HostRig, MiB
 
@@ -114,3 +116,33 @@ def test_a_failure_at_each_backend_call_of_a_shared_pool(cp, growth, full):
     assert set(calls) >= set(PAGE_CALLS)
     for number in range(len(calls)):
         run_graphs(growth, number, full)
+
+
+def run_functions(cp, growth, fail_at=None, full=False):
+    rig, results = HostRig(FaultyBackend()), []
+    pool, xp = rig.current_pool(growth=growth), HostArrays(rig, cp)
+    inputs = [xp.asarray(np.ones(size * MiB, "b")) for size in (3, 2)]
+    fast = allocator.graphed(lambda x: allocator.eager(xp.add)(xp.add(x, 1), x), copy_results=False)
+    rig.backend.calls.clear()
+    rig.backend.fail_at, rig.backend.full = fail_at, full
+    for x in inputs * 4:
+        with suppress(InjectedFault):
+            results.append(xp.asnumpy(fast(x)))
+    rig.backend.fail_at = None
+    calls = len(rig.backend.calls)
+
+    pool.check()
+    assert len(results) >= 7
+    assert all((result == 3).all() for result in results)
+    assert all((xp.asnumpy(x) == 1).all() for x in inputs)
+    del inputs, x
+    allocator.teardown()
+    pool.trim()
+    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    return calls
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["error", "device full"])
+def test_a_failure_at_each_backend_call_of_a_graphed_function(cp, growth, full):
+    for number in range(run_functions(cp, growth)):
+        run_functions(cp, growth, number, full)

@@ -322,6 +322,19 @@ def test_what_cannot_be_captured_is_named_with_its_remedy_and_loses_nothing(rig,
     assert (xp.asnumpy(x).max(), rig.pools[0].stats().frozen_bytes) == (1, 0)
 
 
+def test_running_out_of_memory_in_a_capture_has_no_effect(rig, xp):
+    fast = allocator.graphed(lambda x: xp.add(xp.add(x, 1, out=x), xp.negative(x))[:1])
+    pool, x = rig.pools[0], xp.asarray(np.zeros(2 * MiB, "f"))
+    fast(x)
+    pool.trim()
+    pool.set_limit(pool.total_bytes() + 12 * MiB)
+    with pytest.raises(allocator.OutOfMemoryError):
+        fast(x)
+    pool.set_limit(0)
+    fast(x)
+    assert (xp.asnumpy(x) == 2).all()
+
+
 def test_what_a_replay_could_not_do_is_refused(xp):
     x = xp.asarray(numbers(2))
     with pytest.raises(TypeError, match="cannot return a SimpleNamespace"):

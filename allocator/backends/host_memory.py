@@ -7,6 +7,7 @@ import os
 
 from allocator.backends.base import DeviceFull
 
+_CLOSE_ON_EXEC = 0x1
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _LAZY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -44,6 +45,14 @@ def allocate(size: int) -> int:
 def reserve(size: int, address: int | None = None) -> int:
     """Addresses that fault when touched, in place of whatever is at `address`."""
     return _mmap(address, size, 0, _LAZY | (_MAP_FIXED if address else 0))
+
+
+def new_file() -> int:
+    """Some builds of Python, conda-forge's among them, have no `os.memfd_create`."""
+    file: int = _libc.memfd_create(b"allocator-pages", _CLOSE_ON_EXEC)
+    if file < 0:
+        raise _failure("memfd_create")
+    return file
 
 
 def map_file(address: int, size: int, file: int, offset: int) -> None:

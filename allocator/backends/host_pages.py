@@ -17,7 +17,7 @@ class HostPages:
 
     @cached_property
     def _file(self) -> int:
-        file = os.memfd_create("allocator-pages")
+        file = host_memory.new_file()
         weakref.finalize(self, os.close, file).atexit = False  # Exit handlers still use it.
         return file
 

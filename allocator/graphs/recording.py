@@ -275,7 +275,8 @@ class Recording:
         self._busy = False
         registry.closings += 1
         if failures:
-            raise failures[0]
+            del failures[1:]
+            raise failures.pop()  # Left in the list, it would form a cycle that holds arrays.
         if scan:
             self._warn_if_blind(scan)
         return strangers
