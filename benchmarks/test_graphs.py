@@ -139,7 +139,7 @@ def test_capture(figures, how, size):
                     ours(lambda _, n=kernels: capture_time(n, size, how)),
                     theirs(lambda _, n=kernels: capture_time(n, size, "CuPy")),
                 )
-                for _ in range(7)
+                for _ in range(7 if kernels > 1000 else 30)
             ]
         best = [min(column) for column in zip(*rounds, strict=True)]
         ratios[kernels] = best[0] / best[1]
