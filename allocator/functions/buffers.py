@@ -14,46 +14,47 @@ class Buffer:
 
     def __init__(self, array: Array) -> None:
         memory = array.data.mem
-        self.address: int = array.data.ptr
-        self.layout = layout_of(array)
+        self._layout = layout_of(array)
         self._memory = memory.ptr, memory.size, array.data.device_id
-        self.low, high, dense = extent(self.layout)
-        self.start, self.size = self.address + self.low, high - self.low
-        self.dense_strides = array.strides if dense else None
-        """An array with these strides can be copied as plain bytes."""
+        self._offset = array.data.ptr - memory.ptr
         self.array = self.view(None)
 
     def view(self, owner: object) -> Array:
         """An array over it, which keeps only `owner` alive."""
-        shape, dtype, strides = self.layout
-        if not self.size:
+        shape, dtype, strides = self._layout
+        if 0 in shape:
             return ndarray(shape, dtype, alloc(0), strides)
         start, size, device = self._memory
         memory = UnownedMemory(start, size, owner, device)
-        return ndarray(shape, dtype, MemoryPointer(memory, self.address - start), strides)
+        return ndarray(shape, dtype, MemoryPointer(memory, self._offset), strides)
 
 
 def load(copies: Copies, buffers: list[Buffer], sources: Sequence[Array], stream: Stream) -> None:
     """Copy each array to its buffer. `stream` is the current one, here and in `save`."""
-    spans = []
-    for number, buffer in enumerate(buffers):
-        if (source := sources[number]).strides != buffer.dense_strides:
-            copies.copy(buffer.array, source)
-        elif buffer.size:
-            spans.append((buffer.start, source.data.ptr + buffer.low, buffer.size))
-    if spans:
-        copies.copy_spans(spans, stream)
+    _copy(copies, [buffer.array for buffer in buffers], sources, stream)
 
 
 def save(copies: Copies, buffers: list[Buffer], targets: Sequence[Array], stream: Stream) -> None:
+    _copy(copies, targets, [buffer.array for buffer in buffers], stream)
+
+
+def common_span(target: Array, source: Array) -> tuple[int, int] | None:
+    """The offset and size of their bytes, if one can be copied to the other as plain bytes."""
+    low, high, dense = extent(layout_of(target))
+    return (low, high - low) if dense and target.strides == source.strides else None
+
+
+def _copy(
+    copies: Copies, targets: Sequence[Array], sources: Sequence[Array], stream: Stream
+) -> None:
     spans = []
-    for number, buffer in enumerate(buffers):
-        if (target := targets[number]).strides != buffer.dense_strides:
-            copies.copy(target, buffer.array)
-        elif buffer.size:
-            spans.append((target.data.ptr + buffer.low, buffer.start, buffer.size))
-    if spans:
-        copies.copy_spans(spans, stream)
+    for target, source in zip(targets, sources, strict=True):
+        if (span := common_span(target, source)) is None:
+            copies.copy(target, source)
+        elif target.size:
+            low, size = span
+            spans.append((target.data.ptr + low, source.data.ptr + low, size))
+    copies.copy_spans(spans, stream)
 
 
 class Mirror:

@@ -6,7 +6,7 @@ deliver the arguments and the results. Arrays with gaps are copied one by one.
 
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import alloc
-from allocator.functions.buffers import Buffer
+from allocator.functions.buffers import Buffer, common_span
 from allocator.graphs.cache import persistent
 
 
@@ -20,10 +20,11 @@ class Exchange:
         self._gapped = []
         dense = []
         for number, (buffer, array) in enumerate(zip(buffers, arrays, strict=True)):
-            if array.strides != buffer.dense_strides:
+            if (span := common_span(buffer.array, array)) is None:
                 self._gapped.append((number, buffer.array))
-            elif buffer.size:
-                dense.append((number, buffer.low, buffer.start, buffer.size))
+            elif array.size:
+                low, size = span
+                dense.append((number, low, buffer.array.data.ptr + low, size))
         with persistent():  # It is written before the launch, so no temporary may overlap it.
             self._slots = alloc(8 * len(dense))
         self._dense = [(*each, self._slots.ptr + 8 * n) for n, each in enumerate(dense)]

@@ -1,27 +1,25 @@
 """`graphed`: a function that warms up, is captured, and is replayed from then on."""
 
 import functools
-import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from allocator.backends.base import Array
-from allocator.backends.cupy_types import ndarray
 from allocator.functions._signature import flatten, signature
 from allocator.functions.builder import Aliased, building
 from allocator.functions.failures import name_of, this_thread
 from allocator.functions.replay import Replay
 from allocator.functions.results import check_results
+from allocator.functions.static import Static, positions_and_names, static_arrays
 from allocator.functions.store import Store, attached_to, warming
 from allocator.functions.trees import leaves_of
 from allocator.graphs import manager
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Static = int | str | Iterable[int | str]
 
 
 @overload
@@ -87,7 +85,7 @@ class _Graphed:
             raise TypeError(f"graphed needs a function, got {fn!r}")
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._static = _positions_and_names(fn, static)
+        self._static = positions_and_names(fn, static)
         self._copy_results = copy_results
         self._pool_id = pool_id or manager.new_pool_id()
         self._new_store = functools.partial(Store, name_of(fn), max_graphs)
@@ -126,7 +124,8 @@ class _Graphed:
         leaves: list[Any] = []
         arrays: list[Array] = []
         entry = store.entry(signature([args, kwargs] if kwargs else args, leaves, arrays, device))
-        if (replay := entry.replay) is None:
+        replay = captured = entry.replay
+        if captured is None:
             if threading.get_ident() not in entry.warm_threads:
                 with warming():
                     result = fn(*args, **kwargs)
@@ -136,10 +135,12 @@ class _Graphed:
                     owner._cache(None).shed()
                 return result
             replay = Replay(
-                flatten((args, kwargs), []), leaves, self._static_names(skipped, args, kwargs)
+                flatten((args, kwargs), []),
+                leaves,
+                static_arrays(self._static, skipped, args, kwargs),
             )
         if not entry.touched.reaches(replay.copied(arrays)):
-            if replay.is_captured:
+            if captured:
                 return replay.run(arrays, stream)
             store.make_room(entry)
             with suppress(Aliased):
@@ -150,42 +151,3 @@ class _Graphed:
         store.warn_of_aliasing()
         with warming():
             return fn(*args, **kwargs)
-
-    def _static_names(self, skipped: int, args: Any, kwargs: Any) -> list[int | str | None]:
-        """For each array of the call, the argument that it is in if that is static."""
-        named = [*enumerate(args, start=skipped), *kwargs.items()]
-        return [
-            self._static.get(name)
-            for name, value in named
-            for leaf in leaves_of(value)
-            if type(leaf) is ndarray
-        ]
-
-
-def _positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | str, int | str]:
-    """Each way in which a static argument can be passed, with what to call it."""
-    wanted = (
-        list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
-    )
-    if any(isinstance(each, bool) or not isinstance(each, (int, str)) for each in wanted):
-        raise TypeError(f"static must be names or positions of arguments, got {static!r}")
-    try:
-        parameters = list(inspect.signature(fn).parameters.values()) if wanted else []
-    except ValueError:
-        return {each: each for each in wanted}
-    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    kinds = {each.kind for each in parameters}
-    found: dict[int | str, int | str] = {}
-    for each in wanted:
-        name = positional[each] if isinstance(each, int) and 0 <= each < len(positional) else each
-        if name in positional:
-            found[positional.index(name)] = name
-        elif isinstance(name, int):
-            if name < 0 or inspect.Parameter.VAR_POSITIONAL not in kinds:
-                raise ValueError(f"static has {name}, but {name_of(fn)} has no such position")
-        elif inspect.Parameter.VAR_KEYWORD not in kinds and name not in [
-            p.name for p in parameters
-        ]:
-            raise ValueError(f"static has {name!r}, but {name_of(fn)} has no such argument")
-        found[name] = name
-    return found

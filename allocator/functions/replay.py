@@ -18,7 +18,6 @@ class Replay:
         self, structure: Structure, leaves: Sequence[Any], static: Sequence[int | str | None]
     ) -> None:
         arrays = [leaf for leaf in leaves if type(leaf) is ndarray]
-        self.is_captured = False
         self._structure = structure
         self._copied = [number for number, name in enumerate(static) if name is None]
         self._static = [
@@ -64,7 +63,7 @@ class Replay:
                 with builder.outside():
                     save(builder.copies, self._inputs, sources, builder.stream)
             raise
-        self._program, self._copies, self.is_captured = builder.program, builder.copies, True
+        self._program, self._copies = builder.program, builder.copies
         with builder.outside():
             self._exchange.after(targets)
         return self._results.assemble(fresh, arrays)
