@@ -101,7 +101,7 @@ class HostRig(Rig):
     def current_stream(self):
         return self.backend.current_stream(self.backend.current_device())
 
-    def stall(self):
+    def stall(self, milliseconds=100):
         """Make the work that is queued next on this stream run late."""
         self.current_stream().launch(lambda: None)
 

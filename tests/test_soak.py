@@ -1,0 +1,40 @@
+"""A short run of the soak test, which must also be able to fail."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.rigs import run_python
+
+OPTIONS = ["--operations", "16000", "--seed", "1"]
+
+
+def test_a_short_soak(rig, cp):
+    source = "from tools import soak; soak.main()"
+    output = run_python(source, *OPTIONS, "--backend", rig.name, "--growth", rig.growth)
+    assert "round 10: 16,000 operations, 0 corrupt, 0 bytes leaked" in output
+    assert all(f" {each} " in output for each in ("capture", "launch", "lend", "trim"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        ("Allocator.record_stream = lambda *_: None", "blocks were corrupt"),
+        (
+            "kept = []; Allocator.record_stream = lambda _, block, s: kept.append(block)",
+            "memory leaked",
+        ),
+    ],
+)
+def test_it_notices_a_fault(cp, fault, verdict):
+    source = f"from allocator import Allocator; from tools import soak; {fault}; soak.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", source, *OPTIONS, "--backend", "host"],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert verdict in done.stderr

@@ -1,0 +1,251 @@
+"""A seeded soak test: threads, streams, graphs and trims under a tight limit.
+
+Every block is filled with a byte of its own, which queued work checks before the block is dropped.
+From a checkout:
+
+    python -m tools.soak --backend host --operations 10000000
+    python -m tools.soak --backend cuda --seconds 60 --growth virtual
+
+The seed fixes each thread's random numbers, but not how the threads interleave.
+"""
+
+import argparse
+import gc
+import mmap
+import random
+import sys
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import allocator
+from tests.rigs import CudaRig, HostRig, KiB, MiB
+
+ROUNDS = 10
+LIMIT_PER_THREAD = 12 * MiB
+MOST_BLOCKS, MOST_GRAPHS, STREAMS = 200, 4, 3
+FLAT = 16 * MiB
+"""How much the process may grow after its first rounds, which warm Python's own heaps."""
+
+
+class Block(NamedTuple):
+    pointer: Any
+    size: int
+    value: int
+    stream: Any
+
+
+class Captured(NamedTuple):
+    graph: Any
+    output: Block
+
+
+class Worker:
+    """One thread's blocks and graphs. Each operation is a method, weighted in `WEIGHTS`."""
+
+    def __init__(self, soak: "Soak", seed: str) -> None:
+        self.soak, self.rig, self.pool = soak, soak.rig, soak.pool
+        self.random = random.Random(seed)
+        self.streams = [self.rig.current_stream()]
+        self.streams += [self.rig.new_stream() for _ in range(STREAMS - 1)]
+        self.blocks: list[Block] = []
+        self.graphs: list[Captured] = []
+        self.counts: Counter[str] = Counter()
+
+    def run(self, operations: float, deadline: float) -> Counter[str]:
+        while self.counts["operations"] < operations and time.monotonic() < deadline:
+            for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=100):
+                self.counts["operations"] += 1
+                try:
+                    self.counts[name] += getattr(self, name)() is not False
+                except allocator.OutOfMemoryError:
+                    self.counts["out of memory"] += 1
+                    self.close_graph()
+                    for _ in range(len(self.blocks) // 2):
+                        self.free()
+        while self.blocks:
+            self.free()
+        self.graphs.clear()
+        return self.counts
+
+    def allocate(self) -> None:
+        if len(self.blocks) >= MOST_BLOCKS:
+            self.free()
+        largest = self.random.choices([4 * KiB, 256 * KiB, 6 * MiB], [80, 18, 2])[0]
+        size = self.random.randint(1, largest)
+        value = self.random.randrange(1, 250)
+        with self.random.choice(self.streams) as stream:
+            self.blocks.append(Block(self.rig.filled(self.pool, size, value), size, value, stream))
+
+    def free(self) -> bool:
+        if block := self._take():
+            self._expect(block, block.stream)
+        return block is not None
+
+    def lend(self) -> bool:
+        """Drop a block that another stream has yet to read."""
+        if block := self._take():
+            other = self.random.choice(self.streams)
+            other.wait_event(block.stream.record())
+            self._expect(block, other)
+            self.pool.record_stream(block.pointer, other)
+        return block is not None
+
+    def hand_over(self) -> bool:
+        """Leave a block for any thread to free, and take one that was left."""
+        if block := self._take():
+            self.soak.left.append(block)
+            self.blocks.append(self.soak.left.popleft())
+        return block is not None
+
+    def capture(self) -> bool:
+        """The graph reads a block that is dropped straight away, and makes temporaries."""
+        if len(self.graphs) >= MOST_GRAPHS:
+            self.close_graph()
+        if not (source := self._take()):
+            return False
+        steps = self.random.randint(1, 4)
+
+        def body() -> Any:
+            return self.rig.chain(self.pool, source.pointer, source.size, steps)
+
+        if self.random.random() < 0.25:
+            graph, result = self.rig.captured(body)
+        else:
+            with allocator.capture(self.random.choice(self.soak.pool_ids)) as graph:
+                result = body()
+        output = source._replace(pointer=result, value=source.value + steps)
+        self.graphs.append(Captured(graph, output))
+        graph.launch(output.stream)
+        return True
+
+    def launch(self) -> bool:
+        """What the last launch left must have survived every other graph since."""
+        if self.graphs:
+            graph, output = self.random.choice(self.graphs)
+            self._expect(output, output.stream)
+            graph.launch(output.stream)
+        return bool(self.graphs)
+
+    def close_graph(self) -> bool:
+        if not self.graphs:
+            return False
+        output = self.graphs.pop(self.random.randrange(len(self.graphs))).output
+        self._expect(output, output.stream)
+        return True
+
+    def replace_stream(self) -> None:
+        self.streams[self.random.randrange(1, STREAMS)] = self.rig.new_stream()
+
+    def stall(self) -> None:
+        with self.random.choice(self.streams):
+            self.rig.stall(1)
+
+    def synchronize(self) -> None:
+        self.random.choice(self.streams).synchronize()
+
+    def trim(self) -> None:
+        self.pool.trim()
+
+    def audit(self) -> None:
+        self.pool.check()
+        stats = self.pool.stats()
+        parts = stats.allocated_bytes + stats.frozen_bytes + stats.pending_bytes + stats.free_bytes
+        if not parts == stats.reserved_bytes <= stats.limit_bytes:
+            raise AssertionError(f"the books do not balance:\n{stats}")
+
+    def _take(self) -> Block | None:
+        return self.blocks.pop(self.random.randrange(len(self.blocks))) if self.blocks else None
+
+    def _expect(self, block: Block, stream: Any) -> None:
+        with stream:
+            self.rig.expect(block.pointer.ptr, block.size, block.value)
+
+
+WEIGHTS = {
+    "allocate": 4800,
+    "free": 3600,
+    "lend": 500,
+    "hand_over": 500,
+    "launch": 200,
+    "synchronize": 200,
+    "stall": 100,
+    "capture": 40,
+    "close_graph": 20,
+    "replace_stream": 20,
+    "trim": 5,
+    "audit": 2,
+}
+
+
+class Soak:
+    def __init__(self, backend: str, growth: str, threads: int) -> None:
+        self.rig = CudaRig() if backend == "cuda" else HostRig()
+        self.pool = self.rig.current_pool(growth=growth, limit=threads * LIMIT_PER_THREAD)
+        self.pool_ids = [None, allocator.new_pool_id(), allocator.new_pool_id()]
+        self.left: deque[Block] = deque()
+        self.threads = threads
+
+    def round(self, seed: str, operations: float, seconds: float) -> Counter[str]:
+        """Run until either is used up. Nothing is live afterwards."""
+        deadline = time.monotonic() + seconds
+        with self.rig.current_stream() as stream:
+            self.left.append(Block(self.rig.filled(self.pool, KiB, 1), KiB, 1, stream))
+
+        def work(number: int) -> Counter[str]:
+            return Worker(self, f"{seed}/{number}").run(operations / self.threads, deadline)
+
+        with ThreadPoolExecutor(self.threads) as threads:
+            counts = sum(threads.map(work, range(self.threads)), Counter[str]())
+        self.left.clear()
+        return counts
+
+    def leaked(self) -> int:
+        """The bytes that are still reserved once everything has been dropped."""
+        gc.collect()
+        self.rig.synchronize()
+        self.pool.trim()
+        self.pool.check()
+        return int(self.pool.total_bytes())
+
+
+def resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backend", choices=["cuda", "host"], default="cuda")
+    parser.add_argument("--growth", choices=["chunks", "virtual"], default="chunks")
+    parser.add_argument("--threads", type=int, choices=range(1, 65), default=4, metavar="N")
+    parser.add_argument("--seed", type=int, default=0)
+    length = parser.add_mutually_exclusive_group(required=True)
+    length.add_argument("--operations", type=float, default=float("inf"))
+    length.add_argument("--seconds", type=float, default=float("inf"))
+    options = parser.parse_args()
+
+    soak = Soak(options.backend, options.growth, options.threads)
+    counts, sizes = Counter[str](), []
+    for number in range(1, ROUNDS + 1):
+        seed = f"{options.seed}/{number}"
+        counts += soak.round(seed, options.operations / ROUNDS, options.seconds / ROUNDS)
+        leaked, corrupt = soak.leaked(), soak.rig.mismatches()
+        sizes.append(resident())
+        print(
+            f"round {number}: {counts['operations']:,} operations, {corrupt} corrupt, "
+            f"{leaked} bytes leaked, {sizes[-1] / MiB:.1f} MiB resident",
+            flush=True,
+        )
+        if leaked:
+            sys.exit(f"failed: memory leaked\n{soak.pool.snapshot().why_kept()}")
+        if corrupt:
+            sys.exit("failed: blocks were corrupt")
+    print(", ".join(f"{name} {count:,}" for name, count in counts.most_common()))
+    if (growth := sizes[-1] - max(sizes[:3])) > FLAT:
+        sys.exit(f"failed: host memory grew by {growth / MiB:.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()
