@@ -5,8 +5,7 @@ import json
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
-from tests.rigs import HostRig, KiB, MiB
+from tests.rigs import MiB
 
 
 @pytest.fixture
@@ -89,15 +88,6 @@ def test_by_pool_counts_shared_pages_once(rig, cp):
     assert stats.frozen_bytes_by_pool == {pool_id: 8 * MiB}
     for groups in (stats.by_pool, stats.by_stream, stats.by_size):
         assert sum(usage.reserved_bytes for usage in groups.values()) == stats.reserved_bytes
-
-
-def test_each_device_has_its_own():
-    rig = HostRig(HostBackend(device_count=2))
-    pool = rig.pool()
-    with rig.backend.device(1):
-        block = pool.malloc(4 * KiB)
-    assert [pool.stats(n).allocated_bytes for n in (0, 1)] == [0, block.mem.size]
-    assert pool.snapshot(1).blocks[0].address == block.ptr
 
 
 @pytest.mark.growth("chunks")

@@ -4,8 +4,7 @@ import gc
 
 import pytest
 
-from allocator.backends.host import HostBackend
-from tests.rigs import HostRig, MiB, driver_calls, placement
+from tests.rigs import MiB, driver_calls, placement
 
 SIZE = 4 * MiB
 
@@ -200,23 +199,6 @@ def test_free_all_blocks_takes_one_streams_chunks(rig):
     assert pool.total_bytes() == 10 * MiB
     pool.free_all_blocks(stream=a)
     assert pool.total_bytes() == 6 * MiB
-
-
-def test_each_device_has_its_own_memory_and_limit():
-    rig = HostRig(HostBackend(device_count=2))
-    pool = rig.pool(limit="8MiB")
-    with rig.backend.device(1):
-        pool.set_limit("16MiB")
-        block = pool.malloc(12 * MiB)
-    assert (block.device_id, pool.get_limit(), pool.used_bytes()) == (1, 8 * MiB, 0)
-    peer_stream = rig.new_stream()
-    with peer_stream:
-        rig.stall()
-    pool.record_stream(block, peer_stream)
-    del block
-    assert pool.stats(1).pending_bytes == 12 * MiB
-    rig.synchronize()
-    assert (pool.trim(), pool.trim(device=1)) == (0, 12 * MiB)
 
 
 def test_a_dropped_allocator_returns_its_memory_after_its_last_array(host, no_gc):

@@ -1,0 +1,99 @@
+"""Several devices, on the host backend."""
+
+import threading
+
+import pytest
+
+import allocator
+from allocator.backends.host import HostBackend
+from tests.rigs import HostRig, MiB, placement
+
+SIZE = 4 * MiB
+
+
+@pytest.fixture
+def two(growth):
+    rig = HostRig(HostBackend(device_count=2))
+    rig.growth = growth
+    yield rig
+    for pool in rig.pools:
+        pool.check()
+
+
+@pytest.mark.parametrize("where", ["this thread", "another thread"])
+def test_a_block_returns_to_its_own_device(two, where):
+    pool = two.pool()
+    with two.backend.device(1):
+        blocks = [pool.malloc(SIZE)]
+    address = blocks[0].ptr
+    if where == "this thread":
+        blocks.clear()
+    else:
+        (thread := threading.Thread(target=blocks.clear)).start()
+        thread.join()
+    assert [pool.stats(device).frees for device in (0, 1)] == [0, 1]
+    assert placement(pool, SIZE) != address
+    with two.backend.device(1):
+        assert placement(pool, SIZE) == address
+
+
+def test_a_full_device_neither_takes_from_the_other_nor_trims_it(two):
+    pool = two.pool(limit="8MiB")
+    pool.malloc(8 * MiB)
+    with two.backend.device(1):
+        block = two.filled(pool, 6 * MiB, 5)
+        with pytest.raises(allocator.OutOfMemoryError, match="on device 1"):
+            pool.malloc(SIZE)
+        assert two.holds(block, 6 * MiB, 5)
+    figures = [(each.free_bytes, each.failures) for each in (pool.stats(0), pool.stats(1))]
+    assert (figures[0], figures[1][1]) == ((8 * MiB, 0), 1)
+    assert [two.backend.used_memory(device) for device in (0, 1)] == [8 * MiB, 6 * MiB]
+
+
+def test_peaks_are_reset_for_one_device(two):
+    pool = two.pool()
+    for device in (0, 1):
+        with two.backend.device(device):
+            pool.malloc(SIZE)
+    pool.reset_peak_stats(1)
+    assert [pool.stats(device).peak_allocated_bytes for device in (0, 1)] == [SIZE, 0]
+
+
+def test_one_pool_id_has_memory_on_each_device(two, cp):
+    pool, pool_id, made = two.current_pool(), allocator.new_pool_id(), []
+    for device in (0, 1):
+        with two.backend.device(device):
+            source = two.filled(pool, SIZE, 10 * device)
+            with allocator.capture(pool_id) as graph:
+                made.append((graph, two.chain(pool, source, SIZE)))
+    for device, (graph, output) in enumerate(made):
+        graph.launch()
+        assert two.holds(output, SIZE, 10 * device + 3)
+        assert pool.stats(device).frozen_bytes_by_pool[pool_id] >= SIZE
+    del source, output, made
+    allocator.teardown()
+    assert [two.backend.used_memory(device) for device in (0, 1)] == [0, 0]
+
+
+def test_each_device_has_its_own_memory_and_limit(two):
+    pool = two.pool(limit="8MiB")
+    with two.backend.device(1):
+        pool.set_limit("16MiB")
+        block = pool.malloc(12 * MiB)
+    assert (block.device_id, pool.get_limit(), pool.used_bytes()) == (1, 8 * MiB, 0)
+    peer_stream = two.new_stream()
+    with peer_stream:
+        two.stall()
+    pool.record_stream(block, peer_stream)
+    del block
+    assert pool.stats(1).pending_bytes == 12 * MiB
+    two.synchronize()
+    assert (pool.trim(), pool.trim(device=1)) == (0, 12 * MiB)
+
+
+def test_each_device_has_its_own_figures(two):
+    pool = two.pool()
+    with two.backend.device(1):
+        block = pool.malloc(4096)
+    assert [pool.stats(n).allocated_bytes for n in (0, 1)] == [0, block.mem.size]
+    assert pool.snapshot(1).blocks[0].address == block.ptr
