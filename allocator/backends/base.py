@@ -98,6 +98,16 @@ class Graphs(Protocol):
         """
 
 
+class Handles(Protocol):
+    """Streams that another library names by their bare handles."""
+
+    def functions(self) -> tuple[int, int]:
+        """The addresses of C functions like cuStreamIsCapturing and cuStreamGetId."""
+
+    def wrap(self, device: int, handle: int, *, lasting: bool) -> Stream:
+        """`lasting` says that the handle is never destroyed, so that it can be queried later."""
+
+
 class Pages(Protocol):
     """Physical pages, which can be mapped at several addresses at once."""
 

@@ -246,6 +246,14 @@ def block_of(memory):
     return lease_of(<PyObject*>memory).block
 
 
+def detach(memory):
+    """Let a memory object go without freeing its block, which the caller must then free."""
+    block_of(memory)
+    cdef PyObject* cache = lease_of(<PyObject*>memory).cache
+    lease_of(<PyObject*>memory).cache = NULL
+    Py_XDECREF(cache)
+
+
 cdef class Cache:
     """The part of a device's cache that allocations and frees reach without calling Python."""
 

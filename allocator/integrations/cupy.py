@@ -5,7 +5,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from allocator.backends.cupy_types import require_cupy
+from allocator.backends.cupy_types import current_allocator, require_cupy
+from allocator.backends.host import HostBackend
 from allocator.backends.select import why_no_gpu
 from allocator.facade import Allocator
 
@@ -64,6 +65,18 @@ def uninstall() -> None:
         cupy._default_memory_pool = _installed.old_pool
         pool, _installed = _installed.pool, None
     _trim(pool, has_gpu=False)
+
+
+def shared_pool(pool: object, library: str) -> Allocator:
+    """The allocator for another library: `pool`, or else CuPy's, which is installed if need be."""
+    if pool is None:
+        with _lock:
+            pool = found if isinstance(found := current_allocator(), Allocator) else install()
+    if not isinstance(pool, Allocator):
+        raise TypeError(f"pool must be an Allocator, got {pool!r}")
+    if isinstance(pool._backend, HostBackend):
+        raise ValueError(f'backend="host" gives host memory, which {library} cannot use')
+    return pool
 
 
 def _trim(pool: object, has_gpu: bool) -> None:

@@ -1,0 +1,308 @@
+# distutils: language = c++
+"""The C functions that PyTorch calls, on any of its threads and usually without the GIL.
+
+A cache hit takes no GIL. A free never does: PyTorch frees under its own locks, and on threads that
+the GIL's holder may be joining. Everything else goes to the client that `connect` was given.
+"""
+
+from cpython.exc cimport PyErr_SetInterrupt
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+
+from allocator.core._blocks cimport NEW, Core, Grant, allocate, deallocate, lock, unlock
+from allocator.core._heap cimport Arena, Heap
+
+from allocator.core._malloc import block_of, cache_of, detach
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    """
+    bint Py_IsFinalizing() nogil
+    int Py_AddPendingCall(int (*)(void*) except -1, void*) nogil
+    unsigned long PyThread_get_thread_ident() nogil
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil,
+                       void (*)() noexcept nogil)
+
+cdef extern from "_torch_hooks.h" nogil:
+    cppclass Table[Value]:
+        bint add(uint64_t, const Value&)
+        Value* find(uint64_t)
+        void remove(uint64_t)
+
+    cppclass Failure:
+        void set(const char*, bint)
+
+    uintptr_t error_constructor, out_of_memory_type
+    void* (*try_alloc)(size_t, int, uintptr_t, Failure*) noexcept nogil
+    void (*try_record_stream)(uintptr_t, uintptr_t, Failure*) noexcept nogil
+    void (*try_set_fraction)(double, int, Failure*) noexcept nogil
+    void* alloc_hook(size_t, int, void*)
+    void record_stream_hook(void*, void*)
+    void set_fraction_hook(double, int)
+
+ctypedef int (*IsCapturing)(uintptr_t, int*) noexcept nogil
+ctypedef int (*GetStreamId)(uintptr_t, uint64_t*) noexcept nogil
+
+cdef enum:
+    ROUTES = 64
+
+# Where one stream's blocks come from.
+cdef struct Route:
+    uint64_t stream
+    int device
+    uint32_t arena
+    Core* core
+    PyObject* cache
+
+cdef struct Lease:
+    Core* core
+    PyObject* cache
+    uint32_t block
+    unsigned long thread  # These two are set when the block is freed and held.
+    uint64_t held_before
+
+# `guard` protects all of these. It is taken before a heap's lock, and its holder needs no GIL.
+cdef int guard = 0
+cdef Table[Lease]* leases = new Table[Lease]()  # by address. Tensors outlive static destructors.
+cdef Route[ROUTES] routes
+cdef size_t routes_made = 0
+cdef uint64_t last_held = 0  # The address of a freed block that its cache has not heard of.
+cdef bint handover_queued = False
+
+cdef list arenas = [None] * ROUTES
+cdef object client = None
+cdef IsCapturing is_capturing = NULL
+cdef GetStreamId get_stream_id = NULL
+
+
+cdef bint identify(uintptr_t handle, uint64_t* stream) noexcept nogil:
+    """Find a number that no other stream ever has. False during a capture, or on an error."""
+    cdef int status = 0
+    stream[0] = 0
+    if handle <= 1:
+        return True
+    # Asking a capturing stream for its id invalidates the capture.
+    if is_capturing(handle, &status) or status or get_stream_id(handle, stream):
+        return False
+    stream[0] += 1
+    return True
+
+
+cdef Route* route_of(int device, uint64_t stream) noexcept nogil:
+    cdef size_t i
+    for i in range(min(routes_made, <size_t>ROUTES)):
+        if routes[i].stream == stream and routes[i].device == device:
+            return &routes[i]
+    return NULL
+
+
+cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) noexcept nogil:
+    cdef Grant grant = Grant(0, 0, 0, 0)
+    cdef Route* route
+    cdef uint64_t stream
+    cdef bint tried = False
+    if not size:
+        return NULL
+    if identify(handle, &stream):
+        lock(&guard)
+        route = route_of(device, stream)
+        # Held frees, scanned captures and call sites all need Python to see the allocation.
+        tried = route and not (last_held or route.core.withhold or route.core.log.ring)
+        if tried and allocate(route.core, route.arena, size, NEW, &grant):
+            if not leases.add(grant.address, Lease(route.core, route.cache, grant.block, 0, 0)):
+                deallocate(route.core, grant.block)
+                grant.address = 0
+        unlock(&guard)
+    if grant.address:
+        return <void*>grant.address
+    return miss(size, device, handle, tried, failure) if python_runs(failure) else NULL
+
+
+cdef void free_hook(void* address, size_t size, int device, void* handle) noexcept nogil:
+    global last_held, handover_queued
+    cdef bint queue = False
+    lock(&guard)
+    cdef Lease* lease = leases.find(<uint64_t>address)
+    if lease and deallocate(lease.core, lease.block):
+        leases.remove(<uint64_t>address)
+    elif lease:
+        lease.thread = PyThread_get_thread_ident()
+        lease.held_before, last_held = last_held, <uint64_t>address
+        queue, handover_queued = not handover_queued, True
+    unlock(&guard)
+    if queue and (Py_IsFinalizing() or Py_AddPendingCall(hand_over_when_called, NULL)):
+        lock(&guard)
+        handover_queued = False
+        unlock(&guard)
+
+
+cdef int hand_over_when_called(void* unused) except -1:
+    """The main thread runs this soon. If that is blocked, the next allocation hands over."""
+    global handover_queued
+    lock(&guard)
+    handover_queued = False
+    unlock(&guard)
+    hand_over()
+    return 0
+
+
+cpdef hand_over():
+    """Tell each cache of its blocks that were freed and are held."""
+    global last_held
+    cdef Lease lease
+    cdef uint64_t address
+    caches = set()
+    while True:
+        lock(&guard)
+        address = last_held
+        if address:
+            lease = leases.find(address)[0]
+            leases.remove(address)
+            last_held = lease.held_before
+        unlock(&guard)
+        if not address:
+            break
+        (<object>lease.cache).held.append((lease.block, lease.thread))
+        caches.add(<object>lease.cache)
+    for cache in caches:
+        cache.on_held()
+
+
+cdef void* miss(size_t size, int device, uintptr_t handle, bint noted,
+                Failure* failure) noexcept with gil:
+    try:
+        hand_over()
+        pointer, arena = client.allocate(size, device, handle, noted)
+        if arena is not None:
+            add_route(device, handle, cache_of(pointer.mem), arena)
+        return <void*>take_over(pointer)
+    except BaseException as error:
+        report(error, failure)
+    return NULL
+
+
+cdef uint64_t take_over(pointer) except 0:
+    cache = keep(cache_of(pointer.mem))
+    cdef uint64_t address = pointer.ptr
+    cdef Lease lease = Lease(
+        &(<Heap?>cache.heap).core, <PyObject*>cache, block_of(pointer.mem), 0, 0)
+    lock(&guard)
+    cdef bint added = leases.add(address, lease)
+    unlock(&guard)
+    if not added:
+        raise RuntimeError("the host is out of memory")
+    detach(pointer.mem)
+    return address
+
+
+cdef object add_route(int device, uintptr_t handle, cache, Arena arena):
+    global routes_made
+    cdef Route route = Route(0, device, arena.number, &arena.heap.core, <PyObject*>keep(cache))
+    cdef Route* place
+    if not identify(handle, &route.stream):
+        return
+    lock(&guard)
+    place = route_of(device, route.stream)
+    if not place:
+        place = &routes[routes_made % ROUTES]
+        routes_made += 1
+    place[0] = route
+    unlock(&guard)
+    arenas[place - routes] = arena
+
+
+cdef set kept = set()
+Py_INCREF(kept)
+
+
+cdef object keep(cache):
+    """A free cannot drop a reference, so a cache lasts as long as the process."""
+    kept.add(cache)
+    return cache
+
+
+cdef void record_stream(uintptr_t address, uintptr_t handle, Failure* failure) noexcept nogil:
+    if address and python_runs(failure):
+        with gil:
+            try:
+                client.record_stream(address, handle)
+            except BaseException as error:
+                report(error, failure)
+
+
+cdef void set_fraction(double fraction, int device, Failure* failure) noexcept nogil:
+    if python_runs(failure):
+        with gil:
+            try:
+                client.set_fraction(fraction, device)
+            except BaseException as error:
+                report(error, failure)
+
+
+cdef void reset_hook() noexcept nogil:
+    """Destructors call this, so an error is only printed."""
+    if not Py_IsFinalizing():
+        with gil:
+            hand_over()
+            client.trim()
+
+
+cdef bint python_runs(Failure* failure) noexcept nogil:
+    if Py_IsFinalizing():
+        failure.set("the allocator cannot be used while Python exits", False)
+        return False
+    return True
+
+
+cdef void report(error, Failure* failure) noexcept:
+    cdef bint out_of_memory = isinstance(error, MemoryError)
+    failure.set("the allocator failed", out_of_memory)
+    # Libraries that retry with a smaller batch look for PyTorch's own first words.
+    first = "CUDA out of memory.\n" if out_of_memory else f"{type(error).__name__}: "
+    text = f"{first}{error}".encode(errors="backslashreplace")
+    failure.set(text, out_of_memory)
+    if isinstance(error, KeyboardInterrupt):
+        PyErr_SetInterrupt()
+
+
+cdef void before_fork() noexcept nogil:
+    lock(&guard)
+
+
+cdef void after_fork() noexcept nogil:
+    unlock(&guard)
+
+
+def connect(new_client, stream_functions, error_symbols):
+    """Send the hooks' calls to a client from now on, and return their addresses by name.
+
+    Args:
+        stream_functions: The addresses of cuStreamIsCapturing and cuStreamGetId.
+        error_symbols: Those of c10::Error's constructor and c10::OutOfMemoryError's type, or 0.
+    """
+    global client, is_capturing, get_stream_id, routes_made, error_constructor, out_of_memory_type
+    client = new_client
+    is_capturing = <IsCapturing><uintptr_t>stream_functions[0]
+    get_stream_id = <GetStreamId><uintptr_t>stream_functions[1]
+    error_constructor, out_of_memory_type = error_symbols
+    lock(&guard)
+    routes_made = 0
+    unlock(&guard)
+    return {
+        "alloc": <uintptr_t>alloc_hook,
+        "free": <uintptr_t>free_hook,
+        "record_stream": <uintptr_t>record_stream_hook,
+        "set_fraction": <uintptr_t>set_fraction_hook,
+        "reset": <uintptr_t>reset_hook,
+    }
+
+
+try_alloc, try_record_stream, try_set_fraction = alloc, record_stream, set_fraction
+# A child would wait for ever for a lock that another thread held at the fork.
+pthread_atfork(before_fork, after_fork, after_fork)

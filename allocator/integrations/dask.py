@@ -1,0 +1,81 @@
+"""Gives every worker of a Dask cluster its own allocator."""
+
+import threading
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from allocator.core.settings import one_of
+from allocator.core.stats import Stats
+from allocator.facade import Allocator
+from allocator.integrations.cupy import install, uninstall
+from allocator.integrations.extras import require
+
+distributed = require("distributed", extra="dask")
+
+
+@dataclass
+class _Installation:
+    """Workers that are threads of one process share one, since CuPy has one allocator."""
+
+    token: uuid.UUID
+    pool: Allocator
+    workers: set[str] = field(default_factory=set)
+
+
+_lock = threading.Lock()
+_installed: _Installation | None = None
+
+
+class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
+    """Calls `install(**options)` on every worker, late joiners included.
+
+    Give it to `Client.register_plugin`. Registering another replaces it.
+    """
+
+    __module__ = "allocator"
+    name = "allocator"
+
+    def __init__(self, **options: Any) -> None:
+        # Dask only logs a late joiner's error, so mistakes are caught here, where no GPU is needed.
+        one_of("backend", options.get("backend", "cuda"), ("cuda", "host"))
+        trial: dict[str, Any] = {"limit": 0} | options | {"backend": "host"}
+        with suppress(MemoryError):
+            Allocator(**trial)
+        self._options = options
+        self._token = uuid.uuid4()
+        self._error: Exception | None = None
+
+    def setup(self, worker: Any) -> None:
+        global _installed
+        with _lock:
+            if _installed is None or _installed.token != self._token:
+                try:
+                    _installed = _Installation(self._token, install(**self._options))
+                except Exception as error:
+                    self._error = error
+                    raise
+            _installed.workers.add(worker.id)
+
+    def teardown(self, worker: Any) -> None:
+        global _installed
+        with _lock:
+            if _installed is not None and _installed.token == self._token:
+                _installed.workers.discard(worker.id)
+                if not _installed.workers:
+                    _installed = None
+                    uninstall()
+
+
+def dask_stats(client: Any, device: int | None = None) -> Any:
+    """Each worker's `Stats`, in a dict by its address. An asynchronous client's is awaitable."""
+    return client.run(_stats, device)
+
+
+def _stats(device: int | None, dask_worker: Any) -> Stats:
+    if (installed := _installed) is not None and dask_worker.id in installed.workers:
+        return installed.pool.stats(device)
+    errors = [each._error for each in dask_worker.plugins.values() if isinstance(each, DaskPlugin)]
+    reason = f"installing it failed: {errors[0]}" if errors else "register allocator.DaskPlugin()"
+    raise RuntimeError(f"worker {dask_worker.address} has no allocator: {reason}")

@@ -1,0 +1,14 @@
+"""Imports a library that only an extra installs."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, *, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{module} could not be imported ({error}). Install this package with the extra "
+            f"[{extra}]."
+        ) from error

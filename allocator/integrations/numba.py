@@ -1,0 +1,125 @@
+"""Numba's external memory manager."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from allocator.core._heap import Arena
+from allocator.core._malloc import block_of
+from allocator.facade import Allocator
+from allocator.graphs.cache import GraphCache
+from allocator.integrations.cupy import shared_pool
+from allocator.integrations.extras import require
+
+driver = require("numba.cuda.cudadrv.driver", extra="numba")
+
+_lock = threading.RLock()
+_pool: Allocator | None = None
+
+
+def install_numba(pool: Allocator | None = None) -> Allocator:
+    """Make Numba allocate from `pool` for the rest of the process, and return the pool.
+
+    The default is the allocator that CuPy is using, or else a new one from `install()`. Call this
+    before Numba first uses the GPU.
+    """
+    global _pool
+    with _lock:
+        if any(device.primary_context for device in driver.driver.list_devices()):
+            if _pool is None or pool not in (None, _pool):
+                raise RuntimeError(
+                    "Numba has already used the GPU, and keeps its memory manager from then on. "
+                    "Call install_numba() before the first device array or kernel."
+                )
+        elif _pool is None or pool is not None:
+            _pool = shared_pool(pool, "Numba")
+        driver.set_memory_manager(MemoryManager)
+        return _pool
+
+
+class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore
+    """Numba names no stream, and its own free waits for the device.
+
+    So a block is one that no queued work can touch, and once freed it is pending until this
+    allocator next waits for the device.
+    """
+
+    interface_version = 1
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Numba also makes one with no context, to read the version.
+        super().__init__(*args, **kwargs)
+        self._opened: tuple[Allocator, GraphCache, Arena] | None = None
+        self._deferred: list[list[object]] = []
+
+    def initialize(self) -> None:
+        """Numba calls this whenever the context becomes current."""
+        self._open()
+
+    def memalloc(self, size: int) -> Any:
+        pool, cache, arena = self._open()
+        context = weakref.proxy(self.context)
+        if not size:
+            return driver.MemoryPointer(context, driver.binding.CUdeviceptr(0), 0)
+        pointer = cache.allocate(arena, int(size), pool._recovery)
+        block = block_of(pointer.mem)
+        with cache.lock:
+            cache.holds.record_stream(block, cache.device, None, None)
+        owner: list[object] = [pointer]
+        memory = driver.AutoFreePointer(
+            context,
+            driver.binding.CUdeviceptr(pointer.ptr),
+            size,
+            finalizer=partial(self._free, block, owner),
+        )
+        self.allocations[self, block] = memory
+        return memory.own()
+
+    def get_memory_info(self) -> Any:
+        """What is cached counts as free, and a limit as the total."""
+        _, cache, _ = self._open()
+        _, cached = cache.totals()
+        unreserved = min(cache.backend.free_memory(cache.device), max(cache.chunks.room, 0))
+        total = cache.chunks.ceiling
+        return driver.MemoryInfo(free=min(cached + unreserved, total), total=total)
+
+    def get_ipc_handle(self, memory: Any) -> Any:
+        if self._open()[1].settings.growth == "virtual":
+            raise RuntimeError('CUDA IPC needs growth="chunks", and this allocator is "virtual"')
+        return super().get_ipc_handle(memory)
+
+    def reset(self) -> None:
+        """`cuda.close()` goes on to destroy the context, so nothing may stay cached in it."""
+        super().reset()
+        if self._opened:
+            self._opened[1].trim()
+
+    @contextmanager
+    def defer_cleanup(self) -> Iterator[None]:
+        self._deferred.append([])
+        try:
+            with super().defer_cleanup():
+                yield
+        finally:
+            self._deferred.pop()
+
+    def _open(self) -> tuple[Allocator, GraphCache, Arena]:
+        global _pool
+        if self._opened is None:
+            with _lock:
+                _pool = pool = _pool or shared_pool(None, "Numba")
+            cache = pool._cache(self.context.device.id)
+            self._opened = pool, cache, Arena(cache.heap)
+        return self._opened
+
+    def _free(self, block: int, owner: list[object]) -> None:
+        self.allocations.pop((self, block), None)
+        for outermost in self._deferred[:1]:
+            outermost.extend(owner)
+        owner.clear()
+
+
+_numba_memory_manager = MemoryManager

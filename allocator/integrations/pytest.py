@@ -1,0 +1,68 @@
+"""Runs any test suite under the allocator: `pytest -p allocator.integrations.pytest`."""
+
+from collections.abc import Generator
+from typing import Any, get_args
+
+import pytest
+
+from allocator.core.settings import Growth
+from allocator.integrations.cupy import install, uninstall
+
+_PROPERTY = "allocator_allocs"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("allocator")
+    group.addoption("--allocator-growth", choices=get_args(Growth), default="chunks")
+    group.addoption("--allocator-backend", choices=["cuda", "host"], default="cuda")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    try:
+        config.pluginmanager.register(_Run(config))
+    except (ImportError, RuntimeError) as error:
+        raise pytest.UsageError(str(error)) from error
+    config.add_cleanup(uninstall)
+
+
+class _Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self._growth = config.getoption("allocator_growth")
+        self._pool = install(backend=config.getoption("allocator_backend"), growth=self._growth)
+        self._counted = 0
+        self._allocs: list[int] = []
+        """For each test. Reports carry the counts, since tests may run in other processes."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """An earlier test may have reset the allocator."""
+        import cupy
+
+        cupy.cuda.set_allocator(self._pool.malloc)
+        cupy._default_memory_pool = self._pool
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        self._pool.check()
+        total = sum(cache.stats().allocs for cache in self._pool._open_caches())
+        item.user_properties.append((_PROPERTY, total - self._counted))
+        self._counted = total
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "teardown":
+            properties: dict[str, Any] = dict(report.user_properties)
+            self._allocs.append(properties.get(_PROPERTY, 0))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        is_worker = hasattr(session.config, "workerinput")
+        if self._allocs and not any(self._allocs) and not session.exitstatus and not is_worker:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._allocs:
+            seen = f"{sum(self._allocs):,} allocations in {sum(map(bool, self._allocs)):,}"
+            verdict = "" if any(self._allocs) else ", so the run proves nothing"
+            terminalreporter.write_line(
+                f"allocator ({self._growth}): {seen} of {len(self._allocs):,} tests{verdict}"
+            )

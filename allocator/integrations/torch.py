@@ -1,0 +1,170 @@
+"""Makes PyTorch allocate from the same memory as CuPy."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from allocator.backends.base import Handles, Stream
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.core._heap import Arena
+from allocator.facade import Allocator
+from allocator.graphs.foreign import ForeignCapture
+from allocator.graphs.manager import using
+from allocator.integrations import _torch_hooks
+from allocator.integrations.cupy import shared_pool
+from allocator.integrations.extras import require
+
+_ERROR_CONSTRUCTOR = (
+    "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+)
+_OUT_OF_MEMORY_TYPE = "_ZTIN3c1016OutOfMemoryErrorE"
+
+_lock = threading.Lock()
+_installed: Allocator | None = None
+
+
+def install_torch(pool: Allocator | None = None) -> Allocator:
+    """Make PyTorch allocate from `pool` for the rest of the process, and return the pool.
+
+    The default is the allocator that CuPy is using, or else a new one from `install()`. Call this
+    before PyTorch first uses the GPU.
+    """
+    global _installed
+    torch = require("torch", extra="torch")
+    with _lock:
+        if _installed is not None:
+            if pool not in (None, _installed):
+                raise RuntimeError("PyTorch already has an allocator, and cannot change it again")
+            return _installed
+        if not hasattr(torch._C, "_cuda_customAllocator") or not torch.version.cuda:
+            raise RuntimeError(f"PyTorch {torch.__version__} was built without CUDA")
+        if torch.cuda.is_initialized():
+            raise RuntimeError(
+                "PyTorch has already used the GPU, and keeps its own allocator from then on. Call "
+                "install_torch() before the first CUDA tensor, stream or device query."
+            )
+        pool = shared_pool(pool, "PyTorch")
+        from allocator.backends.cuda_handles import CudaHandles
+
+        _connect(torch, pool, CudaHandles())
+        _installed = pool
+        return pool
+
+
+def _connect(torch: Any, pool: Allocator, handles: Handles) -> None:
+    client = _Client(torch, pool, handles)
+    hooks = _torch_hooks.connect(client, handles.functions(), _error_symbols(torch))
+    pluggable = torch._C._cuda_customAllocator(hooks["alloc"], hooks["free"])
+    # PyTorch ignores each of these calls unless it has a function for it.
+    pluggable.set_record_stream_fn(hooks["record_stream"])
+    pluggable.set_reset_fn(hooks["reset"])
+    pluggable.set_memory_fraction_fn(hooks["set_fraction"])
+    torch._C._cuda_changeCurrentAllocator(pluggable)
+    if pool._watch_captures:
+        _watch_captures(torch, client)
+
+
+def _error_symbols(torch: Any) -> tuple[int, int]:
+    """Without them, running out of memory is a plain RuntimeError."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        constructor, kind = (
+            ctypes.addressof(ctypes.c_char.in_dll(library, name))
+            for name in (_ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE)
+        )
+    except (OSError, ValueError):
+        return 0, 0
+    return constructor, kind
+
+
+def _watch_captures(torch: Any, client: "_Client") -> None:
+    kind = torch.cuda.CUDAGraph
+    begin, end = kind.capture_begin, kind.capture_end
+
+    @functools.wraps(begin)
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        start = functools.partial(begin, self, *args, **kwargs)
+        current = torch.cuda.current_stream()
+        stream = client.stream(current.device_index, current.cuda_stream)
+        if stream.ptr == 0 or client.api.capture_of(stream):
+            start()  # This raises.
+        else:
+            self._allocator_capture = ForeignCapture(client.api, stream, start)
+
+    @functools.wraps(end)
+    def capture_end(self: Any) -> None:
+        _torch_hooks.hand_over()
+        capture = getattr(self, "_allocator_capture", None)
+        capture.end(functools.partial(end, self)) if capture else end(self)
+
+    kind.capture_begin, kind.capture_end = capture_begin, capture_end
+
+
+class _Client:
+    """What the hooks call, with the GIL, when the heap alone cannot answer."""
+
+    def __init__(self, torch: Any, pool: Allocator, handles: Handles) -> None:
+        self.api = pool._backend.graphs
+        self._torch = torch
+        self._pool = pool
+        self._handles = handles
+        self._pooled: dict[int, dict[int, Stream]] = {}
+
+    def allocate(
+        self, size: int, device: int, handle: int, noted: bool
+    ) -> tuple[MemoryPointer, Arena | None]:
+        """The block, and the arena for the stream's next ones unless it is capturing."""
+        with self.api.relaxed(device):
+            cache, stream = self._pool._cache(device), self.stream(device, handle)
+            key = cache.backend.stream_key(device, stream)
+            with using(cache, stream):
+                pointer = self._pool._miss(size, device, key, noted)
+        return pointer, None if key is None else cache.arenas.get(key)
+
+    def record_stream(self, address: int, handle: int) -> None:
+        """A tensor from DLPack may be CuPy's block, which counts too, or nobody's."""
+        caches = self._pool._open_caches()
+        # PyTorch does not say whose stream it is, and only its own handles tell.
+        devices = [cache.device for cache in caches]
+        devices = [each for each in devices if handle in self._own(each, handle)] or devices
+        for cache in caches:
+            with cache.lock:
+                blocks = cache.chunks.locate([address])[0]
+            for block in blocks:
+                for device in devices:
+                    with self.api.relaxed(device):
+                        cache.record_stream(block, self.stream(device, handle))
+
+    def set_fraction(self, fraction: float, device: int) -> None:
+        cache = self._pool._cache(device)
+        cache.chunks.limit = max(int(fraction * cache.settings.capacity), 1)
+
+    def trim(self) -> None:
+        for cache in self._pool._open_caches():
+            cache.trim()
+
+    def stream(self, device: int, handle: int) -> Stream:
+        found = self._own(device, handle).get(handle)
+        return found or self._handles.wrap(device, handle, lasting=False)
+
+    def _own(self, device: int, handle: int) -> dict[int, Stream]:
+        """PyTorch never destroys these streams. Any other may be gone by the time of a free."""
+        if handle > 2 and device not in self._pooled:
+            with self.api.relaxed(device):
+                self._pooled[device] = {
+                    each: self._handles.wrap(device, each, lasting=True)
+                    for each in _pooled_handles(self._torch, device)
+                }
+        return self._pooled.get(device, {})
+
+
+def _pooled_handles(torch: Any, device: int) -> Iterator[int]:
+    """PyTorch hands out the streams of each priority in turn."""
+    least, greatest = torch.cuda.Stream.priority_range()
+    for priority in range(greatest, least + 1):
+        seen = set()
+        while (handle := torch.cuda.Stream(device, priority=priority).cuda_stream) not in seen:
+            seen.add(handle)
+            yield handle

@@ -1,0 +1,156 @@
+"""The part of PyTorch that talks to a pluggable allocator, over the host backend."""
+
+import ctypes
+import itertools
+import subprocess
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+from allocator.backends.host_streams import HostStream
+from allocator.integrations import torch as integration
+
+
+def build(folder):
+    source, library = Path(__file__).with_suffix(".cpp"), folder / "pluggable.so"
+    subprocess.run(["c++", "-shared", "-fPIC", "-pthread", source, "-o", library], check=True)
+    return str(library)
+
+
+def load(library, kind=ctypes.CDLL):
+    """A CDLL lets go of the GIL for each call, and a PyDLL keeps it."""
+    loaded = kind(library)
+    for name, result, *arguments in (
+        ("call_alloc", c_char_p, c_void_p, c_size_t, c_int, c_void_p, POINTER(c_void_p)),
+        ("call_record_stream", c_char_p, c_void_p, c_void_p, c_void_p),
+        ("call_set_fraction", c_char_p, c_void_p, c_double, c_int),
+        ("free_on_another_thread", None, c_void_p, c_void_p),
+        ("churn", c_int, c_void_p, c_void_p, c_int, c_int, c_size_t),
+    ):
+        getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
+    return loaded
+
+
+class _Fleeting:
+    """A stream that the backend may not query after its call."""
+
+    def __init__(self, backend):
+        self.keys = set()
+        is_idle, record_event = backend.is_idle, backend.record_event
+        backend.is_idle = lambda d, s, key: key not in self.keys and is_idle(d, s, key)
+        backend.record_event = lambda d, s, k: None if k in self.keys else record_event(d, s, k)
+
+
+class Handles:
+    def __init__(self, backend):
+        self.streams = {}
+        self._backend = backend
+        self._fleeting = _Fleeting(backend)
+
+        @CFUNCTYPE(c_int, c_size_t, POINTER(c_int))
+        def is_capturing(handle, status):
+            status[0] = self.streams[handle].capture is not None
+            return 0
+
+        @CFUNCTYPE(c_int, c_size_t, POINTER(c_uint64))
+        def get_id(handle, result):
+            result[0] = self.streams[handle].key
+            return 0
+
+        self._functions = is_capturing, get_id
+
+    def functions(self):
+        return tuple(ctypes.cast(each, c_void_p).value for each in self._functions)
+
+    def wrap(self, device, handle, *, lasting):
+        if not handle:
+            return self._backend._devices[device].default_stream
+        if not lasting:
+            self._fleeting.keys.add(self.streams[handle].key)
+        return self.streams[handle]
+
+    def new_stream(self, device=0):
+        stream = HostStream(self._backend._devices[device])
+        self.streams[stream.ptr] = stream
+        return stream
+
+
+class Torch:
+    """Tensors are bare addresses, on the host backend's current device and stream."""
+
+    def __init__(self, library, rig, pool):
+        self.library, self.rig, self.pool = library, rig, pool
+        self.handles = Handles(rig.backend)
+        self.hooks = {}
+        self._calls = load(library)
+        self._turns = [
+            itertools.cycle([self.handles.new_stream(device) for _ in range(3)])
+            for device in range(rig.backend.device_count)
+        ]
+
+        class CUDAGraph:
+            def capture_begin(self):
+                rig.current_stream().begin_capture.__wrapped__(rig.current_stream())
+
+            def capture_end(self):
+                self.replay = HostStream.end_capture.__wrapped__(rig.current_stream()).launch
+
+        def stream(device, priority):
+            return self._describe(self.stream(device))
+
+        stream.priority_range = lambda: (0, 0)
+        self.cuda = SimpleNamespace(
+            CUDAGraph=CUDAGraph,
+            Stream=stream,
+            current_stream=lambda: self._describe(rig.current_stream()),
+        )
+        self._C = SimpleNamespace(
+            __file__=library,
+            _cuda_customAllocator=self._custom_allocator,
+            _cuda_changeCurrentAllocator=lambda _: None,
+        )
+        integration._connect(self, pool, self.handles)
+
+    def stream(self, device=0):
+        return next(self._turns[device])
+
+    def empty(self, size):
+        address, stream = c_void_p(), self.rig.current_stream()
+        place = stream.device.number, stream.ptr
+        self._check(self._calls.call_alloc(self.hooks["alloc"], size, *place, address))
+        return address.value or 0
+
+    def full(self, size, value):
+        address = self.empty(size)
+        self.rig.fill(address, size, value)
+        return address
+
+    def free(self, address):
+        kind = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
+        kind(self.hooks["free"])(address, 0, 0, None)
+
+    def record_stream(self, address, stream):
+        if hook := self.hooks.get("record_stream"):
+            self._check(self._calls.call_record_stream(hook, address, stream.ptr))
+
+    def set_per_process_memory_fraction(self, fraction, device=0):
+        self._check(self._calls.call_set_fraction(self.hooks["memory_fraction"], fraction, device))
+
+    def empty_cache(self):
+        CFUNCTYPE(None)(self.hooks["reset"])()
+
+    def _custom_allocator(self, alloc, free):
+        self.hooks |= {"alloc": alloc, "free": free}
+        return SimpleNamespace(
+            **{
+                f"set_{name}_fn": lambda address, name=name: self.hooks.update({name: address})
+                for name in ("record_stream", "reset", "memory_fraction")
+            }
+        )
+
+    def _describe(self, stream):
+        return SimpleNamespace(cuda_stream=stream.ptr, device_index=stream.device.number)
+
+    def _check(self, error):
+        if error is not None:
+            raise RuntimeError(error.decode())

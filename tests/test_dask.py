@@ -1,0 +1,127 @@
+"""The worker plugin, on real clusters on the loopback interface."""
+
+import asyncio
+import os
+
+import pytest
+
+import allocator
+from allocator.backends.cupy_types import current_allocator
+from tests.rigs import MiB
+
+distributed = pytest.importorskip("distributed")
+pytest.importorskip("cupy")
+
+LOCAL = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+    "threads_per_worker": 2,
+}
+
+
+def hold(size):
+    """A task whose result is an array that stays on its worker."""
+    import cupy
+
+    return cupy.ndarray(size, "b")
+
+
+def uses_ours():
+    return isinstance(current_allocator(), allocator.Allocator)
+
+
+@pytest.fixture
+def threads(cp):
+    with (
+        distributed.LocalCluster(2, processes=False, **LOCAL) as cluster,
+        cluster.get_client() as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("backend", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.filterwarnings("ignore:backend=.host")
+def test_every_worker_gets_its_own_late_joiners_included(backend):
+    with distributed.LocalCluster(1, **LOCAL) as cluster, cluster.get_client() as client:
+        client.register_plugin(allocator.DaskPlugin(backend=backend, limit="64MiB"))
+        cluster.scale(2)
+        client.wait_for_workers(2, timeout=120)
+        sizes = dict(zip(client.nthreads(), (MiB, 5 * MiB), strict=True))
+        arrays = [client.submit(hold, size, workers=[worker]) for worker, size in sizes.items()]
+        distributed.wait(arrays)
+        stats = allocator.dask_stats(client)
+        assert {worker: each.requested_bytes for worker, each in stats.items()} == sizes
+        assert {each.limit_bytes for each in stats.values()} == {64 * MiB}
+        assert os.getpid() not in client.run(os.getpid).values()
+        with pytest.raises(allocator.OutOfMemoryError, match="limit 64"):
+            client.submit(hold, 100 * MiB).result()
+        client.unregister_worker_plugin("allocator")
+        assert not any(client.run(uses_ours).values())
+
+
+@pytest.mark.gpu
+def test_a_dask_array_of_cupy_arrays(cp, growth):
+    import dask.array
+
+    with distributed.LocalCluster(2, **LOCAL) as cluster, cluster.get_client() as client:
+        client.register_plugin(allocator.DaskPlugin(growth=growth))
+        x = dask.array.ones((2048, 2048), chunks=256).map_blocks(cp.asarray)
+        assert float((x + x.T * 2).sum().compute()) == 3 * 2048 * 2048
+        assert all(stats.allocs for stats in allocator.dask_stats(client).values())
+
+
+@pytest.mark.filterwarnings("ignore:backend=.host")
+def test_workers_in_one_process_share_one_until_the_last_leaves(threads):
+    for limit in (8 * MiB, 16 * MiB):
+        threads.register_plugin(allocator.DaskPlugin(backend="host", limit=limit))
+        array = threads.submit(hold, MiB, pure=False)
+        distributed.wait(array)
+        figures = {
+            (s.limit_bytes, s.requested_bytes) for s in allocator.dask_stats(threads).values()
+        }
+        assert figures == {(limit, MiB)}
+    threads.cluster.scale(1)
+    threads.cluster.sync(threads.cluster._correct_state)
+    assert len(allocator.dask_stats(threads)) == 1
+    assert uses_ours()
+    threads.unregister_worker_plugin("allocator")
+    assert not uses_ours()
+
+
+@pytest.mark.filterwarnings("ignore:backend=.host")
+def test_an_asynchronous_client(cp):
+    async def main():
+        options = {"processes": False, "asynchronous": True, **LOCAL}
+        async with (
+            distributed.LocalCluster(1, **options) as cluster,
+            cluster.get_client() as client,
+        ):
+            await client.register_plugin(allocator.DaskPlugin(backend="host"))
+            return await allocator.dask_stats(client)
+
+    (stats,) = asyncio.run(main()).values()
+    assert (stats.reserved_bytes, uses_ours()) == (0, False)
+
+
+def test_a_worker_with_no_allocator_says_why(threads):
+    with pytest.raises(RuntimeError, match=r"no allocator: register allocator\.DaskPlugin"):
+        allocator.dask_stats(threads)
+    with pytest.raises(allocator.OutOfMemoryError):
+        threads.register_plugin(allocator.DaskPlugin(backend="host", preallocate="1TiB"))
+    with pytest.raises(RuntimeError, match="installing it failed: Out of memory"):
+        allocator.dask_stats(threads)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"backend": "gpu"}, ValueError, "backend must be"),
+        ({"limit": 0.8}, TypeError, "limit"),
+        ({"growht": "virtual"}, TypeError, "growht"),
+    ],
+)
+def test_a_bad_option_is_caught_on_the_client(options, error, text):
+    with pytest.raises(error, match=text):
+        allocator.DaskPlugin(**options)
