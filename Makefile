@@ -5,18 +5,20 @@ VENV ?= .venv
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
 # CuPy compiles kernels at run time, so a GPU also needs CUDA's libraries.
 TOOLKIT := $(shell nvidia-smi >/dev/null 2>&1 && echo 'cupy-cuda$(CUDA)x[ctk]')
+# A GPU's tests fill it and time its streams, so they run one at a time.
+JOBS ?= $(if $(TOOLKIT),0,auto)
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-COMPILED := $(wildcard allocator/*/*.pyx allocator/*/*.pxd)
+CYTHON := $(wildcard allocator/*/*.pyx allocator/*/*.pxd)
 
-.PHONY: demo test bench lint packages clean
+.PHONY: demo test bench lint packages sanitize clean
 
 demo: $(READY)
 	$(BIN)/python -m allocator demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS) -p no:benchmark
 
 bench: $(READY)
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,rounds
@@ -24,16 +26,19 @@ bench: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(COMPILED)
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/mypy
 
 packages: $(READY)
 	$(BIN)/python tools/check_packages.py
 
+sanitize: $(READY)
+	$(BIN)/python tools/sanitize.py
+
 clean:
 	rm -rf $(VENV) build dist *.egg-info allocator/*/*.so
 
-$(READY): pyproject.toml setup.py $(COMPILED)
+$(READY): pyproject.toml setup.py $(CYTHON) $(wildcard allocator/*/*.h)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[cuda$(CUDA),test,lint]' $(TOOLKIT:%='%')
 	touch $@
