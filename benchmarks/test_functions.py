@@ -76,7 +76,7 @@ def test_a_scan_of_small_kernels(figures):
 
     def body(carry, x):
         gate = cupy.tanh(carry * x + x)
-        carry = cupy.sin(gate * carry + x - gate)
+        carry = cupy.sin(gate * carry + x - gate) * gate
         return carry, carry
 
     def in_python(carry, xs):

@@ -1,0 +1,38 @@
+"""One allocator for CuPy and PyTorch, beside their two pools."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.peers import NAMES
+
+MODES, ROUNDS = ("separate", "chunks", "virtual"), 2
+
+
+def train(mode):
+    """PyTorch's allocator is set once, so each run is a process."""
+    command = [sys.executable, "-m", "benchmarks.training", mode]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PyTorch" not in NAMES, reason="needs PyTorch")
+def test_training_with_cupy_preprocessing(figures):
+    rounds = [{mode: train(mode) for mode in MODES} for _ in range(ROUNDS)]
+    best = {
+        mode: min((each[mode] for each in rounds), key=lambda run: run["step"]) for mode in MODES
+    }
+    theirs = best["separate"]
+    for mode, run in best.items():
+        figures["Training with CuPy preprocessing"][mode] = {
+            "step (ms)": run["step"] * 1e3,
+            "over separate": run["step"] / theirs["step"],
+            "peak (MiB)": run["peak"] >> 20,
+        }
+    for run in (best["chunks"], best["virtual"]):
+        assert run["losses"] == theirs["losses"]
+        assert run["peak"] < theirs["peak"]
+        assert run["step"] <= 1.03 * theirs["step"]
