@@ -100,6 +100,23 @@ def test_importing_makes_no_cuda_call(cp):
     assert run_python(source) == "untouched\n"
 
 
+def test_an_integration_is_imported_only_when_used_and_names_its_extra():
+    source = """
+        import sys
+        import allocator
+        from allocator import *
+
+        print(*{"torch", "numba", "distributed", "pytest"} & set(sys.modules))
+        sys.modules.update(torch=None, numba=None, distributed=None)
+        for name in ("install_torch", "install_numba", "DaskPlugin"):
+            try:
+                getattr(allocator, name)()
+            except ImportError as error:
+                print(str(error).split()[-1])
+    """
+    assert run_python(source).split() == ["[torch].", "[numba].", "[dask]."]
+
+
 def test_without_cupy_the_host_backend_works_and_errors_say_what_to_install():
     source = """
         import sys

@@ -67,6 +67,7 @@ def test_a_block_is_reused_only_on_pytorchs_stream(host, torch):
     for _ in range(3):  # The first is a miss.
         with a:
             tensor = torch.full(SIZE, 1)
+            a.synchronize()
             host.expect(tensor, SIZE, 1)
             torch.free(tensor)
             assert torch.empty(SIZE) == tensor
@@ -84,6 +85,7 @@ def test_more_streams_than_routes(host, torch):
     for number, stream in enumerate(streams * 2):
         with stream:
             tensor = torch.full(KiB, number % 251)
+            stream.synchronize()
             host.expect(tensor, KiB, number % 251)
             torch.free(tensor)
     assert (host.mismatches(), torch.pool.used_bytes()) == (0, 0)
@@ -257,7 +259,7 @@ def test_tensors_beside_a_capture_do_not_pile_up(host, torch):
 
     work()
     host.captured(beside)
-    assert torch.pool.stats().peak_reserved_bytes <= 2 * SIZE
+    assert torch.pool.stats().peak_reserved_bytes == SIZE
 
 
 def test_hits_and_frees_need_no_gil(library, growth):

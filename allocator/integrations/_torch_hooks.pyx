@@ -113,6 +113,7 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
         lock(&guard)
         route = route_of(device, stream)
         # Held frees, scanned captures and call sites all need Python to see the allocation.
+        # Either way is safe, so the heap's two flags are read without its lock.
         tried = route and not (last_held or route.core.withhold or route.core.log.ring)
         if tried and allocate(route.core, route.arena, size, NEW, &grant):
             if not leases.add(grant.address, Lease(route.core, route.cache, grant.block, 0, 0)):
