@@ -312,6 +312,19 @@ def test_a_tensor_can_be_freed_after_python_has_exited(library, growth):
     assert run_python(PRELUDE + source, library, growth) == "0\n"
 
 
+@pytest.mark.filterwarnings("error")
+def test_cupy_streams_stand_for_bare_handles(cp):
+    from allocator.backends.cuda_handles import CudaHandles
+
+    wrap = CudaHandles().wrap
+    assert [wrap(1, handle, lasting=False).ptr for handle in (0, 1, 2)] == [0, 0, 2]
+    for lasting in (False, True):
+        stream = wrap(1, 4096, lasting=lasting)
+        # The backend queries only a `Stream`. Dropping either must leave the handle alone.
+        assert (stream.ptr, stream.device_id) == (4096, 1)
+        assert isinstance(stream, cp.cuda.Stream if lasting else cp.cuda.ExternalStream)
+
+
 @pytest.mark.parametrize(
     ("changes", "pool", "error", "text"),
     [
