@@ -3,6 +3,7 @@
 None of the environments has CuPy, so this also shows that the package works without it.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# Optimising is most of a build's time, and has no bearing on what a package holds.
+ENV = os.environ | {"CFLAGS": "-O0", "CXXFLAGS": "-O0"}
 
 
 def run(*command: str | Path, cwd: Path) -> str:
-    done = subprocess.run(command, cwd=cwd, text=True, capture_output=True, check=False)
+    done = subprocess.run(command, cwd=cwd, env=ENV, text=True, capture_output=True, check=False)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
