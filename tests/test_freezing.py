@@ -307,3 +307,25 @@ def test_housekeeping_never_invalidates_a_capture(rig, cp, mode, pooled):
         pool.check()
     graph.launch()
     assert rig.holds(y, 4 * MiB, 4)
+
+
+def test_a_stream_dropped_in_a_capture_is_not_queried_while_it_is_destroyed(host, monkeypatch):
+    pool, api, queried = host.pool(), host.backend.graphs, []
+
+    class Dying(type(host.new_stream())):
+        dead = False
+
+        def __del__(self):
+            self.dead = True
+            pool.stats()  # As another thread may, while CuPy destroys the handle.
+
+    pool.stats()
+    stream = Dying(host.current_stream().device)
+    stream.begin_capture()
+    capture_of = api.capture_of
+    monkeypatch.setattr(api, "capture_of", lambda s: queried.append(s.dead) or capture_of(s))
+    with pytest.warns(RuntimeWarning, match="not ended by end_capture"):  # noqa: PT031
+        del stream
+        pool.stats()
+    monkeypatch.undo()
+    assert not any(queried)

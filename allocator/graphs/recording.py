@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
@@ -95,7 +94,7 @@ class Recording:
         self.ordering: Ordering | None = None
         self._lifetimes: list[Lifetime] = []
         self._id = 0
-        self._origin: Callable[[], Stream] = lambda: None
+        self._origin_ref: stream_refs.StreamRef | None = None
         self.origin_key: object = None
         self._origin_owned = False
         self._busy = False
@@ -125,7 +124,7 @@ class Recording:
     def begin(self, stream: Stream, begin: Callable[[], object], *also: Participant) -> None:
         """Call `begin`, which starts the capture, once every participant is ready for it."""
         self.scanned = self._busy = self.open = True
-        self._origin, self.origin_key = weakref.ref(stream), stream_key(stream)
+        self._origin_ref, self.origin_key = stream_refs.ref(stream), stream_key(stream)
         self._origin_owned = self.api.owns_handle(stream)
         if stale := registry.open.get(self.origin_key):
             stale._abandon()
@@ -203,7 +202,7 @@ class Recording:
         stream_refs.let_go()
         stream = self._origin()
         capture = None if stream is None else self.api.capture_of(stream)
-        if (capture is None or capture[0] not in (0, self._id)) and not self._busy:
+        if (capture is None or capture[0] not in (0, self._id)) and self.open and not self._busy:
             self._abandon()
 
     def note_stream(self, stream: Stream) -> None:
@@ -295,7 +294,11 @@ class Recording:
                 "during its capture is frozen until the graph is gone.",
             )
 
+    def _origin(self) -> Stream | None:
+        return held.stream if (held := self._origin_ref) else None
+
     def _forget_origin(self) -> None:
+        self._origin_ref = None
         if registry.open.get(self.origin_key) is self:
             registry.open.pop(self.origin_key, None)
 
