@@ -247,6 +247,10 @@ class Allocator(Dispatcher):
     def _open_caches(self) -> list[GraphCache]:
         return [cast(GraphCache, cache) for cache in self._caches if cache is not None]
 
+    def _trim_every_device(self) -> None:
+        for cache in self._open_caches():
+            cache.trim()
+
     def _device_number(self, device: object) -> int:
         number = getattr(device, "id", device)  # A cupy.cuda.Device will do.
         if not isinstance(number, SupportsIndex) or isinstance(number, bool):

@@ -3,6 +3,8 @@
 
 import threading
 
+from allocator.graphs.registry import is_lasting
+
 
 cdef class LaunchOrder:
     cdef object _api, _acquire, _release, _event, _stream, __weakref__
@@ -52,6 +54,4 @@ cdef class LaunchOrder:
             )
         if self._launched:
             stream.wait_event(self._event)
-        # Only these objects are sure to mean the same stream next time.
-        known = stream.ptr == 0 or self._api.owns_handle(stream)
-        self._stream, self._launched = stream if known else None, True
+        self._stream, self._launched = stream if is_lasting(self._api, stream) else None, True

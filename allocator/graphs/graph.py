@@ -11,6 +11,7 @@ from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.cache import GraphCache
 from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.graphs.recording import Recording
+from allocator.graphs.registry import is_lasting
 
 Kept = TypeVar("Kept")
 
@@ -138,9 +139,8 @@ class Graph:
             api.device_of(stream)  # This raises, and says what a stream is.
         self._last_stream = stream
         if stream not in self._streams:
-            known = stream.ptr == 0 or api.owns_handle(stream)
             room = len(self._streams) < _STREAMS_REMEMBERED
-            self._streams.add(stream if known and room else None)
+            self._streams.add(stream if room and is_lasting(api, stream) else None)
 
     def _complete(self, graph: Any) -> None:
         self._graph = graph

@@ -22,6 +22,11 @@ def stream_key(stream: Stream) -> object:
     return stream.ptr if stream.ptr != 2 else (2, threading.get_ident())
 
 
+def is_lasting(api: Graphs, stream: Stream) -> bool:
+    """Whether the object is sure to mean the same stream later, on any thread."""
+    return stream.ptr == 0 or api.owns_handle(stream)
+
+
 class _Registry:
     def __init__(self) -> None:
         self.watchers: dict[Graphs, weakref.WeakSet[Participant]] = {}

@@ -84,8 +84,7 @@ def _trim(pool: object, has_gpu: bool) -> None:
     import cupy
 
     if isinstance(pool, Allocator):
-        for cache in pool._open_caches():
-            cache.trim()
+        pool._trim_every_device()
     elif has_gpu and isinstance(pool, cupy.cuda.MemoryPool):
         from allocator.backends.cuda_driver import devices_in_use, relaxed_on
 

@@ -23,8 +23,7 @@ _pool: Allocator | None = None
 def install_numba(pool: Allocator | None = None) -> Allocator:
     """Make Numba allocate from `pool` for the rest of the process, and return the pool.
 
-    The default is the allocator that CuPy is using, or else a new one from `install()`. Call this
-    before Numba first uses the GPU.
+    The default is as for `install_torch`. Call this before Numba first uses the GPU.
     """
     global _pool
     with _lock:
