@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -125,7 +126,7 @@ def test_record_stream_reaches_an_array_that_pytorch_imported(host, torch):
     assert torch.pool.stats().pending_bytes == SIZE
 
 
-def test_a_held_free_is_handed_over_while_the_main_thread_waits(host, torch):
+def test_a_held_free_serves_the_next_tensor(host, torch):
     def work():
         time.sleep(0.05)
         for _ in range(20):
@@ -137,6 +138,20 @@ def test_a_held_free_is_handed_over_while_the_main_thread_waits(host, torch):
     thread.start()
     thread.join()
     assert torch.pool.stats().peak_reserved_bytes == SIZE
+
+
+def test_a_held_free_serves_cupy_though_pytorch_never_calls_again(connect):
+    torch = connect(limit="8MiB")
+
+    def work():
+        time.sleep(0.05)
+        tensor = torch.empty(6 * MiB)
+        torch.record_stream(tensor, torch.stream())
+        torch.free(tensor)
+        return torch.pool.malloc(6 * MiB).mem.size
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(work).result() == 6 * MiB
 
 
 def test_running_out_of_memory_throws_and_loses_nothing(host, connect):

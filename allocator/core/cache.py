@@ -66,6 +66,8 @@ class DeviceCache(Cache):
             self._virtual = Virtual(self.store, heap, self.wait_for_device)
         self._policy = Policy(settings, heap, self.chunks, self.streams, self._virtual)
         self.on_failure: Callable[[], object] | None = None
+        self.fetch_held: Callable[[], object] | None = None
+        """Adds to `held` the blocks that were freed without the GIL."""
         self._process = os.getpid()
         heap.withhold = settings.release == "after_free"
 
@@ -280,6 +282,8 @@ class DeviceCache(Cache):
             self._virtual.release(self._clean, keep=keep)
 
     def _collect_frees(self) -> None:
+        if self.fetch_held:
+            self.fetch_held()
         while self.held:
             self._freed(*self.held.popleft())
 

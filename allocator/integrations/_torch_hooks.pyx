@@ -22,7 +22,6 @@ cdef extern from "Python.h":
     #endif
     """
     bint Py_IsFinalizing() nogil
-    int Py_AddPendingCall(int (*)(void*) except -1, void*) nogil
     unsigned long PyThread_get_thread_ident() nogil
 
 cdef extern from "<pthread.h>" nogil:
@@ -73,7 +72,6 @@ cdef Table[Lease]* leases = new Table[Lease]()  # by address. Tensors outlive st
 cdef Route[ROUTES] routes
 cdef size_t routes_made = 0
 cdef uint64_t last_held = 0  # The address of a freed block that its cache has not heard of.
-cdef bint handover_queued = False
 
 cdef list arenas = [None] * ROUTES
 cdef object client = None
@@ -126,8 +124,7 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
 
 
 cdef void free_hook(void* address, size_t size, int device, void* handle) noexcept nogil:
-    global last_held, handover_queued
-    cdef bint queue = False
+    global last_held
     lock(&guard)
     cdef Lease* lease = leases.find(<uint64_t>address)
     if lease and deallocate(lease.core, lease.block):
@@ -135,22 +132,7 @@ cdef void free_hook(void* address, size_t size, int device, void* handle) noexce
     elif lease:
         lease.thread = PyThread_get_thread_ident()
         lease.held_before, last_held = last_held, <uint64_t>address
-        queue, handover_queued = not handover_queued, True
     unlock(&guard)
-    if queue and (Py_IsFinalizing() or Py_AddPendingCall(hand_over_when_called, NULL)):
-        lock(&guard)
-        handover_queued = False
-        unlock(&guard)
-
-
-cdef int hand_over_when_called(void* unused) except -1:
-    """The main thread runs this soon. If that is blocked, the next allocation hands over."""
-    global handover_queued
-    lock(&guard)
-    handover_queued = False
-    unlock(&guard)
-    hand_over()
-    return 0
 
 
 cpdef hand_over():
@@ -158,7 +140,6 @@ cpdef hand_over():
     global last_held
     cdef Lease lease
     cdef uint64_t address
-    caches = set()
     while True:
         lock(&guard)
         address = last_held
@@ -170,9 +151,6 @@ cpdef hand_over():
         if not address:
             break
         (<object>lease.cache).held.append((lease.block, lease.thread))
-        caches.add(<object>lease.cache)
-    for cache in caches:
-        cache.on_held()
 
 
 cdef void* miss(size_t size, int device, uintptr_t handle, bint noted,
@@ -225,6 +203,7 @@ Py_INCREF(kept)
 cdef object keep(cache):
     """A free cannot drop a reference, so a cache lasts as long as the process."""
     kept.add(cache)
+    cache.fetch_held = hand_over
     return cache
 
 
@@ -250,7 +229,6 @@ cdef void reset_hook() noexcept nogil:
     """Destructors call this, so an error is only printed."""
     if not Py_IsFinalizing():
         with gil:
-            hand_over()
             client.trim()
 
 

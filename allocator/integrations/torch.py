@@ -95,7 +95,6 @@ def _watch_captures(torch: Any, client: "_Client") -> None:
 
     @functools.wraps(end)
     def capture_end(self: Any) -> None:
-        _torch_hooks.hand_over()
         capture = getattr(self, "_allocator_capture", None)
         capture.end(functools.partial(end, self)) if capture else end(self)
 
@@ -142,8 +141,7 @@ class _Client:
         cache.chunks.limit = max(int(fraction * cache.settings.capacity), 1)
 
     def trim(self) -> None:
-        for cache in self._pool._open_caches():
-            cache.trim()
+        self._pool._trim_every_device()
 
     def stream(self, device: int, handle: int) -> Stream:
         found = self._own(device, handle).get(handle)
