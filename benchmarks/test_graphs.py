@@ -93,9 +93,11 @@ def test_launch(figures):
                 method(stream, "begin_capture")()
                 cupy.add(x, x, out=x)
                 graphs[name] = method(stream, "end_capture")()
-            for name, pool_id in (("no pool", None), ("pool", allocator.new_pool_id())):
+            for name in ("no pool", "pool", "pool that changed streams"):
+                pool_id = None if name == "no pool" else allocator.new_pool_id()
                 with allocator.capture(pool_id) as graphs[name]:
                     cupy.add(x, x, out=x)
+            graphs["pool that changed streams"].launch(cupy.cuda.Stream.null)
             times = {name: [] for name in graphs}
             for name in list(graphs) * 30:
                 times[name].append(timeit(graphs[name].launch, number=200) / 200 * 1e6)
@@ -103,9 +105,10 @@ def test_launch(figures):
         return {name: min(rounds) for name, rounds in times.items()}
 
     best = with_peer(OURS, measure)
-    for name in ("no pool", "pool", "begin_capture"):
-        figures[TIME][f"launch, {name}"] = {"ours": best[name], "CuPy": best["CuPy"]}
-    assert max(best["no pool"], best["pool"]) <= best["CuPy"] + 1
+    theirs = best.pop("CuPy")
+    for name, ours in best.items():
+        figures[TIME][f"launch, {name}"] = {"ours": ours, "CuPy": theirs}
+    assert max(best.values()) <= theirs + 1
 
 
 def capture_time(kernels, size, how):

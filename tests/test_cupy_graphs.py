@@ -10,7 +10,7 @@ from tests.rigs import run_python
 pytestmark = pytest.mark.gpu
 
 PRELUDE = """
-import sys, warnings
+import sys, time, warnings
 import cupy as cp
 import allocator
 from cuda.bindings import driver
@@ -83,6 +83,36 @@ def run(growth):
 def test_what_cupys_pool_gets_wrong(run, name):
     source, right = REPORTED[name]
     assert run(source, "install") == run(source, "set_allocator") == right != run(source, "cupy")
+
+
+@pytest.mark.parametrize("copy", ["instantiate", "clone", "update"])
+def test_a_copy_of_a_graph_keeps_its_memory_frozen(run, copy):
+    source = f"""
+        runtime = cp.cuda.runtime
+        other, _ = captured(lambda: x * 5 + 1)
+        graph, y = captured(lambda: x * 2 + 1)
+        if {copy!r} == "update":
+            executable = other.graphExec
+            assert not driver.cuGraphExecUpdate(executable, graph.graph)[0]
+        elif {copy!r} == "clone":
+            clone = int(driver.cuGraphClone(graph.graph)[1])
+            executable = runtime.graphInstantiate(clone)
+            runtime.graphDestroy(clone)
+        else:
+            executable = runtime.graphInstantiate(graph.graph)
+        del graph
+        time.sleep(0.05)
+        pool.stats()
+        others = bystanders()
+        runtime.graphLaunch(executable, stream.ptr)
+        values(*others); values(y)
+        if executable != other.graphExec:
+            runtime.graphExecDestroy(executable)
+        del other
+        pool.trim()
+        print(pool.stats().frozen_bytes)
+    """
+    assert run(source).split() == ["7.0", "3.0", "0"]
 
 
 def test_growth_in_every_mode_then_a_trim(run):

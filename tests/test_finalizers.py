@@ -12,7 +12,7 @@ import pytest
 
 import allocator
 from allocator.backends._quiet_lock import QuietLock
-from tests.rigs import MiB
+from tests.rigs import MiB, run_python
 
 LIMIT = 400 * MiB
 
@@ -104,3 +104,26 @@ def test_a_child_collects_although_another_thread_held_a_lock_at_the_fork():
     forked.set()
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
+    source = """
+        import ctypes, gc
+        from cupy.cuda import Graph
+        from allocator.backends._deallocation import before_deallocation, wrap_deallocator
+
+        exchange = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
+        wrap_deallocator(Graph, exchange)
+
+        def watched():
+            graph = Graph.__new__(Graph)
+            before_deallocation(graph, lambda: print("dying", gc.collect() >= 0))
+            return graph
+
+        try:
+            print(watched(), Graph.__new__(Graph), 1 / 0)
+        except ZeroDivisionError:
+            print("raised")
+        alive_at_exit = watched()
+    """
+    assert run_python(source) == "dying True\nraised\n"

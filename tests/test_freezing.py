@@ -87,6 +87,38 @@ def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig):
     assert frozen(pool) == 0
 
 
+def test_launches_queue_up_and_outlast_their_graph(rig, no_gc):
+    pool = rig.pool()
+    x = [rig.filled(pool, SIZE, 1)]
+    graph, y = rig.captured(lambda: rig.chain(pool, x.pop(), SIZE))
+    rig.synchronize()
+    graph.launch()
+    with rig.new_stream(), rig.without_waiting():
+        for _ in range(100):
+            graph.launch()
+        del graph
+        assert frozen(pool) == 2 * SIZE
+    _others = [rig.filled(pool, SIZE, 7) for _ in range(8)]
+    assert rig.holds(y, SIZE, 4)
+    assert frozen(pool) == 0
+
+
+def test_an_end_that_fails_leaves_the_capture_protected(host, monkeypatch):
+    pool, stream = host.pool(), host.new_stream()
+    with stream:
+        stream.begin_capture()
+        host.filled(pool, SIZE, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(stream.capture, "origin", None)
+        with pytest.raises(RuntimeError, match="not begun on this stream"):
+            stream.end_capture()
+    assert frozen(pool) == SIZE
+    graph = stream.end_capture()
+    assert frozen(pool) == SIZE
+    del graph
+    assert frozen(pool) == 0
+
+
 def test_forty_dropped_graphs_leave_nothing(rig):
     pool = rig.pool()
     x = rig.filled(pool, 8 * MiB, 1)

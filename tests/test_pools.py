@@ -101,10 +101,15 @@ def slow_and_quick(rig, pool):
 
 
 @pytest.mark.parametrize("first", ["new_stream", "current_stream"])
-def test_launches_on_different_streams_are_ordered_without_blocking(rig, pool, first):
+@pytest.mark.parametrize("run", [0, 300])
+def test_launches_on_different_streams_are_ordered_without_blocking(rig, pool, first, run):
     graphs, outputs = slow_and_quick(rig, pool)
     a, b = getattr(rig, first)(), rig.new_stream()
+    with allocator.capture(graphs[0].pool_id) as empty:
+        pass
     for _ in range(2):  # The first change of stream is ordered in another way.
+        for _ in range(run):  # So is one that follows a long run.
+            empty.launch(a)
         graphs[0].launch(a)
         graphs[1].launch(stream=b)
         assert not a.done
@@ -112,6 +117,18 @@ def test_launches_on_different_streams_are_ordered_without_blocking(rig, pool, f
         assert a.done
         assert rig.holds(outputs[0], SIZE, 11)
         assert rig.holds(outputs[1], SIZE, 21)
+
+
+def test_a_pool_stops_recording_events_once_it_stays_on_a_stream(host, cp, monkeypatch):
+    host.current_pool()
+    a, b, recorded = host.new_stream(), host.new_stream(), []
+    record = b.record
+    monkeypatch.setattr(b, "record", lambda event: recorded.append(event) or record())
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        pass
+    for stream in [a] + [b] * 1000:
+        graph.launch(stream)
+    assert 0 < len(recorded) < 200
 
 
 def test_a_launch_follows_one_on_a_stream_that_is_now_capturing(rig, pool):

@@ -163,6 +163,7 @@ cdef class GraphReader:
         cdef uintptr_t user_object = 0
         check(create(&user_object, argument, function, 1, NO_DESTRUCTOR_SYNC), "cuUserObjectCreate")
         check(retain(graph, user_object, 1, MOVE), "cuGraphRetainUserObject")
+        return user_object
 
     def call_after_launches(self, uintptr_t executable, uintptr_t function, uintptr_t argument):
         """An upload runs nothing, but follows the executable's earlier launches on any stream."""

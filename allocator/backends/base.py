@@ -81,10 +81,16 @@ class Graphs(Protocol):
         """
 
     def lifetime(self, graph: Any) -> Lifetime:
-        """Ends when the graph and its copies are destroyed and their last launch has finished.
+        """Ends when the graph and its later copies are destroyed and their launches have finished.
 
-        This slows each launch, and shortens the queue of them.
+        This slows each launch of those copies, and shortens the queue of them.
         """
+
+    def detach(self, graph: Any, lifetime: Any) -> None:
+        """Undo `lifetime`, which then waits only for the copies that were made meanwhile."""
+
+    def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
+        """As it dies, pass on a stand-in for `end_after_launches`. This needs `watch_libraries`."""
 
     def end_after_launches(self, executable: Any, lifetime: Lifetime) -> None:
         """Without waiting, and for an executable that is about to be dropped."""

@@ -1,20 +1,26 @@
 """Reads CUDA's captures."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
+from cuda.bindings import driver
 
 from allocator.backends import cuda_fft, cuda_uses
+from allocator.backends._deallocation import before_deallocation, wrap_deallocator
 from allocator.backends._graph_reader import FUNCTIONS, GraphReader
 from allocator.backends._lifetime import Lifetime
-from allocator.backends._relaxed_dealloc import relax_deallocation
 from allocator.backends.base import LibraryCall, Scan, Stream, Use
-from allocator.backends.cuda_driver import address_of, relaxed_on
+from allocator.backends.cuda_driver import address_of, call, relaxed_on
 
 _DEVICE_OR_MANAGED = (2, 3)
+
+
+class _Watched(Lifetime):
+    user_object: int
 
 
 class CudaGraphs:
@@ -62,9 +68,16 @@ class CudaGraphs:
         return cuda_uses.repoint(self._reader, executable, uses, distance)
 
     def lifetime(self, graph: int) -> Lifetime:
-        lifetime = Lifetime()
-        self._reader.call_when_destroyed(graph, *lifetime.destructor())
+        lifetime = _Watched()
+        lifetime.user_object = self._reader.call_when_destroyed(graph, *lifetime.destructor())
         return lifetime
+
+    def detach(self, graph: int, lifetime: _Watched) -> None:
+        call(driver.cuGraphReleaseUserObject, graph, lifetime.user_object, 1)
+
+    def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
+        stand_in = SimpleNamespace(graphExec=executable.graphExec)
+        before_deallocation(executable, partial(callback, stand_in))
 
     def end_after_launches(self, executable: Any, lifetime: Lifetime) -> None:
         self._reader.call_after_launches(executable.graphExec, *lifetime.destructor())
@@ -80,7 +93,7 @@ class CudaGraphs:
 
     def watch_libraries(self, in_call: LibraryCall) -> None:
         cuda_fft.watch_plans(in_call)
-        relax_deallocation(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
+        wrap_deallocator(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
 
 
 @cache

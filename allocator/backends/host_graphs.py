@@ -1,7 +1,7 @@
 """Reads the host backend's captures."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from allocator.backends._lifetime import Lifetime
@@ -53,6 +53,13 @@ class HostGraphs:
         lifetime = Lifetime()
         weakref.finalize(graph, lifetime.end).atexit = False
         return lifetime
+
+    def detach(self, graph: Body, lifetime: Lifetime) -> None:
+        lifetime.end()
+
+    def before_drop(self, executable: HostGraph, callback: Callable[[HostGraph], None]) -> None:
+        stand_in = HostGraph(executable.device, executable.graph)
+        weakref.finalize(executable, callback, stand_in).atexit = False
 
     def end_after_launches(self, executable: HostGraph, lifetime: Lifetime) -> None:
         weakref.finalize(executable.graph, lifetime.end).atexit = False

@@ -172,10 +172,10 @@ class HostGraph:
     def __init__(self, device: HostDevice, graph: Body) -> None:
         self.graph = graph
         self.host_funcargs: list[object] = []
-        self._device = device
+        self.device = device
 
     def launch(self, stream: HostStream | None = None) -> None:
-        stream = stream or self._device.current_stream()
+        stream = stream or self.device.current_stream()
         if stream.capture:
             stream.synchronize()
         for step in self.graph.steps():

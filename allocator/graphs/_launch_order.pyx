@@ -7,24 +7,31 @@ from allocator.graphs.registry import is_lasting
 
 
 cdef class LaunchOrder:
-    """Until a second stream comes, a launch records no event, which costs a third as much again."""
+    """An event costs a third of a launch, so one is recorded only soon after a change of stream.
+
+    A change that finds none has to follow all the work on the last stream. Each such change doubles
+    what "soon" means, which keeps them rare.
+    """
 
     cdef object _backend, _device, _wait_for_device, _acquire, _release, _event, _stream
     cdef object __weakref__
-    cdef bint _launched, _held, _switched, _unrecorded
+    cdef bint _launched, _held, _unrecorded
+    cdef long _soon, _left_to_record
 
     def __init__(self, backend, device, wait_for_device):
         self._backend, self._device, self._wait_for_device = backend, device, wait_for_device
         lock = threading.RLock()
         self._acquire, self._release = lock.acquire, lock.release
         self._event = backend.new_event()
+        self._soon = 64
 
     def launch(self, graph, stream):
         self.hold(stream)
         try:
             graph.launch(stream)
         finally:
-            if self._switched or self._stream is None:
+            if self._left_to_record > 0 or self._stream is None:
+                self._left_to_record -= 1
                 self.release(stream)
             else:
                 self._held, self._unrecorded = False, True
@@ -63,16 +70,18 @@ cdef class LaunchOrder:
         if self._launched:
             if not self._unrecorded or self._record_late():
                 stream.wait_event(self._event)
-            self._switched, self._unrecorded = True, False
+            if self._unrecorded:
+                self._soon *= 2
+            self._left_to_record, self._unrecorded = self._soon, False
         self._stream = stream if is_lasting(self._backend.graphs, stream) else None
         self._launched = True
 
     cdef bint _record_late(self) except -1:
-        """False if the first stream is capturing by now, and the device was waited for instead."""
-        backend, device, first = self._backend, self._device, self._stream
-        key = backend.stream_key(device, first)
-        if key is None or backend.record_event(device, first, key) is None:
+        """False if the last stream is capturing by now, and the device was waited for instead."""
+        backend, device, last = self._backend, self._device, self._stream
+        key = backend.stream_key(device, last)
+        if key is None or backend.record_event(device, last, key) is None:
             self._wait_for_device()
             return False
-        self._event = first.record(self._event)
+        self._event = last.record(self._event)
         return True

@@ -83,7 +83,7 @@ class Graph(Launcher):
             moving, distance = uses_to_move(uses, old, new), new.data.ptr - old.data.ptr
             graph = recording.api.repoint(executable.graph, moving, distance)
             if graph is not executable.graph:
-                self._executable = Executable(graph, recording.own(), cache)
+                self._executable = Executable(graph, recording, recording.own())
             for use in moving:
                 use.address += distance
             if not recording.freeze(new.data.ptr):

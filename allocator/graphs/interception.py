@@ -8,6 +8,7 @@ from typing import Any
 from allocator.backends.base import Graphs, Stream
 from allocator.backends.cupy_types import current_allocator
 from allocator.core._malloc import Dispatcher
+from allocator.graphs.executable import end_for_user
 from allocator.graphs.recording import Recording, capturing_on
 from allocator.graphs.registry import registry, stream_key
 
@@ -53,6 +54,7 @@ def _begin_capture(api: Graphs, stream: Stream, begin: Any) -> None:
 
 def _end_capture(api: Graphs, stream: Stream, end: Any) -> Any:
     if recording := registry.open.get(stream_key(stream)):
+        end = functools.partial(end_for_user, recording, stream, end)
         return recording.end(end, warn_of_strangers=isinstance(current_allocator(), Dispatcher))
     return end()
 

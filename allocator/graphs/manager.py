@@ -153,7 +153,9 @@ def capture(
                 recording.abort(unwrapped(on, "end_capture"))
                 raise
             graph._executable = Executable(
-                recording.end(unwrapped(on, "end_capture"), warn_of_strangers=True), lifetime, cache
+                recording.end(unwrapped(on, "end_capture"), warn_of_strangers=True),
+                recording,
+                lifetime,
             )
     except BaseException:
         if not recording.open:  # It made no graph, or one that was never launched.

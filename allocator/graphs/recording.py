@@ -19,6 +19,12 @@ from allocator.graphs.registry import registry, stream_key
 class Participant(Protocol):
     """One allocator's memory on one device."""
 
+    @property
+    def device(self) -> int: ...
+
+    @property
+    def wait_for_device(self) -> Callable[[], None]: ...
+
     def enter(self, recording: Recording) -> None: ...
 
     def forked(self) -> None: ...
@@ -93,6 +99,7 @@ class Recording:
         """Empty until the capture forks."""
         self.ordering: Ordering | None = None
         self._lifetimes: list[Lifetime] = []
+        self._watched: Lifetime | None = None
         self._id = 0
         self._origin_ref: stream_refs.StreamRef | None = None
         self.origin_key: object = None
@@ -114,6 +121,16 @@ class Recording:
         """A lifetime that the caller will end. Before `begin`, it replaces the driver's report."""
         self._lifetimes.append(lifetime := Lifetime())
         return lifetime
+
+    def watch(self, graph: Any) -> None:
+        """Last at least as long as this source graph, and whatever is made from it from now on."""
+        self._watched = self.api.lifetime(graph)
+        self._lifetimes.append(self._watched)
+
+    def unwatch(self, graph: Any) -> None:
+        if self._watched:
+            self.api.detach(graph, self._watched)
+            self._watched = None
 
     def keep(self, thing: object) -> None:
         if not self.dead:
@@ -242,7 +259,7 @@ class Recording:
     def _attach(self, capture_id: int, graph: Any) -> None:
         self._id = capture_id
         if not self._lifetimes:  # Nobody has called `own`.
-            self._lifetimes.append(self.api.lifetime(graph))
+            self.watch(graph)
         registry.by_id[self.api, capture_id] = self
 
     def _scan(self, graph: Any) -> tuple[Scan, set[int]]:

@@ -1,0 +1,65 @@
+"""Steps in as CuPy's Graph dies, which is whenever its last reference goes.
+
+Destroying an executable graph invalidates a strict capture that is open, and ends the chance to
+wait for its launches. The type takes no weak reference and cannot be made as a subclass, which
+leaves its deallocator.
+"""
+
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.object cimport PyObject, PyTypeObject
+from libc.stdint cimport uintptr_t
+
+cdef extern from "Python.h":
+    bint PyObject_IS_GC(PyObject*)
+    void PyObject_GC_UnTrack(void*)
+
+ctypedef void (*Dealloc)(PyObject*) noexcept
+ctypedef int (*ExchangeMode)(int*) noexcept nogil
+
+cdef enum:
+    RELAXED = 2
+
+cdef Dealloc original = NULL
+cdef ExchangeMode exchange_mode = NULL
+cdef dict callbacks = {}
+cdef object is_finalizing
+from sys import is_finalizing
+
+
+cdef void call_back(uintptr_t address) noexcept:
+    callback = callbacks.pop(address, None)
+    if callback is not None and not is_finalizing():
+        callback()
+
+
+cdef void wrapped(PyObject* instance) noexcept:
+    cdef PyObject* kind
+    cdef PyObject* error
+    cdef PyObject* traceback
+    cdef int mode = RELAXED
+    # The callback can start a collection, which must not find an object that is already dead.
+    if PyObject_IS_GC(instance):
+        PyObject_GC_UnTrack(instance)
+    PyErr_Fetch(&kind, &error, &traceback)
+    call_back(<uintptr_t>instance)
+    PyErr_Restore(kind, error, traceback)
+    cdef bint exchanged = exchange_mode(&mode) == 0
+    original(instance)
+    if exchanged:
+        exchange_mode(&mode)
+
+
+def wrap_deallocator(type kind not None, uintptr_t exchange):
+    """Do so for one type. `exchange` is cuThreadExchangeStreamCaptureMode's address."""
+    global original, exchange_mode
+    if original:
+        raise RuntimeError("a deallocator is already wrapped")
+    exchange_mode = <ExchangeMode>exchange
+    cdef Dealloc* slot = <Dealloc*>&(<PyTypeObject*>kind).tp_dealloc
+    original = slot[0]
+    slot[0] = wrapped
+
+
+def before_deallocation(instance, callback):
+    """For an instance of the wrapped type, to which `callback` must not refer."""
+    callbacks[id(instance)] = callback
