@@ -1,12 +1,12 @@
 """Finds the calling thread's device and stream, once for every allocation."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport intptr_t, uint64_t, uintptr_t
+from libc.stdint cimport intptr_t, uintptr_t
+
+from allocator.backends._stream_key cimport GetStreamId, IsCapturing, find_key
 
 ctypedef intptr_t (*GetStream)(int) except? -1
 ctypedef int (*GetDevice)(int*) noexcept nogil
-ctypedef int (*IsCapturing)(intptr_t, int*) noexcept nogil
-ctypedef int (*GetStreamId)(intptr_t, uint64_t*) noexcept nogil
 
 
 cdef class Locator:
@@ -47,21 +47,9 @@ cdef class CudaLocator(Locator):
         self.get_stream_id = <GetStreamId>get_stream_id
 
     cdef int locate(self, Place* place) except -1:
-        cdef intptr_t handle
-        cdef int status = 0
         place.device = 0
         if self.get_device and self.get_device(&place.device):
             return Locator.locate(self, place)
-        handle = self.get_stream(place.device)
-        if handle == 0 or handle == 1:
-            place.stream = 0
-            return 1
-        # Asking a capturing stream for its id invalidates the capture.
-        if self.is_capturing(handle, &status):
-            return Locator.locate(self, place)
-        if status:
-            return 0
-        if self.get_stream_id(handle, &place.stream):
-            return Locator.locate(self, place)
-        place.stream += 1
-        return 1
+        cdef int found = find_key(self.is_capturing, self.get_stream_id,
+                                  self.get_stream(place.device), &place.stream)
+        return found if found >= 0 else Locator.locate(self, place)

@@ -10,6 +10,7 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
+from allocator.backends._stream_key cimport GetStreamId, IsCapturing, find_key
 from allocator.core._blocks cimport NEW, Core, Grant, allocate, deallocate, lock, unlock
 from allocator.core._heap cimport Arena, Heap
 
@@ -45,9 +46,6 @@ cdef extern from "_torch_hooks.h" nogil:
     void record_stream_hook(void*, void*)
     void set_fraction_hook(double, int)
 
-ctypedef int (*IsCapturing)(uintptr_t, int*) noexcept nogil
-ctypedef int (*GetStreamId)(uintptr_t, uint64_t*) noexcept nogil
-
 cdef enum:
     ROUTES = 64
 
@@ -80,16 +78,7 @@ cdef GetStreamId get_stream_id = NULL
 
 
 cdef bint identify(uintptr_t handle, uint64_t* stream) noexcept nogil:
-    """Find a number that no other stream ever has. False during a capture, or on an error."""
-    cdef int status = 0
-    stream[0] = 0
-    if handle <= 1:
-        return True
-    # Asking a capturing stream for its id invalidates the capture.
-    if is_capturing(handle, &status) or status or get_stream_id(handle, stream):
-        return False
-    stream[0] += 1
-    return True
+    return find_key(is_capturing, get_stream_id, handle, stream) > 0
 
 
 cdef Route* route_of(int device, uint64_t stream) noexcept nogil:
