@@ -2,7 +2,10 @@
 
 import random
 import time
+import weakref
+from functools import partial
 from timeit import timeit
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +85,16 @@ def test_two_hundred_small_graphs(figures):
     assert wrong == 0
 
 
+def copied(graph, stream):
+    """Another executable of the graph, such as PyTorch makes, whose end the driver reports."""
+    from cupy.cuda import runtime
+
+    handle = runtime.graphInstantiate(graph.graph)
+    copy = SimpleNamespace(launch=partial(runtime.graphLaunch, handle, stream.ptr))
+    weakref.finalize(copy.launch, runtime.graphExecDestroy, handle)
+    return copy
+
+
 def test_launch(figures):
     import cupy
 
@@ -98,6 +111,9 @@ def test_launch(figures):
                 with allocator.capture(pool_id) as graphs[name]:
                     cupy.add(x, x, out=x)
             graphs["pool that changed streams"].launch(cupy.cuda.Stream.null)
+            stream.begin_capture()
+            cupy.add(x, x, out=x)
+            graphs["copy"] = copied(stream.end_capture(), stream)
             times = {name: [] for name in graphs}
             for name in list(graphs) * 30:
                 times[name].append(timeit(graphs[name].launch, number=200) / 200 * 1e6)
@@ -108,7 +124,7 @@ def test_launch(figures):
     theirs = best.pop("CuPy")
     for name, ours in best.items():
         figures[TIME][f"launch, {name}"] = {"ours": ours, "CuPy": theirs}
-    assert max(best.values()) <= theirs + 1
+    assert max(ours for name, ours in best.items() if name != "copy") <= theirs + 1
 
 
 def capture_time(kernels, size, how):

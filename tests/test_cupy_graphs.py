@@ -10,7 +10,7 @@ from tests.rigs import run_python
 pytestmark = pytest.mark.gpu
 
 PRELUDE = """
-import sys, time, warnings
+import sys, warnings
 import cupy as cp
 import allocator
 from cuda.bindings import driver
@@ -100,9 +100,10 @@ def test_a_copy_of_a_graph_keeps_its_memory_frozen(run, copy):
             runtime.graphDestroy(clone)
         else:
             executable = runtime.graphInstantiate(graph.graph)
+        frozen = pool.stats().frozen_bytes
         del graph
-        time.sleep(0.05)
-        pool.stats()
+        pool.trim()
+        assert pool.stats().frozen_bytes == frozen > 0
         others = bystanders()
         runtime.graphLaunch(executable, stream.ptr)
         values(*others); values(y)

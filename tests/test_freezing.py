@@ -75,7 +75,7 @@ def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig):
     first, y = rig.captured(lambda: rig.chain(pool, x[0], SIZE))
     second, _ = rig.captured(lambda: rig.chain(pool, x.pop(), SIZE))
     del second, _
-    assert frozen(pool) == 2 * SIZE
+    assert rig.eventually(lambda: frozen(pool) == 2 * SIZE)
     rig.synchronize()
     with rig.new_stream():
         rig.stall()
@@ -101,6 +101,16 @@ def test_launches_queue_up_and_outlast_their_graph(rig, no_gc):
     _others = [rig.filled(pool, SIZE, 7) for _ in range(8)]
     assert rig.holds(y, SIZE, 4)
     assert frozen(pool) == 0
+
+
+def test_a_trim_waits_for_the_last_launch_of_a_dropped_graph(rig, no_gc):
+    pool = rig.pool()
+    graph = rig.captured(lambda: rig.fill(pool.malloc(SIZE).ptr, SIZE, 1))[0]
+    rig.stall(200)
+    graph.launch()
+    del graph
+    pool.trim()
+    assert pool.total_bytes() == 0
 
 
 def test_an_end_that_fails_leaves_the_capture_protected(host, monkeypatch):

@@ -315,17 +315,21 @@ class GraphCache(DeviceCache):
     def _before_growth(self) -> None:
         self._release_idle_pages(_IDLE_PAGES_WORTH_A_WAIT)
 
-    def _reclaim(self, arena: Arena | None = None) -> None:
+    def _wait_for_dropped(self) -> None:
+        """The report of a graph's end is queued on the device, which may be busy."""
         if registry.dropped:
             with suppress(DeviceFull):
                 self.wait_for_device()
             registry.await_dropped(_PATIENTLY)
+
+    def _reclaim(self, arena: Arena | None = None) -> None:
+        self._wait_for_dropped()
         super()._reclaim(arena)
         self._release_idle_pages()
 
     def trim(self, stream_key: int | None = None) -> int:
-        registry.await_dropped(_PATIENTLY)
         self._catch_up()
+        self._wait_for_dropped()
         with self.lock:
             before = self.heap.reserved
             super().trim(stream_key)
