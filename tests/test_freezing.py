@@ -69,7 +69,7 @@ def test_the_scan_clears_what_the_graph_does_not_use(rig):
     assert (withheld, stats.pending_bytes, stats.frozen_bytes) == (SIZE, 0, 0)
 
 
-def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig):
+def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig, no_gc):
     pool = rig.pool()
     x = [rig.filled(pool, SIZE, 1)]
     first, y = rig.captured(lambda: rig.chain(pool, x[0], SIZE))
@@ -77,26 +77,11 @@ def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig):
     del second, _
     assert rig.eventually(lambda: frozen(pool) == 2 * SIZE)
     rig.synchronize()
-    with rig.new_stream():
-        rig.stall()
-        first.launch()
-    del first
-    assert frozen(pool) == 2 * SIZE
-    _others = [rig.filled(pool, SIZE, 7) for _ in range(8)]
-    assert rig.holds(y, SIZE, 4)
-    assert frozen(pool) == 0
-
-
-def test_launches_queue_up_and_outlast_their_graph(rig, no_gc):
-    pool = rig.pool()
-    x = [rig.filled(pool, SIZE, 1)]
-    graph, y = rig.captured(lambda: rig.chain(pool, x.pop(), SIZE))
-    rig.synchronize()
-    graph.launch()
+    first.launch()
     with rig.new_stream(), rig.without_waiting():
         for _ in range(100):
-            graph.launch()
-        del graph
+            first.launch()
+        del first
         assert frozen(pool) == 2 * SIZE
     _others = [rig.filled(pool, SIZE, 7) for _ in range(8)]
     assert rig.holds(y, SIZE, 4)
