@@ -15,6 +15,7 @@ from allocator.backends.cuda_pages import CudaPages
 
 _LEGACY_HANDLES = (0, 1)
 _PER_THREAD_HANDLE = 2
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy names only for compiled code
 
 
 def _is_capturing(handle: int) -> bool:
@@ -94,7 +95,7 @@ class CudaBackend:
             try:
                 return int(runtime.malloc(size))
             except runtime.CUDARuntimeError as error:
-                if error.status == runtime.errorMemoryAllocation:
+                if error.status == _OUT_OF_MEMORY:
                     raise DeviceFull from None
                 raise
 

@@ -1,0 +1,69 @@
+"""The driver refuses before any limit does, because someone else has the memory."""
+
+from contextlib import nullcontext
+
+import pytest
+
+import allocator
+from tests.rigs import MiB
+
+ROOM = 512 * MiB
+
+
+@pytest.fixture
+def crowd(rig, cp):
+    """Makes a pool that believes in the whole device, where only `ROOM` is left."""
+    backend = rig.pool()._backend
+    size = backend.free_memory(0) - ROOM
+    taken = backend.allocate(0, size)
+    yield rig.current_pool
+    backend.release(0, taken, size)
+
+
+def test_a_real_device_refusal_is_out_of_memory_and_loses_nothing(rig, crowd):
+    pool = crowd()
+    live = rig.filled(pool, 8 * MiB, 1)
+    with pytest.raises(allocator.OutOfMemoryError, match="no limit"):
+        pool.malloc(2 * ROOM)
+    assert pool.stats().failures == 1
+    assert rig.holds(rig.plus(pool, live, 8 * MiB, 1), 8 * MiB, 2)
+
+
+def test_a_real_device_refusal_frees_the_cache(rig, crowd):
+    pool = crowd(release="on_demand")
+    with rig.new_stream():
+        pool.malloc(ROOM // 2)
+    assert pool.malloc(3 * ROOM // 4).mem.size == 3 * ROOM // 4
+
+
+def test_a_real_device_refusal_of_a_whole_chunk_still_gives_the_block(rig, crowd):
+    assert rig.holds(rig.filled(crowd(chunk_size=2 * ROOM), 8 * MiB, 1), 8 * MiB, 1)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_real_device_refusal_spares_a_capture(rig, crowd, pooled):
+    pool = crowd()
+    x = rig.filled(pool, 8 * MiB, 1)
+    rig.synchronize()
+    with allocator.capture(allocator.new_pool_id() if pooled else None, mode="global") as graph:
+        with pytest.raises(allocator.OutOfMemoryError):
+            pool.malloc(2 * ROOM)
+        y = rig.chain(pool, x, 8 * MiB)
+    graph.launch()
+    assert rig.holds(y, 8 * MiB, 4)
+
+
+@pytest.mark.parametrize("name", ["cudaErrorMemoryAllocation", "cudaErrorIllegalAddress"])
+def test_only_the_runtimes_out_of_memory_error_means_a_full_device(cp, monkeypatch, name):
+    from cuda.bindings.runtime import cudaError_t
+
+    from allocator.backends import cuda
+
+    def refuse(size):
+        raise cp.cuda.runtime.CUDARuntimeError(int(getattr(cudaError_t, name)))
+
+    monkeypatch.setattr(cuda, "relaxed_on", nullcontext)
+    monkeypatch.setattr(cuda.runtime, "malloc", refuse)
+    expected = cuda.DeviceFull if "Memory" in name else cp.cuda.runtime.CUDARuntimeError
+    with pytest.raises(expected):
+        cuda.CudaBackend.allocate(None, 0, MiB)
