@@ -75,8 +75,8 @@ def test_memory_thaws_after_the_last_graph_and_the_last_launch(rig, no_gc):
     first, y = rig.captured(lambda: rig.chain(pool, x[0], SIZE))
     second, _ = rig.captured(lambda: rig.chain(pool, x.pop(), SIZE))
     del second, _
-    assert rig.eventually(lambda: frozen(pool) == 2 * SIZE)
     rig.synchronize()
+    assert frozen(pool) == 2 * SIZE
     first.launch()
     with rig.new_stream(), rig.without_waiting():
         for _ in range(100):

@@ -8,7 +8,7 @@ from typing import Any
 
 from allocator.backends._lifetime import Lifetime
 from allocator.backends.base import DeviceFull, Stream
-from allocator.graphs.recording import Recording
+from allocator.graphs.recording import Recording, open_graph
 
 
 class Executable:
@@ -36,16 +36,12 @@ def end_for_user(recording: Recording, stream: Stream, end: Callable[[], Any]) -
     its executable, which would inherit the watch and its cost.
     """
     api, launches = recording.api, recording.own()
-
-    def open_graph() -> Any:
-        return (api.capture_of(stream) or (0, None))[1]
-
     try:
-        if (source := open_graph()) is not None:
+        if (source := open_graph(api, stream)) is not None:
             recording.unwatch(source)
         graph = end()
     except BaseException:
-        if (source := open_graph()) is not None:  # As when it is ended from the wrong thread.
+        if (source := open_graph(api, stream)) is not None:  # As when the wrong thread ends it.
             recording.watch(source)
         launches.end()
         raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from allocator.backends.base import Graphs, Stream
-from allocator.graphs.recording import Recording
+from allocator.graphs.recording import Recording, open_graph
 
 
 @dataclass
@@ -28,7 +28,7 @@ class ForeignCapture:
     def end(self, end: Callable[[], object]) -> None:
         """The graph is scanned first, since `end` may destroy all but its executable."""
         recording = self._recording
-        graph = (recording.api.capture_of(self._stream) or (0, None))[1]
+        graph = open_graph(recording.api, self._stream)
         if not recording.open:
             end()
         elif graph is None:

@@ -43,6 +43,11 @@ class Participant(Protocol):
         """Thaw the block at the address, if no use is in it, after the work on these streams."""
 
 
+def open_graph(api: Graphs, stream: Stream) -> Any:
+    """The graph that the stream is capturing, or None if it has no valid capture."""
+    return (api.capture_of(stream) or (0, None))[1]
+
+
 def capturing_on(api: Graphs, stream: Stream) -> Recording | None:
     """The stream's capture, if it has a valid one. Another library's is noticed here."""
     capture_id, graph = api.capture_of(stream) or (0, None)
