@@ -66,6 +66,19 @@ def test_running_out_of_memory_raises_on_any_thread(run):
     assert run(source) == ["3", "4"]
 
 
+def test_a_real_device_refusal_raises_too(run):
+    source = """
+        kept = full(3)
+        taken = cp.cuda.Memory(cp.cuda.Device().mem_info[0] - 256 * MiB)
+        with pytest.raises(torch.OutOfMemoryError, match="(?s)CUDA out of memory.*Try"):
+            full(0, 600 * MiB)
+        del taken
+        pool.check()
+        print(int(kept.min()), int(full(4, 600 * MiB).max()))
+    """
+    assert run(source) == ["3", "4"]
+
+
 @pytest.mark.parametrize("stream", ["torch.cuda.Stream()", "external()"])
 def test_record_stream(run, stream):
     source = f"""
