@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,6 +59,32 @@ def test_it_says_when_no_policy_could_have(host, tmp_path):
     text = at_failure(pool, tmp_path, lambda: [pool.malloc(60 * MiB) for _ in "ab"])
     assert "come to 120.00 MiB, and the limit was 100.00 MiB, so no policy" in text
     assert 'limit="121MiB"' in text
+
+
+def test_it_blames_the_caller_of_a_library_that_is_outside_site_packages(
+    host, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(__path__=["/opt/torch"]))
+    pool, code = host.pool(limit="1MiB"), compile("malloc(1 << 30)", "/opt/torch/nn.py", "eval")
+    text = at_failure(pool, tmp_path, lambda: eval(code, {"malloc": pool.malloc}))
+    assert f"asking for 1.00 GiB at {__file__}:" in text
+
+
+@pytest.mark.growth("chunks")
+def test_it_says_when_enough_was_free_but_in_pieces(host, tmp_path):
+    pool = host.pool(limit="64MiB", chunk_size="64MiB")
+    kept = [pool.malloc(4 * MiB) for _ in range(16)][::2]
+    text = at_failure(pool, tmp_path, lambda: (kept, pool.malloc(8 * MiB)))
+    assert "Enough was free in all, but the largest free block was only 4.00 MiB." in text
+
+
+def test_advice_on_a_snapshot_with_no_events(host, cp, tmp_path):
+    pool = host.current_pool()
+    graphs = [host.captured(lambda: pool.malloc(60 * MiB).ptr) for _ in range(3)]
+    pool.snapshot().save(tmp_path / "s.pickle")
+    text = report(tmp_path / "s.pickle", tmp_path)
+    assert f"{len(graphs)} graphs have no pool id" in text
+    assert "Record events with the snapshot" in text
 
 
 def test_it_blames_graphs(host, cp, tmp_path):

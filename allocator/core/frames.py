@@ -14,7 +14,8 @@ _MOST_SITES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNER = runpy.run_path.__code__.co_filename
 _NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
-_GPU_LIBRARY = re.compile(r"-packages[/\\](cupy|cupyx|numba|numpy|torch)[/\\]")
+_LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
+_GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
 
@@ -54,9 +55,12 @@ def users_frame(stack: Stack) -> Frame | None:
 def blame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code, or failing that the nearest thing to it."""
     python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
+    # A library can be anywhere on the path, as after `pip install --target`.
+    libraries = [getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES]
+    folders = tuple(folder + os.sep for path in libraries for folder in path)
     for foreign in (_INSTALLED, _GPU_LIBRARY):
         for frame in python:
-            if not foreign.search(frame.filename):
+            if not foreign.search(frame.filename) and not frame.filename.startswith(folders):
                 return frame
     return next(iter(python or stack), None)
 
