@@ -158,8 +158,12 @@ class Machine(RuleBasedStateMachine):
     def launch(self, which, pick):
         graph, source, result, steps = self.graphs[which % len(self.graphs)]
         self.rig.synchronize()
-        with self.stream(pick) as result.stream:
-            graph.launch()
+        with self.stream(pick) as stream:
+            try:
+                graph.launch()
+            except InjectedFault:  # It could not be put after its pool's last launch.
+                return
+            result.stream = stream
             result.value = None if source.value is None else (source.value + steps) % 256
             for array in self.arrays:
                 with suppress(InjectedFault):
