@@ -1,6 +1,6 @@
 """What the allocator needs from a device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +24,13 @@ context for the call, with a list for the objects that its nodes need."""
 
 class DeviceFull(Exception):
     """The device has no room. Every other failure of a backend is a RuntimeError."""
+
+
+class PlanCache(Protocol):
+    def get(self, key: Hashable, /) -> object:
+        """The plan, or None."""
+
+    def __setitem__(self, key: Hashable, plan: object, /) -> None: ...
 
 
 class Event(Protocol):
@@ -107,6 +114,12 @@ class Graphs(Protocol):
         """From now on, run the calls of libraries that own device memory inside `in_call()`.
 
         Dropping a graph becomes harmless to open captures too. This is called at most once.
+        """
+
+    def planning_in(self, cache: PlanCache) -> AbstractContextManager[object]:
+        """Have this thread's library calls make plans that a capture can use, and keep them here.
+
+        What the current stream plans has the same key on any stream. This needs `watch_libraries`.
         """
 
 

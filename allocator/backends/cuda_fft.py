@@ -1,4 +1,4 @@
-"""Reports the cuFFT plans that CuPy's transforms use.
+"""Reports the cuFFT plans that CuPy's transforms use, and can keep them out of its cache.
 
 A plan owns tables that its kernels read, so replaying a graph after the plan has gone crashes. The
 plan cache and the plans are compiled types, which leaves the Python functions between them.
@@ -8,19 +8,41 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cupy.cuda import get_current_stream
 from cupy.fft import _fft
 
-from allocator.backends.base import LibraryCall
+from allocator.backends.base import LibraryCall, PlanCache
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
 
 
-class _Used(threading.local):
-    plans: list[object] | None = None
+class _Thread(threading.local):
+    used: list[object] | None = None
+    cache: PlanCache | None = None
+
+
+_this_thread = _Thread()
+
+
+class _Rekeyed:
+    """From CuPy 14.3 a key holds the stream, and a capture is not on its warm-up's stream."""
+
+    def __init__(self, cache: PlanCache) -> None:
+        self._cache = cache
+        self._home = get_current_stream().ptr
+
+    def get(self, key: Any) -> object:
+        return self._cache.get(self._without_home(key))
+
+    def __setitem__(self, key: Any, plan: object) -> None:
+        self._cache[self._without_home(key)] = plan
+
+    def _without_home(self, key: tuple[Hashable, ...]) -> Hashable:
+        return key[:-1] if getattr(key[-1], "ptr", None) == self._home else key
 
 
 class _ReportingCache:
@@ -42,6 +64,15 @@ class _ReportingCache:
         self._cache[key] = plan
 
 
+@contextmanager
+def planning_in(cache: PlanCache) -> Iterator[None]:
+    previous, _this_thread.cache = _this_thread.cache, _Rekeyed(cache)
+    try:
+        yield
+    finally:
+        _this_thread.cache = previous
+
+
 def watch_plans(in_call: LibraryCall) -> None:
     if not all(hasattr(_fft, name) for name in (*_TRANSFORMS, "get_plan_cache")):
         warnings.warn(
@@ -50,11 +81,11 @@ def watch_plans(in_call: LibraryCall) -> None:
             stacklevel=2,
         )
         return
-    used, get_plan_cache = _Used(), _fft.get_plan_cache
+    get_plan_cache = _fft.get_plan_cache
 
     def reporting_cache() -> Any:
-        cache = get_plan_cache()
-        return cache if used.plans is None else _ReportingCache(cache, used.plans)
+        cache, used = _this_thread.cache or get_plan_cache(), _this_thread.used
+        return cache if used is None else _ReportingCache(cache, used)
 
     def reporting(transform: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(transform)
@@ -68,14 +99,17 @@ def watch_plans(in_call: LibraryCall) -> None:
             with call as plans:
                 plans += [signature.bind(array, *args, **kwargs).arguments.get("plan")]
                 plans += [cufft.get_current_plan()]
-                used.plans = plans
+                _this_thread.used = plans
                 try:
                     return transform(array, *args, **kwargs)
                 finally:
-                    used.plans = None
+                    _this_thread.used = None
 
         return wrapper
 
     _fft.get_plan_cache = reporting_cache
     for name in _TRANSFORMS:
         setattr(_fft, name, reporting(getattr(_fft, name)))
+    # From CuPy 14.3 an eager transform may go to nvmath, whose plans no capture can use.
+    if use_nvmath := getattr(_fft, "_use_nvmath", None):
+        _fft._use_nvmath = lambda: not _this_thread.cache and use_nvmath()

@@ -13,7 +13,7 @@ from allocator.backends import cuda_fft, cuda_uses
 from allocator.backends._deallocation import before_deallocation, wrap_deallocator
 from allocator.backends._graph_reader import FUNCTIONS, GraphReader
 from allocator.backends._lifetime import Lifetime
-from allocator.backends.base import LibraryCall, Scan, Stream, Use
+from allocator.backends.base import LibraryCall, PlanCache, Scan, Stream, Use
 from allocator.backends.cuda_driver import address_of, call, relaxed_on
 
 _DEVICE_OR_MANAGED = (2, 3)
@@ -94,6 +94,9 @@ class CudaGraphs:
     def watch_libraries(self, in_call: LibraryCall) -> None:
         cuda_fft.watch_plans(in_call)
         wrap_deallocator(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
+
+    def planning_in(self, cache: PlanCache) -> AbstractContextManager[object]:
+        return cuda_fft.planning_in(cache)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from allocator.backends._lifetime import Lifetime
-from allocator.backends.base import LibraryCall, Scan, Use
+from allocator.backends.base import LibraryCall, PlanCache, Scan, Use
 from allocator.backends.host_capture import Body, Node
 from allocator.backends.host_streams import HostGraph, HostStream
 
@@ -75,6 +75,9 @@ class HostGraphs:
 
     def watch_libraries(self, in_call: LibraryCall) -> None:
         """The host has no libraries that launch work."""
+
+    def planning_in(self, cache: PlanCache) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 HOST_GRAPHS = HostGraphs()

@@ -9,7 +9,8 @@ from allocator.backends.base import Array, Stream
 from allocator.functions import failures
 from allocator.functions.buffers import Buffer, load
 from allocator.functions.failures import this_thread
-from allocator.functions.program import Program, Touched
+from allocator.functions.program import Program
+from allocator.functions.store import Entry
 from allocator.graphs import manager
 from allocator.graphs.interception import unwrapped
 from allocator.graphs.recording import Recording
@@ -21,14 +22,14 @@ class Aliased(BaseException):
 
 @contextmanager
 def building(
-    function: Callable[..., Any], pool_id: int, stream: Stream, touched: Touched, dry: bool = False
+    function: Callable[..., Any], pool_id: int, stream: Stream, entry: Entry, dry: bool = False
 ) -> Iterator["Builder"]:
     """Hold the pool on `stream`, which is where everything runs, and open the first segment.
 
     The block ends with `flush`. Arrays of the capture that outlive it get private memory.
     A dry capture is only to learn shapes: it never runs, and can be made inside another.
     """
-    builder = Builder(function, pool_id, stream, touched, dry)
+    builder = Builder(function, pool_id, stream, entry, dry)
     builder.program.order.hold(stream)
     try:
         with builder._capture():
@@ -43,19 +44,21 @@ class Builder:
         function: Callable[..., Any],
         pool_id: int,
         stream: Stream,
-        touched: Touched,
+        entry: Entry,
         dry: bool,
     ) -> None:
         owner = manager.current_owner()
         self.cache = owner._cache(None)
         self.copies = self.cache.backend.copies
         self.stream = stream
-        self.touched = touched
+        self.touched = entry.touched
         self.dry = dry
         self.has_run = False
         self.escaped: BaseException | None = None
         """What an eager call raised."""
         self._function = function
+        # A copy, since a plan that the capture makes has its work area in the capture's memory.
+        self._plans = {key: lease.plan for key, lease in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
         self._recording = Recording(self._api, self.cache.device, pool_id, owner._recovery)
         order = manager.order_for(self.cache, pool_id)
@@ -90,7 +93,8 @@ class Builder:
         """Run the function in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
-            result = self._function(*args, **kwargs)
+            with self._api.planning_in(self._plans):
+                result = self._function(*args, **kwargs)
         except Exception as error:
             invalid = self._api.capture_of(self.capturing) == (0, None)
             if error is not self.escaped and (invalid or failures.is_about_capture(error)):

@@ -11,6 +11,7 @@ from allocator.backends.base import Array
 from allocator.functions._signature import flatten, signature
 from allocator.functions.builder import Aliased, building
 from allocator.functions.failures import name_of, this_thread
+from allocator.functions.plans import gathering
 from allocator.functions.replay import Replay
 from allocator.functions.results import check_results
 from allocator.functions.static import Static, positions_and_names, static_arrays
@@ -127,12 +128,13 @@ class _Graphed:
         replay = captured = entry.replay
         if captured is None:
             if threading.get_ident() not in entry.warm_threads:
-                with warming():
+                cache = owner._cache(None)
+                with warming(), gathering(entry.plans, cache, self._pool_id, stream):
                     result = fn(*args, **kwargs)
                 check_results(leaves_of(result), leaves)
-                entry.warm_threads.add(threading.get_ident())
+                store.note_warm(entry)
                 if store.has_graphs():
-                    owner._cache(None).shed()
+                    cache.shed()
                 return result
             replay = Replay(
                 flatten((args, kwargs), []),
@@ -144,7 +146,7 @@ class _Graphed:
                 return replay.run(arrays, stream)
             store.make_room(entry)
             with suppress(Aliased):
-                with building(fn, self._pool_id, stream, entry.touched) as builder:
+                with building(fn, self._pool_id, stream, entry) as builder:
                     result = replay.capture(builder, leaves, self._copy_results)
                 entry.replay = replay
                 return result

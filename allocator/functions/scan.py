@@ -15,9 +15,9 @@ from allocator.functions.builder import Aliased, building
 from allocator.functions.eager import Unknowable
 from allocator.functions.failures import name_of, this_thread
 from allocator.functions.loop import CapturedStep, Like, Loop, like
-from allocator.functions.program import Touched
+from allocator.functions.plans import gathering
 from allocator.functions.slices import Slices
-from allocator.functions.store import Store, attached_to, warming
+from allocator.functions.store import Entry, Store, attached_to, warming
 from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import manager
 from allocator.graphs.cache import GraphCache
@@ -115,13 +115,15 @@ def _run_as_graph(
     if entry.touched.reaches(loop.invariant_arrays()):
         return store.warn_of_aliasing()
     if (step := entry.replay) is None:
-        with warming():
+        pool_id = pool_id or own_pool_id
+        with warming(), gathering(entry.plans, cache, pool_id, stream):
             loop.step_eagerly(body)
+        store.note_warm(entry)
         if loop.done == loop.count:
             return None
         store.make_room(entry)
         try:
-            with building(body, pool_id or own_pool_id, stream, entry.touched) as builder:
+            with building(body, pool_id, stream, entry) as builder:
                 step = CapturedStep(builder, loop)
         except Aliased:
             return store.warn_of_aliasing()
@@ -136,7 +138,7 @@ def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: GraphCache) -> N
     with (
         suppress(Unknowable),
         manager.lend_stream(cache) as aside,
-        building(body, manager.new_pool_id(), aside, Touched(), dry=True) as builder,
+        building(body, manager.new_pool_id(), aside, Entry(), dry=True) as builder,
     ):
         CapturedStep(builder, loop)
 

@@ -4,12 +4,13 @@ import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from allocator.functions.failures import this_thread
+from allocator.functions.plans import Plans
 from allocator.functions.program import Touched
 from allocator.graphs import manager
 
@@ -23,7 +24,8 @@ class Entry:
     replay: Any = None
     touched: Touched = field(default_factory=Touched)
     warm_threads: set[int] = field(default_factory=set)
-    """CuPy keeps plans and handles for each thread, so each warms up before it may capture."""
+    """CuPy keeps handles for each thread, so each warms up before it may capture."""
+    plans: Plans = field(default_factory=dict)
     evicted: bool = False
     used: int = 0
 
@@ -59,15 +61,26 @@ class Store:
         with self._lock:
             return any(each.replay for each in self._entries.values())
 
+    def note_warm(self, entry: Entry) -> None:
+        """Plans take memory, so no more signatures wait with theirs than can have graphs."""
+        entry.warm_threads.add(threading.get_ident())
+        for each in self._all_but_latest(self._max_graphs, lambda e: e.plans and not e.replay):
+            each.warm_threads.clear()
+            each.plans, each.evicted = {}, True
+        if entry.evicted:
+            self._warn_of_thrashing()
+
     def make_room(self, entry: Entry) -> None:
         """Drop the least recently used graph if the entry's would be one too many."""
-        with self._lock:
-            captured = [each for each in self._entries.values() if each.replay]
-        captured.sort(key=lambda each: each.used)
-        for each in captured[: max(len(captured) + 1 - self._max_graphs, 0)]:
+        for each in self._all_but_latest(self._max_graphs - 1, lambda e: e.replay):
             each.replay, each.evicted = None, True
         if entry.evicted:
             self._warn_of_thrashing()
+
+    def _all_but_latest(self, count: int, among: Callable[[Entry], object]) -> list[Entry]:
+        with self._lock:
+            entries = list(filter(among, self._entries.values()))
+        return sorted(entries, key=lambda each: each.used, reverse=True)[count:]
 
     def clear(self) -> None:
         with self._lock:
