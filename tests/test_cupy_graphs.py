@@ -75,7 +75,8 @@ REPORTED = {
 
 
 @pytest.fixture
-def run(growth):
+def run(growth, monkeypatch):
+    monkeypatch.setenv("CUPY_ACCELERATORS", "cub")  # A capture cannot use nvmath's FFT plans.
     return lambda source, how="install": run_python(PRELUDE + textwrap.dedent(source), how, growth)
 
 
@@ -149,7 +150,9 @@ def test_every_kind_of_node_is_scanned(run):
                 outer = driver.cuStreamGetCaptureInfo(stream.ptr)[3]
                 status, node = driver.cuGraphAddChildGraphNode(outer, None, 0, graph)
                 assert not status
-                driver.cuStreamUpdateCaptureDependencies(stream.ptr, [node], None, 1, 0)
+                update = driver.cuStreamUpdateCaptureDependencies
+                update = getattr(driver, f"{update.__name__}_v2", update)  # its name in CUDA 12
+                update(stream.ptr, [node], None, 1, 0)
 
         def pitched(source, y):
             copy = cp.cuda.runtime.memcpy2DAsync
@@ -194,18 +197,23 @@ def test_a_graph_holds_the_fft_plans_that_it_used(run):
                 cache.clear()
             return result
 
+        def planned_afresh(a, _):
+            cache.clear()
+            return cp.fft.fft(a)
+
         explicit = lambda a: cupyx.scipy.fft.get_fft_plan(a, axes=-1)
         replay(lambda a, _: cp.fft.fft(a), (64, 100_003), (4, 100), (4, 1009))
         replay(lambda a, _: cp.fft.fft2(a), (100, 300))
         replay(within, (4, 1009), plan_for=explicit)
         replay(lambda a, plan: cupyx.scipy.fft.fft(a, plan=plan), (4, 1009), plan_for=explicit)
         replay(evicting, (4, 768))
+        replay(planned_afresh, (4, 1 << 22))
         stream.synchronize()
         del x
         pool.trim()
         print(pool.stats().frozen_bytes, pool.used_bytes() < 16 << 20)
     """
-    assert run(source).split() == ["True"] * 5 + ["0", "True"]
+    assert run(source).split() == ["True"] * 6 + ["0", "True"]
 
 
 def test_a_plan_dies_safely_during_a_global_capture(run):
@@ -281,7 +289,7 @@ def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean(run):
         step(1)  # cuFFT cannot make this plan during a capture.
         pool_id, graphs = allocator.new_pool_id(), []
         for k in (1, 2, 3):
-            with allocator.capture(pool_id) as graph:
+            with allocator.capture(pool_id, stream=stream) as graph:
                 graphs.append((graph, step(k)))
         for graph, _ in reversed(graphs):
             graph.launch()
@@ -290,6 +298,40 @@ def test_copies_and_transforms_work_in_a_shared_pool_and_exit_is_clean(run):
         pool.check()
     """
     assert run(source).split() == ["1.0", "2.0", "3.0"]
+
+
+def test_a_capture_on_a_blocking_stream_is_spared_by_allocations_on_the_null_stream(run):
+    source = """
+        x + 1
+        with allocator.capture(stream=cp.cuda.Stream()) as graph:
+            y = x + 1
+            with cp.cuda.Stream.null:
+                beside = cp.empty(8 * N, "f")
+                pool.record_stream(x, cp.cuda.Stream.null)
+            pool.trim()
+        beside.fill(7)
+        graph.launch()
+        values(y, beside)
+    """
+    assert run(source) == "2.0 7.0\n"
+
+
+def test_a_capture_can_be_a_threads_first_cuda_call(run):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def first_call():
+            stream.begin_capture()
+            with stream:
+                y = x + 1
+            return stream.end_capture(), y
+
+        x + 1
+        graph, y = ThreadPoolExecutor().submit(first_call).result()
+        graph.launch()
+        values(y)
+    """
+    assert run(source) == "2.0\n"
 
 
 def test_a_stream_dropped_in_mid_capture_withholds_nothing(run):

@@ -91,6 +91,28 @@ def test_each_device_has_its_own_memory_and_limit(two):
     assert (pool.trim(), pool.trim(device=1)) == (0, 12 * MiB)
 
 
+def test_a_peers_stream_that_takes_no_event_is_waited_for(two, monkeypatch):
+    monkeypatch.setattr(two.backend, "record_event", lambda *_: None)
+    pool = two.pool()
+    block = two.filled(pool, SIZE, 1)
+    two.synchronize()
+    with two.backend.device(1), two.new_stream() as peer_stream:
+        two.expect(block.ptr, SIZE, 1)
+    pool.record_stream(block, peer_stream)
+    del block
+    two.filled(pool, SIZE, 2)
+    two.current_stream().synchronize()
+    assert (two.mismatches(), pool.stats().pending_bytes) == (0, 0)
+
+
+def test_a_capture_refuses_another_devices_stream(two, cp):
+    two.current_pool()
+    with two.backend.device(1):
+        stream = two.new_stream()
+    with pytest.raises(ValueError, match="is on device 1"), allocator.capture(stream=stream):
+        pass
+
+
 def test_each_device_has_its_own_figures(two):
     pool = two.pool()
     with two.backend.device(1):

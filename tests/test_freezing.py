@@ -190,6 +190,24 @@ def test_a_branch_keeps_what_it_reads_until_the_join(rig, recorded):
     assert reused == (False, not recorded)
 
 
+def test_a_fork_that_cannot_be_read_reuses_nothing(rig, monkeypatch):
+    pool, side = rig.pool(), rig.new_stream()
+    monkeypatch.setattr(pool._backend.graphs, "scan", lambda nodes: Scan(set(), "old driver"))
+
+    def body():
+        main, temporary = rig.current_stream(), pool.malloc(SIZE)
+        side.wait_event(main.record())
+        with side:
+            rig.fill(address := temporary.ptr, SIZE, 1)
+        del temporary
+        later = [placement(pool, SIZE) for _ in range(3)]
+        main.wait_event(side.record())
+        return address in later
+
+    with pytest.warns(RuntimeWarning, match="could not be scanned"):
+        assert not rig.captured(body)[1]
+
+
 def test_each_branch_reuses_its_own_temporaries(rig):
     pool, side = rig.pool(), rig.new_stream()
     x = rig.filled(pool, SIZE, 1)
@@ -269,6 +287,36 @@ def test_another_librarys_capture_freezes_what_it_allocates(rig):
     assert frozen(pool) == SIZE
     del graph
     assert rig.eventually(lambda: frozen(pool) == 0)
+
+
+def test_another_librarys_capture_does_not_reuse_a_recorded_block(rig):
+    pool, side = rig.pool(), rig.new_stream()
+    with rig.new_stream() as stream:
+        unwrapped(stream, "begin_capture")()
+        block = rig.filled(pool, SIZE, 1)
+        pool.record_stream(block, side)
+        address = block.ptr
+        del block
+        later = placement(pool, SIZE)
+        graph = unwrapped(stream, "end_capture")()
+    assert later != address
+    del graph
+    assert rig.eventually(lambda: frozen(pool) == 0)
+
+
+def test_misusing_the_capture_methods_raises_and_withholds_nothing(rig):
+    pool, stream = rig.pool(), rig.new_stream()
+    block = pool.malloc(SIZE)
+    with pytest.raises(RuntimeError):
+        stream.end_capture()
+    with pytest.raises(TypeError):
+        stream.begin_capture(no_such_option=1)
+    stream.begin_capture()
+    with pytest.raises(RuntimeError):
+        stream.begin_capture()
+    stream.end_capture()
+    del block
+    assert pool.used_bytes() == 0
 
 
 @pytest.mark.parametrize("why", ["blind", "abandoned"])

@@ -117,6 +117,40 @@ def test_copies_memsets_reductions_and_transforms(cp, growth, home):
 
 
 @pytest.mark.gpu
+def test_a_driver_error_leaves_the_graph_unchanged(cp, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("injected")
+
+    allocator.install()
+    x, first, second = (cp.full(64, value, "f") for value in (1, 10, 100))
+    x + x
+    with allocator.capture() as graph:
+        y = x + x
+    with monkeypatch.context() as patch:
+        patch.setattr("cuda.bindings.driver.cuGraphExecUpdate", fail)
+        with pytest.raises(RuntimeError, match="injected"):
+            graph.rebind(x, first)
+    graph.launch()
+    assert y[0] == 2
+    graph.rebind(x, second)
+    graph.launch()
+    assert y[0] == 200
+
+
+def test_an_array_from_another_pool_is_kept_alive(rig, xp, full, cp):
+    x, other = full(1), rig.pool(watch_captures=False)
+    with cp.cuda.using_allocator(other.malloc):
+        new = full(10)
+    with allocator.capture() as graph:
+        y = xp.add(x, 1)
+    graph.rebind(x, new)
+    del new
+    bystanders = rig.bystanders(other, MiB)
+    graph.launch()
+    assert (xp.asnumpy(y).max(), len(bystanders) > 0) == (11, True)
+
+
+@pytest.mark.gpu
 def test_it_knows_how_far_cupys_kernels_reach(cp):
     allocator.install()
     rows = cp.arange(4 * 128, dtype="f").reshape(4, 128)
