@@ -42,6 +42,7 @@ def test_settings_and_comparison(growing, monkeypatch):
     assert found["on_demand"] == (13824, 3, 5120)
     assert found["never"] == (13824, 3, 13824)
     assert "chunks, never" in invoke("replay", growing, "--compare").stdout
+    assert "5120 (5.00 KiB)" in invoke("replay", growing, "--chunk-size", 0, "--min-limit").stdout
 
 
 def test_the_smallest_limit_works_and_is_tight():

@@ -42,6 +42,14 @@ def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
     assert len(set(keys)) == 3
 
 
+def test_it_works_without_cupys_private_export(cp, monkeypatch):
+    monkeypatch.setattr("cupy_backends.cuda.stream.__pyx_capi__", {})
+    pool = allocator.install()
+    assert type(pool._backend.locator) is not CudaLocator
+    assert int(cp.ones(10).sum()) == 10
+    assert pool.stats().allocs >= 2
+
+
 def test_cupy_gives_numpys_results(cp, pool):
     data = np.random.default_rng(0).standard_normal((300, 200))
     x = cp.asarray(data)

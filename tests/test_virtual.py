@@ -126,13 +126,17 @@ def test_a_slow_kernel_still_reads_a_freed_block(rig, reader, taker, action, sta
     assert output.split() == [str(stalls), "0", "True", "True"]
 
 
-def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig):
+@pytest.mark.parametrize(("most_stale", "most_left"), [(8, 30), (4096, 200)])
+def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(
+    rig, most_stale, most_mappings
+):
     source = """
         import sys
         from allocator.core import virtual
         from tests.rigs import CudaRig, HostRig, MiB
 
-        virtual._MOST_STALE, virtual._MOST_RANGES, virtual._LEAST_RANGE = 8, 2, 64 * MiB
+        virtual._MOST_RANGES, virtual._LEAST_RANGE = 2, 64 * MiB
+        virtual._MOST_STALE = int(sys.argv[2])
         rig = HostRig() if sys.argv[1] == "host" else CudaRig()
         pool = rig.pool(growth="virtual", limit="12MiB")
         for step in range(100):
@@ -147,8 +151,10 @@ def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig):
         print(rig.mismatches(), pool.stats().page_moves, sum(len(span.pages) for span in ranges))
         print(len(ranges))
     """
-    mismatches, moves, mappings, ranges = map(int, run_python(source, rig.name).split())
-    assert (mismatches, moves >= 100, mappings < 30, ranges <= 3) == (0, True, True, True)
+    output = run_python(source, rig.name, str(most_stale))
+    mismatches, moves, mappings, ranges = map(int, output.split())
+    assert (mismatches, moves >= 100, ranges <= 3) == (0, True, True)
+    assert mappings < most_left
 
 
 def test_a_failed_move_leaves_the_pages_where_they_were():
