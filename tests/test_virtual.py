@@ -127,9 +127,7 @@ def test_a_slow_kernel_still_reads_a_freed_block(rig, reader, taker, action, sta
 
 
 @pytest.mark.parametrize(("most_stale", "most_left"), [(8, 30), (4096, 200)])
-def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(
-    rig, most_stale, most_mappings
-):
+def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_stale, most_left):
     source = """
         import sys
         from allocator.core import virtual
