@@ -12,7 +12,7 @@ import allocator
 from allocator.cli.terminal import progress_bar
 from benchmarks.recorded import FOLDER, peak_live, replay
 from tests.commands import RMM_SAMPLE, ROOT, invoke, refusal, replayed, spawn, write_log
-from tests.rigs import MiB, driver_calls
+from tests.rigs import MiB, driver_calls, run_python
 
 
 @pytest.fixture
@@ -144,6 +144,17 @@ def test_run_waits_for_threads_and_reports_the_peak(run):
     done = run(source, "--report", "r.html", "job.py")
     assert done.returncode == 0
     assert "job.py:6 in late held the most: 64.00 MiB" in done.stderr
+
+
+def test_finding_a_call_site_imports_nothing(cp):
+    source = """
+        import sys, allocator
+        pool = allocator.Allocator(backend="host")
+        with pool.record_events(call_sites=True):
+            block, before = pool.malloc(1), set(sys.modules)
+            print(pool.snapshot().blocks[0].site.line, [*set(sys.modules) - before])
+    """
+    assert run_python(source) == "5 []\n"
 
 
 def test_run_checks_its_outputs_first(run, tmp_path):

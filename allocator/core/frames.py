@@ -55,14 +55,19 @@ def users_frame(stack: Stack) -> Frame | None:
 def blame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code, or failing that the nearest thing to it."""
     python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
-    # A library can be anywhere on the path, as after `pip install --target`.
-    libraries = [getattr(sys.modules.get(name), "__path__", ()) for name in _LIBRARIES]
-    folders = tuple(folder + os.sep for path in libraries for folder in path)
+    folders = _library_folders()
     for foreign in (_INSTALLED, _GPU_LIBRARY):
         for frame in python:
             if not foreign.search(frame.filename) and not frame.filename.startswith(folders):
                 return frame
     return next(iter(python or stack), None)
+
+
+def _library_folders() -> tuple[str, ...]:
+    """They can be anywhere on the path. A plain `vars` would import `cupyx`, which is lazy."""
+    modules = filter(None, map(sys.modules.get, _LIBRARIES))
+    paths = [object.__getattribute__(each, "__dict__").get("__path__", ()) for each in modules]
+    return tuple(folder + os.sep for path in paths for folder in path)
 
 
 class Sites:
