@@ -109,3 +109,18 @@ def test_functions_that_run_side_by_side_have_their_own_work_areas(growth):
         print(sum(not (got == expected).all() for got, expected in results))
     """
     assert run_python(source, growth) == "0\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_functions_plan_dies_safely_during_a_global_capture(cp, growth, calls):
+    allocator.install(growth=growth)
+    z, fast = cp.ones((8, 1009), "F"), allocator.graphed(cp.fft.fft)
+    for _ in range(calls):
+        fast(z), z + 1
+    with allocator.capture(mode="global") as graph:
+        del fast
+        gc.collect()
+        y = z + 1
+    graph.launch()
+    assert (y == 2).all()

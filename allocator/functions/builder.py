@@ -58,7 +58,7 @@ class Builder:
         """What an eager call raised."""
         self._function = function
         # A copy, since a plan that the capture makes has its work area in the capture's memory.
-        self._plans = {key: lease.plan for key, lease in entry.plans.copy().items()}
+        self._plans = {key: held.plan for key, held in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
         self._recording = Recording(self._api, self.cache.device, pool_id, owner._recovery)
         order = manager.order_for(self.cache, pool_id)

@@ -4,11 +4,12 @@ Some plans cannot be made during a capture, so the warm-up's must last until the
 work area, so only work that one pool puts in order may share it.
 """
 
+import sys
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 from allocator.backends.base import Stream
 from allocator.graphs import manager
@@ -16,16 +17,22 @@ from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.cache import GraphCache
 
 
-@dataclass
-class Lease:
-    """A plan itself takes no weak reference."""
+class HeldPlan:
+    """Takes the weak references that a plan does not, and may be dropped during a capture."""
 
-    plan: object
+    def __init__(self, plan: object, cache: GraphCache) -> None:
+        self.plan = plan
+        self._relaxed = partial(cache.backend.graphs.relaxed, cache.device)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with suppress(RuntimeError), self._relaxed():  # It fails in a forked child.
+                self.plan = None
 
 
-Plans = dict[Hashable, Lease]
+Plans = dict[Hashable, HeldPlan]
 
-_in_use = weakref.WeakValueDictionary[tuple[LaunchOrder, Hashable], Lease]()
+_in_use = weakref.WeakValueDictionary[tuple[LaunchOrder, Hashable], HeldPlan]()
 
 
 @contextmanager
@@ -45,19 +52,21 @@ class _Gatherer:
     pool_id: int
     stream: Stream
     at_end: ExitStack
-
-    @cached_property
-    def _held_pool(self) -> LaunchOrder:
-        order = manager.order_for(self.cache, self.pool_id)
-        order.hold(self.stream)
-        self.at_end.callback(order.release, self.stream)
-        return order
+    order: LaunchOrder | None = None
 
     def get(self, key: Hashable) -> object:
-        if (lease := _in_use.get((self._held_pool, key))) is None:
+        if (held := _in_use.get((self._hold_pool(), key))) is None:
             return None
-        self.plans[key] = lease
-        return lease.plan
+        self.plans[key] = held
+        return held.plan
 
     def __setitem__(self, key: Hashable, plan: object) -> None:
-        self.plans[key] = _in_use[self._held_pool, key] = Lease(plan)
+        self.plans[key] = _in_use[self._hold_pool(), key] = HeldPlan(plan, self.cache)
+
+    def _hold_pool(self) -> LaunchOrder:
+        if self.order is None:
+            order = manager.order_for(self.cache, self.pool_id)
+            order.hold(self.stream)
+            self.at_end.callback(order.release, self.stream)
+            self.order = order
+        return self.order
