@@ -1,6 +1,5 @@
 """A device's cache that serves a capture's allocations, from private blocks or a pool's pages."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ from allocator.core.sizes import KiB, MiB
 from allocator.graphs.claim import Claim, Lane
 from allocator.graphs.freezing import FreezingCache
 from allocator.graphs.recording import Recording, capturing_on
-from allocator.graphs.registry import registry, stream_key
+from allocator.graphs.registry import stream_key
 from allocator.graphs.sharing import Carrier, Scratch, Sharing
 
 # An array that outlives a capture costs a whole page in shared memory, so tiny blocks, and the
@@ -59,8 +58,7 @@ class GraphCache(FreezingCache):
         else:
             self._close_abandoned()
             pointer = super().miss(requested, key, noted, recovery)
-        if self._scanning and (key is not None or len(self._scanning) > 1):
-            self._births[block_of(pointer.mem)] = threading.get_ident(), next(registry.serials)
+        self._note_birth(pointer, in_capture=key is None)
         return pointer
 
     def _allocate_in_capture(self, requested: int, recovery: Recovery) -> MemoryPointer:

@@ -1,9 +1,12 @@
 """A device's cache that freezes what a capture can touch, and thaws it when the graph is gone."""
 
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
 from allocator.backends.base import Backend, DeviceFull, Scan, Stream, Use
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.core._malloc import block_of
 from allocator.core.cache import DeviceCache
 from allocator.core.settings import Settings
 from allocator.graphs.claim import Claim, Footprint, Lane
@@ -34,7 +37,7 @@ class FreezingCache(DeviceCache):
                 self._collect_frees()
                 self._scanning.append(claim)
                 for lane in claim.lanes.values():
-                    self._lanes |= {arena.number: (claim, lane) for arena in lane.arenas}
+                    self._index_lane(claim, lane)
                 self._refresh()
 
     def forked(self) -> None:
@@ -114,10 +117,13 @@ class FreezingCache(DeviceCache):
 
     def _open_lane(self, claim: Claim, stream: Stream) -> Lane:
         lane = claim.open_lane(stream)
-        self._lanes |= {arena.number: (claim, lane) for arena in lane.arenas}
+        self._index_lane(claim, lane)
         claim.recording.note_stream(stream)
         self._refresh()
         return lane
+
+    def _index_lane(self, claim: Claim, lane: Lane) -> None:
+        self._lanes |= {arena.number: (claim, lane) for arena in lane.arenas}
 
     def _close(self, claim: Claim) -> None:
         if claim in self._scanning:
@@ -143,6 +149,10 @@ class FreezingCache(DeviceCache):
                     arena.exempt(simple)
 
     # Freeing and thawing
+
+    def _note_birth(self, pointer: MemoryPointer, *, in_capture: bool) -> None:
+        if self._scanning and (not in_capture or len(self._scanning) > 1):
+            self._births[block_of(pointer.mem)] = threading.get_ident(), next(registry.serials)
 
     def _freed(self, block: int, thread: int) -> None:
         owner, lane = self._lanes.get(self.heap.arena_of(block), (None, None))
