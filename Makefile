@@ -10,7 +10,7 @@ JOBS ?= $(if $(TOOLKIT),0,auto)
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-CYTHON := $(wildcard allocator/*/*.pyx allocator/*/*.pxd)
+CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd')
 
 .PHONY: demo test bench lint packages sanitize clean
 
@@ -36,7 +36,8 @@ sanitize: $(READY)
 	$(BIN)/python tools/sanitize.py
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info allocator/*/*.so
+	rm -rf $(VENV) build dist *.egg-info
+	find allocator -name '*.so' -delete
 
 $(READY): pyproject.toml setup.py $(CYTHON) $(wildcard allocator/*/*.h)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,10 +1,17 @@
 """An auto-growth, best-fit caching GPU memory allocator for CuPy that makes CUDA graphs safe."""
 
 import importlib as _importlib
+import importlib.util as _importlib_util
+import sys as _sys
 import typing as _typing
 
-from allocator.core.errors import OutOfMemoryError
-from allocator.core.stats import Stats, Usage
+if _importlib_util.find_spec("allocator.heap._heap") is None:
+    raise ImportError(
+        f"Python found allocator's source in {__path__[0]}, where its compiled modules are not "
+        "built. `pip install .` builds a copy elsewhere: to use that, start Python from another "
+        "folder. To use this one, run `pip install --editable .` in the clone."
+    )
+
 from allocator.diagnostics.loading import load_snapshot
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
@@ -12,10 +19,12 @@ from allocator.facade import Allocator
 from allocator.functions.eager import eager
 from allocator.functions.graphed import graphed
 from allocator.functions.scan import scan
-from allocator.graphs.cache import persistent
+from allocator.graphs.capturing import capture, new_pool_id, teardown
 from allocator.graphs.graph import Graph
-from allocator.graphs.manager import capture, new_pool_id, teardown
+from allocator.graphs.ledger import persistent
 from allocator.integrations.cupy import install, uninstall
+from allocator.memory.errors import OutOfMemoryError
+from allocator.memory.stats import Stats, Usage
 
 __all__ = [
     "Allocator",
@@ -36,6 +45,15 @@ __all__ = [
     "teardown",
     "uninstall",
 ]
+
+# Pickles from the first release name classes by the modules that held them then.
+for _old, _new in {
+    "core": "memory",
+    "core.stats": "memory.stats",
+    "core.frames": "support.call_sites",
+    "diagnostics.parts": "diagnostics.records",
+}.items():
+    _sys.modules[f"allocator.{_old}"] = _sys.modules[f"allocator.{_new}"]
 
 # Each of these imports its library, so it is loaded on first use, and left out of `__all__`.
 if _typing.TYPE_CHECKING:

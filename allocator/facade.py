@@ -1,29 +1,30 @@
-"""`Allocator`, which puts the layers together behind `cupy.cuda.MemoryPool`'s interface."""
+"""`Allocator`: the interface of `cupy.cuda.MemoryPool`, which checks arguments for a runtime."""
 
 import math
 import operator
-import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, Literal, SupportsIndex, cast
+from typing import Any, Literal, SupportsIndex
 
 from allocator.backends.base import Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.select import open_backend
-from allocator.core._malloc import Dispatcher, block_of, cache_of
-from allocator.core.recovery import Recovery
-from allocator.core.settings import Growth, Release, parse_settings, seconds
-from allocator.core.sizes import SizeLike, in_bytes, parse_size
-from allocator.core.stats import Stats
 from allocator.diagnostics.files import PathLike
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.taking import take_snapshot
-from allocator.graphs.cache import GraphCache
-from allocator.graphs.interception import intercept
-from allocator.graphs.registry import registry
+from allocator.diagnostics.take_snapshot import take_snapshot
+from allocator.graphs.interception import intercept, watch
+from allocator.graphs.ledger import Ledger
+from allocator.heap.block_info import BlockId
+from allocator.memory._fast_path import Dispatcher, block_of, cache_of
+from allocator.memory.cache import Cache
+from allocator.memory.recovery import Recovery
+from allocator.memory.settings import Growth, Release, parse_settings, seconds
+from allocator.memory.stats import Stats
+from allocator.runtime import Runtime
+from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 
 class Allocator(Dispatcher):
@@ -79,9 +80,8 @@ class Allocator(Dispatcher):
             raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
         if not isinstance(watch_captures, bool):
             raise TypeError(f"watch_captures must be True or False, got {watch_captures!r}")
-        self._watch_captures = watch_captures
-        self._recovery = Recovery(on_out_of_memory, seconds("wait", wait))
-        self._settings_for = parse_settings(
+        recovery = Recovery(on_out_of_memory, seconds("wait", wait))
+        settings_for = parse_settings(
             growth=growth,
             limit=limit,
             release=release,
@@ -94,12 +94,19 @@ class Allocator(Dispatcher):
             page_size=page_size,
             padding=padding,
         )
-        self._backend = open_backend(backend)
-        self._opening = threading.RLock()
-        self._recorder: Recorder | None = None
-        super().__init__(self._backend.locator, self._backend.device_count)
+        devices = open_backend(backend)
+
+        def make_cache(device: int) -> Cache:
+            settings = settings_for(devices.total_memory(device))
+            cache = Cache(devices, device, settings, recovery, Ledger)
+            if watch_captures:
+                watch(cache)
+            return cache
+
+        self._runtime = Runtime(devices, make_cache, watch_captures)
+        super().__init__(self._runtime)
         if watch_captures:
-            intercept(self._backend.graphs)
+            intercept(devices.graphs)
         if preallocate or small_preallocate:
             self._cache(None)
 
@@ -140,21 +147,23 @@ class Allocator(Dispatcher):
                 given it.
         """
         self._cache(None)
-        return self._record(partial(Recorder, path, max_events, call_sites, snapshot_on_oom))
+        return self._runtime.observe(
+            partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
+        )
 
     def record_stream(self, array: Any, stream: Stream) -> None:
         """Once `array` is freed, hold its memory until `stream` has run what was queued by then.
 
         `array` is a CuPy array, a view of one, or what `malloc` returned.
         """
-        self._backend.graphs.device_of(stream)
+        self._runtime.backend.graphs.device_of(stream)
         if found := self._block_of(array):
             cache, block = found
             cache.record_stream(block, stream)
 
     def check(self) -> None:
         """Verify every internal invariant, and raise AssertionError at the first broken one."""
-        for cache in self._open_caches():
+        for cache in self._runtime.open_caches():
             if problem := cache.audit():
                 raise AssertionError(f"device {cache.device}: {problem}")
 
@@ -163,10 +172,9 @@ class Allocator(Dispatcher):
         if stream is None:
             self.trim()
             return
-        cache = self._cache(self._backend.graphs.device_of(stream))
-        key = self._backend.stream_key(cache.device, stream)
-        if key is not None:
-            cache.trim(key)
+        cache = self._cache(self._runtime.backend.graphs.device_of(stream))
+        if (stream_id := cache.backend.stream_id(cache.device, stream)) is not None:
+            cache.trim(stream_id)
 
     def free_all_free(self) -> None:
         """Deprecated, as in CuPy: use `free_all_blocks`."""
@@ -207,59 +215,21 @@ class Allocator(Dispatcher):
         elif isinstance(size, float) and 512 <= size < math.inf:
             size = int(size)  # CuPy's pool takes `0.8 * total`, and that cannot be a fraction.
         parsed = parse_size("size", 0 if size is None else size)
-        cache.chunks.limit = in_bytes(parsed, cache.settings.capacity)
+        cache.settings.limit = in_bytes(parsed, cache.settings.capacity)
 
     def get_limit(self) -> int:
         """The current device's cap in bytes, or 0."""
-        return self._cache(None).chunks.limit
+        return self._cache(None).settings.limit
 
-    def _miss(self, requested: int, device: int, key: int | None, noted: bool) -> MemoryPointer:
-        """Called by `malloc` when the heap had no block. A capturing stream has no key."""
-        cache = cast("GraphCache | None", self._caches[device]) or self._cache(device)
-        if not requested:
-            return cache.null_pointer()
-        return cache.miss(requested, key, noted, self._recovery)
-
-    def _cache(self, device: SupportsIndex | None) -> GraphCache:
-        number = self._backend.current_device() if device is None else self._device_number(device)
-        if self._caches[number] is None:
-            with self._opening:
-                if self._caches[number] is None:
-                    settings = self._settings_for(self._backend.total_memory(number))
-                    cache = GraphCache(self._backend, number, settings)
-                    cache.preallocate()
-                    if self._recorder:
-                        self._recorder._attach(cache)
-                    if self._watch_captures:
-                        registry.watch(self._backend.graphs, cache)
-                    self._caches[number] = cache
-        return cast(GraphCache, self._caches[number])
-
-    def _record(self, make: Callable[[], Recorder]) -> Recorder:
-        with self._opening:
-            if self._recorder and self._recorder.active:
-                raise RuntimeError("events are already being recorded: stop() that recorder first")
-            self._recorder = recorder = make()
-            for cache in self._open_caches():
-                recorder._attach(cache)
-        return recorder
-
-    def _open_caches(self) -> list[GraphCache]:
-        return [cast(GraphCache, cache) for cache in self._caches if cache is not None]
-
-    def _trim_every_device(self) -> None:
-        for cache in self._open_caches():
-            cache.trim()
-
-    def _device_number(self, device: object) -> int:
+    def _cache(self, device: object) -> Cache:
+        if device is None:
+            return self._runtime.cache()
         number = getattr(device, "id", device)  # A cupy.cuda.Device will do.
         if not isinstance(number, SupportsIndex) or isinstance(number, bool):
             raise TypeError(f"device must be a device number, got {device!r}")
-        if not 0 <= operator.index(number) < len(self._caches):
-            raise ValueError(f"device must be from 0 to {len(self._caches) - 1}, got {device!r}")
-        return operator.index(number)
+        return self._runtime.cache(operator.index(number))
 
-    def _block_of(self, array: Any) -> tuple[GraphCache, int] | None:
+    def _block_of(self, array: Any) -> tuple[Cache, BlockId] | None:
         """The block behind an array, or None if the array is empty."""
         pointer = array if isinstance(array, MemoryPointer) else getattr(array, "data", None)
         if not isinstance(pointer, MemoryPointer):
@@ -267,11 +237,11 @@ class Allocator(Dispatcher):
         if not pointer.ptr:
             return None
         owner = cache_of(pointer.mem)
-        for cache in self._open_caches():
+        for cache in self._runtime.open_caches():
             if owner is cache:
                 return cache, block_of(pointer.mem)
             if owner is None:  # It may have come back to CuPy from another library.
                 with cache.lock:
-                    for block in cache.chunks.locate([pointer.ptr])[0]:
+                    for block in cache.inventory.locate([pointer.ptr])[0]:
                         return cache, block
         raise ValueError(f"array (at {pointer.ptr:#x}) is not live memory from this allocator")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.graphs.interception import unwrapped
+from allocator.backends.cupy_internals.streams import unwrapped
 from benchmarks.peers import CUPY, NAMES, OURS, peer_thread, with_peer
 
 pytestmark = pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from allocator.backends.host_copies import viewer
+from allocator.backends.simulator.copies import viewer
 
 
 class HostArrays:

@@ -1,9 +1,9 @@
 """A host backend whose calls can be made to fail."""
 
 from allocator.backends.base import DeviceFull
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 
-CALLS = ["allocate", "release", "wait_for_device", "is_idle", "record_event", "stream_key"]
+CALLS = ["allocate", "release", "wait_for_device", "is_idle", "fence", "stream_id"]
 PAGE_CALLS = ["reserve", "unreserve", "create", "destroy", "map", "unmap"]
 
 
@@ -11,7 +11,7 @@ class InjectedFault(RuntimeError):
     pass
 
 
-class FaultyBackend(HostBackend):
+class FaultyBackend(SimulatedBackend):
     """The call whose number is `fail_at` raises, and so does a poll of an event."""
 
     def __init__(self, **options):
@@ -34,7 +34,7 @@ class FaultyBackend(HostBackend):
                     else InjectedFault(name)
                 )
             result = method(*arguments, **keywords)
-            if name == "record_event" and result:
+            if name == "fence" and result:
                 result.done = self._faulty("event_done", result.done)
             return result
 

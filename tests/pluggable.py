@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int, c_size_t, c_ui
 from pathlib import Path
 from types import SimpleNamespace
 
-from allocator.backends.host_streams import HostStream
+from allocator.backends.simulator.streams import SimulatedStream
 from allocator.integrations import torch as integration
 
 
@@ -36,9 +36,9 @@ class _Fleeting:
 
     def __init__(self, backend):
         self.keys = set()
-        is_idle, record_event = backend.is_idle, backend.record_event
+        is_idle, fence = backend.is_idle, backend.fence
         backend.is_idle = lambda d, s, key: key not in self.keys and is_idle(d, s, key)
-        backend.record_event = lambda d, s, k: None if k in self.keys else record_event(d, s, k)
+        backend.fence = lambda d, s, k: None if k in self.keys else fence(d, s, k)
 
 
 class Handles:
@@ -54,7 +54,7 @@ class Handles:
 
         @CFUNCTYPE(c_int, c_size_t, POINTER(c_uint64))
         def get_id(handle, result):
-            result[0] = self.streams[handle].key
+            result[0] = self.streams[handle].id
             return 0
 
         self._functions = is_capturing, get_id
@@ -66,11 +66,11 @@ class Handles:
         if not handle:
             return self._backend._devices[device].default_stream
         if not lasting:
-            self._fleeting.keys.add(self.streams[handle].key)
+            self._fleeting.keys.add(self.streams[handle].id)
         return self.streams[handle]
 
     def new_stream(self, device=0):
-        stream = HostStream(self._backend._devices[device])
+        stream = SimulatedStream(self._backend._devices[device])
         self.streams[stream.ptr] = stream
         return stream
 
@@ -93,7 +93,7 @@ class Torch:
                 rig.current_stream().begin_capture.__wrapped__(rig.current_stream())
 
             def capture_end(self):
-                self.replay = HostStream.end_capture.__wrapped__(rig.current_stream()).launch
+                self.replay = SimulatedStream.end_capture.__wrapped__(rig.current_stream()).launch
 
         def stream(device, priority):
             return self._describe(self.stream(device))

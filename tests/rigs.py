@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import allocator
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.runtime import runtime_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
@@ -61,7 +62,7 @@ class Rig:
     def bystanders(self, pool, size):
         """Blocks of 7s that take up whatever any stream has cached."""
         self.synchronize()
-        pool._cache(None)._clean()
+        cache_of(pool).streams.clean()
         count = min(pool.free_bytes() // size + 4, 3000)
         return [self.filled(pool, size, 7) for _ in range(count)]
 
@@ -100,7 +101,7 @@ class HostRig(Rig):
     name = "host"
 
     def __init__(self, backend=None):
-        self.backend = backend or HostBackend()
+        self.backend = backend or SimulatedBackend()
         self.pools = []
         self._mismatches = 0
 
@@ -120,6 +121,10 @@ class HostRig(Rig):
     def fill(self, address, size, value):
         self.current_stream().launch(ctypes.memset, address, value, size)
 
+    def unreadable(self):
+        """Capture a node that no walk can read."""
+        self.current_stream().launch(lambda: None, opaque=True)
+
     def expect(self, address, size, value):
         """Queue a check, whose failure `mismatches` counts."""
         self.current_stream().launch(self._expect, address, size, value)
@@ -133,7 +138,7 @@ class HostRig(Rig):
 
     def synchronize(self):
         for device in range(self.backend.device_count):
-            HostBackend.wait_for_device(self.backend, device)
+            SimulatedBackend.wait_for_device(self.backend, device)
 
     def mismatches(self):
         self.synchronize()
@@ -196,6 +201,12 @@ class CudaRig(Rig):
     def fill(self, address, size, value):
         self.cp.cuda.runtime.memsetAsync(address, value, size, self.current_stream().ptr)
 
+    def unreadable(self):
+        from cuda.bindings import driver
+
+        stream, always = self.current_stream().ptr, 0  # CU_STREAM_WAIT_VALUE_GEQ
+        assert not driver.cuStreamWaitValue32(stream, self._wrong.data.ptr, 0, always)[0]
+
     def expect(self, address, size, value):
         cp = self.cp
         self._expect(
@@ -214,6 +225,10 @@ class CudaRig(Rig):
     def mismatches(self):
         self.synchronize()
         return int(self._wrong.get()[0])
+
+
+def cache_of(pool):
+    return runtime_of(pool).cache()
 
 
 def placement(pool, size):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.rigs import KiB, MiB, placement
+from tests.rigs import KiB, MiB, cache_of, placement
 
 
 def holes(pool, sizes):
@@ -111,10 +111,10 @@ def test_nothing_free_is_no_fragmentation(rig):
 def test_check_names_a_broken_invariant(host):
     pool = host.pool()
     _live = pool.malloc(1)
-    pool._cache(0).chunks.driver_frees += 1
+    cache_of(pool).inventory.counters.driver_frees += 1
     with pytest.raises(AssertionError, match=r"device 0: .*do not add up"):
         pool.check()
-    pool._cache(0).heap.add_chunk(0x10001, 512, False, None)
+    cache_of(pool).heap.add_chunk(0x10001, 512, False, None)
     with pytest.raises(AssertionError, match=r"misaligned \(at 0x10001\)"):
         pool.check()
     host.pools.clear()

@@ -8,6 +8,7 @@ import pytest
 
 import allocator
 from allocator.backends._locator import CudaLocator
+from allocator.runtime import runtime_of
 from tests.rigs import CudaRig, MiB, run_python
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +31,7 @@ def pool(request, cp, growth):
 
 
 def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
-    from allocator.backends import cuda
+    from allocator.backends.cuda import backend as cuda
 
     locator = cuda.CudaBackend().locator
     assert type(locator) is CudaLocator
@@ -44,8 +45,9 @@ def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
 
 def test_it_works_without_cupys_private_export(cp, monkeypatch):
     monkeypatch.setattr("cupy_backends.cuda.stream.__pyx_capi__", {})
-    pool = allocator.install()
-    assert type(pool._backend.locator) is not CudaLocator
+    with pytest.warns(UserWarning, match="get_stream_ptr .* slower"):
+        pool = allocator.install()
+    assert type(runtime_of(pool).backend.locator) is not CudaLocator
     assert int(cp.ones(10).sum()) == 10
     assert pool.stats().allocs >= 2
 
@@ -215,7 +217,7 @@ def test_a_free_inside_a_stream_callback(cp, cuda):
 
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_waiting_for_the_device_covers_a_capturing_stream_and_spares_it(cp, cuda, non_blocking):
-    from allocator.backends.cuda import CudaBackend
+    from allocator.backends.cuda.backend import CudaBackend
 
     backend, stream = CudaBackend(), cp.cuda.Stream(non_blocking=non_blocking)
     with stream:

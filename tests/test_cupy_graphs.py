@@ -245,7 +245,7 @@ def test_memory_that_is_not_ours_gets_one_warning(run):
 
 def test_a_driver_without_parameter_info_freezes_everything(run):
     source = """
-        pool._backend.graphs.addresses["cuFuncGetParamInfo"] = 0
+        allocator.runtime.runtime_of(pool).backend.graphs.functions["cuFuncGetParamInfo"] = 0
         unrelated = cp.empty(N, "f")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

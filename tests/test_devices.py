@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 from tests.rigs import HostRig, MiB, placement
 
 SIZE = 4 * MiB
@@ -13,7 +13,7 @@ SIZE = 4 * MiB
 
 @pytest.fixture
 def two(growth):
-    rig = HostRig(HostBackend(device_count=2))
+    rig = HostRig(SimulatedBackend(device_count=2))
     rig.growth = growth
     yield rig
     for pool in rig.pools:
@@ -92,7 +92,7 @@ def test_each_device_has_its_own_memory_and_limit(two):
 
 
 def test_a_peers_stream_that_takes_no_event_is_waited_for(two, monkeypatch):
-    monkeypatch.setattr(two.backend, "record_event", lambda *_: None)
+    monkeypatch.setattr(two.backend, "fence", lambda *_: None)
     pool = two.pool()
     block = two.filled(pool, SIZE, 1)
     two.synchronize()

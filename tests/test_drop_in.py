@@ -9,7 +9,7 @@ import pytest
 import allocator
 from allocator.backends._locator import CudaLocator
 from allocator.backends.select import why_no_gpu
-from allocator.core._malloc import fill_directly
+from allocator.memory._fast_path import fill_directly
 from tests.rigs import MiB
 
 pytestmark = pytest.mark.filterwarnings('ignore:backend="host" gives CuPy')

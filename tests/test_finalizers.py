@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import allocator
-from allocator.backends._quiet_lock import QuietLock
+from allocator.support._gc_lock import GcPausingLock
 from tests.rigs import MiB, run_python
 
 LIMIT = 400 * MiB
@@ -76,7 +76,7 @@ def test_a_finalizer_may_run_anywhere(host, cp, action):
 def test_the_collector_resumes_as_it_was_when_the_last_lock_is_released(no_gc, enabled):
     if enabled:
         gc.enable()
-    first, second = QuietLock(), QuietLock()
+    first, second = GcPausingLock(), GcPausingLock()
     with first:
         assert second.acquire_if_free()
         assert not second.acquire_if_free()
@@ -86,7 +86,7 @@ def test_the_collector_resumes_as_it_was_when_the_last_lock_is_released(no_gc, e
 
 
 def test_a_child_collects_although_another_thread_held_a_lock_at_the_fork():
-    lock, held, forked = QuietLock(), threading.Event(), threading.Event()
+    lock, held, forked = GcPausingLock(), threading.Event(), threading.Event()
 
     def hold():
         with lock:
@@ -110,14 +110,14 @@ def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
     source = """
         import ctypes, gc
         from cupy.cuda import Graph
-        from allocator.backends._deallocation import before_deallocation, wrap_deallocator
+        from allocator.backends.cupy_internals import _deallocation
 
         exchange = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
-        wrap_deallocator(Graph, exchange)
+        _deallocation.wrap_deallocator(Graph, exchange)
 
         def watched():
             graph = Graph.__new__(Graph)
-            before_deallocation(graph, lambda: print("dying", gc.collect() >= 0))
+            _deallocation.before_deallocation(graph, lambda: print("dying", gc.collect() >= 0))
             return graph
 
         try:

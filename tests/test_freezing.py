@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.backends.base import Scan
-from allocator.graphs.interception import unwrapped
+from allocator.backends.cupy_internals.streams import unwrapped
 from tests.rigs import KiB, MiB, placement
 
 SIZE = 256 * KiB
@@ -30,7 +29,7 @@ def test_a_replay_spares_bystanders_and_survives_a_trim(rig):
 
 @pytest.mark.parametrize("watch", [True, False])
 @pytest.mark.parametrize("dropped", ["during", "after"])
-def test_the_scan_is_what_protects_an_older_array(rig, watch, dropped):
+def test_reading_the_nodes_is_what_protects_an_older_array(rig, watch, dropped):
     pool = rig.pool(watch_captures=watch)
     older, y = [rig.filled(pool, SIZE, 1)], pool.malloc(SIZE)
 
@@ -55,7 +54,7 @@ def test_an_array_that_a_graph_only_writes_is_frozen(rig):
     assert rig.all_hold(bystanders, SIZE, 7)
 
 
-def test_the_scan_clears_what_the_graph_does_not_use(rig):
+def test_reading_the_nodes_clears_what_the_graph_does_not_use(rig):
     pool = rig.pool()
     used, unused = pool.malloc(SIZE), [pool.malloc(SIZE)]
 
@@ -190,15 +189,15 @@ def test_a_branch_keeps_what_it_reads_until_the_join(rig, recorded):
     assert reused == (False, not recorded)
 
 
-def test_a_fork_that_cannot_be_read_reuses_nothing(rig, monkeypatch):
+def test_a_fork_that_cannot_be_read_reuses_nothing(rig):
     pool, side = rig.pool(), rig.new_stream()
-    monkeypatch.setattr(pool._backend.graphs, "scan", lambda nodes: Scan(set(), "old driver"))
 
     def body():
         main, temporary = rig.current_stream(), pool.malloc(SIZE)
         side.wait_event(main.record())
         with side:
-            rig.fill(address := temporary.ptr, SIZE, 1)
+            address = temporary.ptr
+            rig.unreadable()
         del temporary
         later = [placement(pool, SIZE) for _ in range(3)]
         main.wait_event(side.record())
@@ -319,15 +318,16 @@ def test_misusing_the_capture_methods_raises_and_withholds_nothing(rig):
     assert pool.used_bytes() == 0
 
 
-@pytest.mark.parametrize("why", ["blind", "abandoned"])
-def test_without_a_scan_everything_live_is_frozen(rig, monkeypatch, why):
+@pytest.mark.parametrize("why", ["unreadable", "abandoned"])
+def test_without_a_complete_reading_everything_live_is_frozen(rig, why):
     pool, stream = rig.pool(), rig.new_stream()
     unrelated = [pool.malloc(SIZE), pool.malloc(SIZE)]
-    if why == "blind":
-        monkeypatch.setattr(pool._backend.graphs, "scan", lambda nodes: Scan(set(), "old driver"))
 
     def capture():
         stream.begin_capture()
+        if why == "unreadable":
+            with stream:
+                rig.unreadable()
         graph = (unwrapped(stream, "end_capture") if why == "abandoned" else stream.end_capture)()
         pool.stats()
         return graph

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 import pytest
 
 import allocator
+from allocator.runtime import runtime_of
 from tests.arrays import arrays_for
 from tests.rigs import KiB, MiB
 
@@ -14,7 +15,7 @@ ROOM = 512 * MiB
 @pytest.fixture
 def crowd(rig, cp):
     """Makes a pool that believes in the whole device, where only `ROOM` is left."""
-    backend = rig.pool()._backend
+    backend = runtime_of(rig.pool()).backend
     size = backend.free_memory(0) - ROOM
     taken = backend.allocate(0, size)
     yield rig.current_pool
@@ -117,7 +118,7 @@ def test_a_real_device_with_nothing_left_fails_a_graphed_function_until_there_is
 def test_only_the_runtimes_out_of_memory_error_means_a_full_device(cp, monkeypatch, name):
     from cuda.bindings.runtime import cudaError_t
 
-    from allocator.backends import cuda
+    from allocator.backends.cuda import backend as cuda
 
     def refuse(size):
         raise cp.cuda.runtime.CUDARuntimeError(int(getattr(cudaError_t, name)))

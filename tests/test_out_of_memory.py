@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 from tests.rigs import HostRig, KiB, MiB, placement
 
 
@@ -21,7 +21,7 @@ def test_garbage_is_collected(rig, no_gc):
 
 
 def test_idle_memory_is_used_when_the_device_is_full(growth):
-    pool = HostRig(HostBackend(capacity=64 * MiB)).pool(growth=growth, release="on_demand")
+    pool = HostRig(SimulatedBackend(capacity=64 * MiB)).pool(growth=growth, release="on_demand")
     for size in (30, 32, 64):
         pool.malloc(size * MiB)
     assert pool.total_bytes() == 64 * MiB

@@ -17,7 +17,7 @@ def library(host, cp, monkeypatch):
     pool, caches = host.current_pool(), []
 
     @contextmanager
-    def planning_in(cache):
+    def using_resources(cache):
         caches.append(cache)
         yield
         caches.pop()
@@ -32,7 +32,7 @@ def library(host, cp, monkeypatch):
         gc.collect()
         return pool.stats().requested_bytes // MiB
 
-    monkeypatch.setattr(host.backend.graphs, "planning_in", planning_in)
+    monkeypatch.setattr(host.backend.graphs, "using_resources", using_resources)
     return SimpleNamespace(transform=transform, plans=plans)
 
 

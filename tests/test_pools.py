@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.backends.base import Scan
-from allocator.graphs.sharing import Sharing
-from tests.rigs import KiB, MiB
+from allocator.graphs.scratch import Scratch
+from allocator.runtime import runtime_of
+from tests.rigs import KiB, MiB, cache_of
 
 SIZE = 4 * MiB
 
@@ -45,7 +45,7 @@ def test_graphs_share_scratch_and_keep_their_outputs(rig, pool, largest_first):
 
 
 def test_private_pages_are_what_protects_an_output(rig, pool, monkeypatch):
-    monkeypatch.setattr(Sharing, "shared_survivors", lambda self, scratch: [])
+    monkeypatch.setattr(Scratch, "shared_survivors", lambda self: [])
     x, pool_id = rig.filled(pool, 8 * MiB, 1), allocator.new_pool_id()
     graphs = [capture_chain(rig, pool, pool_id, x, 8 * MiB, steps) for steps in (2, 4)]
     for graph, _ in graphs:
@@ -204,18 +204,17 @@ def test_a_driver_error_at_a_graphs_death_costs_only_a_wait(rig, pool, monkeypat
         y = rig.chain(pool, x, SIZE)
     rig.stall()
     graph.launch()
-    monkeypatch.setattr(pool._backend.graphs, "end_after_launches", fail)
+    monkeypatch.setattr(runtime_of(pool).backend.graphs, "raise_after_launches", fail)
     graph.close()
     assert rig.current_stream().done
     assert pool.stats().frozen_bytes == 0
     assert rig.holds(y, SIZE, 4)
 
 
-def test_a_warning_that_fails_a_capture_leaks_nothing(rig, pool, monkeypatch):
+def test_a_warning_that_fails_a_capture_leaks_nothing(rig, pool):
     x = rig.filled(pool, SIZE, 1)
-    monkeypatch.setattr(pool._backend.graphs, "scan", lambda _: Scan(set(), "it is unreadable"))
-    with pytest.raises(RuntimeWarning, match="unreadable"), allocator.capture():
-        rig.chain(pool, x, SIZE)
+    with pytest.raises(RuntimeWarning, match="cannot be read"), allocator.capture():
+        rig.chain(pool, x, SIZE), rig.unreadable()
     assert pool.stats().frozen_bytes == 0
 
 
@@ -305,7 +304,7 @@ def test_threads_capture_into_one_pool_at_once(rig, pool):
 @pytest.mark.growth("chunks")
 def test_a_device_without_pages_stays_safe_and_warns_once(rig, pool):
     x, pool_id = rig.filled(pool, SIZE, 1), allocator.new_pool_id()
-    pool._cache(None).store.page_size = 0
+    cache_of(pool).ranges.page_size = 0
     with pytest.warns(RuntimeWarning, match="cannot map pages"):
         graphs = [capture_chain(rig, pool, pool_id, x, steps=2)]
     graphs.append(capture_chain(rig, pool, pool_id, x, steps=3))

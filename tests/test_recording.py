@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 from tests.commands import HEADER, replayed
 from tests.rigs import HostRig, KiB, MiB, run_python
 
@@ -88,7 +88,7 @@ def test_a_call_site_in_the_file_stays_text(host, tmp_path):
 
 
 def test_a_device_that_is_first_used_later_gets_its_own_file(tmp_path):
-    rig = HostRig(HostBackend(device_count=2))
+    rig = HostRig(SimulatedBackend(device_count=2))
     pool = rig.pool()
     with pool.record_events(tmp_path / "t.csv") as recorder:
         pool.malloc(10)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
-from tests.rigs import GiB, HostRig, KiB, MiB
+from allocator.backends.simulator.backend import SimulatedBackend
+from tests.rigs import GiB, HostRig, KiB, MiB, cache_of
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from tests.rigs import GiB, HostRig, KiB, MiB
 def test_reserved_after_a_free(rig, release, reserved):
     pool = rig.pool(release=release, chunk_size=0)
     pool.malloc(8192)
-    assert pool._cache(None).heap.reserved == pool.total_bytes() == reserved
+    assert cache_of(pool).heap.reserved == pool.total_bytes() == reserved
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_alignment_and_padding(rig, alignment, padding):
     ],
 )
 def test_sizes(given, size):
-    assert HostRig(HostBackend(capacity=8 * GiB)).pool(limit=given).get_limit() == size
+    assert HostRig(SimulatedBackend(capacity=8 * GiB)).pool(limit=given).get_limit() == size
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import allocator
-from allocator.diagnostics import plain
+from allocator.diagnostics.formats import safe_pickle
 from tests.commands import TORCH_SAMPLE, invoke, refusal, replayed
 from tests.rigs import KiB, MiB
 
@@ -207,7 +207,7 @@ def test_loading_runs_no_code(tmp_path, monkeypatch, protocol):
 
     path = saved(tmp_path, {"segments": [Payload()]}, protocol)
     assert "only plain data" in refusal("replay", path)
-    monkeypatch.setattr(plain, "check", lambda data: None)  # Either guard is enough.
+    monkeypatch.setattr(safe_pickle, "check", lambda data: None)  # Either guard is enough.
     with pytest.raises(ValueError, match="mkdir"):
         allocator.load_snapshot(path)
     assert not (tmp_path / "ran").exists()

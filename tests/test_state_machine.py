@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 import allocator
 from allocator.graphs.registry import registry
 from tests.faults import FaultyBackend, InjectedFault
-from tests.rigs import CudaRig, HostRig, KiB, MiB
+from tests.rigs import CudaRig, HostRig, KiB, MiB, cache_of
 
 sizes = st.one_of(
     st.integers(1, 8 * KiB),
@@ -89,12 +89,12 @@ class Machine(RuleBasedStateMachine):
     @rule(sizes=st.lists(sizes, min_size=1, max_size=4), pick=picks)
     def allocate(self, sizes, pick):
         for size in sizes:
-            value, before = self.next_value(), self.pool._cache(None).heap.reserved
+            value, before = self.next_value(), cache_of(self.pool).heap.reserved
             with self.stream(pick) as stream, suppress(allocator.OutOfMemoryError, InjectedFault):
                 block = self.rig.filled(self.pool, size, value)
                 self.arrays.append(Array(block, size, value, stream))
             if limit := self.pool.get_limit():
-                assert self.pool._cache(None).heap.reserved <= max(before, limit)
+                assert cache_of(self.pool).heap.reserved <= max(before, limit)
 
     @precondition(lambda self: self.arrays)
     @rule(picks=st.lists(picks, min_size=1, max_size=3))
@@ -230,7 +230,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def _quick_collections(monkeypatch):
     """Running out of memory collects garbage, which these programs do not make."""
-    monkeypatch.setattr("allocator.core.recovery.gc", type("gc", (), {"collect": int}))
+    monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
 
 
 @pytest.mark.parametrize(

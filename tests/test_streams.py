@@ -52,7 +52,7 @@ def test_a_stream_is_never_queried_while_it_is_being_destroyed(host, monkeypatch
     pool, dying, queried = host.pool(), set(), []
 
     def destroy(stream):
-        dying.add(stream.key)
+        dying.add(stream.id)
         pool.malloc(64 * MiB)  # As another thread can, while the driver has the handle.
 
     monkeypatch.setattr(host.backend, "is_idle", lambda _, __, key: queried.append(key in dying))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 from tests import pluggable
 from tests.rigs import HostRig, KiB, MiB, driver_calls, placement, run_python
 
@@ -203,7 +203,7 @@ def test_call_sites_are_recorded(torch):
 
 
 def test_each_device_keeps_its_own(library, growth):
-    rig = HostRig(HostBackend(device_count=2))
+    rig = HostRig(SimulatedBackend(device_count=2))
     torch = pluggable.Torch(library, rig, rig.pool(growth=growth))
     for device in (0, 1, 0, 1):
         with rig.backend.device(device):
@@ -329,7 +329,7 @@ def test_a_tensor_can_be_freed_after_python_has_exited(library, growth):
 
 @pytest.mark.filterwarnings("error")
 def test_cupy_streams_stand_for_bare_handles(cp):
-    from allocator.backends.cuda_handles import CudaHandles
+    from allocator.backends.cuda.handles import CudaHandles
 
     wrap = CudaHandles().wrap
     assert [wrap(1, handle, lasting=False).ptr for handle in (0, 1, 2)] == [0, 0, 2]

@@ -130,11 +130,12 @@ def test_a_slow_kernel_still_reads_a_freed_block(rig, reader, taker, action, sta
 def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_stale, most_left):
     source = """
         import sys
-        from allocator.core import virtual
-        from tests.rigs import CudaRig, HostRig, MiB
+        from allocator.memory import tuning
+        from allocator.memory.sources.ranges import Role
+        from tests.rigs import CudaRig, HostRig, MiB, cache_of
 
-        virtual._MOST_RANGES, virtual._LEAST_RANGE = 2, 64 * MiB
-        virtual._MOST_STALE = int(sys.argv[2])
+        most_stale = int(sys.argv[2])
+        tuning.TUNING = tuning.Tuning(most_ranges=2, least_range=64 * MiB, most_stale=most_stale)
         rig = HostRig() if sys.argv[1] == "host" else CudaRig()
         pool = rig.pool(growth="virtual", limit="12MiB")
         for step in range(100):
@@ -145,7 +146,7 @@ def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_s
             rig.expect(block.ptr, 6 * MiB, step)
             del block, walls
         pool.check()
-        ranges = pool._cache(None).store._ranges
+        ranges = cache_of(pool).ranges.by_role[Role.GROWTH]
         print(rig.mismatches(), pool.stats().page_moves, sum(len(span.pages) for span in ranges))
         print(len(ranges))
     """
@@ -174,7 +175,7 @@ def test_a_failed_move_leaves_the_pages_where_they_were():
 @pytest.fixture
 def fake_driver(cp, monkeypatch):
     """Three devices, of which 2 can reach 0. The third page cannot be mapped."""
-    from allocator.backends import cuda_pages
+    from allocator.backends.cuda import pages as cuda_pages
 
     seen = SimpleNamespace(mapped=set(), users=[], pages=cuda_pages.CudaPages())
 

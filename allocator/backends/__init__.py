@@ -1,1 +1,1 @@
-"""The only code that talks to a device: CUDA and the host, behind one protocol."""
+"""The only code that talks to a device: CUDA and a simulator, behind the protocols in `base`."""

@@ -3,20 +3,20 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport intptr_t, uintptr_t
 
-from allocator.backends._stream_key cimport GetStreamId, IsCapturing, find_key
+from allocator.backends._stream_id cimport GetStreamId, IsCapturing, find_stream_id
 
 ctypedef intptr_t (*GetStream)(int) except? -1
 ctypedef int (*GetDevice)(int*) noexcept nogil
 
 
 cdef class Locator:
-    """Asks a Python function for (device, stream key). The key is None during a capture."""
+    """Asks a Python function for (device, stream id). The id is None during a capture."""
 
     def __init__(self, ask):
         self.ask = ask
 
     cdef int locate(self, Place* place) except -1:
-        """Fill in the place. Zero means that the stream is capturing, and has no key."""
+        """Fill in the place. Zero means that the stream is capturing, and has no id."""
         place.device, stream = self.ask()
         if stream is None:
             return 0
@@ -50,6 +50,6 @@ cdef class CudaLocator(Locator):
         place.device = 0
         if self.get_device and self.get_device(&place.device):
             return Locator.locate(self, place)
-        cdef int found = find_key(self.is_capturing, self.get_stream_id,
+        cdef int found = find_stream_id(self.is_capturing, self.get_stream_id,
                                   self.get_stream(place.device), &place.stream)
         return found if found >= 0 else Locator.locate(self, place)

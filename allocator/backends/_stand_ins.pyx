@@ -4,12 +4,16 @@ from libc.stdint cimport intptr_t
 
 
 cdef class BaseMemory:
+    """It is compiled because the fast path extends it in C."""
+
     cdef public intptr_t ptr
     cdef public size_t size
     cdef public int device_id
 
 
 cdef class MemoryPointer:
+    """An address in a `BaseMemory`, which it keeps alive."""
+
     cdef readonly intptr_t ptr
     cdef readonly int device_id
     cdef readonly BaseMemory mem

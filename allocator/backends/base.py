@@ -1,15 +1,19 @@
-"""What the allocator needs from a device."""
+"""What the allocator needs from a device, and the types that cross that boundary."""
 
+from __future__ import annotations
+
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NewType, Protocol
 
-from allocator.backends._lifetime import Lifetime
+from allocator.backends._end_flag import EndFlag
 from allocator.backends._locator import Locator
 
-Stream = Any
-"""A backend's own stream object. It takes weak references."""
+Node = NewType("Node", object)
+SourceGraph = NewType("SourceGraph", object)
+"""A graph that has not been instantiated. Only its own backend looks inside this or a node."""
 
 Array = Any
 """A `cupy.ndarray`."""
@@ -17,90 +21,140 @@ Array = Any
 Span = tuple[int, int, int]
 """The target, source and size of a copy."""
 
-LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
-"""Given a library call's stream and the address of its input: None outside a capture, or else a
-context for the call, with a list for the objects that its nodes need."""
-
 
 class DeviceFull(Exception):
     """The device has no room. Every other failure of a backend is a RuntimeError."""
 
 
-class PlanCache(Protocol):
-    def get(self, key: Hashable, /) -> object:
-        """The plan, or None."""
-
-    def __setitem__(self, key: Hashable, plan: object, /) -> None: ...
-
-
 class Event(Protocol):
+    """The part of `cupy.cuda.Event` that is used here."""
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    """The part of `cupy.cuda.Stream` that is used here."""
+
+    ptr: int
+    """Its handle. 0 and 1 are the legacy stream, and 2 is a different stream in each thread."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def use(self) -> object: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Executable(Protocol):
+    """The part of `cupy.cuda.Graph` that is used here."""
+
+    graph: SourceGraph
+
+    def launch(self, stream: Stream) -> None: ...
+
+    def debug_dot_str(self, flags: int) -> str: ...
+
+
+class Fence(Protocol):
+    """An event that is only polled."""
+
     def done(self) -> bool:
-        """Whether the work queued before the event has ended. This does not wait."""
+        """Whether the work queued before it has ended. This does not wait."""
 
 
-class Scan(NamedTuple):
-    words: set[int]
-    """Every value in the nodes' parameters that could be an address."""
-    blind: str | None
-    """Why some node could not be read, if one could not."""
+class Resources(Protocol):
+    """Where a library adapter keeps objects that own device memory, such as FFT plans."""
+
+    def get(self, key: Hashable, /) -> object: ...
+
+    def __setitem__(self, key: Hashable, resource: object, /) -> None: ...
+
+
+StreamHook = Callable[[Stream, Callable[[], Any]], Any]
+"""Runs in place of a stream's method, and is given the stream and the original call."""
+
+LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
+"""Given a library call's stream and the address of its input: None outside a capture, or else a
+context for the call, with a list for the objects that its nodes need."""
 
 
 @dataclass(eq=False, slots=True)
 class Use:
     """An address in the parameters of a node."""
 
-    node: Any
+    node: Node
     slot: Any
-    """Where in them it is."""
+    """Where in them it is, in the backend's own terms."""
     address: int
     reach: tuple[int, int] | None
     """The bytes that the node can touch, counted from the address, if they are known."""
 
 
+class Reading(NamedTuple):
+    """What a walk over some nodes found."""
+
+    addresses: set[int]
+    """Every value in their parameters that could be an address."""
+    obstacle: str | None = None
+    """Why the walk stopped short, if it did. The nodes may then touch any memory."""
+    uses: Sequence[Use] = ()
+
+    @property
+    def complete(self) -> bool:
+        return self.obstacle is None
+
+
+def handle_key(stream: Stream) -> Hashable:
+    """Tells apart the streams that are capturing now, which cannot be asked for their ids."""
+    return stream.ptr if stream.ptr != 2 else (2, threading.get_ident())
+
+
 class Graphs(Protocol):
-    """Stream capture. A node or a graph is whatever handle the backend uses for one."""
+    """Stream capture. All backends of one kind share one of these."""
 
     stream_type: type
-    """The class that defines `begin_capture`, `end_capture` and `wait_event`."""
 
-    def capture_of(self, stream: Stream) -> tuple[int, Any] | None:
+    def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         """The capture's (id, graph); (0, None) once it is invalid; None if there is none."""
 
     def device_of(self, stream: Stream) -> int:
         """The stream's device, or the current one if it has none. A TypeError if not a stream."""
 
-    def frontier(self, stream: Stream) -> list[Any]:
+    def frontier(self, stream: Stream) -> list[Node]:
         """The nodes that the capturing stream's next node will follow."""
 
-    def dependencies(self, node: Any) -> list[Any]: ...
+    def dependencies(self, node: Node) -> list[Node]: ...
 
-    def nodes(self, graph: Any) -> list[Any]: ...
+    def nodes(self, graph: SourceGraph) -> list[Node]: ...
 
-    def scan(self, nodes: Iterable[Any]) -> Scan: ...
+    def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
+        """Walk the nodes and their child graphs. Listing the uses is far slower."""
 
-    def uses(self, graph: Any) -> list[Use]:
-        """A RuntimeError says why some node cannot be read."""
-
-    def repoint(self, executable: Any, uses: Sequence[Use], distance: int) -> Any:
-        """Add to all of these addresses or none, in later launches of what `end_capture` gave.
+    def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
+        """Add to all of these addresses or none, in the executable's later launches.
 
         Returns what to launch from now on. If that is new, it does not follow earlier launches.
         """
 
-    def lifetime(self, graph: Any) -> Lifetime:
-        """Ends when the graph and its later copies are destroyed and their launches have finished.
+    def attach_flag(self, graph: SourceGraph) -> EndFlag:
+        """It is raised when the graph and its later copies are destroyed and have finished running.
 
         This slows each launch of those copies, and shortens the queue of them.
         """
 
-    def detach(self, graph: Any, lifetime: Any) -> None:
-        """Undo `lifetime`, which then waits only for the copies that were made meanwhile."""
+    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
+        """Undo `attach_flag`. The flag then waits only for the copies that were made meanwhile."""
 
-    def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
-        """As it dies, pass on a stand-in for `end_after_launches`. This needs `watch_libraries`."""
+    def raise_after_launches(self, executable: Executable, flag: EndFlag) -> None:
+        """For an executable that is about to be dropped. This does not wait."""
 
-    def end_after_launches(self, executable: Any, lifetime: Lifetime) -> None:
-        """Without waiting, and for an executable that is about to be dropped."""
+    def watch_drops(self) -> bool:
+        """Make dropping a graph harmless to open captures. True if `before_drop` now works."""
+
+    def before_drop(self, executable: Executable, callback: Callable[[Executable], None]) -> None:
+        """As the executable dies, call back with a stand-in for `raise_after_launches`."""
 
     def is_device_memory(self, address: int) -> bool: ...
 
@@ -111,15 +165,12 @@ class Graphs(Protocol):
         """A context in which destroying a resource does not invalidate an open capture."""
 
     def watch_libraries(self, in_call: LibraryCall) -> None:
-        """From now on, run the calls of libraries that own device memory inside `in_call()`.
+        """Install every library adapter. This is called at most once, as is `watch_drops`."""
 
-        Dropping a graph becomes harmless to open captures too. This is called at most once.
-        """
+    def using_resources(self, resources: Resources) -> AbstractContextManager[object]:
+        """Have this thread's library calls make what a capture can use, and keep it here.
 
-    def planning_in(self, cache: PlanCache) -> AbstractContextManager[object]:
-        """Have this thread's library calls make plans that a capture can use, and keep them here.
-
-        What the current stream plans has the same key on any stream. This needs `watch_libraries`.
+        What the current stream makes has the same key on any stream. This needs `watch_libraries`.
         """
 
 
@@ -180,7 +231,7 @@ class Copies(Protocol):
 
 
 class Backend(Protocol):
-    """Every method works under any current device, and leaves every open capture valid."""
+    """One kind of device. Every method works under any current device, and spares open captures."""
 
     device_count: int
     locator: Locator
@@ -206,22 +257,25 @@ class Backend(Protocol):
     def release(self, device: int, address: int, size: int) -> None:
         """Return memory once all queued work has ended."""
 
-    def wait_for_device(self, device: int, captures_open: bool = False) -> None:
+    def wait_for_device(self, device: int, capture_open: bool = False) -> None:
         """Wait until all queued work has ended. DeviceFull means that it cannot be done now."""
 
     def new_stream(self) -> Stream:
         """A non-blocking stream on the current device."""
 
-    def new_event(self) -> Any:
-        """Something to pass to `Stream.record`."""
+    def new_event(self) -> Event | None:
+        """Something to pass to `Stream.record`, which makes its own if this is None."""
 
     def current_stream(self, device: int) -> Stream: ...
 
-    def stream_key(self, device: int, stream: Stream) -> int | None:
-        """A number that no other stream ever has, or None while the stream is capturing."""
+    def stream_id(self, device: int, stream: Stream) -> int | None:
+        """A number that no other stream ever has, or None while the stream is capturing.
 
-    def is_idle(self, device: int, stream: Stream, key: int) -> bool:
-        """Whether the stream that had `key` is known to have nothing queued."""
+        A handle will not do, since the driver reuses it at once.
+        """
 
-    def record_event(self, device: int, stream: Stream, key: int) -> Event | None:
-        """An event on the stream that had `key`, or None if it cannot safely take one."""
+    def is_idle(self, device: int, stream: Stream, stream_id: int) -> bool:
+        """Whether the stream that had this id is known to have nothing queued."""
+
+    def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
+        """A fence on the stream that had this id, or None if it cannot safely take one."""

@@ -1,15 +1,14 @@
-"""What CuPy expects an allocator to return, raise and notify, with stand-ins where it is absent.
+"""What CuPy expects an allocator to return and raise, with stand-ins where it is absent.
 
 CuPy imports without a GPU, and importing it makes no CUDA call.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from allocator.backends import _stand_ins
 
 import_error: ImportError | None = None
-get_memory_hooks: Callable[[], Mapping[str, Any]]
 get_allocator: Callable[[], object]
 ndarray: Any
 UnownedMemory: Any
@@ -30,12 +29,11 @@ else:
             UnownedMemory,
             alloc,
         )
-        from cupy.cuda.memory_hook import get_memory_hooks
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
         OutOfMemoryError = MemoryError
-        get_memory_hooks = get_allocator = dict
+        get_allocator = dict
         ndarray = UnownedMemory = alloc = type("Absent", (), {})
 
 

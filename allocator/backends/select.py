@@ -2,14 +2,14 @@
 
 from allocator.backends.base import Backend
 from allocator.backends.cupy_types import require_cupy
-from allocator.backends.host import HostBackend
+from allocator.backends.simulator.backend import SimulatedBackend
 
 
 def open_backend(name: object) -> Backend:
-    if isinstance(name, HostBackend):
+    if isinstance(name, SimulatedBackend):
         return name
     if name == "host":
-        return HostBackend()
+        return SimulatedBackend()
     if name != "cuda":
         raise ValueError(f'backend must be "cuda" or "host", got {name!r}')
     require_cupy('backend="cuda"')
@@ -27,7 +27,7 @@ def open_backend(name: object) -> Backend:
             f"CuPy {cupy.__version__} can sort wrongly when memory runs out. Install 14.1 or later."
         )
     try:
-        from allocator.backends.cuda import CudaBackend
+        from allocator.backends.cuda.backend import CudaBackend
     except ImportError as error:
         raise ImportError(
             f'backend="cuda" needs cuda-bindings ({error}). Install this package with the extra '

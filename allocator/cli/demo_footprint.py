@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from allocator.core.sizes import format_size
 from allocator.facade import Allocator
+from allocator.support.sizes import format_size
 
 _Empty = Callable[[tuple[int, ...]], Any]
 

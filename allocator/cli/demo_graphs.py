@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from allocator.core.sizes import MiB, format_size
 from allocator.facade import Allocator
-from allocator.graphs.manager import capture, new_pool_id, teardown
+from allocator.graphs.capturing import capture, new_pool_id, teardown
+from allocator.runtime import runtime_of
+from allocator.support.sizes import MiB, format_size
 
 
 class _Gpu:
+    """The operations that the demo needs, in CuPy."""
+
     def __init__(self) -> None:
         import cupy
 
@@ -32,15 +35,16 @@ class _Gpu:
         return bool((array == value).all())
 
 
-class _Host:
-    """The same operations on raw blocks, queued on the host backend's streams."""
+class _Simulated:
+    """The same operations on raw blocks, queued on the simulator's streams."""
 
     def __init__(self, pool: Allocator) -> None:
         self._pool = pool
-        self.new_stream = pool._backend.new_stream
+        self._backend = runtime_of(pool).backend
+        self.new_stream: Any = self._backend.new_stream
 
     def _stream(self) -> Any:
-        return self._pool._backend.current_stream(0)
+        return self._backend.current_stream(0)
 
     def full(self, length: int, value: int) -> Any:
         block = self._pool.malloc(4 * length)
@@ -58,7 +62,7 @@ class _Host:
         return x
 
     def holds(self, array: Any, value: int) -> bool:
-        self._pool._backend.wait_for_device(0)
+        self._backend.wait_for_device(0)
         return bool((_floats(array.ptr, array.mem.size // 4) == value).all())
 
 
@@ -67,11 +71,11 @@ def _floats(address: int, length: int) -> Any:
 
 
 @contextmanager
-def _using(pool: Any, on_gpu: bool) -> Iterator[_Gpu | _Host]:
+def _using(pool: Any, on_gpu: bool) -> Iterator[_Gpu | _Simulated]:
     import cupy
 
     with cupy.cuda.using_allocator(pool.malloc):
-        yield _Gpu() if on_gpu else _Host(pool)
+        yield _Gpu() if on_gpu else _Simulated(pool)
 
 
 def bystander_table(on_gpu: bool) -> Table:

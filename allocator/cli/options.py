@@ -9,9 +9,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from allocator.core.settings import Growth, Release
-from allocator.core.sizes import parse_size
 from allocator.diagnostics.files import writable
+from allocator.memory.settings import Growth, Release
+from allocator.support.sizes import parse_size
 
 _SETTINGS = {
     "growth": f"How memory is taken from the driver: {' or '.join(get_args(Growth))}.",

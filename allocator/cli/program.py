@@ -10,6 +10,8 @@ _INTERRUPTED = 130
 
 
 class Program:
+    """A script or a module, with its arguments."""
+
     def __init__(self, target: str, arguments: list[str], is_module: bool) -> None:
         self.target = target
         self._arguments = arguments

@@ -7,13 +7,13 @@ import typer
 
 from allocator.cli.options import Device, DeviceMemory, Input, device_bytes, with_settings
 from allocator.cli.terminal import OUT_OF_MEMORY, plain_errors, progress_bar, say
-from allocator.core import tables
-from allocator.core.sizes import format_size
 from allocator.diagnostics.files import BadInput
 from allocator.diagnostics.loading import load
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.replay.player import Options, Player
 from allocator.replay.policies import POLICIES, smallest_limit
+from allocator.support import tables
+from allocator.support.sizes import format_size
 
 
 @with_settings

@@ -14,15 +14,16 @@ from allocator.backends.cupy_types import current_allocator
 from allocator.cli.options import outputs, with_settings
 from allocator.cli.program import Program
 from allocator.cli.terminal import plain_errors, progress_bar, say
-from allocator.core.sizes import format_size
-from allocator.core.stats import Stats
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
 from allocator.integrations.cupy import install
+from allocator.memory.stats import Stats
 from allocator.replay.player import Options
 from allocator.report.case import from_snapshot, from_trace
 from allocator.report.page import write_report
+from allocator.runtime import runtime_of
+from allocator.support.sizes import format_size
 
 
 @with_settings
@@ -54,13 +55,17 @@ def run(
         if trace or report or snapshot:
             looks = bool(report or snapshot)
             arguments = trace, max_events, call_sites or looks, ending.failed if looks else None
-            ending.recorder = pool._record(partial(Recorder, *arguments, sites_in_file=call_sites))
+            ending.recorder = runtime_of(pool).observe(
+                partial(Recorder, *arguments, sites_in_file=call_sites)
+            )
     # This then runs after the program's own threads and exit handlers.
     atexit.register(ending.finish)
     sys.exit(program.run())
 
 
 class _Ending:
+    """Writes the summary and the files once the program has ended."""
+
     def __init__(
         self, pool: Allocator, program: Program, report: Path | None, saved: Path | None
     ) -> None:
@@ -84,7 +89,8 @@ class _Ending:
                 step()
 
     def _summarise(self) -> None:
-        used = [stats for c in self._pool._open_caches() if (stats := c.stats()).allocs or c.counts]
+        every = [cache.stats() for cache in runtime_of(self._pool).open_caches()]
+        used = [stats for stats in every if stats.allocs or stats.failures]
         for stats in used:
             say(_summary(stats))
         if not used:
@@ -109,7 +115,7 @@ class _Ending:
         if not self._report:
             return
         snapshot = self._snapshot()
-        capacity = self._pool._cache(snapshot.device).settings.capacity
+        capacity = runtime_of(self._pool).cache(snapshot.device).settings.capacity
         with progress_bar() as progress:
             case = from_snapshot(snapshot, {}, capacity, progress)
             trace = case.player.trace

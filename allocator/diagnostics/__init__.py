@@ -1,1 +1,1 @@
-"""Snapshots, traces and the report. These only read an allocator."""
+"""Snapshots and recorded events. Nothing here changes what an allocator does."""

@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
-from allocator.core.sizes import GiB, MiB, format_size
+from allocator.support.sizes import GiB, MiB, format_size
 
 MOST_BYTES = 2 * GiB
 
@@ -58,30 +58,40 @@ class Source:
             if self.head.startswith(magic):
                 raise BadInput(f"it is {kind}: give a CSV file or a pickle, plain or gzip")
 
+    def open(self) -> IO[bytes]:
+        """A reader from the start. Closing it leaves the file open."""
+        self._file.seek(0)
+        file = gzip.GzipFile(fileobj=self._file, mode="rb") if self._compressed else self._file
+        return io.BufferedReader(_Tolerant(cast(io.BufferedIOBase, file), self), MiB)
+
     def blocks(self, most: int = MOST_BYTES) -> Iterator[bytes]:
         if self._file.seek(0, os.SEEK_END) > most:
             raise _too_large(most)
-        self._file.seek(0)
-        file = gzip.GzipFile(fileobj=self._file, mode="rb") if self._compressed else self._file
-        total = 0
-        while block := self._read(file):
+        file, total = self.open(), 0
+        while block := file.read(MiB):
             total += len(block)
             if total > most:
                 raise _too_large(most)
             yield block
 
-    def _read(self, file: IO[bytes] | gzip.GzipFile) -> bytes:
-        if not isinstance(file, gzip.GzipFile):
-            return file.read(MiB)
-        block = io.BytesIO()
+
+class _Tolerant(io.RawIOBase):
+    """Ends where gzip data is cut off, so that all that came before the cut can be read."""
+
+    def __init__(self, file: io.BufferedIOBase, source: Source) -> None:
+        self._file, self._source = file, source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            while block.tell() < MiB and block.write(file.read1(MiB)):
-                pass
+            return self._file.readinto1(buffer)
         except EOFError:
-            self.truncated = True
+            self._source.truncated = True
+            return 0
         except (gzip.BadGzipFile, zlib.error) as error:
             raise BadInput(f"its gzip data is damaged ({error})") from None
-        return block.getvalue()
 
 
 def _too_large(most: int) -> BadInput:

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable
 
 from allocator.diagnostics.files import BadInput, PathLike, Progress, opened, quietly
-from allocator.diagnostics.plain import is_pickle
-from allocator.diagnostics.rmm_reader import read_log
+from allocator.diagnostics.formats.rmm_reader import read_log
+from allocator.diagnostics.formats.safe_pickle import is_pickle
+from allocator.diagnostics.formats.torch_reader import read_snapshot
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.torch_reader import read_snapshot
 from allocator.diagnostics.trace import Trace
 
 

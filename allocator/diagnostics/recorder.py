@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import SupportsIndex
 
-from allocator.core import _journal
-from allocator.core.frames import sites
 from allocator.diagnostics.files import PathLike, writable
+from allocator.diagnostics.log_streamer import Streamer
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.streaming import Streamer
-from allocator.diagnostics.taking import take_snapshot
+from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import MOST_EVENTS
-from allocator.graphs.cache import GraphCache
+from allocator.heap import _journal
+from allocator.memory.cache import Cache
+from allocator.support.call_sites import sites
 
 
 class Recorder:
@@ -45,7 +45,7 @@ class Recorder:
         self._on_oom = snapshot_on_oom
         self._max_events = operator.index(max_events)
         self._call_sites = call_sites
-        self._caches: list[GraphCache] = []
+        self._caches: list[Cache] = []
         self._last: dict[int, Snapshot] | None = None
         self._process = os.getpid()
         self._streamer = None
@@ -90,16 +90,15 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _attach(self, cache: GraphCache) -> None:
-        if self.active:
-            _journal.start(cache.heap, self._max_events, self._streamer is not None)
-            cache.find_site = sites.current if self._call_sites else None
-            cache.on_failure = partial(self._failed, cache) if self._on_oom else None
-            self._caches.append(cache)
-            if self._streamer:
-                self._streamer.caches.append(cache)
+    def _attach(self, cache: Cache) -> None:
+        _journal.start(cache.heap, self._max_events, self._streamer is not None)
+        on_failure = partial(self._failed, cache) if self._on_oom else None
+        cache.observe(sites.current if self._call_sites else None, on_failure)
+        self._caches.append(cache)
+        if self._streamer:
+            self._streamer.caches.append(cache)
 
-    def _failed(self, cache: GraphCache) -> None:
+    def _failed(self, cache: Cache) -> None:
         try:
             if self._on_oom:
                 self._on_oom(take_snapshot(cache))
@@ -113,7 +112,7 @@ class Recorder:
         error = streamer.close() if streamer else None
         while self._caches:
             cache = self._caches.pop()
-            cache.find_site = cache.on_failure = None
+            cache.observe(None)
             if lost := _journal.stop(cache.heap):
                 error = error or MemoryError(f"the host had no room for {lost:,} events")
         if error:

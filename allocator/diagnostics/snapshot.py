@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from allocator.core.events import EVENT, Action, Events
-from allocator.core.frames import Stack
-from allocator.core.sizes import format_size
-from allocator.core.stats import Stats
-from allocator.diagnostics import torch_writer, why
 from allocator.diagnostics.files import PathLike, packed_for, replacing
-from allocator.diagnostics.parts import Block, Chunk, GraphInfo
-from allocator.diagnostics.rmm_writer import LogWriter
+from allocator.diagnostics.formats import torch_writer
+from allocator.diagnostics.formats.rmm_writer import LogWriter
+from allocator.diagnostics.records import Block, Chunk, GraphInfo
 from allocator.diagnostics.trace import Trace, pair
+from allocator.diagnostics.why_kept import all_kept, one_kept
+from allocator.heap.events import EVENT, Action, Events
+from allocator.memory.stats import Stats
+from allocator.support.call_sites import Stack
+from allocator.support.sizes import format_size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +49,7 @@ class Snapshot:
         `where` narrows that to one chunk: give an address in it, an array, or a MemoryPointer.
         """
         if where is None:
-            return why.all_kept(self.chunks, self.graphs, self.settings)
+            return all_kept(self.chunks, self.graphs, self.settings)
         address = getattr(where, "ptr", getattr(getattr(where, "data", None), "ptr", where))
         try:
             address = operator.index(address)
@@ -56,12 +57,13 @@ class Snapshot:
             raise TypeError(f"where must be an address or an array, got {where!r}") from None
         for chunk in self.chunks:
             if 0 <= address - chunk.address < chunk.size:
-                return why.one_kept(chunk, self.graphs, self.settings)
+                return one_kept(chunk, self.graphs, self.settings)
         return f"{address:#x} is in no chunk: it was released, or is not this allocator's."
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data in the form of a PyTorch snapshot, for `torch.cuda._memory_viz`."""
-        return torch_writer.to_dict(self)
+        parts = self.stats, self.chunks, self.graphs, self.settings
+        return torch_writer.to_dict(*parts, self._events, self._stacks)
 
     def save(self, path: PathLike) -> None:
         """Write a pickle that `load_snapshot` and PyTorch's viewers read."""

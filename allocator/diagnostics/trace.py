@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.core.events import Action, Events
-from allocator.core.frames import Stack
-from allocator.core.stats import Usage
 from allocator.diagnostics.files import BadInput
+from allocator.heap.events import Action, Events
+from allocator.memory.stats import Usage
+from allocator.support.call_sites import Stack
 
 MOST_EVENTS = 20_000_000
 MOST_LIVE = 16 << 40
@@ -26,6 +26,8 @@ class Contradiction(BadInput):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """What a replay is fed."""
+
     events: Events
     """Only ALLOCATE, FREE and FAIL."""
     stacks: Sequence[Stack]
@@ -59,7 +61,7 @@ class Trace:
 
 def change_in_live(events: Events) -> NDArray[np.int64]:
     action = events["action"]
-    freed = (action == Action.FREE) | (action == Action.HOLD)
+    freed = (action == Action.FREE) | (action == Action.DEFER)
     change: NDArray[np.int64] = events["size"] * ((action == Action.ALLOCATE).astype(int) - freed)
     return change
 
@@ -69,10 +71,10 @@ def pair(events: Events) -> tuple[Events, Events]:
 
     A free's size may be 0 for unknown.
     """
-    kept = np.isin(events["action"], (Action.ALLOCATE, Action.FREE, Action.HOLD, Action.FAIL))
+    kept = np.isin(events["action"], (Action.ALLOCATE, Action.FREE, Action.DEFER, Action.FAIL))
     places, events = np.flatnonzero(kept), events[kept]
     action, address, size = events["action"], events["address"], events["size"]
-    action[action == Action.HOLD] = Action.FREE
+    action[action == Action.DEFER] = Action.FREE
     order = np.flatnonzero(action != Action.FAIL)
     order = order[np.argsort(address[order], kind="stable")]
     same = address[order[1:]] == address[order[:-1]]

@@ -6,7 +6,7 @@ from itertools import starmap
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
 from allocator.functions._signature import overlaps
-from allocator.graphs.layouts import extent, layout_of, tightened
+from allocator.graphs.strides import extent, layout_of, tightened
 
 
 class Buffer:

@@ -6,14 +6,19 @@ from functools import partial
 from typing import Any
 
 from allocator.backends.base import Array, Stream
-from allocator.functions import failures
+from allocator.backends.cupy_internals import random_state
+from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.functions import capture_errors
 from allocator.functions.buffers import Buffer, load
-from allocator.functions.failures import this_thread
+from allocator.functions.capture_errors import this_thread
 from allocator.functions.program import Program
 from allocator.functions.store import Entry
-from allocator.graphs import manager
-from allocator.graphs.interception import unwrapped
-from allocator.graphs.recording import Recording
+from allocator.graphs import capturing
+from allocator.graphs.capture import Capture
+from allocator.graphs.capture_memory import CaptureMemory
+from allocator.graphs.ledger import ledger_of
+from allocator.graphs.lifetimes import Lifetime
+from allocator.runtime import current_runtime
 
 
 class Aliased(BaseException):
@@ -32,13 +37,15 @@ def building(
     builder = Builder(function, pool_id, stream, entry, dry)
     builder.program.order.hold(stream)
     try:
-        with builder._capture():
+        with builder._segments():
             yield builder
     finally:
         builder.program.order.release(stream)
 
 
 class Builder:
+    """Builds a `Program`, one segment at a time, while the function runs."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -47,8 +54,7 @@ class Builder:
         entry: Entry,
         dry: bool,
     ) -> None:
-        owner = manager.current_owner()
-        self.cache = owner._cache(None)
+        self.cache = current_runtime().cache()
         self.copies = self.cache.backend.copies
         self.stream = stream
         self.touched = entry.touched
@@ -60,23 +66,22 @@ class Builder:
         # A copy, since a plan that the capture makes has its work area in the capture's memory.
         self._plans = {key: held.plan for key, held in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
-        self._recording = Recording(self._api, self.cache.device, pool_id, owner._recovery)
-        order = manager.order_for(self.cache, pool_id)
-        self.program = Program(self.cache, order, self._recording.own())
+        self._capture = Capture(Lifetime(self._api, self.cache.device), pool_id, running_on=stream)
+        order = capturing.order_for(self.cache, pool_id)
+        self.program = Program(self.cache, order, self._capture.lifetime)
         self._copied: list[Array] = []
-        self.capturing: Stream = None
+        self.capturing: Stream
 
     @contextmanager
-    def _capture(self) -> Iterator[None]:
-        failures.guard_random_state()
+    def _segments(self) -> Iterator[None]:
+        random_state.before_each_draw(capture_errors.refuse_draw)
         if not self.dry:
-            manager.prepare(self.cache, self._recording.pool_id)
+            capturing.prepare(self.cache, self._capture.pool_id)
             self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
-        self._recording.running_on = self.stream
-        self._recording.keep(self.program.order)
-        with manager.lend_stream(self.cache) as self.capturing:
+        self._capture.keep(self.program.order)
+        with capturing.lend_stream(self.cache) as self.capturing:
             try:
-                with manager.using(self.cache, self.capturing):
+                with capturing.using(self.cache, self.capturing):
                     self.resume()
                     yield
             except BaseException:
@@ -87,31 +92,31 @@ class Builder:
             if self.dry:
                 self._abort()
             else:
-                self._recording.finish()
+                self._capture.finish()
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
-            with self._api.planning_in(self._plans):
+            with self._api.using_resources(self._plans):
                 result = self._function(*args, **kwargs)
         except Exception as error:
             invalid = self._api.capture_of(self.capturing) == (0, None)
-            if error is not self.escaped and (invalid or failures.is_about_capture(error)):
-                raise failures.not_capturable(error, self._function) from error
+            if error is not self.escaped and (invalid or capture_errors.is_about_capture(error)):
+                raise capture_errors.not_capturable(error, self._function) from error
             raise
         finally:
             this_thread.builder = previous
         if self.escaped:
             raise RuntimeError(
-                f"{failures.name_of(self._function)} caught an exception from an eager call, "
+                f"{capture_errors.name_of(self._function)} caught an exception from an eager call, "
                 "which a replay could not do. Catch it inside that call."
             ) from self.escaped
         return result
 
     def outside(self) -> AbstractContextManager[None]:
         """Work in this block runs now, and is not captured."""
-        return manager.using(self.cache, self.stream)
+        return capturing.using(self.cache, self.stream)
 
     def load(self, arrays: Sequence[Array], sources: Sequence[Array]) -> list[Buffer]:
         """Fill arrays of the capture now, and return their buffers."""
@@ -125,7 +130,7 @@ class Builder:
         self._copied += arrays
 
     def owns(self, array: Array) -> bool:
-        return not array.size or bool(self.cache.own_block(self._recording, array.data.ptr))
+        return not array.size or self._memory().owns(array.data.ptr)
 
     def flush(self) -> None:
         """End the segment, and launch it."""
@@ -134,17 +139,17 @@ class Builder:
                 "an eager call must be made on the stream that the function was called on"
             )
         try:
-            graph, words = self._recording.pause(unwrapped(self.capturing, "end_capture"))
+            graph, addresses = self._capture.cut(unwrapped(self.capturing, "end_capture"))
         except RuntimeError as error:
-            raise failures.not_capturable(error, self._function) from error
+            raise capture_errors.not_capturable(error, self._function) from error
         self.program.graphs.append(graph)
-        self.touched.add(self.cache.not_own(self._recording, words))
+        self.touched.add(self._memory().not_own(addresses))
         if self.touched.reaches(self._copied):
             if not self.has_run:
                 raise Aliased
             raise RuntimeError(
-                f"{failures.name_of(self._function)} uses an argument's memory by another name "
-                "too, such as a global, so a copy cannot stand in for it. Declare it static."
+                f"{capture_errors.name_of(self._function)} uses an argument's memory by another "
+                "name too, such as a global, so a copy cannot stand in for it. Declare it static."
             )
         self.has_run = True
         if self._api.nodes(graph.graph):
@@ -152,8 +157,11 @@ class Builder:
             graph.launch(self.stream)
 
     def resume(self) -> None:
-        begin = partial(unwrapped(self.capturing, "begin_capture"), manager.MODES["relaxed"])
-        self._recording.begin(self.capturing, begin, self.cache)
+        begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
+        self._capture.begin(self.capturing, begin, self.cache)
+
+    def _memory(self) -> CaptureMemory:
+        return ledger_of(self.cache).entries[self._capture]
 
     def _abort(self) -> None:
         def end() -> None:
@@ -164,6 +172,6 @@ class Builder:
                 self.stream.synchronize()
 
         try:
-            self._recording.abort(end)
+            self._capture.abort(end)
         finally:
             self.program.discard()

@@ -11,10 +11,10 @@ from allocator.backends.cupy_types import ndarray
 from allocator.functions._signature import flatten, value_key
 from allocator.functions.buffers import Buffer, Mirror, load
 from allocator.functions.builder import Builder
-from allocator.functions.failures import name_of, this_thread
+from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.trees import leaves_of, unflatten
-from allocator.graphs import manager
-from allocator.graphs.layouts import layout_of
+from allocator.graphs import capturing
+from allocator.graphs.strides import layout_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if (builder := this_thread.builder) is not None:
             result = (_guess if builder.dry else _cut)(builder, fn, args, kwargs)
             return result
-        if manager.in_capture():
+        if capturing.in_capture():
             raise RuntimeError(
                 f"eager({name_of(fn)}) cannot run in a bare capture, which is one graph. Use "
                 "allocator.graphed, which can be cut."

@@ -7,10 +7,12 @@ deliver the arguments and the results. Arrays with gaps are copied one by one.
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import alloc
 from allocator.functions.buffers import Buffer, common_span
-from allocator.graphs.cache import persistent
+from allocator.graphs.ledger import persistent
 
 
 class Exchange:
+    """The copies around the replays of one signature."""
+
     def __init__(
         self, copies: Copies, buffers: list[Buffer], arrays: list[Array], lent: set[int]
     ) -> None:

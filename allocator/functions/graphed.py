@@ -10,14 +10,15 @@ from typing import Any, ParamSpec, TypeVar, overload
 from allocator.backends.base import Array
 from allocator.functions._signature import flatten, signature
 from allocator.functions.builder import Aliased, building
-from allocator.functions.failures import name_of, this_thread
+from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.plans import gathering
 from allocator.functions.replay import Replay
 from allocator.functions.results import check_results
 from allocator.functions.static import Static, positions_and_names, static_arrays
 from allocator.functions.store import Store, attached_to, warming
 from allocator.functions.trees import leaves_of
-from allocator.graphs import manager
+from allocator.graphs import capturing
+from allocator.runtime import current_runtime
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -60,7 +61,7 @@ def graphed(
         copy_results: False returns the graph's own arrays, which the next such call overwrites.
         max_graphs: How many signatures keep their graphs.
     """
-    manager.check_pool_id(pool_id)
+    capturing.check_pool_id(pool_id)
     if not isinstance(copy_results, bool):
         raise TypeError(f"copy_results must be True or False, got {copy_results!r}")
     if not isinstance(max_graphs, int) or isinstance(max_graphs, bool):
@@ -74,6 +75,8 @@ def graphed(
 
 
 class _Graphed:
+    """What `graphed` returns."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -88,7 +91,7 @@ class _Graphed:
         self._fn = fn
         self._static = positions_and_names(fn, static)
         self._copy_results = copy_results
-        self._pool_id = pool_id or manager.new_pool_id()
+        self._pool_id = pool_id or capturing.new_pool_id()
         self._new_store = functools.partial(Store, name_of(fn), max_graphs)
         self._store = self._new_store()
 
@@ -116,10 +119,10 @@ class _Graphed:
     def _call(
         self, store: Store, fn: Callable[..., Any], skipped: int, args: Any, kwargs: Any
     ) -> Any:
-        owner = manager.current_owner()
-        backend = owner._backend
-        device, stream_key = backend.locator()
-        if stream_key is None or this_thread.warming:
+        runtime = current_runtime()
+        backend = runtime.backend
+        device, stream_id = backend.locator()
+        if stream_id is None or this_thread.warming:
             return fn(*args, **kwargs)
         stream = backend.current_stream(device)
         leaves: list[Any] = []
@@ -128,7 +131,7 @@ class _Graphed:
         replay = captured = entry.replay
         if captured is None:
             if threading.get_ident() not in entry.warm_threads:
-                cache = owner._cache(None)
+                cache = runtime.cache()
                 with warming(), gathering(entry.plans, cache, self._pool_id, stream):
                     result = fn(*args, **kwargs)
                 check_results(leaves_of(result), leaves)

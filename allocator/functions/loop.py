@@ -14,7 +14,7 @@ from allocator.functions.buffers import Mirror, load, save
 from allocator.functions.builder import Builder
 from allocator.functions.slices import Slices
 from allocator.functions.trees import Structure, leaves_like, unflatten
-from allocator.graphs.layouts import layout_of
+from allocator.graphs.strides import layout_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Like:
 
 @dataclass(eq=False)
 class Loop:
-    """A leaf that is None stays None, in each of the trees."""
+    """The state of one scan. A leaf that is None stays None, in each of the trees."""
 
     backend: Backend
     count: int

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from allocator.backends.base import Stream
-from allocator.graphs import manager
+from allocator.graphs import capturing
 from allocator.graphs._launch_order import LaunchOrder
-from allocator.graphs.cache import GraphCache
+from allocator.memory.cache import Cache
 
 
 class HeldPlan:
     """Takes the weak references that a plan does not, and may be dropped during a capture."""
 
-    def __init__(self, plan: object, cache: GraphCache) -> None:
+    def __init__(self, plan: object, cache: Cache) -> None:
         self.plan = plan
         self._relaxed = partial(cache.backend.graphs.relaxed, cache.device)
 
@@ -36,19 +36,21 @@ _in_use = weakref.WeakValueDictionary[tuple[LaunchOrder, Hashable], HeldPlan]()
 
 
 @contextmanager
-def gathering(plans: Plans, cache: GraphCache, pool_id: int, stream: Stream) -> Iterator[None]:
+def gathering(plans: Plans, cache: Cache, pool_id: int, stream: Stream) -> Iterator[None]:
     """Add to `plans` those that the block uses. From the first of them on, it holds the pool."""
     with (
         ExitStack() as at_end,
-        cache.backend.graphs.planning_in(_Gatherer(plans, cache, pool_id, stream, at_end)),
+        cache.backend.graphs.using_resources(_Gatherer(plans, cache, pool_id, stream, at_end)),
     ):
         yield
 
 
 @dataclass
 class _Gatherer:
+    """The `Resources` of a warm-up, which shares plans between the functions of one pool."""
+
     plans: Plans
-    cache: GraphCache
+    cache: Cache
     pool_id: int
     stream: Stream
     at_end: ExitStack
@@ -65,7 +67,7 @@ class _Gatherer:
 
     def _hold_pool(self) -> LaunchOrder:
         if self.order is None:
-            order = manager.order_for(self.cache, self.pool_id)
+            order = capturing.order_for(self.cache, self.pool_id)
             order.hold(self.stream)
             self.at_end.callback(order.release, self.stream)
             self.order = order

@@ -4,12 +4,11 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
-from allocator.backends._lifetime import Lifetime
-from allocator.backends.base import Array, Stream
+from allocator.backends.base import Array, Executable, Stream
 from allocator.graphs._launch_order import LaunchOrder
-from allocator.graphs.cache import GraphCache
+from allocator.graphs.lifetimes import Lifetime
+from allocator.memory.cache import Cache
 
 
 class Touched:
@@ -35,9 +34,9 @@ class Touched:
 class Program:
     """Its memory is frozen until it is dropped. The caller of `run` holds `order`."""
 
-    def __init__(self, cache: GraphCache, order: LaunchOrder, lifetime: Lifetime) -> None:
+    def __init__(self, cache: Cache, order: LaunchOrder, lifetime: Lifetime) -> None:
         self.order = order
-        self.graphs: list[Any] = []
+        self.graphs: list[Executable] = []
         self.steps: list[Callable[[Stream], object]] = []
         self._cache = cache
         self._lifetime = lifetime

@@ -14,6 +14,8 @@ from allocator.functions.trees import Structure, leaves_of, unflatten
 
 
 class Replay:
+    """Captures one signature, and replays it."""
+
     def __init__(
         self, structure: Structure, leaves: Sequence[Any], static: Sequence[int | str | None]
     ) -> None:

@@ -14,7 +14,7 @@ from allocator.functions._signature import flatten
 from allocator.functions.buffers import Buffer, Mirror
 from allocator.functions.builder import Builder
 from allocator.functions.trees import unflatten
-from allocator.graphs.layouts import layout_of, span_of
+from allocator.graphs.strides import layout_of, span_of
 
 _CONSTANTS = (
     numbers.Number,
@@ -42,6 +42,8 @@ def check_results(leaves: Sequence[Any], arguments: Sequence[Any]) -> None:
 
 
 class Results:
+    """Where each leaf of a function's result comes from in a replay."""
+
     def __init__(
         self,
         builder: Builder,

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from allocator.backends.base import Array, Stream
-from allocator.core.settings import one_of
 from allocator.functions import slices
 from allocator.functions._signature import check_device, flatten, signature
 from allocator.functions.builder import Aliased, building
+from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable
-from allocator.functions.failures import name_of, this_thread
 from allocator.functions.loop import CapturedStep, Like, Loop, like
 from allocator.functions.plans import gathering
 from allocator.functions.slices import Slices
 from allocator.functions.store import Entry, Store, attached_to, warming
 from allocator.functions.trees import Structure, leaves_like, leaves_of
-from allocator.graphs import manager
-from allocator.graphs.cache import GraphCache
+from allocator.graphs import capturing
+from allocator.memory.cache import Cache
+from allocator.memory.settings import one_of
+from allocator.runtime import current_runtime
 
 _MAX_GRAPHS = 32
 
@@ -64,8 +65,8 @@ def scan(
         raise TypeError(f"reverse must be True or False, got {reverse!r}")
     if not isinstance(invariants, (tuple, list)):
         raise TypeError(f"invariants must be a tuple, got {type(invariants).__name__}")
-    manager.check_pool_id(pool_id)
-    cache = manager.current_owner()._cache(None)
+    capturing.check_pool_id(pool_id)
+    cache = current_runtime().cache()
     options = {"axis": axis, "start": start, "stride": stride, "part_size": part_size}
     input_structure, inputs, count = _inputs(xs, length, options, cache.device)
     for kind in leaves_of(output):
@@ -107,7 +108,7 @@ def scan(
 
 
 def _run_as_graph(
-    body: Callable[..., Any], loop: Loop, pool_id: int | None, cache: GraphCache, stream: Stream
+    body: Callable[..., Any], loop: Loop, pool_id: int | None, cache: Cache, stream: Stream
 ) -> None:
     """Run as many of the steps as can be."""
     store, own_pool_id = _store_of(body)
@@ -133,12 +134,12 @@ def _run_as_graph(
     return None
 
 
-def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: GraphCache) -> None:
+def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
     """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
     with (
         suppress(Unknowable),
-        manager.lend_stream(cache) as aside,
-        building(body, manager.new_pool_id(), aside, Entry(), dry=True) as builder,
+        capturing.lend_stream(cache) as aside,
+        building(body, capturing.new_pool_id(), aside, Entry(), dry=True) as builder,
     ):
         CapturedStep(builder, loop)
 
@@ -149,12 +150,12 @@ def _store_of(body: Callable[..., Any]) -> tuple[Store, int]:
     attached = attached_to(body if key is None else owner)
     attached = {} if attached is None else attached
     found: tuple[Store, int] = attached.get(key) or attached.setdefault(
-        key, (Store(name_of(body), _MAX_GRAPHS), manager.new_pool_id())
+        key, (Store(name_of(body), _MAX_GRAPHS), capturing.new_pool_id())
     )
     return found
 
 
-def _signature(loop: Loop, cache: GraphCache) -> object:
+def _signature(loop: Loop, cache: Cache) -> object:
     """The cursors hold the addresses and strides of the slices, so those may change."""
     return (
         (loop.carry_structure, tuple(like(leaf, "init") for leaf in loop.carry)),

@@ -10,6 +10,8 @@ OUTPUTS = ("stack", "concatenate", "last")
 
 
 class Slices(NamedTuple):
+    """Equally spaced views of one array."""
+
     array: Array
     offset: int
     """The bytes from the array's first element to that of the first slice."""

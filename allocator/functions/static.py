@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions.failures import name_of
+from allocator.functions.capture_errors import name_of
 from allocator.functions.trees import leaves_of
 
 Static = int | str | Iterable[int | str]

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.functions.failures import this_thread
+from allocator.functions.capture_errors import this_thread
 from allocator.functions.plans import Plans
 from allocator.functions.program import Touched
-from allocator.graphs import manager
+from allocator.graphs.registry import registry
 
 _ATTRIBUTE = "_allocator_graphs"
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
@@ -21,6 +21,8 @@ _clock = itertools.count()
 
 @dataclass(eq=False)
 class Entry:
+    """What is known of one signature."""
+
     replay: Any = None
     touched: Touched = field(default_factory=Touched)
     warm_threads: set[int] = field(default_factory=set)
@@ -39,7 +41,7 @@ class Store:
         self._entries: dict[object, Entry] = {}
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        manager.drop_at_teardown(self)
+        registry.close_at_teardown(self)
 
     def entry(self, signature: object) -> Entry:
         entry = self._entries.get(signature) or self._add(signature)
@@ -82,7 +84,7 @@ class Store:
             entries = list(filter(among, self._entries.values()))
         return sorted(entries, key=lambda each: each.used, reverse=True)[count:]
 
-    def clear(self) -> None:
+    def close(self) -> None:
         with self._lock:
             dropped, self._entries = self._entries, {}
         for entry in dropped.values():

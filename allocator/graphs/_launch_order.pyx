@@ -3,27 +3,31 @@
 
 import threading
 
-from allocator.graphs.registry import is_lasting
+
+def is_lasting(api, stream):
+    """Whether the object is sure to mean the same stream later, on any thread."""
+    return stream.ptr == 0 or api.owns_handle(stream)
 
 
 cdef class LaunchOrder:
-    """An event costs a third of a launch, so one is recorded only soon after a change of stream.
+    """Orders the launches of one pool on one device, whatever their streams.
 
-    A change that finds none has to follow all the work on the last stream. Each such change doubles
-    what "soon" means, which keeps them rare.
+    A launch on a new stream waits for an event from the last one. An event costs a third of a
+    launch, so only the first launches after a change of stream record one. A change that finds none
+    has to follow all the work on the last stream, and doubles how many launches will record.
     """
 
     cdef object _backend, _device, _wait_for_device, _acquire, _release, _event, _stream
     cdef object __weakref__
     cdef bint _launched, _held, _unrecorded
-    cdef long _soon, _left_to_record
+    cdef long _launches_to_record, _left_to_record
 
     def __init__(self, backend, device, wait_for_device):
         self._backend, self._device, self._wait_for_device = backend, device, wait_for_device
         lock = threading.RLock()
         self._acquire, self._release = lock.acquire, lock.release
         self._event = backend.new_event()
-        self._soon = 64
+        self._launches_to_record = 64
 
     def launch(self, graph, stream):
         self.hold(stream)
@@ -38,7 +42,7 @@ cdef class LaunchOrder:
                 self._release()
 
     cpdef hold(self, stream):
-        """Have the pool to this thread and stream, until `release`."""
+        """Reserve the pool for this thread and stream, until `release`."""
         self._acquire()
         try:
             if stream is not self._stream or self._held:
@@ -71,16 +75,16 @@ cdef class LaunchOrder:
             if not self._unrecorded or self._record_late():
                 stream.wait_event(self._event)
             if self._unrecorded:
-                self._soon *= 2
-            self._left_to_record, self._unrecorded = self._soon, False
+                self._launches_to_record *= 2
+            self._left_to_record, self._unrecorded = self._launches_to_record, False
         self._stream = stream if is_lasting(self._backend.graphs, stream) else None
         self._launched = True
 
     cdef bint _record_late(self) except -1:
         """False if the last stream is capturing by now, and the device was waited for instead."""
         backend, device, last = self._backend, self._device, self._stream
-        key = backend.stream_key(device, last)
-        if key is None or backend.record_event(device, last, key) is None:
+        stream_id = backend.stream_id(device, last)
+        if stream_id is None or backend.fence(device, last, stream_id) is None:
             self._wait_for_device()
             return False
         self._event = last.record(self._event)

@@ -1,19 +1,11 @@
 """Protects a capture that another library begins and ends, and whose graph it keeps to itself."""
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from allocator.backends.base import Graphs, Stream
-from allocator.graphs.recording import Recording, open_graph
-
-
-@dataclass
-class _Unfinished:
-    """What `Recording.end` reads of CuPy's graph."""
-
-    graph: Any
-    host_funcargs: list[object] = field(default_factory=list)
+from allocator.graphs.capture import Capture
+from allocator.graphs.lifetimes import UserObjectLifetime, open_graph
 
 
 class ForeignCapture:
@@ -21,20 +13,18 @@ class ForeignCapture:
 
     def __init__(self, api: Graphs, stream: Stream, begin: Callable[[], object]) -> None:
         self._stream = stream
-        self._held: list[object] = []
-        self._recording = Recording(api, api.device_of(stream))
-        self._recording.begin(stream, begin)
+        self._capture = Capture(UserObjectLifetime(api, api.device_of(stream)))
+        self._capture.begin(stream, begin)
 
     def end(self, end: Callable[[], object]) -> None:
-        """The graph is scanned first, since `end` may destroy all but its executable."""
-        recording = self._recording
-        graph = open_graph(recording.api, self._stream)
-        if not recording.open:
+        """The graph is read first, since `end` may destroy all but its executable."""
+        capture = self._capture
+        source = open_graph(capture.api, self._stream)
+        try:
+            if capture.is_followed and source is None:
+                capture.abort()  # The capture is invalid, so `end` will raise.
+            elif capture.is_followed and source is not None:
+                capture.end_with(source)
+                weakref.finalize(self, capture.lifetime.note_dropped).atexit = False
+        finally:
             end()
-        elif graph is None:
-            recording.end(end, warn_of_strangers=False)  # The capture is invalid, so this raises.
-        else:
-            try:
-                recording.end(lambda: _Unfinished(graph, self._held), warn_of_strangers=False)
-            finally:
-                end()

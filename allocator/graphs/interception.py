@@ -1,73 +1,69 @@
-"""Wraps a backend's capture methods, so that existing code is protected with no change."""
+"""Follows the captures that a stream's own methods make, so that existing code is protected."""
 
-import functools
-import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
 
-from allocator.backends.base import Graphs, Stream
-from allocator.backends.cupy_types import current_allocator
-from allocator.core._malloc import Dispatcher
-from allocator.graphs.executable import end_for_user
-from allocator.graphs.recording import Recording, capturing_on
-from allocator.graphs.registry import registry, stream_key
+from allocator.backends.base import Executable, Graphs, Stream, StreamHook, handle_key
+from allocator.backends.cupy_internals.streams import wrap_methods
+from allocator.graphs.capture import Capture, capture_on, registry
+from allocator.graphs.ledger import ledger_of
+from allocator.graphs.lifetimes import CupyGraphLifetime, Lifetime, UserObjectLifetime
+from allocator.memory.cache import Cache
+from allocator.runtime import find_runtime
 
-_lock = threading.Lock()
 _intercepted: set[Graphs] = set()
-
-
-def unwrapped(stream: Stream, name: str) -> Any:
-    """The stream's own method, whether or not it was wrapped."""
-    method = getattr(stream, name)
-    original = getattr(method, "_without_allocator", None)
-    return functools.partial(original, stream) if original else method
 
 
 def intercept(api: Graphs) -> None:
     """This is never undone: arrays can outlive their allocator's use, and still be captured."""
-    with _lock:
+    with registry.lock:
         if api in _intercepted:
             return
         _intercepted.add(api)
-        for wrapper in (_begin_capture, _end_capture, _wait_event):
-            _wrap(api, wrapper.__name__.lstrip("_"), wrapper)
-        api.watch_libraries(functools.partial(_library_call, api))
+        lifetime = CupyGraphLifetime if api.watch_drops() else UserObjectLifetime
+        hooks: dict[str, StreamHook] = {
+            "begin_capture": partial(_begin_capture, api, lifetime),
+            "end_capture": _end_capture,
+            "wait_event": partial(_wait_event, api),
+        }
+        wrap_methods(api.stream_type, hooks)
+        api.watch_libraries(partial(_library_call, api))
 
 
-def _wrap(api: Graphs, name: str, wrapper: Any) -> None:
-    original = getattr(api.stream_type, name)
-
-    @functools.wraps(original)
-    def method(self: Stream, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(api, self, functools.partial(original, self, *args, **kwargs))
-
-    method._without_allocator = original  # type: ignore[attr-defined]
-    setattr(api.stream_type, name, method)
+def watch(cache: Cache) -> None:
+    """Have a cache enter every capture that is seen to begin, those open now included."""
+    with registry.lock:
+        registry.watchers.add(cache)
+    for capture in list(registry.open.values()):
+        if capture.api is cache.backend.graphs and capture.is_followed:
+            ledger_of(cache).enter(capture)
 
 
-def _begin_capture(api: Graphs, stream: Stream, begin: Any) -> None:
+def _begin_capture(
+    api: Graphs, lifetime: type[Lifetime], stream: Stream, begin: Callable[[], None]
+) -> None:
     if api.capture_of(stream) or stream.ptr in (0, 1):
         begin()  # This raises.
     else:
-        Recording(api, api.device_of(stream)).begin(stream, begin)
+        Capture(lifetime(api, api.device_of(stream))).begin(stream, begin)
 
 
-def _end_capture(api: Graphs, stream: Stream, end: Any) -> Any:
-    if recording := registry.open.get(stream_key(stream)):
-        end = functools.partial(end_for_user, recording, stream, end)
-        return recording.end(end, warn_of_strangers=isinstance(current_allocator(), Dispatcher))
+def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
+    if capture := registry.open.get(handle_key(stream)):
+        return capture.end(stream, end, warn_of_foreign=find_runtime() is not None)
     return end()
 
 
-def _wait_event(api: Graphs, stream: Stream, wait: Any) -> None:
+def _wait_event(api: Graphs, stream: Stream, wait: Callable[[], None]) -> None:
     """Waiting for a captured event is how a stream joins a capture."""
     wait()
-    if registry.open and (recording := capturing_on(api, stream)):
-        recording.note_stream(stream)
+    if registry.open and (capture := capture_on(api, stream)):
+        capture.note_stream(stream)
 
 
 def _library_call(
     api: Graphs, stream: Stream, argument: int
 ) -> AbstractContextManager[list[object]] | None:
-    recording = capturing_on(api, stream)
-    return recording.library_call(stream, argument) if recording else None
+    capture = capture_on(api, stream)
+    return capture.library_call(stream, argument) if capture else None

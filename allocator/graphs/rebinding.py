@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from allocator.backends import cupy_types
 from allocator.backends.base import Array, Use
-from allocator.graphs.layouts import extent, has_element_at, layout_of, span_of
+from allocator.graphs.strides import extent, has_element_at, layout_of, span_of
 
 
 def check_pair(old: Array, new: Array, alignment: int) -> None:

@@ -1,89 +1,88 @@
-"""Every capture in the process whose graph may still exist. Any allocator can be in any of them."""
-
-from __future__ import annotations
+"""All that is known of graphs across the process, since any allocator can be in any capture."""
 
 import itertools
 import os
 import threading
 import time
 import warnings
-import weakref
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from allocator.backends._lifetime import ended_so_far
-from allocator.backends.base import Graphs, Stream
+from allocator.backends.base import Backend, Graphs, Stream
+from allocator.graphs._launch_order import LaunchOrder
+from allocator.memory.cache import Cache
 
-if TYPE_CHECKING:
-    from allocator.graphs.recording import Participant, Recording
-
-
-def stream_key(stream: Stream) -> object:
-    """Tells apart the streams that are capturing now. Handle 2 is another in each thread."""
-    return stream.ptr if stream.ptr != 2 else (2, threading.get_ident())
+Capture = TypeVar("Capture")
 
 
-def is_lasting(api: Graphs, stream: Stream) -> bool:
-    """Whether the object is sure to mean the same stream later, on any thread."""
-    return stream.ptr == 0 or api.owns_handle(stream)
+class Closeable(Protocol):
+    """A graph, or a function's store of them."""
+
+    def close(self) -> None: ...
 
 
-class _Registry:
+class Ending(Protocol):
+    """A graph's lifetime."""
+
+    @property
+    def ended(self) -> bool: ...
+
+
+class Registry(Generic[Capture]):
+    """There is one. `lock` guards its weak containers and the last pool id."""
+
     def __init__(self) -> None:
-        self.watchers: dict[Graphs, weakref.WeakSet[Participant]] = {}
-        self.open: dict[object, Recording] = {}
-        """By the key of the stream that began it."""
-        self.by_id: dict[tuple[Graphs, int], Recording] = {}
-        """Every recording whose graph may still exist. This keeps its memory alive."""
-        self.dropped: dict[Recording, float] = {}
-        """Those that Python has let go of, with how much longer to wait for their end in all."""
+        self.lock = threading.RLock()
+        self.open: dict[Hashable, Capture] = {}
+        """The captures that were seen to begin and have not ended, by their stream's handle."""
+        self.by_id: dict[tuple[Graphs, int], Capture] = {}
+        """Every capture whose graph may still exist. This keeps its memory alive."""
+        self.dropped: dict[Ending, float] = {}
+        """The graphs that Python has let go of, with how much longer to wait for their end."""
+        self.closings = 0
         self.serials = itertools.count()
         """Orders allocations and the starts of captures."""
-        self.numbers = itertools.count(1)
-        """What users know graphs by."""
-        self.closings = 0
+        self.watchers: WeakSet[Cache] = WeakSet()
+        """The caches that enter every capture."""
+        self.captured_on: WeakSet[Cache] = WeakSet()
+        """The caches that `teardown` trims, after it has closed the `closeables`."""
+        self.closeables: WeakSet[Closeable] = WeakSet()
+        self.last_pool_id = 0
+        self.orders: WeakValueDictionary[tuple[Graphs, int, int], LaunchOrder] = (
+            WeakValueDictionary()
+        )
+        """By backend, device and pool id."""
+        self.spare_streams: WeakKeyDictionary[Backend, defaultdict[int, list[Stream]]]
+        self.spare_streams = WeakKeyDictionary()
         self.warned: set[str] = set()
-        self.lock = threading.RLock()
-        self._collected_at = 0
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
             self.warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def epoch(self) -> int:
-        """Changes whenever some recording may have become `dead`."""
-        return ended_so_far() + self.closings
-
-    def watch(self, api: Graphs, participant: Participant) -> None:
-        """Have a participant enter every capture that is seen to begin, those open now included."""
+    def close_at_teardown(self, closeable: Closeable) -> None:
         with self.lock:
-            self.watchers.setdefault(api, weakref.WeakSet()).add(participant)
-        for recording in list(self.open.values()):
-            if recording.api is api:
-                participant.enter(recording)
+            self.closeables.add(closeable)
+
+    def caches(self, api: Graphs, *sets: WeakSet[Cache]) -> list[Cache]:
+        """The members of these sets that belong to one kind of backend."""
+        with self.lock:
+            return [cache for each in sets for cache in each if cache.backend.graphs is api]
 
     def await_dropped(self, seconds: float) -> None:
-        """Wait for the driver's report on dropped graphs, some 0.2 ms after their end."""
+        """Wait for the driver to report on dropped graphs, some 0.2 ms after their end."""
         deadline = time.monotonic() + seconds
-        for recording, patience in list(self.dropped.items()):
+        for lifetime, patience in list(self.dropped.items()):
             start = time.monotonic()
-            while not recording.ended and time.monotonic() < deadline:
+            while not lifetime.ended and time.monotonic() < deadline:
                 time.sleep(1e-4)
-            self.dropped[recording] = patience = patience - (time.monotonic() - start)
-            if patience <= 0 or recording.ended:
-                self.dropped.pop(recording, None)
-
-    def collect(self) -> None:
-        """Let go of what dead graphs kept."""
-        if self._collected_at == (now := self.epoch()):
-            return
-        self._collected_at = now
-        for key, recording in list(self.by_id.items()):
-            if recording.dead:
-                self.by_id.pop(key, None)
-                self.dropped.pop(recording, None)
-                recording.let_go()
+            self.dropped[lifetime] = patience = patience - (time.monotonic() - start)
+            if patience <= 0 or lifetime.ended:
+                self.dropped.pop(lifetime, None)
 
 
-registry = _Registry()
+registry: Registry[Any] = Registry()
 os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))

@@ -10,11 +10,11 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from allocator.backends._stream_key cimport GetStreamId, IsCapturing, find_key
-from allocator.core._blocks cimport NEW, Core, Grant, allocate, deallocate, lock, unlock
-from allocator.core._heap cimport Arena, Heap
+from allocator.backends._stream_id cimport GetStreamId, IsCapturing, find_stream_id
+from allocator.heap._blocks cimport NEW, Core, Grant, allocate, deallocate, lock, unlock
+from allocator.heap._heap cimport Arena, Heap
 
-from allocator.core._malloc import block_of, cache_of, detach
+from allocator.memory._fast_path import block_of, cache_of, detach
 
 cdef extern from "Python.h":
     """
@@ -61,15 +61,15 @@ cdef struct Lease:
     Core* core
     PyObject* cache
     uint32_t block
-    unsigned long thread  # These two are set when the block is freed and held.
-    uint64_t held_before
+    unsigned long thread  # These two are set when the block's free is deferred.
+    uint64_t deferred_before
 
 # `guard` protects all of these. It is taken before a heap's lock, and its holder needs no GIL.
 cdef int guard = 0
 cdef Table[Lease]* leases = new Table[Lease]()  # by address. Tensors outlive static destructors.
 cdef Route[ROUTES] routes
 cdef size_t routes_made = 0
-cdef uint64_t last_held = 0  # The address of a freed block that its cache has not heard of.
+cdef uint64_t last_deferred = 0  # The address of a freed block that its cache has not heard of.
 
 cdef list arenas = [None] * ROUTES
 cdef object client = None
@@ -78,7 +78,7 @@ cdef GetStreamId get_stream_id = NULL
 
 
 cdef bint identify(uintptr_t handle, uint64_t* stream) noexcept nogil:
-    return find_key(is_capturing, get_stream_id, handle, stream) > 0
+    return find_stream_id(is_capturing, get_stream_id, handle, stream) > 0
 
 
 cdef Route* route_of(int device, uint64_t stream) noexcept nogil:
@@ -90,7 +90,7 @@ cdef Route* route_of(int device, uint64_t stream) noexcept nogil:
 
 
 cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) noexcept nogil:
-    cdef Grant grant = Grant(0, 0, 0, 0)
+    cdef Grant grant = Grant(0, 0, 0, 0, 0)
     cdef Route* route
     cdef uint64_t stream
     cdef bint tried = False
@@ -99,9 +99,10 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
     if identify(handle, &stream):
         lock(&guard)
         route = route_of(device, stream)
-        # Held frees, scanned captures and call sites all need Python to see the allocation.
-        # Either way is safe, so the heap's two flags are read without its lock.
-        tried = route and not (last_held or route.core.withhold or route.core.log.ring)
+        # Deferred frees, open captures and call sites all need Python to see the allocation.
+        # Either way is safe, so the heap's flags are read without its lock.
+        tried = route and not (last_deferred or route.core.capture_open or route.core.always_defer
+                               or route.core.log.ring)
         if tried and allocate(route.core, route.arena, size, NEW, &grant):
             if not leases.add(grant.address, Lease(route.core, route.cache, grant.block, 0, 0)):
                 deallocate(route.core, grant.block)
@@ -109,44 +110,47 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
         unlock(&guard)
     if grant.address:
         return <void*>grant.address
-    return miss(size, device, handle, tried, failure) if python_runs(failure) else NULL
+    if not python_runs(failure):
+        return NULL
+    return miss(size, device, handle, &grant if tried else NULL, failure)
 
 
 cdef void free_hook(void* address, size_t size, int device, void* handle) noexcept nogil:
-    global last_held
+    global last_deferred
     lock(&guard)
     cdef Lease* lease = leases.find(<uint64_t>address)
     if lease and deallocate(lease.core, lease.block):
         leases.remove(<uint64_t>address)
     elif lease:
         lease.thread = PyThread_get_thread_ident()
-        lease.held_before, last_held = last_held, <uint64_t>address
+        lease.deferred_before, last_deferred = last_deferred, <uint64_t>address
     unlock(&guard)
 
 
 cpdef hand_over():
-    """Tell each cache of its blocks that were freed and are held."""
-    global last_held
+    """Tell each cache of its deferred frees."""
+    global last_deferred
     cdef Lease lease
     cdef uint64_t address
     while True:
         lock(&guard)
-        address = last_held
+        address = last_deferred
         if address:
             lease = leases.find(address)[0]
             leases.remove(address)
-            last_held = lease.held_before
+            last_deferred = lease.deferred_before
         unlock(&guard)
         if not address:
             break
-        (<object>lease.cache).held.append((lease.block, lease.thread))
+        (<object>lease.cache).free_queue.append((lease.block, lease.thread))
 
 
-cdef void* miss(size_t size, int device, uintptr_t handle, bint noted,
+cdef void* miss(size_t size, int device, uintptr_t handle, const Grant* refused,
                 Failure* failure) noexcept with gil:
     try:
         hand_over()
-        pointer, arena = client.allocate(size, device, handle, noted)
+        repeats = refused.repeats if refused else None
+        pointer, arena = client.allocate(size, device, handle, repeats)
         if arena is not None:
             add_route(device, handle, cache_of(pointer.mem), arena)
         return <void*>take_over(pointer)
@@ -192,7 +196,7 @@ Py_INCREF(kept)
 cdef object keep(cache):
     """A free cannot drop a reference, so a cache lasts as long as the process."""
     kept.add(cache)
-    cache.fetch_held = hand_over
+    cache.add_free_queue(hand_over)
     return cache
 
 

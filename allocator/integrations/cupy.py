@@ -5,14 +5,18 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from allocator.backends.cupy_internals.default_pool import set_default_pool
 from allocator.backends.cupy_types import current_allocator, require_cupy
-from allocator.backends.host import HostBackend
 from allocator.backends.select import why_no_gpu
+from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.facade import Allocator
+from allocator.runtime import runtime_of
 
 
 @dataclass
 class _Installation:
+    """What `install` set, and what `uninstall` restores."""
+
     pool: Allocator
     old_allocator: Any
     old_pool: Any
@@ -40,8 +44,7 @@ def install(**options: Any) -> Allocator:
     with _lock:
         replaced = _Installation(pool, cupy.cuda.get_allocator(), cupy.get_default_memory_pool())
         cupy.cuda.set_allocator(pool.malloc)
-        # CuPy has no setter for this, and trims only this pool when cuFFT runs out of memory.
-        cupy._default_memory_pool = pool
+        set_default_pool(pool)  # CuPy trims only this pool when cuFFT runs out of memory.
         original = _installed or replaced
         _installed = _Installation(pool, original.old_allocator, original.old_pool)
     _trim(replaced.old_pool, has_gpu)
@@ -62,7 +65,7 @@ def uninstall() -> None:
         import cupy
 
         cupy.cuda.set_allocator(_installed.old_allocator)
-        cupy._default_memory_pool = _installed.old_pool
+        set_default_pool(_installed.old_pool)
         pool, _installed = _installed.pool, None
     _trim(pool, has_gpu=False)
 
@@ -74,7 +77,7 @@ def shared_pool(pool: object, library: str) -> Allocator:
             pool = found if isinstance(found := current_allocator(), Allocator) else install()
     if not isinstance(pool, Allocator):
         raise TypeError(f"pool must be an Allocator, got {pool!r}")
-    if isinstance(pool._backend, HostBackend):
+    if isinstance(runtime_of(pool).backend, SimulatedBackend):
         raise ValueError(f'backend="host" gives host memory, which {library} cannot use')
     return pool
 
@@ -84,9 +87,9 @@ def _trim(pool: object, has_gpu: bool) -> None:
     import cupy
 
     if isinstance(pool, Allocator):
-        pool._trim_every_device()
+        runtime_of(pool).trim()
     elif has_gpu and isinstance(pool, cupy.cuda.MemoryPool):
-        from allocator.backends.cuda_driver import devices_in_use, relaxed_on
+        from allocator.backends.cuda.driver import devices_in_use, relaxed_on
 
         for device in devices_in_use():
             with relaxed_on(device):

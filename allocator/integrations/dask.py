@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.core.settings import one_of
-from allocator.core.stats import Stats
 from allocator.facade import Allocator
 from allocator.integrations.cupy import install, uninstall
 from allocator.integrations.extras import require
+from allocator.memory.settings import one_of
+from allocator.memory.stats import Stats
 
 distributed = require("distributed", extra="dask")
 
 
 @dataclass
 class _Installation:
-    """Workers that are threads of one process share one, since CuPy has one allocator."""
+    """An installed allocator. Workers that are threads of one process share one."""
 
     token: uuid.UUID
     pool: Allocator

@@ -1,4 +1,4 @@
-"""Numba's external memory manager."""
+"""Numba's external memory capturing."""
 
 import threading
 import weakref
@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from allocator.core._heap import Arena
-from allocator.core._malloc import block_of
 from allocator.facade import Allocator
-from allocator.graphs.cache import GraphCache
+from allocator.heap._heap import Arena
 from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
+from allocator.memory._fast_path import block_of
+from allocator.memory.cache import Cache
+from allocator.runtime import runtime_of
 
 driver = require("numba.cuda.cudadrv.driver", extra="numba")
 
@@ -40,7 +41,7 @@ def install_numba(pool: Allocator | None = None) -> Allocator:
 
 
 class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore
-    """Numba names no stream, and its own free waits for the device.
+    """Serves one of Numba's contexts. Numba names no stream, and its own free waits for the device.
 
     So a block is one that no queued work can touch, and once freed it is pending until this
     allocator next waits for the device.
@@ -51,7 +52,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Numba also makes one with no context, to read the version.
         super().__init__(*args, **kwargs)
-        self._opened: tuple[Allocator, GraphCache, Arena] | None = None
+        self._opened: tuple[Cache, Arena] | None = None
         self._deferred: list[list[object]] = []
 
     def initialize(self) -> None:
@@ -59,14 +60,14 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         self._open()
 
     def memalloc(self, size: int) -> Any:
-        pool, cache, arena = self._open()
+        cache, arena = self._open()
         context = weakref.proxy(self.context)
         if not size:
             return driver.MemoryPointer(context, driver.binding.CUdeviceptr(0), 0)
-        pointer = cache.allocate(arena, int(size), pool._recovery)
+        pointer = cache.allocate(arena, int(size))
         block = block_of(pointer.mem)
         with cache.lock:
-            cache.holds.record_stream(block, cache.device, None, None)
+            cache.deferred.quarantine(block)
         owner: list[object] = [pointer]
         memory = driver.AutoFreePointer(
             context,
@@ -79,14 +80,14 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def get_memory_info(self) -> Any:
         """What is cached counts as free, and a limit as the total."""
-        _, cache, _ = self._open()
+        cache, _ = self._open()
         _, cached = cache.totals()
-        unreserved = min(cache.backend.free_memory(cache.device), max(cache.chunks.room, 0))
-        total = cache.chunks.ceiling
+        unreserved = min(cache.backend.free_memory(cache.device), cache.inventory.room)
+        total = cache.inventory.ceiling
         return driver.MemoryInfo(free=min(cached + unreserved, total), total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
-        if self._open()[1].settings.growth == "virtual":
+        if self._open()[0].settings.growth == "virtual":
             raise RuntimeError('CUDA IPC needs growth="chunks", and this allocator is "virtual"')
         return super().get_ipc_handle(memory)
 
@@ -94,7 +95,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         """`cuda.close()` goes on to destroy the context, so nothing may stay cached in it."""
         super().reset()
         if self._opened:
-            self._opened[1].trim()
+            self._opened[0].trim()
 
     @contextmanager
     def defer_cleanup(self) -> Iterator[None]:
@@ -105,13 +106,13 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         finally:
             self._deferred.pop()
 
-    def _open(self) -> tuple[Allocator, GraphCache, Arena]:
+    def _open(self) -> tuple[Cache, Arena]:
         global _pool
         if self._opened is None:
             with _lock:
                 _pool = pool = _pool or shared_pool(None, "Numba")
-            cache = pool._cache(self.context.device.id)
-            self._opened = pool, cache, Arena(cache.heap)
+            cache = runtime_of(pool).cache(self.context.device.id)
+            self._opened = cache, Arena(cache.heap)
         return self._opened
 
     def _free(self, block: int, owner: list[object]) -> None:

@@ -5,8 +5,10 @@ from typing import Any, get_args
 
 import pytest
 
-from allocator.core.settings import Growth
+from allocator.backends.cupy_internals.default_pool import set_default_pool
 from allocator.integrations.cupy import install, uninstall
+from allocator.memory.settings import Growth
+from allocator.runtime import runtime_of
 
 _PROPERTY = "allocator_allocs"
 
@@ -26,6 +28,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Run:
+    """The hooks for one run of pytest, which check the allocator and count its allocations."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._growth = config.getoption("allocator_growth")
         self._pool = install(backend=config.getoption("allocator_backend"), growth=self._growth)
@@ -39,13 +43,13 @@ class _Run:
         import cupy
 
         cupy.cuda.set_allocator(self._pool.malloc)
-        cupy._default_memory_pool = self._pool
+        set_default_pool(self._pool)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
         yield
         self._pool.check()
-        total = sum(cache.stats().allocs for cache in self._pool._open_caches())
+        total = sum(cache.stats().allocs for cache in runtime_of(self._pool).open_caches())
         item.user_properties.append((_PROPERTY, total - self._counted))
         self._counted = total
 

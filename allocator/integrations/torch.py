@@ -8,13 +8,14 @@ from typing import Any
 
 from allocator.backends.base import Handles, Stream
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.core._heap import Arena
 from allocator.facade import Allocator
+from allocator.graphs.capturing import using
 from allocator.graphs.foreign import ForeignCapture
-from allocator.graphs.manager import using
+from allocator.heap._heap import Arena
 from allocator.integrations import _torch_hooks
 from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
+from allocator.runtime import Runtime, runtime_of
 
 _ERROR_CONSTRUCTOR = (
     "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -46,7 +47,7 @@ def install_torch(pool: Allocator | None = None) -> Allocator:
                 "install_torch() before the first CUDA tensor, stream or device query."
             )
         pool = shared_pool(pool, "PyTorch")
-        from allocator.backends.cuda_handles import CudaHandles
+        from allocator.backends.cuda.handles import CudaHandles
 
         _connect(torch, pool, CudaHandles())
         _installed = pool
@@ -54,7 +55,7 @@ def install_torch(pool: Allocator | None = None) -> Allocator:
 
 
 def _connect(torch: Any, pool: Allocator, handles: Handles) -> None:
-    client = _Client(torch, pool, handles)
+    client = _Client(torch, runtime := runtime_of(pool), handles)
     hooks = _torch_hooks.connect(client, handles.functions(), _error_symbols(torch))
     pluggable = torch._C._cuda_customAllocator(hooks["alloc"], hooks["free"])
     # PyTorch ignores each of these calls unless it has a function for it.
@@ -62,7 +63,7 @@ def _connect(torch: Any, pool: Allocator, handles: Handles) -> None:
     pluggable.set_reset_fn(hooks["reset"])
     pluggable.set_memory_fraction_fn(hooks["set_fraction"])
     torch._C._cuda_changeCurrentAllocator(pluggable)
-    if pool._watch_captures:
+    if runtime.watch_captures:
         _watch_captures(torch, client)
 
 
@@ -104,44 +105,44 @@ def _watch_captures(torch: Any, client: "_Client") -> None:
 class _Client:
     """What the hooks call, with the GIL, when the heap alone cannot answer."""
 
-    def __init__(self, torch: Any, pool: Allocator, handles: Handles) -> None:
-        self.api = pool._backend.graphs
+    def __init__(self, torch: Any, runtime: Runtime, handles: Handles) -> None:
+        self.api = runtime.backend.graphs
         self._torch = torch
-        self._pool = pool
+        self._runtime = runtime
         self._handles = handles
         self._pooled: dict[int, dict[int, Stream]] = {}
 
     def allocate(
-        self, size: int, device: int, handle: int, noted: bool
+        self, size: int, device: int, handle: int, repeats: int | None
     ) -> tuple[MemoryPointer, Arena | None]:
         """The block, and the arena for the stream's next ones unless it is capturing."""
         with self.api.relaxed(device):
-            cache, stream = self._pool._cache(device), self.stream(device, handle)
-            key = cache.backend.stream_key(device, stream)
+            cache, stream = self._runtime.cache(device), self.stream(device, handle)
+            stream_id = cache.backend.stream_id(device, stream)
             with using(cache, stream):
-                pointer = self._pool._miss(size, device, key, noted)
-        return pointer, None if key is None else cache.arenas.get(key)
+                pointer = cache.miss(size, stream_id, repeats)
+        return pointer, None if stream_id is None else cache.arenas.get(stream_id)
 
     def record_stream(self, address: int, handle: int) -> None:
         """A tensor from DLPack may be CuPy's block, which counts too, or nobody's."""
-        caches = self._pool._open_caches()
+        caches = self._runtime.open_caches()
         # PyTorch does not say whose stream it is, and only its own handles tell.
         devices = [cache.device for cache in caches]
         devices = [each for each in devices if handle in self._own(each, handle)] or devices
         for cache in caches:
             with cache.lock:
-                blocks = cache.chunks.locate([address])[0]
+                blocks = cache.inventory.locate([address])[0]
             for block in blocks:
                 for device in devices:
                     with self.api.relaxed(device):
                         cache.record_stream(block, self.stream(device, handle))
 
     def set_fraction(self, fraction: float, device: int) -> None:
-        cache = self._pool._cache(device)
-        cache.chunks.limit = max(int(fraction * cache.settings.capacity), 1)
+        cache = self._runtime.cache(device)
+        cache.settings.limit = max(int(fraction * cache.settings.capacity), 1)
 
     def trim(self) -> None:
-        self._pool._trim_every_device()
+        self._runtime.trim()
 
     def stream(self, device: int, handle: int) -> Stream:
         found = self._own(device, handle).get(handle)

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.backends.dry import DryBackend
-from allocator.core.errors import OutOfMemoryError
-from allocator.core.events import Action
-from allocator.core.sizes import GiB, round_up
-from allocator.core.stats import Stats
+from allocator.backends.simulator.dry import DryBackend
 from allocator.diagnostics.files import Progress, quietly
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.taking import take_snapshot
+from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import Trace
 from allocator.facade import Allocator
+from allocator.heap.events import Action
+from allocator.memory.errors import OutOfMemoryError
+from allocator.memory.stats import Stats
+from allocator.runtime import runtime_of
+from allocator.support.sizes import GiB, round_up
 
 Options = Mapping[str, Any]
 
@@ -24,6 +25,8 @@ _USUAL_DEVICE = 80 * GiB
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a replay ended."""
+
     stats: Stats
     failed_at: int | None
     """The event at which memory ran out."""
@@ -45,6 +48,8 @@ class Observer:
 
 @dataclass(frozen=True)
 class Player:
+    """Replays one trace, under any options."""
+
     trace: Trace
     device_memory: int | None = None
     """None is 80 GiB, or twice the peak of live bytes if that is more."""
@@ -85,6 +90,8 @@ class Player:
 
 
 class _Run:
+    """One replay in progress."""
+
     def __init__(self, player: Player, options: Options, observer: Observer | None) -> None:
         self.position = 0
         self._player = player
@@ -93,12 +100,13 @@ class _Run:
         self._live: dict[int, object] = {}
         fixed = {"backend": self._backend, "watch_captures": False}
         self.pool = Allocator(**{"limit": 0, **options, **fixed})
+        self._cache = runtime_of(self.pool).cache(0)
 
     def snapshot(self) -> Snapshot:
-        return take_snapshot(self.pool._cache(0), self._player.trace.stacks)
+        return take_snapshot(self._cache, self._player.trace.stacks)
 
     def play_until(self, stop: int) -> None:
-        cache, malloc, live = self.pool._cache(0), self.pool.malloc, self._live
+        cache, malloc, live = self._cache, self.pool.malloc, self._live
         events = self._player.trace.events[self.position : stop]
         columns = [events[name].tolist() for name in ("action", "address", "size", "stream")]
         free, allocate, retry = int(Action.FREE), int(Action.ALLOCATE), self._player.retry_failures
@@ -106,7 +114,7 @@ class _Run:
         if self._observer:
             note_reserved = self._observer.reserved.append
             sites, first = events["site"].tolist(), self.position
-            cache.find_site = lambda: sites[self.position - first]
+            cache.observe(lambda: sites[self.position - first])
         for action, address, size, stream in zip(*columns, strict=True):
             if action == free:
                 del live[address]
@@ -120,4 +128,4 @@ class _Run:
             if note_reserved:
                 note_reserved(heap.reserved)
             self.position += 1
-        cache.find_site = None
+        cache.observe(None)

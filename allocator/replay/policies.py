@@ -2,9 +2,9 @@
 
 from typing import get_args
 
-from allocator.core.settings import Growth, Release
-from allocator.core.sizes import round_up
+from allocator.memory.settings import Growth, Release
 from allocator.replay.player import Options, Player
+from allocator.support.sizes import round_up
 
 POLICIES: list[Options] = [
     {"growth": growth, "release": release}

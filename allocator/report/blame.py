@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from allocator.core.frames import Frame, blame
-from allocator.diagnostics.parts import Block, Chunk
+from allocator.diagnostics.records import Block, Chunk
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import Trace
+from allocator.support.call_sites import Frame, blame
 
 
 @dataclass

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.core.events import Action, Events
-from allocator.core.frames import Stack
 from allocator.diagnostics.files import Progress
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import Trace, history
+from allocator.heap.events import Action, Events
 from allocator.replay.player import Observer, Options, Player
+from allocator.support.call_sites import Stack
 
 
 class Timeline(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.core.sizes import format_size
 from allocator.report.case import Timeline
+from allocator.support.sizes import format_size
 
 COLUMNS, HEIGHT = 1000, 240
 _MOST_MARKS = 100

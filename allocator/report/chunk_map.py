@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from allocator.core.sizes import format_size
-from allocator.core.stats import stream_name
-from allocator.diagnostics.parts import Block, Chunk
+from allocator.diagnostics.records import Block, Chunk
+from allocator.memory.stats import stream_name
 from allocator.report.diagnosis import site_name
+from allocator.support.sizes import format_size
 
 _MOST_BARS = 150
 _MOST_CELLS = 4000

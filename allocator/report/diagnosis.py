@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from allocator.core.frames import Frame, blame
-from allocator.core.sizes import MiB, format_size, round_up
 from allocator.replay.player import Options, Outcome
 from allocator.replay.policies import POLICIES, smallest_limit
 from allocator.report.blame import Share, shares_at_peak
 from allocator.report.case import Case, Failure
+from allocator.support.call_sites import Frame, blame
+from allocator.support.sizes import MiB, format_size, round_up
 
 _WORTH_SAYING = 0.1
 _LEAST_WASTE = 16 * MiB

@@ -7,13 +7,13 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from allocator.core.sizes import format_size
 from allocator.diagnostics.files import PathLike, replacing
 from allocator.report import chart
 from allocator.report.blame import shares
 from allocator.report.case import Case
 from allocator.report.chunk_map import chunk_map
 from allocator.report.diagnosis import Diagnosis, diagnose, site_name
+from allocator.support.sizes import format_size
 
 _MOST_ROWS = 15
 _MOST_GRAPHS = 300

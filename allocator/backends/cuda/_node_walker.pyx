@@ -1,0 +1,200 @@
+"""The driver's graph calls that are made for every node, or for every allocation in a capture."""
+
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+
+ctypedef int (*GetCaptureInfo)(uintptr_t, int*, uint64_t*, uintptr_t*, uintptr_t**,
+                               size_t*) noexcept nogil
+ctypedef int (*GetList)(uintptr_t, uintptr_t*, size_t*) noexcept nogil
+ctypedef int (*GetValue)(uintptr_t, void*) noexcept nogil
+ctypedef int (*GetParamInfo)(uintptr_t, size_t, size_t*, size_t*) noexcept nogil
+
+# CUDA_KERNEL_NODE_PARAMS_v2
+cdef struct KernelParams:
+    uintptr_t function
+    unsigned shape[7]
+    char** arguments
+    void** extra
+    uintptr_t kernel
+    uintptr_t context
+
+cdef enum:
+    INVALID_VALUE = 1
+    CAPTURE_ACTIVE = 1
+    BUFFER_POINTER = 1
+    BUFFER_SIZE = 2
+
+cdef enum:
+    KERNEL = 0
+    MEMCPY = 1
+    MEMSET = 2
+    CHILD_GRAPH = 4
+    # The kinds up to this one, other than those above, touch no memory of ours: host functions,
+    # empty nodes, events, semaphores, and the driver's own allocations.
+    MEM_FREE = 11
+
+# With the version of CUDA whose signature is used.
+FUNCTIONS = {
+    "cuStreamGetCaptureInfo": 12000,
+    "cuGraphGetNodes": 12000,
+    "cuGraphNodeGetDependencies": 12000,
+    "cuGraphNodeGetType": 12000,
+    "cuGraphKernelNodeGetParams": 12000,
+    "cuGraphMemcpyNodeGetParams": 12000,
+    "cuGraphMemsetNodeGetParams": 12000,
+    "cuGraphChildGraphNodeGetGraph": 12000,
+    "cuFuncGetParamInfo": 12040,
+    "cuKernelGetParamInfo": 12040,
+}
+
+
+cdef int check(int status, str function) except -1:
+    if status:
+        raise RuntimeError(f"{function} failed with CUDA error {status}")
+    return 0
+
+
+cdef int add_addresses(set found, const char* data, size_t size, size_t offset) except -1:
+    """Add the aligned words that could be addresses. The data is at `offset` in the arguments."""
+    cdef uint64_t word
+    cdef size_t i = (8 - offset % 8) % 8
+    while i + 8 <= size:
+        memcpy(&word, data + i, 8)
+        if word >> 20 and not word >> 57:
+            found.add(word)
+        i += 8
+    return 0
+
+
+cdef bytes packed_arguments(KernelParams* params):
+    """Those of a kernel that was launched with one buffer in place of a list."""
+    cdef char* buffer = NULL
+    cdef size_t i = 0, size = 0
+    while params.extra and params.extra[i]:
+        if <uintptr_t>params.extra[i] == BUFFER_POINTER:
+            buffer = <char*>params.extra[i + 1]
+        elif <uintptr_t>params.extra[i] == BUFFER_SIZE:
+            size = (<size_t*>params.extra[i + 1])[0]
+        i += 2
+    return buffer[:size] if buffer else b""
+
+
+cdef class NodeWalker:
+    """Reads graphs through the addresses of the driver's functions."""
+
+    cdef dict functions
+    cdef GetCaptureInfo get_capture_info
+
+    def __init__(self, dict functions):
+        """Takes the address of each of `FUNCTIONS` at its version, or 0 if the driver lacks it."""
+        self.functions = functions
+        self.get_capture_info = <GetCaptureInfo>self.function("cuStreamGetCaptureInfo")
+
+    cdef uintptr_t function(self, str name) except 0:
+        if not self.functions[name]:
+            raise RuntimeError(f"this CUDA driver has no {name}")
+        return self.functions[name]
+
+    cdef object value(self, str name, uintptr_t node, void* out):
+        check((<GetValue>self.function(name))(node, out), name)
+
+    cdef list handles(self, str name, uintptr_t owner):
+        cdef GetList get = <GetList>self.function(name)
+        cdef size_t i, count = 0
+        check(get(owner, NULL, &count), name)
+        if not count:
+            return []
+        cdef uintptr_t* found = <uintptr_t*>calloc(count, sizeof(uintptr_t))
+        if not found:
+            raise MemoryError
+        try:
+            check(get(owner, found, &count), name)
+            return [found[i] for i in range(count)]
+        finally:
+            free(found)
+
+    def capture_of(self, uintptr_t stream):
+        cdef int status = 0
+        cdef uint64_t capture = 0
+        cdef uintptr_t graph = 0
+        if stream <= 1:
+            return None
+        check(self.get_capture_info(stream, &status, &capture, &graph, NULL, NULL),
+              "cuStreamGetCaptureInfo")
+        if not status:
+            return None
+        return (capture, graph) if status == CAPTURE_ACTIVE else (0, None)
+
+    def frontier(self, uintptr_t stream):
+        cdef int status = 0
+        cdef uintptr_t* nodes = NULL
+        cdef size_t i, count = 0
+        check(self.get_capture_info(stream, &status, NULL, NULL, &nodes, &count),
+              "cuStreamGetCaptureInfo")
+        return [nodes[i] for i in range(count if status == CAPTURE_ACTIVE else 0)]
+
+    def nodes(self, uintptr_t graph):
+        return self.handles("cuGraphGetNodes", graph)
+
+    def dependencies(self, uintptr_t node):
+        return self.handles("cuGraphNodeGetDependencies", node)
+
+    def walk(self, nodes, set found, list leaves):
+        """Add the nodes' possible addresses to `found`. A RuntimeError says why it stopped short.
+
+        Unless it is None, `leaves` gets each kernel, copy and memset as (node, kind, arguments).
+        """
+        cdef char[512] raw
+        cdef uintptr_t child = 0
+        cdef int kind = 0
+        layouts = {}
+        for node in nodes:
+            arguments = None if leaves is None else []
+            self.value("cuGraphNodeGetType", node, &kind)
+            if kind == KERNEL:
+                self.read_kernel(node, found, arguments, layouts)
+            elif kind == MEMCPY or kind == MEMSET:
+                memset(raw, 0, sizeof(raw))
+                self.value("cuGraphMemcpyNodeGetParams" if kind == MEMCPY
+                           else "cuGraphMemsetNodeGetParams", node, raw)
+                add_addresses(found, raw, sizeof(raw), 0)
+            elif kind == CHILD_GRAPH:
+                self.value("cuGraphChildGraphNodeGetGraph", node, &child)
+                self.walk(self.nodes(child), found, leaves)
+            elif kind > MEM_FREE:
+                raise RuntimeError(f"a node of CUgraphNodeType {kind} cannot be read")
+            if leaves is not None and kind <= MEMSET:
+                leaves.append((node, kind, arguments))
+
+    cdef object read_kernel(self, uintptr_t node, set found, list arguments, dict layouts):
+        cdef KernelParams params
+        cdef size_t i, offset, length
+        memset(&params, 0, sizeof(params))
+        self.value("cuGraphKernelNodeGetParams", node, &params)
+        if not params.arguments:
+            packed = packed_arguments(&params)
+            add_addresses(found, packed, len(packed), 0)
+            return arguments is None or arguments.append(packed)
+        key = params.function or params.kernel
+        if key not in layouts:
+            layouts[key] = self.layout(&params)
+        for i, (offset, length) in enumerate(<list>layouts[key]):
+            add_addresses(found, params.arguments[i], length, offset)
+            if arguments is not None:
+                arguments.append(params.arguments[i][:length])
+
+    cdef list layout(self, KernelParams* params):
+        """The (offset, size) of each of the kernel's parameters."""
+        cdef str name = "cuFuncGetParamInfo" if params.function else "cuKernelGetParamInfo"
+        cdef uintptr_t kernel = params.function or params.kernel
+        cdef GetParamInfo get = <GetParamInfo>self.function(name)
+        cdef size_t offset = 0, size = 0
+        cdef int status
+        found = []
+        while True:
+            status = get(kernel, len(found), &offset, &size)
+            if status == INVALID_VALUE:  # There is no other way to learn their number.
+                return found
+            check(status, name)
+            found.append((offset, size))

@@ -1,0 +1,122 @@
+"""Copies between arrays on a GPU."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from allocator.backends.base import Array
+from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
+from allocator.backends.cuda.driver import address_of
+
+_THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
+_SOURCE = r"""
+typedef long long Word;
+
+extern "C" __global__ void store(Word* to, Word count, Word a, Word b, Word c, Word d,
+                                 Word e, Word f, Word g, Word h) {
+    Word words[] = {a, b, c, d, e, f, g, h};
+    for (int i = 0; i < count; i++) to[i] = words[i];
+}
+
+extern "C" __global__ void advance(Word* table, Word cursors, Word width) {
+    for (Word i = 0; i < cursors; i++) table[i * width] += table[i * width + 1];
+}
+
+template <typename Unit>
+__device__ void copy_units(char* to, const char* from, Word size) {
+    for (Word i = 0; i < size; i += sizeof(Unit)) *(Unit*)(to + i) = *(const Unit*)(from + i);
+}
+
+struct Span { char* to; const char* from; Word size; };
+struct Spans { Span each[SPANS]; };
+
+template <typename Unit>
+__device__ void copy_span(Span span) {
+    Word first = (Word)blockIdx.x * blockDim.x + threadIdx.x, units = span.size / sizeof(Unit);
+    for (Word i = first; i < units; i += (Word)gridDim.x * blockDim.x)
+        ((Unit*)span.to)[i] = ((const Unit*)span.from)[i];
+    Word last = units * sizeof(Unit) + first;
+    if (last < span.size) span.to[last] = span.from[last];
+}
+
+extern "C" __global__ void copy_spans(Spans spans, Word deliver) {
+    Span span = spans.each[0];
+    #pragma unroll
+    for (int i = 1; i < SPANS; i++) if (i == blockIdx.y) span = spans.each[i];
+    if (deliver) span.to = *(char**)span.to;
+    if (!span.to) return;
+    Word bits = (Word)span.to | (Word)span.from;
+    if (!span.from) {
+        if (blockIdx.x == 0 && threadIdx.x == 0) *(Word*)span.to = span.size;
+    }
+    else if (bits % 16 == 0) copy_span<int4>(span);
+    else if (bits % 4 == 0) copy_span<int>(span);
+    else copy_span<char>(span);
+}
+
+extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count, Word size,
+                                    Word gather) {
+    Word threads = (Word)gridDim.x * blockDim.x, rank = cursor[2];
+    for (Word i = (Word)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) {
+        char* strided = (char*)cursor[0];
+        Word rest = i;
+        for (Word axis = rank - 1; axis > 0; axis--) {
+            strided += rest % cursor[3 + 2 * axis] * cursor[4 + 2 * axis];
+            rest /= cursor[3 + 2 * axis];
+        }
+        strided += rest * cursor[4];
+        char* to = gather ? dense + i * size : strided;
+        const char* from = gather ? strided : dense + i * size;
+        Word bits = size | (Word)to | (Word)from;
+        if (bits % 8 == 0) copy_units<Word>(to, from, size);
+        else if (bits % 4 == 0) copy_units<int>(to, from, size);
+        else copy_units<char>(to, from, size);
+    }
+}
+"""
+
+
+@cache
+def _module() -> Any:
+    return cupy.RawModule(code=f"#define SPANS {SPANS_PER_LAUNCH}\n{_SOURCE}")
+
+
+def _run(name: str, threads: int, *words: int) -> None:
+    blocks = min(-(-threads // _THREADS), _MOST_BLOCKS)
+    arguments = tuple(np.int64(word) for word in words)
+    _module().get_function(name)((blocks,), (min(threads, _THREADS),), arguments)
+
+
+def _span_kernel() -> Any:
+    """For the current device, whose context this makes current: a new thread has none."""
+    runtime.setDevice(runtime.getDevice())
+    return _module().get_function("copy_spans").kernel
+
+
+class CudaCopies(SpanCopier):
+    """`Copies` for CUDA."""
+
+    def __init__(self, device_count: int) -> None:
+        get_device = runtime.getDevice if device_count > 1 else None
+        super().__init__(address_of("cuLaunchKernel"), _span_kernel, get_device)
+
+    def copy(self, target: Array, source: Array) -> None:
+        cupy.copyto(target, source)
+
+    def store(self, address: int, words: Sequence[int]) -> None:
+        # As a kernel's arguments, since a copy from pageable memory may wait for the stream.
+        for start in range(0, len(words), _WORDS_STORED):
+            some = words[start : start + _WORDS_STORED]
+            padding = [0] * (_WORDS_STORED - len(some))
+            _run("store", 1, address + 8 * start, len(some), *some, *padding)
+
+    def transfer(self, dense: Array, cursor: int, *, gather: bool) -> None:
+        if dense.size:
+            _run("transfer", dense.size, dense.data.ptr, cursor, dense.size, dense.itemsize, gather)
+
+    def advance(self, table: int, cursors: int, width: int) -> None:
+        _run("advance", 1, table, cursors, width)

@@ -1,0 +1,70 @@
+"""Calls into the CUDA driver through cuda-bindings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from cuda.bindings import driver
+from cupy.cuda import runtime
+
+from allocator.backends.base import DeviceFull
+
+# Asking for one version fixes each function's signature, whichever driver answers.
+_API_VERSION = 12000
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def call(
+    function: Callable[..., tuple[Any, ...]], *arguments: object, full: type[Exception] = DeviceFull
+) -> Any:
+    """The function's result, if it has one, or an error that names the function."""
+    status, *results = function(*arguments)
+    if status:
+        error = full if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+        raise error(f"{function.__name__} failed: {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+checked = partial(call, full=RuntimeError)
+"""The same where the caller cannot recover from a full device."""
+
+
+def address_of(name: str, since: int = _API_VERSION) -> int:
+    """Where a driver function is, for compiled code to call without linking to CUDA.
+
+    That is 0 for a function newer than the driver.
+    """
+    if call(driver.cuDriverGetVersion) < since:
+        return 0
+    return int(call(driver.cuGetProcAddress, name.encode(), since, 0)[0])
+
+
+def stream_functions() -> tuple[int, int]:
+    return address_of("cuStreamIsCapturing"), address_of("cuStreamGetId")
+
+
+@contextmanager
+def relaxed_on(device: int) -> Iterator[None]:
+    """Make the device current, and exempt this thread from the limits of open captures."""
+    previous = runtime.getDevice()
+    if previous != device or not int(call(driver.cuCtxGetCurrent)):
+        runtime.setDevice(device)
+    try:
+        mode = call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
+        try:
+            yield
+        finally:
+            call(driver.cuThreadExchangeStreamCaptureMode, mode)
+    finally:
+        if previous != device:
+            runtime.setDevice(previous)
+
+
+def devices_in_use() -> list[int]:
+    """The devices that have a context. Touching another would create one, at some 500 MiB."""
+    return [
+        device
+        for device in range(runtime.getDeviceCount())
+        if call(driver.cuDevicePrimaryCtxGetState, device)[1]
+    ]

@@ -1,0 +1,134 @@
+"""Reads CUDA's captures, and learns when their graphs have ended."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+import cupy
+from cuda.bindings import driver
+
+from allocator.backends._end_flag import EndFlag
+from allocator.backends.base import (
+    Executable,
+    LibraryCall,
+    Node,
+    Reading,
+    Resources,
+    SourceGraph,
+    Stream,
+    Use,
+)
+from allocator.backends.cuda._node_walker import FUNCTIONS, NodeWalker
+from allocator.backends.cuda.driver import address_of, checked, relaxed_on
+from allocator.backends.cuda.uses import Leaf, repoint, uses_in
+from allocator.backends.cupy_internals import graph_drops
+from allocator.backends.cupy_internals._deallocation import before_deallocation
+from allocator.backends.cupy_internals.libraries import ADAPTERS
+
+_DEVICE_OR_MANAGED = (2, 3)
+_NO_DESTRUCTOR_SYNC = _MOVE = _NON_BLOCKING = 1
+
+
+class _UserObjectFlag(EndFlag):
+    """A flag that is raised by the destructor of a CUDA user object."""
+
+    user_object: object
+
+
+class CudaGraphs:
+    """`Graphs` for CUDA."""
+
+    def __init__(self) -> None:
+        self.stream_type: type = cupy.cuda.Stream
+        self.functions = {name: address_of(name, since) for name, since in FUNCTIONS.items()}
+        self._walker = walker = NodeWalker(self.functions)
+        self.dependencies, self.nodes = walker.dependencies, walker.nodes
+        self.relaxed = relaxed_on
+        # cuda.bindings wraps a host function in one that takes the GIL, which could deadlock.
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+        self._launch_host_function = prototype(address_of("cuLaunchHostFunc"))
+
+    def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
+        try:
+            return self._walker.capture_of(stream.ptr)
+        except RuntimeError:
+            with relaxed_on(cupy.cuda.runtime.getDevice()):  # A new thread has no context yet.
+                return self._walker.capture_of(stream.ptr)
+
+    def device_of(self, stream: Any) -> int:
+        if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
+            raise TypeError(
+                f"stream must be a CuPy stream, got {stream!r}. Wrap another library's stream "
+                "with cupy.cuda.Stream.from_external."
+            )
+        return int(cupy.cuda.runtime.getDevice()) if stream.device_id < 0 else int(stream.device_id)
+
+    def frontier(self, stream: Stream) -> list[Node]:
+        return self._walker.frontier(stream.ptr)
+
+    def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
+        addresses, leaves = set[int](), list[Leaf]()
+        try:
+            self._walker.walk(nodes, addresses, leaves if with_uses else None)
+        except RuntimeError as error:
+            return Reading(addresses, str(error))
+        uses = [
+            use for leaf in leaves for use in uses_in(*leaf) if 1 << 20 <= use.address < 1 << 57
+        ]
+        return Reading(addresses, None, uses)
+
+    def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
+        return repoint(self._walker, executable, uses, distance)
+
+    def attach_flag(self, graph: SourceGraph) -> EndFlag:
+        function, argument = (flag := _UserObjectFlag()).callback()
+        create = driver.cuUserObjectCreate
+        flag.user_object = checked(create, argument, function, 1, _NO_DESTRUCTOR_SYNC)
+        checked(driver.cuGraphRetainUserObject, graph, flag.user_object, 1, _MOVE)
+        return flag
+
+    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
+        checked(driver.cuGraphReleaseUserObject, graph, cast(_UserObjectFlag, flag).user_object, 1)
+
+    def raise_after_launches(self, executable: Any, flag: EndFlag) -> None:
+        """An upload runs nothing, but follows the executable's earlier launches on any stream."""
+        stream = checked(driver.cuStreamCreate, _NON_BLOCKING)
+        try:
+            checked(driver.cuGraphUpload, executable.graphExec, stream)
+            if status := self._launch_host_function(int(stream), *flag.callback()):
+                raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
+        finally:
+            driver.cuStreamDestroy(stream)
+
+    def watch_drops(self) -> bool:
+        return graph_drops.watch(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
+
+    def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
+        stand_in = SimpleNamespace(graphExec=executable.graphExec)
+        before_deallocation(executable, partial(callback, stand_in))
+
+    def is_device_memory(self, address: int) -> bool:
+        return cupy.cuda.runtime.pointerGetAttributes(address).type in _DEVICE_OR_MANAGED
+
+    def owns_handle(self, stream: Stream) -> bool:
+        return isinstance(stream, cupy.cuda.Stream) and stream.ptr > 2
+
+    def watch_libraries(self, in_call: LibraryCall) -> None:
+        for adapter in ADAPTERS:
+            adapter.install(in_call)
+
+    @contextmanager
+    def using_resources(self, resources: Resources) -> Iterator[None]:
+        with ExitStack() as stack:
+            for adapter in ADAPTERS:
+                stack.enter_context(adapter.using(resources))
+            yield
+
+
+@cache
+def cuda_graphs() -> CudaGraphs:
+    """There is one, since any allocator's arrays can be in any capture."""
+    return CudaGraphs()

@@ -1,0 +1,80 @@
+"""Pages on a GPU, through the driver's virtual memory calls."""
+
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from allocator.backends.cuda.driver import call, relaxed_on
+
+_ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+_SUPPORTED = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+_SMALLEST = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+
+
+@cache
+def _properties(device: int) -> Any:
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type, properties.location.id = _ON_DEVICE, device
+    return properties
+
+
+@cache
+def _access(device: int) -> list[Any]:
+    """CuPy turns peer access on wherever it can, when first needed, but that misses pages."""
+    grants = []
+    for user in range(call(driver.cuDeviceGetCount)):
+        if user == device or call(driver.cuDeviceCanAccessPeer, user, device):
+            grants.append(driver.CUmemAccessDesc())
+            grants[-1].location.type, grants[-1].location.id = _ON_DEVICE, user
+            grants[-1].flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    return grants
+
+
+@cache
+def _page_size(device: int) -> int:
+    if not call(driver.cuDeviceGetAttribute, _SUPPORTED, device):
+        return 0
+    return int(call(driver.cuMemGetAllocationGranularity, _properties(device), _SMALLEST))
+
+
+class CudaPages:
+    """`Pages` for CUDA."""
+
+    def page_size(self, device: int) -> int:
+        return _page_size(device)
+
+    def reserve(self, device: int, size: int) -> int:
+        with relaxed_on(device):
+            return int(call(driver.cuMemAddressReserve, size, 0, 0, 0))
+
+    def unreserve(self, device: int, address: int, size: int) -> None:
+        with relaxed_on(device):
+            call(driver.cuMemAddressFree, address, size)
+
+    def create(self, device: int, size: int) -> int:
+        with relaxed_on(device):
+            return int(call(driver.cuMemCreate, size, _properties(device), 0))
+
+    def destroy(self, device: int, page: int, size: int) -> None:
+        with relaxed_on(device):
+            call(driver.cuMemRelease, page)
+
+    def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
+        grants, mapped, end = _access(device), [], address
+        with relaxed_on(device):
+            try:
+                for page, size in pages:
+                    call(driver.cuMemMap, end, size, 0, page, 0)
+                    mapped.append((end, size))
+                    end += size
+                call(driver.cuMemSetAccess, address, end - address, grants, len(grants))
+            except BaseException:
+                for start, size in mapped:
+                    call(driver.cuMemUnmap, start, size)
+                raise
+
+    def unmap(self, device: int, address: int, size: int) -> None:
+        with relaxed_on(device):
+            call(driver.cuMemUnmap, address, size)

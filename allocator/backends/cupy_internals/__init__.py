@@ -1,0 +1,54 @@
+"""Every patch of CuPy, and every use of its private parts. Check this table at each new CuPy."""
+
+import warnings
+from enum import Enum
+
+_SLOWER = "allocation is slower, but just as safe"
+
+
+class Internal(Enum):
+    """What is patched or relied on, and what is lost if it does not fit the installed CuPy."""
+
+    STREAM_METHODS = (  # streams.py
+        "the patch of Stream.begin_capture, end_capture and wait_event",
+        "a graph from begin_capture does not freeze the older arrays that it uses. Keep them "
+        "alive, or use allocator.capture",
+    )
+    GRAPH_DEALLOCATOR = (  # graph_drops.py
+        "the patch of Graph's deallocator",
+        "dropping a graph can invalidate a capture that is open in a strict mode",
+    )
+    FFT_FUNCTIONS = (  # libraries/cufft.py
+        "the patch of cupy.fft._fft's _exec_fft, _exec_fftn, get_plan_cache and _use_nvmath",
+        "graphs cannot hold FFT plans. Keep each plan alive yourself",
+    )
+    RANDOM_SEED = (  # random_state.py
+        "the patch of RandomState._rk_seed",
+        "a graphed function that draws from a RandomState is not refused, and repeats its numbers",
+    )
+    DEFAULT_POOL = (  # default_pool.py
+        "the replacement of cupy._default_memory_pool",
+        "CuPy does not trim this allocator when cuFFT runs out of memory",
+    )
+    MEMORY_HOOKS = (  # memory_hooks.py
+        "the use of each thread's dict from cupy.cuda.memory_hook.get_memory_hooks",
+        "MemoryHooks are not called",
+    )
+    ARRAY_ARGUMENT = (  # array_argument.py
+        "the layout of an array among a kernel's arguments",
+        "rebind cannot tell how far a kernel reads, and does not refuse part of a larger array",
+    )
+    STREAM_CONSTRUCTOR = (  # streams.py
+        "the use of the constructor of ExternalStream's base class",
+        "CuPy may warn of a deprecation when PyTorch allocates on a stream that it did not make",
+    )
+    CURRENT_STREAM = ("the C function get_stream_ptr", _SLOWER)  # streams.py
+    MEMORY_LAYOUT = ("the C layouts of BaseMemory and MemoryPointer", _SLOWER)  # _layouts.pxd
+
+    def fits(self, verdict: bool) -> bool:
+        """Pass on the verdict of a check, and tell the user what is lost if it failed."""
+        what, loss = self.value
+        if not verdict:
+            message = f"allocator: {what} does not fit this version of CuPy, so {loss}."
+            warnings.warn(message, UserWarning if loss is _SLOWER else RuntimeWarning, stacklevel=2)
+        return verdict

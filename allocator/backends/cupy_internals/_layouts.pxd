@@ -1,0 +1,51 @@
+# The C layouts of CuPy's two memory objects. Filling them directly halves the cost of a cache hit.
+# CuPy ships no headers, so they are checked against real objects before they are used.
+
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport intptr_t
+
+cdef struct MemoryLayout:
+    PyObject head
+    intptr_t ptr
+    size_t size
+    int device_id
+
+cdef struct PointerLayout:
+    PyObject head
+    void* methods
+    intptr_t ptr
+    int device_id
+    PyObject* mem
+
+
+cdef inline void* checked_methods(Memory, MemoryPointer) except? NULL:
+    """MemoryPointer's table of C methods, or NULL if a layout differs from the structs above."""
+    if (Memory.__base__.__basicsize__ != sizeof(MemoryLayout)
+            or MemoryPointer.__basicsize__ != sizeof(PointerLayout)
+            or not hasattr(MemoryPointer, "__pyx_vtable__")):
+        return NULL
+    memory = Memory()
+    memory.ptr, memory.size, memory.device_id = 0x1234567800, 0x9ABCDEF000, 77
+    pointer = MemoryPointer(memory, 512)
+    cdef MemoryLayout* m = <MemoryLayout*><PyObject*>memory
+    cdef PointerLayout* p = <PointerLayout*><PyObject*>pointer
+    if ((m.ptr, m.size, m.device_id) == (memory.ptr, memory.size, memory.device_id)
+            and (p.ptr, p.device_id) == (pointer.ptr, pointer.device_id)
+            and p.mem == <PyObject*>memory
+            and p.methods == PyCapsule_GetPointer(MemoryPointer.__pyx_vtable__, NULL)):
+        return p.methods
+    return NULL
+
+
+cdef inline void fill(memory, pointer, void* methods, intptr_t address, size_t size,
+                      int device) noexcept:
+    cdef MemoryLayout* m = <MemoryLayout*><PyObject*>memory
+    cdef PointerLayout* p = <PointerLayout*><PyObject*>pointer
+    m.ptr = p.ptr = address
+    m.device_id = p.device_id = device
+    m.size = size
+    p.methods = methods
+    Py_INCREF(memory)
+    p.mem = <PyObject*>memory

@@ -1,0 +1,60 @@
+"""Wraps the capture methods of a stream class, and reaches what CuPy's streams keep private."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, cast
+
+from allocator.backends.base import Stream, StreamHook
+from allocator.backends.cupy_internals import Internal
+
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def wrap_methods(stream_type: type, hooks: dict[str, StreamHook]) -> None:
+    """Send the calls of each named method to its hook, in the class that defines the method."""
+    owners = [next((c for c in stream_type.__mro__ if n in vars(c)), None) for n in hooks]
+    mutable = all(owner and not owner.__flags__ & _IMMUTABLE for owner in owners)
+    if Internal.STREAM_METHODS.fits(mutable):
+        for owner, (name, hook) in zip(owners, hooks.items(), strict=True):
+            setattr(owner, name, _wrapper(getattr(owner, name), hook))
+
+
+def unwrapped(stream: Stream, name: str) -> Callable[..., Any]:
+    """The stream's own method, whether or not it was wrapped."""
+    method: Callable[..., Any] = getattr(stream, name)
+    original = getattr(method, "_without_allocator", None)
+    return functools.partial(original, stream) if original else method
+
+
+def current_stream_function() -> object:
+    """The capsule of the C function that gives the current stream's handle, or None."""
+    try:
+        capsule = importlib.import_module("cupy_backends.cuda.stream").__pyx_capi__[
+            "get_stream_ptr"
+        ]
+    except (ImportError, AttributeError, KeyError):
+        capsule = None
+    return capsule if Internal.CURRENT_STREAM.fits('"intptr_t (int)"' in repr(capsule)) else None
+
+
+def external_stream(handle: int, device: int) -> Stream:
+    """An ExternalStream, made without CuPy's deprecation warning."""
+    from cupy.cuda import ExternalStream
+
+    stream = ExternalStream.__new__(ExternalStream)
+    try:
+        super(ExternalStream, stream).__init__(handle, device)
+    except TypeError:
+        Internal.STREAM_CONSTRUCTOR.fits(False)
+        stream.__init__(handle, device)
+    return cast(Stream, stream)
+
+
+def _wrapper(original: Callable[..., Any], hook: StreamHook) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(self: Stream, *args: Any, **kwargs: Any) -> Any:
+        return hook(self, functools.partial(original, self, *args, **kwargs))
+
+    method._without_allocator = original  # type: ignore[attr-defined]
+    return method

@@ -1,0 +1,102 @@
+"""A backend over host memory, on which all policy code runs unchanged without a GPU."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from allocator.backends._locator import Locator
+from allocator.backends.base import DeviceFull, Fence, Stream
+from allocator.backends.simulator import memory
+from allocator.backends.simulator.copies import SimulatedCopies
+from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
+from allocator.backends.simulator.pages import SimulatedPages
+from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream, simulated
+from allocator.support._gc_lock import GcPausingLock
+
+
+class _CurrentDevice(threading.local):
+    """Each thread has its own, as in CUDA."""
+
+    number = 0
+
+
+def _current_stream(devices: list[SimulatedDevice], current: _CurrentDevice) -> SimulatedStream:
+    return devices[current.number].current_stream()
+
+
+def _locate(devices: list[SimulatedDevice], current: _CurrentDevice) -> tuple[int, int | None]:
+    number = current.number
+    stream = devices[number].current_stream()
+    return number, None if stream.capture else stream.id
+
+
+class SimulatedBackend:
+    """`Backend` for the simulator. Each device has `capacity` bytes, however much RAM there is."""
+
+    def __init__(self, *, device_count: int = 1, capacity: int = 80 << 30) -> None:
+        self.device_count = device_count
+        self._lock = GcPausingLock()
+        self._devices = [
+            SimulatedDevice(number, capacity, self._lock) for number in range(device_count)
+        ]
+        self._current = _CurrentDevice()
+        self.graphs = SIMULATED_GRAPHS
+        self.pages = SimulatedPages(self._devices)
+        self.copies = SimulatedCopies(partial(_current_stream, self._devices, self._current))
+        self.locator = Locator(partial(_locate, self._devices, self._current))
+
+    @contextmanager
+    def device(self, number: int) -> Iterator[None]:
+        """The counterpart of `with cupy.cuda.Device(number)`."""
+        previous, self._current.number = self._current.number, number
+        try:
+            yield
+        finally:
+            self._current.number = previous
+
+    def new_stream(self) -> SimulatedStream:
+        return SimulatedStream(self._devices[self._current.number])
+
+    def new_event(self) -> None:
+        return None
+
+    def used_memory(self, device: int) -> int:
+        return self._devices[device].used
+
+    def current_device(self) -> int:
+        return self._current.number
+
+    def total_memory(self, device: int) -> int:
+        return self._devices[device].capacity
+
+    def free_memory(self, device: int) -> int:
+        return self.total_memory(device) - self.used_memory(device)
+
+    def allocate(self, device: int, size: int) -> int:
+        with self._devices[device].taking(size):
+            return memory.allocate(size)
+
+    def release(self, device: int, address: int, size: int) -> None:
+        with self._lock:
+            self._devices[device].synchronize()
+            memory.release(address, size)
+            self._devices[device].used -= size
+
+    def wait_for_device(self, device: int, capture_open: bool = False) -> None:
+        """As on a GPU, the only wait that spares a capture needs a byte of the device's memory."""
+        if not self.free_memory(device) and (capture_open or self.current_stream(device).capture):
+            raise DeviceFull
+        self._devices[device].synchronize()
+
+    def current_stream(self, device: int) -> SimulatedStream:
+        return self._devices[device].current_stream()
+
+    def stream_id(self, device: int, stream: Stream) -> int | None:
+        return None if simulated(stream).capture else simulated(stream).id
+
+    def is_idle(self, device: int, stream: Stream, stream_id: int) -> bool:
+        return not simulated(stream).capture and simulated(stream).done
+
+    def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
+        return None if simulated(stream).capture else simulated(stream).record()

@@ -1,0 +1,89 @@
+"""Copies between CuPy arrays that lie in the simulator's memory."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from allocator.backends.base import Array, Span, Stream
+from allocator.backends.simulator.streams import SimulatedStream, simulated
+
+
+def view(
+    address: int, shape: Sequence[int], dtype: DTypeLike, strides: Sequence[int] | None = None
+) -> NDArray[Any]:
+    """A NumPy array over the memory at an address."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": tuple(shape),
+        "typestr": np.dtype(dtype).str,
+        "strides": None if strides is None else tuple(strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def viewer(array: Array) -> Callable[[int], NDArray[Any]]:
+    """Given an address, a NumPy array with this one's layout. It does not keep this one alive."""
+    return partial(view, shape=array.shape, dtype=array.dtype, strides=array.strides)
+
+
+class SimulatedCopies:
+    """`Copies` for the simulator."""
+
+    def __init__(self, current_stream: Callable[[], SimulatedStream]) -> None:
+        self._current_stream = current_stream
+
+    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
+        for span in reversed(spans):
+            simulated(stream).launch(_copy_span, *span)
+
+    def deliver_spans(self, spans: list[Span], stream: Stream) -> None:
+        for span in reversed(spans):
+            simulated(stream).launch(_deliver_span, *span)
+
+    def copy(self, target: Array, source: Array) -> None:
+        to, of = viewer(target), viewer(source)
+        if target.size:
+            self._launch(lambda a, b: np.copyto(to(a), of(b)), target.data.ptr, source.data.ptr)
+
+    def store(self, address: int, words: Sequence[int]) -> None:
+        self._launch(lambda at, *each: np.copyto(view(at, [len(each)], "q"), each), address, *words)
+
+    def transfer(self, dense: Array, cursor: int, *, gather: bool) -> None:
+        if dense.size:
+            self._launch(_transfer, dense.data.ptr, cursor, dense.itemsize, gather)
+
+    def advance(self, table: int, cursors: int, width: int) -> None:
+        self._launch(_advance, table, cursors, width)
+
+    def _launch(self, kernel: Callable[..., object], *arguments: int) -> None:
+        self._current_stream().launch(kernel, *arguments)
+
+
+def _copy_span(target: int, source: int, size: int) -> None:
+    if source:
+        ctypes.memmove(target, source, size)
+    else:
+        ctypes.c_int64.from_address(target).value = size
+
+
+def _deliver_span(slot: int, source: int, size: int) -> None:
+    if target := ctypes.c_int64.from_address(slot).value:
+        ctypes.memmove(target, source, size)
+
+
+def _transfer(address: int, cursor: int, size: int, gather: int) -> None:
+    start, _, rank = view(cursor, [3], "q").tolist()
+    shape, strides = view(cursor + 24, [rank, 2], "q").T.tolist()
+    dense, strided = view(address, shape, f"V{size}"), view(start, shape, f"V{size}", strides)
+    np.copyto(*((dense, strided) if gather else (strided, dense)))
+
+
+def _advance(table: int, cursors: int, width: int) -> None:
+    rows = view(table, [cursors, width], "q")
+    rows[:, 0] += rows[:, 1]

@@ -1,0 +1,88 @@
+"""Reads the simulator's captures, and learns when their graphs have ended."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
+
+from allocator.backends import base
+from allocator.backends._end_flag import EndFlag
+from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
+from allocator.backends.simulator.capture import Kernel, SimulatedSource
+from allocator.backends.simulator.streams import SimulatedGraph, SimulatedStream, simulated
+
+
+class SimulatedGraphs:
+    """`Graphs` for the simulator, where a node is a `Kernel` and a graph a `SimulatedSource`."""
+
+    stream_type: type = SimulatedStream
+
+    def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
+        if capture := simulated(stream).capture:
+            return (capture.id, SourceGraph(capture.source)) if capture.valid else (0, None)
+        return None
+
+    def device_of(self, stream: object) -> int:
+        if not isinstance(stream, SimulatedStream):
+            raise TypeError(f"stream must be a stream of the host backend, got {stream!r}")
+        return stream.device.number
+
+    def frontier(self, stream: Stream) -> list[Node]:
+        return cast(list[Node], simulated(stream).frontier)
+
+    def dependencies(self, node: Node) -> list[Node]:
+        return cast(list[Node], cast(Kernel, node).dependencies)
+
+    def nodes(self, graph: SourceGraph) -> list[Node]:
+        return cast(list[Node], cast(SimulatedSource, graph).nodes)
+
+    def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
+        addresses, uses = set[int](), []
+        for node in cast(Iterable[Kernel], nodes):
+            if node.opaque:
+                return Reading(addresses, "an opaque node cannot be read")
+            addresses.update(node.arguments)
+            if with_uses:
+                uses += [Use(Node(node), *each, None) for each in enumerate(node.arguments)]
+        return Reading(addresses, None, uses)
+
+    def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
+        for use in uses:
+            cast(Kernel, use.node).arguments[use.slot] += distance
+        return executable
+
+    def attach_flag(self, graph: SourceGraph) -> EndFlag:
+        flag = EndFlag()
+        weakref.finalize(graph, flag.set).atexit = False
+        return flag
+
+    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
+        flag.set()
+
+    def raise_after_launches(self, executable: Executable, flag: EndFlag) -> None:
+        weakref.finalize(executable.graph, flag.set).atexit = False
+
+    def watch_drops(self) -> bool:
+        return True
+
+    def before_drop(self, executable: Executable, callback: Callable[[Executable], None]) -> None:
+        stand_in = cast(Executable, SimulatedGraph(**vars(executable)))
+        weakref.finalize(executable, callback, stand_in).atexit = False
+
+    def is_device_memory(self, address: int) -> bool:
+        return False
+
+    def owns_handle(self, stream: Stream) -> bool:
+        return True
+
+    def relaxed(self, device: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def watch_libraries(self, in_call: base.LibraryCall) -> None:
+        """The simulator has no libraries."""
+
+    def using_resources(self, resources: base.Resources) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+SIMULATED_GRAPHS = SimulatedGraphs()

@@ -1,0 +1,205 @@
+"""Streams and events for the simulator.
+
+Queued work runs only when something waits for it. That is the latest that a GPU could run it, so
+memory that is reused too early really is overwritten.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.simulator.capture import Kernel, SimulatedCapture, SimulatedSource
+from allocator.support._gc_lock import GcPausingLock
+
+_ids = itertools.count(3)  # CUDA gives 0, 1 and 2 special meanings.
+
+
+class SimulatedDevice:
+    """The streams of one device that have work queued, which outlives a dropped stream."""
+
+    def __init__(self, number: int, capacity: int, running: GcPausingLock) -> None:
+        self.number = number
+        self.capacity = capacity
+        self.running = running
+        self.used = 0
+        self.busy: dict[int, Queue] = {}
+        self.current = _CurrentStreams()
+        self.default_stream = SimulatedStream(self, default=True)
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        """Count `size` bytes as used if the body succeeds."""
+        with self.running:
+            if self.used + size > self.capacity:
+                raise DeviceFull
+            yield
+            self.used += size
+
+    def current_stream(self) -> SimulatedStream:
+        return self.current.stack[-1] if self.current.stack else self.default_stream
+
+    def synchronize(self) -> None:
+        with self.running:
+            while self.busy:
+                # Newest first: the order least like the program's, so that races show.
+                queue = self.busy[max(self.busy)]
+                queue.run_until(queue.queued)
+
+
+class _CurrentStreams(threading.local):
+    """The streams of this thread's open `with` blocks."""
+
+    def __init__(self) -> None:
+        self.stack: list[SimulatedStream] = []
+
+
+class Queue:
+    """The work that one stream has queued."""
+
+    def __init__(self, device: SimulatedDevice) -> None:
+        self.id = next(_ids)
+        self.queued = 0
+        self.finished = 0
+        self._device = device
+        self._work: deque[Callable[[], object]] = deque()
+
+    def push(self, work: Callable[[], object]) -> None:
+        with self._device.running:
+            self._work.append(work)
+            self.queued += 1
+            self._device.busy[self.id] = self
+
+    def run_until(self, position: int) -> None:
+        with self._device.running:
+            while self.finished < position and self._work:
+                work = self._work.popleft()
+                if not self._work:
+                    del self._device.busy[self.id]
+                try:
+                    work()
+                finally:
+                    self.finished += 1
+
+
+class SimulatedEvent:
+    """A position in a queue, or in a capture."""
+
+    def __init__(
+        self, queue: Queue, capture: SimulatedCapture | None, frontier: list[Kernel]
+    ) -> None:
+        self.capture = capture
+        self.frontier = frontier
+        self._queue = queue
+        self._position = queue.queued
+
+    def done(self) -> bool:
+        self._refuse_in_capture()
+        return self._queue.finished >= self._position
+
+    def synchronize(self) -> None:
+        self._refuse_in_capture()
+        self._queue.run_until(self._position)
+
+    def _refuse_in_capture(self) -> None:
+        if self.capture:
+            self.capture.valid = False
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+
+class SimulatedStream:
+    """The part of `cupy.cuda.Stream` that matters to an allocator."""
+
+    def __init__(self, device: SimulatedDevice, *, default: bool = False) -> None:
+        self.device = device
+        self._queue = Queue(device)
+        self.id = self._queue.id
+        self.ptr = 0 if default else self.id
+        self.frontier: list[Kernel] = []
+        self._capture: SimulatedCapture | None = None
+
+    def __enter__(self) -> SimulatedStream:
+        self.device.current.stack.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.device.current.stack.pop()
+
+    def use(self) -> None:
+        self.device.current.stack[-1:] = [self]
+
+    @property
+    def capture(self) -> SimulatedCapture | None:
+        if self._capture and not self._capture.source:
+            self._capture, self.frontier = None, []
+        return self._capture
+
+    def launch(self, kernel: Callable[..., object], *arguments: int, opaque: bool = False) -> None:
+        """Queue `kernel(*arguments)`. As on a GPU, an address does not keep its memory alive."""
+        if capture := self.capture:
+            self.frontier = [capture.add(Kernel(kernel, [*arguments], self.frontier, opaque))]
+        else:
+            self._queue.push(partial(kernel, *arguments))
+
+    def record(self, event: object = None) -> SimulatedEvent:
+        return SimulatedEvent(self._queue, self.capture, self.frontier)
+
+    def wait_event(self, event: SimulatedEvent) -> None:
+        if event.capture or self.capture:
+            if not event.capture or self.capture not in (None, event.capture):
+                raise RuntimeError("dependency created on uncaptured work in another stream")
+            self._capture = event.capture
+            self.frontier = list(dict.fromkeys(self.frontier + event.frontier))
+        else:
+            self._queue.push(event.synchronize)
+
+    @property
+    def done(self) -> bool:
+        return self.record().done()
+
+    def synchronize(self) -> None:
+        self.record().synchronize()
+
+    def advance(self, steps: int) -> None:
+        """Run only so many queued kernels, which leaves a launch half done."""
+        self._queue.run_until(self._queue.finished + steps)
+
+    def begin_capture(self, mode: int | None = None) -> None:
+        if self.capture or not self.ptr:
+            raise RuntimeError("cannot capture on the default stream, or on one that is capturing")
+        self._capture = SimulatedCapture(self.id)
+
+    def end_capture(self) -> SimulatedGraph:
+        capture = self.capture
+        if not capture or capture.origin != self.id:
+            raise RuntimeError("the capture was not begun on this stream")
+        return SimulatedGraph(self.device, capture.end(self.frontier))
+
+
+def simulated(stream: Stream) -> SimulatedStream:
+    return cast(SimulatedStream, stream)
+
+
+@dataclass(eq=False)
+class SimulatedGraph:
+    """The counterpart of `cupy.cuda.Graph`."""
+
+    device: SimulatedDevice
+    graph: SimulatedSource
+
+    def launch(self, stream: SimulatedStream | None = None) -> None:
+        stream = stream or self.device.current_stream()
+        if stream.capture:
+            stream.synchronize()
+        for step in self.graph.steps():
+            stream.launch(step)
+
+    def debug_dot_str(self, flags: int = 0) -> str:
+        return self.graph.dot()

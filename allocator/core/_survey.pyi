@@ -1,3 +1,0 @@
-from allocator.core._heap import Heap
-
-def survey(heap: Heap, with_events: bool) -> tuple[dict[str, int], bytes, bytes]: ...

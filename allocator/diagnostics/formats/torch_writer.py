@@ -1,0 +1,110 @@
+"""Turns a snapshot into PyTorch's format. `docs/formats.md` describes the extra keys."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from allocator.diagnostics.records import Block, Chunk, GraphInfo
+from allocator.heap.events import Action, Events
+from allocator.memory.stats import COUNTERS, Stats
+from allocator.support.call_sites import Stack
+
+EXTRA = "cupy_allocator"
+VERSION = 1
+ACTIONS = {
+    Action.ALLOCATE: "alloc",
+    Action.DEFER: "free_requested",
+    Action.SETTLE: "free_completed",
+    Action.FAIL: "oom",
+    Action.ADD_CHUNK: "segment_alloc",
+    Action.REMOVE_CHUNK: "segment_free",
+    Action.MAP: "segment_map",
+    Action.UNMAP: "segment_unmap",
+}
+
+_Frames = Callable[[Stack], list[dict[str, Any]]]
+
+
+def to_dict(
+    stats: Stats,
+    chunks: Sequence[Chunk],
+    graphs: Sequence[GraphInfo],
+    settings: Mapping[str, Any],
+    events: Events,
+    stacks: Sequence[Stack],
+) -> dict[str, Any]:
+    frames: _Frames = cache(lambda stack: [frame._asdict() for frame in stack])
+    return {
+        "segments": [_segment(chunk, stats.device, frames) for chunk in chunks],
+        "device_traces": [*([] for _ in range(stats.device)), _events(events, stacks, frames)],
+        EXTRA: {
+            "version": VERSION,
+            "device": stats.device,
+            "settings": dict(settings),
+            "counters": {name: getattr(stats, name) for name in COUNTERS},
+            "frozen_by_pool": [
+                {"pool_id": pool_id, "size": size}
+                for pool_id, size in stats.frozen_bytes_by_pool.items()
+            ],
+            "graphs": [
+                asdict(graph) | {"site": frames((graph.site,) if graph.site else ())}
+                for graph in graphs
+            ],
+        },
+    }
+
+
+def _segment(chunk: Chunk, device: int, frames: _Frames) -> dict[str, Any]:
+    blocks = [_block(block, frames) for block in chunk.blocks]
+    pools = {block.pool_id for block in chunk.blocks}
+    streams = (block.stream for block in chunk.blocks if block.stream is not None)
+    return {
+        "device": device,
+        "address": chunk.address,
+        "total_size": chunk.size,
+        "stream": next(streams, 0),
+        "allocated_size": chunk.bytes_in("allocated"),
+        "active_size": sum(block["size"] for block in blocks if block["state"] != "inactive"),
+        "requested_size": sum(b.requested for b in chunk.blocks if b.state == "allocated"),
+        "segment_type": "large" if chunk.large else "small",
+        "segment_pool_id": (0, (len(pools) == 1 and pools.pop()) or 0),
+        "is_expandable": chunk.paged,
+        "frames": [],
+        "blocks": blocks,
+    }
+
+
+def _block(block: Block, frames: _Frames) -> dict[str, Any]:
+    # The viewer undoes events from the end, so a block is active until its free has completed.
+    state = "active_pending_free" if block.requested else "inactive"
+    return {
+        "address": block.address,
+        "size": block.size,
+        "requested_size": block.requested,
+        "state": "active_allocated" if block.state == "allocated" else state,
+        "frames": frames(block.frames),
+        EXTRA: {
+            "state": block.state,
+            "stranded": block.stranded,
+            "stream": block.stream,
+            "pool_id": block.pool_id,
+            "graphs": list(block.graphs),
+        },
+    }
+
+
+def _events(events: Events, stacks: Sequence[Stack], frames: _Frames) -> list[dict[str, Any]]:
+    by_site = cache(lambda site: frames(stacks[site]))
+    return [
+        {
+            "action": ACTIONS[part],
+            "device_free" if action == Action.FAIL else "addr": address,
+            "size": size,
+            "stream": max(stream, 0),
+            "time_us": time,
+            "frames": by_site(site),
+        }
+        for time, address, size, stream, _, site, action in events.tolist()
+        for part in ((Action.DEFER, Action.SETTLE) if action == Action.FREE else (action,))
+    ]

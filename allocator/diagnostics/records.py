@@ -1,0 +1,66 @@
+"""The records that a snapshot is made of."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from allocator.support.call_sites import Frame, Stack, blame
+
+BlockState = Literal["free", "allocated", "pending", "frozen"]
+STATES: tuple[BlockState, ...] = ("free", "allocated", "pending", "frozen")
+"""In the order of the heap's numbers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A piece of a chunk: one array's memory, or idle memory."""
+
+    address: int
+    size: int
+    state: BlockState
+    requested: int = 0
+    """What its array asked for, or 0 if it is idle."""
+    stranded: int = 0
+    """How much of a free block a trim cannot release."""
+    stream: int | None = None
+    pool_id: int | None = None
+    graphs: tuple[int, ...] = ()
+    """The ids of the graphs that can touch it, whether or not its array is live."""
+    frames: Stack = ()
+    """Who asked for it, innermost first, if call sites were being recorded."""
+
+    @property
+    def site(self) -> Frame | None:
+        """The innermost frame outside installed libraries."""
+        return blame(self.frames)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Memory from one call to the driver, or if `paged`, an unbroken run of mapped pages."""
+
+    address: int
+    size: int
+    large: bool
+    paged: bool
+    blocks: tuple[Block, ...]
+
+    @property
+    def stranded(self) -> int:
+        return sum(block.stranded for block in self.blocks)
+
+    def bytes_in(self, state: BlockState) -> int:
+        return sum(block.size for block in self.blocks if block.state == state)
+
+
+@dataclass(frozen=True, slots=True)
+class GraphInfo:
+    """A graph that has memory on the device, or a capture that is still open."""
+
+    id: int
+    pool_id: int | None
+    site: Frame | None
+    """Where its capture began."""
+    capturing: bool
+    private_bytes: int
+    shared_bytes: int
+    referenced_bytes: int

@@ -1,0 +1,71 @@
+"""Takes a snapshot of a live allocator."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from allocator.diagnostics.records import STATES, Block, Chunk, GraphInfo
+from allocator.diagnostics.snapshot import Snapshot
+from allocator.graphs.ledger import ledger_of
+from allocator.heap.events import NO_STREAM
+from allocator.memory.cache import Cache
+from allocator.memory.sources.ranges import Page
+from allocator.memory.survey import Rows
+from allocator.support.call_sites import Stack, sites
+
+_Freezers = Callable[[int, int, int, int], tuple[int, ...]]
+
+
+def take_snapshot(cache: Cache, stacks: Sequence[Stack] = sites.stacks) -> Snapshot:
+    with cache.surveyed(with_events=True) as (stats, rows, events):
+        graphs = tuple(
+            GraphInfo(c.graph_id, c.pool_id, c.site, c.is_open, *memory.footprint())
+            for c, memory in list(ledger_of(cache).entries.items())
+        )
+        freezers = _freezers(cache)
+    settings = cache.settings.as_options() | {"limit": stats.limit_bytes}
+    return Snapshot(stats, _chunks(rows, freezers, stacks), graphs, settings, events, stacks)
+
+
+def _freezers(cache: Cache) -> _Freezers:
+    """A function from a block's id, arena, address and size to the graphs that can touch it."""
+    by_block: dict[int, set[int]] = defaultdict(set)
+    by_arena: dict[int, set[int]] = defaultdict(set)
+    by_page: dict[Page, set[int]] = defaultdict(set)
+    for capture, memory in list(ledger_of(cache).entries.items()):
+        for block in list(memory.frozen):
+            by_block[block].add(capture.graph_id)
+        for arena in memory.arenas:
+            by_arena[arena.number].add(capture.graph_id)
+        for span in memory.scratch.spans if memory.scratch else ():
+            for page in span.pages.values():
+                by_page[page].add(capture.graph_id)
+    by_address = {page.home: graphs for page, graphs in by_page.items()}
+    page_size = cache.ranges.page_size
+
+    def graphs(number: int, arena: int, address: int, size: int) -> tuple[int, ...]:
+        if not (by_block or by_arena):
+            return ()
+        found = by_block.get(number, set()) | by_arena.get(arena, set())
+        if by_address and not number:  # Idle scratch, which other graphs may map too.
+            for page in range(address - address % page_size, address + size, page_size):
+                found |= by_address.get(page, set())
+        return tuple(sorted(found))
+
+    return graphs
+
+
+def _chunks(rows: Rows, freezers: _Freezers, stacks: Sequence[Stack]) -> tuple[Chunk, ...]:
+    def block(row: tuple[int, ...]) -> Block:
+        address, size, requested, stranded, stream, pool, number, _, arena, site, state, *_ = row
+        graphs = freezers(number, arena, address, size)
+        owners = None if stream == NO_STREAM else stream, pool or None, graphs
+        return Block(address, size, STATES[state], requested, stranded, *owners, stacks[site])
+
+    chunks = []
+    for group in np.split(rows, np.flatnonzero(np.diff(rows["chunk"])) + 1) if len(rows) else ():
+        address, large, paged = group[["address", "large", "paged"]][0].tolist()
+        blocks = tuple(map(block, group.tolist()))
+        chunks.append(Chunk(address, int(group["size"].sum()), large, paged, blocks))
+    return tuple(chunks)

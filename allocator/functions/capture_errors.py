@@ -1,0 +1,51 @@
+"""Explains what cannot be captured, and refuses what a replay would get wrong in silence."""
+
+import re
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from allocator.support.call_sites import Frame, users_frame
+
+_ABOUT_CAPTURE = re.compile(r"stream.?capture|is capturing|during capture", re.IGNORECASE)
+_REMEDY = (
+    "Wrap that call in allocator.eager(...), or move it out of the function. Host transfers, "
+    "shapes that depend on data, cuBLAS, cuSOLVER, cuSPARSE and cuRAND cannot be captured."
+)
+
+
+class _Thread(threading.local):
+    """What this thread is doing with a graphed function."""
+
+    builder: Any = None
+    """The builder whose capture this thread is running the function in."""
+    warming = False
+
+
+this_thread = _Thread()
+
+
+def is_about_capture(error: BaseException) -> bool:
+    return bool(_ABOUT_CAPTURE.search(str(error))) or type(error).__name__ == "CuFFTError"
+
+
+def not_capturable(error: BaseException, function: Callable[..., Any]) -> RuntimeError:
+    frames = traceback.extract_tb(error.__traceback__)
+    stack = tuple(Frame(each.filename, each.lineno or 0, each.name) for each in reversed(frames))
+    frame = users_frame(stack)
+    compiled = frame is None or frame.filename.endswith(".pyx")
+    where = f"something in {name_of(function)}" if compiled else frame
+    return RuntimeError(f"{where} cannot be captured: {error}. {_REMEDY}")
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__qualname__", getattr(function, "__name__", function)))
+
+
+def refuse_draw() -> None:
+    if this_thread.builder is not None:
+        raise RuntimeError(
+            "during capture a draw from a RandomState is fixed, so every replay would repeat the "
+            "numbers"
+        )

@@ -1,0 +1,344 @@
+"""One capture and the graph that it becomes, which every cache in the process can take part in."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol, cast
+
+from allocator.backends import stream_refs
+from allocator.backends.base import (
+    Executable,
+    Graphs,
+    Node,
+    Reading,
+    SourceGraph,
+    Stream,
+    handle_key,
+)
+from allocator.graphs import registry as _registry
+from allocator.graphs.concurrency import Concurrency, walk_back
+from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
+from allocator.memory.cache import Cache
+from allocator.support.call_sites import current_site
+
+registry: _registry.Registry[Capture] = _registry.registry
+_graph_ids = itertools.count(1)
+
+
+class CaptureState(Enum):
+    """`docs/architecture.md` draws the transitions."""
+
+    NEW = auto()
+    BEGINNING = auto()
+    """The caches have begun to defer frees, and the driver is about to begin."""
+    OPEN = auto()
+    ENDING = auto()
+    """The driver is ending it, or its nodes are being read."""
+    FREEZING = auto()
+    """The caches are freezing what was read, and releasing the frees that they deferred."""
+    CUT = auto()
+    """One segment has ended, for an eager call. Another may begin."""
+    CAPTURED = auto()
+    FAILED = auto()
+    """It made no graph that anyone can launch."""
+    ADOPTED = auto()
+    """Another library began it unseen. Its end will not be seen, nor its nodes read."""
+
+
+_FOLLOWED = CaptureState.BEGINNING, CaptureState.OPEN, CaptureState.ENDING
+
+
+class Participant(Protocol):
+    """What a capture asks of each cache's `graphs`, which is a `Ledger`."""
+
+    def enter(self, capture: Capture) -> object:
+        """Defer frees from now on, since the capture may use any block."""
+
+    def update_routing(self) -> None:
+        """The capture has forked."""
+
+    def freeze(self, capture: Capture, reading: Reading) -> set[int]:
+        """Freeze the blocks that were read, and return the addresses that are not the cache's."""
+
+    def leave(self, capture: Capture, *, for_good: bool) -> None:
+        """Stop deferring frees for it: until its next segment, or for good."""
+
+
+@dataclass
+class _Segment:
+    """The part of a capture that is open now, from one begin_capture to its end_capture."""
+
+    origin: stream_refs.StreamRef
+    origin_key: Hashable
+    can_query_origin: bool
+    capture_id: int = 0
+    concurrency: Concurrency | None = None
+    """None until it forks."""
+    library_nodes: set[Node] = field(default_factory=set)
+    library_inputs: set[int] = field(default_factory=set)
+
+
+class Capture:
+    """It is `begin` and then `end` or `abort`.
+
+    One with `running_on` has several segments, which allocate as one and are launched on that
+    stream as they end. It is `begin` and `cut` for each of them, and then `finish` or `abort`.
+    """
+
+    def __init__(
+        self, lifetime: Lifetime, pool_id: int | None = None, running_on: Stream | None = None
+    ) -> None:
+        self.state = CaptureState.NEW
+        self.lifetime = lifetime
+        self.api = lifetime.api
+        self.pool_id = pool_id
+        self.running_on = running_on
+        self.segment: _Segment | None = None
+        self.caches: list[Cache] = []
+        self.graph_id = next(_graph_ids)
+        self.site = current_site()
+        self.thread = threading.get_ident()
+        self.serial = next(registry.serials)
+        self._kept: dict[int, object] = {}
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether it is open and its nodes will be read, so that frees must be deferred for it."""
+        return self.state in _FOLLOWED
+
+    @property
+    def is_open(self) -> bool:
+        return self.is_followed or self.state is CaptureState.ADOPTED
+
+    @property
+    def dead(self) -> bool:
+        """Whether its memory can thaw. No capture dies in the middle of a change of state."""
+        settled = self.state in (CaptureState.CAPTURED, CaptureState.FAILED, CaptureState.ADOPTED)
+        return (settled or self._may_vanish) and self.lifetime.ended
+
+    @property
+    def concurrency(self) -> Concurrency | None:
+        return segment.concurrency if (segment := self.segment) else None
+
+    @property
+    def _may_vanish(self) -> bool:
+        """Others can end an open capture unseen, but only we begin and end one with a pool."""
+        return self.state is CaptureState.OPEN and self.pool_id is None
+
+    def keep(self, thing: object) -> None:
+        if not self.dead:
+            self._kept[id(thing)] = thing
+
+    # Changes of state
+
+    def begin(self, stream: Stream, begin_capture: Callable[[], object], *also: Cache) -> None:
+        """Have the watching caches and these others enter, and then call `begin_capture`."""
+        self.state, key = CaptureState.BEGINNING, handle_key(stream)
+        self.segment = _Segment(stream_refs.ref(stream), key, self.api.owns_handle(stream))
+        if stale := registry.open.get(key):
+            stale._abandon()
+        registry.open[key] = self
+        try:
+            for cache in (*registry.caches(self.api, registry.watchers), *also, *self.caches):
+                _participant(cache).enter(self)
+            begin_capture()
+            capture_id, source = self.api.capture_of(stream) or (0, None)
+            self.segment.capture_id = capture_id
+            self._register(capture_id, source)
+        except BaseException:
+            if self.running_on is None:  # Otherwise the caller aborts, once that work has ended.
+                self._close(None)
+            raise
+        self.state = CaptureState.OPEN
+
+    def end(
+        self, stream: Stream, end_capture: Callable[[], Executable], *, warn_of_foreign: bool
+    ) -> Executable:
+        """Call `end_capture`, and freeze what the graph can touch."""
+        self.state = CaptureState.ENDING
+        try:
+            executable = self.lifetime.instantiate(stream, end_capture)
+        except BaseException:
+            if self.api.capture_of(stream):
+                self.state = CaptureState.OPEN  # As when the wrong thread tried to end it.
+            else:
+                self._close(None)
+            raise
+        self.end_with(executable.graph, warn_of_foreign=warn_of_foreign)
+        return executable
+
+    def end_with(self, source: SourceGraph, *, warn_of_foreign: bool = False) -> None:
+        """Freeze what the graph can touch. No more nodes will be added to it."""
+        self.state = CaptureState.ENDING
+        reading, own = Reading(set(), "reading it was interrupted"), set[int]()
+        try:
+            reading, own = self._read(source)
+        finally:
+            foreign = self._close(reading)
+        self._warn(reading, foreign & own if warn_of_foreign else set())
+
+    def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, set[int]]:
+        """End a segment, and return its executable and the addresses in its nodes."""
+        executable = end_capture()
+        self.state = CaptureState.ENDING
+        reading, own = self._read(executable.graph)
+        foreign = self._freeze(reading, for_good=False)
+        self.state = CaptureState.CUT
+        self._warn(reading, foreign & own)
+        return executable, reading.addresses
+
+    def finish(self) -> None:
+        """There will be no more segments."""
+        self._close(Reading(set()), has_graph_anyway=True)
+
+    def abort(self, end_capture: Callable[[], object] = tuple) -> None:
+        """Call `end_capture`, and discard the graph if there is one."""
+        self.state = CaptureState.ENDING
+        try:
+            with suppress(RuntimeError):
+                end_capture()
+        finally:
+            self._close(None)
+
+    def close_if_abandoned(self) -> None:
+        """Notice that the capture was ended unseen, which would leave frees deferred for ever."""
+        if self._may_vanish and (segment := self.segment) and segment.can_query_origin:
+            stream_refs.let_go()
+            found = self.api.capture_of(stream) if (stream := segment.origin.stream) else None
+            if (found is None or found[0] not in (0, segment.capture_id)) and self._may_vanish:
+                self._abandon()
+
+    def let_go(self) -> None:
+        """The capture is dead, so what it kept alive may go."""
+        self._drop_segment()
+        registry.dropped.pop(self.lifetime, None)
+        with self.api.relaxed(self.lifetime.device):
+            self._kept.clear()
+            self.caches.clear()
+
+    # While it is open
+
+    def note_stream(self, stream: Stream) -> None:
+        """Note that `stream` is in the capture, which has forked unless that stream began it."""
+        segment, key = self.segment, handle_key(stream)
+        if segment and (origin := segment.origin.stream) and key != segment.origin_key:
+            if segment.concurrency is None:
+                streams = {segment.origin_key: origin, key: stream}
+                segment.concurrency = Concurrency(self.api, segment.capture_id, streams)
+                for cache in list(self.caches):
+                    _participant(cache).update_routing()
+            segment.concurrency.streams.setdefault(key, stream)
+
+    @contextmanager
+    def library_call(self, stream: Stream, argument: int) -> Iterator[list[object]]:
+        """Keep what a library's nodes need, and do not warn about the memory that it owns."""
+        needed: list[object] = []
+        before = set(self.api.frontier(stream))
+        try:
+            yield needed
+        finally:
+            for thing in needed:
+                self.keep(thing)
+            if segment := self.segment:
+                segment.library_inputs.add(argument)
+                with suppress(RuntimeError):
+                    added = walk_back(self.api, self.api.frontier(stream), before)
+                    segment.library_nodes.update(added)
+
+    def _register(self, capture_id: int, source: SourceGraph | None) -> None:
+        if source is not None:
+            self.lifetime.begin(source)
+        registry.by_id[self.api, capture_id] = self
+
+    def _read(self, source: SourceGraph) -> tuple[Reading, set[int]]:
+        """Read every node. Also returns the addresses that are the program's, not a library's."""
+        segment = self.segment
+        theirs, inputs = (segment.library_nodes, segment.library_inputs) if segment else ((), ())
+        own = self.api.read([node for node in self.api.nodes(source) if node not in theirs])
+        libraries = self.api.read(theirs)
+        whole = Reading(own.addresses | libraries.addresses, own.obstacle or libraries.obstacle)
+        return whole, own.addresses | libraries.addresses.intersection(inputs)
+
+    def _abandon(self) -> None:
+        reading = Reading(set(), "its capture was not ended by end_capture")
+        self._close(reading, has_graph_anyway=True)
+        self._warn(reading, set())
+
+    def _close(self, reading: Reading | None, *, has_graph_anyway: bool = False) -> set[int]:
+        """Go to CAPTURED, or to FAILED if there is no reading or freezing fails.
+
+        A failure keeps the graph from the user, unless someone has it anyway.
+        """
+        launchable = has_graph_anyway
+        try:
+            foreign = self._freeze(reading, for_good=True)
+            launchable = reading is not None
+            return foreign
+        finally:
+            if not launchable:
+                self.lifetime.end()
+            self.running_on = None
+            self.state = CaptureState.CAPTURED if launchable else CaptureState.FAILED
+            registry.closings += 1
+
+    def _freeze(self, reading: Reading | None, *, for_good: bool) -> set[int]:
+        """Have each cache freeze and leave, even if another fails. Returns foreign addresses."""
+        self.state = CaptureState.FREEZING
+        self._drop_segment()
+        foreign, errors = set(reading.addresses if reading else ()), []
+        for cache in list(self.caches):
+            try:
+                try:
+                    foreign &= _participant(cache).freeze(self, reading) if reading else foreign
+                finally:
+                    _participant(cache).leave(self, for_good=for_good)
+            except BaseException as error:
+                errors.append(error)
+        if errors:
+            del errors[1:]
+            raise errors.pop()  # Left in the list, it would form a cycle that holds arrays.
+        return foreign
+
+    def _drop_segment(self) -> None:
+        segment, self.segment = self.segment, None
+        if segment and registry.open.get(segment.origin_key) is self:
+            registry.open.pop(segment.origin_key, None)
+
+    def _warn(self, reading: Reading, foreign: set[int]) -> None:
+        if not reading.complete and self.caches:
+            registry.warn_once(
+                "incomplete",
+                f"A graph could not be scanned ({reading.obstacle}), so every array that was live "
+                "during its capture is frozen until the graph is gone.",
+            )
+        unwarned = () if "foreign" in registry.warned else foreign
+        if address := next(filter(self.api.is_device_memory, unwarned), None):
+            registry.warn_once(
+                "foreign",
+                f"A graph uses device memory at {address:#x} that this allocator did not hand "
+                "out, such as an array older than install(). It cannot be frozen: keep it alive "
+                "for as long as the graph.",
+            )
+
+
+def _participant(cache: Cache) -> Participant:
+    return cast(Participant, cache.graphs)
+
+
+def capture_on(api: Graphs, stream: Stream) -> Capture | None:
+    """The stream's capture, if it has a valid one. Another library's is adopted here."""
+    capture_id, source = api.capture_of(stream) or (0, None)
+    if source is None:
+        return None
+    if (capture := registry.by_id.get((api, capture_id))) is None:
+        with registry.lock:
+            if (capture := registry.by_id.get((api, capture_id))) is None:
+                capture = Capture(UserObjectLifetime(api, api.device_of(stream)))
+                capture.state = CaptureState.ADOPTED
+                capture._register(capture_id, source)
+    return capture

@@ -1,0 +1,247 @@
+"""The memory of one capture on one device: what it allocates, and the older blocks it freezes."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from allocator.backends.base import Reading, Stream, Use, handle_key
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.graphs.capture import Capture, CaptureState
+from allocator.graphs.scratch import PoolPages, Scratch
+from allocator.heap._blocks import Fit, State
+from allocator.heap._heap import Arena
+from allocator.heap.block_info import BlockId
+from allocator.memory.cache import Cache
+
+
+class Footprint(NamedTuple):
+    """The bytes behind `Graph.private_bytes` and its two relatives."""
+
+    private: int = 0
+    shared: int = 0
+    referenced: int = 0
+
+
+@dataclass(eq=False)
+class Branch:
+    """What one stream has allocated in the capture. Only that stream reuses it."""
+
+    private: Arena
+    scratch: Arena | None
+    freed: list[BlockId] = field(default_factory=list)
+    """Freed blocks that have yet to be checked against the nodes of concurrent branches."""
+    contested: list[BlockId] = field(default_factory=list)
+    """Freed blocks that a concurrent branch still references. Checked again after the next join."""
+    joins: int = 0
+
+    @property
+    def arenas(self) -> list[Arena]:
+        return [self.private, self.scratch] if self.scratch else [self.private]
+
+
+class CaptureMemory:
+    """A ledger's entry for one capture. The caller holds the cache's lock, unless a method says."""
+
+    def __init__(self, capture: Capture, cache: Cache, pools: PoolPages) -> None:
+        self.capture = capture
+        pool_id = capture.pool_id if cache.ranges.page_size else None
+        self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
+        self.branches: list[Branch] = []
+        self.by_stream: dict[Hashable, Branch] = {}
+        """The branches that can still allocate."""
+        self.frozen: set[BlockId] = set()
+        """The blocks outside its own arenas that the graph can touch."""
+        self._unread: set[BlockId] = set()
+        """Freed blocks that stay pending until the capture's nodes have been read."""
+        self._cache = cache
+        self._heap = cache.heap
+        self._deferred = cache.deferred
+        self._tuning = cache.inventory.tuning
+
+    @property
+    def arenas(self) -> list[Arena]:
+        return [arena for branch in self.branches for arena in branch.arenas]
+
+    # Allocating
+
+    def open_branch(self, stream: Stream) -> Branch:
+        labels = stream.ptr, self.capture.pool_id or 0
+        scratch = Arena(self._heap, State.VACANT, *labels) if self.scratch else None
+        self.branches.append(branch := Branch(Arena(self._heap, State.FROZEN, *labels), scratch))
+        self.by_stream[handle_key(stream)] = branch
+        return branch
+
+    def arena_for(self, branch: Branch, stream: Stream, requested: int) -> Arena:
+        """Where the stream's next block belongs, once the blocks that it may reuse are back."""
+        if branch.freed or branch.contested:
+            self._recycle(branch, stream)
+        if branch.scratch and requested >= self._tuning.least_shared_block:
+            private = branch.private.owned_bytes - branch.private.idle_bytes
+            if private + requested >= self._tuning.private_allowance:
+                return branch.scratch
+        return branch.private
+
+    def allocate_scratch(self, arena: Arena, requested: int) -> MemoryPointer:
+        """The slow path for a block in the pool's pages. Call it without the lock."""
+        attempt = partial(self._grow_scratch, arena, requested)
+        return attempt(False) or self._cache.recover(requested, partial(attempt, True))
+
+    def _grow_scratch(self, arena: Arena, requested: int, desperate: bool) -> MemoryPointer | None:
+        cache, size = self._cache, self._heap.rounded(requested)
+        with cache.lock:
+            if desperate:
+                cache.make_room()
+            else:
+                cache.poll()
+                cache.release_retired(self._tuning.least_retired)
+            if pointer := cache.take(arena, requested, Fit.ANY):
+                return pointer
+            while (
+                size <= cache.inventory.ceiling and self.scratch and self.scratch.grow(arena, size)
+            ):
+                if pointer := cache.take(arena, requested, Fit.ANY):
+                    cache.inventory.counters.cache_misses += 1
+                    return pointer
+            return None
+
+    # Frees while the capture is open
+
+    def pin_until_read(self, block: BlockId) -> None:
+        """The nodes of an adopted capture are never read, so it freezes the block instead."""
+        if self.capture.state is CaptureState.ADOPTED:
+            self.freeze_block(block)
+        elif block not in self._unread:
+            self._unread.add(block)
+            self._deferred.pin(block, captures=1)
+
+    def freed_own(self, branch: Branch, block: BlockId) -> None:
+        """Hold back a block of the branch's, unless its stream's order alone makes reuse safe."""
+        if self._deferred.is_recorded(block):
+            self.pin_until_read(block)
+        elif self.capture.concurrency:
+            self.pin_until_read(block)
+            branch.freed.append(block)
+
+    def _recycle(self, branch: Branch, stream: Stream) -> None:
+        """Give the branch back its freed blocks that no concurrent node references."""
+        concurrency = self.capture.concurrency
+        if (view := concurrency.view(stream) if concurrency else None) is None:
+            return
+        blocks, branch.freed = branch.freed, []
+        if branch.joins != view.joins:
+            blocks, branch.contested, branch.joins = blocks + branch.contested, [], view.joins
+        for block in map(self._heap.block, blocks):
+            if view.touches(block.address, block.size):
+                branch.contested.append(block.id)
+            else:
+                self._unread.remove(block.id)
+                self._deferred.pin(block.id, captures=-1)
+
+    # The end of the capture
+
+    def freeze(self, reading: Reading) -> set[int]:
+        """Freeze the older blocks that were read, and return the addresses in no chunk or range."""
+        blocks, foreign = self._cache.inventory.locate(reading.addresses)
+        own = {arena.number for arena in self.arenas}
+        for block in blocks if reading.complete else self._cache.inventory.busy_blocks():
+            with suppress(ValueError):  # It was the graph's own, and has just been freed.
+                if self._heap.arena_of(block) not in own:
+                    self.freeze_block(block)
+        return set(foreign)
+
+    def freeze_block(self, block: BlockId) -> None:
+        if block not in self.frozen:
+            self.frozen.add(block)
+            self._deferred.pin(block, graphs=1)
+
+    def end_segment(self) -> None:
+        """Release the frees that were waiting for the nodes to be read."""
+        while self._unread:
+            self._deferred.pin(self._unread.pop(), captures=-1)
+        for branch in self.branches:
+            branch.freed, branch.contested, branch.joins = [], [], 0
+
+    def begin_segment(self, origin_key: Hashable) -> None:
+        """Leave only the origin stream able to reuse what it allocated in earlier segments.
+
+        Until the new segment forks, a freed block goes straight back to its arena. Another stream
+        could then take it, and fork from a point before the block's last use.
+        """
+        self.by_stream = {key: each for key, each in self.by_stream.items() if key == origin_key}
+
+    def make_private(self) -> None:
+        """Swap the pool's pages under surviving arrays for private ones. Call without the lock."""
+        if (scratch := self.scratch) is None:
+            return
+        cache = self._cache
+
+        def attempt(desperate: bool) -> bool:
+            with cache.lock:
+                if desperate:
+                    cache.make_room()
+                return scratch.make_private(self.capture.running_on)
+
+        try:
+            if not attempt(False):
+                with cache.lock:
+                    size = len(scratch.shared_survivors()) * cache.ranges.page_size
+                cache.recover(size, partial(attempt, True))
+        finally:
+            with cache.lock:
+                scratch.offer()
+                # Deferring their frees means that they become idle only under the lock, which
+                # keeps `stats` consistent.
+                for span in scratch.spans:
+                    for block in cache.ranges.busy_blocks(span):
+                        with suppress(ValueError):  # It has just been freed.
+                            self._deferred.pin(block.id)
+
+    # The life of the graph. All but `thaw` take the lock themselves.
+
+    def owns(self, address: int) -> bool:
+        """Whether the capture allocated the live block at this address."""
+        with self._cache.lock:
+            blocks, _ = self._cache.inventory.locate([address])
+            own = {arena.number for arena in self.arenas}
+            return any(self._heap.arena_of(block) in own for block in blocks)
+
+    def not_own(self, addresses: set[int]) -> list[int]:
+        """An address in each older block or foreign array that these addresses name."""
+        with self._cache.lock:
+            blocks, foreign = self._cache.inventory.locate(addresses)
+            return [*foreign, *(self._heap.block(block).address for block in blocks & self.frozen)]
+
+    def thaw_unused(self, address: int, uses: list[Use], streams: Iterable[Stream | None]) -> None:
+        """Thaw the block at the address, if no use is in it, after the work on these streams."""
+        cache, device = self._cache, self.capture.lifetime.device
+        with cache.lock:
+            for block in map(self._heap.block, cache.inventory.locate([address])[0] & self.frozen):
+                if any(0 <= use.address - block.address < block.size for use in uses):
+                    continue
+                for stream in streams:
+                    if (
+                        stream
+                        and (stream_id := cache.backend.stream_id(device, stream)) is not None
+                    ):
+                        self._deferred.record_stream(block.id, device, stream_id, stream)
+                    else:
+                        self._deferred.quarantine(block.id)
+                self.frozen.remove(block.id)
+                self._deferred.pin(block.id, graphs=-1)
+
+    def footprint(self) -> Footprint:
+        with self._cache.lock:
+            page_size, scratch = self._cache.ranges.page_size, self.scratch
+            mapped = sum(len(span.pages) for span in scratch.spans) * page_size if scratch else 0
+            shared = len(scratch.borrowed) * page_size if scratch else 0
+            private = sum(branch.private.owned_bytes for branch in self.branches)
+            referenced = sum(self._heap.block(block).size for block in self.frozen)
+            return Footprint(private + mapped - shared, shared, referenced)
+
+    def thaw(self) -> None:
+        while self.frozen:
+            self._deferred.pin(self.frozen.pop(), graphs=-1)
+        for branch in self.branches:
+            branch.private.thaw()

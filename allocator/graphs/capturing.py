@@ -1,0 +1,165 @@
+"""`capture`, `new_pool_id` and `teardown`, and the steps that graphed functions share with them."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Literal
+
+from allocator.backends.base import Stream
+from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.graphs._launch_order import LaunchOrder
+from allocator.graphs.capture import Capture, registry
+from allocator.graphs.graph import Graph
+from allocator.graphs.lifetimes import CallbackLifetime
+from allocator.memory.cache import Cache
+from allocator.memory.settings import one_of
+from allocator.runtime import current_runtime, find_runtime
+
+Mode = Literal["relaxed", "thread_local", "global"]
+MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
+
+
+def new_pool_id() -> int:
+    """An id to give to `capture`, so that those graphs share their scratch memory."""
+    with registry.lock:
+        registry.last_pool_id += 1
+        return registry.last_pool_id
+
+
+@contextmanager
+def capture(
+    pool_id: int | None = None, *, stream: Stream | None = None, mode: Mode = "relaxed"
+) -> Iterator[Graph]:
+    """Capture the work in a `with` block as a graph, which can be launched once the block ends.
+
+    Args:
+        pool_id: From `new_pool_id`. Graphs with the same id share their scratch memory.
+        stream: The stream to capture, which is current in the block. None lends a non-blocking one.
+        mode: CUDA's capture mode, which says what other calls are refused meanwhile.
+    """
+    one_of("mode", mode, tuple(MODES))
+    check_pool_id(pool_id)
+    cache = current_runtime().cache()
+    api = cache.backend.graphs
+    if stream is not None:
+        _check_stream(cache, stream)
+    streams = [cache.backend.current_stream(cache.device), *([stream] if stream else [])]
+    if any(api.capture_of(each) for each in streams):
+        raise RuntimeError("captures cannot be nested: one is already open")
+    prepare(cache, pool_id)
+    lifetime = CallbackLifetime(api, cache.device)
+    capture = Capture(lifetime, pool_id)
+    # The order must last as long as the graph's launches do, and they can outlast the graph.
+    capture.keep(order := order_for(cache, pool_id) if pool_id else None)
+    registry.close_at_teardown(graph := Graph(capture, lifetime, cache, order))
+    try:
+        lent = lend_stream(cache) if stream is None else nullcontext(stream)
+        with lent as on, using(cache, on):
+            capture.begin(on, partial(unwrapped(on, "begin_capture"), MODES[mode]), cache)
+            try:
+                yield graph
+            except BaseException:
+                capture.abort(unwrapped(on, "end_capture"))
+                raise
+            executable = capture.end(on, unwrapped(on, "end_capture"), warn_of_foreign=True)
+            graph._tracked = lifetime.track(executable)
+    except BaseException:
+        if not capture.is_followed:  # It made no graph, or one that was never launched.
+            lifetime.end()
+        graph._discard("its capture failed")
+        raise
+
+
+def teardown() -> None:
+    """Destroy every graph made through this package, wait for it, and return its memory.
+
+    Arrays and pool ids stay valid, and graphed functions start afresh. A capture that another
+    thread has open is left alone.
+    """
+    if _is_capturing_here():
+        raise RuntimeError("teardown() cannot be called inside a capture")
+    with registry.lock:
+        closeables, caches = list(registry.closeables), list(registry.captured_on)
+        registry.spare_streams.clear()
+    for closeable in closeables:
+        with suppress(RuntimeError):  # It is being captured.
+            closeable.close()
+    for cache in caches:
+        cache.streams.wait_for_device()
+    for cache in caches:
+        cache.trim()
+
+
+def check_pool_id(pool_id: object) -> None:
+    if pool_id is None:
+        return
+    if not isinstance(pool_id, int) or isinstance(pool_id, bool):
+        raise TypeError(f"pool_id must come from new_pool_id(), got {pool_id!r}")
+    if not 1 <= pool_id <= registry.last_pool_id:
+        raise ValueError(f"unknown pool_id {pool_id}: it must come from new_pool_id()")
+
+
+def prepare(cache: Cache, pool_id: int | None) -> None:
+    """Call this before each capture."""
+    if _is_capturing_here():
+        raise RuntimeError("captures cannot be nested: one is already open")
+    if pool_id and not cache.ranges.page_size:
+        registry.warn_once(
+            "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
+        )
+    with registry.lock:
+        registry.captured_on.add(cache)
+
+
+def order_for(cache: Cache, pool_id: int) -> LaunchOrder:
+    backend, key = cache.backend, (cache.backend.graphs, cache.device, pool_id)
+    with registry.lock:
+        if (order := registry.orders.get(key)) is None:
+            order = LaunchOrder(backend, cache.device, cache.streams.wait_for_device)
+        return registry.orders.setdefault(key, order)
+
+
+def in_capture() -> bool:
+    """Whether the current stream is capturing, as far as the current allocator can tell."""
+    runtime = find_runtime()
+    return runtime.backend.locator()[1] is None if runtime else _is_capturing_here()
+
+
+@contextmanager
+def lend_stream(cache: Cache) -> Iterator[Stream]:
+    """A stream to capture on. Threads that capture at the same time each get one."""
+    with registry.lock:
+        spare = registry.spare_streams.setdefault(cache.backend, defaultdict(list))[cache.device]
+        stream = spare.pop() if spare else cache.backend.new_stream()
+    try:
+        yield stream
+    finally:
+        if not cache.backend.graphs.capture_of(stream):
+            spare.append(stream)
+
+
+@contextmanager
+def using(cache: Cache, stream: Stream) -> Iterator[None]:
+    """CuPy's `with stream` forgets a stream that `use()` had made current. This restores it."""
+    previous = cache.backend.current_stream(cache.device)
+    try:
+        with stream:
+            yield
+    finally:
+        if cache.backend.current_stream(cache.device) is not previous:
+            previous.use()
+
+
+def _is_capturing_here() -> bool:
+    for each in list(registry.open.values()):
+        each.close_if_abandoned()
+    return any(each.thread == threading.get_ident() for each in list(registry.open.values()))
+
+
+def _check_stream(cache: Cache, stream: Stream) -> None:
+    if (device := cache.backend.graphs.device_of(stream)) != cache.device:
+        raise ValueError(f"stream is on device {device}, but device {cache.device} is current")
+    if stream.ptr in (0, 1):
+        raise ValueError("the null stream cannot be captured: pass another stream, or none")

@@ -1,0 +1,241 @@
+"""One cache's record of the captures and graphs that have memory in it."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import cast
+
+from allocator.backends._end_flag import raised_so_far
+from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.graphs.capture import Capture, capture_on, registry
+from allocator.graphs.capture_memory import Branch, CaptureMemory
+from allocator.graphs.scratch import PoolPages, Scratch
+from allocator.heap._blocks import Fit, State
+from allocator.heap._heap import Arena
+from allocator.heap.block_info import BlockId
+from allocator.memory._fast_path import block_of
+from allocator.memory.cache import Cache
+
+_BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
+
+_persistent = ContextVar("persistent", default=False)
+
+
+@contextmanager
+def persistent() -> Iterator[None]:
+    """Inside a capture, allocate ordinary memory, which the graph's temporaries never overlap.
+
+    It can be used at once on a stream that is not capturing. Kernels on the capturing stream,
+    such as the one that `cupy.zeros` runs, are still captured. Elsewhere this changes nothing.
+    """
+    token = _persistent.set(True)
+    try:
+        yield
+    finally:
+        _persistent.reset(token)
+
+
+class Ledger:
+    """It is the cache's `GraphMemory` and each capture's `Participant`, and it owns the routing.
+
+    The cache's lock guards it.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self.entries: dict[Capture, CaptureMemory] = {}
+        self._cache: Cache = weakref.proxy(cache)
+        self._strong_cache = weakref.ref(cache)
+        self._heap = cache.heap
+        self._lock = cache.lock
+        self._pools = PoolPages(set)
+        self._followed: list[CaptureMemory] = []
+        """The entries of the open captures whose nodes will be read."""
+        self._branches: dict[int, tuple[CaptureMemory, Branch]] = {}
+        """The branches of open captures, by the number of each of their arenas."""
+        self._allocated_by: dict[BlockId, tuple[int, int]] = {}
+        """The thread and serial number of each allocation made beside a followed capture."""
+        self._retiring: list[Scratch] = []
+        self._polled_at = 0
+
+    # Allocating and freeing
+
+    def allocate(self, requested: int, stream_id: int | None, repeats: int | None) -> MemoryPointer:
+        if stream_id is None:
+            pointer = self._allocate_captured(requested)
+        else:
+            self._close_abandoned()
+            pointer = self._cache.allocate(self._cache.arena_for(stream_id), requested, repeats)
+        if len(self._followed) > (stream_id is None):  # It is beside a capture other than its own.
+            self._allocated_by[block_of(pointer.mem)] = (
+                threading.get_ident(),
+                next(registry.serials),
+            )
+        return pointer
+
+    def _allocate_captured(self, requested: int) -> MemoryPointer:
+        cache = self._cache
+        stream = cache.backend.current_stream(cache.device)
+        capture = capture_on(cache.backend.graphs, stream)
+        if capture is None or _persistent.get():
+            return self._allocate_persistent(requested, capture)
+        with self._lock:
+            memory = self.entries.get(capture) or self.enter(capture)
+            branch = memory.by_stream.get(handle_key(stream)) or self._open_branch(memory, stream)
+            if cache.free_queue:
+                cache.poll()
+            arena = memory.arena_for(branch, stream, requested)
+            is_private = arena is branch.private
+            if pointer := cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY):
+                return pointer
+        if is_private:
+            return cache.allocate(arena, requested, repeats=0)
+        return memory.allocate_scratch(arena, requested)
+
+    def _allocate_persistent(self, requested: int, capture: Capture | None) -> MemoryPointer:
+        """An ordinary block that neither queued work nor an earlier node can touch."""
+        arena = Arena(self._heap, State.FROZEN)
+        try:
+            pointer = self._cache.allocate(arena, requested, repeats=0)
+        finally:
+            arena.thaw()
+        if capture:
+            with self._lock:
+                self.enter(capture).freeze_block(block_of(pointer.mem))
+        return pointer
+
+    def _open_branch(self, memory: CaptureMemory, stream: Stream) -> Branch:
+        branch = memory.open_branch(stream)
+        self._index(memory, branch)
+        memory.capture.note_stream(stream)
+        self.update_routing()
+        return branch
+
+    def _index(self, memory: CaptureMemory, branch: Branch) -> None:
+        self._branches |= {arena.number: (memory, branch) for arena in branch.arenas}
+
+    def freed(self, block: BlockId, thread: int) -> None:
+        owner, branch = self._branches.get(self._heap.arena_of(block), (None, None))
+        if owner and branch:
+            owner.freed_own(branch, block)
+        allocated_on, serial = self._allocated_by.pop(block, (None, 0))
+        for memory in self._followed:
+            # A capture cannot know a block that another thread both allocated and freed meanwhile.
+            capture = memory.capture
+            unrelated = allocated_on == thread != capture.thread and serial > capture.serial
+            if memory is not owner and not unrelated:
+                memory.pin_until_read(block)
+
+    # Following a capture
+
+    def enter(self, capture: Capture) -> CaptureMemory:
+        with self._lock:
+            if (memory := self.entries.get(capture)) is None:
+                memory = self.entries[capture] = CaptureMemory(capture, self._cache, self._pools)
+                capture.caches.append(cast(Cache, self._strong_cache()))
+            if (
+                capture.is_followed
+                and (segment := capture.segment)
+                and memory not in self._followed
+            ):
+                self._cache.collect_frees()  # These frees are older than the capture.
+                self._followed.append(memory)
+                memory.begin_segment(segment.origin_key)
+                for branch in memory.branches:
+                    self._index(memory, branch)
+                self.update_routing()
+            return memory
+
+    def update_routing(self) -> None:
+        """The one place that decides which allocations and frees leave the fast path."""
+        with self._lock:
+            followed = self._followed
+            # With one capture on one stream, stream order alone makes reuse within it safe.
+            simple = len(followed) == 1 and not followed[0].capture.concurrency
+            self._heap.route(
+                capture_open=bool(followed), exempt=followed[0].arenas if simple else []
+            )
+            if not followed:
+                self._allocated_by.clear()
+
+    def freeze(self, capture: Capture, reading: Reading) -> set[int]:
+        with self._lock:
+            memory = self.entries.get(capture)
+            return memory.freeze(reading) if memory else reading.addresses
+
+    def leave(self, capture: Capture, *, for_good: bool) -> None:
+        with self._lock:
+            if (memory := self.entries.get(capture)) is None:
+                return
+            self._cache.collect_frees()
+            self._stop_following(memory)
+        if for_good:
+            memory.make_private()
+
+    def _stop_following(self, memory: CaptureMemory) -> None:
+        if memory in self._followed:
+            self._followed.remove(memory)
+        for arena in memory.arenas:
+            self._branches.pop(arena.number, None)
+        self.update_routing()
+        memory.end_segment()
+
+    def _close_abandoned(self) -> None:
+        for memory in list(self._followed):
+            memory.capture.close_if_abandoned()
+
+    # Thawing
+
+    def poll(self) -> None:
+        # Only a raised flag or a capture's end can make a capture dead.
+        if self._polled_at != (now := raised_so_far() + registry.closings):
+            self._polled_at = now
+            for capture in [capture for capture in self.entries if capture.dead]:
+                if memory := self.entries.pop(capture, None):
+                    self._stop_following(memory)
+                    memory.thaw()
+                    self._retiring += [memory.scratch] if memory.scratch else []
+            for key, capture in list(registry.by_id.items()):
+                if capture.dead:
+                    registry.by_id.pop(key, None)
+                    capture.let_go()
+        while self._retiring:
+            self._retiring[-1].retire()
+            self._retiring.pop()
+
+    def catch_up(self) -> None:
+        self._close_abandoned()
+        registry.await_dropped(_BRIEFLY)
+
+    def wait_for_dropped(self) -> None:
+        if registry.dropped:
+            with suppress(DeviceFull):  # The report of a graph's end is queued on the device.
+                self._cache.streams.wait_for_device()
+            registry.await_dropped(_PATIENTLY)
+
+    # Figures
+
+    def frozen_by_pool(self) -> dict[int | None, int]:
+        pools = defaultdict(list)
+        for capture, memory in list(self.entries.items()):
+            pools[capture.pool_id].append(memory)
+        return {pool_id: size for pool_id in pools if (size := self._frozen_by(pools[pool_id]))}
+
+    def _frozen_by(self, memories: list[CaptureMemory]) -> int:
+        """Their freed older blocks, idle private blocks and idle scratch, each counted once."""
+        ranges, is_freed = self._cache.ranges, self._cache.deferred.is_freed
+        blocks = {block for memory in memories for block in memory.frozen if is_freed(block)}
+        spans = [span for each in memories if each.scratch for span in each.scratch.spans]
+        return (
+            sum(self._heap.block(block).size for block in blocks)
+            + sum(branch.private.idle_bytes for each in memories for branch in each.branches)
+            + len({page for span in spans for page in span.pages.values()}) * ranges.page_size
+            - sum(block.size for span in spans for block in ranges.busy_blocks(span))
+        )
+
+
+def ledger_of(cache: Cache) -> Ledger:
+    return cast(Ledger, cache.graphs)

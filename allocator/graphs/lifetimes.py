@@ -1,0 +1,131 @@
+"""How the end of a graph's life is learnt: it is destroyed, and its last launch has finished.
+
+The driver reports that on a thread of its own, where neither Python nor CUDA may run. So it only
+raises a flag, and the graph's memory thaws at each cache's next poll.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from allocator.backends._end_flag import EndFlag
+from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
+from allocator.graphs.registry import registry
+
+_PATIENCE = 0.25  # seconds. The end of a dropped graph never comes while a copy of it exists.
+
+
+class Lifetime:
+    """The interface. As it is, it suits an owner that waits for the launches and calls `end`."""
+
+    def __init__(self, api: Graphs, device: int) -> None:
+        self.api = api
+        self.device = device
+        self._flags: list[EndFlag] = []
+
+    @property
+    def ended(self) -> bool:
+        return bool(self._flags) and all(flag.is_set for flag in self._flags)
+
+    def begin(self, source: SourceGraph) -> None:
+        """The capture has begun to build this graph."""
+
+    def instantiate(self, stream: Stream, end_capture: Callable[[], Executable]) -> Executable:
+        return end_capture()
+
+    def end(self) -> None:
+        """Declare that no launch of the graph is running, and that there will be no more."""
+        self._flags = [flag := EndFlag()]
+        flag.set()
+
+    def note_dropped(self) -> None:
+        """Python has let go of the graph, so its end is near and a trim should wait for it."""
+        if not self.ended:
+            registry.dropped[self] = _PATIENCE
+
+    def _raise_after_launches(self, flag: EndFlag, executable: Executable) -> None:
+        # If all else fails, as in a forked child, the memory stays frozen.
+        with suppress(RuntimeError, DeviceFull), self.api.relaxed(self.device):
+            try:
+                self.api.raise_after_launches(executable, flag)
+            except RuntimeError:  # The device may be too full for a new stream.
+                caches = registry.caches(self.api, registry.watchers, registry.captured_on)
+                for cache in {cache for cache in caches if cache.device == self.device}:
+                    cache.streams.wait_for_device()
+                flag.set()
+
+
+class UserObjectLifetime(Lifetime):
+    """For another library's graph. Every copy inherits a CUDA user object, which slows launches."""
+
+    def begin(self, source: SourceGraph) -> None:
+        self._user_object = self.api.attach_flag(source)
+        self._flags.append(self._user_object)
+
+
+class CupyGraphLifetime(UserObjectLifetime):
+    """For the graph from CuPy's `end_capture`, which the user holds and may copy by its handle.
+
+    The user object covers such copies. It is detached while CuPy makes its own executable, which
+    so launches at full speed. That one's end is reported by a callback, queued as it dies.
+    """
+
+    def instantiate(self, stream: Stream, end_capture: Callable[[], Executable]) -> Executable:
+        self._flags.append(launches := EndFlag())
+        try:
+            if (source := open_graph(self.api, stream)) is not None:
+                self.api.detach_flag(source, self._user_object)
+            executable = end_capture()
+        except BaseException:
+            if (source := open_graph(self.api, stream)) is not None:
+                self.begin(source)  # The capture goes on, as when the wrong thread tried to end it.
+            launches.set()
+            raise
+        self.api.before_drop(executable, partial(self._dying, launches))
+        self.begin(executable.graph)
+        return executable
+
+    def _dying(self, launches: EndFlag, executable: Executable) -> None:
+        self._raise_after_launches(launches, executable)
+        self.note_dropped()
+
+
+class CallbackLifetime(Lifetime):
+    """For a `Graph`, whose executables only we hold. Each queues a callback as it dies."""
+
+    _alive = 0
+
+    def track(self, executable: Executable) -> "Tracked":
+        self._flags.append(flag := EndFlag())
+        self._alive += 1
+        return Tracked(executable, self, partial(self._dying, flag))
+
+    def _dying(self, launches: EndFlag, executable: Executable) -> None:
+        self._raise_after_launches(launches, executable)
+        self._alive -= 1
+        if not self._alive:
+            self.note_dropped()
+
+
+class Tracked:
+    """An executable that reports its own death. Whoever is launching it holds this."""
+
+    def __init__(
+        self, executable: Executable, lifetime: Lifetime, dying: Callable[[Executable], None]
+    ) -> None:
+        self.executable = executable
+        self.launch = executable.launch
+        self._lifetime = lifetime
+        self._dying = dying
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._dying(self.executable)
+            with suppress(RuntimeError), self._lifetime.api.relaxed(self._lifetime.device):
+                del self.executable, self.launch
+
+
+def open_graph(api: Graphs, stream: Stream) -> SourceGraph | None:
+    """The graph that the stream is capturing, or None if it has no valid capture."""
+    return (api.capture_of(stream) or (0, None))[1]

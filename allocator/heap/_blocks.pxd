@@ -1,0 +1,130 @@
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+from allocator.heap._events cimport Log
+from allocator.heap._history cimport History
+from allocator.heap._index cimport Block, Index
+
+cdef extern from * nogil:
+    """
+    #include <sched.h>
+    /* Holders neither block nor need the GIL, so a waiter can simply give way. */
+    static inline void allocator_lock(int *flag) {
+        while (__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE)) sched_yield();
+    }
+    static inline void allocator_unlock(int *flag) {
+        __atomic_store_n(flag, 0, __ATOMIC_RELEASE);
+    }
+    """
+    void lock "allocator_lock"(int*)
+    void unlock "allocator_unlock"(int*)
+
+cpdef enum State:
+    FREE
+    ALLOCATED
+    PENDING
+    FROZEN
+    VACANT  # Idle addresses in a range: holes, or scratch whose bytes are counted as pages.
+
+cpdef enum Fit:
+    NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
+    SNUG  # As SPLIT, but also leave a much larger idle chunk whole.
+    SPLIT  # The best fit, except for the headroom at the end of a much larger array's chunk.
+    LOOSE  # Any block of the request's size class.
+    ANY  # Any block of either size class.
+
+cdef enum:
+    STATES = 5
+    CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
+    QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
+
+# The idle blocks that one user, normally a stream, may reuse without waiting.
+cdef struct Arena:
+    uint64_t owned  # bytes, in every state
+    int64_t stream  # These two are labels for reports: a handle or -1, and a pool id or 0.
+    int64_t pool
+    uint64_t exempt_in  # While this equals `Core.routing_version`, its frees are not deferred.
+    uint8_t state  # of its idle blocks
+    uint8_t closed
+    Index index[2]  # small, large
+
+cdef struct Chunk:
+    uint64_t size  # 0 in a vacant slot
+    uint32_t first
+    bint is_range  # It is only addresses, some of which are backed by pages.
+
+cdef struct Counters:
+    uint64_t bytes[STATES]
+    uint64_t reserved
+    uint64_t paged  # the part of reserved that is pages
+    uint64_t requested
+    uint64_t large_allocated
+    uint64_t peak_requested
+    uint64_t peak_allocated
+    uint64_t peak_reserved
+    uint64_t demand  # peak of allocated bytes for the policy, which users cannot reset
+    uint64_t allocs
+    uint64_t frees
+
+# When a snug fit refuses to split an idle chunk or headroom. `Tuning` explains each rule.
+cdef struct SplitRules:
+    uint64_t whole_above  # never, up to this size
+    double negligible  # never, if the rest of the chunk is within this share
+    double oversize  # always, if the chunk is over this many times the request
+    double in_use  # always, if the chunks in use would pass this share
+    double dwarfing  # headroom, if its chunk is this many times the request
+
+cdef struct Core:
+    int lock
+    bint always_defer  # Every free is deferred, so that Python hears of it.
+    bint capture_open  # Every free is deferred, and every allocation takes the slow path.
+    uint64_t routing_version
+    uint64_t repeats  # how many of the latest large requests were repeats, in a row
+    uint32_t spare  # head of the list of unused entries in `blocks`
+    Block* blocks
+    Arena** arenas
+    uint64_t alignment
+    uint64_t padding
+    uint64_t small_threshold
+    SplitRules rules
+    Counters counters
+    Log log
+    History history
+    Chunk* chunks
+    uint32_t block_slots
+    uint32_t arena_slots
+    uint32_t chunk_slots
+    uint32_t first_vacant_chunk
+
+cdef struct Grant:
+    uint64_t address
+    uint64_t size
+    uint32_t block
+    uint32_t site  # The caller fills this in.
+    uint64_t repeats  # On a miss, `Core.repeats` as this request left it.
+
+# These two take the lock themselves.
+cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
+                   Grant* grant) noexcept nogil
+cdef bint deallocate(Core* core, uint32_t b) noexcept nogil
+
+# The caller of these holds the lock.
+cdef uint64_t rounded(const Core* core, uint64_t requested) noexcept nogil
+cdef void note(Core* core, int action, uint64_t address, uint64_t size, int64_t stream,
+               uint32_t site) noexcept nogil
+cdef int open_arena(Core* core, State state) noexcept nogil
+cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
+cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
+                   uint32_t arena) noexcept nogil
+cdef bint reassign(Core* core, uint32_t source, uint64_t address, uint64_t size,
+                   uint32_t target) noexcept nogil
+cdef uint64_t idle_before(const Core* core, uint32_t holes, uint64_t address,
+                          uint32_t arena) noexcept nogil
+cdef void add_reserved(Core* core, int64_t size) noexcept nogil
+cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil
+cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil
+cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil
+cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil
+cdef void thaw(Core* core, uint32_t arena) noexcept nogil
+cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil
+cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil
+cdef void destroy(Core* core) noexcept nogil

@@ -1,0 +1,78 @@
+# Which idle block a request gets: the best fit, less those that would strand a large chunk.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from allocator.heap._blocks cimport (
+    ALLOCATED, ANY, CLEAN, FREE, LOOSE, NEW, SNUG, SPLIT, VACANT, Chunk, Core, Fit, SplitRules,
+)
+from allocator.heap._history cimport history_note
+from allocator.heap._index cimport Block, Index, index_best_fit, index_next, is_whole, precedes
+
+
+cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size) noexcept nogil:
+    """Whether the block is what a large array leaves of its chunk, and `size` is far smaller.
+
+    If that outlived the array, the chunk could neither go back nor take a slightly larger one.
+    Only a few chunks can be this large, so a search passes over only a few.
+    """
+    cdef const Chunk* chunk = &core.chunks[block.chunk]
+    return (
+        not block.next and block.prev == chunk.first and 2 * block.size < chunk.size
+        and chunk.size > core.rules.whole_above and chunk.size >= core.rules.dwarfing * size
+        and chunk.size > core.rules.negligible * core.counters.demand
+        and block.state == FREE and not chunk.is_range)
+
+
+cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
+                            bint spare_headroom) noexcept nogil:
+    cdef uint32_t b = index_best_fit(index, core.blocks, size)
+    while spare_headroom and b and is_headroom(core, &core.blocks[b], size):
+        b = index_next(index, core.blocks, b)
+    return b
+
+
+cdef inline uint32_t best_fit(Core* core, uint32_t arena, bint large, uint64_t size,
+                              bint spare_headroom) noexcept nogil:
+    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[large], size, spare_headroom)
+    cdef Index* index = &core.arenas[CLEAN].index[large]
+    cdef uint32_t clean
+    if not index.rows or core.arenas[arena].state == VACANT:
+        return own
+    clean = fit_in(core, index, size, spare_headroom)
+    if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])):
+        return clean
+    return own
+
+
+cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
+                                  uint64_t size) noexcept nogil:
+    """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
+    cdef const Index* index = &core.arenas[arena].index[True]
+    cdef const SplitRules* rules = &core.rules
+    cdef uint64_t allocated = core.counters.bytes[<int>ALLOCATED]
+    cdef double demand = max(core.counters.demand, allocated + size)
+    cdef uint64_t rest = chunk.size - size
+    if chunk.size <= rules.whole_above or rest <= rules.negligible * demand or rest <= size // 4:
+        return False
+    return (chunk.size > rules.oversize * size
+            or allocated + index.bytes - index.whole_bytes + chunk.size > rules.in_use * demand)
+
+
+cdef inline bint note_request(Core* core, uint64_t size) noexcept nogil:
+    """Whether a large request is a repeat: it came before, with the same large bytes allocated."""
+    cdef bint known = history_note(&core.history, size, core.counters.large_allocated)
+    core.repeats = core.repeats + 1 if known else 0
+    return known
+
+
+cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) noexcept nogil:
+    cdef bint large = size > core.small_threshold
+    cdef uint32_t b
+    if large and fit == NEW:
+        fit = LOOSE if note_request(core, size) else SNUG
+    b = best_fit(core, arena, large, size, large and fit in (SNUG, SPLIT))
+    if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
+        return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
+    if not b and fit == ANY:
+        return best_fit(core, arena, not large, size, False)
+    return b

@@ -1,0 +1,428 @@
+"""Python's view of the heap.
+
+No Python object is made while the heap's lock is held: that could start a collection, which could
+free a block, which takes the lock.
+"""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+from allocator.heap cimport _blocks
+from allocator.heap._audit cimport audit
+from allocator.heap._blocks cimport (
+    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, State, lock, unlock,
+)
+from allocator.heap._fit cimport note_request
+from allocator.heap._history cimport history_clear
+from allocator.heap._index cimport LARGEST_LOG, Block, Index, index_best_fit, index_next
+
+from allocator.heap.block_info import BlockInfo
+
+cdef enum:
+    FIRST_OPENED = QUARANTINE + 1
+
+CLEAN_ARENA = CLEAN
+
+
+@cython.final
+@cython.no_gc
+cdef class Arena:
+    """The idle blocks that one stream may reuse without waiting, eagerly or in one capture.
+
+    Dropping this object abandons its blocks, which `Heap.clean` collects like any others.
+    """
+
+    def __cinit__(self, Heap heap not None, State state=FREE, int64_t stream=-1, int64_t pool=0):
+        lock(&heap.core.lock)
+        cdef int number = _blocks.open_arena(&heap.core, state)
+        if number >= 0:
+            heap.core.arenas[number].stream = stream
+            heap.core.arenas[number].pool = pool
+        unlock(&heap.core.lock)
+        if number < 0:
+            raise MemoryError
+        self.heap = heap
+        self.number = number
+
+    def __dealloc__(self):
+        if self.heap is not None:
+            lock(&self.heap.core.lock)
+            _blocks.close_arena(&self.heap.core, self.number)
+            unlock(&self.heap.core.lock)
+
+    cdef _blocks.Arena* _locked(self) noexcept:
+        lock(&self.heap.core.lock)
+        return self.heap.core.arenas[self.number]
+
+    @property
+    def idle_bytes(self):
+        cdef uint64_t size = idle_bytes(self._locked())
+        unlock(&self.heap.core.lock)
+        return size
+
+    @property
+    def owned_bytes(self):
+        """Its blocks in every state."""
+        cdef uint64_t size = self._locked().owned
+        unlock(&self.heap.core.lock)
+        return size
+
+    @property
+    def frozen(self):
+        cdef bint frozen = self._locked().state == FROZEN
+        unlock(&self.heap.core.lock)
+        return frozen
+
+    def thaw(self):
+        """Make a frozen arena an ordinary one."""
+        if self._locked().state == FROZEN:
+            _blocks.thaw(&self.heap.core, self.number)
+        unlock(&self.heap.core.lock)
+
+
+cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
+    return arena.index[0].bytes + arena.index[1].bytes
+
+
+cdef inline object info(uint32_t b, const Block* block):
+    return tuple.__new__(BlockInfo, (b, block.address, block.size, block.state, block.arena))
+
+
+@cython.final
+cdef class Heap:
+    """The chunks and blocks of one device, each known by a number."""
+
+    def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold,
+                  bint always_defer):
+        self.core.alignment = alignment
+        self.core.padding = padding
+        self.core.small_threshold = small_threshold
+        self.core.always_defer = always_defer
+        self.core.routing_version = 1
+        self.core.rules.whole_above = UINT64_MAX
+        if (_blocks.open_arena(&self.core, FREE) != CLEAN
+                or _blocks.open_arena(&self.core, PENDING) != QUARANTINE):
+            raise MemoryError
+
+    def __dealloc__(self):
+        _blocks.destroy(&self.core)
+
+    def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
+                        double in_use, double dwarfing):
+        """Set when a snug fit passes over an idle chunk, which at first it never does."""
+        lock(&self.core.lock)
+        self.core.rules = _blocks.SplitRules(whole_above, negligible, oversize, in_use, dwarfing)
+        unlock(&self.core.lock)
+
+    # Chunks
+
+    def add_chunk(self, uint64_t address, uint64_t size, bint large, Arena arena):
+        """Add idle memory to `arena`, or for any arena to use if that is None."""
+        lock(&self.core.lock)
+        cdef int chunk = _blocks.add_chunk(
+            &self.core, address, size, large, CLEAN if arena is None else arena.number)
+        unlock(&self.core.lock)
+        if chunk < 0:
+            raise MemoryError
+        return chunk
+
+    def idle_chunks(self, Arena arena=None):
+        """The chunks that are wholly free and, if an arena is given, usable by it."""
+        cdef uint32_t chunk
+        cdef bint idle
+        found = []
+        for chunk in range(self.core.chunk_slots):
+            lock(&self.core.lock)
+            idle = not self.core.chunks[chunk].is_range and _blocks.chunk_is_idle(
+                &self.core, chunk, -1 if arena is None else arena.number)
+            unlock(&self.core.lock)
+            if idle:
+                found.append(chunk)
+        return found
+
+    def remove_chunk(self, uint32_t chunk):
+        """Forget the chunk if it is still wholly free, and say whether it was."""
+        lock(&self.core.lock)
+        cdef bint idle = (
+            chunk < self.core.chunk_slots and _blocks.chunk_is_idle(&self.core, chunk, -1))
+        if idle:
+            _blocks.remove_chunk(&self.core, chunk)
+        unlock(&self.core.lock)
+        return idle
+
+    def blocks(self, uint32_t chunk):
+        """The chunk's blocks, in address order. Idle ones can merge or split at any moment."""
+        cdef Block* copies = NULL
+        cdef uint32_t b, i, first, count = 0
+        lock(&self.core.lock)
+        b = first = self.core.chunks[chunk].first if chunk < self.core.chunk_slots else 0
+        while b:
+            count += 1
+            b = self.core.blocks[b].next
+        copies = <Block*>malloc((count + 1) * sizeof(Block))
+        b = first
+        for i in range(count if copies else 0):
+            copies[i] = self.core.blocks[b]
+            b = copies[i].next
+        unlock(&self.core.lock)
+        if not copies:
+            raise MemoryError
+        try:
+            return [
+                info(0 if copies[i].indexed else copies[i - 1].next if i else first, &copies[i])
+                for i in range(count)
+            ]
+        finally:
+            free(copies)
+
+    def look_up(self, uint32_t chunk, uint64_t[:] addresses not None):
+        """Replace sorted addresses with their blocks' ids, as `blocks` gives them.
+
+        The first is not below the chunk. This stops at its end, and returns how many were in it.
+        """
+        cdef const Block* block
+        cdef Py_ssize_t count = 0
+        lock(&self.core.lock)
+        cdef uint32_t b = self.core.chunks[chunk].first if chunk < self.core.chunk_slots else 0
+        with cython.boundscheck(False), cython.wraparound(False):
+            while b and count < addresses.shape[0]:
+                block = &self.core.blocks[b]
+                if addresses[count] < block.address + block.size:
+                    addresses[count] = 0 if block.indexed else b
+                    count += 1
+                else:
+                    b = block.next
+        unlock(&self.core.lock)
+        return count
+
+    # Ranges: chunks that were added to a vacant arena
+
+    def reassign(self, uint32_t source, uint64_t address, uint64_t size, uint32_t target):
+        """Move idle addresses between the arenas with these numbers, and say if they were idle."""
+        lock(&self.core.lock)
+        cdef bint done = (
+            target < self.core.arena_slots and self.core.arenas[target] != NULL and size >= 64
+            and _blocks.reassign(&self.core, source, address, size, target))
+        unlock(&self.core.lock)
+        return done
+
+    def idle_before(self, Arena holes not None, uint64_t address, uint32_t arena):
+        """How many bytes that the arena can use end at `address`, where a hole begins."""
+        lock(&self.core.lock)
+        cdef uint64_t size = _blocks.idle_before(&self.core, holes.number, address, arena)
+        unlock(&self.core.lock)
+        return size
+
+    def free_blocks(self, uint64_t least):
+        """Each free block of at least that size."""
+        cdef const Index* index
+        cdef uint32_t slot, b
+        cdef size_t i, count = 0
+        least = max(least, self.core.alignment)
+        lock(&self.core.lock)
+        cdef size_t most = min(self.core.counters.bytes[<int>FREE] // least, self.core.block_slots)
+        cdef Block* copies = <Block*>malloc((most + 1) * sizeof(Block))
+        for slot in range(2 * self.core.arena_slots if copies else 0):
+            if self.core.arenas[slot // 2] and self.core.arenas[slot // 2].state == FREE:
+                index = &self.core.arenas[slot // 2].index[slot % 2]
+                b = index_best_fit(index, self.core.blocks, least)
+                while b:
+                    copies[count] = self.core.blocks[b]
+                    count += 1
+                    b = index_next(index, self.core.blocks, b)
+        unlock(&self.core.lock)
+        if not copies:
+            raise MemoryError
+        try:
+            return [info(0, &copies[i]) for i in range(count)]
+        finally:
+            free(copies)
+
+    def count_pages(self, int64_t size):
+        """Add to the reserved bytes, or take from them."""
+        lock(&self.core.lock)
+        self.core.counters.paged += size
+        _blocks.add_reserved(&self.core, size)
+        unlock(&self.core.lock)
+
+    # Moving idle blocks between streams
+
+    def clean(self, wait):
+        """Let any stream use what is free or quarantined now, once `wait()` has returned.
+
+        Those blocks are pending meanwhile. Blocks freed during the wait stay with their streams.
+        """
+        cdef Arena batch = Arena(self, PENDING)
+        cdef uint32_t arena, target = QUARANTINE
+        lock(&self.core.lock)
+        _blocks.move_idle(&self.core, QUARANTINE, batch.number)
+        for arena in range(FIRST_OPENED, self.core.arena_slots):
+            if self.core.arenas[arena] and self.core.arenas[arena].state == FREE:
+                _blocks.move_idle(&self.core, arena, batch.number)
+        unlock(&self.core.lock)
+        try:
+            wait()
+            target = CLEAN
+        finally:
+            lock(&self.core.lock)
+            _blocks.move_idle(&self.core, batch.number, target)
+            unlock(&self.core.lock)
+
+    def join_clean(self, Arena arena not None, uint64_t size):
+        """Try to make a block of `size` from the arena's idle blocks and clean neighbours."""
+        lock(&self.core.lock)
+        cdef bint joined = _blocks.join_clean(&self.core, arena.number, size)
+        unlock(&self.core.lock)
+        return joined
+
+    # Deferred frees
+
+    cdef Block* _block(self, uint32_t b) except NULL:
+        """Take the lock, and return a block that is allocated or deferred."""
+        lock(&self.core.lock)
+        if b < self.core.block_slots:
+            if self.core.blocks[b].size and not self.core.blocks[b].indexed:
+                return &self.core.blocks[b]
+        unlock(&self.core.lock)
+        raise ValueError(f"block {b} is neither allocated nor deferred")
+
+    def defer_free(self, uint32_t b):
+        """Make the block pending, and not free, when it is freed."""
+        self._block(b).deferring = True
+        unlock(&self.core.lock)
+
+    def count_as(self, uint32_t b, State state):
+        """Count a deferred block as pending or as frozen."""
+        if self._block(b).state != ALLOCATED and state in (PENDING, FROZEN):
+            _blocks.set_state(&self.core, b, state)
+        unlock(&self.core.lock)
+
+    def block(self, uint32_t b):
+        cdef Block block = self._block(b)[0]
+        unlock(&self.core.lock)
+        return info(b, &block)
+
+    def arena_of(self, uint32_t b):
+        """The number of the block's arena."""
+        cdef uint32_t arena = self._block(b).arena
+        unlock(&self.core.lock)
+        return arena
+
+    def settle(self, uint32_t b, *, bint quarantine=False):
+        """Return a deferred block to its arena, or leave it until the next wait for the device.
+
+        A graph's block always returns: memory leaves such an arena only after that wait anyway.
+        """
+        cdef Block* block = self._block(b)
+        cdef bint live = block.state == ALLOCATED
+        quarantine &= self.core.arenas[block.arena].state == FREE
+        if not live:
+            _blocks.settle(&self.core, b, QUARANTINE if quarantine else block.arena)
+        unlock(&self.core.lock)
+        if live:
+            raise ValueError(f"block {b} is still allocated")
+
+    def route(self, *, bint capture_open, list exempt):
+        """Say, in one step, whether a capture is open and which arenas still free at once."""
+        lock(&self.core.lock)
+        self.core.capture_open = capture_open
+        self.core.routing_version += 1
+        for arena in exempt:
+            self.core.arenas[(<Arena>arena).number].exempt_in = self.core.routing_version
+        unlock(&self.core.lock)
+
+    @property
+    def capture_open(self):
+        return self.core.capture_open
+
+    # Figures
+
+    def rounded(self, requested):
+        """The size of the block that serves a request."""
+        return (requested + self.core.padding + self.core.alignment - 1) & -<int>self.core.alignment
+
+    @property
+    def reserved(self):
+        return self.core.counters.reserved
+
+    @property
+    def allocated(self):
+        return self.core.counters.bytes[<int>ALLOCATED]
+
+    @property
+    def free(self):
+        return self.core.counters.bytes[<int>FREE]
+
+    @property
+    def unfrozen(self):
+        """The reserved bytes that no graph accounts for."""
+        cdef uint64_t* size = self.core.counters.bytes
+        return size[<int>ALLOCATED] + size[<int>PENDING] + size[<int>FREE]
+
+    @property
+    def paged(self):
+        return self.core.counters.paged
+
+    @property
+    def demand(self):
+        """The most bytes that were allocated at once since `forget_history`."""
+        return self.core.counters.demand
+
+    @property
+    def large_allocated(self):
+        return self.core.counters.large_allocated
+
+    @property
+    def quarantined(self):
+        lock(&self.core.lock)
+        cdef uint64_t size = idle_bytes(self.core.arenas[QUARANTINE])
+        unlock(&self.core.lock)
+        return size
+
+    def out_of_reach(self, Arena arena not None):
+        """The bytes that `arena` could use only after a wait for the device."""
+        cdef _blocks.Arena** arenas
+        cdef uint64_t size
+        lock(&self.core.lock)
+        arenas = self.core.arenas
+        size = (self.core.counters.bytes[<int>FREE] + idle_bytes(arenas[QUARANTINE])
+                - idle_bytes(arenas[CLEAN]))
+        if arenas[arena.number].state == FREE:
+            size -= idle_bytes(arenas[arena.number])
+        unlock(&self.core.lock)
+        return size
+
+    def note_request(self, size):
+        """Add a request to the history, as `Fit.NEW` does, and return the repeats in a row."""
+        cdef uint64_t noted = 0 if size >> LARGEST_LOG else size
+        lock(&self.core.lock)
+        if noted > self.core.small_threshold:
+            note_request(&self.core, noted)
+        cdef uint64_t repeats = self.core.repeats
+        unlock(&self.core.lock)
+        return repeats
+
+    def forget_history(self):
+        lock(&self.core.lock)
+        history_clear(&self.core.history)
+        self.core.repeats = 0
+        self.core.counters.demand = self.core.counters.bytes[<int>ALLOCATED]
+        unlock(&self.core.lock)
+
+    def reset_peaks(self):
+        lock(&self.core.lock)
+        self.core.counters.peak_requested = self.core.counters.requested
+        self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]
+        self.core.counters.peak_reserved = self.core.counters.reserved
+        unlock(&self.core.lock)
+
+    def audit(self):
+        """The first broken invariant, or None."""
+        cdef uint64_t address = 0
+        lock(&self.core.lock)
+        cdef const char* problem = audit(&self.core, &address)
+        unlock(&self.core.lock)
+        if not problem:
+            return None
+        return problem.decode() + (f" (at {address:#x})" if address else "")

@@ -1,0 +1,211 @@
+# An index of idle blocks that finds the exact best fit.
+#
+# Sizes fall into log-linear bins, and two levels of bitmaps find the next bin in use. Each bin is
+# a treap ordered by (size, chunk, address), so a tie never depends on the driver's addresses.
+#
+# The bins of tiny sizes are the exception. Each holds one size, and can hold thousands of blocks,
+# where walking a tree doubled the cost of an allocation. They are lists, linked through `right`,
+# and only the first few places are kept in order.
+
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+cdef extern from * nogil:
+    int leading_zeros "__builtin_clzll"(uint64_t)
+    int trailing_zeros "__builtin_ctzll"(uint64_t)
+
+cdef enum:
+    SMALLEST_LOG = 6
+    LARGEST_LOG = 47
+    ROWS = 42
+    COLUMNS = 32
+    COLUMNS_LOG = 5
+    ORDERED_PLACES = 3
+
+# One cache line. Links are positions in the heap's array of blocks, and 0 is "none".
+cdef struct Block:
+    uint64_t address
+    uint64_t size
+    uint64_t requested
+    uint32_t prev  # neighbours in the chunk
+    uint32_t next
+    uint32_t left  # place in a bin, while indexed
+    uint32_t right
+    uint32_t parent
+    uint32_t bin
+    uint32_t chunk
+    uint32_t arena
+    uint32_t site  # who asked for it, if that was recorded
+    uint8_t state
+    uint8_t large
+    uint8_t indexed
+    uint8_t deferring  # Its free leaves it pending, until Python settles it.
+
+cdef struct Index:
+    uint64_t rows
+    uint64_t tiny_below
+    uint64_t bytes
+    uint64_t whole_bytes  # in blocks that are a whole chunk
+    uint64_t count
+    uint32_t columns[ROWS]
+    uint32_t roots[ROWS * COLUMNS]
+
+
+cdef inline uint32_t bin_of(uint64_t size) noexcept nogil:
+    cdef int log = 63 - leading_zeros(size)
+    return (log - SMALLEST_LOG) * COLUMNS + ((size >> (log - COLUMNS_LOG)) & (COLUMNS - 1))
+
+
+cdef inline bint is_whole(const Block* block) noexcept nogil:
+    return not (block.prev | block.next)
+
+
+cdef inline uint32_t priority(uint32_t b) noexcept nogil:
+    b *= 0x9E3779B1U
+    return (b ^ (b >> 15)) * 0x85EBCA6BU
+
+
+cdef inline bint precedes(const Block* a, const Block* b) noexcept nogil:
+    if a.size != b.size:
+        return a.size < b.size
+    if a.chunk != b.chunk:
+        return a.chunk < b.chunk
+    return a.address < b.address
+
+
+cdef inline uint32_t* link_to(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* parent = &blocks[blocks[b].parent]
+    if not blocks[b].parent:
+        return &index.roots[blocks[b].bin]
+    return &parent.left if parent.left == b else &parent.right
+
+
+cdef inline void rotate_up(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef uint32_t parent = blocks[b].parent
+    cdef uint32_t inner
+    link_to(index, blocks, parent)[0] = b
+    if blocks[parent].left == b:
+        inner = blocks[b].right
+        blocks[parent].left = inner
+        blocks[b].right = parent
+    else:
+        inner = blocks[b].left
+        blocks[parent].right = inner
+        blocks[b].left = parent
+    if inner:
+        blocks[inner].parent = parent
+    blocks[b].parent = blocks[parent].parent
+    blocks[parent].parent = b
+
+
+cdef inline void list_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t* link = &index.roots[block.bin]
+    cdef int _
+    for _ in range(ORDERED_PLACES):
+        if not link[0] or precedes(block, &blocks[link[0]]):
+            break
+        block.parent = link[0]
+        link = &blocks[link[0]].right
+    block.right = link[0]
+    blocks[link[0]].parent = b  # Entry 0 takes this write at the end of the list.
+    link[0] = b
+
+
+cdef inline void treap_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t* link = &index.roots[block.bin]
+    cdef Block* parent
+    while link[0]:
+        block.parent = link[0]
+        parent = &blocks[link[0]]
+        link = &parent.left if precedes(block, parent) else &parent.right
+    link[0] = b
+    while block.parent and priority(b) > priority(block.parent):
+        rotate_up(index, blocks, b)
+
+
+cdef inline void index_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t slot = bin_of(block.size)
+    block.left = block.right = block.parent = 0
+    block.bin = slot
+    block.indexed = True
+    if block.size < index.tiny_below:
+        list_insert(index, blocks, b)
+    else:
+        treap_insert(index, blocks, b)
+    index.columns[slot // COLUMNS] |= 1U << (slot % COLUMNS)
+    index.rows |= 1ULL << (slot // COLUMNS)
+    index.bytes += block.size
+    index.whole_bytes += block.size if is_whole(block) else 0
+    index.count += 1
+
+
+cdef inline void index_remove(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    cdef Block* block = &blocks[b]
+    cdef uint32_t child
+    while block.left and block.right:
+        child = block.left if priority(block.left) > priority(block.right) else block.right
+        rotate_up(index, blocks, child)
+    child = block.left | block.right
+    link_to(index, blocks, b)[0] = child
+    if child:
+        blocks[child].parent = block.parent
+    elif not block.parent:
+        index.columns[block.bin // COLUMNS] &= ~(1U << (block.bin % COLUMNS))
+        if not index.columns[block.bin // COLUMNS]:
+            index.rows &= ~(1ULL << (block.bin // COLUMNS))
+    block.indexed = False
+    index.bytes -= block.size
+    index.whole_bytes -= block.size if is_whole(block) else 0
+    index.count -= 1
+
+
+cdef inline uint32_t first_after(const Index* index, const Block* blocks,
+                                 uint32_t slot) noexcept nogil:
+    """The first block of the bins after `slot`."""
+    cdef uint32_t row = slot // COLUMNS
+    cdef uint64_t bits = index.columns[row] & (~1ULL << (slot % COLUMNS))
+    cdef uint32_t b
+    if not bits:
+        bits = index.rows & (~1ULL << row)
+        if not bits:
+            return 0
+        row = trailing_zeros(bits)
+        bits = index.columns[row]
+    b = index.roots[row * COLUMNS + trailing_zeros(bits)]
+    while blocks[b].left:
+        b = blocks[b].left
+    return b
+
+
+cdef inline uint32_t index_best_fit(const Index* index, const Block* blocks,
+                                    uint64_t size) noexcept nogil:
+    cdef uint32_t slot = bin_of(size)
+    cdef uint32_t b = index.roots[slot]
+    cdef uint32_t best = 0
+    while b:
+        if blocks[b].size >= size:
+            best = b
+            b = blocks[b].left
+        else:
+            b = blocks[b].right
+    return best if best else first_after(index, blocks, slot)
+
+
+cdef inline uint32_t index_first(const Index* index, const Block* blocks) noexcept nogil:
+    return index_best_fit(index, blocks, 1 << SMALLEST_LOG)
+
+
+cdef inline uint32_t index_next(const Index* index, const Block* blocks,
+                                uint32_t b) noexcept nogil:
+    if blocks[b].right:
+        b = blocks[b].right
+        while blocks[b].left:
+            b = blocks[b].left
+        return b
+    while blocks[b].parent:
+        if blocks[blocks[b].parent].left == b:
+            return blocks[b].parent
+        b = blocks[b].parent
+    return first_after(index, blocks, blocks[b].bin)

@@ -1,0 +1,3 @@
+from allocator.heap._heap import Heap
+
+def survey(heap: Heap, with_events: bool) -> tuple[dict[str, int], bytes, bytes]: ...

@@ -1,0 +1,18 @@
+"""How Python refers to the heap's blocks."""
+
+from typing import NamedTuple, NewType
+
+from allocator.heap._blocks import State
+
+BlockId = NewType("BlockId", int)
+"""Names a block while it is allocated or its free is deferred. An idle block has the id 0."""
+
+
+class BlockInfo(NamedTuple):
+    """A copy of the heap's record of one block."""
+
+    id: BlockId
+    address: int
+    size: int
+    state: State
+    arena: int

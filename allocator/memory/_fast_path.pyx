@@ -1,0 +1,346 @@
+# cython: binding=False, boundscheck=False, wraparound=False
+"""The path that every allocation and free takes: from CuPy to the heap and back."""
+
+cimport cython
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.number cimport PyNumber_Index
+from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport uint32_t, uint64_t
+
+from allocator.backends._locator cimport Locator, Place
+from allocator.backends.cupy_internals._layouts cimport checked_methods, fill
+from allocator.heap._blocks cimport NEW, Fit, Grant, allocate, deallocate
+from allocator.heap._heap cimport Arena, Heap
+
+from collections import deque
+
+from allocator.backends import cupy_types
+from allocator.backends.cupy_internals import Internal, memory_hooks
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+
+    static PyObject *subtype(const char *name, PyObject *base, int size, destructor dealloc) {
+        PyType_Slot slots[] = {{Py_tp_dealloc, (void *)dealloc}, {0, NULL}};
+        PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT, slots};
+        return PyType_FromSpecWithBases(&spec, base);
+    }
+
+    static inline PyObject *blank(PyObject *type, PyObject *no_arguments) {
+        return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
+    }
+
+    /* No memset, and no tracking by the collector: neither object can be part of a cycle. */
+    static inline PyObject *unfilled(PyObject *type) {
+        PyTypeObject *t = (PyTypeObject *)type;
+        return PyType_IS_GC(t) ? PyObject_GC_New(PyObject, t) : PyObject_New(PyObject, t);
+    }
+
+    static inline void dealloc_base(PyObject *self) {
+        PyTypeObject *type = Py_TYPE(self);
+        PyTypeObject *base = type->tp_base;
+        int base_drops_type = base->tp_flags & Py_TPFLAGS_HEAPTYPE;
+        base->tp_dealloc(self);
+        if (!base_drops_type) Py_DECREF(type);
+    }
+
+    #define thread_number() (PyThreadState_Get()->id)
+    """
+    bint Py_IsFinalizing()
+    object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
+    object blank(object type, tuple no_arguments)
+    object unfilled(object type)
+    void dealloc_base(PyObject* self)
+    uint64_t thread_number()
+    Py_ssize_t PyDict_GET_SIZE(object)
+    void PyObject_GC_Track(PyObject*)
+    void PyObject_GC_UnTrack(PyObject*)
+    void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
+    void PyErr_Restore(PyObject*, PyObject*, PyObject*)
+
+# What our subtype adds after the fields of BaseMemory. At this size Python puts the memory
+# object next to its pointer object, which saves a cache miss on every free.
+cdef struct Lease:
+    PyObject* cache
+    uint32_t block
+
+cdef object MemoryPointer = cupy_types.MemoryPointer
+cdef size_t lease_offset = cupy_types.BaseMemory.__basicsize__
+cdef object Memory = subtype(
+    "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
+cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
+cdef void* pointer_methods = NULL  # NULL while the public constructors are in use
+
+
+cdef inline Lease* lease_of(PyObject* memory) noexcept:
+    return <Lease*>(<char*>memory + lease_offset)
+
+
+def fill_directly(bint wanted):
+    """Choose between CuPy's layouts and its public constructors; say if the layouts are in use."""
+    global pointer_methods
+    usable = wanted and not memory_is_tracked
+    pointer_methods = checked_methods(Memory, MemoryPointer) if usable else NULL
+    return pointer_methods != NULL
+
+
+cdef object pointer_to(FastPath cache, const Grant* grant):
+    """A MemoryPointer that owns the block, which is freed if this fails."""
+    try:
+        memory = unfilled(Memory) if pointer_methods else blank(Memory, ())
+    except BaseException:
+        if grant.block:
+            cache.give_back(grant.block)
+        raise
+    lease_of(<PyObject*>memory).cache = NULL
+    if grant.block:
+        Py_INCREF(cache)
+        lease_of(<PyObject*>memory).cache = <PyObject*>cache
+        lease_of(<PyObject*>memory).block = grant.block
+    if not pointer_methods:
+        memory.ptr, memory.size, memory.device_id = grant.address, grant.size, cache.device
+        return MemoryPointer(memory, 0)
+    pointer = unfilled(MemoryPointer)
+    fill(memory, pointer, pointer_methods, grant.address, grant.size, cache.device)
+    return pointer
+
+
+# CuPy takes 30 ns to find a thread's hooks, so the last thread's are kept here.
+cdef object thread_hooks = {}
+cdef uint64_t hooks_thread = 0
+
+
+cdef inline bint surely_no_hooks() noexcept:
+    return hooks_thread == thread_number() and not PyDict_GET_SIZE(thread_hooks)
+
+
+cdef object current_hooks():
+    global thread_hooks, hooks_thread
+    found = memory_hooks.current()
+    previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
+    thread_hooks = found
+    hooks_thread = thread_number()
+    del previous
+    return found
+
+
+cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
+    active = None
+    try:
+        if not Py_IsFinalizing():
+            active = current_hooks()
+        if active:
+            _, address, size, _, _ = cache.heap.block(block)
+            memory_hooks.before_free(active, cache.device, size, address, identity)
+    finally:
+        cache.give_back(block)
+    if active:
+        memory_hooks.after_free(active, cache.device, size, address, identity)
+
+
+cdef inline void end_lease(PyObject* memory) noexcept:
+    cdef Lease* lease = lease_of(memory)
+    cdef PyObject* cache = lease.cache
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    cdef bint plain
+    if not cache:
+        return
+    lease.cache = NULL
+    plain = surely_no_hooks()
+    if not (plain and deallocate(&(<FastPath>cache).heap.core, lease.block)):
+        PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
+        if plain:
+            (<FastPath>cache).defer(lease.block)
+        else:
+            free_slowly(<FastPath>cache, lease.block, <size_t>memory)
+        PyErr_Restore(kind, value, traceback)
+    Py_XDECREF(cache)
+
+
+cdef void dealloc_memory(PyObject* memory) noexcept:
+    if memory_is_tracked:
+        # The collector must not find this object while the free calls Python.
+        PyObject_GC_UnTrack(memory)
+        end_lease(memory)
+        PyObject_GC_Track(memory)
+    else:
+        end_lease(memory)
+    dealloc_base(memory)
+
+
+@cython.binding(True)
+def free(memory):
+    """Free the block now, as `PooledMemory.free` does. Arrays over it must not be used again."""
+    if type(memory) is not Memory:
+        raise TypeError(f"expected this allocator's memory, not {type(memory).__name__}")
+    memory.ptr = 0
+    end_lease(<PyObject*>memory)
+
+
+Memory.identity = "Memory"  # CuPy reads this to tell device memory from managed memory.
+Memory.free = free
+Internal.MEMORY_LAYOUT.fits(fill_directly(True) or cupy_types.import_error is not None)
+
+
+def cache_of(memory):
+    """The cache behind a memory object of ours that is not yet freed, or None."""
+    if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
+        return None
+    return <FastPath>lease_of(<PyObject*>memory).cache
+
+
+def block_of(memory):
+    if cache_of(memory) is None:
+        raise ValueError("the memory is not a live block of this allocator")
+    return lease_of(<PyObject*>memory).block
+
+
+def detach(memory):
+    """Let a memory object go without freeing its block, which the caller must then free."""
+    block_of(memory)
+    cdef PyObject* cache = lease_of(<PyObject*>memory).cache
+    lease_of(<PyObject*>memory).cache = NULL
+    Py_XDECREF(cache)
+
+
+cdef class FastPath:
+    """The part of `Cache` that allocations and frees reach without calling Python."""
+
+    cdef readonly Heap heap
+    cdef readonly int device
+    cdef readonly dict arenas  # by stream id
+    cdef readonly object free_queue  # The (block, thread) of each deferred free.
+    cdef public object _find_site  # None, or a function that numbers the call site
+    cdef Arena last_arena
+    cdef uint64_t last_stream
+
+    def __init__(self, Heap heap not None, int device):
+        self.heap = heap
+        self.device = device
+        self.arenas = {}
+        self.free_queue = deque()
+
+    def take(self, Arena arena not None, requested, Fit fit):
+        """A MemoryPointer to a cached block, or None."""
+        cdef Grant grant
+        if arena.heap is not self.heap:
+            raise ValueError("the arena belongs to another heap")
+        grant.site = self.call_site()
+        if requested >> 63 or not allocate(&self.heap.core, arena.number, requested, fit, &grant):
+            return None
+        return pointer_to(self, &grant)
+
+    def null_pointer(self):
+        cdef Grant grant = Grant(0, 0, 0, 0, 0)
+        return pointer_to(self, &grant)
+
+    cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
+        if self._find_site is None:
+            return 0
+        return self._find_site()
+
+    cdef inline bint select(self, uint64_t stream) except -1:
+        """Make `last_arena` the stream's, if it has one."""
+        cdef PyObject* arena
+        if self.last_arena is None or self.last_stream != stream:
+            arena = PyDict_GetItemWithError(self.arenas, stream)
+            if not arena:
+                return False
+            self.last_arena = <Arena?>arena
+            self.last_stream = stream
+        return True
+
+    cdef void give_back(self, uint32_t block) noexcept:
+        if not deallocate(&self.heap.core, block):
+            self.defer(block)
+
+    cdef void defer(self, uint32_t block) noexcept:
+        if not Py_IsFinalizing():
+            self.free_queue.append((block, <unsigned long>PyThread_get_thread_ident()))
+            self.on_deferred_free()
+
+
+cdef object checked_size(size):
+    try:
+        if not isinstance(size, bool):
+            size = PyNumber_Index(size)
+            if size < 0:
+                raise ValueError(f"size must not be negative, got {size}")
+            return size
+    except TypeError:
+        pass
+    raise TypeError(f"size must be an integer number of bytes, got {size!r}")
+
+
+def runtime_of(Dispatcher allocator not None):
+    return allocator.runtime
+
+
+cdef class Dispatcher:
+    """The compiled base of `Allocator`, which sends each request to its device's cache."""
+
+    cdef object runtime
+    cdef Locator locator
+    cdef list caches
+
+    def __init__(self, runtime):
+        self.runtime, self.caches = runtime, runtime.caches
+        self.locator = runtime.backend.locator
+
+    def malloc(self, size):
+        """malloc($self, /, size)
+--
+
+Allocate `size` bytes on the current device, for use on the current stream.
+
+The memory is freed when the last reference to the returned MemoryPointer goes.
+"""
+        cdef int overflow
+        if type(size) is not int:
+            size = checked_size(size)
+        cdef long long requested = PyLong_AsLongLongAndOverflow(size, &overflow)
+        if requested < 0:
+            checked_size(size)
+        if not surely_no_hooks():
+            active = current_hooks()
+            if active:
+                return self.serve_hooked(active, size, requested)
+        return self.serve(size, requested)
+
+    cdef object serve_hooked(self, active, size, long long requested):
+        cache = self.runtime.cache()
+        rounded = cache.heap.rounded(size) if size else 0
+        pointer = None
+        memory_hooks.before_malloc(active, cache.device, size, rounded)
+        try:
+            pointer = self.serve(size, requested)
+        finally:
+            memory_hooks.after_malloc(active, cache.device, size, rounded, pointer)
+        return pointer
+
+    cdef inline object serve(self, size, long long requested):
+        cdef Place place
+        cdef Grant grant
+        cdef FastPath cache
+        if self.locator is None:
+            raise RuntimeError("the allocator was not initialised")
+        cdef bint eager = self.locator.locate(&place)
+        cache = <FastPath>self.caches[place.device] if 0 <= place.device < len(self.caches) else None
+        if cache is None:
+            cache = self.runtime.cache(place.device)
+        if not eager:
+            return cache.miss(size, None, None)
+        grant.site = cache.call_site()  # Other threads may run in here.
+        if cache.heap.core.capture_open or not cache.select(place.stream):
+            return cache.miss(size, place.stream, None)
+        if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
+            return pointer_to(cache, &grant)
+        return cache.miss(size, place.stream, grant.repeats)

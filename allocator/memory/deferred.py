@@ -1,0 +1,129 @@
+"""Keeps a freed block from reuse while another stream or a graph can still touch it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from allocator.backends.base import Backend, DeviceFull, Fence, Stream
+from allocator.heap._blocks import State
+from allocator.heap._heap import Heap
+from allocator.heap.block_info import BlockId
+
+_StreamOnDevice = tuple[int, int]
+"""A device's number and a stream's id."""
+
+
+@dataclass
+class _Users:
+    """What may still touch one block. It settles once it is freed and the three counts are 0."""
+
+    streams: dict[_StreamOnDevice, Stream] = field(default_factory=dict)
+    """Those that need a fence at the free. Holding the object keeps its handle alive."""
+    quarantine: bool = False
+    """Some stream can take no fence, so only a wait for the device will do."""
+    fences: int = 0
+    captures: int = 0
+    """Open captures that may have used it, which will be known when their nodes are read."""
+    graphs: int = 0
+    freed: bool = False
+
+
+class DeferredFrees:
+    """The blocks that do not become idle at their free. The caller holds the cache's lock."""
+
+    def __init__(self, backend: Backend, device: int, heap: Heap) -> None:
+        self._backend = backend
+        self._device = device
+        self._heap = heap
+        self._users: dict[BlockId, _Users] = {}
+        self._fences: dict[_StreamOnDevice, deque[tuple[Fence, BlockId]]] = {}
+
+    def record_stream(self, block: BlockId, device: int, stream_id: int, stream: Stream) -> None:
+        """Once the block is freed, keep it pending until the stream has run what is queued."""
+        self._users_of(block).streams[device, stream_id] = stream
+
+    def quarantine(self, block: BlockId) -> None:
+        """Once the block is freed, keep it pending until the next wait for the device."""
+        self._users_of(block).quarantine = True
+
+    def is_recorded(self, block: BlockId) -> bool:
+        users = self._users.get(block)
+        return users is not None and bool(users.streams or users.quarantine)
+
+    def is_freed(self, block: BlockId) -> bool:
+        return block in self._users and self._users[block].freed
+
+    def pin(self, block: BlockId, *, captures: int = 0, graphs: int = 0) -> None:
+        """Change the number of open captures and of graphs that use a block, live or freed."""
+        users = self._users_of(block)
+        users.captures += captures
+        users.graphs += graphs
+        if users.freed:
+            self.freed(block)
+
+    def freed(self, block: BlockId) -> None:
+        """Take over a block that has just become pending."""
+        users = self._users_of(block)
+        users.freed = True
+        # A fence on a capturing stream would become part of the graph, so those are put off.
+        while users.streams and not users.captures:
+            (device, stream_id), stream = users.streams.popitem()
+            try:
+                if self._backend.is_idle(device, stream, stream_id):
+                    continue
+                fence = self._backend.fence(device, stream, stream_id)
+            except RuntimeError:  # As in a stream callback, which may make no CUDA call.
+                fence = None
+            if fence is None and device == self._device:
+                users.quarantine = True
+            else:
+                users.fences += 1
+                entry = (fence or _DeviceWait(self._backend, device), block)
+                self._fences.setdefault((device, stream_id), deque()).append(entry)
+        self._settle(block)
+
+    def poll(self) -> None:
+        """Settle the blocks whose fences have been passed."""
+        for stream in list(self._fences):
+            fences = self._fences.get(stream, deque())
+            while fences and (entry := fences[0])[0].done():
+                if fences and fences[0] is entry:  # A finalizer may have polled meanwhile.
+                    fences.popleft()
+                    self._users[entry[1]].fences -= 1
+                    self._settle(entry[1])
+            if not self._fences.get(stream):
+                self._fences.pop(stream, None)
+
+    def wait(self) -> None:
+        """Wait for every fence, and settle its block."""
+        for device in {device for device, _ in list(self._fences)}:
+            self._backend.wait_for_device(device, self._heap.capture_open)
+        self.poll()
+
+    def _users_of(self, block: BlockId) -> _Users:
+        if block not in self._users:
+            self._heap.defer_free(block)
+            self._users[block] = _Users()
+        return self._users[block]
+
+    def _settle(self, block: BlockId) -> None:
+        users = self._users[block]
+        if users.fences or users.captures or users.graphs:
+            self._heap.count_as(block, State.FROZEN if users.graphs else State.PENDING)
+        else:
+            del self._users[block]
+            self._heap.settle(block, quarantine=users.quarantine)
+
+
+@dataclass
+class _DeviceWait:
+    """Stands in for a fence on a peer device's stream that can take none."""
+
+    backend: Backend
+    device: int
+
+    def done(self) -> bool:
+        try:
+            self.backend.wait_for_device(self.device, capture_open=True)
+        except DeviceFull:
+            return False
+        return True

@@ -1,0 +1,114 @@
+"""What a cache holds from the driver, and how much more it may take."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sortedcontainers import SortedDict
+
+from allocator.heap._heap import Arena, Heap
+from allocator.heap.block_info import BlockId
+from allocator.memory.settings import Settings
+from allocator.memory.tuning import Tuning
+
+
+class Request(NamedTuple):
+    """One allocation on its way through the slow path."""
+
+    arena: Arena
+    requested: int
+    size: int
+    """After padding and rounding."""
+    large: bool
+    repeats: int
+    """How many large requests in a row, up to this one, were repeats. A loop has many."""
+
+
+class Chunk(NamedTuple):
+    """Memory from one call to the driver."""
+
+    number: int
+    address: int
+    size: int
+    large: bool
+    made_for: int
+    """The size of the block that it was taken for, or 0 if it was preallocated."""
+
+
+@dataclass
+class Counters:
+    """The figures of `Stats` that the heap does not count."""
+
+    cache_misses: int = 0
+    retries: int = 0
+    failures: int = 0
+    driver_allocs: int = 0
+    driver_frees: int = 0
+    page_moves: int = 0
+    device_waits: int = 0
+
+
+class Inventory:
+    """The books that the sources write and the policy reads. The cache's lock guards them."""
+
+    def __init__(self, heap: Heap, settings: Settings, tuning: Tuning) -> None:
+        self.heap = heap
+        self.settings = settings
+        self.tuning = tuning
+        self.counters = Counters()
+        self.chunks: dict[int, Chunk] = {}
+        """By the heap's number for each."""
+        self.by_address: SortedDict[int, int] = SortedDict()
+        """The heap's number for each chunk and each range, by its first address."""
+        self.chunks_released = 0
+        self.bytes_moved = 0
+
+    @property
+    def ceiling(self) -> int:
+        """The most that may be reserved, if nobody else is using the device."""
+        return min(self.settings.limit or self.settings.capacity, self.settings.capacity)
+
+    @property
+    def room(self) -> int:
+        return max(self.ceiling - self.heap.reserved, 0)
+
+    def idle_chunks(self, arena: Arena | None = None) -> list[Chunk]:
+        """Those that are wholly free and, if an arena is given, usable by it."""
+        return [self.chunks[n] for n in self.heap.idle_chunks(arena) if n in self.chunks]
+
+    def locate(self, addresses: Iterable[int]) -> tuple[set[BlockId], list[int]]:
+        """The busy blocks that hold the addresses, and the addresses in no chunk or range."""
+        found, foreign = set[int](), []
+        rest = memoryview(array("Q", sorted(addresses)))
+        while rest:
+            start = next(self.by_address.irange(maximum=rest[0], reverse=True), None)
+            if start is not None and (count := self.heap.look_up(self.by_address[start], rest)):
+                found.update(rest[:count])
+            else:
+                count = 1
+                foreign.append(rest[0])
+            rest = rest[count:]
+        return {BlockId(block) for block in found if block}, foreign
+
+    def busy_blocks(self) -> set[BlockId]:
+        """Every block that is allocated, or whose free is deferred."""
+        numbers = list(self.by_address.values())
+        return {block.id for number in numbers for block in self.heap.blocks(number) if block.id}
+
+    def audit(self, page_count: int) -> str | None:
+        end = 0
+        for address, number in list(self.by_address.items()):
+            blocks = self.heap.blocks(number)
+            if address < end:
+                return f"the chunk at {address:#x} overlaps another"
+            end = blocks[-1].address + blocks[-1].size if blocks else 0
+            size = self.chunks[number].size if number in self.chunks else end - address
+            if not blocks or (blocks[0].address, end) != (address, address + size):
+                return f"the heap disagrees about the chunk at {address:#x}"
+        taken = self.counters.driver_allocs - self.counters.driver_frees
+        if taken != len(self.chunks) + page_count:
+            return "the driver's calls do not add up to the chunks and pages"
+        if sum(each.size for each in self.chunks.values()) + self.heap.paged != self.heap.reserved:
+            return "the chunks do not add up to the reserved bytes"
+        return None

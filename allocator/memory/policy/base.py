@@ -1,0 +1,138 @@
+"""The rules that every policy shares, and the policies that only change when memory is released."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from allocator.memory.inventory import Chunk, Inventory, Request
+from allocator.memory.streams import Streams
+from allocator.support.sizes import DRIVER_PAGE, round_up
+
+ReleaseChunks = Callable[[Iterable[Chunk]], None]
+
+
+class PageGrowth(NamedTuple):
+    """How virtual growth should find the pages for one request."""
+
+    allowance: int
+    """How many bytes of new pages it may create before it moves idle ones instead."""
+    least: int
+    """If it creates any, the fewest bytes that it should."""
+    page_size: int
+    """The largest new page."""
+
+
+class Policy:
+    """`release="on_demand"`, and the base of the others. The caller holds the cache's lock."""
+
+    may_release = True
+    """Whether a trim, or running out of memory, may give memory back to the driver."""
+    releases_after_free = False
+
+    def __init__(self, inventory: Inventory, streams: Streams) -> None:
+        self._inventory = inventory
+        self._streams = streams
+        self._heap = inventory.heap
+        self._settings = inventory.settings
+        self._tuning = inventory.tuning
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh, as the user has asked for memory back."""
+        self._heap.forget_history()
+        self._moved_before = self._inventory.bytes_moved
+
+    def note_growth(self, request: Request) -> None:
+        """Nothing cached will serve the request, so a source is about to grow."""
+
+    def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
+        """Release the chunks that should go before a new one of `growth` bytes is taken."""
+
+    def should_wait(self, request: Request) -> bool:
+        """Whether to wait for the device and take other streams' memory, in place of growing."""
+        heap, tuning = self._heap, self._tuning
+        total = heap.unfrozen + request.size
+        if heap.out_of_reach(request.arena) < tuning.least_slack or total <= self._budget(request):
+            return False
+        demand = self._demand(request)
+        hoarding = total > max(tuning.hoard_share * demand, tuning.least_hoard)
+        thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
+        if hoarding and (not thrashing or heap.quarantined > demand):
+            return True
+        return (hoarding or not thrashing) and self._streams.seem_idle()
+
+    def should_split(self, request: Request) -> bool:
+        """Whether an idle chunk that the heap kept whole would strand no more than a new one."""
+        if not self._inventory.chunks:
+            return False
+        growth = self.chunk_size(request)
+        return growth > self._tuning.always_split and any(
+            chunk.large and request.size <= chunk.size <= growth
+            for chunk in self._inventory.idle_chunks(request.arena)
+        )
+
+    def chunk_size(self, request: Request) -> int:
+        size = request.size
+        if (fixed := self._fixed_growth(request)) is not None:
+            return max(size, fixed)
+        wanted = round_up(self._wanted_chunk_size(request), DRIVER_PAGE)
+        spare = int(max(self._inventory.room - size, 0) * self._tuning.spare_share_of_room)
+        return wanted if wanted - size <= spare else size + spare // size * size
+
+    def page_growth(self, request: Request) -> PageGrowth:
+        tuning, ceiling = self._tuning, self._inventory.ceiling
+        in_demand = self._demand(request) // tuning.pages_in_demand
+        largest = min(in_demand, ceiling // tuning.pages_in_ceiling, request.size)
+        page_size = self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)
+        return PageGrowth(ceiling, self._fixed_growth(request) or 0, page_size)
+
+    def _fixed_growth(self, request: Request) -> int | None:
+        return self._settings.chunk_size if request.large else self._settings.small_chunk_size
+
+    def _wanted_chunk_size(self, request: Request) -> int:
+        blocks = int(self._demand(request) * self._tuning.packed_share) // request.size
+        return request.size * max(1, min(4, blocks))
+
+    def _demand(self, request: Request) -> int:
+        return max(self._heap.demand, self._heap.allocated + request.size)
+
+    def _budget(self, request: Request) -> int:
+        """The reserved bytes, frozen ones aside, past which growth should reuse idle memory."""
+        tuning, demand = self._tuning, self._demand(request)
+        if self._settings.growth == "chunks":
+            share, slack = tuning.chunk_budget + self._chunk_loosening(), tuning.least_slack
+        else:
+            moved = self._inventory.bytes_moved - self._moved_before
+            loosening = self._loosening(moved // demand // tuning.moved_per_loosening)
+            share, slack = tuning.page_budget + loosening / 2, tuning.least_page_slack
+        return max(int(demand * share), demand + slack)
+
+    def _chunk_loosening(self) -> float:
+        return 0
+
+    def _loosening(self, steps: int) -> float:
+        return min(steps * self._tuning.loosening, self._tuning.most_loosening)
+
+
+class Never(Policy):
+    """`release="never"`."""
+
+    may_release = False
+
+
+class BeforeGrowth(Policy):
+    """`release="before_growth"`: idle chunks go and idle pages move at every miss."""
+
+    def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
+        release(chunk for chunk in self._inventory.idle_chunks() if chunk.made_for)
+
+    def page_growth(self, request: Request) -> PageGrowth:
+        return super().page_growth(request)._replace(allowance=0)
+
+
+class AfterFree(Policy):
+    """`release="after_free"`: every free is deferred, so that the cache can release at once."""
+
+    releases_after_free = True
+
+    def page_growth(self, request: Request) -> PageGrowth:
+        return super().page_growth(request)._replace(allowance=0)

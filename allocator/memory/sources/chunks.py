@@ -1,0 +1,112 @@
+"""Takes chunks from the driver and gives them back."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+
+from allocator.backends.base import Backend, DeviceFull
+from allocator.backends.cupy_internals import memory_hooks
+from allocator.heap._heap import Arena
+from allocator.memory.inventory import Chunk, Inventory, Request
+from allocator.memory.policy.base import Policy
+from allocator.support.sizes import DRIVER_PAGE, round_up
+
+
+class ChunkSource:
+    """The `Source` for `growth="chunks"`, which makes one cudaMalloc call for each chunk."""
+
+    ready = True
+
+    def __init__(self, backend: Backend, device: int, inventory: Inventory, policy: Policy) -> None:
+        self._backend = backend
+        self._device = device
+        self._inventory = inventory
+        self._policy = policy
+        # Every array holds its cache, so this runs after the last of them has gone. At exit the
+        # driver takes everything back, and may have shut down already.
+        arguments = backend, device, inventory.chunks, os.getpid()
+        weakref.finalize(self, _release_all, *arguments).atexit = False
+
+    def preallocate(self, request: Request) -> bool:
+        return self._add(request, request.size, made_for=0)
+
+    def grow(self, request: Request) -> bool:
+        growth = self._policy.chunk_size(request)
+        self._policy.release_before_growth(request, growth, self._release)
+        return self._add(request, growth, request.size)
+
+    def grow_at_any_cost(self, request: Request) -> bool:
+        sizes = self._policy.chunk_size(request), request.size
+        return any(self._add(request, size, request.size) for size in sizes)
+
+    def release(self, arena: Arena | None = None) -> None:
+        self._release(self._inventory.idle_chunks(arena))
+
+    def shed(self) -> None:
+        self._release(chunk for chunk in self._inventory.idle_chunks() if chunk.made_for)
+
+    def audit(self) -> str | None:
+        return None  # All that it knows is in the inventory.
+
+    def _add(self, request: Request, size: int, made_for: int) -> bool:
+        alignment = self._inventory.settings.alignment
+        size = round_up(size, DRIVER_PAGE if alignment > 512 else alignment)
+        if size > self._inventory.room:
+            return False
+
+        def take() -> int:
+            address = self._backend.allocate(self._device, size)
+            try:
+                if address % alignment:
+                    raise RuntimeError(
+                        f"the driver gave {address:#x}, which does not meet alignment={alignment}"
+                    )
+                owner = None if request.arena.frozen else request.arena
+                self._register(Chunk(0, address, size, request.large, made_for), owner)
+            except (MemoryError, RuntimeError):
+                self._backend.release(self._device, address, size)
+                raise
+            self._inventory.counters.driver_allocs += 1
+            return address
+
+        try:
+            memory_hooks.around_growth(self._device, size, take)
+        except DeviceFull:
+            return False
+        return True
+
+    def _register(self, chunk: Chunk, arena: Arena | None) -> None:
+        number = self._inventory.heap.add_chunk(chunk.address, chunk.size, chunk.large, arena)
+        self._inventory.chunks[number] = chunk._replace(number=number)
+        self._inventory.by_address[chunk.address] = number
+
+    def _release(self, chunks: Iterable[Chunk]) -> None:
+        inventory = self._inventory
+        for chunk in chunks:
+            if not inventory.heap.remove_chunk(chunk.number):
+                continue  # Another thread has just allocated from it.
+            del inventory.chunks[chunk.number], inventory.by_address[chunk.address]
+            try:
+                self._backend.release(self._device, chunk.address, chunk.size)
+            except RuntimeError:
+                # Which stream used it last is forgotten, so it waits in an arena of its own.
+                self._register(chunk, Arena(inventory.heap))
+                raise
+            inventory.counters.driver_frees += 1
+            inventory.chunks_released += 1
+
+
+class SubPageSource(ChunkSource):
+    """Chunks beside virtual growth, since the last of a limit can be too little for a page."""
+
+    def grow_at_any_cost(self, request: Request) -> bool:
+        fits = request.size < self._backend.pages.page_size(self._device)
+        return fits and self._add(request, request.size, request.size)
+
+
+def _release_all(backend: Backend, device: int, chunks: dict[int, Chunk], owner: int) -> None:
+    if os.getpid() == owner:  # A forked child cannot use its parent's CUDA context.
+        for chunk in chunks.values():
+            with suppress(RuntimeError):  # A broken context has lost the memory anyway.
+                backend.release(device, chunk.address, chunk.size)

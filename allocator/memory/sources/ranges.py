@@ -1,0 +1,258 @@
+"""The one manager of pages, and of the ranges of addresses that they are mapped at."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from sortedcontainers import SortedDict
+
+from allocator.backends.base import Backend, DeviceFull
+from allocator.heap import _journal
+from allocator.heap._blocks import State
+from allocator.heap._heap import Arena
+from allocator.heap.block_info import BlockInfo
+from allocator.heap.events import NO_STREAM, Action
+from allocator.memory.inventory import Inventory
+from allocator.memory.survey import MappedPage
+from allocator.support.sizes import round_up
+
+
+class Role(Enum):
+    """What a range is for."""
+
+    GROWTH = auto()
+    """Virtual growth."""
+    SCRATCH = auto()
+    """The blocks of one pooled capture, whose graph can still touch all of it."""
+    RETIRED = auto()
+    """Scratch whose graph is gone. It stays for the arrays that are still alive in it."""
+
+
+@dataclass(eq=False)
+class Page:
+    """Physical memory, which can be mapped at several addresses at once."""
+
+    handle: int
+    size: int
+    serial: int
+    mappings: list[tuple[Range, int]] = field(default_factory=list)
+    """The (range, offset) of each. Reports count the page at the last, which is its home."""
+
+    @property
+    def home(self) -> int:
+        span, offset = self.mappings[-1]
+        return span.address + offset
+
+
+@dataclass(eq=False)
+class Range:
+    """Reserved addresses. To the heap it is a chunk, which is one hole until pages are mapped."""
+
+    address: int
+    capacity: int
+    large: bool
+    role: Role
+    chunk: int
+    pages: SortedDict[int, Page] = field(default_factory=SortedDict)
+    """By offset."""
+
+
+class Ranges:
+    """Every range and page of a cache, for virtual growth and scratch alike. Its lock is held."""
+
+    def __init__(self, backend: Backend, device: int, inventory: Inventory) -> None:
+        self.device = device
+        self.page_size = backend.pages.page_size(device)
+        """The smallest, of which the others are multiples. 0 if the device cannot map pages."""
+        self.holes = Arena(inventory.heap, State.VACANT)
+        """The arena of the addresses that have no page in use."""
+        self.changing = False
+        self.pages: set[Page] = set()
+        self.by_role: dict[Role, list[Range]] = {role: [] for role in Role}
+        self._driver = backend.pages
+        self._inventory = inventory
+        self._heap = inventory.heap
+        self._unmapped: set[Page] = set()
+        arguments = backend, device, self.by_role, self.pages, os.getpid()
+        weakref.finalize(self, _release_all, *arguments).atexit = False
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        """In this block a page may be mapped nowhere. Any that still is at its end is released."""
+        was_changing, self.changing = self.changing, True
+        try:
+            yield
+        finally:
+            self.changing = was_changing
+            self.release_unmapped()
+
+    def create(self, sizes: list[int]) -> list[Page]:
+        """New pages, or DeviceFull if there is no room. Call this inside `change`."""
+        if sum(sizes) > self._inventory.room:
+            raise DeviceFull
+        pages, counters = [], self._inventory.counters
+        for size in sizes:
+            pages.append(Page(self._driver.create(self.device, size), size, counters.driver_allocs))
+            self.pages.add(pages[-1])
+            self._unmapped.add(pages[-1])
+            self._heap.count_pages(size)
+            counters.driver_allocs += 1
+        return pages
+
+    def release_unmapped(self) -> None:
+        while self._unmapped and not self.changing:
+            page = self._unmapped.pop()
+            try:
+                self._driver.destroy(self.device, page.handle, page.size)
+            except RuntimeError:
+                self._unmapped.add(page)
+                raise
+            self.pages.remove(page)
+            self._heap.count_pages(-page.size)
+            self._inventory.counters.driver_frees += 1
+
+    def reserve(self, capacity: int, role: Role, *, large: bool) -> Range:
+        address = self._driver.reserve(self.device, capacity)
+        chunk = self._heap.add_chunk(address, capacity, large, self.holes)
+        self._inventory.by_address[address] = chunk
+        self.by_role[role].append(span := Range(address, capacity, large, role, chunk))
+        return span
+
+    def unreserve_empty(self, role: Role, keep: Container[Range] = ()) -> None:
+        for span in [span for span in self.by_role[role] if not span.pages and span not in keep]:
+            self._driver.unreserve(self.device, span.address, span.capacity)
+            self._heap.remove_chunk(span.chunk)
+            del self._inventory.by_address[span.address]
+            self.by_role[role].remove(span)
+
+    def shortfall(self, end: int, arena: int, size: int) -> tuple[int, int]:
+        """The arena's idle bytes just before `end`, and the pages' bytes to make them `size`."""
+        tail = self._heap.idle_before(self.holes, end, arena)
+        return tail, round_up(max(size - tail, 1), self.page_size)
+
+    def extend(self, span: Range, offset: int, pages: list[Page], arena: int) -> None:
+        """Map the pages in a hole, all or none, as idle memory of the arena with this number."""
+        self._map(span, offset, pages)
+        size = sum(page.size for page in pages)
+        if not self._heap.reassign(self.holes.number, span.address + offset, size, arena):
+            raise MemoryError
+
+    def replace(self, span: Range, offset: int, page: Page) -> None:
+        """Put another page behind an address. Its contents are lost."""
+        old = span.pages[offset]
+        self.unmap(span, offset)
+        try:
+            self._map(span, offset, [page])
+        except BaseException:
+            self._map(span, offset, [old])
+            raise
+
+    def unmap(self, span: Range, offset: int) -> None:
+        """The driver does not wait for kernels here, so none may be using the address."""
+        self._driver.unmap(self.device, span.address + offset, span.pages[offset].size)
+        page = span.pages.pop(offset)
+        leaves_home = page.mappings[-1] == (span, offset)
+        if leaves_home:
+            self._record(Action.UNMAP, page)
+        page.mappings.remove((span, offset))
+        if leaves_home:
+            self._record(Action.MAP, page)
+        if not page.mappings:
+            self._unmapped.add(page)
+
+    def busy_blocks(self, span: Range) -> list[BlockInfo]:
+        return [block for block in self._heap.blocks(span.chunk) if block.id]
+
+    def busy_bytes(self, span: Range) -> Counter[int]:
+        """The bytes of busy blocks in each page of a scratch or retired range, by offset."""
+        busy: Counter[int] = Counter()
+        for block in self.busy_blocks(span):
+            start, end = block.address - span.address, block.address - span.address + block.size
+            for offset in range(start - start % self.page_size, end, self.page_size):
+                busy[offset] += min(end, offset + self.page_size) - max(start, offset)
+        return busy
+
+    def retire(self, span: Range) -> None:
+        self.by_role[span.role].remove(span)
+        self.by_role[Role.RETIRED].append(span)
+        span.role = Role.RETIRED
+
+    def release_retired(self, wait_for_device: Callable[[], None], least: int) -> None:
+        """Release the idle pages of retired ranges, if they come to `least` bytes."""
+        idle = [(span, offset) for span, offset, busy in self._retired_pages() if not busy]
+        if idle and len(idle) * self.page_size >= least:
+            wait_for_device()
+            for span, offset in idle:
+                self.unmap(span, offset)
+            self.release_unmapped()
+        self.unreserve_empty(Role.RETIRED)
+
+    def retired_free_bytes(self) -> int:
+        """The heap does not count these as free, since no request can have them."""
+        return sum(
+            self.page_size - busy
+            for span, offset, busy in self._retired_pages()
+            if len(span.pages[offset].mappings) == 1
+        )
+
+    def mapped(self) -> list[MappedPage]:
+        return [
+            MappedPage(page.home, page.size, any(s.role is Role.SCRATCH for s, _ in page.mappings))
+            for page in list(self.pages)
+            if page.mappings
+        ]
+
+    def audit(self) -> str | None:
+        spans = [span for each in self.by_role.values() for span in each]
+        mappings = Counter(page for span in spans for page in span.pages.values())
+        if mappings != Counter({page: len(page.mappings) for page in self.pages}):
+            return "a page's count of mappings is wrong"
+        if sum(page.size for page in self.pages) != self._heap.paged:
+            return "the pages do not add up to their bytes"
+        spans = [span for span in spans if span.role is not Role.GROWTH]
+        backing = [span.pages.get(at) for span in spans for at in self.busy_bytes(span)]
+        if None in backing:
+            return "a block has no page behind it"
+        return "blocks in two ranges share a page" if len(set(backing)) < len(backing) else None
+
+    def _retired_pages(self) -> Iterator[tuple[Range, int, int]]:
+        for span in self.by_role[Role.RETIRED]:
+            busy = self.busy_bytes(span)
+            yield from ((span, offset, busy[offset]) for offset in span.pages)
+
+    def _map(self, span: Range, offset: int, pages: list[Page]) -> None:
+        self._driver.map(self.device, span.address + offset, [(p.handle, p.size) for p in pages])
+        for page in pages:
+            span.pages[offset] = page
+            self._record(Action.UNMAP, page)
+            page.mappings.append((span, offset))
+            offset += page.size
+            self._record(Action.MAP, page)
+            self._unmapped.discard(page)
+
+    def _record(self, action: Action, page: Page) -> None:
+        """Tell a recorder that the page has arrived at its home, or is about to leave it."""
+        if page.mappings:
+            _journal.add(self._heap, action, page.home, page.size, NO_STREAM)
+
+
+def _release_all(
+    backend: Backend, device: int, by_role: dict[Role, list[Range]], pages: set[Page], owner: int
+) -> None:
+    spans = [span for each in by_role.values() for span in each]
+    if os.getpid() != owner or not (spans or pages):
+        return
+    with suppress(RuntimeError, DeviceFull):
+        backend.wait_for_device(device, capture_open=True)
+        for span in spans:
+            for offset, page in span.pages.items():
+                backend.pages.unmap(device, span.address + offset, page.size)
+            backend.pages.unreserve(device, span.address, span.capacity)
+        for page in pages:
+            backend.pages.destroy(device, page.handle, page.size)

@@ -1,0 +1,69 @@
+"""Gives each stream an arena, and waits for the device so that memory can change streams."""
+
+from contextlib import suppress
+
+from allocator.backends import stream_refs
+from allocator.backends.base import Backend, DeviceFull
+from allocator.heap._heap import Arena
+from allocator.memory.inventory import Inventory
+
+
+class Streams:
+    """The streams that have allocated on one device. Only `wait_for_device` needs no lock."""
+
+    def __init__(
+        self, backend: Backend, device: int, inventory: Inventory, arenas: dict[int, Arena]
+    ) -> None:
+        self._backend = backend
+        self._device = device
+        self._inventory = inventory
+        self._heap = inventory.heap
+        self._arenas = arenas
+        self._refs: dict[int, stream_refs.StreamRef] = {}
+        """By stream id, with the stream that missed last at the end."""
+        self._losses: dict[Arena, int] = {}
+        """How often each arena's idle memory was taken for other streams."""
+
+    def arena(self, stream_id: int) -> Arena:
+        """The arena of the current stream, whose id this is."""
+        stream = self._backend.current_stream(self._device)
+        ref = stream_refs.ref(stream)
+        self._refs.pop(stream_id, None)
+        self._refs[stream_id] = ref
+        if (arena := self._arenas.get(stream_id)) is None:
+            label = stream.ptr if stream_id else 0
+            arena = self._arenas[stream_id] = Arena(self._heap, stream=label)
+            self._losses[arena] = 0
+            if len(self._refs) > self._inventory.tuning.streams_remembered:
+                # No call tells us that a stream is gone. Forgetting a live one costs it only its
+                # idle blocks, which the next wait for the device collects.
+                oldest = next(iter(self._refs))
+                del self._refs[oldest], self._losses[self._arenas.pop(oldest)]
+        return arena
+
+    def losses(self, arena: Arena) -> int:
+        return self._losses.get(arena, 0)
+
+    def seem_idle(self) -> bool:
+        """A guess that a wait for the device would be short. Safety never rests on it."""
+        if self._heap.capture_open:
+            return False  # Any stream may be about to join it, and a query would invalidate it.
+        stream_refs.let_go()
+        for stream_id, ref in reversed(list(self._refs.items())):
+            stream = ref.stream if self._arenas[stream_id].idle_bytes else None
+            if stream is not None and not self._backend.is_idle(self._device, stream, stream_id):
+                return False
+        return True
+
+    def wait_for_device(self) -> None:
+        self._backend.wait_for_device(self._device, self._heap.capture_open)
+        self._inventory.counters.device_waits += 1
+
+    def clean(self) -> bool:
+        """Wait for the device, and give every stream's idle blocks to all. False if it cannot."""
+        for arena in self._losses:
+            self._losses[arena] += arena.idle_bytes > 0
+        with suppress(DeviceFull):
+            self._heap.clean(self.wait_for_device)
+            return True
+        return False

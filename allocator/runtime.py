@@ -1,0 +1,90 @@
+"""The inside of one `Allocator`, which is what the rest of the package works with."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from allocator.backends.base import Backend
+from allocator.backends.cupy_types import current_allocator, require_cupy
+from allocator.memory import _fast_path
+from allocator.memory._fast_path import Dispatcher
+from allocator.memory.cache import Cache
+
+
+class Observer(Protocol):
+    """Something that follows every cache of a runtime until it stops: the recorder."""
+
+    @property
+    def active(self) -> bool: ...
+
+    def _attach(self, cache: Cache) -> None: ...
+
+
+AnyObserver = TypeVar("AnyObserver", bound=Observer)
+
+
+class Runtime:
+    """A backend, and a cache for each device that has been used."""
+
+    def __init__(
+        self, backend: Backend, make_cache: Callable[[int], Cache], watch_captures: bool
+    ) -> None:
+        self.backend = backend
+        self.watch_captures = watch_captures
+        self.caches: list[Cache | None] = [None] * backend.device_count
+        """By device. The fast path reads this list."""
+        self._make_cache = make_cache
+        self._opening = threading.RLock()
+        self._observer: Observer | None = None
+
+    def cache(self, device: int | None = None) -> Cache:
+        """The cache of a device, by default the current one. It opens at its first use."""
+        number = self.backend.current_device() if device is None else device
+        if not 0 <= number < len(self.caches):
+            raise ValueError(f"device must be from 0 to {len(self.caches) - 1}, got {number}")
+        if cache := self.caches[number]:
+            return cache
+        with self._opening:
+            if not (cache := self.caches[number]):
+                cache = self._make_cache(number)
+                if self._observer and self._observer.active:
+                    self._observer._attach(cache)
+                self.caches[number] = cache
+            return cache
+
+    def open_caches(self) -> list[Cache]:
+        return [cache for cache in self.caches if cache]
+
+    def trim(self) -> None:
+        for cache in self.open_caches():
+            cache.trim()
+
+    def observe(self, make: Callable[[], AnyObserver]) -> AnyObserver:
+        """Make an observer, unless one is active, and attach it to present and future caches."""
+        with self._opening:
+            if self._observer and self._observer.active:
+                raise RuntimeError("events are already being recorded: stop() that recorder first")
+            self._observer = observer = make()
+            for cache in self.open_caches():
+                observer._attach(cache)
+        return observer
+
+
+runtime_of: Callable[[Dispatcher], Runtime] = _fast_path.runtime_of
+"""The runtime of an `Allocator`."""
+
+
+def find_runtime() -> Runtime | None:
+    """That of the allocator which CuPy is using in this thread, if it is one of ours."""
+    return runtime_of(found) if isinstance(found := current_allocator(), Dispatcher) else None
+
+
+def current_runtime() -> Runtime:
+    """The same for a capture, which needs one."""
+    if not isinstance(found := current_allocator(), Dispatcher):
+        require_cupy("A capture")
+        raise RuntimeError(
+            "CuPy is not using this allocator, so a graph's memory would not be protected. Call "
+            "allocator.install(), or cupy.cuda.set_allocator(allocator.Allocator().malloc), first."
+        )
+    return runtime_of(found)
