@@ -1,4 +1,4 @@
-"""Numba's external memory capturing."""
+"""Numba's external memory manager."""
 
 import threading
 import weakref

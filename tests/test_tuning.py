@@ -1,0 +1,265 @@
+"""Each rule in `Tuning` is turned off in turn, and some program must suffer for it."""
+
+import random
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+
+import allocator
+from allocator.backends.simulator.dry import DryBackend
+from allocator.memory import tuning
+from allocator.memory.sources.ranges import Role
+from benchmarks.recorded import replay
+from tests.rigs import GiB, HostRig, KiB, MiB, cache_of
+
+NEVER = 1 << 40
+
+# Programs
+
+
+def trace(name, passes=1):
+    return lambda rig, pool: [replay(name, pool.malloc) for _ in range(passes)]
+
+
+def growing_array(rig, pool):
+    for length in range(1, 202):
+        _array = pool.malloc(length * MiB)
+
+
+def tiny_growing_array(rig, pool):
+    for length in range(1, 200):
+        _array = pool.malloc(MiB + length * 16 * KiB)
+
+
+def drifting_loop(rig, pool):
+    for step in range(3000):
+        size = int(32 * MiB * 1.004 ** (step // 5))
+        a, b, _c = pool.malloc(size), pool.malloc(size), pool.malloc(2 * size)
+        del a
+        _d = pool.malloc(size // 2)
+        del b
+        _carried = pool.malloc(size)
+        del _c, _d
+
+
+def phases(rig, pool):
+    """Each stage fills 2 GiB with one size, and leaves a result behind."""
+    rng, results = random.Random(2), []
+    for _ in range(30):
+        size = rng.choice([3 * MiB, 20 * MiB, 300 * MiB, GiB])
+        arrays = [pool.malloc(int(size * rng.uniform(0.9, 1.1))) for _ in range(2 * GiB // size)]
+        results.append(pool.malloc(2 * MiB))
+        del arrays
+
+
+def loop_that_keeps_results(rig, pool):
+    results = []
+    for _ in range(100):
+        [pool.malloc(40 * MiB) for _ in range(25)]
+        pool.malloc(1024 * MiB)
+        results.append(pool.malloc(2 * MiB))
+
+
+def long_job(rig, pool, steps=3000):
+    rng, kept = random.Random(0), {}
+    for _ in range(steps):
+        rows = rng.randint(1, 300) * MiB + rng.randrange(MiB)
+        for name, share in enumerate([1, 2, 0.25, 2, 0.5, 1]):
+            _temporary = pool.malloc(int(rows * share * 2))
+            kept[name] = pool.malloc(int(rows * share))
+
+
+def ever_growing_array(rig, pool):
+    for step in range(8000):
+        _array = pool.malloc(int(4 * MiB * 1.001**step))
+
+
+def small_beside_a_large_array(rig, pool):
+    _weights = pool.malloc(8 * GiB)
+    pool.malloc(400 * MiB)
+    pool.malloc(20 * MiB)
+
+
+def filling_a_limit(rig, pool):
+    pool.set_limit("1GiB")
+    kept = [pool.malloc(800 * MiB), pool.malloc(24 * MiB)]
+    with suppress(allocator.OutOfMemoryError):
+        kept.append(pool.malloc(200 * MiB))
+
+
+def thinning_out_under_a_limit(rig, pool):
+    pool.set_limit("2GiB")
+    pool.malloc(2 * GiB)
+    _kept = [pool.malloc(36 * MiB) for _ in range(56)][::2]
+    with suppress(allocator.OutOfMemoryError):
+        pool.malloc(900 * MiB)
+
+
+def moving_pages(rig, pool, size=2 * MiB, steps=3000):
+    pool.set_limit(6 * size)
+    for _ in range(steps):
+        _walls = [pool.malloc(size) for _ in range(6)][::2]
+        pool.malloc(3 * size)
+        del _walls
+
+
+def busy_streams(rig, pool, count=8, size=64 * MiB, rounds=1):
+    for stream in [rig.new_stream() for _ in range(count)] * rounds:
+        with stream:
+            pool.malloc(size)
+            rig.stall()
+
+
+def short_lived_streams(rig, pool):
+    for _ in range(3000):
+        with rig.new_stream():
+            pool.malloc(512)
+
+
+def in_one_pool(pool, bodies):
+    pool_id, kept = allocator.new_pool_id(), []
+    for body in bodies:
+        with allocator.capture(pool_id) as graph:
+            kept.append((graph, body()))
+    return kept
+
+
+def graphs_with_small_outputs(rig, pool, size=128 * KiB, first=0):
+    def body():
+        _temporary = pool.malloc(first)
+        return pool.malloc(size)
+
+    return in_one_pool(pool, [body] * 20)
+
+
+def graph_with_many_temporaries(rig, pool):
+    return in_one_pool(pool, [lambda: len([pool.malloc(2 * MiB) for _ in range(40)])])
+
+
+def graphs_dropped_one_by_one(rig, pool):
+    kept = []
+    for _ in range(20):
+        in_one_pool(pool, [lambda: pool.malloc(2 * MiB)])
+        kept.append(pool.malloc(2 * MiB))
+
+
+def small_warm_ups(rig, pool):
+    for _ in range(20):
+        pool.malloc(4 * KiB)
+        cache_of(pool).shed()
+
+
+# Costs
+
+
+def peak(pool):
+    return pool.stats().peak_reserved_bytes
+
+
+def calls(pool):
+    return pool.stats().driver_calls
+
+
+def waits(pool):
+    return pool.stats().device_waits
+
+
+def failures(pool):
+    return pool.stats().failures
+
+
+def arenas(pool):
+    return len(cache_of(pool).arenas)
+
+
+def ranges(pool):
+    return sum(map(len, cache_of(pool).ranges.by_role.values()))
+
+
+def mappings(pool):
+    return sum(len(span.pages) for span in cache_of(pool).ranges.by_role[Role.GROWTH])
+
+
+class Case(NamedTuple):
+    """With `off` in place of the tuned value, the program's cost is `factor` times as high."""
+
+    off: float
+    program: object
+    cost: object
+    factor: float
+    options: dict | None = None
+
+
+WITH_STREAMS = {
+    busy_streams,
+    short_lived_streams,
+    graphs_with_small_outputs,
+    graph_with_many_temporaries,
+    graphs_dropped_one_by_one,
+}
+VIRTUAL = {"growth": "virtual"}
+LARGE_PAGES = {"growth": "virtual", "page_size": GiB}
+CASES = {
+    "packed_share": Case(0, trace("cupy_decode"), calls, 2),
+    "loop_chunk_share": Case(0, trace("cupy_images", 4), peak, 1.2),
+    "size_steps": Case(NEVER, drifting_loop, calls, 2),
+    "spare_share_of_room": Case(1, filling_a_limit, failures, 2),
+    "chunk_budget": Case(NEVER, growing_array, peak, 10),
+    "least_slack": Case(0, tiny_growing_array, calls, 1.3),
+    "regrets": Case(NEVER, loop_that_keeps_results, calls, 2),
+    "loosening": Case(0, long_job, calls, 1.5),
+    "most_loosening": Case(NEVER, ever_growing_array, peak, 1.2),
+    "releases_per_loosening": Case(1, trace("cupy_tables"), peak, 1.1),
+    "always_split": Case(0, trace("cupy_tables"), calls, 1.1),
+    "negligible_share": Case(0, small_beside_a_large_array, calls, 1.2),
+    "least_oversize": Case(32, trace("cupy_images"), peak, 1.05),
+    "most_oversize": Case(4, trace("cupy_tables"), calls, 1.3),
+    "in_use_budget": Case(NEVER, trace("cupy_images"), peak, 1.1),
+    "dwarfing": Case(NEVER, phases, peak, 1.1),
+    "hoard_share": Case(NEVER, busy_streams, peak, 2),
+    "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
+    "losses_tolerated": Case(NEVER, partial(busy_streams, rounds=40), waits, 2),
+    "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
+    "page_budget": Case(NEVER, phases, peak, 1.2, VIRTUAL),
+    "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
+    "moved_per_loosening": Case(NEVER, partial(long_job, steps=12_000), calls, 1.1, VIRTUAL),
+    "repeats_in_a_loop": Case(NEVER, trace("cupy_images", 4), calls, 1.2, VIRTUAL),
+    "loop_growth_share": Case(0, drifting_loop, calls, 1.2, VIRTUAL),
+    "pages_in_demand": Case(1, trace("cupy_images"), peak, 1.05, VIRTUAL),
+    "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
+    "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
+    "most_stale": Case(NEVER, moving_pages, mappings, 1.5, VIRTUAL),
+    "most_ranges": Case(NEVER, partial(moving_pages, size=GiB), ranges, 2, LARGE_PAGES),
+    "least_shared_block": Case(
+        0, partial(graphs_with_small_outputs, size=512, first=MiB - 512), peak, 1.2
+    ),
+    "private_allowance": Case(0, graphs_with_small_outputs, peak, 2),
+    "least_scratch_range": Case(0, graph_with_many_temporaries, ranges, 2),
+    "least_retired": Case(0, graphs_dropped_one_by_one, waits, 2),
+    "least_shed": Case(0, small_warm_ups, calls, 2),
+}
+
+
+def cost_of(case):
+    program = getattr(case.program, "func", case.program)
+    rig = HostRig(None if program in WITH_STREAMS else DryBackend(80 * GiB))
+    pool = rig.current_pool(**case.options or {})
+    _kept = case.program(rig, pool)
+    return case.cost(pool)
+
+
+def test_every_rule_has_a_case():
+    assert list(CASES) == [field.name for field in fields(tuning.Tuning)]
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_a_program_suffers_without_the_rule(cp, monkeypatch, rule):
+    case = CASES[rule]
+    tuned = cost_of(case)
+    monkeypatch.setattr(tuning, "TUNING", replace(tuning.TUNING, **{rule: case.off}))
+    untuned = cost_of(case)
+    assert untuned > tuned
+    assert untuned >= case.factor * tuned
