@@ -17,7 +17,7 @@ from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.graphs.interception import intercept, watch
 from allocator.graphs.ledger import Ledger
-from allocator.heap.block_info import BlockId
+from allocator.heap import BlockId
 from allocator.memory._fast_path import Dispatcher, block_of, cache_of
 from allocator.memory.cache import Cache
 from allocator.memory.recovery import Recovery
@@ -147,9 +147,8 @@ class Allocator(Dispatcher):
                 given it.
         """
         self._cache(None)
-        return self._runtime.observe(
-            partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
-        )
+        make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
+        return self._runtime.observe(make)
 
     def record_stream(self, array: Any, stream: Stream) -> None:
         """Once `array` is freed, hold its memory until `stream` has run what was queued by then.

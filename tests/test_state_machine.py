@@ -230,7 +230,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def _quick_collections(monkeypatch):
     """Running out of memory collects garbage, which these programs do not make."""
-    monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
+    monkeypatch.setattr("allocator.memory.cache.gc", type("gc", (), {"collect": int}))
 
 
 @pytest.mark.parametrize(

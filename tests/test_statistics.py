@@ -68,7 +68,7 @@ def test_by_stream_with_a_pending_block(host):
     pool.record_stream(used_elsewhere, host.current_stream())
     del used_elsewhere
     by_stream = pool.stats().by_stream
-    assert by_stream.ids() == {0, stream.ptr}
+    assert by_stream.keys() == {0, stream.ptr}
     assert (by_stream[0].allocated_bytes, by_stream[0].free_bytes) == (kept.mem.size, 6 * MiB)
     other = by_stream[stream.ptr]
     assert (other.pending_bytes, other.stranded_bytes) == (3 * MiB, 5 * MiB)

@@ -51,5 +51,5 @@ cdef class CudaLocator(Locator):
         if self.get_device and self.get_device(&place.device):
             return Locator.locate(self, place)
         cdef int found = find_stream_id(self.is_capturing, self.get_stream_id,
-                                  self.get_stream(place.device), &place.stream)
+                                        self.get_stream(place.device), &place.stream)
         return found if found >= 0 else Locator.locate(self, place)

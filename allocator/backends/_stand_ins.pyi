@@ -1,3 +1,5 @@
+from typing import Final
+
 class BaseMemory:
     ptr: int
     size: int
@@ -5,9 +7,6 @@ class BaseMemory:
 
 class MemoryPointer:
     def __init__(self, mem: BaseMemory, offset: int) -> None: ...
-    @property
-    def ptr(self) -> int: ...
-    @property
-    def device_id(self) -> int: ...
-    @property
-    def mem(self) -> BaseMemory: ...
+    ptr: Final[int]
+    device_id: Final[int]
+    mem: Final[BaseMemory]

@@ -6,7 +6,7 @@ ctypedef int (*GetStreamId)(uintptr_t, uint64_t*) noexcept nogil
 
 
 cdef inline int find_stream_id(IsCapturing is_capturing, GetStreamId get_id, uintptr_t handle,
-                         uint64_t* stream_id) noexcept nogil:
+                               uint64_t* stream_id) noexcept nogil:
     """Find a number that no other stream ever has: 1 if done, 0 in a capture, -1 on an error."""
     cdef int status = 0
     stream_id[0] = 0

@@ -21,14 +21,8 @@ if TYPE_CHECKING:
 else:
     try:
         from cupy import ndarray
-        from cupy.cuda import get_allocator
-        from cupy.cuda.memory import (
-            BaseMemory,
-            MemoryPointer,
-            OutOfMemoryError,
-            UnownedMemory,
-            alloc,
-        )
+        from cupy.cuda import BaseMemory, MemoryPointer, UnownedMemory, alloc, get_allocator
+        from cupy.cuda.memory import OutOfMemoryError
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer

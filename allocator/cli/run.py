@@ -55,9 +55,8 @@ def run(
         if trace or report or snapshot:
             looks = bool(report or snapshot)
             arguments = trace, max_events, call_sites or looks, ending.failed if looks else None
-            ending.recorder = runtime_of(pool).observe(
-                partial(Recorder, *arguments, sites_in_file=call_sites)
-            )
+            make = partial(Recorder, *arguments, sites_in_file=call_sites)
+            ending.recorder = runtime_of(pool).observe(make)
     # This then runs after the program's own threads and exit handlers.
     atexit.register(ending.finish)
     sys.exit(program.run())

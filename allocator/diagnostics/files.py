@@ -17,6 +17,7 @@ MOST_BYTES = 2 * GiB
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str, float], None]
 """Told what is being done, and what share of it is finished."""
+Warn = Callable[[str], object]
 
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook",

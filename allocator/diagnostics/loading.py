@@ -1,9 +1,8 @@
 """Opens a trace or a snapshot, telling which it is by its contents."""
 
 import warnings
-from collections.abc import Callable
 
-from allocator.diagnostics.files import BadInput, PathLike, Progress, opened, quietly
+from allocator.diagnostics.files import BadInput, PathLike, Progress, Warn, opened, quietly
 from allocator.diagnostics.formats.rmm_reader import read_log
 from allocator.diagnostics.formats.safe_pickle import is_pickle
 from allocator.diagnostics.formats.torch_reader import read_snapshot
@@ -28,7 +27,7 @@ def load_snapshot(path: PathLike, device: int | None = None) -> Snapshot:
 
 
 def load(
-    path: PathLike, device: int | None, warn: Callable[[str], object], progress: Progress = quietly
+    path: PathLike, device: int | None, warn: Warn, progress: Progress = quietly
 ) -> Trace | Snapshot:
     with opened(path) as source:
         if not source.head:

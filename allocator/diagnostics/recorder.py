@@ -39,9 +39,8 @@ class Recorder:
         if not isinstance(call_sites, bool):
             raise TypeError(f"call_sites must be True or False, got {call_sites!r}")
         if snapshot_on_oom is not None and not callable(snapshot_on_oom):
-            snapshot_on_oom = partial(
-                Snapshot.save, path=writable("snapshot_on_oom", snapshot_on_oom)
-            )
+            target = writable("snapshot_on_oom", snapshot_on_oom)
+            snapshot_on_oom = partial(Snapshot.save, path=target)
         self._on_oom = snapshot_on_oom
         self._max_events = operator.index(max_events)
         self._call_sites = call_sites

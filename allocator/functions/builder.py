@@ -47,12 +47,7 @@ class Builder:
     """Builds a `Program`, one segment at a time, while the function runs."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        pool_id: int,
-        stream: Stream,
-        entry: Entry,
-        dry: bool,
+        self, function: Callable[..., Any], pool_id: int, stream: Stream, entry: Entry, dry: bool
     ) -> None:
         self.cache = current_runtime().cache()
         self.copies = self.cache.backend.copies

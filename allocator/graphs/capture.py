@@ -10,16 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, cast
 
-from allocator.backends import stream_refs
-from allocator.backends.base import (
-    Executable,
-    Graphs,
-    Node,
-    Reading,
-    SourceGraph,
-    Stream,
-    handle_key,
-)
+from allocator.backends import base, stream_refs
+from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
 from allocator.graphs.concurrency import Concurrency, walk_back
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
@@ -79,7 +71,7 @@ class _Segment:
     capture_id: int = 0
     concurrency: Concurrency | None = None
     """None until it forks."""
-    library_nodes: set[Node] = field(default_factory=set)
+    library_nodes: set[base.Node] = field(default_factory=set)
     library_inputs: set[int] = field(default_factory=set)
 
 

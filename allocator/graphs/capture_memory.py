@@ -10,9 +10,7 @@ from allocator.backends.base import Reading, Stream, Use, handle_key
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs.capture import Capture, CaptureState
 from allocator.graphs.scratch import PoolPages, Scratch
-from allocator.heap._blocks import Fit, State
-from allocator.heap._heap import Arena
-from allocator.heap.block_info import BlockId
+from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory.cache import Cache
 
 
@@ -89,7 +87,7 @@ class CaptureMemory:
         return attempt(False) or self._cache.recover(requested, partial(attempt, True))
 
     def _grow_scratch(self, arena: Arena, requested: int, desperate: bool) -> MemoryPointer | None:
-        cache, size = self._cache, self._heap.rounded(requested)
+        cache, scratch, size = self._cache, self.scratch, self._heap.rounded(requested)
         with cache.lock:
             if desperate:
                 cache.make_room()
@@ -98,9 +96,7 @@ class CaptureMemory:
                 cache.release_retired(self._tuning.least_retired)
             if pointer := cache.take(arena, requested, Fit.ANY):
                 return pointer
-            while (
-                size <= cache.inventory.ceiling and self.scratch and self.scratch.grow(arena, size)
-            ):
+            while size <= cache.inventory.ceiling and scratch and scratch.grow(arena, size):
                 if pointer := cache.take(arena, requested, Fit.ANY):
                     cache.inventory.counters.cache_misses += 1
                     return pointer
@@ -147,7 +143,7 @@ class CaptureMemory:
         own = {arena.number for arena in self.arenas}
         for block in blocks if reading.complete else self._cache.inventory.busy_blocks():
             with suppress(ValueError):  # It was the graph's own, and has just been freed.
-                if self._heap.arena_of(block) not in own:
+                if self._heap.block(block).arena not in own:
                     self.freeze_block(block)
         return set(foreign)
 
@@ -205,7 +201,7 @@ class CaptureMemory:
         with self._cache.lock:
             blocks, _ = self._cache.inventory.locate([address])
             own = {arena.number for arena in self.arenas}
-            return any(self._heap.arena_of(block) in own for block in blocks)
+            return any(self._heap.block(block).arena in own for block in blocks)
 
     def not_own(self, addresses: set[int]) -> list[int]:
         """An address in each older block or foreign array that these addresses name."""
@@ -221,10 +217,8 @@ class CaptureMemory:
                 if any(0 <= use.address - block.address < block.size for use in uses):
                     continue
                 for stream in streams:
-                    if (
-                        stream
-                        and (stream_id := cache.backend.stream_id(device, stream)) is not None
-                    ):
+                    stream_id = cache.backend.stream_id(device, stream) if stream else None
+                    if stream and stream_id is not None:
                         self._deferred.record_stream(block.id, device, stream_id, stream)
                     else:
                         self._deferred.quarantine(block.id)

@@ -43,8 +43,10 @@ def capture(
     check_pool_id(pool_id)
     cache = current_runtime().cache()
     api = cache.backend.graphs
-    if stream is not None:
-        _check_stream(cache, stream)
+    if stream is not None and (device := api.device_of(stream)) != cache.device:
+        raise ValueError(f"stream is on device {device}, but device {cache.device} is current")
+    if stream is not None and stream.ptr in (0, 1):
+        raise ValueError("the null stream cannot be captured: pass another stream, or none")
     streams = [cache.backend.current_stream(cache.device), *([stream] if stream else [])]
     if any(api.capture_of(each) for each in streams):
         raise RuntimeError("captures cannot be nested: one is already open")
@@ -106,9 +108,8 @@ def prepare(cache: Cache, pool_id: int | None) -> None:
     if _is_capturing_here():
         raise RuntimeError("captures cannot be nested: one is already open")
     if pool_id and not cache.ranges.page_size:
-        registry.warn_once(
-            "no pages", f"Device {cache.device} cannot map pages, so graphs do not share memory."
-        )
+        message = f"Device {cache.device} cannot map pages, so graphs do not share memory."
+        registry.warn_once("no pages", message)
     with registry.lock:
         registry.captured_on.add(cache)
 
@@ -156,10 +157,3 @@ def _is_capturing_here() -> bool:
     for each in list(registry.open.values()):
         each.close_if_abandoned()
     return any(each.thread == threading.get_ident() for each in list(registry.open.values()))
-
-
-def _check_stream(cache: Cache, stream: Stream) -> None:
-    if (device := cache.backend.graphs.device_of(stream)) != cache.device:
-        raise ValueError(f"stream is on device {device}, but device {cache.device} is current")
-    if stream.ptr in (0, 1):
-        raise ValueError("the null stream cannot be captured: pass another stream, or none")

@@ -98,9 +98,8 @@ class Graph:
             if (tracked := self._tracked) is None:
                 raise self._error("be rebound")
             if (own := ledger_of(cache).entries[capture]).owns(old.data.ptr):
-                raise ValueError(
-                    "old was allocated in the capture, so its memory is the graph's own"
-                )
+                message = "old was allocated in the capture, so its memory is the graph's own"
+                raise ValueError(message)
             if own.owns(new.data.ptr):
                 raise ValueError("new overlaps another of the graph's arrays")
             if not self._uses:

@@ -1,11 +1,11 @@
 """One cache's record of the captures and graphs that have memory in it."""
 
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from threading import get_ident
 from typing import cast
 
 from allocator.backends._end_flag import raised_so_far
@@ -14,9 +14,7 @@ from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs.capture import Capture, capture_on, registry
 from allocator.graphs.capture_memory import Branch, CaptureMemory
 from allocator.graphs.scratch import PoolPages, Scratch
-from allocator.heap._blocks import Fit, State
-from allocator.heap._heap import Arena
-from allocator.heap.block_info import BlockId
+from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 
@@ -70,10 +68,7 @@ class Ledger:
             self._close_abandoned()
             pointer = self._cache.allocate(self._cache.arena_for(stream_id), requested, repeats)
         if len(self._followed) > (stream_id is None):  # It is beside a capture other than its own.
-            self._allocated_by[block_of(pointer.mem)] = (
-                threading.get_ident(),
-                next(registry.serials),
-            )
+            self._allocated_by[block_of(pointer.mem)] = get_ident(), next(registry.serials)
         return pointer
 
     def _allocate_captured(self, requested: int) -> MemoryPointer:
@@ -118,7 +113,7 @@ class Ledger:
         self._branches |= {arena.number: (memory, branch) for arena in branch.arenas}
 
     def freed(self, block: BlockId, thread: int) -> None:
-        owner, branch = self._branches.get(self._heap.arena_of(block), (None, None))
+        owner, branch = self._branches.get(self._heap.block(block).arena, (None, None))
         if owner and branch:
             owner.freed_own(branch, block)
         allocated_on, serial = self._allocated_by.pop(block, (None, 0))
@@ -136,11 +131,8 @@ class Ledger:
             if (memory := self.entries.get(capture)) is None:
                 memory = self.entries[capture] = CaptureMemory(capture, self._cache, self._pools)
                 capture.caches.append(cast(Cache, self._strong_cache()))
-            if (
-                capture.is_followed
-                and (segment := capture.segment)
-                and memory not in self._followed
-            ):
+            segment = capture.segment
+            if segment and capture.is_followed and memory not in self._followed:
                 self._cache.collect_frees()  # These frees are older than the capture.
                 self._followed.append(memory)
                 memory.begin_segment(segment.origin_key)
@@ -155,9 +147,8 @@ class Ledger:
             followed = self._followed
             # With one capture on one stream, stream order alone makes reuse within it safe.
             simple = len(followed) == 1 and not followed[0].capture.concurrency
-            self._heap.route(
-                capture_open=bool(followed), exempt=followed[0].arenas if simple else []
-            )
+            exempt = followed[0].arenas if simple else []
+            self._heap.route(capture_open=bool(followed), exempt=exempt)
             if not followed:
                 self._allocated_by.clear()
 

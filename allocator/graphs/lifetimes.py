@@ -99,9 +99,9 @@ class CallbackLifetime(Lifetime):
     def track(self, executable: Executable) -> "Tracked":
         self._flags.append(flag := EndFlag())
         self._alive += 1
-        return Tracked(executable, self, partial(self._dying, flag))
+        return Tracked(executable, self, flag)
 
-    def _dying(self, launches: EndFlag, executable: Executable) -> None:
+    def dying(self, launches: EndFlag, executable: Executable) -> None:
         self._raise_after_launches(launches, executable)
         self._alive -= 1
         if not self._alive:
@@ -111,17 +111,15 @@ class CallbackLifetime(Lifetime):
 class Tracked:
     """An executable that reports its own death. Whoever is launching it holds this."""
 
-    def __init__(
-        self, executable: Executable, lifetime: Lifetime, dying: Callable[[Executable], None]
-    ) -> None:
+    def __init__(self, executable: Executable, lifetime: CallbackLifetime, flag: EndFlag) -> None:
         self.executable = executable
         self.launch = executable.launch
         self._lifetime = lifetime
-        self._dying = dying
+        self._flag = flag
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
-            self._dying(self.executable)
+            self._lifetime.dying(self._flag, self.executable)
             with suppress(RuntimeError), self._lifetime.api.relaxed(self._lifetime.device):
                 del self.executable, self.launch
 

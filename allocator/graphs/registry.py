@@ -50,9 +50,8 @@ class Registry(Generic[Capture]):
         """The caches that `teardown` trims, after it has closed the `closeables`."""
         self.closeables: WeakSet[Closeable] = WeakSet()
         self.last_pool_id = 0
-        self.orders: WeakValueDictionary[tuple[Graphs, int, int], LaunchOrder] = (
-            WeakValueDictionary()
-        )
+        self.orders: WeakValueDictionary[tuple[Graphs, int, int], LaunchOrder]
+        self.orders = WeakValueDictionary()
         """By backend, device and pool id."""
         self.spare_streams: WeakKeyDictionary[Backend, defaultdict[int, list[Stream]]]
         self.spare_streams = WeakKeyDictionary()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from operator import attrgetter
 
 from allocator.backends.base import DeviceFull, Stream
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.memory.cache import Cache
 from allocator.memory.sources.ranges import Page, Range, Role
 from allocator.support.sizes import round_up
@@ -49,12 +49,8 @@ class Scratch:
 
     def shared_survivors(self) -> list[tuple[Range, int]]:
         """The (range, offset) of each of the pool's pages that lies under a live block."""
-        return [
-            (span, offset)
-            for span in self.spans
-            for offset in self._ranges.busy_bytes(span)
-            if span.pages[offset] in self.borrowed
-        ]
+        busy = [(span, at) for span in self.spans for at in self._ranges.busy_bytes(span)]
+        return [(span, at) for span, at in busy if span.pages[at] in self.borrowed]
 
     def make_private(self, written_on: Stream | None) -> bool:
         """Give the live blocks pages that no other graph maps. False if there is no room.

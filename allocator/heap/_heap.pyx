@@ -303,12 +303,6 @@ cdef class Heap:
         unlock(&self.core.lock)
         return info(b, &block)
 
-    def arena_of(self, uint32_t b):
-        """The number of the block's arena."""
-        cdef uint32_t arena = self._block(b).arena
-        unlock(&self.core.lock)
-        return arena
-
     def settle(self, uint32_t b, *, bint quarantine=False):
         """Return a deferred block to its arena, or leave it until the next wait for the device.
 

@@ -22,6 +22,8 @@ Events = NDArray[np.void]
 
 
 class Action(IntEnum):
+    """What an event records. `_events.pxd` has the same numbers."""
+
     ALLOCATE = 0
     FREE = 1
     DEFER = 2

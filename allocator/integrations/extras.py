@@ -8,7 +8,5 @@ def require(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f"{module} could not be imported ({error}). Install this package with the extra "
-            f"[{extra}]."
-        ) from error
+        remedy = f"Install this package with the extra [{extra}]."
+        raise ImportError(f"{module} could not be imported ({error}). {remedy}") from error

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from allocator.facade import Allocator
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
 from allocator.memory._fast_path import block_of
@@ -69,12 +69,8 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         with cache.lock:
             cache.deferred.quarantine(block)
         owner: list[object] = [pointer]
-        memory = driver.AutoFreePointer(
-            context,
-            driver.binding.CUdeviceptr(pointer.ptr),
-            size,
-            finalizer=partial(self._free, block, owner),
-        )
+        address, free = driver.binding.CUdeviceptr(pointer.ptr), partial(self._free, block, owner)
+        memory = driver.AutoFreePointer(context, address, size, finalizer=free)
         self.allocations[self, block] = memory
         return memory.own()
 

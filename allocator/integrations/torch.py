@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator
+from ctypes import addressof
 from typing import Any
 
 from allocator.backends.base import Handles, Stream
@@ -11,7 +12,7 @@ from allocator.backends.cupy_types import MemoryPointer
 from allocator.facade import Allocator
 from allocator.graphs.capturing import using
 from allocator.graphs.foreign import ForeignCapture
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.integrations import _torch_hooks
 from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
@@ -71,13 +72,10 @@ def _error_symbols(torch: Any) -> tuple[int, int]:
     """Without them, running out of memory is a plain RuntimeError."""
     try:
         library = ctypes.CDLL(torch._C.__file__)
-        constructor, kind = (
-            ctypes.addressof(ctypes.c_char.in_dll(library, name))
-            for name in (_ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE)
-        )
+        find = functools.partial(ctypes.c_char.in_dll, library)
+        return addressof(find(_ERROR_CONSTRUCTOR)), addressof(find(_OUT_OF_MEMORY_TYPE))
     except (OSError, ValueError):
         return 0, 0
-    return constructor, kind
 
 
 def _watch_captures(torch: Any, client: "_Client") -> None:
@@ -152,10 +150,8 @@ class _Client:
         """PyTorch never destroys these streams. Any other may be gone by the time of a free."""
         if handle > 2 and device not in self._pooled:
             with self.api.relaxed(device):
-                self._pooled[device] = {
-                    each: self._handles.wrap(device, each, lasting=True)
-                    for each in _pooled_handles(self._torch, device)
-                }
+                wrap = functools.partial(self._handles.wrap, device, lasting=True)
+                self._pooled[device] = {h: wrap(h) for h in _pooled_handles(self._torch, device)}
         return self._pooled.get(device, {})
 
 

@@ -131,17 +131,16 @@ cdef object current_hooks():
 
 
 cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
-    active = None
     try:
-        if not Py_IsFinalizing():
-            active = current_hooks()
-        if active:
+        if not Py_IsFinalizing() and current_hooks():
             _, address, size, _, _ = cache.heap.block(block)
-            memory_hooks.before_free(active, cache.device, size, address, identity)
+            with memory_hooks.around("free", device_id=cache.device, mem_size=size,
+                                     mem_ptr=address, pmem_id=identity):
+                cache.give_back(block)
+                block = 0
     finally:
-        cache.give_back(block)
-    if active:
-        memory_hooks.after_free(active, cache.device, size, address, identity)
+        if block:
+            cache.give_back(block)
 
 
 cdef inline void end_lease(PyObject* memory) noexcept:
@@ -309,21 +308,18 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         cdef long long requested = PyLong_AsLongLongAndOverflow(size, &overflow)
         if requested < 0:
             checked_size(size)
-        if not surely_no_hooks():
-            active = current_hooks()
-            if active:
-                return self.serve_hooked(active, size, requested)
-        return self.serve(size, requested)
+        if surely_no_hooks() or not current_hooks():
+            return self.serve(size, requested)
+        return self.serve_hooked(size, requested)
 
-    cdef object serve_hooked(self, active, size, long long requested):
+    cdef object serve_hooked(self, size, long long requested):
         cache = self.runtime.cache()
         rounded = cache.heap.rounded(size) if size else 0
-        pointer = None
-        memory_hooks.before_malloc(active, cache.device, size, rounded)
-        try:
+        with memory_hooks.around("malloc", device_id=cache.device, size=size,
+                                 mem_size=rounded) as arguments:
+            arguments.update(mem_ptr=0, pmem_id=0)
             pointer = self.serve(size, requested)
-        finally:
-            memory_hooks.after_malloc(active, cache.device, size, rounded, pointer)
+            arguments.update(mem_ptr=pointer.ptr, pmem_id=id(pointer.mem))
         return pointer
 
     cdef inline object serve(self, size, long long requested):
@@ -333,7 +329,8 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if self.locator is None:
             raise RuntimeError("the allocator was not initialised")
         cdef bint eager = self.locator.locate(&place)
-        cache = <FastPath>self.caches[place.device] if 0 <= place.device < len(self.caches) else None
+        cdef bint known = 0 <= place.device < len(self.caches)
+        cache = <FastPath>self.caches[place.device] if known else None
         if cache is None:
             cache = self.runtime.cache(place.device)
         if not eager:

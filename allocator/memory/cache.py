@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,11 +15,8 @@ import numpy as np
 from allocator.backends import stream_refs
 from allocator.backends.base import Backend, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.heap import _journal
-from allocator.heap._blocks import Fit, State
-from allocator.heap._heap import Arena, Heap
+from allocator.heap import Arena, BlockId, Fit, Heap, State, _journal
 from allocator.heap._survey import survey
-from allocator.heap.block_info import BlockId
 from allocator.heap.events import EVENT, Action, Events
 from allocator.memory import tuning
 from allocator.memory._fast_path import FastPath
@@ -37,6 +35,8 @@ from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
 from allocator.support._gc_lock import GcPausingLock
 from allocator.support.sizes import LARGEST_SIZE
+
+Hook = Callable[[], object]
 
 
 class GraphMemory(Protocol):
@@ -101,8 +101,8 @@ class Cache(FastPath):
             self._sources = [ChunkSource(backend, device, inventory, policy)]
         # The user's callback may hold arrays, and the collector cannot see that they hold this.
         self._recovery = weakref.ref(recovery)
-        self._on_failure: Callable[[], object] | None = None
-        self._free_queues: set[Callable[[], object]] = set()
+        self._on_failure: Hook | None = None
+        self._free_queues: set[Hook] = set()
         self._process = os.getpid()
         self.graphs = make_graphs(self)
         self._preallocate()
@@ -193,10 +193,18 @@ class Cache(FastPath):
     def recover(self, requested: int, attempt: Attempt[Result]) -> Result:
         """Repeat the attempt while ever more is done to free memory, or raise OutOfMemoryError."""
         self.inventory.counters.retries += 1
-        recovery, relaxed = self._recovery() or Recovery(), self.backend.graphs.relaxed(self.device)
-        if result := recovery.run(attempt, requested, self.inventory, relaxed):
+        if result := attempt():
             return result
-        raise self._failure(requested)
+        with self.backend.graphs.relaxed(self.device):  # Garbage may own CUDA resources.
+            if gc.collect():
+                gc.collect()  # Finalizers in the first pass can leave more.
+        recovery = self._recovery() or Recovery()
+        result = attempt() or recovery.call_back(attempt, requested, self.heap)
+        if not result and requested <= self.inventory.ceiling:
+            result = recovery.await_frees(attempt, self.heap)
+        if not result:
+            raise self._failure(requested)
+        return result
 
     def make_room(self) -> None:
         """Wait for everything pending, and release what is idle. The caller holds the lock."""
@@ -234,10 +242,10 @@ class Cache(FastPath):
             if stream_id is None:
                 return self.deferred.quarantine(block)
             arena = self.arenas.get(stream_id) if device == self.device else None
-            if arena is None or self.heap.arena_of(block) != arena.number:
+            if arena is None or self.heap.block(block).arena != arena.number:
                 self.deferred.record_stream(block, device, stream_id, stream)
 
-    def add_free_queue(self, drain: Callable[[], object]) -> None:
+    def add_free_queue(self, drain: Hook) -> None:
         """Call `drain` before each poll, to move frees made without the GIL to `free_queue`."""
         self._free_queues = self._free_queues | {drain}
 
@@ -313,9 +321,7 @@ class Cache(FastPath):
 
     # Figures
 
-    def observe(
-        self, find_site: Callable[[], int] | None, on_failure: Callable[[], object] | None = None
-    ) -> None:
+    def observe(self, find_site: Callable[[], int] | None, on_failure: Hook | None = None) -> None:
         """Set what numbers each request's call site, and what hears of a failed request."""
         self._find_site, self._on_failure = find_site, on_failure
 

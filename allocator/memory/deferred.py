@@ -4,9 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from allocator.backends.base import Backend, DeviceFull, Fence, Stream
-from allocator.heap._blocks import State
-from allocator.heap._heap import Heap
-from allocator.heap.block_info import BlockId
+from allocator.heap import BlockId, Heap, State
 
 _StreamOnDevice = tuple[int, int]
 """A device's number and a stream's id."""

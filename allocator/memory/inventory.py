@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
-from allocator.heap._heap import Arena, Heap
-from allocator.heap.block_info import BlockId
+from allocator.heap import Arena, BlockId, Heap
 from allocator.memory.settings import Settings
 from allocator.memory.tuning import Tuning
 

@@ -1,14 +1,12 @@
-"""What is tried, cheapest first, between a failed allocation and the error."""
+"""The steps that a user can add between a failed allocation and the error."""
 
-import gc
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from allocator.memory.inventory import Inventory
+from allocator.heap import Heap
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
@@ -25,56 +23,32 @@ class Recovery:
     wait: float = 0
     _in_callback: set[int] = field(default_factory=set, init=False)
 
-    def run(
-        self,
-        attempt: Attempt[Result],
-        requested: int,
-        inventory: Inventory,
-        relaxed: AbstractContextManager[object],
-    ) -> Result | None:
-        """Make the attempt, and again after each step. In `relaxed`, garbage can die safely."""
-        if result := attempt():
-            return result
-        with relaxed:
-            if gc.collect():
-                gc.collect()  # Finalizers in the first pass can leave more.
-        return (
-            attempt()
-            or self._call_back(attempt, requested, inventory)
-            or self._await_frees(attempt, requested, inventory)
-        )
-
-    def _call_back(
-        self, attempt: Attempt[Result], requested: int, inventory: Inventory
-    ) -> Result | None:
+    def call_back(self, attempt: Attempt[Result], requested: int, heap: Heap) -> Result | None:
+        """Call the user's function and make the attempt, for as long as that frees arrays."""
         thread = threading.get_ident()
         if self.callback is None or thread in self._in_callback:
             return None
         self._in_callback.add(thread)
         try:
             while True:
-                before = inventory.heap.allocated
+                before = heap.allocated
                 self.callback(requested)
-                progressed = inventory.heap.allocated < before
+                progressed = heap.allocated < before
                 result = attempt()
                 if result or not progressed:
                     return result
         finally:
             self._in_callback.remove(thread)
 
-    def _await_frees(
-        self, attempt: Attempt[Result], requested: int, inventory: Inventory
-    ) -> Result | None:
-        """Polls, so that a free never has to signal anyone."""
-        if requested > inventory.ceiling:
-            return None
+    def await_frees(self, attempt: Attempt[Result], heap: Heap) -> Result | None:
+        """Repeat the attempt as other threads free. It polls, so that a free signals nobody."""
         deadline = time.monotonic() + self.wait
         allocated, next_try = -1, 0.0
         while (now := time.monotonic()) < deadline:
             time.sleep(_POLL_SECONDS)
             # Another process can make room too, which only trying reveals.
-            if inventory.heap.allocated != allocated or now >= next_try:
-                allocated, next_try = inventory.heap.allocated, now + _RETRY_SECONDS
+            if heap.allocated != allocated or now >= next_try:
+                allocated, next_try = heap.allocated, now + _RETRY_SECONDS
                 if result := attempt():
                     return result
         return None

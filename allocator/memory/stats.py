@@ -1,7 +1,5 @@
 """The figures that describe one device's memory. `docs/statistics.md` defines each of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.heap._blocks import State
+from allocator.heap import State
 from allocator.heap.events import NO_STREAM
 from allocator.memory.survey import Rows
 from allocator.support import tables
@@ -182,10 +180,8 @@ def _usage_by(rows: Rows, keys: NDArray[Any]) -> dict[int, Usage]:
     }
     figures = {name: np.add.reduceat(each, starts).tolist() for name, each in summed.items()}
     figures["largest_free_block"] = np.maximum.reduceat(in_state[State.FREE], starts).tolist()
-    return {
-        int(label): Usage(**{name: each[i] for name, each in figures.items()})
-        for i, label in enumerate(labels)
-    }
+    usages = [Usage(**{name: figures[name][i] for name in figures}) for i in range(len(labels))]
+    return dict(zip(map(int, labels), usages, strict=True))
 
 
 def stream_name(stream: int | None) -> str:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from allocator.backends import stream_refs
 from allocator.backends.base import Backend, DeviceFull
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
 
 

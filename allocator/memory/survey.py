@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.heap._blocks import State
+from allocator.heap import State
 from allocator.heap.events import NO_STREAM
 
 ROW = np.dtype(

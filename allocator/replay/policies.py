@@ -1,16 +1,14 @@
 """The policies that can be compared, and the smallest limit at which one finishes a trace."""
 
+from itertools import product
 from typing import get_args
 
 from allocator.memory.settings import Growth, Release
 from allocator.replay.player import Options, Player
 from allocator.support.sizes import round_up
 
-POLICIES: list[Options] = [
-    {"growth": growth, "release": release}
-    for growth in get_args(Growth)
-    for release in get_args(Release)
-]
+_PAIRS = product(get_args(Growth), get_args(Release))
+POLICIES: list[Options] = [{"growth": growth, "release": release} for growth, release in _PAIRS]
 _PRECISION = 1000
 
 

@@ -14,6 +14,8 @@ from allocator.support.call_sites import Frame, blame
 
 @dataclass
 class Share:
+    """The memory that one call site is to blame for."""
+
     site: Frame | None = None
     blocks: int = 0
     live: int = 0

@@ -24,6 +24,8 @@ class Timeline(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """A request that ran out of memory, and the state in which it did."""
+
     size: int
     frames: Stack
     live: int
@@ -37,6 +39,8 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """All that one report is about."""
+
     snapshot: Snapshot
     moment: str
     """When the snapshot is from."""

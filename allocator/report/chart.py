@@ -14,6 +14,8 @@ _MOST_MARKS = 100
 
 
 class Chart(NamedTuple):
+    """Live and reserved bytes over time, ready for the page's template."""
+
     live: str
     reserved: str
     """These two are SVG points."""

@@ -16,12 +16,16 @@ _NARROWEST = 8
 
 
 class Cell(NamedTuple):
+    """One block, or a run of narrow ones."""
+
     size: int
     colour: str
     details: str
 
 
 class Bar(NamedTuple):
+    """One chunk."""
+
     chunk: Chunk
     width: float
     """As a percentage."""
@@ -29,6 +33,8 @@ class Bar(NamedTuple):
 
 
 class Map(NamedTuple):
+    """The picture of a device's chunks."""
+
     bars: list[Bar]
     """The largest chunks."""
     left_out: Sequence[Chunk]

@@ -20,6 +20,8 @@ _CHUNK_OPTIONS = ("chunk_size", "small_chunk_size", "preallocate", "small_preall
 
 
 class Diagnosis(NamedTuple):
+    """What the report says in words."""
+
     headline: str
     findings: list[str]
     advice: list[str]
@@ -55,10 +57,8 @@ def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
 
 def _peaks(case: Case) -> tuple[int, int]:
     stats, timeline = case.snapshot.stats, case.timeline
-    return (
-        max(int(timeline.live.max()), stats.peak_requested_bytes),
-        max(int(timeline.reserved.max()), stats.peak_reserved_bytes),
-    )
+    live, reserved = int(timeline.live.max()), int(timeline.reserved.max())
+    return max(live, stats.peak_requested_bytes), max(reserved, stats.peak_reserved_bytes)
 
 
 def _where_it_went(case: Case) -> Iterator[str]:
@@ -166,11 +166,8 @@ def _what_would_help(case: Case, live: int, reserved: int) -> Iterator[str]:
     # A replay sees only the recorded events and no graphs, so it is compared with another.
     if not case.replayed and case.snapshot.settings:
         reserved = case.player.play(case.options).stats.peak_reserved_bytes
-    better = {
-        name: outcome
-        for name, outcome in outcomes.items()
-        if outcome.stats.peak_reserved_bytes < (1 - _WORTH_SAYING / 2) * reserved
-    }
+    most = (1 - _WORTH_SAYING / 2) * reserved
+    better = {name: run for name, run in outcomes.items() if run.stats.peak_reserved_bytes < most}
     for name in sorted(better, key=lambda name: better[name].stats.peak_reserved_bytes):
         yield (
             f"A replay with {name} peaks at {format_size(better[name].stats.peak_reserved_bytes)}"

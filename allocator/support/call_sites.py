@@ -20,6 +20,8 @@ _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]"
 
 
 class Frame(NamedTuple):
+    """One level of a Python stack."""
+
     filename: str
     line: int
     name: str

@@ -35,18 +35,10 @@ cdef enum:
     MEM_FREE = 11
 
 # With the version of CUDA whose signature is used.
-FUNCTIONS = {
-    "cuStreamGetCaptureInfo": 12000,
-    "cuGraphGetNodes": 12000,
-    "cuGraphNodeGetDependencies": 12000,
-    "cuGraphNodeGetType": 12000,
-    "cuGraphKernelNodeGetParams": 12000,
-    "cuGraphMemcpyNodeGetParams": 12000,
-    "cuGraphMemsetNodeGetParams": 12000,
-    "cuGraphChildGraphNodeGetGraph": 12000,
-    "cuFuncGetParamInfo": 12040,
-    "cuKernelGetParamInfo": 12040,
-}
+FUNCTIONS = dict.fromkeys(("cuFuncGetParamInfo", "cuKernelGetParamInfo"), 12040) | dict.fromkeys((
+    "cuStreamGetCaptureInfo", "cuGraphGetNodes", "cuGraphNodeGetDependencies", "cuGraphNodeGetType",
+    "cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams",
+    "cuGraphChildGraphNodeGetGraph"), 12000)
 
 
 cdef int check(int status, str function) except -1:

@@ -63,8 +63,5 @@ def relaxed_on(device: int) -> Iterator[None]:
 
 def devices_in_use() -> list[int]:
     """The devices that have a context. Touching another would create one, at some 500 MiB."""
-    return [
-        device
-        for device in range(runtime.getDeviceCount())
-        if call(driver.cuDevicePrimaryCtxGetState, device)[1]
-    ]
+    devices = range(runtime.getDeviceCount())
+    return [device for device in devices if call(driver.cuDevicePrimaryCtxGetState, device)[1]]

@@ -10,17 +10,9 @@ from typing import Any, cast
 import cupy
 from cuda.bindings import driver
 
+from allocator.backends import base
 from allocator.backends._end_flag import EndFlag
-from allocator.backends.base import (
-    Executable,
-    LibraryCall,
-    Node,
-    Reading,
-    Resources,
-    SourceGraph,
-    Stream,
-    Use,
-)
+from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.cuda._node_walker import FUNCTIONS, NodeWalker
 from allocator.backends.cuda.driver import address_of, checked, relaxed_on
 from allocator.backends.cuda.uses import Leaf, repoint, uses_in
@@ -47,7 +39,7 @@ class CudaGraphs:
         self._walker = walker = NodeWalker(self.functions)
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
         self.relaxed = relaxed_on
-        # cuda.bindings wraps a host function in one that takes the GIL, which could deadlock.
+        # Some versions of cuda.bindings make a host function take the GIL, which can deadlock.
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
         self._launch_host_function = prototype(address_of("cuLaunchHostFunc"))
 
@@ -75,10 +67,8 @@ class CudaGraphs:
             self._walker.walk(nodes, addresses, leaves if with_uses else None)
         except RuntimeError as error:
             return Reading(addresses, str(error))
-        uses = [
-            use for leaf in leaves for use in uses_in(*leaf) if 1 << 20 <= use.address < 1 << 57
-        ]
-        return Reading(addresses, None, uses)
+        uses = (use for leaf in leaves for use in uses_in(*leaf))
+        return Reading(addresses, None, [use for use in uses if 1 << 20 <= use.address < 1 << 57])
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
@@ -116,12 +106,12 @@ class CudaGraphs:
     def owns_handle(self, stream: Stream) -> bool:
         return isinstance(stream, cupy.cuda.Stream) and stream.ptr > 2
 
-    def watch_libraries(self, in_call: LibraryCall) -> None:
+    def watch_libraries(self, in_call: base.LibraryCall) -> None:
         for adapter in ADAPTERS:
             adapter.install(in_call)
 
     @contextmanager
-    def using_resources(self, resources: Resources) -> Iterator[None]:
+    def using_resources(self, resources: base.Resources) -> Iterator[None]:
         with ExitStack() as stack:
             for adapter in ADAPTERS:
                 stack.enter_context(adapter.using(resources))

@@ -1,6 +1,6 @@
 """Stream objects for the bare handles that another library gives."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import cast
 
 import cupy
@@ -8,16 +8,6 @@ import cupy
 from allocator.backends.base import Stream
 from allocator.backends.cuda.driver import stream_functions
 from allocator.backends.cupy_internals.streams import external_stream
-
-
-@dataclass
-class _Handle:
-    """A bare handle, in the protocol that `Stream.from_external` takes."""
-
-    value: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.value
 
 
 class CudaHandles:
@@ -30,6 +20,7 @@ class CudaHandles:
             return cast(Stream, cupy.cuda.Stream.ptds if handle == 2 else cupy.cuda.Stream.null)
         if not lasting:
             return external_stream(handle, device)  # The backend never queries one of these later.
-        stream = cupy.cuda.Stream.from_external(_Handle(handle))
+        external = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        stream = cupy.cuda.Stream.from_external(external)
         stream.device_id = device
         return cast(Stream, stream)

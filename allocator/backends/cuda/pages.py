@@ -42,8 +42,7 @@ def _page_size(device: int) -> int:
 class CudaPages:
     """`Pages` for CUDA."""
 
-    def page_size(self, device: int) -> int:
-        return _page_size(device)
+    page_size = staticmethod(_page_size)
 
     def reserve(self, device: int, size: int) -> int:
         with relaxed_on(device):

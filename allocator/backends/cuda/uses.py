@@ -1,7 +1,6 @@
 """Finds where in a node's parameters each address is, with how far it reaches, and changes it."""
 
 import ctypes
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from allocator.backends.base import Executable, Node, Stream, Use
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.driver import checked
 from allocator.backends.cupy_internals.array_argument import addresses_in
+from allocator.support.finalizers import when_dropped
 
 Leaf = tuple[Node, int, list[bytes]]
 """A kernel, copy or memset: the node, its CUgraphNodeType, and a kernel's arguments."""
@@ -34,9 +34,8 @@ def uses_in(node: Node, kind: int, arguments: list[bytes]) -> Iterator[Use]:
             address, x, y, z, pitch, height = (int(getattr(copy, side + name)) for name in names)
             length = ((copy.Depth - 1) * height + copy.Height - 1) * pitch + copy.WidthInBytes
             if address:
-                yield Use(
-                    node, f"{side}Device", address + (z * height + y) * pitch + x, (0, length)
-                )
+                start = address + (z * height + y) * pitch + x
+                yield Use(node, f"{side}Device", start, (0, length))
     else:
         fill = checked(driver.cuGraphMemsetNodeGetParams, node)
         length = (fill.height - 1) * fill.pitch + fill.width * fill.elementSize
@@ -55,9 +54,7 @@ def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: 
             shifted.append(node)
         status, _ = driver.cuGraphExecUpdate(executable.graphExec, executable.graph)
         # An update cannot move a copy or a memset between a chunk and mapped pages.
-        return (
-            _Reinstantiated(getattr(executable, "original", executable)) if status else executable
-        )
+        return _Reinstantiated(executable) if status else executable
     except BaseException:
         for node in shifted:
             _shift(walker, node, slots[node], -distance)
@@ -88,12 +85,12 @@ def _shift(walker: NodeWalker, node: Node, slots: list[Any], distance: int) -> N
 class _Reinstantiated:
     """Stands in for CuPy's graph, with another executable. CuPy must destroy its own."""
 
-    def __init__(self, original: Any) -> None:
-        self.original = original
+    def __init__(self, previous: Any) -> None:
+        self.original = original = getattr(previous, "original", previous)
         self.graph = original.graph
         self.graphExec = runtime.graphInstantiate(original.graph)
         self.debug_dot_str = original.debug_dot_str
-        weakref.finalize(self, driver.cuGraphExecDestroy, self.graphExec).atexit = False
+        when_dropped(self, driver.cuGraphExecDestroy, self.graphExec)
 
     def launch(self, stream: Stream) -> None:
         runtime.graphLaunch(self.graphExec, stream.ptr)

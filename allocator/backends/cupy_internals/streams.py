@@ -30,9 +30,8 @@ def unwrapped(stream: Stream, name: str) -> Callable[..., Any]:
 def current_stream_function() -> object:
     """The capsule of the C function that gives the current stream's handle, or None."""
     try:
-        capsule = importlib.import_module("cupy_backends.cuda.stream").__pyx_capi__[
-            "get_stream_ptr"
-        ]
+        module = importlib.import_module("cupy_backends.cuda.stream")
+        capsule = module.__pyx_capi__["get_stream_ptr"]
     except (ImportError, AttributeError, KeyError):
         capsule = None
     return capsule if Internal.CURRENT_STREAM.fits('"intptr_t (int)"' in repr(capsule)) else None

@@ -37,9 +37,7 @@ class SimulatedBackend:
     def __init__(self, *, device_count: int = 1, capacity: int = 80 << 30) -> None:
         self.device_count = device_count
         self._lock = GcPausingLock()
-        self._devices = [
-            SimulatedDevice(number, capacity, self._lock) for number in range(device_count)
-        ]
+        self._devices = [SimulatedDevice(n, capacity, self._lock) for n in range(device_count)]
         self._current = _CurrentDevice()
         self.graphs = SIMULATED_GRAPHS
         self.pages = SimulatedPages(self._devices)

@@ -40,9 +40,7 @@ class SimulatedSource:
     nodes: list[Kernel] = field(default_factory=list)
 
     def steps(self) -> list[Callable[[], object]]:
-        return [
-            partial(self._run, node.function, *node.arguments) for node in _in_order(self.nodes)
-        ]
+        return [partial(self._run, n.function, *n.arguments) for n in _in_order(self.nodes)]
 
     def dot(self) -> str:
         number = {node: i for i, node in enumerate(self.nodes)}

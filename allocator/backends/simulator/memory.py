@@ -23,15 +23,12 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def _failure(function: str) -> Exception:
-    code = ctypes.get_errno()
-    return (
-        DeviceFull() if code == errno.ENOMEM else RuntimeError(f"{function}: {os.strerror(code)}")
-    )
+    if (code := ctypes.get_errno()) == errno.ENOMEM:
+        return DeviceFull()
+    return RuntimeError(f"{function}: {os.strerror(code)}")
 
 
-def _mmap(
-    address: int | None, size: int, access: int, flags: int, file: int = -1, at: int = 0
-) -> int:
+def _mmap(address: int, size: int, access: int, flags: int, file: int = -1, at: int = 0) -> int:
     mapped: int = _libc.mmap(address, size, access, flags, file, at)
     if mapped == _MAP_FAILED:
         raise _failure("mmap")
@@ -39,10 +36,10 @@ def _mmap(
 
 
 def allocate(size: int) -> int:
-    return _mmap(None, size, _READ_WRITE, _LAZY)
+    return _mmap(0, size, _READ_WRITE, _LAZY)
 
 
-def reserve(size: int, address: int | None = None) -> int:
+def reserve(size: int, address: int = 0) -> int:
     """Addresses that fault when touched, in place of whatever is at `address`."""
     return _mmap(address, size, 0, _LAZY | (_MAP_FIXED if address else 0))
 

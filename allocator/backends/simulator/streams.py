@@ -92,11 +92,8 @@ class Queue:
 class SimulatedEvent:
     """A position in a queue, or in a capture."""
 
-    def __init__(
-        self, queue: Queue, capture: SimulatedCapture | None, frontier: list[Kernel]
-    ) -> None:
-        self.capture = capture
-        self.frontier = frontier
+    def __init__(self, queue: Queue, stream: SimulatedStream) -> None:
+        self.capture, self.frontier = stream.capture, stream.frontier
         self._queue = queue
         self._position = queue.queued
 
@@ -149,7 +146,7 @@ class SimulatedStream:
             self._queue.push(partial(kernel, *arguments))
 
     def record(self, event: object = None) -> SimulatedEvent:
-        return SimulatedEvent(self._queue, self.capture, self.frontier)
+        return SimulatedEvent(self._queue, self)
 
     def wait_event(self, event: SimulatedEvent) -> None:
         if event.capture or self.capture:

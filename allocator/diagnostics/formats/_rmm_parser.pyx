@@ -2,6 +2,8 @@
 """The parser for the rows of an RMM log. `rmm_cells` knows the ways that a cell can be spelled."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport strtoull
+from libc.string cimport strncmp, strspn
 
 from allocator.heap._events cimport DEALLOCATE, FAIL, Event
 
@@ -16,20 +18,12 @@ cdef extern from "Python.h":
 
 cdef uint64_t plain_number(cell, int base, Py_ssize_t most_digits) except? 0:
     """0 unless the cell is only digits, after "0x" in base 16."""
-    cdef Py_ssize_t size, i, start = 2 if base == 16 else 0
+    cdef Py_ssize_t size, start = 2 if base == 16 else 0
     cdef const char* text = PyUnicode_AsUTF8AndSize(cell, &size)
-    cdef uint64_t value = 0
-    if not start < size <= start + most_digits or (
-            start and (text[0] != c"0" or text[1] | 32 != c"x")):
+    if not start < size <= start + most_digits or strncmp(text, b"0x", start):
         return 0
-    for i in range(start, size):
-        if c"0" <= text[i] <= c"9":
-            value = value * base + text[i] - c"0"
-        elif start and c"a" <= text[i] | 32 <= c"f":
-            value = value * base + (text[i] | 32) - c"a" + 10
-        else:
-            return 0
-    return value
+    cdef const char* digits = b"0123456789abcdefABCDEF" if start else b"0123456789"
+    return strtoull(text, NULL, base) if strspn(text + start, digits) == size - start else 0
 
 
 cdef int64_t microseconds(cell) except? -1:

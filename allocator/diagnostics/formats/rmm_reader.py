@@ -3,12 +3,12 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 
 import numpy as np
 
-from allocator.diagnostics.files import BadInput, Progress, Source
+from allocator.diagnostics.files import BadInput, Progress, Source, Warn
 from allocator.diagnostics.formats import rmm_cells as cells
 from allocator.diagnostics.formats._rmm_parser import Parser
 from allocator.diagnostics.formats.rmm_writer import HEADER
@@ -22,7 +22,7 @@ _LONGEST_LINE = 1 << 16
 _DAY = 86400 * 10**6
 
 
-def read_log(source: Source, warn: Callable[[str], object], progress: Progress) -> Trace:
+def read_log(source: Source, warn: Warn, progress: Progress) -> Trace:
     text = _Text(source, progress)
     lines = chain.from_iterable(text.batches())
     headings, delimiter, header = _find_header(lines)
@@ -31,9 +31,8 @@ def read_log(source: Source, warn: Callable[[str], object], progress: Progress) 
     try:
         parser.parse(reader, text)
     except csv.Error as error:
-        raise BadInput(
-            f"line {header + parser.line}: a quote may not be closed ({error})"
-        ) from None
+        problem = f"a quote may not be closed ({error})"
+        raise BadInput(f"line {header + parser.line}: {problem}") from None
     except BadInput:
         raise
     except ValueError as error:

@@ -1,14 +1,14 @@
 """Reads a snapshot that PyTorch or this package wrote."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from allocator.diagnostics.files import BadInput, Progress, Source, quote
+from allocator.diagnostics.files import BadInput, Progress, Source, Warn, quote
 from allocator.diagnostics.formats import safe_pickle
 from allocator.diagnostics.formats.safe_pickle import Fields
 from allocator.diagnostics.formats.torch_writer import ACTIONS, EXTRA, VERSION
@@ -31,9 +31,7 @@ _STATES: dict[str, BlockState] = {
 }
 
 
-def read_snapshot(
-    source: Source, device: int | None, warn: Callable[[str], object], progress: Progress
-) -> Snapshot:
+def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Progress) -> Snapshot:
     top = Fields(safe_pickle.load(source), "snapshot")
     extra = top.child(EXTRA) if EXTRA in top.values else None
     if extra and extra.number("version") > VERSION:
@@ -73,11 +71,7 @@ def read_snapshot(
 
 
 def _choose_device(
-    top: Fields,
-    traces: list[Any],
-    wanted: int | None,
-    extra: Fields | None,
-    warn: Callable[[str], object],
+    top: Fields, traces: list[Any], wanted: int | None, extra: Fields | None, warn: Warn
 ) -> int:
     reserved = Counter({number: 0 for number, events in enumerate(traces) if events})
     for segment in top.children("segments"):
@@ -169,9 +163,8 @@ class _Reader:
             raise BadInput(f"{place} has more than the limit of {MOST_EVENTS:,} events")
         events = np.fromiter(self._events(entries, place, progress), EVENT)
         action, address = events["action"], events["address"]
-        at_once = np.flatnonzero(
-            (action[:-1] == Action.DEFER) & (action[1:] == Action.SETTLE) & (np.diff(address) == 0)
-        )
+        settles_next = (action[:-1] == Action.DEFER) & (action[1:] == Action.SETTLE)
+        at_once = np.flatnonzero(settles_next & (np.diff(address) == 0))
         action[at_once] = Action.FREE
         self.positions = np.delete(self.positions, at_once + 1).tolist()
         return np.delete(events, at_once + 1)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.memory.inventory import Request
 
 

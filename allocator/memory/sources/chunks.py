@@ -1,15 +1,14 @@
 """Takes chunks from the driver and gives them back."""
 
-import os
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
 from allocator.backends.base import Backend, DeviceFull
 from allocator.backends.cupy_internals import memory_hooks
-from allocator.heap._heap import Arena
+from allocator.heap import Arena
 from allocator.memory.inventory import Chunk, Inventory, Request
 from allocator.memory.policy.base import Policy
+from allocator.support.finalizers import when_dropped
 from allocator.support.sizes import DRIVER_PAGE, round_up
 
 
@@ -23,10 +22,8 @@ class ChunkSource:
         self._device = device
         self._inventory = inventory
         self._policy = policy
-        # Every array holds its cache, so this runs after the last of them has gone. At exit the
-        # driver takes everything back, and may have shut down already.
-        arguments = backend, device, inventory.chunks, os.getpid()
-        weakref.finalize(self, _release_all, *arguments).atexit = False
+        # Every array holds its cache, so this runs after the last of them has gone.
+        when_dropped(self, _release_all, backend, device, inventory.chunks)
 
     def preallocate(self, request: Request) -> bool:
         return self._add(request, request.size, made_for=0)
@@ -59,9 +56,8 @@ class ChunkSource:
             address = self._backend.allocate(self._device, size)
             try:
                 if address % alignment:
-                    raise RuntimeError(
-                        f"the driver gave {address:#x}, which does not meet alignment={alignment}"
-                    )
+                    message = f"the driver gave {address:#x}, which does not meet {alignment=}"
+                    raise RuntimeError(message)
                 owner = None if request.arena.frozen else request.arena
                 self._register(Chunk(0, address, size, request.large, made_for), owner)
             except (MemoryError, RuntimeError):
@@ -105,8 +101,7 @@ class SubPageSource(ChunkSource):
         return fits and self._add(request, request.size, request.size)
 
 
-def _release_all(backend: Backend, device: int, chunks: dict[int, Chunk], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child cannot use its parent's CUDA context.
-        for chunk in chunks.values():
-            with suppress(RuntimeError):  # A broken context has lost the memory anyway.
-                backend.release(device, chunk.address, chunk.size)
+def _release_all(backend: Backend, device: int, chunks: dict[int, Chunk]) -> None:
+    for chunk in chunks.values():
+        with suppress(RuntimeError):  # A broken context has lost the memory anyway.
+            backend.release(device, chunk.address, chunk.size)

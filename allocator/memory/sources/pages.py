@@ -14,8 +14,7 @@ from operator import attrgetter
 
 from allocator.backends.base import DeviceFull
 from allocator.backends.cupy_internals import memory_hooks
-from allocator.heap._blocks import State
-from allocator.heap._heap import CLEAN_ARENA, Arena
+from allocator.heap import CLEAN_ARENA, Arena, State
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import PageGrowth, Policy
 from allocator.memory.sources.ranges import Page, Range, Ranges, Role
@@ -91,9 +90,7 @@ class PageSource:
             homes = {at: page for at, page in span.pages.items() if page.mappings[-1] == (span, at)}
             if any((at in homes) == ((span, at) in stale) for at in span.pages):
                 return "a mapping is both stale and in use, or neither"
-            blocks = [
-                block for block in self._heap.blocks(span.chunk) if block.state != State.VACANT
-            ]
+            blocks = [each for each in self._heap.blocks(span.chunk) if each.state != State.VACANT]
             backed = _edges((page.home, page.size) for page in homes.values())
             if _edges((block.address, block.size) for block in blocks) != backed:
                 return f"the blocks and the pages of the range at {span.address:#x} differ"

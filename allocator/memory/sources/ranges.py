@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
@@ -13,13 +11,11 @@ from enum import Enum, auto
 from sortedcontainers import SortedDict
 
 from allocator.backends.base import Backend, DeviceFull
-from allocator.heap import _journal
-from allocator.heap._blocks import State
-from allocator.heap._heap import Arena
-from allocator.heap.block_info import BlockInfo
+from allocator.heap import Arena, BlockInfo, State, _journal
 from allocator.heap.events import NO_STREAM, Action
 from allocator.memory.inventory import Inventory
 from allocator.memory.survey import MappedPage
+from allocator.support.finalizers import when_dropped
 from allocator.support.sizes import round_up
 
 
@@ -79,8 +75,7 @@ class Ranges:
         self._inventory = inventory
         self._heap = inventory.heap
         self._unmapped: set[Page] = set()
-        arguments = backend, device, self.by_role, self.pages, os.getpid()
-        weakref.finalize(self, _release_all, *arguments).atexit = False
+        when_dropped(self, _release_all, backend, device, self.by_role, self.pages)
 
     @contextmanager
     def change(self) -> Iterator[None]:
@@ -195,11 +190,8 @@ class Ranges:
 
     def retired_free_bytes(self) -> int:
         """The heap does not count these as free, since no request can have them."""
-        return sum(
-            self.page_size - busy
-            for span, offset, busy in self._retired_pages()
-            if len(span.pages[offset].mappings) == 1
-        )
+        pages = [(span.pages[offset], busy) for span, offset, busy in self._retired_pages()]
+        return sum(page.size - busy for page, busy in pages if len(page.mappings) == 1)
 
     def mapped(self) -> list[MappedPage]:
         return [
@@ -243,10 +235,10 @@ class Ranges:
 
 
 def _release_all(
-    backend: Backend, device: int, by_role: dict[Role, list[Range]], pages: set[Page], owner: int
+    backend: Backend, device: int, by_role: dict[Role, list[Range]], pages: set[Page]
 ) -> None:
     spans = [span for each in by_role.values() for span in each]
-    if os.getpid() != owner or not (spans or pages):
+    if not (spans or pages):
         return
     with suppress(RuntimeError, DeviceFull):
         backend.wait_for_device(device, capture_open=True)

@@ -95,8 +95,8 @@ def install(in_call: LibraryCall) -> None:
             from cupy.cuda import cufft
 
             with call as plans:
-                plans += [signature.bind(array, *args, **kwargs).arguments.get("plan")]
-                plans += [cufft.get_current_plan()]
+                given = signature.bind(array, *args, **kwargs).arguments.get("plan")
+                plans += [given, cufft.get_current_plan()]
                 _this_thread.used = plans
                 try:
                     return transform(array, *args, **kwargs)
