@@ -1,10 +1,11 @@
-"""A host backend whose calls can be made to fail."""
+"""A simulator whose calls can be made to fail."""
 
 from allocator.backends.base import DeviceFull
 from allocator.backends.simulator.backend import SimulatedBackend
 
 CALLS = ["allocate", "release", "wait_for_device", "is_idle", "fence", "stream_id"]
 PAGE_CALLS = ["reserve", "unreserve", "create", "destroy", "map", "unmap"]
+NEED_MEMORY = ["allocate", "create", "wait_for_device"]
 
 
 class InjectedFault(RuntimeError):
@@ -12,7 +13,10 @@ class InjectedFault(RuntimeError):
 
 
 class FaultyBackend(SimulatedBackend):
-    """The call whose number is `fail_at` raises, and so does a poll of an event."""
+    """The call whose number is `fail_at` raises. A poll of an event counts as a call.
+
+    With `full`, a call that needs memory says that there is none. A wait is one of those.
+    """
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -28,11 +32,7 @@ class FaultyBackend(SimulatedBackend):
         def call(*arguments, **keywords):
             self.calls.append(name)
             if len(self.calls) - 1 == self.fail_at:
-                raise (
-                    DeviceFull
-                    if self.full and name in ("allocate", "create")
-                    else InjectedFault(name)
-                )
+                raise DeviceFull if self.full and name in NEED_MEMORY else InjectedFault(name)
             result = method(*arguments, **keywords)
             if name == "fence" and result:
                 result.done = self._faulty("event_done", result.done)

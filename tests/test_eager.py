@@ -142,6 +142,37 @@ def test_segments_may_fork(rig, xp):
         assert (result == 5 * -(5 * n + 2) + 2).all()
 
 
+@pytest.mark.parametrize("size", [1024, MiB], ids=["private", "scratch"])
+def test_a_side_stream_does_not_reuse_its_block_from_before_a_cut(rig, xp, size):
+    """The main stream reads the block and frees it, and the side stream forks from before that."""
+    side, places = rig.new_stream(), {}
+
+    def step(x):
+        main = rig.current_stream()
+        side.wait_event(main.record())
+        with side:
+            early = xp.add(x, 1)
+        main.wait_event(side.record())
+        eager(tuple)()
+        fork = main.record()
+        rig.stall(5)
+        doubled = xp.multiply(early, 2)
+        places["early"] = early.data.ptr
+        del early
+        side.wait_event(fork)
+        with side:
+            late = xp.add(x, 100)
+        places["late"] = late.data.ptr
+        main.wait_event(side.record())
+        return xp.add(doubled, late)
+
+    fast, x = graphed(step), xp.asarray(np.ones(size, "f"))
+    fast(x)
+    for _ in CALLS:
+        assert (xp.asnumpy(fast(x)) == 105).all()
+    assert places["early"] != places["late"]
+
+
 @pytest.mark.parametrize(
     ("change", "text"),
     [

@@ -1,7 +1,7 @@
 """Random programs of streams and graphs, with a pattern in each block and a check at each step."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -44,12 +44,17 @@ options = st.fixed_dictionaries(
 
 @dataclass(eq=False)
 class Array:
-    """`block` is None once the program has dropped it, and `value` while it is undefined."""
+    """`block` is None once the program has dropped it, and `value` while it is undefined.
+
+    The events are all that the program orders itself by, so unrelated launches overlap.
+    """
 
     block: object
     size: int
     value: int | None
     stream: object
+    written: object
+    reads: list = field(default_factory=list)
 
 
 class Captured(NamedTuple):
@@ -78,9 +83,13 @@ class Machine(RuleBasedStateMachine):
     def stream(self, pick):
         return self.streams[pick % len(self.streams)]
 
-    def expect(self, array):
-        if array.value is not None:
-            self.rig.expect(array.block.ptr, array.size, array.value)
+    def expect(self, array, stream):
+        with stream, suppress(InjectedFault):
+            self.pool.record_stream(array.block, stream)
+            stream.wait_event(array.written)
+            if array.value is not None:
+                self.rig.expect(array.block.ptr, array.size, array.value)
+            array.reads.append(stream.record())
 
     def next_value(self):
         self.made += 1
@@ -92,7 +101,7 @@ class Machine(RuleBasedStateMachine):
             value, before = self.next_value(), cache_of(self.pool).heap.reserved
             with self.stream(pick) as stream, suppress(allocator.OutOfMemoryError, InjectedFault):
                 block = self.rig.filled(self.pool, size, value)
-                self.arrays.append(Array(block, size, value, stream))
+                self.arrays.append(Array(block, size, value, stream, stream.record()))
             if limit := self.pool.get_limit():
                 assert cache_of(self.pool).heap.reserved <= max(before, limit)
 
@@ -101,18 +110,13 @@ class Machine(RuleBasedStateMachine):
     def free(self, picks):
         for pick in picks[: len(self.arrays)]:
             array = self.arrays.pop(pick % len(self.arrays))
-            with array.stream:
-                self.expect(array)
+            self.expect(array, array.stream)
             array.block = None
 
     @precondition(lambda self: self.arrays)
     @rule(which=picks, pick=picks)
     def read_on_another_stream(self, which, pick):
-        array = self.arrays[which % len(self.arrays)]
-        with self.stream(pick) as stream, suppress(InjectedFault):
-            self.pool.record_stream(array.block, stream)
-            stream.wait_event(array.stream.record())
-            self.expect(array)
+        self.expect(self.arrays[which % len(self.arrays)], self.stream(pick))
 
     @precondition(lambda self: self.arrays)
     @rule(
@@ -120,11 +124,14 @@ class Machine(RuleBasedStateMachine):
         steps=st.integers(1, 4),
         how=st.sampled_from(["plain", "no pool", 0, 0, 1]),
         meanwhile=st.sampled_from(["nothing", "drop the source", "drop a graph", "trim", "raise"]),
+        readable=st.sampled_from([True, True, False]),
     )
-    def capture(self, which, steps, how, meanwhile):
+    def capture(self, which, steps, how, meanwhile, readable):
         source, blocks = self.arrays[which % len(self.arrays)], []
 
         def body():
+            if not readable:
+                self.rig.unreadable()
             blocks.append(self.rig.chain(self.pool, source.block, source.size, steps))
             if meanwhile == "drop the source":
                 self.arrays.remove(source)
@@ -136,7 +143,7 @@ class Machine(RuleBasedStateMachine):
             elif meanwhile == "raise":
                 raise ZeroDivisionError
 
-        result = Array(None, source.size, None, self.streams[0])
+        result = Array(None, source.size, None, self.streams[0], self.streams[0].record())
         try:
             if how == "plain":
                 graph, _ = self.rig.captured(body)
@@ -147,28 +154,41 @@ class Machine(RuleBasedStateMachine):
         except ZeroDivisionError:  # An array that survives an aborted capture is a usable one.
             result.value = self.next_value()
             self.rig.fill(blocks[0].ptr, result.size, result.value)
+            result.written = result.stream.record()
         except (allocator.OutOfMemoryError, InjectedFault):
             blocks.clear()
             return
         result.block = blocks.pop()
         self.arrays.append(result)
 
+    @rule(sizes=st.lists(st.sampled_from([MiB, 3 * MiB]), min_size=2, max_size=3), pick=picks)
+    def capture_several_that_share_scratch(self, sizes, pick):
+        before = len(self.arrays)
+        self.allocate(sizes, pick)
+        for which in range(before, len(self.arrays)):
+            self.capture(which, 3, 0, "nothing", readable=True)
+
     @precondition(lambda self: self.graphs)
-    @rule(which=picks, pick=picks)
-    def launch(self, which, pick):
-        graph, source, result, steps = self.graphs[which % len(self.graphs)]
-        self.rig.synchronize()
-        with self.stream(pick) as stream:
+    @rule(launches=st.lists(st.tuples(picks, picks, st.integers(0, 4)), min_size=1, max_size=5))
+    def launch(self, launches):
+        for which, pick, progress in launches:
+            graph, source, result, steps = self.graphs[-1 - which % len(self.graphs)]
+            stream = self.stream(pick)
+            for event in (source.written, result.written, *result.reads):
+                stream.wait_event(event)
+            if progress and self.rig.name == "host":
+                stream.synchronize()
             try:
-                graph.launch()
+                graph.launch(stream)
             except InjectedFault:  # It could not be put after its pool's last launch.
-                return
-            result.stream = stream
+                continue
             result.value = None if source.value is None else (source.value + steps) % 256
-            for array in self.arrays:
-                with suppress(InjectedFault):
-                    self.pool.record_stream(array.block, result.stream)
-                    self.expect(array)
+            result.stream, result.written, result.reads = stream, stream.record(), []
+            source.reads.append(result.written)
+            if self.rig.name == "host":  # This leaves the launch part of the way through.
+                stream.advance(progress)
+        for array in self.arrays:
+            self.expect(array, array.stream)
 
     @precondition(lambda self: self.graphs)
     @rule(which=picks)
@@ -233,6 +253,7 @@ def _quick_collections(monkeypatch):
     monkeypatch.setattr("allocator.memory.cache.gc", type("gc", (), {"collect": int}))
 
 
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
 @pytest.mark.parametrize(
     "make_rig",
     [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Literal
 
-from allocator.backends.base import Stream
+from allocator.backends.base import DeviceFull, Stream
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture, registry
@@ -89,7 +89,8 @@ def teardown() -> None:
         with suppress(RuntimeError):  # It is being captured.
             closeable.close()
     for cache in caches:
-        cache.streams.wait_for_device()
+        with suppress(DeviceFull):  # Another thread's capture is open on a full device.
+            cache.streams.wait_for_device()
     for cache in caches:
         cache.trim()
 

@@ -1,0 +1,133 @@
+"""The rules of `docs/architecture.md` that can be checked."""
+
+import ast
+import graphlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT
+from tests.rigs import MiB
+
+PACKAGE = ROOT / "allocator"
+MANUAL = (ROOT / "docs/architecture.md").read_text()
+LAYERS = [
+    *("__main__", "__init__", "cli", "report", "replay", "integrations", "functions", "facade"),
+    *("diagnostics", "graphs", "runtime", "memory", "heap", "backends", "support"),
+]
+SOURCES = sorted(p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyi", ".pyx", ".pxd"))
+IMPORT = re.compile(
+    r"^ *(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import (allocator[\w.]*))", re.MULTILINE
+)
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def layer_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+MODULES = {module_of(path) for path in SOURCES}
+
+
+def imports_of(path):
+    """The package's modules that a file imports, in any scope, and for types alone too."""
+    for origin, names, whole in IMPORT.findall(path.read_text()):
+        assert not origin.startswith("."), f"{path} has a relative import"
+        for name in re.findall(r"(\w+)(?: as \w+)?", re.sub("#.*", "", names)):
+            yield from [each for each in (f"{origin}.{name}", origin) if each in MODULES][:1]
+        yield from [whole] if whole else []
+
+
+EDGES = {(module_of(path), each) for path in SOURCES for each in imports_of(path)}
+
+
+def test_imports_point_down_the_layers():
+    assert len(EDGES) > 400
+    assert {layer_of(module) for module in MODULES} == set(LAYERS)
+    rank = {module: LAYERS.index(layer_of(module)) for module in MODULES}
+    assert [edge for edge in sorted(EDGES) if rank[edge[0]] > rank[edge[1]]] == []
+
+
+def test_no_modules_import_each_other():
+    sorter = graphlib.TopologicalSorter()
+    for importer, imported in EDGES - {(module, module) for module in MODULES}:
+        sorter.add(importer, imported)
+    order = list(sorter.static_order())  # It raises, and names the modules, if there is a cycle.
+    assert order.index("allocator.heap._heap") < order.index("allocator.facade")
+
+
+def test_the_manual_has_the_same_layers():
+    table = MANUAL.split("## Layers")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", table, re.MULTILINE) == LAYERS[2:]
+
+
+def test_the_manual_gives_a_reason_for_each_compiled_module():
+    assert [p.stem for p in SOURCES if p.suffix == ".pyx" and f"`{p.stem}`" not in MANUAL] == []
+
+
+def trees():
+    return [(path, ast.parse(path.read_text())) for path in SOURCES if path.suffix == ".py"]
+
+
+def test_each_class_says_what_it_is_for():
+    classes = [(p, n) for p, tree in trees() for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]
+    assert len(classes) > 100
+    assert [f"{p}: {node.name}" for p, node in classes if not ast.get_docstring(node)] == []
+
+
+def test_the_private_names_of_an_allocator_stay_in_the_facade():
+    facade = (PACKAGE / "facade.py").read_text()
+    private = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", facade))
+    assert private
+    reaches = [
+        f"{path}:{node.lineno}"
+        for path, tree in trees()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in private and path.name != "facade.py"
+        if ast.unparse(node.value) != "self"
+    ]
+    assert reaches == []
+
+
+def test_the_private_parts_of_cupy_are_used_in_one_package():
+    private = re.compile(r"cupyx?(\.\w+)*(\.| import )_[a-z]|cupy_backends|__pyx_(capi|vtable)")
+    users = {path for path in SOURCES if private.search(path.read_text())}
+    assert users
+    assert [path for path in users if "cupy_internals" not in path.parts] == []
+
+
+@pytest.mark.parametrize("size", [1000, 8 * MiB])
+def test_a_miss_with_no_graph_enters_few_files(host, size):
+    pool, entered = host.pool(), set()
+    kept = pool.malloc(2 * MiB)
+
+    def note(frame, event, _):
+        path = Path(frame.f_code.co_filename)
+        if event == "call" and PACKAGE in path.parents and "backends" not in path.parts:
+            entered.add(path.relative_to(PACKAGE))
+
+    misses = pool.stats().cache_misses
+    sys.setprofile(note)
+    try:
+        block = pool.malloc(size)
+    finally:
+        sys.setprofile(None)
+    assert block.ptr != kept.ptr
+    assert pool.stats().cache_misses == misses + 1 or size < MiB
+    assert len(entered) <= 10, entered
+    assert sum(path.parts[0] == "graphs" for path in entered) <= 1
+
+
+def test_importing_a_clone_that_is_not_built_says_what_to_do(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "allocator", ignore=shutil.ignore_patterns("*.so"))
+    command = [sys.executable, "-c", "import allocator"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "start Python from another folder" in done.stderr.splitlines()[-1]
+    assert "pip install --editable ." in done.stderr.splitlines()[-1]

@@ -1,0 +1,142 @@
+"""A CuPy that no longer fits a patch costs one warning, which says what is lost."""
+
+import ctypes
+import re
+import sys
+import types
+
+import pytest
+
+from allocator.backends.cupy_internals import (
+    Internal,
+    array_argument,
+    default_pool,
+    graph_drops,
+    memory_hooks,
+    random_state,
+    streams,
+)
+from tests.rigs import run_python
+
+MISFITS = {}
+
+
+def misfit(internal):
+    """Register a function that changes CuPy as a new version might, and then relies on it."""
+    return lambda function: MISFITS.setdefault(internal, function)
+
+
+@misfit(Internal.STREAM_METHODS)
+def _(cp, monkeypatch):
+    class Stream:
+        def begin_capture(self):
+            return "its own"
+
+    streams.wrap_methods(Stream, dict.fromkeys(["begin_capture", "end_capture"]))
+    assert Stream().begin_capture() == "its own"
+
+
+@misfit(Internal.GRAPH_DEALLOCATOR)
+def _(cp, monkeypatch):
+    assert not graph_drops.watch(type("Graph", (), {"graphExec": 0}), 0)
+
+
+@misfit(Internal.FFT_FUNCTIONS)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import cufft
+
+    monkeypatch.delattr("cupy.fft._fft._exec_fftn")
+    before = dict(vars(cp.fft._fft))
+    cufft.install(None)
+    assert vars(cp.fft._fft) == before
+
+
+@misfit(Internal.RANDOM_SEED)
+def _(cp, monkeypatch):
+    monkeypatch.setattr("cupy.random.RandomState", type("RandomState", (), {}))
+    random_state.before_each_draw.__wrapped__(None)
+    assert not hasattr(cp.random.RandomState, "_rk_seed")
+
+
+@misfit(Internal.DEFAULT_POOL)
+def _(cp, monkeypatch):
+    pool = cp.get_default_memory_pool()
+    monkeypatch.setattr(cp, "_default_memory_pool", pool)
+    monkeypatch.setattr(cp, "get_default_memory_pool", lambda: pool)
+    default_pool.set_default_pool(object())
+
+
+@misfit(Internal.MEMORY_HOOKS)
+def _(cp, monkeypatch):
+    monkeypatch.delattr("cupy.cuda.memory_hook.get_memory_hooks")
+    assert memory_hooks._getter.__wrapped__()() == {}
+
+
+@misfit(Internal.ARRAY_ARGUMENT)
+def _(cp, monkeypatch):
+    monkeypatch.setattr(array_argument, "_FIELDS", re.compile("a field that is not there"))
+    array_argument._check_header.__wrapped__()
+
+
+@misfit(Internal.STREAM_CONSTRUCTOR)
+def _(cp, monkeypatch):
+    class ExternalStream:
+        def __init__(self, ptr, device_id):
+            self.ptr = ptr
+
+    monkeypatch.setattr("cupy.cuda.ExternalStream", ExternalStream)
+    assert streams.external_stream(77, 0).ptr == 77
+
+
+@misfit(Internal.CURRENT_STREAM)
+def _(cp, monkeypatch):
+    changed = types.SimpleNamespace(__pyx_capi__={"get_stream_ptr": ctypes.c_void_p()})
+    monkeypatch.setitem(sys.modules, "cupy_backends.cuda.stream", changed)
+    assert streams.current_stream_function() is None
+
+
+@pytest.mark.parametrize("internal", [x for x in Internal if x is not Internal.MEMORY_LAYOUT])
+def test_a_misfit_says_what_is_lost(cp, monkeypatch, internal):
+    with pytest.warns((RuntimeWarning, UserWarning)) as caught:
+        MISFITS[internal](cp, monkeypatch)
+    (warning,) = caught
+    assert all(part in str(warning.message) for part in internal.value)
+
+
+def test_memory_objects_with_another_layout_are_made_by_their_constructors(cp):
+    output = run_python("""
+        import warnings, cupy
+        class Larger(cupy.cuda.MemoryPointer):
+            __slots__ = ("more",)
+            def __init__(self, memory, offset):
+                super().__init__(memory, offset)
+                self.more = "constructed"
+        cupy.cuda.MemoryPointer = cupy.cuda.memory.MemoryPointer = Larger
+        with warnings.catch_warnings(record=True) as caught:
+            import allocator
+        pointer = allocator.Allocator(backend="host").malloc(1000)
+        print(*(each.message for each in caught), pointer.more, pointer.mem.size, sep="\\n")
+    """)
+    message, *rest = output.splitlines()
+    assert all(part in message for part in Internal.MEMORY_LAYOUT.value)
+    assert rest == ["constructed", "1024"]
+
+
+def test_the_installed_cupy_fits_what_can_be_checked_without_a_gpu(cp):
+    output = run_python("""
+        import warnings, cupy
+        warnings.simplefilter("error", RuntimeWarning), warnings.simplefilter("error", UserWarning)
+        from allocator.backends.cupy_internals import (
+            array_argument, default_pool, graph_drops, memory_hooks, random_state, streams)
+        from allocator.backends.cupy_internals.libraries import ADAPTERS
+        streams.wrap_methods(
+            cupy.cuda.Stream, dict.fromkeys(["begin_capture", "end_capture", "wait_event"]))
+        for adapter in ADAPTERS:
+            adapter.install(None)
+        random_state.before_each_draw(None)
+        default_pool.set_default_pool(object())
+        memory_hooks.current()
+        array_argument.addresses_in(bytes(8))
+        print(graph_drops.watch(cupy.cuda.Graph, 0), bool(streams.current_stream_function()))
+    """)
+    assert output == "True True\n"
