@@ -99,7 +99,7 @@ def hook(cp):
     return Log()
 
 
-def test_hooks_get_the_calls_of_cupys_pool(rig, hook):
+def test_hooks_get_the_calls_of_cupys_pool(rig, hook, no_gc):
     pool = rig.pool()
     pool.malloc(4 * MiB)
     with hook:
@@ -119,7 +119,7 @@ def test_hooks_get_the_calls_of_cupys_pool(rig, hook):
     ]
 
 
-def test_hooks_see_a_failure_and_a_free_during_it(rig, hook):
+def test_hooks_see_a_failure_and_a_free_during_it(rig, hook, no_gc):
     pool = rig.pool(limit="4MiB")
     with hook, pytest.raises(allocator.OutOfMemoryError):
         _ = [pool.malloc(4 * MiB), pool.malloc(1)]

@@ -1,5 +1,6 @@
 """Random programs of streams and graphs, with a pattern in each block and a check at each step."""
 
+import gc
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -157,9 +158,11 @@ class Machine(RuleBasedStateMachine):
             result.written = result.stream.record()
         except (allocator.OutOfMemoryError, InjectedFault):
             blocks.clear()
-            return
-        result.block = blocks.pop()
-        self.arrays.append(result)
+        if blocks:
+            result.block = blocks.pop()
+            self.arrays.append(result)
+        else:  # A second error, while the capture is aborted, leaves the first in a cycle.
+            gc.collect(0)
 
     @rule(sizes=st.lists(st.sampled_from([MiB, 3 * MiB]), min_size=2, max_size=3), pick=picks)
     def capture_several_that_share_scratch(self, sizes, pick):
@@ -249,7 +252,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.fixture(autouse=True)
 def _quick_collections(monkeypatch):
-    """Running out of memory collects garbage, which these programs do not make."""
+    """Running out of memory makes a full collection, which is slow and here finds nothing."""
     monkeypatch.setattr("allocator.memory.cache.gc", type("gc", (), {"collect": int}))
 
 
@@ -259,7 +262,7 @@ def _quick_collections(monkeypatch):
     [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],
     ids=["host", "cuda"],
 )
-def test_random_programs(cp, monkeypatch, make_rig, growth):
+def test_random_programs(cp, monkeypatch, no_gc, make_rig, growth):
     if make_rig is not CudaRig:  # The host runs nothing while we sleep.
         monkeypatch.setattr(registry, "await_dropped", lambda seconds: None)
     examples = 40 if make_rig is CudaRig else 100
