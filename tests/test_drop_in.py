@@ -128,6 +128,20 @@ def test_hooks_see_a_failure_and_a_free_during_it(rig, hook, no_gc):
     assert [method for method, _ in freed] == ["free_preprocess", "free_postprocess"]
 
 
+def test_a_hook_may_allocate_while_the_pool_grows(rig, hook):
+    pool, inner = rig.pool(), []
+
+    def allocate_once(**_):
+        hook.alloc_preprocess = lambda **_: None
+        inner.append(rig.filled(pool, 3 * MiB, 1))
+
+    hook.alloc_preprocess = allocate_once
+    with hook:
+        outer = rig.filled(pool, 4 * MiB, 2)
+    assert rig.holds(inner[0], 3 * MiB, 1)
+    assert rig.holds(outer, 4 * MiB, 2)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("step", ["malloc", "alloc", "free"])
 @pytest.mark.parametrize("side", ["pre", "post"])

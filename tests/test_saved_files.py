@@ -1,5 +1,7 @@
 """Files in each version of the formats must open whole in every later release."""
 
+import pickle
+
 import allocator
 from tests.commands import ROOT, invoke, replayed
 from tests.rigs import KiB, MiB
@@ -29,3 +31,13 @@ def test_a_version_1_trace(tmp_path):
     assert result["peak_live"] == 8 * MiB + 1000
     assert invoke("report", TRACE, "-o", tmp_path / "page.html").exit_code == 0
     assert "job.py:5" in (tmp_path / "page.html").read_text()
+
+
+def test_pickles_of_stats_and_an_error_from_the_first_release():
+    stats, error = pickle.loads((ROOT / "tests/samples/stats_and_error_v1.pickle").read_bytes())
+    assert (type(stats), type(stats.by_size["small"])) == (allocator.Stats, allocator.Usage)
+    assert (stats.requested_bytes, stats.limit_bytes) == (4 * MiB + 1000, 8 * MiB)
+    assert (stats.by_size["small"].allocated_bytes, stats.free_histogram) == (KiB, {8 * KiB: 1})
+    assert (type(error), error.size, error.stats) == (allocator.OutOfMemoryError, 16 * MiB, stats)
+    assert "raising the limit to 20.02 MiB" in str(error)
+    assert pickle.loads(pickle.dumps(stats)) == stats
