@@ -3,13 +3,20 @@
 import csv
 import json
 import math
+import pickle
+import pickletools
 import random
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
+from timeit import repeat
 
 import pytest
+
+import allocator
+from allocator.diagnostics.formats._pickle_check import check
 
 TITLE = "Replay of a log with random sizes and 5,000 live blocks"
 MEASURED = """
@@ -79,3 +86,18 @@ def test_the_report_stays_small(figures, tmp_path):
     seconds, _, _ = command("report", log, "-o", page)
     figures["Report"]["1,000,000 events"] = {"s": seconds, "MB": page.stat().st_size / 1e6}
     assert page.stat().st_size < 10e6
+
+
+def test_checking_a_snapshot_costs_less_than_unpickling_it(figures, tmp_path):
+    pool = allocator.Allocator(backend="host")
+    _live = [pool.malloc(512) for _ in range(100_000)]
+    pool.snapshot().save(tmp_path / "snapshot.pickle")
+    data = (tmp_path / "snapshot.pickle").read_bytes()
+    row = figures["A snapshot of 100,000 blocks (ms)"]["best of 3"]
+    for name, step in {
+        "check": check,
+        "pickle.loads": pickle.loads,
+        "pickletools.genops": lambda data: deque(pickletools.genops(data), 0),
+    }.items():
+        row[name] = min(repeat(lambda step=step: step(data), number=1, repeat=3)) * 1e3
+    assert row["check"] < row["pickle.loads"]

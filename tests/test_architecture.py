@@ -20,13 +20,13 @@ LAYERS = [
     *("diagnostics", "graphs", "runtime", "memory", "heap", "backends", "support"),
 ]
 SOURCES = sorted(p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyi", ".pyx", ".pxd"))
-IMPORT = re.compile(
-    r"^ *(?:from ([\w.]+) c?import (\([^)]*\)|.*)|c?import (allocator[\w.]*))", re.MULTILINE
-)
+IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?(c?)import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def module_of(path):
-    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    """A .pxd counts apart from its module, as a C header does."""
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    return name + ".pxd" * (path.suffix == ".pxd")
 
 
 def layer_of(module):
@@ -38,11 +38,12 @@ MODULES = {module_of(path) for path in SOURCES}
 
 def imports_of(path):
     """The package's modules that a file imports, in any scope, and for types alone too."""
-    for origin, names, whole in IMPORT.findall(path.read_text()):
+    for origin, compiled, names in IMPORT.findall(path.read_text()):
         assert not origin.startswith("."), f"{path} has a relative import"
-        for name in re.findall(r"(\w+)(?: as \w+)?", re.sub("#.*", "", names)):
-            yield from [each for each in (f"{origin}.{name}", origin) if each in MODULES][:1]
-        yield from [whole] if whole else []
+        for name in re.findall(r"([\w.]+)(?: as \w+)?", re.sub("#.*", "", names)):
+            meanings = [f"{origin}.{name}", origin] if origin else [name]
+            meanings = [each + ".pxd" * bool(compiled) for each in meanings]
+            yield from [each for each in meanings if each in MODULES][:1]
 
 
 EDGES = {(module_of(path), each) for path in SOURCES for each in imports_of(path)}
@@ -57,7 +58,7 @@ def test_imports_point_down_the_layers():
 
 def test_no_modules_import_each_other():
     sorter = graphlib.TopologicalSorter()
-    for importer, imported in EDGES - {(module, module) for module in MODULES}:
+    for importer, imported in EDGES:
         sorter.add(importer, imported)
     order = list(sorter.static_order())  # It raises, and names the modules, if there is a cycle.
     assert order.index("allocator.heap._heap") < order.index("allocator.facade")
