@@ -71,7 +71,8 @@ def test_replay_is_fast_and_linear(figures, tmp_path, growth):
     for events in (1_000_000, 4_000_000):
         log = write_log(tmp_path / "log.csv", events)
         reading = min(just_reading(log) for _ in range(3))
-        seconds, memory, output = command("replay", log, "--json", "--growth", growth)
+        runs = [command("replay", log, "--json", "--growth", growth) for _ in range(3)]
+        seconds, memory, output = min(runs)
         assert json.loads(output)["events"] == events
         rows.append({"csv.reader s": reading, "replay s": seconds, "ratio": seconds / reading})
         figures[TITLE][f"{growth}, {events:,} events"] = rows[-1]

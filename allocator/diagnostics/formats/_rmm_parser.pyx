@@ -1,9 +1,9 @@
 # cython: boundscheck=False, wraparound=False
 """The parser for the rows of an RMM log. `rmm_cells` knows the ways that a cell can be spelled."""
 
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.stdlib cimport strtoull
-from libc.string cimport strncmp, strspn
+from libc.string cimport memcpy
 
 from allocator.heap._events cimport DEALLOCATE, FAIL, Event
 
@@ -16,14 +16,21 @@ cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
 
 
-cdef uint64_t plain_number(cell, int base, Py_ssize_t most_digits) except? 0:
+cdef inline uint64_t plain_number(cell, int base, Py_ssize_t most_digits) except? 0:
     """0 unless the cell is only digits, after "0x" in base 16."""
-    cdef Py_ssize_t size, start = 2 if base == 16 else 0
+    cdef Py_ssize_t size, i, start = 2 if base == 16 else 0
     cdef const char* text = PyUnicode_AsUTF8AndSize(cell, &size)
-    if not start < size <= start + most_digits or strncmp(text, b"0x", start):
+    cdef uint64_t value = 0
+    if not start < size <= start + most_digits or (start and (text[0] != c"0" or text[1] != c"x")):
         return 0
-    cdef const char* digits = b"0123456789abcdefABCDEF" if start else b"0123456789"
-    return strtoull(text, NULL, base) if strspn(text + start, digits) == size - start else 0
+    for i in range(start, size):
+        if c"0" <= text[i] <= c"9":
+            value = value * base + text[i] - c"0"
+        elif start and c"a" <= text[i] | 32 <= c"f":
+            value = value * base + (text[i] | 32) - c"a" + 10
+        else:
+            return 0
+    return value
 
 
 cdef int64_t microseconds(cell) except? -1:
@@ -39,6 +46,11 @@ cdef int64_t microseconds(cell) except? -1:
                 return cells.time(cell)
             value = value * (radixes[i] - c"0") + text[i] - c"0"
     return value
+
+
+cdef inline append(bytearray buffer, const void* item, Py_ssize_t size):
+    PyByteArray_Resize(buffer, len(buffer) + size)
+    memcpy(PyByteArray_AS_STRING(buffer) + len(buffer) - size, item, size)
 
 
 cdef class Parser:
@@ -70,8 +82,8 @@ cdef class Parser:
             if self.read(row, &event, text):
                 if last != self.line and any(["\n" in row[column] for column in self.used]):
                     raise ValueError("a quote is not closed")
-                self.events.extend((<char*>&event)[:sizeof(Event)])
-                self.lines.extend((<char*>&self.line)[:sizeof(uint32_t)])
+                append(self.events, &event, sizeof(Event))
+                append(self.lines, &self.line, sizeof(uint32_t))
             self.line = last + 1
 
     cdef bint read(self, list row, Event* event, text) except -1:
