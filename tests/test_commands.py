@@ -92,7 +92,8 @@ def run(request, tmp_path, cp):
     def run(source, *arguments):
         (tmp_path / "job.py").write_text("import os, sys, cupy\n" + textwrap.dedent(source))
         path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-        environment = os.environ | {"PYTHONPATH": path}
+        # Where there is a GPU, the host backend warns that kernels cannot use its memory.
+        environment = os.environ | {"PYTHONPATH": path, "PYTHONWARNINGS": 'ignore:backend="host"'}
         return spawn("run", "--backend", request.param, *arguments, cwd=tmp_path, env=environment)
 
     return run
@@ -131,6 +132,14 @@ def test_run_explains_a_program_that_ran_out(run, tmp_path):
     assert 'gets past that request with limit="5' in done.stderr
     assert replayed(tmp_path / "t.csv")["recorded_failures"] == 1
     assert allocator.load_snapshot(tmp_path / "s.pickle").stats.allocated_bytes == 30 * MiB
+
+
+@pytest.mark.gpu
+def test_run_warns_of_the_host_backend_beside_a_gpu(tmp_path):
+    (job := tmp_path / "job.py").write_text("")
+    done = spawn("run", "--backend", "host", str(job))
+    assert done.returncode == 0
+    assert "host memory, which its kernels cannot use" in done.stderr
 
 
 def test_run_waits_for_threads_and_reports_the_peak(run):
