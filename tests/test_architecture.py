@@ -121,7 +121,7 @@ def test_a_miss_with_no_graph_enters_few_files(host, size):
     finally:
         sys.setprofile(None)
     assert block.ptr != kept.ptr
-    assert pool.stats().cache_misses == misses + 1 or size < MiB
+    assert pool.stats().cache_misses == misses + 1
     assert len(entered) <= 10, entered
     assert sum(path.parts[0] == "graphs" for path in entered) <= 1
 

@@ -11,7 +11,7 @@ from allocator.diagnostics.files import BadInput
 from allocator.diagnostics.loading import load
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.replay.player import Options, Player
-from allocator.replay.policies import POLICIES, smallest_limit
+from allocator.replay.policies import VARIANTS, smallest_limit
 from allocator.support import tables
 from allocator.support.sizes import format_size
 
@@ -55,7 +55,7 @@ def replay(
         player = Player(trace, capacity, retry_failures, progress)
         result = _result(player, settings, min_limit)
         if compare:
-            result["policies"] = [_result(player, {**settings, **p}, min_limit) for p in POLICIES]
+            result["policies"] = [_result(player, {**settings, **p}, min_limit) for p in VARIANTS]
     for note in notes:
         say(f"warning: {file}: {note}")
     print(json.dumps(result | {"warnings": notes}, indent=2) if as_json else _as_text(result))
@@ -65,7 +65,7 @@ def replay(
 
 
 def _result(player: Player, options: Options, min_limit: bool) -> dict[str, Any]:
-    policy = {name: options.get(name, default) for name, default in POLICIES[0].items()}
+    policy = {name: options.get(name, default) for name, default in VARIANTS[0].items()}
     outcome = player.play(options, f"Replaying ({', '.join(policy.values())})")
     return {
         **policy,

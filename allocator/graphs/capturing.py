@@ -47,10 +47,7 @@ def capture(
         raise ValueError(f"stream is on device {device}, but device {cache.device} is current")
     if stream is not None and stream.ptr in (0, 1):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
-    streams = [cache.backend.current_stream(cache.device), *([stream] if stream else [])]
-    if any(api.capture_of(each) for each in streams):
-        raise RuntimeError("captures cannot be nested: one is already open")
-    prepare(cache, pool_id)
+    prepare(cache, pool_id, cache.backend.current_stream(cache.device), stream)
     lifetime = CallbackLifetime(api, cache.device)
     capture = Capture(lifetime, pool_id)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
@@ -104,9 +101,9 @@ def check_pool_id(pool_id: object) -> None:
         raise ValueError(f"unknown pool_id {pool_id}: it must come from new_pool_id()")
 
 
-def prepare(cache: Cache, pool_id: int | None) -> None:
-    """Call this before each capture."""
-    if _is_capturing_here():
+def prepare(cache: Cache, pool_id: int | None, *streams: Stream | None) -> None:
+    """Call this before each capture. Neither this thread nor `streams` may be capturing."""
+    if any(map(cache.backend.graphs.capture_of, filter(None, streams))) or _is_capturing_here():
         raise RuntimeError("captures cannot be nested: one is already open")
     if pool_id and not cache.ranges.page_size:
         message = f"Device {cache.device} cannot map pages, so graphs do not share memory."

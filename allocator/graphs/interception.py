@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 from allocator.backends.base import Executable, Graphs, Stream, StreamHook, handle_key
 from allocator.backends.cupy_internals.streams import wrap_methods
@@ -63,6 +62,8 @@ def _wait_event(api: Graphs, stream: Stream, wait: Callable[[], None]) -> None:
         capture.note_stream(stream)
 
 
-def _library_call(api: Graphs, stream: Stream, argument: int) -> AbstractContextManager[Any] | None:
+def _library_call(
+    api: Graphs, stream: Stream, argument: int
+) -> AbstractContextManager[list[object]] | None:
     capture = capture_on(api, stream)
     return capture.library_call(stream, argument) if capture else None

@@ -36,7 +36,7 @@ from allocator.memory.survey import ROW, Rows, arrange
 from allocator.support._gc_lock import GcPausingLock
 from allocator.support.sizes import LARGEST_SIZE
 
-Hook = Callable[[], object]
+Callback = Callable[[], object]
 
 
 class GraphMemory(Protocol):
@@ -101,8 +101,8 @@ class Cache(FastPath):
             self._sources = [ChunkSource(backend, device, inventory, policy)]
         # The user's callback may hold arrays, and the collector cannot see that they hold this.
         self._recovery = weakref.ref(recovery)
-        self._on_failure: Hook | None = None
-        self._free_queues: set[Hook] = set()
+        self._on_failure: Callback | None = None
+        self._free_queues: set[Callback] = set()
         self._process = os.getpid()
         self.graphs = make_graphs(self)
         self._preallocate()
@@ -245,7 +245,7 @@ class Cache(FastPath):
             if arena is None or self.heap.block(block).arena != arena.number:
                 self.deferred.record_stream(block, device, stream_id, stream)
 
-    def add_free_queue(self, drain: Hook) -> None:
+    def add_free_queue(self, drain: Callback) -> None:
         """Call `drain` before each poll, to move frees made without the GIL to `free_queue`."""
         self._free_queues = self._free_queues | {drain}
 
@@ -321,7 +321,9 @@ class Cache(FastPath):
 
     # Figures
 
-    def observe(self, find_site: Callable[[], int] | None, on_failure: Hook | None = None) -> None:
+    def observe(
+        self, find_site: Callable[[], int] | None, on_failure: Callback | None = None
+    ) -> None:
         """Set what numbers each request's call site, and what hears of a failed request."""
         self._find_site, self._on_failure = find_site, on_failure
 

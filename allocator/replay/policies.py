@@ -8,7 +8,7 @@ from allocator.replay.player import Options, Player
 from allocator.support.sizes import round_up
 
 _PAIRS = product(get_args(Growth), get_args(Release))
-POLICIES: list[Options] = [{"growth": growth, "release": release} for growth, release in _PAIRS]
+VARIANTS: list[Options] = [{"growth": growth, "release": release} for growth, release in _PAIRS]
 _PRECISION = 1000
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from allocator.replay.player import Options, Outcome
-from allocator.replay.policies import POLICIES, smallest_limit
+from allocator.replay.policies import VARIANTS, smallest_limit
 from allocator.report.blame import Share, shares_at_peak
 from allocator.report.case import Case, Failure
 from allocator.support.call_sites import Frame, blame
@@ -14,8 +14,8 @@ from allocator.support.sizes import MiB, format_size, round_up
 _WORTH_SAYING = 0.1
 _LEAST_WASTE = 16 * MiB
 _LONGEST_NAME = 200
-_WORTH_TRYING = [each for each in POLICIES if each["release"] in ("adaptive", "before_growth")]
-_DEFAULTS = POLICIES[0]
+_WORTH_TRYING = [each for each in VARIANTS if each["release"] in ("adaptive", "before_growth")]
+_DEFAULTS = VARIANTS[0]
 _CHUNK_OPTIONS = ("chunk_size", "small_chunk_size", "preallocate", "small_preallocate", "padding")
 
 

@@ -35,10 +35,12 @@ cdef enum:
     MEM_FREE = 11
 
 # With the version of CUDA whose signature is used.
-FUNCTIONS = dict.fromkeys(("cuFuncGetParamInfo", "cuKernelGetParamInfo"), 12040) | dict.fromkeys((
+FUNCTIONS = dict.fromkeys([
     "cuStreamGetCaptureInfo", "cuGraphGetNodes", "cuGraphNodeGetDependencies", "cuGraphNodeGetType",
     "cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams",
-    "cuGraphChildGraphNodeGetGraph"), 12000)
+    "cuGraphChildGraphNodeGetGraph",
+], 12000)
+FUNCTIONS |= {"cuFuncGetParamInfo": 12040, "cuKernelGetParamInfo": 12040}
 
 
 cdef int check(int status, str function) except -1:

@@ -27,6 +27,8 @@ class Policy:
     may_release = True
     """Whether a trim, or running out of memory, may give memory back to the driver."""
     releases_after_free = False
+    always_moves_pages = False
+    """Whether virtual growth moves every idle page before it creates one."""
 
     def __init__(self, inventory: Inventory, streams: Streams) -> None:
         self._inventory = inventory
@@ -83,7 +85,8 @@ class Policy:
         in_demand = self._demand(request) // tuning.pages_in_demand
         largest = min(in_demand, ceiling // tuning.pages_in_ceiling, request.size)
         page_size = self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)
-        return PageGrowth(ceiling, self._fixed_growth(request) or 0, page_size)
+        allowance = 0 if self.always_moves_pages else ceiling
+        return PageGrowth(allowance, self._fixed_growth(request) or 0, page_size)
 
     def _fixed_growth(self, request: Request) -> int | None:
         return self._settings.chunk_size if request.large else self._settings.small_chunk_size
@@ -122,17 +125,14 @@ class Never(Policy):
 class BeforeGrowth(Policy):
     """`release="before_growth"`: idle chunks go and idle pages move at every miss."""
 
+    always_moves_pages = True
+
     def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
         release(chunk for chunk in self._inventory.idle_chunks() if chunk.made_for)
-
-    def page_growth(self, request: Request) -> PageGrowth:
-        return super().page_growth(request)._replace(allowance=0)
 
 
 class AfterFree(Policy):
     """`release="after_free"`: every free is deferred, so that the cache can release at once."""
 
     releases_after_free = True
-
-    def page_growth(self, request: Request) -> PageGrowth:
-        return super().page_growth(request)._replace(allowance=0)
+    always_moves_pages = True
