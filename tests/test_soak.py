@@ -26,6 +26,11 @@ def test_a_short_soak(rig, cp):
             "kept = []; Allocator.record_stream = lambda _, block, s: kept.append(block)",
             "memory leaked",
         ),
+        (
+            "kept, real = [], Allocator.record_stream; "
+            "Allocator.record_stream = lambda *a: kept.append(b'x' * 50_000) or real(*a)",
+            "host memory grew",
+        ),
     ],
 )
 def test_it_notices_a_fault(cp, fault, verdict):

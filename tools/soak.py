@@ -10,6 +10,7 @@ The seed fixes each thread's random numbers, but not how the threads interleave.
 """
 
 import argparse
+import ctypes
 import gc
 import mmap
 import random
@@ -28,6 +29,7 @@ LIMIT_PER_THREAD = 12 * MiB
 MOST_BLOCKS, MOST_GRAPHS, STREAMS = 200, 4, 3
 FLAT = 16 * MiB
 """How much the process may grow after its first rounds, which warm Python's own heaps."""
+M_MMAP_THRESHOLD = -3
 
 
 class Block(NamedTuple):
@@ -226,6 +228,8 @@ def main() -> None:
     length.add_argument("--seconds", type=float, default=float("inf"))
     options = parser.parse_args()
 
+    # Otherwise glibc keeps the checks' large buffers in its arenas, which looks like growth.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * KiB)
     soak = Soak(options.backend, options.growth, options.threads)
     counts, sizes = Counter[str](), []
     for number in range(1, ROUNDS + 1):
