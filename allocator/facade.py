@@ -24,6 +24,7 @@ from allocator.memory.recovery import Recovery
 from allocator.memory.settings import Growth, Release, parse_settings, seconds
 from allocator.memory.stats import Stats
 from allocator.runtime import Runtime
+from allocator.support._signals import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 
@@ -150,6 +151,7 @@ class Allocator(Dispatcher):
         make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
         return self._runtime.observe(make)
 
+    @uninterrupted
     def record_stream(self, array: Any, stream: Stream) -> None:
         """Once `array` is freed, hold its memory until `stream` has run what was queued by then.
 
@@ -166,6 +168,7 @@ class Allocator(Dispatcher):
             if problem := cache.audit():
                 raise AssertionError(f"device {cache.device}: {problem}")
 
+    @uninterrupted
     def free_all_blocks(self, stream: Stream | None = None) -> None:
         """Release the current device's idle chunks, or only those cached for `stream`."""
         if stream is None:

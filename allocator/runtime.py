@@ -9,6 +9,8 @@ from allocator.backends.cupy_types import current_allocator, require_cupy
 from allocator.memory import _fast_path
 from allocator.memory._fast_path import Dispatcher
 from allocator.memory.cache import Cache
+from allocator.support._signals import uninterrupted
+from allocator.support.finalizers import WeakTable
 
 
 class Observer(Protocol):
@@ -36,14 +38,18 @@ class Runtime:
         self._make_cache = make_cache
         self._opening = threading.RLock()
         self._observer: Observer | None = None
+        _runtimes.add(self)
+        backend.before_library_handles(_make_room_for_library)
 
     def cache(self, device: int | None = None) -> Cache:
         """The cache of a device, by default the current one. It opens at its first use."""
         number = self.backend.current_device() if device is None else device
         if not 0 <= number < len(self.caches):
             raise ValueError(f"device must be from 0 to {len(self.caches) - 1}, got {number}")
-        if cache := self.caches[number]:
-            return cache
+        return self.caches[number] or self._open(number)
+
+    @uninterrupted
+    def _open(self, number: int) -> Cache:
         with self._opening:
             if not (cache := self.caches[number]):
                 cache = self._make_cache(number)
@@ -59,6 +65,7 @@ class Runtime:
         for cache in self.open_caches():
             cache.trim()
 
+    @uninterrupted
     def observe(self, make: Callable[[], AnyObserver]) -> AnyObserver:
         """Make an observer, unless one is active, and attach it to present and future caches."""
         with self._opening:
@@ -68,6 +75,17 @@ class Runtime:
             for cache in self.open_caches():
                 observer._attach(cache)
         return observer
+
+
+_runtimes = WeakTable[Runtime]()
+
+
+@uninterrupted
+def _make_room_for_library(failed: bool) -> bool:
+    """Trim every cache on the current device if that is nearly full, and say if any shrank."""
+    caches = [each.caches[each.backend.current_device()] for each in _runtimes.values()]
+    idle = [cache for cache in caches if cache and cache.heap.reserved > cache.heap.allocated]
+    return sum(cache.trim() for cache in idle if failed or cache.inventory.lacks_headroom) > 0
 
 
 runtime_of: Callable[[Dispatcher], Runtime] = _fast_path.runtime_of

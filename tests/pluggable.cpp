@@ -26,6 +26,11 @@ static const char* caught(Call call) {
 
 extern "C" {
 
+int get_context(uintptr_t* context) {
+  *context = 1;
+  return 0;
+}
+
 const char* call_alloc(Alloc alloc, size_t size, int device, void* stream, void** address) {
   return caught([&] { *address = alloc(size, device, stream); });
 }

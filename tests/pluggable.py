@@ -42,7 +42,7 @@ class _Fleeting:
 
 
 class Handles:
-    def __init__(self, backend):
+    def __init__(self, backend, get_context):
         self.streams = {}
         self._backend = backend
         self._fleeting = _Fleeting(backend)
@@ -57,7 +57,7 @@ class Handles:
             result[0] = self.streams[handle].id
             return 0
 
-        self._functions = is_capturing, get_id
+        self._functions = get_context, is_capturing, get_id
 
     def functions(self):
         return tuple(ctypes.cast(each, c_void_p).value for each in self._functions)
@@ -80,9 +80,9 @@ class Torch:
 
     def __init__(self, library, rig, pool):
         self.library, self.rig, self.pool = library, rig, pool
-        self.handles = Handles(rig.backend)
         self.hooks = {}
         self._calls = load(library)
+        self.handles = Handles(rig.backend, self._calls.get_context)
         self._turns = [
             itertools.cycle([self.handles.new_stream(device) for _ in range(3)])
             for device in range(rig.backend.device_count)
@@ -95,13 +95,17 @@ class Torch:
             def capture_end(self):
                 self.replay = SimulatedStream.end_capture.__wrapped__(rig.current_stream()).launch
 
-        def stream(device, priority):
-            return self._describe(self.stream(device))
+        class Stream:
+            def __new__(cls, device, priority):
+                return self._describe(self.stream(device))
 
-        stream.priority_range = lambda: (0, 0)
+            @staticmethod
+            def priority_range():
+                return 0, 0
+
         self.cuda = SimpleNamespace(
             CUDAGraph=CUDAGraph,
-            Stream=stream,
+            Stream=Stream,
             current_stream=lambda: self._describe(rig.current_stream()),
         )
         self._C = SimpleNamespace(
@@ -149,7 +153,8 @@ class Torch:
         )
 
     def _describe(self, stream):
-        return SimpleNamespace(cuda_stream=stream.ptr, device_index=stream.device.number)
+        device = stream.device.number
+        return SimpleNamespace(cuda_stream=stream.ptr, device_index=device, stream_id=-1)
 
     def _check(self, error):
         if error is not None:

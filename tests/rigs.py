@@ -4,7 +4,9 @@ import ctypes
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.runtime import runtime_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+DEADLOCK = 8  # seconds
 
 
 def _add(target, source, size, amount):
@@ -81,6 +84,32 @@ class Rig:
         yield
         assert not self.is_done(stalled)
 
+    @contextmanager
+    def spinning(self, stream=None):
+        """A kernel waits for the host to reach the end of this block, as a collective would.
+
+        It gives up after a while, so that a deadlock fails the test and does not hang it.
+        """
+        with stream or self.new_stream():
+            release = self.spin()
+        del stream
+        stuck = []
+
+        def give_up():
+            stuck.extend(
+                "".join(traceback.format_stack(f, 8)) for f in sys._current_frames().values()
+            )
+            release()
+
+        (watchdog := threading.Timer(DEADLOCK, give_up)).start()
+        try:
+            yield
+            assert not stuck, "\n".join(["the block waited for the spinning kernel", *stuck])
+        finally:
+            watchdog.cancel()
+            release()
+            self.synchronize()
+
     def all_hold(self, pointers, size, value):
         before = self.mismatches()
         for pointer in pointers:
@@ -117,6 +146,11 @@ class HostRig(Rig):
     def stall(self, milliseconds=100):
         """Make the work that is queued next on this stream run late."""
         self.current_stream().launch(lambda: None)
+
+    def spin(self):
+        """Queue a kernel that ends once the result is called."""
+        self.current_stream().spin_until(flag := threading.Event())
+        return flag.set
 
     def fill(self, address, size, value):
         self.current_stream().launch(ctypes.memset, address, value, size)
@@ -157,6 +191,10 @@ class CudaRig(Rig):
         long long start = now();
         while (now() - start < nanoseconds);
     }
+    extern "C" __global__ void spin(volatile int* flag) {
+        long long start = now();
+        while (!*flag && now() - start < 20000000000LL);
+    }
     extern "C" __global__ void expect(unsigned char* p, long long size, int value, int* wrong) {
         long long step = gridDim.x * blockDim.x;
         for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step)
@@ -176,13 +214,17 @@ class CudaRig(Rig):
         self.pools = []
         module = cupy.RawModule(code=self._SOURCE)
         self._stall, self._expect = module.get_function("stall"), module.get_function("expect")
-        self._add = module.get_function("add")
+        self._add, self._spin = module.get_function("add"), module.get_function("spin")
+        self._pinned = cupy.cuda.alloc_pinned_memory(4)
+        self._flag = np.frombuffer(self._pinned, "i", 1)
         with cupy.cuda.using_allocator(lambda n: cupy.cuda.MemoryPointer(cupy.cuda.Memory(n), 0)):
             self._wrong = cupy.zeros(1, "i")
         # Loading a kernel waits for the device, which would hide a race.
         self._stall((1,), (1,), (cupy.int64(1),))
         self.expect(self._wrong.data.ptr, 0, 0)
         self.add(0, 0, 0, 0)
+        self._flag[0] = 1
+        self._spin((1,), (1,), (cupy.uint64(self._pinned.ptr),))
         self.fill(self._wrong.data.ptr, 4, 0)
         self.synchronize()
 
@@ -197,6 +239,11 @@ class CudaRig(Rig):
 
     def stall(self, milliseconds=100):
         self._stall((1,), (1,), (self.cp.int64(milliseconds * 1_000_000),))
+
+    def spin(self):
+        self._flag[0] = 0
+        self._spin((1,), (1,), (self.cp.uint64(self._pinned.ptr),))
+        return lambda: self._flag.fill(1)
 
     def fill(self, address, size, value):
         self.cp.cuda.runtime.memsetAsync(address, value, size, self.current_stream().ptr)

@@ -14,6 +14,7 @@ from allocator.backends.cupy_internals import (
     graph_drops,
     memory_hooks,
     random_state,
+    stream_lives,
     streams,
 )
 from tests.rigs import run_python
@@ -34,6 +35,23 @@ def _(cp, monkeypatch):
 
     streams.wrap_methods(Stream, dict.fromkeys(["begin_capture", "end_capture"]))
     assert Stream().begin_capture() == "its own"
+
+
+@misfit(Internal.STREAM_LIVES)
+def _(cp, monkeypatch):
+    monkeypatch.setattr(stream_lives, "_OWNER", "an_attribute_that_is_not_there")
+    before = dict(vars(cp.cuda.Stream))
+    assert stream_lives.watch(None, None, None) == []
+    assert vars(cp.cuda.Stream) == before
+    assert not stream_lives.keeps_handle(cp.cuda.Stream.null)
+
+
+@misfit(Internal.LIBRARY_HANDLES)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import handles
+
+    monkeypatch.delattr("cupy_backends.cuda.libs.__getattr__")
+    handles.install(None)
 
 
 @misfit(Internal.GRAPH_DEALLOCATOR)
@@ -127,8 +145,11 @@ def test_the_installed_cupy_fits_what_can_be_checked_without_a_gpu(cp):
         import warnings, cupy
         warnings.simplefilter("error", RuntimeWarning), warnings.simplefilter("error", UserWarning)
         from allocator.backends.cupy_internals import (
-            array_argument, default_pool, graph_drops, memory_hooks, random_state, streams)
-        from allocator.backends.cupy_internals.libraries import ADAPTERS
+            array_argument, default_pool, graph_drops, memory_hooks, random_state, stream_lives,
+            streams)
+        from allocator.backends.cupy_internals.libraries import ADAPTERS, handles
+        stream_lives.watch(None, None, None)
+        handles.install(None)
         streams.wrap_methods(
             cupy.cuda.Stream, dict.fromkeys(["begin_capture", "end_capture", "wait_event"]))
         for adapter in ADAPTERS:
@@ -136,7 +157,7 @@ def test_the_installed_cupy_fits_what_can_be_checked_without_a_gpu(cp):
         random_state.before_each_draw(None)
         default_pool.set_default_pool(object())
         memory_hooks.current()
-        array_argument.addresses_in(bytes(8))
+        array_argument.reach_of(bytes(8))
         print(graph_drops.watch(cupy.cuda.Graph, 0), bool(streams.current_stream_function()))
     """)
     assert output == "True True\n"

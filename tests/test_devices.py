@@ -102,7 +102,21 @@ def test_a_peers_stream_that_takes_no_event_is_waited_for(two, monkeypatch):
     del block
     two.filled(pool, SIZE, 2)
     two.current_stream().synchronize()
-    assert (two.mismatches(), pool.stats().pending_bytes) == (0, 0)
+    assert not peer_stream.done  # Neither the free nor the allocation has waited for it.
+    assert pool.stats().pending_bytes == SIZE
+    pool.trim()
+    assert (peer_stream.done, two.mismatches(), pool.total_bytes()) == (True, 0, 0)
+
+
+def test_blocks_that_wait_for_an_idle_peer_do_not_pile_up(two, monkeypatch):
+    monkeypatch.setattr(two.backend, "fence", lambda *_: None)
+    monkeypatch.setattr(two.backend, "is_idle", lambda *_: False)
+    pool = two.pool()
+    with two.backend.device(1):
+        peer_stream = two.new_stream()
+    for _ in range(100):
+        pool.record_stream(pool.malloc(SIZE), peer_stream)
+    assert pool.stats().peak_reserved_bytes <= 80 * MiB
 
 
 def test_a_capture_refuses_another_devices_stream(two, cp):

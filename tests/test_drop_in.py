@@ -204,7 +204,8 @@ def test_without_a_gpu_the_error_offers_the_host_backend(cp):
 
 
 def test_the_compiled_locator_against_a_scripted_driver():
-    state = {"device": (0, 1), "handle": 0, "capturing": (0, 0), "asked_for_id": 0}
+    state = {"device": (0, 1), "context": (0, 0x700), "handle": 0, "capturing": (0, 0)}
+    state["asked_for_id"] = 0
 
     def answer(name, out):
         status, out[0] = state[name]
@@ -219,18 +220,24 @@ def test_the_compiled_locator_against_a_scripted_driver():
     functions = [
         ctypes.PYFUNCTYPE(handle, integer)(lambda device: state["handle"]),
         ctypes.PYFUNCTYPE(integer, out)(lambda out: answer("device", out)),
+        ctypes.PYFUNCTYPE(integer, ctypes.POINTER(handle))(lambda out: answer("context", out)),
         ctypes.PYFUNCTYPE(integer, handle, out)(lambda _, out: answer("capturing", out)),
         ctypes.PYFUNCTYPE(integer, handle, ctypes.POINTER(ctypes.c_uint64))(stream_id),
     ]
-    get_stream, *addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in functions]
+    get_stream, get_device, *others = [ctypes.cast(f, ctypes.c_void_p).value for f in functions]
+    addresses = get_device, others
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, handle)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
     locate = CudaLocator(lambda: (7, 7), new_capsule(get_stream, b"intptr_t (int)", 0), *addresses)
 
-    assert locate() == (1, 0)
+    _, legacy = locate()
     state["handle"] = 1
-    assert locate() == (1, 0)
+    assert locate() == (1, legacy)
+    state["context"] = (0, 0x900)
+    assert locate() == (1, legacy + 0x200)
+    state["context"] = (0, 0)
+    assert locate() == (7, 7)
     state["handle"] = 0x5000
     assert locate() == (1, 42)
     state["capturing"] = (0, 1)

@@ -117,7 +117,7 @@ def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
 
         def watched():
             graph = Graph.__new__(Graph)
-            _deallocation.before_deallocation(graph, lambda: print("dying", gc.collect() >= 0))
+            _deallocation.before_deallocation(graph, lambda _: print("dying", gc.collect() >= 0))
             return graph
 
         try:

@@ -1,13 +1,18 @@
 """The driver refuses before any limit does, because someone else has the memory."""
 
-from contextlib import nullcontext, suppress
+import gc
+import sys
+import threading
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 import allocator
+from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.runtime import runtime_of
 from tests.arrays import arrays_for
-from tests.rigs import KiB, MiB
+from tests.rigs import KiB, MiB, cache_of, run_python
 
 ROOM = 512 * MiB
 
@@ -114,17 +119,123 @@ def test_a_real_device_with_nothing_left_fails_a_graphed_function_until_there_is
     assert [xp.asnumpy(step(x)).max() for _ in range(3)] == [3, 3, 3]
 
 
+def test_a_real_device_with_nothing_left_spares_a_capture_that_another_library_began(rig, crowd):
+    pool, stream = crowd(), rig.new_stream()
+    with rig.new_stream():
+        halves = [pool.malloc(64 * MiB)]
+        rest = brim(pool)
+    del rest[0]
+    cache_of(pool).streams.clean()
+
+    def allocate_elsewhere():
+        halves.clear()
+        with suppress(allocator.OutOfMemoryError):
+            pool.malloc(32 * MiB)
+
+    with stream:
+        unwrapped(stream, "begin_capture")()
+        rig.filled(pool, MiB, 1)
+        (thread := threading.Thread(target=allocate_elsewhere)).start()
+        thread.join()
+        assert unwrapped(stream, "end_capture")().graph
+    del rest
+
+
+def test_a_real_device_with_nothing_left_gets_a_dropped_allocators_memory_back(rig, crowd, cp):
+    backend = runtime_of(pool := crowd()).backend
+    before, blocks = backend.free_memory(0), brim(pool)
+    rig.current_pool()
+    rig.pools.remove(pool)
+    del pool, blocks
+    gc.collect()
+    assert backend.free_memory(0) >= before - 8 * MiB
+
+
+def test_a_real_device_that_idle_memory_fills_gets_some_back(rig):
+    """No library says when it needs the driver's own memory, but it allocates first."""
+    pool = rig.pool()
+    backend, small = runtime_of(pool).backend, pool.malloc(1000)
+    blocks = [pool.malloc(backend.free_memory(0) - 256 * MiB), *brim(pool)]
+    del blocks, small
+    assert backend.free_memory(0) < 4 * MiB
+    pool.malloc(1000)
+    assert backend.free_memory(0) >= 512 * MiB
+
+
+FIRST_USES = {
+    "cuBLAS": "a @ a",
+    "cuSOLVER": "cp.linalg.cholesky(a)",
+    "cuSPARSE": "cp.cuda.Device().cusparse_handle",
+    "cuBLAS's handle alone": "cp.cuda.Device().cublas_handle",
+    "cuRAND": "cp.random.RandomState(1).rand(9)",
+    "cuFFT": "cp.fft.fft(a)",
+    "PyTorch": "t @ t",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "release"), [*((name, "adaptive") for name in FIRST_USES), ("cuBLAS", "on_demand")]
+)
+def test_a_real_device_that_idle_memory_fills_serves_a_first_handle(cp, growth, name, release):
+    with_torch = name == "PyTorch" and pytest.importorskip("torch")
+    source = f"""
+        import sys, cupy as cp, allocator
+        from tests.test_full_device import brim
+
+        pool = allocator.Allocator(growth=sys.argv[1], release=sys.argv[2])
+        cp.cuda.set_allocator(pool.malloc)
+        a = cp.eye(64)
+        if {bool(with_torch)}:
+            import torch
+            allocator.install_torch()
+            t = torch.eye(64, device="cuda")
+        free = lambda: cp.cuda.runtime.memGetInfo()[0] >> 20
+        blocks = [pool.malloc(1 << 30) for _ in range(free() // 1100)] + brim(pool)
+        del blocks
+        print(free() < 4)
+        {FIRST_USES[name]}
+        cp.cuda.Device().synchronize()
+    """
+    assert run_python(source, growth, release) == "True\n"
+
+
+def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import handles
+    from allocator.runtime import _make_room_for_library
+
+    def create():
+        if pool.total_bytes():
+            raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+        return "handle"
+
+    def load(name):
+        monkeypatch.setitem(sys.modules, f"cupy_backends.cuda.libs.{name}", module)
+        return module
+
+    pool, module = host.pool(), SimpleNamespace(create=create)
+    monkeypatch.setattr("cupy_backends.cuda.libs.__getattr__", load)
+    monkeypatch.setattr(handles, "_CONSTRUCTORS", {"future": ["create"]})
+    handles.install(_make_room_for_library)
+    from cupy_backends.cuda.libs import future
+
+    block = pool.malloc(MiB)
+    with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
+        future.create()
+    del block
+    assert future.create() == "handle"
+
+
 @pytest.mark.parametrize("name", ["cudaErrorMemoryAllocation", "cudaErrorIllegalAddress"])
 def test_only_the_runtimes_out_of_memory_error_means_a_full_device(cp, monkeypatch, name):
     from cuda.bindings.runtime import cudaError_t
 
-    from allocator.backends.cuda import backend as cuda
+    from allocator.backends.cuda import waits as cuda
 
     def refuse(size):
         raise cp.cuda.runtime.CUDARuntimeError(int(getattr(cudaError_t, name)))
 
-    monkeypatch.setattr(cuda, "relaxed_on", nullcontext)
     monkeypatch.setattr(cuda.runtime, "malloc", refuse)
     expected = cuda.DeviceFull if "Memory" in name else cp.cuda.runtime.CUDARuntimeError
     with pytest.raises(expected):
-        cuda.CudaBackend.allocate(None, 0, MiB)
+        cuda.malloc(MiB)

@@ -298,7 +298,7 @@ def test_teardown_covers_it_and_it_starts_afresh(rig, xp):
     assert (add.calls, {xp.asnumpy(y).min() for y in results}) == (4, {2})
 
 
-def test_dropping_it_waits_for_the_copies_after_its_last_launch(rig):
+def test_its_memory_outlasts_the_copies_after_its_last_launch(rig):
     source = """
         import sys, cupy, numpy as np, allocator
         from tests.arrays import arrays_for
@@ -310,9 +310,9 @@ def test_dropping_it_waits_for_the_copies_after_its_last_launch(rig):
         fast, x = allocator.graphed(lambda x: last(xp.add(x, 1))), xp.asarray(np.ones(MiB, "f"))
         y = [fast(x) for _ in range(3)][-1]
         del fast
-        print(rig.eventually(lambda: not pool.stats().frozen_bytes), xp.asnumpy(y).min())
+        print(pool.stats().frozen_bytes > 0, xp.asnumpy(y).min(), pool.stats().frozen_bytes)
     """
-    assert run_python(source, rig.name, rig.growth) == "True 3.0\n"
+    assert run_python(source, rig.name, rig.growth) == "True 3.0 0\n"
 
 
 @pytest.mark.parametrize("operation", ["asnumpy", "matmul"])

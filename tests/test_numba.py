@@ -88,9 +88,10 @@ def test_cleanup_can_be_deferred(connect):
     assert pool.stats().allocated_bytes == 0
 
 
-def test_reset_frees_everything_and_can_come_first(connect):
+@pytest.mark.parametrize("release", ["adaptive", "never"])
+def test_reset_frees_everything_and_can_come_first(connect, release):
     integration.MemoryManager(context=Context()).reset()
-    manager, pool = connect()
+    manager, pool = connect(release=release)
     memory = manager.memalloc(SIZE)
     manager.reset()
     assert pool.total_bytes() == 0

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import allocator
 from tests.rigs import run_python
 
 
@@ -140,6 +141,13 @@ def test_without_cupy_the_host_backend_works_and_errors_say_what_to_install():
         assert "[cuda13]" in message
         assert 'backend="host"' in message
     assert full.startswith("Out of memory allocating 1,073,741,824 bytes")
+
+
+def test_a_rocm_build_is_told_that_it_is_unsupported(cp, monkeypatch):
+    monkeypatch.setattr(cp.cuda.runtime, "is_hip", True)
+    with pytest.raises(RuntimeError, match="ROCm, which is not supported") as caught:
+        allocator.Allocator()
+    assert "nstall" not in str(caught.value)
 
 
 @pytest.mark.growth("chunks")

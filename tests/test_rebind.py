@@ -150,6 +150,28 @@ def test_an_array_from_another_pool_is_kept_alive(rig, xp, full, cp):
     assert (xp.asnumpy(y).max(), len(bystanders) > 0) == (11, True)
 
 
+@pytest.mark.parametrize("remembered", [16, 0])
+def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp, monkeypatch, remembered):
+    monkeypatch.setattr("allocator.graphs.graph._STREAMS_REMEMBERED", remembered)
+    x, total, other = full(0), full(0), rig.pool(watch_captures=False)
+    xp.add(total, x, out=total)
+    with allocator.capture() as graph:
+        rig.stall(1)
+        xp.add(total, x, out=total)
+    stream = rig.new_stream()
+    for value in range(1, 101):
+        with cp.cuda.using_allocator(other.malloc):
+            new = full(value)
+        rig.current_stream().synchronize()
+        graph.rebind(x, x := new)
+        graph.launch(stream)
+    del x, new
+    stream.synchronize()
+    assert (xp.asnumpy(total) == 5050).all()
+    if remembered or rig.name == "cuda":  # The simulator reports only a graph's last launch.
+        assert rig.eventually(lambda: other.stats().allocated_bytes == MiB)
+
+
 @pytest.mark.gpu
 def test_it_knows_how_far_cupys_kernels_reach(cp):
     allocator.install()

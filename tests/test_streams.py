@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from tests.rigs import MiB, driver_calls, placement
+from tests.rigs import MiB, cache_of, driver_calls, placement
 
 SIZE = 4 * MiB
 
@@ -188,6 +188,25 @@ def test_streams_share_a_preallocation_without_waiting(rig):
         with stream:
             pool.malloc(20 * MiB)
     assert pool.stats().device_waits == 0
+
+
+def test_a_stream_whose_arena_was_evicted_hits_again(host):
+    pool, first = host.pool(), host.new_stream()
+    with first:
+        pool.malloc(512), pool.malloc(512)
+    for stream in [host.new_stream() for _ in range(1030)]:
+        with stream:
+            pool.malloc(512)
+    with first:
+        pool.malloc(8 * MiB)
+        cache, misses = cache_of(pool), []
+        cache.miss = lambda *arguments: (
+            misses.append(arguments) or type(cache).miss(cache, *arguments)
+        )
+        for _ in range(10):
+            pool.malloc(8 * MiB)
+        del cache.miss
+    assert misses == []
 
 
 def test_free_all_blocks_takes_one_streams_chunks(rig):

@@ -1,10 +1,13 @@
 """Each rule in `Tuning` is turned off in turn, and some program must suffer for it."""
 
 import random
+import threading
+import time
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -113,6 +116,44 @@ def busy_streams(rig, pool, count=8, size=64 * MiB, rounds=1):
             rig.stall()
 
 
+def behind_a_collective(rig, pool, steps=20):
+    """Each step allocates while a kernel waits for the host."""
+    rig.backend.await_idle = lambda device, seconds: False
+    for step in range(steps):
+        rig.current_stream().spin_until(flag := threading.Event())
+        pool.malloc((64 + 32 * step) * MiB)
+        flag.set()
+        rig.synchronize()
+
+
+def growing_beside_kernels(rig, pool):
+    for step in range(40):
+        rig.stall()
+        pool.malloc((64 + 32 * step) * MiB)
+
+
+def kernels_after_collectives(rig, pool):
+    """Its kernels take 10 ms, and begin a minute after waits in vain have used up the patience."""
+    await_idle, now = rig.backend.await_idle, time.monotonic()
+    behind_a_collective(rig, pool)
+    pool.trim()
+    pool.reset_peak_stats()
+    rig.backend.await_idle = lambda device, s: await_idle(device, s * (s >= 0.01))
+    with mock.patch("time.monotonic", return_value=now + 60):
+        growing_beside_kernels(rig, pool)
+
+
+def filling_the_device(rig, pool, passes=1):
+    for _ in range(passes):
+        [pool.malloc(GiB) for _ in range(80)]
+        pool.malloc(GiB)
+
+
+def nearly_filling_a_small_device(rig, pool):
+    for _ in range(3):
+        [pool.malloc(600 * MiB) for _ in range(3)]
+
+
 def short_lived_streams(rig, pool):
     for _ in range(3000):
         with rig.new_stream():
@@ -159,6 +200,10 @@ def peak(pool):
     return pool.stats().peak_reserved_bytes
 
 
+def reserved(pool):
+    return pool.total_bytes()
+
+
 def calls(pool):
     return pool.stats().driver_calls
 
@@ -195,6 +240,8 @@ class Case(NamedTuple):
 
 WITH_STREAMS = {
     busy_streams,
+    growing_beside_kernels,
+    kernels_after_collectives,
     short_lived_streams,
     graphs_with_small_outputs,
     graph_with_many_temporaries,
@@ -223,6 +270,11 @@ CASES = {
     "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
     "losses_tolerated": Case(NEVER, partial(busy_streams, rounds=40), waits, 2),
     "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
+    "patience": Case(0, growing_beside_kernels, peak, 5),
+    "patience_regained": Case(0, kernels_after_collectives, peak, 5),
+    "headroom": Case(0, filling_the_device, reserved, 10),
+    "headroom_in_device": Case(1, nearly_filling_a_small_device, calls, 1.5),
+    "headroom_backoff": Case(1, partial(filling_the_device, passes=30), calls, 3),
     "page_budget": Case(NEVER, phases, peak, 1.2, VIRTUAL),
     "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
     "moved_per_loosening": Case(NEVER, partial(long_job, steps=12_000), calls, 1.1, VIRTUAL),
@@ -245,7 +297,8 @@ CASES = {
 
 def cost_of(case):
     program = getattr(case.program, "func", case.program)
-    rig = HostRig(None if program in WITH_STREAMS else DryBackend(80 * GiB))
+    capacity = 2 * GiB if program is nearly_filling_a_small_device else 80 * GiB
+    rig = HostRig(None if program in WITH_STREAMS else DryBackend(capacity))
     pool = rig.current_pool(**case.options or {})
     _kept = case.program(rig, pool)
     return case.cost(pool)

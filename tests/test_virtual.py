@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
+from allocator.backends.simulator.dry import DryBackend
 from tests.faults import FaultyBackend, InjectedFault
-from tests.rigs import GiB, HostRig, KiB, MiB, placement, run_python
+from tests.rigs import GiB, HostRig, KiB, MiB, cache_of, placement, run_python
 
 pytestmark = pytest.mark.growth("virtual")
 
@@ -177,7 +178,7 @@ def fake_driver(cp, monkeypatch):
     """Three devices, of which 2 can reach 0. The third page cannot be mapped."""
     from allocator.backends.cuda import pages as cuda_pages
 
-    seen = SimpleNamespace(mapped=set(), users=[], pages=cuda_pages.CudaPages())
+    seen = SimpleNamespace(mapped=set(), users=[], pages=cuda_pages.CudaPages(None))
 
     def cuMemMap(address, size, offset, page, flags):
         if page == 3:
@@ -194,7 +195,7 @@ def fake_driver(cp, monkeypatch):
         ),
     }
     monkeypatch.setattr(cuda_pages, "call", lambda f, *arguments: fakes[f.__name__](*arguments))
-    monkeypatch.setattr(cuda_pages, "relaxed_on", nullcontext)
+    monkeypatch.setattr(cuda_pages, "relaxed_in_primary", nullcontext)
     monkeypatch.setattr(cuda_pages, "_access", cuda_pages._access.__wrapped__)
     return seen
 
@@ -209,6 +210,16 @@ def test_a_driver_failure_part_way_unmaps_the_earlier_pages(fake_driver):
     with pytest.raises(InjectedFault):
         fake_driver.pages.map(0, 0, [(page, 2 * MiB) for page in (1, 2, 3)])
     assert not fake_driver.mapped
+
+
+@pytest.mark.parametrize("capacity", [32 << 40, 64 << 40])
+def test_ranges_stay_within_what_the_heap_can_index(capacity):
+    pool = allocator.Allocator(backend=DryBackend(capacity), growth="virtual")
+    blocks = [pool.malloc(size) for size in ((16 << 40) - (64 << 20), 1000, 2 * MiB)]
+    pool.check()
+    assert len({block.ptr for block in blocks}) == 3
+    with pytest.raises(MemoryError, match="cannot index"):
+        cache_of(pool).heap.add_chunk(1 << 50, 1 << 48, True, None)
 
 
 def test_a_device_without_virtual_memory_is_named(host):

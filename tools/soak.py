@@ -1,4 +1,4 @@
-"""A seeded soak test: threads, streams, graphs and trims under a tight limit.
+"""A seeded soak test: threads, streams, graphs, trims and Ctrl-C under a tight limit.
 
 Every block is filled with a byte of its own, which queued work checks before the block is dropped.
 From a checkout:
@@ -6,7 +6,8 @@ From a checkout:
     python -m tools.soak --backend host --operations 10000000
     python -m tools.soak --backend cuda --seconds 60 --growth virtual
 
-The seed fixes each thread's random numbers, but not how the threads interleave.
+The main thread is one of the workers, and a timer interrupts it while it is in the allocator. The
+seed fixes each thread's random numbers, but not how the threads interleave.
 """
 
 import argparse
@@ -14,10 +15,14 @@ import ctypes
 import gc
 import mmap
 import random
+import signal
 import sys
+import threading
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +35,10 @@ MOST_BLOCKS, MOST_GRAPHS, STREAMS = 200, 4, 3
 FLAT = 16 * MiB
 """How much the process may grow after its first rounds, which warm Python's own heaps."""
 M_MMAP_THRESHOLD = -3
+INTERRUPT_PERIOD = 0.002  # seconds
+INTERRUPTED = {"allocate", "free", "capture", "close_graph", "trim", "audit"}
+"""These operations leave a worker's own records right wherever they stop."""
+UNINTERRUPTED = "simulator", "rigs.py"
 
 
 class Block(NamedTuple):
@@ -61,7 +70,11 @@ class Worker:
             for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=100):
                 self.counts["operations"] += 1
                 try:
-                    self.counts[name] += getattr(self, name)() is not False
+                    self.counts[name] += (
+                        self.soak.interrupts.during(getattr(self, name)) is not False
+                    )
+                except KeyboardInterrupt:
+                    self.counts["interrupted"] += 1
                 except allocator.OutOfMemoryError:
                     self.counts["out of memory"] += 1
                     self.close_graph()
@@ -119,8 +132,8 @@ class Worker:
             with allocator.capture(self.random.choice(self.soak.pool_ids)) as graph:
                 result = body()
         output = source._replace(pointer=result, value=source.value + steps)
-        self.graphs.append(Captured(graph, output))
         graph.launch(output.stream)
+        self.graphs.append(Captured(graph, output))
         return True
 
     def launch(self) -> bool:
@@ -182,6 +195,37 @@ WEIGHTS = {
 }
 
 
+class Interrupts:
+    """Raises KeyboardInterrupt from a real signal's handler, in the main thread's operations."""
+
+    def __init__(self) -> None:
+        self._armed = False
+        signal.signal(signal.SIGALRM, self._handle)
+
+    @contextmanager
+    def ticking(self) -> Iterator[None]:
+        signal.setitimer(signal.ITIMER_REAL, INTERRUPT_PERIOD, INTERRUPT_PERIOD)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def during(self, operation: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            return operation()
+        try:
+            self._armed = operation.__name__ in INTERRUPTED
+            return operation()
+        finally:
+            self._armed = False
+
+    def _handle(self, _: int, frame: Any) -> None:
+        # The rigs and the simulator stand for compiled code, which a signal does not interrupt.
+        if self._armed and not any(part in frame.f_code.co_filename for part in UNINTERRUPTED):
+            self._armed = False
+            raise KeyboardInterrupt
+
+
 class Soak:
     def __init__(self, backend: str, growth: str, threads: int) -> None:
         self.rig = CudaRig() if backend == "cuda" else HostRig()
@@ -189,6 +233,7 @@ class Soak:
         self.pool_ids = [None, allocator.new_pool_id(), allocator.new_pool_id()]
         self.left: deque[Block] = deque()
         self.threads = threads
+        self.interrupts = Interrupts()
 
     def round(self, seed: str, operations: float, seconds: float) -> Counter[str]:
         """Run until either is used up. Nothing is live afterwards."""
@@ -199,8 +244,9 @@ class Soak:
         def work(number: int) -> Counter[str]:
             return Worker(self, f"{seed}/{number}").run(operations / self.threads, deadline)
 
-        with ThreadPoolExecutor(self.threads) as threads:
-            counts = sum(threads.map(work, range(self.threads)), Counter[str]())
+        with self.interrupts.ticking(), ThreadPoolExecutor(self.threads) as threads:
+            others = threads.map(work, range(1, self.threads))
+            counts = sum(others, work(0))
         self.left.clear()
         return counts
 

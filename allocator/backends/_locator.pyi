@@ -8,5 +8,5 @@ class Locator:
 
 class CudaLocator(Locator):
     def __init__(
-        self, ask: _Ask, get_stream: object, get_device: int, is_capturing: int, get_stream_id: int
+        self, ask: _Ask, get_stream: object, get_device: int, functions: tuple[int, int, int]
     ) -> None: ...

@@ -3,7 +3,8 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport intptr_t, uintptr_t
 
-from allocator.backends._stream_id cimport GetStreamId, IsCapturing, find_stream_id
+from allocator.backends._stream_id cimport StreamFunctions, find_stream_id, stream_functions
+from allocator.support._signals cimport enter, leave_without_raising
 
 ctypedef intptr_t (*GetStream)(int) except? -1
 ctypedef int (*GetDevice)(int*) noexcept nogil
@@ -17,7 +18,11 @@ cdef class Locator:
 
     cdef int locate(self, Place* place) except -1:
         """Fill in the place. Zero means that the stream is capturing, and has no id."""
-        place.device, stream = self.ask()
+        cdef bint entered = enter()
+        try:
+            place.device, stream = self.ask()
+        finally:
+            leave_without_raising(entered)
         if stream is None:
             return 0
         place.stream = stream
@@ -34,22 +39,18 @@ cdef class CudaLocator(Locator):
 
     cdef GetStream get_stream
     cdef GetDevice get_device
-    cdef IsCapturing is_capturing
-    cdef GetStreamId get_stream_id
+    cdef StreamFunctions driver
 
-    def __init__(self, ask, get_stream, uintptr_t get_device, uintptr_t is_capturing,
-                 uintptr_t get_stream_id):
+    def __init__(self, ask, get_stream, uintptr_t get_device, functions):
         """`get_stream` is CuPy's capsule. `get_device` is 0 where there is one device."""
         self.ask = ask
         self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
         self.get_device = <GetDevice>get_device
-        self.is_capturing = <IsCapturing>is_capturing
-        self.get_stream_id = <GetStreamId>get_stream_id
+        self.driver = stream_functions(functions[0], functions[1], functions[2])
 
     cdef int locate(self, Place* place) except -1:
         place.device = 0
         if self.get_device and self.get_device(&place.device):
             return Locator.locate(self, place)
-        cdef int found = find_stream_id(self.is_capturing, self.get_stream_id,
-                                        self.get_stream(place.device), &place.stream)
+        cdef int found = find_stream_id(&self.driver, self.get_stream(place.device), &place.stream)
         return found if found >= 0 else Locator.locate(self, place)

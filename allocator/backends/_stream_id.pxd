@@ -1,23 +1,38 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
-# The driver's cuStreamIsCapturing and cuStreamGetId.
+# The driver's cuCtxGetCurrent, cuStreamIsCapturing and cuStreamGetId.
+ctypedef int (*GetContext)(uintptr_t*) noexcept nogil
 ctypedef int (*IsCapturing)(uintptr_t, int*) noexcept nogil
 ctypedef int (*GetStreamId)(uintptr_t, uint64_t*) noexcept nogil
 
+cdef struct StreamFunctions:
+    GetContext get_context
+    IsCapturing is_capturing
+    GetStreamId get_id
 
-cdef inline int find_stream_id(IsCapturing is_capturing, GetStreamId get_id, uintptr_t handle,
+
+cdef inline StreamFunctions stream_functions(uintptr_t get_context, uintptr_t is_capturing,
+                                             uintptr_t get_id) noexcept nogil:
+    return StreamFunctions(<GetContext>get_context, <IsCapturing>is_capturing, <GetStreamId>get_id)
+
+
+cdef inline int find_stream_id(const StreamFunctions* driver, uintptr_t handle,
                                uint64_t* stream_id) noexcept nogil:
     """Find a number that no other stream ever has: 1 if done, 0 in a capture, -1 on an error."""
     cdef int status = 0
-    stream_id[0] = 0
+    cdef uintptr_t context = 0
     if handle <= 1:
+        # Each context has its own legacy stream, which the context's handle stands for.
+        if driver.get_context(&context) or not context:
+            return -1
+        stream_id[0] = context | <uint64_t>1 << 62
         return 1
     # Asking a capturing stream for its id invalidates the capture.
-    if is_capturing(handle, &status):
+    if driver.is_capturing(handle, &status):
         return -1
     if status:
         return 0
-    if get_id(handle, stream_id):
+    if driver.get_id(handle, stream_id):
         return -1
     stream_id[0] += 1
     return 1

@@ -26,6 +26,10 @@ class DeviceFull(Exception):
     """The device has no room. Every other failure of a backend is a RuntimeError."""
 
 
+class DeviceBusy(Exception):
+    """A call that was to be made only on an idle device has been left undone."""
+
+
 class Event(Protocol):
     """The part of `cupy.cuda.Event` that is used here."""
 
@@ -100,6 +104,8 @@ class Reading(NamedTuple):
     obstacle: str | None = None
     """Why the walk stopped short, if it did. The nodes may then touch any memory."""
     uses: Sequence[Use] = ()
+    textures: Sequence[tuple[int, int]] = ()
+    """With the uses, the start and end of the memory that they may read through textures."""
 
     @property
     def complete(self) -> bool:
@@ -121,6 +127,9 @@ class Graphs(Protocol):
 
     def device_of(self, stream: Stream) -> int:
         """The stream's device, or the current one if it has none. A TypeError if not a stream."""
+
+    def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
+        """A context for a call by which the stream may begin or join a capture."""
 
     def frontier(self, stream: Stream) -> list[Node]:
         """The nodes that the capturing stream's next node will follow."""
@@ -154,7 +163,13 @@ class Graphs(Protocol):
         """Make dropping a graph harmless to open captures. True if `before_drop` now works."""
 
     def before_drop(self, executable: Executable, callback: Callable[[Executable], None]) -> None:
-        """As the executable dies, call back with a stand-in for `raise_after_launches`."""
+        """As it dies, call back with a stand-in for `raise_after_launches`, `host_functions`."""
+
+    def host_functions(self, executable: Executable) -> list[object]:
+        """What the executable holds for its host nodes, which its queued launches still need."""
+
+    def drop_when_idle(self, device: int, resources: list[object]) -> None:
+        """Empty the list once the device is idle, since destroying an FFT plan waits for that."""
 
     def is_device_memory(self, address: int) -> bool: ...
 
@@ -177,8 +192,8 @@ class Graphs(Protocol):
 class Handles(Protocol):
     """Streams that another library names by their bare handles."""
 
-    def functions(self) -> tuple[int, int]:
-        """The addresses of C functions like cuStreamIsCapturing and cuStreamGetId."""
+    def functions(self) -> tuple[int, int, int]:
+        """The addresses of functions like cuCtxGetCurrent, cuStreamIsCapturing, cuStreamGetId."""
 
     def wrap(self, device: int, handle: int, *, lasting: bool) -> Stream:
         """`lasting` says that the handle is never destroyed, so that it can be queried later."""
@@ -211,6 +226,12 @@ class Copies(Protocol):
     A **cursor** is 8-byte words in device memory that describe a slice: its address, the step to
     the next slice, its rank (1 or more), and then each axis's length and stride.
     """
+
+    def is_loaded(self) -> bool:
+        """Whether the current device has the kernels for these copies."""
+
+    def load(self) -> None:
+        """Give it them, which waits for the device."""
 
     def copy_spans(self, spans: list[Span], stream: Stream) -> None:
         """In any order. No source may overlap a target. A source of 0 stores `size` as a word."""
@@ -247,6 +268,9 @@ class Backend(Protocol):
 
     def current_device(self) -> int: ...
 
+    def context_id(self, device: int) -> int:
+        """Tells apart the contexts that can be current on the device."""
+
     def total_memory(self, device: int) -> int: ...
 
     def free_memory(self, device: int) -> int: ...
@@ -254,11 +278,36 @@ class Backend(Protocol):
     def allocate(self, device: int, size: int) -> int:
         """The address of new memory."""
 
-    def release(self, device: int, address: int, size: int) -> None:
-        """Return memory once all queued work has ended."""
+    def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
+        """Return memory once all queued work has ended. It raises as `wait_for_device` does."""
 
-    def wait_for_device(self, device: int, capture_open: bool = False) -> None:
-        """Wait until all queued work has ended. DeviceFull means that it cannot be done now."""
+    def wait_for_device(self, device: int, *, if_idle: bool = False) -> None:
+        """Wait until all queued work has ended. DeviceFull means that it cannot be done now.
+
+        With `if_idle` it raises DeviceBusy if any known stream has work, so it can wait only for
+        unknown ones.
+        """
+
+    def await_idle(self, device: int, seconds: float) -> bool:
+        """Whether the known streams and the current one are all idle within this time."""
+
+    def queued_work(self, device: int) -> list[Fence]:
+        """Fences after the work that the known streams have queued, or after some of it."""
+
+    def when_idle(self, device: int, action: Callable[[], object]) -> None:
+        """Call it now or later, on any thread, and again if it raises DeviceBusy or DeviceFull."""
+
+    def finish_postponed(self, device: int) -> None:
+        """If `when_idle` is holding anything back, wait for the device and call it."""
+
+    def note_use(self, device: int, stream: Stream) -> None:
+        """The current stream is allocating for the first time, so waits must cover its context."""
+
+    def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
+        """Call `make_room(False)` before a library takes memory for itself from the current device.
+
+        If that fails, call `make_room(True)`, and try again if it returns True.
+        """
 
     def new_stream(self) -> Stream:
         """A non-blocking stream on the current device."""
@@ -279,3 +328,6 @@ class Backend(Protocol):
 
     def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
         """A fence on the stream that had this id, or None if it cannot safely take one."""
+
+    def as_fence(self, device: int, event: Event) -> Fence:
+        """A fence at an event from `Stream.record`."""

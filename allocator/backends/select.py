@@ -15,6 +15,11 @@ def open_backend(name: object) -> Backend:
     require_cupy('backend="cuda"')
     import cupy
 
+    if cupy.cuda.runtime.is_hip:
+        raise RuntimeError(
+            "this CuPy is built for ROCm, which is not supported. The allocator works only with "
+            "NVIDIA's GPUs, so keep CuPy's own pool."
+        )
     try:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:

@@ -5,10 +5,10 @@ destroying the handle, and the driver crashes on a dead handle.
 """
 
 import sys
-import weakref
 from typing import cast
 
 from allocator.backends.base import Stream
+from allocator.support.finalizers import WeakTable
 
 
 class StreamRef:
@@ -22,7 +22,7 @@ class StreamRef:
 
 
 _ALONE = StreamRef(cast(Stream, object())).owners()
-_refs: weakref.WeakValueDictionary[int, StreamRef] = weakref.WeakValueDictionary()
+_refs = WeakTable[StreamRef]()
 
 
 def ref(stream: Stream) -> StreamRef:
@@ -35,7 +35,7 @@ def ref(stream: Stream) -> StreamRef:
 
 def let_go() -> None:
     """Destroy the streams that nothing else refers to."""
-    for weak in _refs.valuerefs():
-        if (each := weak()) is not None and each.owners() <= _ALONE:
-            _refs.pop(id(each.stream), None)
+    for each in _refs.values():
+        if each.owners() <= _ALONE:
+            _refs.discard(id(each.stream))
             each.stream = None

@@ -15,6 +15,7 @@ from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import MOST_EVENTS
 from allocator.heap import _journal
 from allocator.memory.cache import Cache
+from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import sites
 
 
@@ -72,6 +73,7 @@ class Recorder:
             return self._last[number]
         return take_snapshot(next(cache for cache in self._caches if cache.device == number))
 
+    @uninterrupted
     def stop(self) -> None:
         """Stop, and finish the file. Raises OSError if some of it could not be written."""
         if self._last is not None or os.getpid() != self._process:
@@ -86,6 +88,7 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         return self
 
+    @uninterrupted
     def __exit__(self, *_: object) -> None:
         self.stop()
 

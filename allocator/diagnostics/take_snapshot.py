@@ -12,11 +12,13 @@ from allocator.heap.events import NO_STREAM
 from allocator.memory.cache import Cache
 from allocator.memory.sources.ranges import Page
 from allocator.memory.survey import Rows
+from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import Stack, sites
 
 _Freezers = Callable[[int, int, int, int], tuple[int, ...]]
 
 
+@uninterrupted
 def take_snapshot(cache: Cache, stacks: Sequence[Stack] = sites.stacks) -> Snapshot:
     with cache.surveyed(with_events=True) as (stats, rows, events):
         graphs = tuple(

@@ -17,12 +17,28 @@ from allocator.graphs import capturing
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.ledger import ledger_of
-from allocator.graphs.lifetimes import Lifetime
+from allocator.graphs.lifetimes import PooledLifetime
+from allocator.memory.cache import Cache
 from allocator.runtime import current_runtime
+from allocator.support._signals import interruptibly
 
 
 class Aliased(BaseException):
     """The function also reaches a copied argument by another way, and nothing has run yet."""
+
+
+class Postponed(BaseException):
+    """Capturing now would wait for a device that stays busy, and nothing has run yet."""
+
+
+def load_kernels(cache: Cache) -> bool:
+    """Load those for the copies, and say whether the device was idle enough for that."""
+    if not (copies := cache.backend.copies).is_loaded():
+        with cache.lock:
+            if not cache.streams.becomes_idle():
+                return False
+        copies.load()
+    return True
 
 
 @contextmanager
@@ -31,10 +47,17 @@ def building(
 ) -> Iterator["Builder"]:
     """Hold the pool on `stream`, which is where everything runs, and open the first segment.
 
-    The block ends with `flush`. Arrays of the capture that outlive it get private memory.
+    The block ends with `flush(last=True)`. Arrays of the capture that outlive it get private
+    memory. If there was no cut, nothing has run by then, and the caller must run the program.
     A dry capture is only to learn shapes: it never runs, and can be made inside another.
     """
     builder = Builder(function, pool_id, stream, entry, dry)
+    if not load_kernels(builder.cache):
+        if not dry:
+            raise Postponed
+        builder.copies.load()
+    if entry.has_cuts:
+        builder._check_that_it_may_run()
     builder.program.order.hold(stream)
     try:
         with builder._segments():
@@ -44,7 +67,11 @@ def building(
 
 
 class Builder:
-    """Builds a `Program`, one segment at a time, while the function runs."""
+    """Builds a `Program`, one segment at a time, while the function runs.
+
+    Nothing is launched until an eager call needs the results. Swapping the pages under surviving
+    arrays has to wait for the work on them, so it is best done before there is any.
+    """
 
     def __init__(
         self, function: Callable[..., Any], pool_id: int, stream: Stream, entry: Entry, dry: bool
@@ -54,16 +81,19 @@ class Builder:
         self.stream = stream
         self.touched = entry.touched
         self.dry = dry
-        self.has_run = False
         self.escaped: BaseException | None = None
         """What an eager call raised."""
         self._function = function
+        self._entry = entry
         # A copy, since a plan that the capture makes has its work area in the capture's memory.
         self._plans = {key: held.plan for key, held in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
-        self._capture = Capture(Lifetime(self._api, self.cache.device), pool_id, running_on=stream)
         order = capturing.order_for(self.cache, pool_id)
-        self.program = Program(self.cache, order, self._capture.lifetime)
+        self._lifetime = PooledLifetime(self.cache.backend, self.cache.device, order)
+        self._capture = Capture(self._lifetime, pool_id, running_on=stream)
+        self.program = Program(self.cache, order, self._lifetime)
+        self._before_launch: list[Callable[[], object]] = []
+        self.has_run = False
         self._copied: list[Array] = []
         self.capturing: Stream
 
@@ -83,18 +113,20 @@ class Builder:
                 self._abort()
                 raise
             finally:
-                self._copied, self.escaped = [], None
+                self._copied, self._before_launch, self.escaped = [], [], None
             if self.dry:
                 self._abort()
             else:
+                self._note_whether_it_ran()
                 self._capture.finish()
+                self._lifetime.launched = True
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
             with self._api.using_resources(self._plans):
-                result = self._function(*args, **kwargs)
+                result = interruptibly(self._function, *args, **kwargs)
         except Exception as error:
             invalid = self._api.capture_of(self.capturing) == (0, None)
             if error is not self.escaped and (invalid or capture_errors.is_about_capture(error)):
@@ -113,11 +145,18 @@ class Builder:
         """Work in this block runs now, and is not captured."""
         return capturing.using(self.cache, self.stream)
 
+    def before_launch(self, work: Callable[[], object]) -> None:
+        """Queue work for the open segment to follow, if that is launched during the capture."""
+        if self.has_run:
+            with self.outside():
+                work()
+        else:
+            self._before_launch.append(work)
+
     def load(self, arrays: Sequence[Array], sources: Sequence[Array]) -> list[Buffer]:
-        """Fill arrays of the capture now, and return their buffers."""
+        """Fill arrays of the capture before that launch, and return their buffers."""
         buffers = [Buffer(array) for array in arrays]
-        with self.outside():
-            load(self.copies, buffers, sources, self.stream)
+        self.before_launch(partial(load, self.copies, buffers, sources, self.stream))
         return buffers
 
     def stand_in_for(self, arrays: Sequence[Array]) -> None:
@@ -127,8 +166,8 @@ class Builder:
     def owns(self, array: Array) -> bool:
         return not array.size or self._memory().owns(array.data.ptr)
 
-    def flush(self) -> None:
-        """End the segment, and launch it."""
+    def flush(self, *, last: bool = False) -> None:
+        """End the segment, and launch it unless it is the only one."""
         if self.cache.backend.current_stream(self.cache.device) is not self.capturing:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"
@@ -146,14 +185,33 @@ class Builder:
                 f"{capture_errors.name_of(self._function)} uses an argument's memory by another "
                 "name too, such as a global, so a copy cannot stand in for it. Declare it static."
             )
-        self.has_run = True
+        if not (self.has_run or last):
+            self._entry.has_cuts = True
+            self._check_that_it_may_run()
+            self.has_run = self._lifetime.launched = True
+            while self._before_launch:
+                self.before_launch(self._before_launch.pop(0))
         if self._api.nodes(graph.graph):
             self.program.steps.append(graph.launch)
-            graph.launch(self.stream)
+            if self.has_run:
+                graph.launch(self.stream)
 
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
         self._capture.begin(self.capturing, begin, self.cache)
+
+    def _check_that_it_may_run(self) -> None:
+        """In a shared pool the capture may end by waiting for its stream, which must be moving."""
+        cache, stream = self.cache, self.stream
+        if ledger_of(cache).shares_scratch(self._capture):
+            stream_id = cache.backend.stream_id(cache.device, stream) or 0
+            is_idle = partial(cache.backend.is_idle, cache.device, stream, stream_id)
+            with self.outside(), cache.lock:
+                if not (is_idle() or cache.streams.becomes_idle() or is_idle()):
+                    raise Postponed
+
+    def _note_whether_it_ran(self) -> None:
+        self._capture.running_on = self.stream if self.has_run else None
 
     def _memory(self) -> CaptureMemory:
         return ledger_of(self.cache).entries[self._capture]
@@ -163,9 +221,10 @@ class Builder:
             with suppress(RuntimeError):
                 if self._api.capture_of(self.capturing):
                     unwrapped(self.capturing, "end_capture")()
-            with self._api.relaxed(self.cache.device):
-                self.stream.synchronize()
+            if self.has_run:
+                self.program.order.record(self.stream)
 
+        self._note_whether_it_ran()
         try:
             self._capture.abort(end)
         finally:

@@ -15,6 +15,7 @@ from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.trees import leaves_of, unflatten
 from allocator.graphs import capturing
 from allocator.graphs.strides import layout_of
+from allocator.support._signals import interruptibly, uninterrupted
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return functools.update_wrapper(call, fn, updated=())
 
 
+@uninterrupted
 def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     step = _Call(builder, fn, args, kwargs)
     builder.flush()
@@ -63,6 +65,7 @@ def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
     return step.adopt(builder, result)
 
 
+@uninterrupted
 def _guess(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Learn the result's shapes by a call on zeros, if it is to one of CuPy's pure functions."""
     module = str(getattr(fn, "__module__", ""))
@@ -81,7 +84,7 @@ def _call_outside(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: A
     this_thread.builder = None
     try:
         with builder.outside():
-            return fn(*args, **kwargs)
+            return interruptibly(fn, *args, **kwargs)
     finally:
         this_thread.builder = builder
 
@@ -145,7 +148,7 @@ class _Call:
         arguments = [each.view(lease) if type(each) is Buffer else each for each in self._arguments]
         args, kwargs = unflatten(self._structure, arguments)
         leaves: list[Any] = []
-        if flatten(self._fn(*args, **kwargs), leaves) != self._result_structure:
+        if flatten(interruptibly(self._fn, *args, **kwargs), leaves) != self._result_structure:
             raise self._changed("another structure than")
         buffers, sources = [], []
         for leaf, expected, target in zip(leaves, self._expected, self._targets, strict=True):

@@ -3,13 +3,12 @@
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from allocator.backends.base import Array
 from allocator.functions._signature import flatten, signature
-from allocator.functions.builder import Aliased, building
+from allocator.functions.builder import Aliased, Postponed, building, load_kernels
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.plans import gathering
 from allocator.functions.replay import Replay
@@ -19,6 +18,7 @@ from allocator.functions.store import Store, attached_to, warming
 from allocator.functions.trees import leaves_of
 from allocator.graphs import capturing
 from allocator.runtime import current_runtime
+from allocator.support._signals import interruptibly, uninterrupted
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -116,6 +116,7 @@ class _Graphed:
 
         return functools.update_wrapper(method, self._fn, updated=())
 
+    @uninterrupted
     def _call(
         self, store: Store, fn: Callable[..., Any], skipped: int, args: Any, kwargs: Any
     ) -> Any:
@@ -123,17 +124,18 @@ class _Graphed:
         backend = runtime.backend
         device, stream_id = backend.locator()
         if stream_id is None or this_thread.warming:
-            return fn(*args, **kwargs)
+            return interruptibly(fn, *args, **kwargs)
         stream = backend.current_stream(device)
         leaves: list[Any] = []
         arrays: list[Array] = []
-        entry = store.entry(signature([args, kwargs] if kwargs else args, leaves, arrays, device))
+        key = signature([args, kwargs] if kwargs else args, leaves, arrays, device)
+        entry = store.entry((backend.context_id(device), key))
         replay = captured = entry.replay
         if captured is None:
             if threading.get_ident() not in entry.warm_threads:
-                cache = runtime.cache()
+                load_kernels(cache := runtime.cache())
                 with warming(), gathering(entry.plans, cache, self._pool_id, stream):
-                    result = fn(*args, **kwargs)
+                    result = interruptibly(fn, *args, **kwargs)
                 check_results(leaves_of(result), leaves)
                 store.note_warm(entry)
                 if store.has_graphs():
@@ -144,15 +146,21 @@ class _Graphed:
                 leaves,
                 static_arrays(self._static, skipped, args, kwargs),
             )
-        if not entry.touched.reaches(replay.copied(arrays)):
-            if captured:
-                return replay.run(arrays, stream)
+        if entry.touched.reaches(replay.copied(arrays)):
+            store.warn_of_aliasing()
+        elif captured:
+            return replay.run(arrays, stream)
+        else:
             store.make_room(entry)
-            with suppress(Aliased):
+            try:
                 with building(fn, self._pool_id, stream, entry) as builder:
                     result = replay.capture(builder, leaves, self._copy_results)
+            except Aliased:
+                store.warn_of_aliasing()
+            except Postponed:
+                pass
+            else:
                 entry.replay = replay
-                return result
-        store.warn_of_aliasing()
+                return result if builder.has_run else replay.run(arrays, stream)
         with warming():
-            return fn(*args, **kwargs)
+            return interruptibly(fn, *args, **kwargs)

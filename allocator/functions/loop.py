@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from allocator.functions.builder import Builder
 from allocator.functions.slices import Slices
 from allocator.functions.trees import Structure, leaves_like, unflatten
 from allocator.graphs.strides import layout_of
+from allocator.support._signals import interruptibly, run_handlers
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Loop:
 
     def step_eagerly(self, body: Callable[..., Any]) -> None:
         x = [self.dense_copy(each.at(self.done)) if each else None for each in self.inputs]
+        body = partial(interruptibly, body)
         carry, y = self.call(body, self.carry, x, self.invariants, self.expect)
         for output, leaf in zip(self.outputs, y, strict=True):
             if output:
@@ -125,7 +128,7 @@ class CapturedStep:
     """One graph slices, runs the body, inserts and carries. Cursors on the device say where."""
 
     def __init__(self, builder: Builder, loop: Loop) -> None:
-        """Capture the loop's next step, which runs it, unless the builder is dry."""
+        """Capture the loop's next step, which runs it if the body makes an eager call."""
         self._copies = copies = builder.copies
         sources = loop.invariant_arrays()
         builder.stand_in_for(sources)
@@ -147,9 +150,7 @@ class CapturedStep:
             with builder.outside():
                 loop.expect(structure, likes)
 
-        if not builder.dry:
-            with builder.outside():
-                self._aim(loop)
+        builder.before_launch(partial(self._aim, loop))
         following, y = loop.call(builder.call, carry, x, invariants, expect)
         if builder.dry:
             return
@@ -159,12 +160,13 @@ class CapturedStep:
         loop.carry_over(carry, following)
         if moving:
             copies.advance(self._table, len(moving), self._width)
-        builder.flush()
-        loop.done += 1
+        builder.flush(last=True)
         self.program = builder.program
         self.likes = loop.likes
-        with builder.outside():
-            self._save(loop, builder.stream)
+        if builder.has_run:
+            loop.done += 1
+            with builder.outside():
+                self._save(loop, builder.stream)
 
     def run(self, loop: Loop, stream: Stream) -> None:
         """Queue the loop's remaining steps."""
@@ -176,6 +178,7 @@ class CapturedStep:
             self._aim(loop)
             for _ in range(loop.done, loop.count):
                 self.program.run(stream)
+                run_handlers()  # A loop can be long.
             loop.done = loop.count
             self._save(loop, stream)
         finally:

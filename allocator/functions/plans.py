@@ -4,10 +4,8 @@ Some plans cannot be made during a capture, so the warm-up's must last until the
 work area, so only work that one pool puts in order may share it.
 """
 
-import sys
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,24 +13,27 @@ from allocator.backends.base import Stream
 from allocator.graphs import capturing
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
+from allocator.support._signals import finalizer
+from allocator.support.finalizers import WeakTable
 
 
 class HeldPlan:
-    """Takes the weak references that a plan does not, and may be dropped during a capture."""
+    """Takes the weak references that a plan does not, and may be dropped at any moment."""
 
     def __init__(self, plan: object, cache: Cache) -> None:
         self.plan = plan
-        self._relaxed = partial(cache.backend.graphs.relaxed, cache.device)
+        self._drop = partial(cache.backend.graphs.drop_when_idle, cache.device)
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with suppress(RuntimeError), self._relaxed():  # It fails in a forked child.
-                self.plan = None
+    @finalizer
+    def __del__(self) -> None:
+        plans, self.plan = [self.plan], None
+        self._drop(plans)
 
 
 Plans = dict[Hashable, HeldPlan]
 
-_in_use = weakref.WeakValueDictionary[tuple[LaunchOrder, Hashable], HeldPlan]()
+_in_use = WeakTable[HeldPlan]()
+"""By the pool's order and CuPy's key."""
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """A captured function: graphs, with eager calls between them."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from allocator.backends.base import Array, Executable, Stream
 from allocator.graphs._launch_order import LaunchOrder
-from allocator.graphs.lifetimes import Lifetime
+from allocator.graphs.lifetimes import PooledLifetime
 from allocator.memory.cache import Cache
+from allocator.support._signals import finalizer
 
 
 class Touched:
@@ -34,7 +34,7 @@ class Touched:
 class Program:
     """Its memory is frozen until it is dropped. The caller of `run` holds `order`."""
 
-    def __init__(self, cache: Cache, order: LaunchOrder, lifetime: Lifetime) -> None:
+    def __init__(self, cache: Cache, order: LaunchOrder, lifetime: PooledLifetime) -> None:
         self.order = order
         self.graphs: list[Executable] = []
         self.steps: list[Callable[[Stream], object]] = []
@@ -47,13 +47,12 @@ class Program:
 
     def discard(self) -> None:
         with self._cache.backend.graphs.relaxed(self._cache.device):
-            if self.graphs:
-                self.order.wait()  # This covers the copies and eager calls after the last launch.
-            self._lifetime.end()
             self.steps.clear()
-            self.graphs.clear()
+            while self.graphs:
+                self._lifetime.keep_host_functions(self.graphs.pop())
+            self._lifetime.end()
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with suppress(RuntimeError):  # As in a forked child.
-                self.discard()
+    @finalizer
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # As in a forked child.
+            self.discard()

@@ -1,6 +1,7 @@
 """One signature of a graphed function: its program, and the copies around that."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from allocator.backends.base import Array, Stream
@@ -35,6 +36,7 @@ class Replay:
         return [arrays[number] for number in self._copied]
 
     def capture(self, builder: Builder, leaves: list[Any], copy_results: bool) -> Any:
+        """Returns the call's result if the builder has run it."""
         places = [number for number, leaf in enumerate(leaves) if type(leaf) is ndarray]
         arrays = [leaves[place] for place in places]
         sources, given = self.copied(arrays), leaves.copy()
@@ -57,15 +59,16 @@ class Replay:
             buffers, targets = self._inputs + self._results.buffers, sources + fresh
             self._exchange = Exchange(builder.copies, buffers, targets, self._results.lent)
             self._exchange.capture_delivery(builder.capturing)
-            with builder.outside():
-                self._exchange.before(targets, 0, builder.stream)
-            builder.flush()
+            builder.before_launch(partial(self._exchange.before, targets, 0, builder.stream))
+            builder.flush(last=True)
         except BaseException:
             if builder.has_run:
                 with builder.outside():
                     save(builder.copies, self._inputs, sources, builder.stream)
             raise
         self._program, self._copies = builder.program, builder.copies
+        if not builder.has_run:
+            return None
         with builder.outside():
             self._exchange.after(targets)
         return self._results.assemble(fresh, arrays)

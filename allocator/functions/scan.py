@@ -10,7 +10,7 @@ import numpy as np
 from allocator.backends.base import Array, Stream
 from allocator.functions import slices
 from allocator.functions._signature import check_device, flatten, signature
-from allocator.functions.builder import Aliased, building
+from allocator.functions.builder import Aliased, Postponed, building
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable
 from allocator.functions.loop import CapturedStep, Like, Loop, like
@@ -22,10 +22,12 @@ from allocator.graphs import capturing
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
+from allocator.support._signals import uninterrupted
 
 _MAX_GRAPHS = 32
 
 
+@uninterrupted
 def scan(
     body: Callable[..., tuple[Any, Any]],
     init: Any,
@@ -128,6 +130,8 @@ def _run_as_graph(
                 step = CapturedStep(builder, loop)
         except Aliased:
             return store.warn_of_aliasing()
+        except Postponed:
+            return None
         entry.replay = step
     loop.expect(*step.likes)
     step.run(loop, stream)
@@ -158,6 +162,7 @@ def _store_of(body: Callable[..., Any]) -> tuple[Store, int]:
 def _signature(loop: Loop, cache: Cache) -> object:
     """The cursors hold the addresses and strides of the slices, so those may change."""
     return (
+        cache.backend.context_id(cache.device),
         (loop.carry_structure, tuple(like(leaf, "init") for leaf in loop.carry)),
         (loop.input_structure, tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)),
         (loop.invariant_structure, signature(loop.invariants, [], [], cache.device)),

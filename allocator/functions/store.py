@@ -29,6 +29,7 @@ class Entry:
     """CuPy keeps handles for each thread, so each warms up before it may capture."""
     plans: Plans = field(default_factory=dict)
     evicted: bool = False
+    has_cuts: bool = False
     used: int = 0
 
 
@@ -41,7 +42,7 @@ class Store:
         self._entries: dict[object, Entry] = {}
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        registry.close_at_teardown(self)
+        registry.closeables.add(self)
 
     def entry(self, signature: object) -> Entry:
         entry = self._entries.get(signature) or self._add(signature)

@@ -1,7 +1,11 @@
 # cython: binding=False
 """Makes each use of a pool's scratch follow the one before it, on the device."""
 
+from allocator.support._signals cimport enter, leave
+
 import threading
+
+from allocator.support._signals import interruptibly
 
 
 def is_lasting(api, stream):
@@ -19,7 +23,7 @@ cdef class LaunchOrder:
 
     cdef object _backend, _device, _wait_for_device, _acquire, _release, _event, _stream
     cdef object __weakref__
-    cdef bint _launched, _held, _unrecorded
+    cdef bint _launched, _held, _unrecorded, _event_is_lent
     cdef long _launches_to_record, _left_to_record
 
     def __init__(self, backend, device, wait_for_device):
@@ -30,6 +34,13 @@ cdef class LaunchOrder:
         self._launches_to_record = 64
 
     def launch(self, graph, stream):
+        cdef bint entered = enter()
+        try:
+            self._launch(graph, stream)
+        finally:
+            leave(entered)
+
+    cdef _launch(self, graph, stream):
         self.hold(stream)
         try:
             graph.launch(stream)
@@ -43,7 +54,8 @@ cdef class LaunchOrder:
 
     cpdef hold(self, stream):
         """Reserve the pool for this thread and stream, until `release`."""
-        self._acquire()
+        if not self._acquire(False):
+            interruptibly(self._acquire)  # Its holder may be running the user's code.
         try:
             if stream is not self._stream or self._held:
                 self._follow(stream)
@@ -55,15 +67,20 @@ cdef class LaunchOrder:
     cpdef release(self, stream):
         try:
             self._held = False
-            self._event = stream.record(self._event)
-            self._unrecorded = False
+            self.record(stream)
         finally:
             self._release()
 
-    def wait(self):
-        """Block until everything up to the last `release` has run."""
-        if self._event is not None:
-            self._event.synchronize()
+    cpdef record(self, stream):
+        """Mark the end of the pool's work so far, all of which the stream follows."""
+        event = self._backend.new_event() if self._event_is_lent else self._event
+        self._event, self._event_is_lent = stream.record(event), False
+        self._unrecorded = False
+
+    def fences(self):
+        """They follow everything up to the last `release` or `record`."""
+        self._event_is_lent = True
+        return [] if self._event is None else [self._backend.as_fence(self._device, self._event)]
 
     cdef _follow(self, stream):
         if self._held:
@@ -72,9 +89,10 @@ cdef class LaunchOrder:
                 "whose scratch it would overwrite. Give one of them another pool_id."
             )
         if self._launched:
-            if not self._unrecorded or self._record_late():
+            late = self._unrecorded
+            if not late or self._record_late():
                 stream.wait_event(self._event)
-            if self._unrecorded:
+            if late:
                 self._launches_to_record *= 2
             self._left_to_record, self._unrecorded = self._launches_to_record, False
         self._stream = stream if is_lasting(self._backend.graphs, stream) else None
@@ -87,5 +105,5 @@ cdef class LaunchOrder:
         if stream_id is None or backend.fence(device, last, stream_id) is None:
             self._wait_for_device()
             return False
-        self._event = last.record(self._event)
+        self.record(last)
         return True

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, cast
 
-from allocator.backends import base, stream_refs
+from allocator.backends import base, open_captures, stream_refs
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
 from allocator.graphs.concurrency import Concurrency, walk_back
@@ -96,7 +96,9 @@ class Capture:
         self.site = current_site()
         self.thread = threading.get_ident()
         self.serial = next(registry.serials)
-        self._kept: dict[int, object] = {}
+        self._library_objects: dict[int, object] = {}
+        self._adopted_on: stream_refs.StreamRef | None = None
+        open_captures.known.add(self)
 
     @property
     def is_followed(self) -> bool:
@@ -106,6 +108,16 @@ class Capture:
     @property
     def is_open(self) -> bool:
         return self.is_followed or self.state is CaptureState.ADOPTED
+
+    @property
+    def may_be_open(self) -> bool:
+        """An adopted capture is known to have ended only if its stream can be asked."""
+        if self.state is not CaptureState.ADOPTED:
+            return self.is_followed
+        if self._adopted_on is None:
+            return not self.dead
+        stream = self._adopted_on.stream
+        return stream is not None and self.api.capture_of(stream) is not None
 
     @property
     def dead(self) -> bool:
@@ -124,7 +136,7 @@ class Capture:
 
     def keep(self, thing: object) -> None:
         if not self.dead:
-            self._kept[id(thing)] = thing
+            self.lifetime.kept[id(thing)] = thing
 
     # Changes of state
 
@@ -138,7 +150,8 @@ class Capture:
         try:
             for cache in (*registry.caches(self.api, registry.watchers), *also, *self.caches):
                 _participant(cache).enter(self)
-            begin_capture()
+            with self.api.entering_capture(stream):
+                begin_capture()
             capture_id, source = self.api.capture_of(stream) or (0, None)
             self.segment.capture_id = capture_id
             self._register(capture_id, source)
@@ -209,8 +222,11 @@ class Capture:
         """The capture is dead, so what it kept alive may go."""
         self._drop_segment()
         registry.dropped.pop(self.lifetime, None)
+        self._adopted_on = None
         with self.api.relaxed(self.lifetime.device):
-            self._kept.clear()
+            self.lifetime.kept.clear()
+            objects, self._library_objects = list(self._library_objects.values()), {}
+            self.api.drop_when_idle(self.lifetime.device, objects)
             self.caches.clear()
 
     # While it is open
@@ -234,8 +250,7 @@ class Capture:
         try:
             yield needed
         finally:
-            for thing in needed:
-                self.keep(thing)
+            self._library_objects |= {id(each): each for each in needed if each is not None}
             if segment := self.segment:
                 segment.library_inputs.add(argument)
                 with suppress(RuntimeError):
@@ -332,5 +347,6 @@ def capture_on(api: Graphs, stream: Stream) -> Capture | None:
             if (capture := registry.by_id.get((api, capture_id))) is None:
                 capture = Capture(UserObjectLifetime(api, api.device_of(stream)))
                 capture.state = CaptureState.ADOPTED
+                capture._adopted_on = stream_refs.ref(stream) if api.owns_handle(stream) else None
                 capture._register(capture_id, source)
     return capture

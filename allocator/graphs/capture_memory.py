@@ -203,6 +203,19 @@ class CaptureMemory:
             own = {arena.number for arena in self.arenas}
             return any(self._heap.block(block).arena in own for block in blocks)
 
+    def holds(self, address: int) -> bool:
+        """Whether the graph can have an array at this address, or it is not this cache's."""
+        with self._cache.lock:
+            blocks, foreign = self._cache.inventory.locate([address])
+            if foreign:
+                return self.capture.api.is_device_memory(address)
+            if blocks & self.frozen:
+                return True
+            chunk = next(self._cache.inventory.by_address.irange(maximum=address, reverse=True))
+            own = {arena.number for arena in self.arenas}
+            around = self._heap.blocks(self._cache.inventory.by_address[chunk])
+            return any(b.arena in own and 0 <= address - b.address < b.size for b in around)
+
     def not_own(self, addresses: set[int]) -> list[int]:
         """An address in each older block or foreign array that these addresses name."""
         with self._cache.lock:

@@ -1,7 +1,6 @@
 """`capture`, `new_pool_id` and `teardown`, and the steps that graphed functions share with them."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -16,11 +15,13 @@ from allocator.graphs.lifetimes import CallbackLifetime
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime, find_runtime
+from allocator.support._signals import uninterrupted, uninterrupted_context
 
 Mode = Literal["relaxed", "thread_local", "global"]
 MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
 
 
+@uninterrupted
 def new_pool_id() -> int:
     """An id to give to `capture`, so that those graphs share their scratch memory."""
     with registry.lock:
@@ -28,7 +29,7 @@ def new_pool_id() -> int:
         return registry.last_pool_id
 
 
-@contextmanager
+@uninterrupted_context
 def capture(
     pool_id: int | None = None, *, stream: Stream | None = None, mode: Mode = "relaxed"
 ) -> Iterator[Graph]:
@@ -52,7 +53,7 @@ def capture(
     capture = Capture(lifetime, pool_id)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
     capture.keep(order := order_for(cache, pool_id) if pool_id else None)
-    registry.close_at_teardown(graph := Graph(capture, lifetime, cache, order))
+    registry.closeables.add(graph := Graph(capture, lifetime, cache, order))
     try:
         lent = lend_stream(cache) if stream is None else nullcontext(stream)
         with lent as on, using(cache, on):
@@ -71,6 +72,7 @@ def capture(
         raise
 
 
+@uninterrupted
 def teardown() -> None:
     """Destroy every graph made through this package, wait for it, and return its memory.
 
@@ -79,13 +81,12 @@ def teardown() -> None:
     """
     if _is_capturing_here():
         raise RuntimeError("teardown() cannot be called inside a capture")
-    with registry.lock:
-        closeables, caches = list(registry.closeables), list(registry.captured_on)
-        registry.spare_streams.clear()
-    for closeable in closeables:
+    caches = registry.captured_on.values()
+    for closeable in registry.closeables.values():
         with suppress(RuntimeError):  # It is being captured.
             closeable.close()
     for cache in caches:
+        cache.streams.spare.clear()
         with suppress(DeviceFull):  # Another thread's capture is open on a full device.
             cache.streams.wait_for_device()
     for cache in caches:
@@ -108,16 +109,14 @@ def prepare(cache: Cache, pool_id: int | None, *streams: Stream | None) -> None:
     if pool_id and not cache.ranges.page_size:
         message = f"Device {cache.device} cannot map pages, so graphs do not share memory."
         registry.warn_once("no pages", message)
-    with registry.lock:
-        registry.captured_on.add(cache)
+    registry.captured_on.add(cache)
 
 
 def order_for(cache: Cache, pool_id: int) -> LaunchOrder:
-    backend, key = cache.backend, (cache.backend.graphs, cache.device, pool_id)
-    with registry.lock:
-        if (order := registry.orders.get(key)) is None:
-            order = LaunchOrder(backend, cache.device, cache.streams.wait_for_device)
-        return registry.orders.setdefault(key, order)
+    backend, key = cache.backend, (id(cache.backend.graphs), cache.device, pool_id)
+    if (order := registry.orders.get(key)) is None:
+        order = LaunchOrder(backend, cache.device, cache.streams.wait_for_device)
+    return registry.orders.setdefault(key, order)
 
 
 def in_capture() -> bool:
@@ -130,7 +129,7 @@ def in_capture() -> bool:
 def lend_stream(cache: Cache) -> Iterator[Stream]:
     """A stream to capture on. Threads that capture at the same time each get one."""
     with registry.lock:
-        spare = registry.spare_streams.setdefault(cache.backend, defaultdict(list))[cache.device]
+        spare = cache.streams.spare.setdefault(cache.backend.context_id(cache.device), [])
         stream = spare.pop() if spare else cache.backend.new_stream()
     try:
         yield stream

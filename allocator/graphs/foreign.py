@@ -1,11 +1,11 @@
 """Protects a capture that another library begins and ends, and whose graph it keeps to itself."""
 
-import weakref
 from collections.abc import Callable
 
 from allocator.backends.base import Graphs, Stream
 from allocator.graphs.capture import Capture
 from allocator.graphs.lifetimes import UserObjectLifetime, open_graph
+from allocator.support.finalizers import when_dropped
 
 
 class ForeignCapture:
@@ -25,6 +25,6 @@ class ForeignCapture:
                 capture.abort()  # The capture is invalid, so `end` will raise.
             elif capture.is_followed and source is not None:
                 capture.end_with(source)
-                weakref.finalize(self, capture.lifetime.note_dropped).atexit = False
+                when_dropped(self, capture.lifetime.note_dropped)
         finally:
             end()

@@ -1,19 +1,19 @@
 """The graph that `capture` yields."""
 
-import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from allocator.backends.base import Array, Reading, Stream, Use
+from allocator.backends.base import Array, Reading, Stream
 from allocator.graphs._launch_order import LaunchOrder, is_lasting
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
+from allocator.graphs.held_arrays import HeldArrays
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import CallbackLifetime, Tracked
 from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.memory.cache import Cache
+from allocator.support._signals import finalizer, uninterrupted
 
 Kept = TypeVar("Kept")
 
@@ -39,7 +39,8 @@ class Graph:
         self._cache: Cache | None = cache
         self._unusable = "its capture has not ended"
         self._rebinding = threading.Lock()
-        self._uses: list[Use] = []
+        self._reading: Reading | None = None
+        self._held = HeldArrays(cache.backend, lifetime)
         self._streams: set[Stream | None] = set()
         """Those that it was launched on, with None for any that cannot be reached later."""
 
@@ -82,6 +83,7 @@ class Graph:
         else:
             order.launch(tracked, stream)
 
+    @uninterrupted
     def rebind(self, old: Array, new: Array) -> None:
         """Make later launches use `new` wherever they used `old` or a view of it.
 
@@ -102,13 +104,13 @@ class Graph:
                 raise ValueError(message)
             if own.owns(new.data.ptr):
                 raise ValueError("new overlaps another of the graph's arrays")
-            if not self._uses:
+            if (reading := self._reading) is None:
                 reading = api.read(api.nodes(tracked.executable.graph), with_uses=True)
                 if not reading.complete:
                     raise RuntimeError(reading.obstacle)
-                self._uses = list(reading.uses)
-            uses, distance = self._uses, new.data.ptr - old.data.ptr
-            moving = uses_to_move(uses, old, new)
+                self._reading = reading
+            uses, distance = list(reading.uses), new.data.ptr - old.data.ptr
+            moving = uses_to_move(reading, old, new, own.holds)
             executable = api.repoint(tracked.executable, moving, distance)
             if executable is not tracked.executable:
                 self._tracked = self._lifetime.track(executable)
@@ -116,7 +118,8 @@ class Graph:
                 use.address += distance
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
-                capture.keep(new)  # It belongs to no cache, so only a reference can protect it.
+                self._held.add(new)
+            self._held.drop_unused(uses, tracked.executable, set(self._streams))
             for ledger in ledgers:
                 ledger.entries[capture].thaw_unused(old.data.ptr, uses, set(self._streams))
             if executable is not tracked.executable and self._order is None:
@@ -139,6 +142,7 @@ class Graph:
             raise self._error("be described")
         return str(tracked.executable.debug_dot_str(flags))
 
+    @uninterrupted
     def close(self) -> None:
         """Destroy the graph. Its memory thaws when the last launch has ended."""
         if self._capture.is_followed:
@@ -146,8 +150,9 @@ class Graph:
         if self._cache is not None:
             self._discard("it was closed")
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._tracked is not None and not is_finalizing():
+    @finalizer
+    def __del__(self) -> None:
+        if self._tracked is not None:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
 
@@ -155,6 +160,7 @@ class Graph:
         memory = ledger_of(cache).entries.get(self._capture) if (cache := self._cache) else None
         return memory.footprint() if memory else Footprint()
 
+    @uninterrupted
     def _note(self, stream: Stream) -> None:
         api = self._capture.api
         if not isinstance(stream, api.stream_type):
@@ -168,7 +174,7 @@ class Graph:
         self._unusable = reason
         with self._capture.api.relaxed(self._device):
             self._tracked = self._cache = self._order = self._last_stream = None
-            self._uses, self._streams = [], set()
+            self._reading, self._streams = None, set()
 
     def _error(self, action: str) -> RuntimeError:
         return RuntimeError(f"the graph cannot {action}: {self._unusable}")

@@ -11,10 +11,12 @@ from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import CupyGraphLifetime, Lifetime, UserObjectLifetime
 from allocator.memory.cache import Cache
 from allocator.runtime import find_runtime
+from allocator.support._signals import uninterrupted
 
 _intercepted: set[Graphs] = set()
 
 
+@uninterrupted
 def intercept(api: Graphs) -> None:
     """This is never undone: arrays can outlive their allocator's use, and still be captured."""
     with registry.lock:
@@ -33,8 +35,7 @@ def intercept(api: Graphs) -> None:
 
 def watch(cache: Cache) -> None:
     """Have a cache enter every capture that is seen to begin, those open now included."""
-    with registry.lock:
-        registry.watchers.add(cache)
+    registry.watchers.add(cache)
     for capture in list(registry.open.values()):
         if capture.api is cache.backend.graphs and capture.is_followed:
             ledger_of(cache).enter(capture)
@@ -57,8 +58,11 @@ def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
 
 def _wait_event(api: Graphs, stream: Stream, wait: Callable[[], None]) -> None:
     """Waiting for a captured event is how a stream joins a capture."""
-    wait()
-    if registry.open and (capture := capture_on(api, stream)):
+    if not registry.open:
+        return wait()
+    with api.entering_capture(stream):
+        wait()
+    if capture := capture_on(api, stream):
         capture.note_stream(stream)
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from threading import get_ident
 from typing import cast
@@ -17,13 +17,14 @@ from allocator.graphs.scratch import PoolPages, Scratch
 from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
+from allocator.support._signals import uninterrupted_context
 
 _BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
 
 _persistent = ContextVar("persistent", default=False)
 
 
-@contextmanager
+@uninterrupted_context
 def persistent() -> Iterator[None]:
     """Inside a capture, allocate ordinary memory, which the graph's temporaries never overlap.
 
@@ -181,6 +182,8 @@ class Ledger:
     # Thawing
 
     def poll(self) -> None:
+        if registry.after_work:
+            registry.poll(self._cache.backend)
         # Only a raised flag or a capture's end can make a capture dead.
         if self._polled_at != (now := raised_so_far() + registry.closings):
             self._polled_at = now
@@ -202,10 +205,15 @@ class Ledger:
         registry.await_dropped(_BRIEFLY)
 
     def wait_for_dropped(self) -> None:
-        if registry.dropped:
+        if registry.dropped or registry.waiting_for(self._cache.backend):
             with suppress(DeviceFull):  # The report of a graph's end is queued on the device.
                 self._cache.streams.wait_for_device()
             registry.await_dropped(_PATIENTLY)
+
+    def shares_scratch(self, capture: Capture) -> bool:
+        """Whether another graph has scratch in the capture's pool."""
+        others = [each for each in list(self.entries.values()) if each.capture is not capture]
+        return any(each.capture.pool_id == capture.pool_id and each.scratch for each in others)
 
     # Figures
 

@@ -4,24 +4,27 @@ The driver reports that on a thread of its own, where neither Python nor CUDA ma
 raises a flag, and the graph's memory thaws at each cache's next poll.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from allocator.backends._end_flag import EndFlag
-from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
+from allocator.backends.base import Backend, DeviceFull, Executable, Graphs, SourceGraph, Stream
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.registry import registry
+from allocator.support._signals import finalizer
 
 _PATIENCE = 0.25  # seconds. The end of a dropped graph never comes while a copy of it exists.
 
 
 class Lifetime:
-    """The interface. As it is, it suits an owner that waits for the launches and calls `end`."""
+    """The interface. As it is, it suits a graph that is never launched."""
 
     def __init__(self, api: Graphs, device: int) -> None:
         self.api = api
         self.device = device
+        self.kept: dict[int, object] = {}
+        """What the launches need, by id. It is dropped at the first poll after the end."""
         self._flags: list[EndFlag] = []
 
     @property
@@ -44,7 +47,12 @@ class Lifetime:
         if not self.ended:
             registry.dropped[self] = _PATIENCE
 
+    def keep_host_functions(self, executable: Executable) -> None:
+        """Call this only as the executable dies, since a function may refer to its own graph."""
+        self.kept |= {id(each): each for each in self.api.host_functions(executable)}
+
     def _raise_after_launches(self, flag: EndFlag, executable: Executable) -> None:
+        self.keep_host_functions(executable)
         # If all else fails, as in a forked child, the memory stays frozen.
         with suppress(RuntimeError, DeviceFull), self.api.relaxed(self.device):
             try:
@@ -54,6 +62,23 @@ class Lifetime:
                 for cache in {cache for cache in caches if cache.device == self.device}:
                     cache.streams.wait_for_device()
                 flag.set()
+
+
+class PooledLifetime(Lifetime):
+    """For a graphed function or a scan, all of whose work is done while its pool is held."""
+
+    def __init__(self, backend: Backend, device: int, order: LaunchOrder) -> None:
+        super().__init__(backend.graphs, device)
+        self.launched = False
+        self._backend = backend
+        self._order = order
+
+    def end(self) -> None:
+        """There will be no more launches. The last has ended once the pool's work so far has."""
+        if not self._flags:
+            self._flags.append(flag := EndFlag())
+            fences = self._order.fences() if self.launched else []
+            registry.after(self._backend, fences, flag.set)
 
 
 class UserObjectLifetime(Lifetime):
@@ -117,11 +142,11 @@ class Tracked:
         self._lifetime = lifetime
         self._flag = flag
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self._lifetime.dying(self._flag, self.executable)
-            with suppress(RuntimeError), self._lifetime.api.relaxed(self._lifetime.device):
-                del self.executable, self.launch
+    @finalizer
+    def __del__(self) -> None:
+        self._lifetime.dying(self._flag, self.executable)
+        with suppress(RuntimeError), self._lifetime.api.relaxed(self._lifetime.device):
+            del self.executable, self.launch
 
 
 def open_graph(api: Graphs, stream: Stream) -> SourceGraph | None:

@@ -1,9 +1,9 @@
 """Decides which of a graph's addresses move from one array to another, and whether they may."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from allocator.backends import cupy_types
-from allocator.backends.base import Array, Use
+from allocator.backends.base import Array, Reading, Use
 from allocator.graphs.strides import extent, has_element_at, layout_of, span_of
 
 
@@ -19,8 +19,16 @@ def check_pair(old: Array, new: Array, alignment: int) -> None:
         raise ValueError(f"new is less aligned: to {has} bytes, where old is aligned to {had}")
 
 
-def uses_to_move(uses: Sequence[Use], old: Array, new: Array) -> list[Use]:
-    start, end = span_of(old)
+def uses_to_move(
+    reading: Reading, old: Array, new: Array, holds: Callable[[int], bool]
+) -> list[Use]:
+    """`holds` says whether another of the graph's arrays may lie at an address."""
+    uses, (start, end) = reading.uses, span_of(old)
+    if any(low < end and start < high for low, high in reading.textures):
+        raise ValueError(
+            "a kernel also reads old through a texture object, which cannot be repointed. Copy "
+            "new into old, or capture again."
+        )
     moving = []
     for use in uses:
         if start <= use.address < end and has_element_at(old, use.address):
@@ -34,6 +42,11 @@ def uses_to_move(uses: Sequence[Use], old: Array, new: Array) -> list[Use]:
             raise ValueError("old is part of a larger array that the graph uses: rebind that one")
     if not moving:
         raise ValueError("the graph does not use old")
+    # A kernel may take old as a pair of pointers, to its start and to just past its end.
+    nodes, memory = {use.node for use in moving}, old.data.mem
+    ends = [use for use in uses if use.address == end and use.node in nodes and not use.reach]
+    if ends and old.base is None and (end < memory.ptr + memory.size or not holds(end)):
+        moving += ends
     return moving
 
 

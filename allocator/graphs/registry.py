@@ -5,14 +5,13 @@ import os
 import threading
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable
-from typing import Any, Generic, Protocol, TypeVar
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from allocator.backends.base import Backend, Graphs, Stream
+from allocator.backends.base import Backend, Fence, Graphs
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
+from allocator.support.finalizers import WeakTable
 
 Capture = TypeVar("Capture")
 
@@ -30,8 +29,16 @@ class Ending(Protocol):
     def ended(self) -> bool: ...
 
 
+class AfterWork(NamedTuple):
+    """Something to do once fences have been passed."""
+
+    backend: Backend
+    fences: Sequence[Fence]
+    action: Callable[[], object]
+
+
 class Registry(Generic[Capture]):
-    """There is one. `lock` guards its weak containers and the last pool id."""
+    """There is one. `lock` guards the adding of captures, and the last pool id."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -44,17 +51,15 @@ class Registry(Generic[Capture]):
         self.closings = 0
         self.serials = itertools.count()
         """Orders allocations and the starts of captures."""
-        self.watchers: WeakSet[Cache] = WeakSet()
+        self.watchers = WeakTable[Cache]()
         """The caches that enter every capture."""
-        self.captured_on: WeakSet[Cache] = WeakSet()
+        self.captured_on = WeakTable[Cache]()
         """The caches that `teardown` trims, after it has closed the `closeables`."""
-        self.closeables: WeakSet[Closeable] = WeakSet()
+        self.closeables = WeakTable[Closeable]()
         self.last_pool_id = 0
-        self.orders: WeakValueDictionary[tuple[Graphs, int, int], LaunchOrder]
-        self.orders = WeakValueDictionary()
+        self.orders = WeakTable[LaunchOrder]()
         """By backend, device and pool id."""
-        self.spare_streams: WeakKeyDictionary[Backend, defaultdict[int, list[Stream]]]
-        self.spare_streams = WeakKeyDictionary()
+        self.after_work: dict[int, AfterWork] = {}
         self.warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -62,14 +67,29 @@ class Registry(Generic[Capture]):
             self.warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def close_at_teardown(self, closeable: Closeable) -> None:
-        with self.lock:
-            self.closeables.add(closeable)
-
-    def caches(self, api: Graphs, *sets: WeakSet[Cache]) -> list[Cache]:
+    def caches(self, api: Graphs, *sets: WeakTable[Cache]) -> list[Cache]:
         """The members of these sets that belong to one kind of backend."""
-        with self.lock:
-            return [cache for each in sets for cache in each if cache.backend.graphs is api]
+        return [cache for each in sets for cache in each.values() if cache.backend.graphs is api]
+
+    def after(
+        self, backend: Backend, fences: Sequence[Fence], action: Callable[[], object]
+    ) -> None:
+        """Call `action` now, or at the first poll of a cache that finds the fences passed."""
+        self.after_work[key := next(self.serials)] = AfterWork(backend, fences, action)
+        self._run_if_due(key)
+
+    def poll(self, backend: Backend) -> None:
+        for key in self.waiting_for(backend):
+            self._run_if_due(key)
+
+    def waiting_for(self, backend: Backend) -> list[int]:
+        entries = self.after_work.copy().items()
+        return [key for key, each in entries if each.backend.graphs is backend.graphs]
+
+    def _run_if_due(self, key: int) -> None:
+        entry = self.after_work.get(key)
+        if entry and all(fence.done() for fence in entry.fences) and self.after_work.pop(key, None):
+            entry.action()
 
     def await_dropped(self, seconds: float) -> None:
         """Wait for the driver to report on dropped graphs, some 0.2 ms after their end."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import suppress
 from operator import attrgetter
 
-from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.base import DeviceBusy, DeviceFull, Stream
 from allocator.heap import Arena
 from allocator.memory.cache import Cache
 from allocator.memory.sources.ranges import Page, Range, Role
@@ -67,7 +67,7 @@ class Scratch:
         with suppress(DeviceFull), ranges.change():
             created = ranges.create([ranges.page_size] * len(aliased))
             if stream:
-                self._cache.streams.wait_for_device()
+                self._wait_for(stream)
             try:
                 for (span, offset), page in zip(aliased, created, strict=True):
                     shared = span.pages[offset]
@@ -102,6 +102,14 @@ class Scratch:
         if not offered:
             del self._pools[self._pool_id]
         self._ranges.unreserve_empty(Role.RETIRED)
+
+    def _wait_for(self, stream: Stream) -> None:
+        """An eager call may have left work on another stream, but the pool orders only this one."""
+        try:
+            self._cache.streams.wait_for_device(optional=True)
+        except (DeviceBusy, DeviceFull):
+            with self._cache.backend.graphs.relaxed(self._cache.device):
+                stream.synchronize()
 
     def _place_for(self, arena: Arena, size: int) -> tuple[Range, int, int]:
         """The range to extend, from which offset, and by how much."""

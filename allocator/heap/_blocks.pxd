@@ -77,6 +77,7 @@ cdef struct Core:
     int lock
     bint always_defer  # Every free is deferred, so that Python hears of it.
     bint capture_open  # Every free is deferred, and every allocation takes the slow path.
+    uint64_t divert_from  # While this much is free, every allocation takes the slow path.
     uint64_t routing_version
     uint64_t repeats  # how many of the latest large requests were repeats, in a row
     uint32_t spare  # head of the list of unused entries in `blocks`
@@ -101,6 +102,12 @@ cdef struct Grant:
     uint32_t block
     uint32_t site  # The caller fills this in.
     uint64_t repeats  # On a miss, `Core.repeats` as this request left it.
+
+
+cdef inline bint is_diverted(const Core* core) noexcept nogil:
+    """Whether Python must see the next allocation. A stale answer is safe, so no lock is needed."""
+    return core.capture_open | (core.counters.bytes[<int>FREE] >= core.divert_from)
+
 
 # These two take the lock themselves.
 cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,

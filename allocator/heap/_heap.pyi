@@ -5,6 +5,7 @@ from allocator.heap._blocks import State
 from allocator.heap.block_info import BlockId, BlockInfo
 
 CLEAN_ARENA: int
+LARGEST_CHUNK: int
 
 class Arena:
     def __init__(self, heap: Heap, state: State = ..., stream: int = -1, pool: int = 0) -> None: ...
@@ -52,6 +53,7 @@ class Heap:
     paged: Final[int]
     demand: Final[int]
     capture_open: Final[bool]
+    divert_from: int
     large_allocated: Final[int]
     quarantined: Final[int]
     def out_of_reach(self, arena: Arena) -> int: ...

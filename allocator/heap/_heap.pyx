@@ -23,6 +23,7 @@ cdef enum:
     FIRST_OPENED = QUARANTINE + 1
 
 CLEAN_ARENA = CLEAN
+LARGEST_CHUNK = <uint64_t>1 << LARGEST_LOG
 
 
 @cython.final
@@ -99,6 +100,7 @@ cdef class Heap:
         self.core.padding = padding
         self.core.small_threshold = small_threshold
         self.core.always_defer = always_defer
+        self.core.divert_from = UINT64_MAX
         self.core.routing_version = 1
         self.core.rules.whole_above = UINT64_MAX
         if (_blocks.open_arena(&self.core, FREE) != CLEAN
@@ -119,6 +121,8 @@ cdef class Heap:
 
     def add_chunk(self, uint64_t address, uint64_t size, bint large, Arena arena):
         """Add idle memory to `arena`, or for any arena to use if that is None."""
+        if size > LARGEST_CHUNK:
+            raise MemoryError(f"the heap cannot index {size:,} bytes in one piece")
         lock(&self.core.lock)
         cdef int chunk = _blocks.add_chunk(
             &self.core, address, size, large, CLEAN if arena is None else arena.number)
@@ -329,6 +333,15 @@ cdef class Heap:
     @property
     def capture_open(self):
         return self.core.capture_open
+
+    @property
+    def divert_from(self):
+        """While this many bytes are free, hits take the slow path too."""
+        return self.core.divert_from
+
+    @divert_from.setter
+    def divert_from(self, uint64_t size):
+        self.core.divert_from = size
 
     # Figures
 

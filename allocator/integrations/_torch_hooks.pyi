@@ -1,3 +1,3 @@
 def connect(
-    new_client: object, stream_functions: tuple[int, int], error_symbols: tuple[int, int]
+    new_client: object, functions: tuple[int, int, int], error_symbols: tuple[int, int]
 ) -> dict[str, int]: ...

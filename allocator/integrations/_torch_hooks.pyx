@@ -10,9 +10,14 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from allocator.backends._stream_id cimport GetStreamId, IsCapturing, find_stream_id
-from allocator.heap._blocks cimport NEW, Core, Grant, allocate, deallocate, lock, unlock
+from allocator.backends._stream_id cimport StreamFunctions, find_stream_id, stream_functions
+from allocator.heap._blocks cimport (
+    NEW, Core, Grant, allocate, deallocate, is_diverted, lock, unlock,
+)
 from allocator.heap._heap cimport Arena, Heap
+from allocator.support._signals cimport (
+    enter, enter_finalizer, leave_finalizer, leave_without_raising,
+)
 
 from allocator.memory._fast_path import block_of, cache_of, detach
 
@@ -73,12 +78,11 @@ cdef uint64_t last_deferred = 0  # The address of a freed block that its cache h
 
 cdef list arenas = [None] * ROUTES
 cdef object client = None
-cdef IsCapturing is_capturing = NULL
-cdef GetStreamId get_stream_id = NULL
+cdef StreamFunctions driver
 
 
 cdef bint identify(uintptr_t handle, uint64_t* stream) noexcept nogil:
-    return find_stream_id(is_capturing, get_stream_id, handle, stream) > 0
+    return find_stream_id(&driver, handle, stream) > 0
 
 
 cdef Route* route_of(int device, uint64_t stream) noexcept nogil:
@@ -101,7 +105,7 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
         route = route_of(device, stream)
         # Deferred frees, open captures and call sites all need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
-        tried = route and not (last_deferred or route.core.capture_open or route.core.always_defer
+        tried = route and not (last_deferred or is_diverted(route.core) or route.core.always_defer
                                or route.core.log.ring)
         if tried and allocate(route.core, route.arena, size, NEW, &grant):
             if not leases.add(grant.address, Lease(route.core, route.cache, grant.block, 0, 0)):
@@ -147,6 +151,7 @@ cpdef hand_over():
 
 cdef void* miss(size_t size, int device, uintptr_t handle, const Grant* refused,
                 Failure* failure) noexcept with gil:
+    cdef bint entered = enter()
     try:
         hand_over()
         repeats = refused.repeats if refused else None
@@ -156,6 +161,8 @@ cdef void* miss(size_t size, int device, uintptr_t handle, const Grant* refused,
         return <void*>take_over(pointer)
     except BaseException as error:
         report(error, failure)
+    finally:
+        leave_without_raising(entered)
     return NULL
 
 
@@ -203,26 +210,32 @@ cdef object keep(cache):
 cdef void record_stream(uintptr_t address, uintptr_t handle, Failure* failure) noexcept nogil:
     if address and python_runs(failure):
         with gil:
-            try:
-                client.record_stream(address, handle)
-            except BaseException as error:
-                report(error, failure)
+            call_client("record_stream", (address, handle), failure)
 
 
 cdef void set_fraction(double fraction, int device, Failure* failure) noexcept nogil:
     if python_runs(failure):
         with gil:
-            try:
-                client.set_fraction(fraction, device)
-            except BaseException as error:
-                report(error, failure)
+            call_client("set_fraction", (fraction, device), failure)
 
 
 cdef void reset_hook() noexcept nogil:
-    """Destructors call this, so an error is only printed."""
     if not Py_IsFinalizing():
         with gil:
-            client.trim()
+            call_client("trim", (), NULL)
+
+
+cdef void call_client(str name, tuple arguments, Failure* failure) noexcept:
+    """With no `failure`, as when a destructor is the caller, an error is only printed."""
+    cdef bint entered = enter_finalizer()
+    try:
+        getattr(client, name)(*arguments)
+    except BaseException as error:
+        if not failure:
+            raise
+        report(error, failure)
+    finally:
+        leave_finalizer(entered)
 
 
 cdef bint python_runs(Failure* failure) noexcept nogil:
@@ -251,17 +264,16 @@ cdef void after_fork() noexcept nogil:
     unlock(&guard)
 
 
-def connect(new_client, stream_functions, error_symbols):
+def connect(new_client, functions, error_symbols):
     """Send the hooks' calls to a client from now on, and return their addresses by name.
 
     Args:
-        stream_functions: The addresses of cuStreamIsCapturing and cuStreamGetId.
+        functions: The addresses of cuCtxGetCurrent, cuStreamIsCapturing and cuStreamGetId.
         error_symbols: Those of c10::Error's constructor and c10::OutOfMemoryError's type, or 0.
     """
-    global client, is_capturing, get_stream_id, routes_made, error_constructor, out_of_memory_type
+    global client, driver, routes_made, error_constructor, out_of_memory_type
     client = new_client
-    is_capturing = <IsCapturing><uintptr_t>stream_functions[0]
-    get_stream_id = <GetStreamId><uintptr_t>stream_functions[1]
+    driver = stream_functions(functions[0], functions[1], functions[2])
     error_constructor, out_of_memory_type = error_symbols
     lock(&guard)
     routes_made = 0

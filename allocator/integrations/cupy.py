@@ -11,6 +11,7 @@ from allocator.backends.select import why_no_gpu
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.facade import Allocator
 from allocator.runtime import runtime_of
+from allocator.support._signals import uninterrupted
 
 
 @dataclass
@@ -32,27 +33,34 @@ def install(**options: Any) -> Allocator:
     `cupy.get_default_memory_pool()` then returns it, and the pool that it replaces is trimmed.
     Existing arrays stay valid. A second call replaces the first call's allocator.
     """
-    global _installed
     pool = Allocator(**options)
     require_cupy("install()")
-    import cupy
-
     has_gpu = why_no_gpu() is None
     if has_gpu and options.get("backend") == "host":
         message = 'backend="host" gives CuPy host memory, which its kernels cannot use'
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    with _lock:
-        replaced = _Installation(pool, cupy.cuda.get_allocator(), cupy.get_default_memory_pool())
-        cupy.cuda.set_allocator(pool.malloc)
-        set_default_pool(pool)  # CuPy trims only this pool when cuFFT runs out of memory.
-        original = _installed or replaced
-        _installed = _Installation(pool, original.old_allocator, original.old_pool)
+    replaced = _replace_with(pool)
     _trim(replaced.old_pool, has_gpu)
     if (owner := getattr(replaced.old_allocator, "__self__", None)) is not replaced.old_pool:
         _trim(owner, has_gpu)
     return pool
 
 
+@uninterrupted
+def _replace_with(pool: Allocator) -> _Installation:
+    global _installed
+    import cupy
+
+    with _lock:
+        replaced = _Installation(pool, cupy.cuda.get_allocator(), cupy.get_default_memory_pool())
+        cupy.cuda.set_allocator(pool.malloc)
+        set_default_pool(pool)  # CuPy trims only this pool when cuFFT runs out of memory.
+        original = _installed or replaced
+        _installed = _Installation(pool, original.old_allocator, original.old_pool)
+    return replaced
+
+
+@uninterrupted
 def uninstall() -> None:
     """Give CuPy back the allocator and default pool that it had before `install()`.
 
@@ -70,6 +78,7 @@ def uninstall() -> None:
     _trim(pool, has_gpu=False)
 
 
+@uninterrupted
 def shared_pool(pool: object, library: str) -> Allocator:
     """The allocator for another library: `pool`, or else CuPy's, which is installed if need be."""
     if pool is None:
@@ -82,6 +91,7 @@ def shared_pool(pool: object, library: str) -> Allocator:
     return pool
 
 
+@uninterrupted
 def _trim(pool: object, has_gpu: bool) -> None:
     """Release a pool's idle memory on every device where it has some."""
     import cupy
@@ -89,7 +99,8 @@ def _trim(pool: object, has_gpu: bool) -> None:
     if isinstance(pool, Allocator):
         runtime_of(pool).trim()
     elif has_gpu and isinstance(pool, cupy.cuda.MemoryPool):
-        from allocator.backends.cuda.driver import devices_in_use, relaxed_on
+        from allocator.backends.cuda.contexts import relaxed_on
+        from allocator.backends.cuda.driver import devices_in_use
 
         for device in devices_in_use():
             with relaxed_on(device):

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from allocator.integrations.extras import require
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 from allocator.runtime import runtime_of
+from allocator.support._signals import finalizer, uninterrupted, uninterrupted_context
 
 driver = require("numba.cuda.cudadrv.driver", extra="numba")
 
@@ -21,6 +21,7 @@ _lock = threading.RLock()
 _pool: Allocator | None = None
 
 
+@uninterrupted
 def install_numba(pool: Allocator | None = None) -> Allocator:
     """Make Numba allocate from `pool` for the rest of the process, and return the pool.
 
@@ -59,6 +60,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         """Numba calls this whenever the context becomes current."""
         self._open()
 
+    @uninterrupted
     def memalloc(self, size: int) -> Any:
         cache, arena = self._open()
         context = weakref.proxy(self.context)
@@ -74,6 +76,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         self.allocations[self, block] = memory
         return memory.own()
 
+    @uninterrupted
     def get_memory_info(self) -> Any:
         """What is cached counts as free, and a limit as the total."""
         cache, _ = self._open()
@@ -87,13 +90,14 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
             raise RuntimeError('CUDA IPC needs growth="chunks", and this allocator is "virtual"')
         return super().get_ipc_handle(memory)
 
+    @uninterrupted
     def reset(self) -> None:
         """`cuda.close()` goes on to destroy the context, so nothing may stay cached in it."""
         super().reset()
         if self._opened:
-            self._opened[0].trim()
+            self._opened[0].trim(whatever_the_policy=True)
 
-    @contextmanager
+    @uninterrupted_context
     def defer_cleanup(self) -> Iterator[None]:
         self._deferred.append([])
         try:
@@ -102,6 +106,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         finally:
             self._deferred.pop()
 
+    @uninterrupted
     def _open(self) -> tuple[Cache, Arena]:
         global _pool
         if self._opened is None:
@@ -111,6 +116,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
             self._opened = cache, Arena(cache.heap)
         return self._opened
 
+    @finalizer
     def _free(self, block: int, owner: list[object]) -> None:
         self.allocations.pop((self, block), None)
         for outermost in self._deferred[:1]:

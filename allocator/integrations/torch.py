@@ -17,6 +17,7 @@ from allocator.integrations import _torch_hooks
 from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
 from allocator.runtime import Runtime, runtime_of
+from allocator.support._signals import uninterrupted
 
 _ERROR_CONSTRUCTOR = (
     "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -33,8 +34,12 @@ def install_torch(pool: Allocator | None = None) -> Allocator:
     The default is the allocator that CuPy is using, or else a new one from `install()`. Call this
     before PyTorch first uses the GPU.
     """
+    return _install(require("torch", extra="torch"), pool)
+
+
+@uninterrupted
+def _install(torch: Any, pool: Allocator | None) -> Allocator:
     global _installed
-    torch = require("torch", extra="torch")
     with _lock:
         if _installed is not None:
             if pool not in (None, _installed):
@@ -64,6 +69,7 @@ def _connect(torch: Any, pool: Allocator, handles: Handles) -> None:
     pluggable.set_reset_fn(hooks["reset"])
     pluggable.set_memory_fraction_fn(hooks["set_fraction"])
     torch._C._cuda_changeCurrentAllocator(pluggable)
+    _watch_streams(torch, client)
     if runtime.watch_captures:
         _watch_captures(torch, client)
 
@@ -78,11 +84,27 @@ def _error_symbols(torch: Any) -> tuple[int, int]:
         return 0, 0
 
 
+def _watch_streams(torch: Any, client: "_Client") -> None:
+    """A stream can have kernels queued that wait for the host, though it never allocates."""
+    kind = torch.cuda.Stream
+    make = kind.__new__
+
+    @functools.wraps(make)
+    def __new__(*args: Any, **kwargs: Any) -> Any:
+        stream = make(*args, **kwargs)
+        if stream.cuda_stream > 2:
+            client.note_stream(stream)
+        return stream
+
+    kind.__new__ = staticmethod(__new__)
+
+
 def _watch_captures(torch: Any, client: "_Client") -> None:
     kind = torch.cuda.CUDAGraph
     begin, end = kind.capture_begin, kind.capture_end
 
     @functools.wraps(begin)
+    @uninterrupted
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
         start = functools.partial(begin, self, *args, **kwargs)
         current = torch.cuda.current_stream()
@@ -93,6 +115,7 @@ def _watch_captures(torch: Any, client: "_Client") -> None:
             self._allocator_capture = ForeignCapture(client.api, stream, start)
 
     @functools.wraps(end)
+    @uninterrupted
     def capture_end(self: Any) -> None:
         capture = getattr(self, "_allocator_capture", None)
         capture.end(functools.partial(end, self)) if capture else end(self)
@@ -109,6 +132,8 @@ class _Client:
         self._runtime = runtime
         self._handles = handles
         self._pooled: dict[int, dict[int, Stream]] = {}
+        self._external: set[int] = set()
+        """Handles that are no reason to list PyTorch's streams. Creating those can wait."""
 
     def allocate(
         self, size: int, device: int, handle: int, repeats: int | None
@@ -142,16 +167,30 @@ class _Client:
     def trim(self) -> None:
         self._runtime.trim()
 
+    def note_stream(self, stream: Any) -> None:
+        """PyTorch numbers another library's stream by its handle."""
+        if stream.stream_id != stream.cuda_stream:
+            self._list_pool(stream.device_index)
+        elif stream.device_index not in self._pooled:
+            self._external.add(stream.cuda_stream)
+
+    @uninterrupted
+    def _list_pool(self, device: int) -> None:
+        """Wrap each of PyTorch's own streams, which also makes them known to the backend."""
+        if device not in self._pooled:
+            self._pooled[device] = pooled = {}
+            with self.api.relaxed(device):
+                for handle in _pooled_handles(self._torch, device):
+                    pooled[handle] = self._handles.wrap(device, handle, lasting=True)
+
     def stream(self, device: int, handle: int) -> Stream:
         found = self._own(device, handle).get(handle)
         return found or self._handles.wrap(device, handle, lasting=False)
 
     def _own(self, device: int, handle: int) -> dict[int, Stream]:
         """PyTorch never destroys these streams. Any other may be gone by the time of a free."""
-        if handle > 2 and device not in self._pooled:
-            with self.api.relaxed(device):
-                wrap = functools.partial(self._handles.wrap, device, lasting=True)
-                self._pooled[device] = {h: wrap(h) for h in _pooled_handles(self._torch, device)}
+        if handle > 2 and handle not in self._external:
+            self._list_pool(device)
         return self._pooled.get(device, {})
 
 

@@ -18,6 +18,7 @@ class FastPath:
     device: Final[int]
     arenas: Final[dict[int, Arena]]
     free_queue: Final[deque[tuple[BlockId, int]]]
+    last_arena: Arena | None
     def take(self, arena: Arena, requested: int, fit: Fit) -> MemoryPointer | None: ...
     def null_pointer(self) -> MemoryPointer: ...
 

@@ -12,8 +12,11 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from allocator.backends._locator cimport Locator, Place
 from allocator.backends.cupy_internals._layouts cimport checked_methods, fill
-from allocator.heap._blocks cimport NEW, Fit, Grant, allocate, deallocate
+from allocator.heap._blocks cimport NEW, Fit, Grant, allocate, deallocate, is_diverted
 from allocator.heap._heap cimport Arena, Heap
+from allocator.support._signals cimport (
+    enter, enter_finalizer, leave_finalizer, leave_without_raising,
+)
 
 from collections import deque
 
@@ -90,6 +93,15 @@ def fill_directly(bint wanted):
     return pointer_methods != NULL
 
 
+cdef object in_section(function, tuple arguments):
+    """An interrupt waits until CuPy has the block: Thrust's caller would print it and go on."""
+    cdef bint entered = enter()
+    try:
+        return function(*arguments)
+    finally:
+        leave_without_raising(entered)
+
+
 cdef object pointer_to(FastPath cache, const Grant* grant):
     """A MemoryPointer that owns the block, which is freed if this fails."""
     try:
@@ -149,17 +161,19 @@ cdef inline void end_lease(PyObject* memory) noexcept:
     cdef PyObject* kind
     cdef PyObject* value
     cdef PyObject* traceback
-    cdef bint plain
+    cdef bint plain, entered
     if not cache:
         return
     lease.cache = NULL
     plain = surely_no_hooks()
     if not (plain and deallocate(&(<FastPath>cache).heap.core, lease.block)):
         PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
+        entered = enter_finalizer()
         if plain:
             (<FastPath>cache).defer(lease.block)
         else:
             free_slowly(<FastPath>cache, lease.block, <size_t>memory)
+        leave_finalizer(entered)
         PyErr_Restore(kind, value, traceback)
     Py_XDECREF(cache)
 
@@ -218,7 +232,7 @@ cdef class FastPath:
     cdef readonly dict arenas  # by stream id
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # None, or a function that numbers the call site
-    cdef Arena last_arena
+    cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef uint64_t last_stream
 
     def __init__(self, Heap heap not None, int device):
@@ -244,7 +258,7 @@ cdef class FastPath:
     cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
         if self._find_site is None:
             return 0
-        return self._find_site()
+        return in_section(self._find_site, ())
 
     cdef inline bint select(self, uint64_t stream) except -1:
         """Make `last_arena` the stream's, if it has one."""
@@ -308,11 +322,13 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         cdef long long requested = PyLong_AsLongLongAndOverflow(size, &overflow)
         if requested < 0:
             checked_size(size)
-        if surely_no_hooks() or not current_hooks():
+        if surely_no_hooks():
             return self.serve(size, requested)
-        return self.serve_hooked(size, requested)
+        return in_section(self._serve_with_any_hooks, (size, requested))
 
-    cdef object serve_hooked(self, size, long long requested):
+    def _serve_with_any_hooks(self, size, long long requested):
+        if not current_hooks():
+            return self.serve(size, requested)
         cache = self.runtime.cache()
         rounded = cache.heap.rounded(size) if size else 0
         with memory_hooks.around("malloc", device_id=cache.device, size=size,
@@ -332,12 +348,12 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         cdef bint known = 0 <= place.device < len(self.caches)
         cache = <FastPath>self.caches[place.device] if known else None
         if cache is None:
-            cache = self.runtime.cache(place.device)
+            cache = in_section(self.runtime.cache, (place.device,))
         if not eager:
-            return cache.miss(size, None, None)
+            return in_section(cache.miss, (size, None, None))
         grant.site = cache.call_site()  # Other threads may run in here.
-        if cache.heap.core.capture_open or not cache.select(place.stream):
-            return cache.miss(size, place.stream, None)
+        if is_diverted(&cache.heap.core) or not cache.select(place.stream):
+            return in_section(cache.miss, (size, place.stream, None))
         if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
             return pointer_to(cache, &grant)
-        return cache.miss(size, place.stream, grant.repeats)
+        return in_section(cache.miss, (size, place.stream, grant.repeats))

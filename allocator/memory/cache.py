@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from allocator.backends import stream_refs
-from allocator.backends.base import Backend, DeviceFull, Stream
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.heap import Arena, BlockId, Fit, Heap, State, _journal
 from allocator.heap._survey import survey
@@ -34,6 +34,7 @@ from allocator.memory.stats import Stats, measure
 from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
 from allocator.support._gc_lock import GcPausingLock
+from allocator.support._signals import interruptibly, uninterrupted
 from allocator.support.sizes import LARGEST_SIZE
 
 Callback = Callable[[], object]
@@ -87,7 +88,9 @@ class Cache(FastPath):
         self.backend = backend
         self.settings = settings
         self.lock = GcPausingLock()
-        self.inventory = inventory = Inventory(heap, settings, tuning.TUNING)
+        self.inventory = inventory = Inventory(
+            heap, settings, tuning.TUNING, partial(backend.free_memory, device)
+        )
         self.streams = Streams(backend, device, inventory, self.arenas)
         self.deferred = DeferredFrees(backend, device, heap)
         self.ranges = Ranges(backend, device, inventory)
@@ -119,6 +122,7 @@ class Cache(FastPath):
 
     def arena_for(self, stream_id: int) -> Arena:
         with self.lock:
+            self.last_arena = None  # Making an arena can evict that one.
             return self.streams.arena(stream_id)
 
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
@@ -130,12 +134,16 @@ class Cache(FastPath):
         with self.lock:
             # 1. Catch up with deferred frees and dead graphs, and look in the cache again.
             self.poll()
+            if self.deferred.awaits_peers and policy.is_hoarding(request):
+                self.deferred.wait_for_peers(optional=True)
+            if policy.should_leave_headroom():
+                self._shed_if_idle()
             if pointer := self._take_cached(request, fit):
                 return pointer
             if size <= self.inventory.ceiling:
                 # 2. Take other streams' idle memory, if that is worth a wait for the device.
                 if policy.should_wait(request):
-                    self.streams.clean()
+                    self.streams.clean(optional=True)
                     if pointer := self._take_cached(request, fit):
                         return pointer
                 # 3. Release the pages that dead graphs left idle, which no request can use.
@@ -155,6 +163,8 @@ class Cache(FastPath):
     def _allocate_at_any_cost(self, request: Request) -> MemoryPointer | None:
         """Take other streams' memory, release idle chunks, and accept any block that fits."""
         with self.lock:
+            if not self.streams.becomes_idle() and (pointer := self._without_waiting(request)):
+                return pointer
             self._reclaim(request.arena)
             if pointer := self._take_cached(request, Fit.SNUG):
                 return pointer
@@ -166,6 +176,11 @@ class Cache(FastPath):
                     return pointer
             return None
 
+    def _without_waiting(self, request: Request) -> MemoryPointer | None:
+        """Memory has not run out while any block fits, or the driver has just enough."""
+        source = next(source for source in self._sources if source.ready)
+        return self._take_cached(request, Fit.ANY) or self._grow(source.grow_at_any_cost, request)
+
     def _take_cached(self, request: Request, fit: Fit = Fit.SPLIT) -> MemoryPointer | None:
         """An idle block, or one that is joined from the arena's and their clean neighbours."""
         arena, requested, size, _, _ = request
@@ -175,11 +190,13 @@ class Cache(FastPath):
         return self.take(arena, requested, fit) if self.heap.join_clean(arena, size) else None
 
     def _grow(self, grow: Callable[[Request], bool], request: Request) -> MemoryPointer | None:
-        while grow(request):  # Another thread on the same stream may get to the new memory first.
-            if pointer := self._take_cached(request):
-                self.inventory.counters.cache_misses += 1
-                return pointer
-        return None
+        pointer = None
+        # Another thread on the same stream may get to the new memory first.
+        while pointer is None and grow(request):
+            pointer = self._take_cached(request)
+        self.inventory.counters.cache_misses += pointer is not None
+        self._policy.after_growth()
+        return pointer
 
     def _preallocate(self) -> None:
         nobody = Arena(self.heap, State.FROZEN)  # What a source adds for it is left clean.
@@ -209,7 +226,8 @@ class Cache(FastPath):
     def make_room(self) -> None:
         """Wait for everything pending, and release what is idle. The caller holds the lock."""
         self._reclaim()
-        self._release()
+        if self._policy.may_release:
+            self._release()
 
     def _reclaim(self, arena: Arena | None = None) -> None:
         """Wait for whatever memory the arena could have by waiting."""
@@ -217,6 +235,7 @@ class Cache(FastPath):
         self.poll()
         with suppress(DeviceFull):
             self.deferred.wait()
+            self.backend.finish_postponed(self.device)
         if self.heap.out_of_reach(arena) if arena else self.heap.quarantined:
             self.streams.clean()
         self.release_retired()
@@ -230,11 +249,12 @@ class Cache(FastPath):
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
         error = OutOfMemoryError(requested, self.stats(), self.settings.growth)
         if self._on_failure:
-            self._on_failure()
+            interruptibly(self._on_failure)
         return error
 
     # Freeing
 
+    @uninterrupted
     def record_stream(self, block: BlockId, stream: Stream) -> None:
         device = self.backend.graphs.device_of(stream)
         stream_id = self.backend.stream_id(device, stream)
@@ -265,7 +285,7 @@ class Cache(FastPath):
         self.collect_frees()
         self.deferred.poll()
         if self._policy.releases_after_free:
-            self._shed()
+            self._shed(optional=False)
         self.ranges.release_unmapped()
 
     def collect_frees(self) -> None:
@@ -278,7 +298,8 @@ class Cache(FastPath):
 
     # Giving memory back
 
-    def trim(self, stream_id: int | None = None) -> int:
+    @uninterrupted
+    def trim(self, stream_id: int | None = None, *, whatever_the_policy: bool = False) -> int:
         """Release idle memory, all of it or what one stream could use, and return its bytes."""
         self.graphs.catch_up()
         self.graphs.wait_for_dropped()
@@ -286,38 +307,54 @@ class Cache(FastPath):
             before = self.heap.reserved
             self.poll()
             if stream_id is None:
+                with suppress(DeviceFull):
+                    self.backend.finish_postponed(self.device)
+                self.poll()
+                self.deferred.wait_for_peers()
                 if self.heap.quarantined:
                     self.streams.clean()
                 self._policy.forget()
                 stream_refs.let_go()
-                self._release()
-                self.release_retired()
-            elif arena := self.arenas.get(stream_id):
+                if self._policy.may_release or whatever_the_policy:
+                    self._release()
+                    self._release_retired(0)
+            elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
                 self._release(arena)
             return max(before - self.heap.reserved, 0)
 
     def shed(self) -> None:
-        """Release what is cached, other than what the user preallocated."""
+        """Release what is cached and was not preallocated, unless the device stays busy."""
         with self.lock:
             self.poll()
             if self._policy.may_release and self.heap.free > self.inventory.tuning.least_shed:
                 self._policy.forget()
-                self._shed()
+                self._shed_if_idle()
 
     def release_retired(self, least: int = 0) -> None:
-        """Release the idle pages that dead graphs left. The caller holds the lock."""
+        """Release the idle pages that dead graphs left. The caller holds the lock.
+
+        With a `least` number of bytes that is worth the wait, this is optional.
+        """
         if self._policy.may_release:
-            with suppress(DeviceFull):
-                self.ranges.release_retired(self.streams.wait_for_device, least)
+            self._release_retired(least)
+
+    def _release_retired(self, least: int) -> None:
+        with suppress(DeviceBusy, DeviceFull):
+            wait = partial(self.streams.wait_for_device, optional=least > 0)
+            self.ranges.release_retired(wait, least)
 
     def _release(self, arena: Arena | None = None) -> None:
         # Chunks go first. Releasing pages makes every idle block clean, and so usable by `arena`.
-        for source in reversed(self._sources) if self._policy.may_release else ():
+        for source in reversed(self._sources):
             source.release(arena)
 
-    def _shed(self) -> None:
+    def _shed_if_idle(self) -> None:
+        if self.streams.becomes_idle():
+            self._shed(optional=True)
+
+    def _shed(self, *, optional: bool) -> None:
         for source in reversed(self._sources):
-            source.shed()
+            source.shed(optional=optional)
 
     # Figures
 
@@ -327,6 +364,7 @@ class Cache(FastPath):
         """Set what numbers each request's call site, and what hears of a failed request."""
         self._find_site, self._on_failure = find_site, on_failure
 
+    @uninterrupted
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
         self.graphs.catch_up()
@@ -346,6 +384,7 @@ class Cache(FastPath):
             stats = measure(self.device, arranged, counters, self.graphs.frozen_by_pool())
             yield stats, arranged, np.frombuffer(events, EVENT)
 
+    @uninterrupted
     def stats(self) -> Stats:
         with self.surveyed() as (stats, _, _):
             return stats

@@ -1,9 +1,10 @@
 """Keeps a freed block from reuse while another stream or a graph can still touch it."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from allocator.backends.base import Backend, DeviceFull, Fence, Stream
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Fence, Stream
 from allocator.heap import BlockId, Heap, State
 
 _StreamOnDevice = tuple[int, int]
@@ -34,6 +35,8 @@ class DeferredFrees:
         self._heap = heap
         self._users: dict[BlockId, _Users] = {}
         self._fences: dict[_StreamOnDevice, deque[tuple[Fence, BlockId]]] = {}
+        self._unfenced: dict[int, list[BlockId]] = {}
+        """By peer device, the blocks that one of its streams uses but could take no fence for."""
 
     def record_stream(self, block: BlockId, device: int, stream_id: int, stream: Stream) -> None:
         """Once the block is freed, keep it pending until the stream has run what is queued."""
@@ -42,6 +45,10 @@ class DeferredFrees:
     def quarantine(self, block: BlockId) -> None:
         """Once the block is freed, keep it pending until the next wait for the device."""
         self._users_of(block).quarantine = True
+
+    @property
+    def awaits_peers(self) -> bool:
+        return bool(self._unfenced)
 
     def is_recorded(self, block: BlockId) -> bool:
         users = self._users.get(block)
@@ -73,10 +80,12 @@ class DeferredFrees:
                 fence = None
             if fence is None and device == self._device:
                 users.quarantine = True
+                continue
+            users.fences += 1
+            if fence is None:
+                self._unfenced.setdefault(device, []).append(block)
             else:
-                users.fences += 1
-                entry = (fence or _DeviceWait(self._backend, device), block)
-                self._fences.setdefault((device, stream_id), deque()).append(entry)
+                self._fences.setdefault((device, stream_id), deque()).append((fence, block))
         self._settle(block)
 
     def poll(self) -> None:
@@ -94,8 +103,18 @@ class DeferredFrees:
     def wait(self) -> None:
         """Wait for every fence, and settle its block."""
         for device in {device for device, _ in list(self._fences)}:
-            self._backend.wait_for_device(device, self._heap.capture_open)
+            self._backend.wait_for_device(device)
         self.poll()
+        self.wait_for_peers()
+
+    def wait_for_peers(self, *, optional: bool = False) -> None:
+        """Settle the blocks that only a wait for a peer device can, which a poll never makes."""
+        for device in list(self._unfenced):
+            with suppress(DeviceBusy, DeviceFull):
+                self._backend.wait_for_device(device, if_idle=optional)
+                for block in self._unfenced.pop(device):
+                    self._users[block].fences -= 1
+                    self._settle(block)
 
     def _users_of(self, block: BlockId) -> _Users:
         if block not in self._users:
@@ -110,18 +129,3 @@ class DeferredFrees:
         else:
             del self._users[block]
             self._heap.settle(block, quarantine=users.quarantine)
-
-
-@dataclass
-class _DeviceWait:
-    """Stands in for a fence on a peer device's stream that can take none."""
-
-    backend: Backend
-    device: int
-
-    def done(self) -> bool:
-        try:
-            self.backend.wait_for_device(self.device, capture_open=True)
-        except DeviceFull:
-            return False
-        return True

@@ -1,7 +1,7 @@
 """What a cache holds from the driver, and how much more it may take."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +51,9 @@ class Counters:
 class Inventory:
     """The books that the sources write and the policy reads. The cache's lock guards them."""
 
-    def __init__(self, heap: Heap, settings: Settings, tuning: Tuning) -> None:
+    def __init__(
+        self, heap: Heap, settings: Settings, tuning: Tuning, free_on_device: Callable[[], int]
+    ) -> None:
         self.heap = heap
         self.settings = settings
         self.tuning = tuning
@@ -62,6 +64,13 @@ class Inventory:
         """The heap's number for each chunk and each range, by its first address."""
         self.chunks_released = 0
         self.bytes_moved = 0
+        self.headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
+        """What the driver should keep for libraries' handles, kernels' code and graphs."""
+        self._free_on_device = free_on_device
+
+    @property
+    def lacks_headroom(self) -> bool:
+        return self._free_on_device() < self.headroom
 
     @property
     def ceiling(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from allocator.heap import Heap
+from allocator.support._signals import interruptibly
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
@@ -32,7 +33,7 @@ class Recovery:
         try:
             while True:
                 before = heap.allocated
-                self.callback(requested)
+                interruptibly(self.callback, requested)
                 progressed = heap.allocated < before
                 result = attempt()
                 if result or not progressed:
@@ -45,7 +46,7 @@ class Recovery:
         deadline = time.monotonic() + self.wait
         allocated, next_try = -1, 0.0
         while (now := time.monotonic()) < deadline:
-            time.sleep(_POLL_SECONDS)
+            interruptibly(time.sleep, _POLL_SECONDS)
             # Another process can make room too, which only trying reveals.
             if heap.allocated != allocated or now >= next_try:
                 allocated, next_try = heap.allocated, now + _RETRY_SECONDS

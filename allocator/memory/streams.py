@@ -1,19 +1,28 @@
 """Gives each stream an arena, and waits for the device so that memory can change streams."""
 
 from contextlib import suppress
+from functools import partial
 
 from allocator.backends import stream_refs
-from allocator.backends.base import Backend, DeviceFull
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Stream
 from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
+from allocator.memory.patience import Patience
 
 
 class Streams:
-    """The streams that have allocated on one device. Only `wait_for_device` needs no lock."""
+    """The streams that have allocated on one device. A plain `wait_for_device` needs no lock.
+
+    An **optional** wait is one that only saves memory. It is left out if the device stays busy.
+    """
 
     def __init__(
         self, backend: Backend, device: int, inventory: Inventory, arenas: dict[int, Arena]
     ) -> None:
+        self.spare: dict[int, list[Stream]] = {}
+        """By context, streams of our own to capture on."""
+        patience = Patience(backend, device, inventory.heap, inventory.tuning)
+        self.becomes_idle = patience.device_becomes_idle
         self._backend = backend
         self._device = device
         self._inventory = inventory
@@ -27,11 +36,13 @@ class Streams:
     def arena(self, stream_id: int) -> Arena:
         """The arena of the current stream, whose id this is."""
         stream = self._backend.current_stream(self._device)
+        if (arena := self._arenas.get(stream_id)) is None:
+            self._backend.note_use(self._device, stream)
         ref = stream_refs.ref(stream)
         self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref
-        if (arena := self._arenas.get(stream_id)) is None:
-            label = stream.ptr if stream_id else 0
+        if arena is None:
+            label = stream.ptr if stream.ptr > 1 else 0
             arena = self._arenas[stream_id] = Arena(self._heap, stream=label)
             self._losses[arena] = 0
             if len(self._refs) > self._inventory.tuning.streams_remembered:
@@ -55,15 +66,23 @@ class Streams:
                 return False
         return True
 
-    def wait_for_device(self) -> None:
-        self._backend.wait_for_device(self._device, self._heap.capture_open)
-        self._inventory.counters.device_waits += 1
+    def wait_for_device(self, *, optional: bool = False) -> None:
+        """DeviceBusy or DeviceFull says that it was not done."""
+        if optional and not self.becomes_idle():
+            raise DeviceBusy
+        self._wait(if_idle=optional)
 
-    def clean(self) -> bool:
+    def clean(self, *, optional: bool = False) -> bool:
         """Wait for the device, and give every stream's idle blocks to all. False if it cannot."""
+        if optional and not self.becomes_idle():
+            return False
         for arena in self._losses:
             self._losses[arena] += arena.idle_bytes > 0
-        with suppress(DeviceFull):
-            self._heap.clean(self.wait_for_device)
+        with suppress(DeviceBusy, DeviceFull):
+            self._heap.clean(partial(self._wait, if_idle=optional))
             return True
         return False
+
+    def _wait(self, *, if_idle: bool) -> None:
+        self._backend.wait_for_device(self._device, if_idle=if_idle)
+        self._inventory.counters.device_waits += 1

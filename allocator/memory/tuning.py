@@ -63,6 +63,22 @@ class Tuning:
     """A stream whose memory was taken this often keeps its own, so that streams do not thrash."""
     streams_remembered: int = 1024
 
+    # Waiting for the device when that only saves memory
+
+    patience: float = 0.4
+    """The most seconds that it may take. That halves with each wait in vain."""
+    patience_regained: float = 0.02
+    """It comes back at this many seconds for each second, which bounds the share that is wasted."""
+
+    # Leaving the driver some memory
+
+    headroom: int = 512 * MiB
+    """When the device has less free and this much is idle, the next allocation releases that."""
+    headroom_in_device: int = 32
+    """Nor is it more than the device over this."""
+    headroom_backoff: int = 4
+    """Each such release needs this many times more idle memory than the last, until a trim."""
+
     # Virtual growth
 
     page_budget: float = 1.09

@@ -2,8 +2,11 @@
 
 A collection runs finalizers on the thread that triggers it, between any two steps. One that used
 the allocator would get through a reentrant lock and find its records half changed. This is compiled
-so that no collection can start between taking the lock and pausing the collector.
+so that no collection can start between taking the lock and pausing the collector. Signal handlers
+can do the same harm, so a `with` block is also a section in which those are put off.
 """
+
+from allocator.support._signals cimport enter, leave
 
 import os
 import threading
@@ -31,6 +34,7 @@ cdef class GcPausingLock:
 
     cdef object _acquire, _release
     cdef long depth
+    cdef bint entered  # Its holder is the main thread.
 
     def __init__(self):
         lock = threading.RLock()
@@ -39,9 +43,12 @@ cdef class GcPausingLock:
     def __enter__(self):
         self._acquire()
         self.note(1)
+        self.entered = enter()
 
     def __exit__(self, kind, value, traceback):
+        cdef bint entered = self.entered
         self.release()
+        leave(entered)
 
     def acquire_if_free(self):
         """False if any thread holds it, this one included."""

@@ -6,6 +6,9 @@ from libc.string cimport memcpy, memset
 
 ctypedef int (*GetCaptureInfo)(uintptr_t, int*, uint64_t*, uintptr_t*, uintptr_t**,
                                size_t*) noexcept nogil
+ctypedef int (*GetCaptureEdges)(uintptr_t, int*, uint64_t*, uintptr_t*, uintptr_t**, uint64_t**,
+                                size_t*) noexcept nogil
+ctypedef int (*GetEdges)(uintptr_t, uintptr_t*, uint64_t*, size_t*) noexcept nogil
 ctypedef int (*GetList)(uintptr_t, uintptr_t*, size_t*) noexcept nogil
 ctypedef int (*GetValue)(uintptr_t, void*) noexcept nogil
 ctypedef int (*GetParamInfo)(uintptr_t, size_t, size_t*, size_t*) noexcept nogil
@@ -35,12 +38,17 @@ cdef enum:
     MEM_FREE = 11
 
 # With the version of CUDA whose signature is used.
-FUNCTIONS = dict.fromkeys([
+FUNCTIONS = [(name, 12000) for name in (
     "cuStreamGetCaptureInfo", "cuGraphGetNodes", "cuGraphNodeGetDependencies", "cuGraphNodeGetType",
     "cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams",
     "cuGraphChildGraphNodeGetGraph",
-], 12000)
-FUNCTIONS |= {"cuFuncGetParamInfo": 12040, "cuKernelGetParamInfo": 12040}
+)]
+FUNCTIONS += [("cuFuncGetParamInfo", 12040), ("cuKernelGetParamInfo", 12040)]
+# The older forms of these two fail on an edge with data, as a programmatic dependent launch makes.
+WITH_EDGE_DATA = [("cuStreamGetCaptureInfo", 12030), ("cuGraphNodeGetDependencies", 12030)]
+
+# A word at an odd offset is nearly always parts of two others, so it must also be this high.
+cdef uint64_t lowest_address = <uint64_t>1 << 46
 
 
 cdef int check(int status, str function) except -1:
@@ -49,15 +57,15 @@ cdef int check(int status, str function) except -1:
     return 0
 
 
-cdef int add_addresses(set found, const char* data, size_t size, size_t offset) except -1:
-    """Add the aligned words that could be addresses. The data is at `offset` in the arguments."""
+cdef int add_addresses(set found, const char* data, size_t size, size_t step) except -1:
+    """Add the words that could be addresses. A packed struct can have one at any offset."""
     cdef uint64_t word
-    cdef size_t i = (8 - offset % 8) % 8
+    cdef size_t i = 0
     while i + 8 <= size:
         memcpy(&word, data + i, 8)
-        if word >> 20 and not word >> 57:
+        if (word >= lowest_address and not word >> 48) if i % 8 else (word >> 20 and not word >> 57):
             found.add(word)
-        i += 8
+        i += step
     return 0
 
 
@@ -77,13 +85,22 @@ cdef bytes packed_arguments(KernelParams* params):
 cdef class NodeWalker:
     """Reads graphs through the addresses of the driver's functions."""
 
-    cdef dict functions
+    cdef readonly dict functions
     cdef GetCaptureInfo get_capture_info
+    cdef GetCaptureEdges get_capture_edges
+    cdef GetEdges get_edges
 
-    def __init__(self, dict functions):
-        """Takes the address of each of `FUNCTIONS` at its version, or 0 if the driver lacks it."""
-        self.functions = functions
+    def __init__(self, address_of):
+        """`address_of(name, version)` finds a function, or gives 0 if the driver lacks it."""
+        self.functions = {name: address_of(name, version) for name, version in FUNCTIONS}
         self.get_capture_info = <GetCaptureInfo>self.function("cuStreamGetCaptureInfo")
+        self.get_capture_edges = <GetCaptureEdges><uintptr_t>address_of(*WITH_EDGE_DATA[0])
+        self.get_edges = <GetEdges><uintptr_t>address_of(*WITH_EDGE_DATA[1])
+
+    def note_address(self, uint64_t address):
+        """The allocator has memory here."""
+        global lowest_address
+        lowest_address = min(lowest_address, address)
 
     cdef uintptr_t function(self, str name) except 0:
         if not self.functions[name]:
@@ -93,17 +110,20 @@ cdef class NodeWalker:
     cdef object value(self, str name, uintptr_t node, void* out):
         check((<GetValue>self.function(name))(node, out), name)
 
-    cdef list handles(self, str name, uintptr_t owner):
+    cdef list handles(self, str name, uintptr_t owner, GetEdges with_edges):
+        """Call `with_edges` in place of the named function, unless it is NULL."""
         cdef GetList get = <GetList>self.function(name)
         cdef size_t i, count = 0
-        check(get(owner, NULL, &count), name)
+        check(with_edges(owner, NULL, NULL, &count) if with_edges else get(owner, NULL, &count),
+              name)
         if not count:
             return []
-        cdef uintptr_t* found = <uintptr_t*>calloc(count, sizeof(uintptr_t))
+        cdef uintptr_t* found = <uintptr_t*>calloc(2 * count, sizeof(uint64_t))
         if not found:
             raise MemoryError
         try:
-            check(get(owner, found, &count), name)
+            check(with_edges(owner, found, <uint64_t*>found + count, &count) if with_edges
+                  else get(owner, found, &count), name)
             return [found[i] for i in range(count)]
         finally:
             free(found)
@@ -124,15 +144,19 @@ cdef class NodeWalker:
         cdef int status = 0
         cdef uintptr_t* nodes = NULL
         cdef size_t i, count = 0
-        check(self.get_capture_info(stream, &status, NULL, NULL, &nodes, &count),
+        cdef uint64_t* edges = NULL
+        check(self.get_capture_edges(stream, &status, NULL, NULL, &nodes, &edges, &count)
+              if self.get_capture_edges
+              else self.get_capture_info(stream, &status, NULL, NULL, &nodes, &count),
               "cuStreamGetCaptureInfo")
         return [nodes[i] for i in range(count if status == CAPTURE_ACTIVE else 0)]
 
     def nodes(self, uintptr_t graph):
-        return self.handles("cuGraphGetNodes", graph)
+        return self.handles("cuGraphGetNodes", graph, NULL)
 
     def dependencies(self, uintptr_t node):
-        return self.handles("cuGraphNodeGetDependencies", node)
+        """A programmatic edge counts too: its kernel waits before it touches the other's data."""
+        return self.handles("cuGraphNodeGetDependencies", node, self.get_edges)
 
     def walk(self, nodes, set found, list leaves):
         """Add the nodes' possible addresses to `found`. A RuntimeError says why it stopped short.
@@ -152,7 +176,7 @@ cdef class NodeWalker:
                 memset(raw, 0, sizeof(raw))
                 self.value("cuGraphMemcpyNodeGetParams" if kind == MEMCPY
                            else "cuGraphMemsetNodeGetParams", node, raw)
-                add_addresses(found, raw, sizeof(raw), 0)
+                add_addresses(found, raw, sizeof(raw), 8)
             elif kind == CHILD_GRAPH:
                 self.value("cuGraphChildGraphNodeGetGraph", node, &child)
                 self.walk(self.nodes(child), found, leaves)
@@ -163,23 +187,23 @@ cdef class NodeWalker:
 
     cdef object read_kernel(self, uintptr_t node, set found, list arguments, dict layouts):
         cdef KernelParams params
-        cdef size_t i, offset, length
+        cdef size_t i, length
         memset(&params, 0, sizeof(params))
         self.value("cuGraphKernelNodeGetParams", node, &params)
         if not params.arguments:
             packed = packed_arguments(&params)
-            add_addresses(found, packed, len(packed), 0)
+            add_addresses(found, packed, len(packed), 1)
             return arguments is None or arguments.append(packed)
         key = params.function or params.kernel
         if key not in layouts:
             layouts[key] = self.layout(&params)
-        for i, (offset, length) in enumerate(<list>layouts[key]):
-            add_addresses(found, params.arguments[i], length, offset)
+        for i, length in enumerate(<list>layouts[key]):
+            add_addresses(found, params.arguments[i], length, 1)
             if arguments is not None:
                 arguments.append(params.arguments[i][:length])
 
     cdef list layout(self, KernelParams* params):
-        """The (offset, size) of each of the kernel's parameters."""
+        """The size of each of the kernel's parameters."""
         cdef str name = "cuFuncGetParamInfo" if params.function else "cuKernelGetParamInfo"
         cdef uintptr_t kernel = params.function or params.kernel
         cdef GetParamInfo get = <GetParamInfo>self.function(name)
@@ -191,4 +215,4 @@ cdef class NodeWalker:
             if status == INVALID_VALUE:  # There is no other way to learn their number.
                 return found
             check(status, name)
-            found.append((offset, size))
+            found.append(size)

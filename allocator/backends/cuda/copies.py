@@ -1,5 +1,6 @@
 """Copies between arrays on a GPU."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from allocator.backends.base import Array
+from allocator.backends.cuda import contexts
 from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
 from allocator.backends.cuda.driver import address_of
 
@@ -79,6 +81,8 @@ extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count,
 }
 """
 
+_loaded_on: set[int] = set()
+
 
 @cache
 def _module() -> Any:
@@ -92,8 +96,8 @@ def _run(name: str, threads: int, *words: int) -> None:
 
 
 def _span_kernel() -> Any:
-    """For the current device, whose context this makes current: a new thread has none."""
-    runtime.setDevice(runtime.getDevice())
+    """For the current device. A new thread has no context, so this gives it one."""
+    contexts.current_on(runtime.getDevice())
     return _module().get_function("copy_spans").kernel
 
 
@@ -103,6 +107,15 @@ class CudaCopies(SpanCopier):
     def __init__(self, device_count: int) -> None:
         get_device = runtime.getDevice if device_count > 1 else None
         super().__init__(address_of("cuLaunchKernel"), _span_kernel, get_device)
+
+    def is_loaded(self) -> bool:
+        return runtime.getDevice() in _loaded_on
+
+    def load(self) -> None:
+        with contexts.relaxed_in_primary(device := runtime.getDevice()):
+            for name in re.findall(r"__global__ void (\w+)", _SOURCE):
+                _module().get_function(name)
+        _loaded_on.add(device)
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

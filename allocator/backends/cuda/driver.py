@@ -1,7 +1,6 @@
 """Calls into the CUDA driver through cuda-bindings."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from allocator.backends.base import DeviceFull
 
 # Asking for one version fixes each function's signature, whichever driver answers.
 _API_VERSION = 12000
-_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def call(
@@ -40,25 +38,13 @@ def address_of(name: str, since: int = _API_VERSION) -> int:
     return int(call(driver.cuGetProcAddress, name.encode(), since, 0)[0])
 
 
-def stream_functions() -> tuple[int, int]:
-    return address_of("cuStreamIsCapturing"), address_of("cuStreamGetId")
-
-
-@contextmanager
-def relaxed_on(device: int) -> Iterator[None]:
-    """Make the device current, and exempt this thread from the limits of open captures."""
-    previous = runtime.getDevice()
-    if previous != device or not int(call(driver.cuCtxGetCurrent)):
-        runtime.setDevice(device)
-    try:
-        mode = call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
-        try:
-            yield
-        finally:
-            call(driver.cuThreadExchangeStreamCaptureMode, mode)
-    finally:
-        if previous != device:
-            runtime.setDevice(previous)
+def stream_functions() -> tuple[int, int, int]:
+    """What compiled code calls to find a stream's id."""
+    return (
+        address_of("cuCtxGetCurrent"),
+        address_of("cuStreamIsCapturing"),
+        address_of("cuStreamGetId"),
+    )
 
 
 def devices_in_use() -> list[int]:

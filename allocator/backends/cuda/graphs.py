@@ -1,9 +1,10 @@
 """Reads CUDA's captures, and learns when their graphs have ended."""
 
 import ctypes
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -13,15 +14,21 @@ from cuda.bindings import driver
 from allocator.backends import base
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
-from allocator.backends.cuda._node_walker import FUNCTIONS, NodeWalker
-from allocator.backends.cuda.driver import address_of, checked, relaxed_on
-from allocator.backends.cuda.uses import Leaf, repoint, uses_in
+from allocator.backends.cuda import contexts, postponed
+from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda.activity import activity
+from allocator.backends.cuda.contexts import relaxed_on
+from allocator.backends.cuda.driver import address_of, checked
+from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
 from allocator.backends.cupy_internals.libraries import ADAPTERS
+from allocator.backends.cupy_internals.stream_lives import keeps_handle
+from allocator.support._signals import uninterrupted
 
 _DEVICE_OR_MANAGED = (2, 3)
 _NO_DESTRUCTOR_SYNC = _MOVE = _NON_BLOCKING = 1
+_MOST_REPORTING_STREAMS = 8
 
 
 class _UserObjectFlag(EndFlag):
@@ -30,14 +37,24 @@ class _UserObjectFlag(EndFlag):
     user_object: object
 
 
+def _reporting_stream() -> int:
+    """An idle one if possible. They are few, since making many streams waits for the device."""
+    streams = contexts.current_on(cupy.cuda.runtime.getDevice()).reporting_streams
+    if idle := next((each for each in streams if not driver.cuStreamQuery(each)[0]), None):
+        return idle
+    if len(streams) < _MOST_REPORTING_STREAMS:
+        streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
+    return streams[-1]
+
+
 class CudaGraphs:
     """`Graphs` for CUDA."""
 
     def __init__(self) -> None:
         self.stream_type: type = cupy.cuda.Stream
-        self.functions = {name: address_of(name, since) for name, since in FUNCTIONS.items()}
-        self._walker = walker = NodeWalker(self.functions)
+        self._walker = walker = NodeWalker(address_of)
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
+        self.note_address, self.functions = walker.note_address, walker.functions
         self.relaxed = relaxed_on
         # Some versions of cuda.bindings make a host function take the GIL, which can deadlock.
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
@@ -58,6 +75,9 @@ class CudaGraphs:
             )
         return int(cupy.cuda.runtime.getDevice()) if stream.device_id < 0 else int(stream.device_id)
 
+    def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
+        return activity().entering_capture(stream.ptr)
+
     def frontier(self, stream: Stream) -> list[Node]:
         return self._walker.frontier(stream.ptr)
 
@@ -67,8 +87,8 @@ class CudaGraphs:
             self._walker.walk(nodes, addresses, leaves if with_uses else None)
         except RuntimeError as error:
             return Reading(addresses, str(error))
-        uses = (use for leaf in leaves for use in uses_in(*leaf))
-        return Reading(addresses, None, [use for use in uses if 1 << 20 <= use.address < 1 << 57])
+        uses = [use for leaf in leaves for use in uses_in(*leaf, addresses)]
+        return Reading(addresses, None, uses, textures_in(leaves))
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
@@ -85,26 +105,37 @@ class CudaGraphs:
 
     def raise_after_launches(self, executable: Any, flag: EndFlag) -> None:
         """An upload runs nothing, but follows the executable's earlier launches on any stream."""
-        stream = checked(driver.cuStreamCreate, _NON_BLOCKING)
-        try:
-            checked(driver.cuGraphUpload, executable.graphExec, stream)
-            if status := self._launch_host_function(int(stream), *flag.callback()):
-                raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
-        finally:
-            driver.cuStreamDestroy(stream)
+        stream = _reporting_stream()
+        checked(driver.cuGraphUpload, executable.graphExec, stream)
+        if status := self._launch_host_function(stream, *flag.callback()):
+            raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
 
     def watch_drops(self) -> bool:
         return graph_drops.watch(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
 
     def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
-        stand_in = SimpleNamespace(graphExec=executable.graphExec)
-        before_deallocation(executable, partial(callback, stand_in))
+        handle = executable.graphExec
+
+        def call_back(referents: list[object]) -> None:
+            callback(SimpleNamespace(graphExec=handle, referents=referents))
+
+        before_deallocation(executable, call_back)
+
+    def host_functions(self, executable: Any) -> list[object]:
+        """CuPy's graph refers to nothing else, apart from its class."""
+        if isinstance(executable, SimpleNamespace):
+            return cast(list[object], executable.referents)
+        return gc.get_referents(getattr(executable, "original", executable))
+
+    def drop_when_idle(self, device: int, resources: list[object]) -> None:
+        if resources:
+            postponed.when_idle(device, resources.clear)
 
     def is_device_memory(self, address: int) -> bool:
         return cupy.cuda.runtime.pointerGetAttributes(address).type in _DEVICE_OR_MANAGED
 
     def owns_handle(self, stream: Stream) -> bool:
-        return isinstance(stream, cupy.cuda.Stream) and stream.ptr > 2
+        return stream.ptr > 2 and keeps_handle(stream)
 
     def watch_libraries(self, in_call: base.LibraryCall) -> None:
         for adapter in ADAPTERS:
@@ -118,6 +149,7 @@ class CudaGraphs:
             yield
 
 
+@uninterrupted
 @cache
 def cuda_graphs() -> CudaGraphs:
     """There is one, since any allocator's arrays can be in any capture."""

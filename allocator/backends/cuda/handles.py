@@ -1,12 +1,12 @@
 """Stream objects for the bare handles that another library gives."""
 
-from types import SimpleNamespace
 from typing import cast
 
 import cupy
 
 from allocator.backends.base import Stream
 from allocator.backends.cuda.driver import stream_functions
+from allocator.backends.cupy_internals.stream_lives import Lasting
 from allocator.backends.cupy_internals.streams import external_stream
 
 
@@ -20,7 +20,6 @@ class CudaHandles:
             return cast(Stream, cupy.cuda.Stream.ptds if handle == 2 else cupy.cuda.Stream.null)
         if not lasting:
             return external_stream(handle, device)  # The backend never queries one of these later.
-        external = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-        stream = cupy.cuda.Stream.from_external(external)
+        stream = cupy.cuda.Stream.from_external(Lasting(device, handle))
         stream.device_id = device
         return cast(Stream, stream)

@@ -1,6 +1,7 @@
 """Finds where in a node's parameters each address is, with how far it reaches, and changes it."""
 
 import ctypes
+import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from cupy.cuda import runtime
 from allocator.backends.base import Executable, Node, Stream, Use
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.driver import checked
-from allocator.backends.cupy_internals.array_argument import addresses_in
+from allocator.backends.cupy_internals.array_argument import reach_of
 from allocator.support.finalizers import when_dropped
 
 Leaf = tuple[Node, int, list[bytes]]
@@ -21,12 +22,20 @@ _KINDS = ("Kernel", "Memcpy", "Memset")
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
-def uses_in(node: Node, kind: int, arguments: list[bytes]) -> Iterator[Use]:
-    """A slot is an argument's number and an offset in it, or the name of a field."""
+def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) -> Iterator[Use]:
+    """A slot is an argument's number and an offset in it, or the name of a field.
+
+    `addresses` are the values that the walk took for possible ones.
+    """
     if _KINDS[kind] == "Kernel":
         for number, argument in enumerate(arguments):
-            for offset, address, reach in addresses_in(argument):
-                yield Use(node, (number, offset), address, reach)
+            words = [(at, word) for at, word in _words_of(argument) if word in addresses]
+            reach = reach_of(argument)
+            # A struct of two pointers and two equal sizes has the layout of an array too.
+            if reach and not any(at and _is_mapped(word) for at, word in words):
+                yield from (Use(node, (number, 0), word, reach) for at, word in words if not at)
+            else:
+                yield from (Use(node, (number, at), word, None) for at, word in words)
     elif _KINDS[kind] == "Memcpy":
         copy = checked(driver.cuGraphMemcpyNodeGetParams, node)
         for side in ("src", "dst"):
@@ -40,6 +49,35 @@ def uses_in(node: Node, kind: int, arguments: list[bytes]) -> Iterator[Use]:
         fill = checked(driver.cuGraphMemsetNodeGetParams, node)
         length = (fill.height - 1) * fill.pitch + fill.width * fill.elementSize
         yield Use(node, "dst", int(fill.dst), (0, length))
+
+
+def textures_in(leaves: list[Leaf]) -> list[tuple[int, int]]:
+    """The start and end of the linear memory of each texture object that a kernel may be given.
+
+    Its handle is a small number, so an integer that happens to equal one counts too.
+    """
+    plain = [each for _, _, arguments in leaves for each in arguments if not reach_of(each)]
+    words = {word for each in plain for at, word in _words_of(each) if at % 8 == 0}
+    spans = []
+    for word in (word for word in words if 0 < word < 1 << 32):
+        status, found = driver.cuTexObjectGetResourceDesc(word)
+        if not status and found.resType == driver.CUresourcetype.CU_RESOURCE_TYPE_LINEAR:
+            start = int(found.res.linear.devPtr)
+            spans.append((start, start + found.res.linear.sizeInBytes))
+        elif not status and found.resType == driver.CUresourcetype.CU_RESOURCE_TYPE_PITCH2D:
+            start, rows = int(found.res.pitch2D.devPtr), found.res.pitch2D
+            spans.append((start, start + rows.height * rows.pitchInBytes))
+    return spans
+
+
+def _words_of(argument: bytes) -> Iterator[tuple[int, int]]:
+    """At every offset, since a packed struct can have a pointer anywhere."""
+    for offset in range(len(argument) - 7):
+        yield offset, int.from_bytes(argument[offset : offset + 8], "little")
+
+
+def _is_mapped(address: int) -> bool:
+    return bool(runtime.pointerGetAttributes(address).type)
 
 
 def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: int) -> Executable:
@@ -69,7 +107,8 @@ def _shift(walker: NodeWalker, node: Node, slots: list[Any], distance: int) -> N
     if _KINDS[kind] == "Kernel":
         buffers = [ctypes.create_string_buffer(each, len(each)) for each in arguments]
         for number, offset in slots:
-            ctypes.c_int64.from_buffer(buffers[number], offset).value += distance
+            (address,) = struct.unpack_from("<Q", buffers[number], offset)
+            struct.pack_into("<Q", buffers[number], offset, address + distance)
         words, size = [*map(ctypes.addressof, buffers)], ctypes.c_size_t(len(arguments[0]))
         if packed := not params.kernelParams:
             words = [_BUFFER_POINTER, words[0], _BUFFER_SIZE, ctypes.addressof(size), 0]

@@ -14,6 +14,14 @@ class Internal(Enum):
         "a graph from begin_capture does not freeze the older arrays that it uses. Keep them "
         "alive, or use allocator.capture",
     )
+    STREAM_LIVES = (  # stream_lives.py
+        "the patch of Stream's constructors and finalizer, and the use of _foreign_stream_ref",
+        "an allocation can wait without bound for a kernel on a non-blocking stream",
+    )
+    LIBRARY_HANDLES = (  # libraries/handles.py
+        "the patch of the functions that make a library's handle",
+        "a first call to cuBLAS or the like can fail while idle memory fills the device",
+    )
     GRAPH_DEALLOCATOR = (  # graph_drops.py
         "the patch of Graph's deallocator",
         "dropping a graph can invalidate a capture that is open in a strict mode",

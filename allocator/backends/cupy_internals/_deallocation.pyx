@@ -6,8 +6,10 @@ leaves its deallocator.
 """
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport PyObject, PyTypeObject, visitproc
 from libc.stdint cimport uintptr_t
+
+from allocator.support._signals cimport enter_finalizer, leave_finalizer
 
 cdef extern from "Python.h":
     bint PyObject_IS_GC(PyObject*)
@@ -26,10 +28,23 @@ cdef object is_finalizing
 from sys import is_finalizing
 
 
-cdef void call_back(uintptr_t address) noexcept:
-    callback = callbacks.pop(address, None)
-    if callback is not None and not is_finalizing():
-        callback()
+cdef int add_referent(PyObject* referent, void* found) except -1:
+    (<list>found).append(<object>referent)
+    return 0
+
+
+cdef void call_back(PyObject* instance) noexcept:
+    callback = callbacks.pop(<uintptr_t>instance, None)
+    if callback is None or is_finalizing():
+        return
+    referents = []
+    if PyObject_IS_GC(instance):
+        instance.ob_type.tp_traverse(instance, <visitproc>add_referent, <void*>referents)
+    cdef bint entered = enter_finalizer()
+    try:
+        callback(referents)
+    finally:
+        leave_finalizer(entered)
 
 
 cdef void wrapped(PyObject* instance) noexcept:
@@ -41,7 +56,7 @@ cdef void wrapped(PyObject* instance) noexcept:
     if PyObject_IS_GC(instance):
         PyObject_GC_UnTrack(instance)
     PyErr_Fetch(&kind, &error, &traceback)
-    call_back(<uintptr_t>instance)
+    call_back(instance)
     PyErr_Restore(kind, error, traceback)
     cdef bint exchanged = exchange_mode(&mode) == 0
     original(instance)
@@ -61,5 +76,8 @@ def wrap_deallocator(type kind not None, uintptr_t exchange):
 
 
 def before_deallocation(instance, callback):
-    """For an instance of the wrapped type, to which `callback` must not refer."""
+    """For an instance of the wrapped type, to which `callback` must not refer.
+
+    It is given a list of the objects that the instance refers to.
+    """
     callbacks[id(instance)] = callback

@@ -11,16 +11,16 @@ from allocator.backends.cupy_internals import Internal
 _FIELDS = re.compile(r"T\* data_;\s+ptrdiff_t size_;\s+ptrdiff_t shape_\[.*\s+ptrdiff_t strides_\[")
 
 
-def addresses_in(argument: bytes) -> list[tuple[int, int, tuple[int, int] | None]]:
-    """The offset and value of each word that may be an address, with its reach if that is known."""
+def reach_of(argument: bytes) -> tuple[int, int] | None:
+    """If it has an array's layout, the bytes that it spans, counted from its first word."""
     _check_header()
     words = struct.unpack_from(f"{len(argument) // 8}q", argument)
     rank = len(words) // 2 - 1
     shape, strides = words[2 : 2 + rank], words[2 + rank :]
-    if rank < 0 or len(strides) != rank or words[1] != math.prod(shape):
-        return [(8 * number, word, None) for number, word in enumerate(words)]
+    if rank < 0 or len(strides) != rank or words[1] != math.prod(shape) or words[0] < 1 << 32:
+        return None
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return [(0, words[0], (sum(min(s, 0) for s in steps), sum(max(s, 0) for s in steps) + 1))]
+    return sum(min(s, 0) for s in steps), sum(max(s, 0) for s in steps) + 1
 
 
 @cache

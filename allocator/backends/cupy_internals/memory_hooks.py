@@ -7,6 +7,7 @@ from typing import Any
 
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_types import import_error
+from allocator.support._signals import interruptibly
 
 Hooks = Mapping[str, Any]
 
@@ -32,12 +33,12 @@ def around(step: str, **arguments: int) -> Iterator[dict[str, int]]:
     """Call each hook's `{step}_preprocess` and `_postprocess`. The body adds to the arguments."""
     hooks = current()
     for hook in list(hooks.values()):
-        getattr(hook, f"{step}_preprocess")(**arguments)
+        interruptibly(getattr(hook, f"{step}_preprocess"), **arguments)
     try:
         yield arguments
     finally:
         for hook in list(hooks.values()):
-            getattr(hook, f"{step}_postprocess")(**arguments)
+            interruptibly(getattr(hook, f"{step}_postprocess"), **arguments)
 
 
 def around_growth(device: int, size: int, grow: Callable[[], int]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from allocator.backends.base import Stream, StreamHook
 from allocator.backends.cupy_internals import Internal
+from allocator.support._signals import uninterrupted
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -52,6 +53,7 @@ def external_stream(handle: int, device: int) -> Stream:
 
 def _wrapper(original: Callable[..., Any], hook: StreamHook) -> Callable[..., Any]:
     @functools.wraps(original)
+    @uninterrupted
     def method(self: Stream, *args: Any, **kwargs: Any) -> Any:
         return hook(self, functools.partial(original, self, *args, **kwargs))
 

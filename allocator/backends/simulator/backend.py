@@ -1,17 +1,24 @@
 """A backend over host memory, on which all policy code runs unchanged without a GPU."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
+from allocator.backends import open_captures
 from allocator.backends._locator import Locator
-from allocator.backends.base import DeviceFull, Fence, Stream
+from allocator.backends.base import DeviceBusy, DeviceFull, Event, Fence, Stream
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.copies import SimulatedCopies
 from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
 from allocator.backends.simulator.pages import SimulatedPages
-from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream, simulated
+from allocator.backends.simulator.streams import (
+    SimulatedDevice,
+    SimulatedEvent,
+    SimulatedStream,
+    simulated,
+)
 from allocator.support._gc_lock import GcPausingLock
 
 
@@ -65,6 +72,9 @@ class SimulatedBackend:
     def current_device(self) -> int:
         return self._current.number
 
+    def context_id(self, device: int) -> int:
+        return device
+
     def total_memory(self, device: int) -> int:
         return self._devices[device].capacity
 
@@ -75,17 +85,48 @@ class SimulatedBackend:
         with self._devices[device].taking(size):
             return memory.allocate(size)
 
-    def release(self, device: int, address: int, size: int) -> None:
+    def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
         with self._lock:
+            if if_idle and self._devices[device].busy:
+                raise DeviceBusy
             self._devices[device].synchronize()
             memory.release(address, size)
             self._devices[device].used -= size
 
-    def wait_for_device(self, device: int, capture_open: bool = False) -> None:
+    def wait_for_device(self, device: int, *, if_idle: bool = False) -> None:
         """As on a GPU, the only wait that spares a capture needs a byte of the device's memory."""
-        if not self.free_memory(device) and (capture_open or self.current_stream(device).capture):
-            raise DeviceFull
-        self._devices[device].synchronize()
+        with self._lock:
+            if if_idle and self._devices[device].busy:
+                raise DeviceBusy
+            if not self.free_memory(device):
+                if open_captures.any_open(self.graphs):
+                    raise DeviceFull
+                for capture in self._devices[device].captures.values():
+                    capture.valid = False
+            self._devices[device].synchronize()
+
+    def await_idle(self, device: int, seconds: float) -> bool:
+        return self._devices[device].await_idle(seconds)
+
+    def queued_work(self, device: int) -> list[Fence]:
+        return [SimulatedEvent(queue) for queue in list(self._devices[device].busy.values())]
+
+    def when_idle(self, device: int, action: Callable[[], object]) -> None:
+        """Nothing runs by itself here, so what is held back waits for `finish_postponed`."""
+        self._devices[device].postponed.append(action)
+        if not self._devices[device].busy:
+            self._devices[device].run_postponed()
+
+    def finish_postponed(self, device: int) -> None:
+        if self._devices[device].postponed:
+            self._devices[device].synchronize()
+            self._devices[device].run_postponed()
+
+    def note_use(self, device: int, stream: Stream) -> None:
+        """A simulated device has one context."""
+
+    def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
+        """The simulator has no libraries."""
 
     def current_stream(self, device: int) -> SimulatedStream:
         return self._devices[device].current_stream()
@@ -98,3 +139,6 @@ class SimulatedBackend:
 
     def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
         return None if simulated(stream).capture else simulated(stream).record()
+
+    def as_fence(self, device: int, event: Event) -> Fence:
+        return cast(SimulatedEvent, event)

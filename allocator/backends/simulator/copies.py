@@ -37,6 +37,14 @@ class SimulatedCopies:
 
     def __init__(self, current_stream: Callable[[], SimulatedStream]) -> None:
         self._current_stream = current_stream
+        self._loaded_on: set[int] = set()
+
+    def is_loaded(self) -> bool:
+        return self._current_stream().device.number in self._loaded_on
+
+    def load(self) -> None:
+        (device := self._current_stream().device).synchronize()
+        self._loaded_on.add(device.number)
 
     def copy_spans(self, spans: list[Span], stream: Stream) -> None:
         for span in reversed(spans):

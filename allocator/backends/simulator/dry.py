@@ -63,5 +63,5 @@ class DryBackend(SimulatedBackend):
         with self._devices[device].taking(size):
             return self.pages.reserve(device, size)
 
-    def release(self, device: int, address: int, size: int) -> None:
+    def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
         self._devices[device].used -= size

@@ -1,6 +1,5 @@
 """Reads the simulator's captures, and learns when their graphs have ended."""
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
@@ -10,6 +9,7 @@ from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.simulator.capture import Kernel, SimulatedSource
 from allocator.backends.simulator.streams import SimulatedGraph, SimulatedStream, simulated
+from allocator.support.finalizers import when_dropped
 
 
 class SimulatedGraphs:
@@ -26,6 +26,9 @@ class SimulatedGraphs:
         if not isinstance(stream, SimulatedStream):
             raise TypeError(f"stream must be a stream of the host backend, got {stream!r}")
         return stream.device.number
+
+    def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def frontier(self, stream: Stream) -> list[Node]:
         return cast(list[Node], simulated(stream).frontier)
@@ -53,21 +56,27 @@ class SimulatedGraphs:
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
         flag = EndFlag()
-        weakref.finalize(graph, flag.set).atexit = False
+        when_dropped(graph, flag.set)
         return flag
 
     def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
         flag.set()
 
     def raise_after_launches(self, executable: Executable, flag: EndFlag) -> None:
-        weakref.finalize(executable.graph, flag.set).atexit = False
+        when_dropped(executable.graph, flag.set)
 
     def watch_drops(self) -> bool:
         return True
 
     def before_drop(self, executable: Executable, callback: Callable[[Executable], None]) -> None:
         stand_in = cast(Executable, SimulatedGraph(**vars(executable)))
-        weakref.finalize(executable, callback, stand_in).atexit = False
+        when_dropped(executable, callback, stand_in)
+
+    def host_functions(self, executable: Executable) -> list[object]:
+        return []
+
+    def drop_when_idle(self, device: int, resources: list[object]) -> None:
+        resources.clear()
 
     def is_device_memory(self, address: int) -> bool:
         return False

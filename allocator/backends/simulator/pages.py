@@ -1,11 +1,11 @@
 """Pages for the simulator: pieces of one file in memory, which alias when mapped twice."""
 
 import os
-import weakref
 from functools import cached_property
 
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.streams import SimulatedDevice
+from allocator.support.finalizers import when_dropped
 
 _PAGE = 2 << 20
 
@@ -20,7 +20,7 @@ class SimulatedPages:
     @cached_property
     def _file(self) -> int:
         file = memory.new_file()
-        weakref.finalize(self, os.close, file).atexit = False  # Exit handlers still use it.
+        when_dropped(self, os.close, file)
         return file
 
     def page_size(self, device: int) -> int:

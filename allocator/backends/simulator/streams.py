@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +16,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.base import DeviceBusy, DeviceFull, Stream
 from allocator.backends.simulator.capture import Kernel, SimulatedCapture, SimulatedSource
 from allocator.support._gc_lock import GcPausingLock
+from allocator.support._signals import uninterrupted
+from allocator.support.finalizers import WeakTable
 
 _ids = itertools.count(3)  # CUDA gives 0, 1 and 2 special meanings.
 
@@ -31,6 +34,10 @@ class SimulatedDevice:
         self.running = running
         self.used = 0
         self.busy: dict[int, Queue] = {}
+        self.awaited: list[threading.Event] = []
+        """The flags that queued kernels spin on, until the host sets them."""
+        self.postponed: list[Callable[[], object]] = []
+        self.captures = WeakTable[SimulatedCapture]()
         self.current = _CurrentStreams()
         self.default_stream = SimulatedStream(self, default=True)
 
@@ -52,6 +59,24 @@ class SimulatedDevice:
                 # Newest first: the order least like the program's, so that races show.
                 queue = self.busy[max(self.busy)]
                 queue.run_until(queue.queued)
+
+    def await_idle(self, seconds: float) -> bool:
+        """Every kernel takes no time, other than one that spins."""
+        deadline = time.monotonic() + seconds
+        if seconds and all(f.wait(max(deadline - time.monotonic(), 0)) for f in self.awaited[:]):
+            with self.running:
+                if all(flag.is_set() for flag in self.awaited):
+                    self.synchronize()
+        return not self.busy
+
+    def run_postponed(self) -> None:
+        with self.running:
+            actions, self.postponed = self.postponed, []
+            for action in actions:
+                try:
+                    action()
+                except (DeviceBusy, DeviceFull):
+                    self.postponed.append(action)
 
 
 class _CurrentStreams(threading.local):
@@ -90,10 +115,10 @@ class Queue:
 
 
 class SimulatedEvent:
-    """A position in a queue, or in a capture."""
+    """A position in a queue, or in the capture that `stream` is in."""
 
-    def __init__(self, queue: Queue, stream: SimulatedStream) -> None:
-        self.capture, self.frontier = stream.capture, stream.frontier
+    def __init__(self, queue: Queue, stream: SimulatedStream | None = None) -> None:
+        self.capture, self.frontier = (stream.capture, stream.frontier) if stream else (None, [])
         self._queue = queue
         self._position = queue.queued
 
@@ -145,6 +170,12 @@ class SimulatedStream:
         else:
             self._queue.push(partial(kernel, *arguments))
 
+    def spin_until(self, flag: threading.Event) -> None:
+        """Queue a kernel that ends only once the host sets the flag, as a collective may."""
+        self.device.awaited.append(flag)
+        self.launch(flag.wait)
+        self.launch(partial(self.device.awaited.remove, flag))
+
     def record(self, event: object = None) -> SimulatedEvent:
         return SimulatedEvent(self._queue, self)
 
@@ -172,6 +203,7 @@ class SimulatedStream:
         if self.capture or not self.ptr:
             raise RuntimeError("cannot capture on the default stream, or on one that is capturing")
         self._capture = SimulatedCapture(self.id)
+        self.device.captures.add(self._capture)
 
     def end_capture(self) -> SimulatedGraph:
         capture = self.capture
@@ -191,6 +223,7 @@ class SimulatedGraph:
     device: SimulatedDevice
     graph: SimulatedSource
 
+    @uninterrupted
     def launch(self, stream: SimulatedStream | None = None) -> None:
         stream = stream or self.device.current_stream()
         if stream.capture:

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from allocator.memory.inventory import Request
 from allocator.memory.policy.base import PageGrowth, Policy, ReleaseChunks
-from allocator.support.sizes import round_up
+from allocator.support.sizes import LARGEST_SIZE, round_up
 
 _SIZES_REMEMBERED = 1 << 14
 
@@ -20,6 +20,10 @@ class Adaptive(Policy):
     def forget(self) -> None:
         super().forget()
         self._releases = 0
+        self._worth_headroom = self._inventory.headroom
+        """The idle bytes from which a release for the sake of headroom is made."""
+        if self._heap.divert_from < LARGEST_SIZE:
+            self._heap.divert_from = self._worth_headroom
         self._regrets = _Regrets(self._tuning.regrets)
         self._repeated_misses: Counter[tuple[int, int]] = Counter()
         """By the request's size and the large bytes that were allocated at the time."""
@@ -33,6 +37,22 @@ class Adaptive(Policy):
             if len(self._repeated_misses) > _SIZES_REMEMBERED:
                 self._repeated_misses.clear()
             self._repeated_misses[request.size, self._heap.large_allocated] += 1
+
+    def after_growth(self) -> None:
+        # No call says that a library is about to need the driver's memory, but an allocation for
+        # its result comes first. So on a full device, even a hit is looked at once much is idle.
+        if self._inventory.lacks_headroom:
+            self._heap.divert_from = self._worth_headroom
+
+    def should_leave_headroom(self) -> bool:
+        if self._heap.free < self._heap.divert_from:
+            return False
+        self._heap.divert_from = LARGEST_SIZE
+        if lacking := self._inventory.lacks_headroom:
+            self._worth_headroom = min(
+                self._worth_headroom * self._tuning.headroom_backoff, LARGEST_SIZE
+            )
+        return lacking
 
     def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
         usable = self._heap.unfrozen - self._heap.out_of_reach(request.arena)
@@ -48,11 +68,11 @@ class Adaptive(Policy):
             enough = bisect_left(idle, excess, key=attrgetter("size"))
             victims.append(idle.pop(min(enough, len(idle) - 1)))
             excess -= victims[-1].size
-        if victims:
+        if victims and self._streams.becomes_idle():
             self._regrets.released.update(chunk.made_for for chunk in victims if chunk.large)
             self._releases += 1
             self._set_split_rules()
-            release(victims)
+            release(victims, if_idle=True)
 
     def page_growth(self, request: Request) -> PageGrowth:
         growth = super().page_growth(request)

@@ -1,13 +1,17 @@
 """The rules that every policy shares, and the policies that only change when memory is released."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 from allocator.memory.inventory import Chunk, Inventory, Request
 from allocator.memory.streams import Streams
 from allocator.support.sizes import DRIVER_PAGE, round_up
 
-ReleaseChunks = Callable[[Iterable[Chunk]], None]
+
+class ReleaseChunks(Protocol):
+    """Gives chunks back. That waits for the device, or with `if_idle` stops once it is busy."""
+
+    def __call__(self, chunks: Iterable[Chunk], *, if_idle: bool = False) -> None: ...
 
 
 class PageGrowth(NamedTuple):
@@ -46,6 +50,13 @@ class Policy:
     def note_growth(self, request: Request) -> None:
         """Nothing cached will serve the request, so a source is about to grow."""
 
+    def after_growth(self) -> None:
+        """A source has grown, or has found no room."""
+
+    def should_leave_headroom(self) -> bool:
+        """Whether to release what is idle, because the driver has too little for others."""
+        return False
+
     def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
         """Release the chunks that should go before a new one of `growth` bytes is taken."""
 
@@ -55,12 +66,16 @@ class Policy:
         total = heap.unfrozen + request.size
         if heap.out_of_reach(request.arena) < tuning.least_slack or total <= self._budget(request):
             return False
-        demand = self._demand(request)
-        hoarding = total > max(tuning.hoard_share * demand, tuning.least_hoard)
+        demand, hoarding = self._demand(request), self.is_hoarding(request)
         thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.quarantined > demand):
             return True
         return (hoarding or not thrashing) and self._streams.seem_idle()
+
+    def is_hoarding(self, request: Request) -> bool:
+        """Whether growing would leave far more reserved than the program has ever had live."""
+        most = max(self._tuning.hoard_share * self._demand(request), self._tuning.least_hoard)
+        return self._heap.unfrozen + request.size > most
 
     def should_split(self, request: Request) -> bool:
         """Whether an idle chunk that the heap kept whole would strand no more than a new one."""

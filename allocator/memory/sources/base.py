@@ -29,8 +29,11 @@ class Source(Protocol):
     def release(self, arena: Arena | None = None) -> None:
         """Give the driver all that is idle and, if an arena is given, usable by it."""
 
-    def shed(self) -> None:
-        """Give the driver all that is idle, other than what was preallocated."""
+    def shed(self, *, optional: bool) -> None:
+        """Give the driver all that is idle, other than what was preallocated.
+
+        If that is optional, the device has just been idle, and this stops if it no longer is.
+        """
 
     def audit(self) -> str | None:
         """The first broken invariant of its own, or None."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from allocator.backends.base import Backend, DeviceFull
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull
 from allocator.backends.cupy_internals import memory_hooks
 from allocator.heap import Arena
 from allocator.memory.inventory import Chunk, Inventory, Request
@@ -40,8 +40,9 @@ class ChunkSource:
     def release(self, arena: Arena | None = None) -> None:
         self._release(self._inventory.idle_chunks(arena))
 
-    def shed(self) -> None:
-        self._release(chunk for chunk in self._inventory.idle_chunks() if chunk.made_for)
+    def shed(self, *, optional: bool) -> None:
+        chunks = [chunk for chunk in self._inventory.idle_chunks() if chunk.made_for]
+        self._release(chunks, if_idle=optional)
 
     def audit(self) -> str | None:
         return None  # All that it knows is in the inventory.
@@ -77,18 +78,20 @@ class ChunkSource:
         self._inventory.chunks[number] = chunk._replace(number=number)
         self._inventory.by_address[chunk.address] = number
 
-    def _release(self, chunks: Iterable[Chunk]) -> None:
+    def _release(self, chunks: Iterable[Chunk], *, if_idle: bool = False) -> None:
         inventory = self._inventory
         for chunk in chunks:
             if not inventory.heap.remove_chunk(chunk.number):
                 continue  # Another thread has just allocated from it.
             del inventory.chunks[chunk.number], inventory.by_address[chunk.address]
             try:
-                self._backend.release(self._device, chunk.address, chunk.size)
-            except RuntimeError:
+                self._backend.release(self._device, chunk.address, chunk.size, if_idle=if_idle)
+            except (RuntimeError, DeviceBusy, DeviceFull) as error:
                 # Which stream used it last is forgotten, so it waits in an arena of its own.
                 self._register(chunk, Arena(inventory.heap))
-                raise
+                if isinstance(error, RuntimeError):
+                    raise
+                return
             inventory.counters.driver_frees += 1
             inventory.chunks_released += 1
 
@@ -102,6 +105,11 @@ class SubPageSource(ChunkSource):
 
 
 def _release_all(backend: Backend, device: int, chunks: dict[int, Chunk]) -> None:
-    for chunk in chunks.values():
-        with suppress(RuntimeError):  # A broken context has lost the memory anyway.
-            backend.release(device, chunk.address, chunk.size)
+    def release() -> None:
+        for number, chunk in list(chunks.items()):
+            with suppress(RuntimeError):  # A broken context has lost the memory anyway.
+                backend.release(device, chunk.address, chunk.size, if_idle=True)
+            del chunks[number]
+
+    if chunks:
+        backend.when_idle(device, release)

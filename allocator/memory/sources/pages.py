@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
-from allocator.backends.base import DeviceFull
+from allocator.backends.base import DeviceBusy, DeviceFull
 from allocator.backends.cupy_internals import memory_hooks
-from allocator.heap import CLEAN_ARENA, Arena, State
+from allocator.heap import CLEAN_ARENA, LARGEST_CHUNK, Arena, State
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import PageGrowth, Policy
 from allocator.memory.sources.ranges import Page, Range, Ranges, Role
@@ -73,16 +73,18 @@ class PageSource:
         growth = self._policy.page_growth(request)._replace(allowance=0, least=0)
         if self._grow(request, growth):
             return True
-        self._streams.clean()  # This joins the idle parts of a page that two arenas share.
+        if self._streams.clean():  # This joins the idle parts of a page that two arenas share.
+            self._removable = len(self._stale)
         return self._grow(request, growth)
 
     def release(self, arena: Arena | None = None) -> None:
         self._release({page for _, page in self._idle(arena.number)} if arena else None, keep=0)
 
-    def shed(self) -> None:
+    def shed(self, *, optional: bool) -> None:
         if any(self._idle(None)):
             sizes = self._inventory.settings.small_preallocate, self._inventory.settings.preallocate
-            self._release(None, keep=sum(round_up(size, self._ranges.page_size) for size in sizes))
+            keep = sum(round_up(size, self._ranges.page_size) for size in sizes)
+            self._release(None, keep, optional)
 
     def audit(self) -> str | None:
         stale = set(self._stale)
@@ -141,13 +143,13 @@ class PageSource:
         self._inventory.bytes_moved += moved
         return start + moved
 
-    def _release(self, wanted: set[Page] | None, keep: int) -> None:
+    def _release(self, wanted: set[Page] | None, keep: int, optional: bool = False) -> None:
         """Release every idle page, or the wanted ones, but leave `keep` bytes reserved."""
         surplus = min(self._heap.free, self._heap.reserved - keep)
         if not self.ready or wanted == set() or surplus < self._ranges.page_size:
             return
         with self._ranges.change():
-            if not self._streams.clean():
+            if not self._streams.clean(optional=optional):
                 return
             self._removable = len(self._stale)
             self._unmap_stale(self._removable)
@@ -189,9 +191,9 @@ class PageSource:
         self._unmap_stale(min(self._removable, max(self._removable // 64, 64)))
 
     def _outwait_stale(self) -> None:
-        with suppress(DeviceFull):
+        with suppress(DeviceBusy, DeviceFull):
             if len(self._stale) > self._removable:
-                self._streams.wait_for_device()
+                self._streams.wait_for_device(optional=True)
                 self._removable = len(self._stale)
 
     def _unmap_stale(self, count: int) -> None:
@@ -223,7 +225,9 @@ class PageSource:
         if widest and widest.end - widest.address >= 2 * size:
             return widest
         least = self._inventory.tuning.least_range
-        capacity = round_up(4 * max(size, 4 * self._heap.reserved), least)
+        capacity = min(round_up(4 * max(size, 4 * self._heap.reserved), least), LARGEST_CHUNK)
+        if capacity < size:
+            raise DeviceFull
         span = self._ranges.reserve(capacity, Role.GROWTH, large=large)
         return _Hole(span, span.address, span.address + capacity)
 

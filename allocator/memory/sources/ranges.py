@@ -238,13 +238,16 @@ def _release_all(
     backend: Backend, device: int, by_role: dict[Role, list[Range]], pages: set[Page]
 ) -> None:
     spans = [span for each in by_role.values() for span in each]
-    if not (spans or pages):
-        return
-    with suppress(RuntimeError, DeviceFull):
-        backend.wait_for_device(device, capture_open=True)
-        for span in spans:
-            for offset, page in span.pages.items():
-                backend.pages.unmap(device, span.address + offset, page.size)
-            backend.pages.unreserve(device, span.address, span.capacity)
-        for page in pages:
-            backend.pages.destroy(device, page.handle, page.size)
+
+    def release() -> None:
+        with suppress(RuntimeError):  # A broken context has lost the memory anyway.
+            backend.wait_for_device(device, if_idle=True)
+            for span in spans:
+                for offset, page in span.pages.items():
+                    backend.pages.unmap(device, span.address + offset, page.size)
+                backend.pages.unreserve(device, span.address, span.capacity)
+            for page in pages:
+                backend.pages.destroy(device, page.handle, page.size)
+
+    if spans or pages:
+        backend.when_idle(device, release)

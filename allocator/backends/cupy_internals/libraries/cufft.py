@@ -16,6 +16,7 @@ from cupy.fft import _fft
 
 from allocator.backends.base import LibraryCall, Resources
 from allocator.backends.cupy_internals import Internal
+from allocator.support._signals import interruptibly, uninterrupted
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
 
@@ -89,9 +90,10 @@ def install(in_call: LibraryCall) -> None:
         signature = inspect.signature(transform)
 
         @functools.wraps(transform)
+        @uninterrupted
         def wrapper(array: Any, *args: Any, **kwargs: Any) -> Any:
             if (call := in_call(get_current_stream(), array.data.ptr)) is None:
-                return transform(array, *args, **kwargs)
+                return interruptibly(transform, array, *args, **kwargs)
             from cupy.cuda import cufft
 
             with call as plans:
@@ -99,7 +101,7 @@ def install(in_call: LibraryCall) -> None:
                 plans += [given, cufft.get_current_plan()]
                 _this_thread.used = plans
                 try:
-                    return transform(array, *args, **kwargs)
+                    return interruptibly(transform, array, *args, **kwargs)
                 finally:
                     _this_thread.used = None
 

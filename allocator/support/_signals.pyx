@@ -1,0 +1,240 @@
+"""Critical sections, in which Python's signal handlers are put off.
+
+A handler can raise between any two bytecodes, as Ctrl-C's does, so no `try` in Python can keep the
+books straight. Each entry into the package is therefore a section, and the user's code inside one
+runs through `interruptibly`. This is compiled so that a section begins and ends between bytecodes.
+
+CPython runs handlers only on the thread whose id it has stored as the main thread's, and leaves a
+signal pending otherwise. A section blanks that id. Replacing the handlers in its place would take
+system calls for every section, and would undo what C libraries have installed over them. Masking
+the signals does nothing, since another thread then receives them.
+"""
+
+from cpython.version cimport PY_VERSION_HEX
+
+import contextlib
+import functools
+import os
+import warnings
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    """
+    bint Py_IsFinalizing()
+    unsigned long PyThread_get_thread_ident()
+    int PyErr_CheckSignals()
+    int Py_MakePendingCalls() except -1
+    int Py_AddPendingCall(int (*)(void*) noexcept, void*)
+
+cdef extern from "<dlfcn.h>":
+    void* RTLD_DEFAULT
+    void* dlsym(void*, const char*)
+
+ctypedef int (*IsMainThread)() noexcept
+
+cdef enum:
+    WORDS_SEARCHED = 256
+
+cdef IsMainThread is_main_thread = <IsMainThread>dlsym(RTLD_DEFAULT, "_PyOS_IsMainThread")
+cdef unsigned long* main_thread = NULL  # CPython's own record
+cdef unsigned long holder = 0  # The main thread's id, while `depth` is not 0.
+cdef long depth = 0
+cdef long finalizers = 0  # How many of the open sections have nobody to raise to.
+
+
+cdef void warn_of_misfit() noexcept:
+    global is_main_thread
+    is_main_thread = NULL
+    warnings.warn(
+        "allocator: signal handlers cannot be put off in this version of Python, so memory may be "
+        "lost or corrupt after a KeyboardInterrupt. Do not go on after one.", RuntimeWarning)
+
+
+cdef bint find_main_thread() noexcept:
+    """Its place is private, so find the word that decides whether this is the main thread."""
+    global main_thread
+    cdef unsigned long* words = <unsigned long*>dlsym(RTLD_DEFAULT, "_PyRuntime")
+    cdef unsigned long thread = PyThread_get_thread_ident()
+    cdef int i
+    for i in range(WORDS_SEARCHED if words else 0):
+        if words[i] == thread:
+            words[i] = 0
+            main_thread = NULL if is_main_thread() else &words[i]
+            words[i] = thread
+            if main_thread:
+                return True
+    warn_of_misfit()
+    return False
+
+
+cdef inline bint in_section() noexcept:
+    return depth and holder == PyThread_get_thread_ident()
+
+
+cdef int run_pending_handlers(void* argument) noexcept:
+    return PyErr_CheckSignals()
+
+
+cdef inline void set_depth(long value) noexcept:
+    global depth
+    cdef bint opening = value and not depth
+    depth = value
+    main_thread[0] = 0 if value else holder
+    # Under a tracer, 3.11 retries for ever while it thinks that this thread has a handler to run.
+    # A pending call makes it think again.
+    if opening and PY_VERSION_HEX < 0x030C0000:
+        Py_AddPendingCall(run_pending_handlers, NULL)
+
+
+cdef bint enter() noexcept:
+    """Begin a section. The result is for `leave`, and is false on a thread that runs no handler."""
+    global holder
+    if not in_section():
+        if not (is_main_thread and is_main_thread() and (main_thread or find_main_thread())):
+            return False
+        holder = main_thread[0]
+    set_depth(depth + 1)
+    return True
+
+
+cdef int leave(bint entered) except -1:
+    """End a section. The outermost one runs the handlers, and raises what they raise."""
+    if entered:
+        set_depth(depth - 1)
+        if not depth:
+            Py_MakePendingCalls()
+    return 0
+
+
+cdef void leave_without_raising(bint entered) noexcept:
+    """The same, but the handlers run at the next bytecode."""
+    if entered:
+        set_depth(depth - 1)
+        if not depth:
+            Py_AddPendingCall(run_pending_handlers, NULL)  # If there is no room, one is queued.
+
+
+cdef bint enter_finalizer() noexcept:
+    """Begin a section in which even the user's code is not interrupted, as that would be lost."""
+    global finalizers
+    cdef bint entered = enter()
+    finalizers += entered
+    return entered
+
+
+cdef void leave_finalizer(bint entered) noexcept:
+    global finalizers
+    finalizers -= entered
+    leave_without_raising(entered)
+
+
+def uninterrupted(function):
+    """Make each call of the function a section."""
+    def section(*args, **kwargs):
+        cdef bint entered = enter()
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            leave(entered)
+        return result  # Cython 3.3 leaks a value that is being returned when `finally` raises.
+
+    return functools.update_wrapper(section, function)
+
+
+def finalizer(function):
+    """The same for a `__del__` or a weak reference's callback. It is skipped as Python exits."""
+    def section(*args):
+        if Py_IsFinalizing():
+            return
+        cdef bint entered = enter_finalizer()
+        try:
+            function(*args)
+        finally:
+            leave_finalizer(entered)
+
+    return functools.update_wrapper(section, function)
+
+
+def interruptibly(function, /, *args, **kwargs):
+    """Call the user's code, or wait, with the handlers running. Any that were put off run first."""
+    cdef long outer = depth
+    if not in_section() or finalizers:
+        return function(*args, **kwargs)
+    set_depth(0)
+    try:
+        Py_MakePendingCalls()
+        return function(*args, **kwargs)
+    finally:
+        set_depth(outer)
+
+
+def run_handlers():
+    """Run those that were put off, at a point in a section where an exception does no harm."""
+    interruptibly(tuple)
+
+
+cdef class _Context:
+    """A context manager whose entry and exit are sections, and whose block is not."""
+
+    cdef object make, inner
+
+    def __init__(self, make):
+        self.make, self.inner = make, make()
+
+    def __call__(self, function):
+        """As a decorator, it makes a context for each call."""
+        def decorated(*args, **kwargs):
+            with _Context(self.make):
+                result = function(*args, **kwargs)
+            return result
+
+        return functools.update_wrapper(decorated, function)
+
+    def __enter__(self):
+        cdef bint entered = enter()
+        try:
+            value = self.inner.__enter__()
+        except BaseException:
+            leave(entered)
+            raise
+        try:
+            leave(entered)
+        except BaseException as error:  # The block will not begin, so nothing else would exit.
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return value
+
+    def __exit__(self, kind, error, traceback):
+        cdef bint entered = enter()
+        try:
+            handled = self.inner.__exit__(kind, error, traceback)
+        finally:
+            leave(entered)
+        return handled
+
+
+def uninterrupted_context(generator):
+    """Like `contextlib.contextmanager`, but the code around the `yield` runs in sections."""
+    make = contextlib.contextmanager(generator)
+
+    def context(*args, **kwargs):
+        return _Context(functools.partial(make, *args, **kwargs))
+
+    return functools.update_wrapper(context, generator)
+
+
+def _after_fork():
+    """The forking thread is the child's main thread, and another's sections do not exist there."""
+    global depth, finalizers
+    if in_section():
+        set_depth(depth)
+    else:
+        depth = finalizers = 0
+
+
+os.register_at_fork(after_in_child=_after_fork)
+if not is_main_thread:
+    warn_of_misfit()

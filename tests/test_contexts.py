@@ -1,0 +1,191 @@
+"""Streams and contexts that another library owns. A mistake here can crash, hence the processes."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.rigs import run_python
+
+PRELUDE = """
+import gc, sys, threading, cupy as cp, allocator
+from cuda.bindings import driver
+from allocator.backends.cuda.driver import call
+from tests.rigs import CudaRig, MiB
+
+rig = CudaRig()
+rig.growth = sys.argv[1]
+current = lambda: int(call(driver.cuCtxGetCurrent))
+
+def second_context():
+    context = call(driver.cuCtxCreate, None, 0, 0)
+    call(driver.cuCtxPopCurrent)
+    return context
+
+def green_context():
+    sms = call(driver.cuDeviceGetDevResource, 0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    groups, *_ = call(driver.cuDevSmResourceSplitByCount, 1, sms, 0, 16)
+    description = call(driver.cuDevResourceGenerateDesc, groups[:1], 1)
+    green = call(driver.cuGreenCtxCreate, description, 0, 1)
+    return green, call(driver.cuCtxFromGreenCtx, green)
+"""
+
+
+def run(source, growth, *arguments):
+    return run_python(PRELUDE + source, growth, *arguments).split()
+
+
+@pytest.mark.gpu
+def test_a_stream_that_its_owner_has_closed(cp, growth):
+    pytest.importorskip("cuda.core")
+    source = """
+from cuda.core import Device
+Device().set_current()
+pool, x = rig.current_pool(), cp.ones(MiB)
+with allocator.capture(allocator.new_pool_id()) as graph:
+    y = x + 1
+fast, kept = allocator.graphed(lambda a: a * 2), []
+for _ in range(20):
+    owner = Device().create_stream()
+    with cp.cuda.Stream.from_external(owner) as stream:
+        pool.malloc(64 * MiB)
+        graph.launch()
+        z = fast(y)
+    recorded = cp.ones(MiB)
+    pool.record_stream(recorded, stream)
+    owner.sync()
+    owner.close()
+    kept.append(stream)
+    del recorded
+    pool.malloc(96 * MiB)
+    graph.launch()
+    graph.rebind(x, x := cp.ones(MiB))
+    rig.synchronize()
+print(z.max(), fast(y).max())
+del x, y, z, graph, fast
+pool.trim()
+print(pool.total_bytes())
+"""
+    assert run(source, growth) == ["4.0", "4.0", "0"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["second", "green"])
+@pytest.mark.parametrize("stream", ["null", "new"])
+def test_memory_that_another_context_is_still_writing(cp, growth, kind, stream):
+    source = """
+other = second_context() if sys.argv[2] == "second" else green_context()[1]
+make = rig.new_stream if sys.argv[3] == "new" else lambda: cp.cuda.Stream.null
+pool, size, streams = rig.pool(limit="64MiB"), 64 * MiB, []
+ptx = b'''.version 7.0 .target sm_50 .address_size 64
+.visible .entry stall() { .reg .u64 a, b; .reg .pred p; mov.u64 a, %globaltimer;
+L: mov.u64 b, %globaltimer; sub.u64 b, b, a; setp.lt.u64 p, b, 300000000; @p bra L; ret; }'''
+contexts, kernels = [current(), other], []
+for context in contexts:
+    call(driver.cuCtxSetCurrent, context)
+    kernels.append(call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, ptx), b"stall"))
+    streams.append(make())
+for writer, taker in ((0, 1), (1, 0)):
+    call(driver.cuCtxSetCurrent, contexts[writer])
+    with streams[writer] as stream:
+        block = pool.malloc(size)
+        call(driver.cuLaunchKernel, kernels[writer], 1, 1, 1, 1, 1, 1, 0, stream.ptr, 0, 0)
+        rig.fill(block.ptr, size, 1)
+        del block
+    call(driver.cuCtxSetCurrent, contexts[taker])
+    with streams[taker] as stream:
+        block = rig.filled(pool, size, 2)
+        stream.synchronize()
+    print(current() == int(contexts[taker]))
+    for context in reversed(contexts):
+        call(driver.cuCtxSetCurrent, context)
+        call(driver.cuCtxSynchronize)
+    print(rig.holds(block, size, 2))
+    del block
+"""
+    assert run(source, growth, kind, stream) == ["True"] * 4
+
+
+@pytest.mark.gpu
+def test_memory_outlives_the_context_that_asked_for_it(cp, growth):
+    source = """
+pool = rig.pool()
+for size in range(64 * MiB, 512 * MiB, 64 * MiB):
+    call(driver.cuCtxPushCurrent, context := second_context())
+    block = rig.filled(pool, size, 5)
+    call(driver.cuCtxSynchronize)
+    call(driver.cuCtxDestroy, context)
+    litter = [bytearray(b"\\xff" * n) for n in range(100, 100_000, 100)]
+    assert rig.holds(block, size, 5)
+    del block
+    pool.malloc(size + 32 * MiB)
+pool.trim()
+print(pool.total_bytes())
+"""
+    assert run(source, growth) == ["0"]
+
+
+@pytest.mark.gpu
+def test_a_green_context_stays_current(cp, growth):
+    source = """
+pool, x, primary = rig.current_pool(), cp.ones(MiB), current()
+fast = allocator.graphed(lambda a: a * 2 + 1)
+step = lambda carry, _: (carry + 1, None)
+green, context = green_context()
+call(driver.cuCtxSetCurrent, context)
+results = [fast(x) for _ in range(4)] + [allocator.scan(step, x, length=2)[0]]
+with allocator.capture(allocator.new_pool_id()) as graph:
+    results.append(x * 3)
+graph.launch()
+del graph
+pool.trim()
+print(current() == int(context))
+call(driver.cuCtxSynchronize)
+call(driver.cuCtxSetCurrent, primary)
+results += [fast(x) for _ in range(3)]
+print(*{float(each.max()) for each in results})
+"""
+    assert run(source, growth) == ["True", "3.0"]
+
+
+@pytest.mark.gpu
+def test_pages_are_capable_of_gpudirect_rdma(cp, growth):
+    source = """
+supported = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+capable = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
+pool, x = rig.current_pool(), cp.ones(4 * MiB)
+with allocator.capture(allocator.new_pool_id()) as graph:
+    y = x * 2 + 1
+if call(driver.cuDeviceGetAttribute, supported, 0):
+    assert all(call(driver.cuPointerGetAttribute, capable, each.data.ptr) for each in (x, y))
+"""
+    assert run(source, growth) == []
+
+
+def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
+    from allocator.backends.cuda import contexts
+
+    stack, retained = [], []
+
+    def retain(device):
+        retained.append(device)
+        return 0, 100 + device
+
+    fakes = SimpleNamespace(
+        cuCtxGetId=lambda handle: (0, handle or stack[-1]) if handle or stack else (201, None),
+        cuCtxGetCurrent=lambda: (0, stack[-1] if stack else 0),
+        cuDevicePrimaryCtxRetain=retain,
+        cuCtxPushCurrent=lambda handle: (stack.append(handle),),
+        cuCtxPopCurrent=lambda: (0, stack.pop()),
+        cuThreadExchangeStreamCaptureMode=lambda mode: (0, 0),
+    )
+    runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=retain)
+    for name, value in {
+        "driver": fakes,
+        "runtime": runtime,
+        "_by_id": {},
+        "_primaries": {},
+    }.items():
+        monkeypatch.setattr(contexts, name, value)
+    with contexts.relaxed_on(1):
+        assert stack == [101]
+    assert (stack, retained) == ([], [1])
