@@ -1,6 +1,7 @@
 """One way to queue real reads and writes on either backend, so that a suite runs on both."""
 
 import ctypes
+import gc
 import subprocess
 import sys
 import textwrap
@@ -90,6 +91,7 @@ class Rig:
 
         It gives up after a while, so that a deadlock fails the test and does not hang it.
         """
+        gc.collect()  # An earlier rig's own memory goes back by cudaFree, which would wait.
         with stream or self.new_stream():
             release = self.spin()
         del stream

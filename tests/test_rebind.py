@@ -1,5 +1,7 @@
 """Repointing a graph from one array to another."""
 
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -150,9 +152,20 @@ def test_an_array_from_another_pool_is_kept_alive(rig, xp, full, cp):
     assert (xp.asnumpy(y).max(), len(bystanders) > 0) == (11, True)
 
 
-@pytest.mark.parametrize("remembered", [16, 0])
-def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp, monkeypatch, remembered):
-    monkeypatch.setattr("allocator.graphs.graph._STREAMS_REMEMBERED", remembered)
+def test_an_array_from_another_pool_goes_at_once_if_no_launch_is_queued(rig, xp, full, cp):
+    x, other, held = full(0), rig.pool(watch_captures=False), []
+    with allocator.capture() as graph:
+        xp.add(x, 1)
+    for value in range(10):
+        with cp.cuda.using_allocator(other.malloc):
+            graph.rebind(x, x := full(value))
+        held.append(weakref.ref(x))
+        graph.launch()
+        rig.synchronize()
+    assert [each() is not None for each in held] == [False] * 9 + [True]
+
+
+def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp):
     x, total, other = full(0), full(0), rig.pool(watch_captures=False)
     xp.add(total, x, out=total)
     with allocator.capture() as graph:
@@ -168,8 +181,7 @@ def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp, monkey
     del x, new
     stream.synchronize()
     assert (xp.asnumpy(total) == 5050).all()
-    if remembered or rig.name == "cuda":  # The simulator reports only a graph's last launch.
-        assert rig.eventually(lambda: other.stats().allocated_bytes == MiB)
+    assert rig.eventually(lambda: other.stats().allocated_bytes == MiB)
 
 
 @pytest.mark.gpu

@@ -55,10 +55,6 @@ cdef class EndFlag:
     def is_set(self):
         return atomic_add(&self.flag.ended, 0) > 0
 
-    def done(self):
-        """The same, so that a flag can serve as a fence."""
-        return self.is_set
-
     def set(self):
         raise_flag(self.flag)
 

@@ -156,14 +156,14 @@ class Graphs(Protocol):
     def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
         """Undo `attach_flag`. The flag then waits only for the copies that were made meanwhile."""
 
-    def raise_after_launches(self, executable: Executable, flag: EndFlag) -> None:
-        """For an executable that is about to be dropped. This does not wait."""
+    def after_launches(self, executable: Executable) -> Fence:
+        """A fence after its launches so far, on whichever streams. The executable may then go."""
 
     def watch_drops(self) -> bool:
         """Make dropping a graph harmless to open captures. True if `before_drop` now works."""
 
     def before_drop(self, executable: Executable, callback: Callable[[Executable], None]) -> None:
-        """As it dies, call back with a stand-in for `raise_after_launches`, `host_functions`."""
+        """As it dies, call back with a stand-in for `after_launches` and `host_functions`."""
 
     def host_functions(self, executable: Executable) -> list[object]:
         """What the executable holds for its host nodes, which its queued launches still need."""

@@ -89,7 +89,7 @@ class Builder:
         self._plans = {key: held.plan for key, held in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
         order = capturing.order_for(self.cache, pool_id)
-        self._lifetime = PooledLifetime(self.cache.backend, self.cache.device, order)
+        self._lifetime = PooledLifetime(self._api, self.cache.device, order)
         self._capture = Capture(self._lifetime, pool_id, running_on=stream)
         self.program = Program(self.cache, order, self._lifetime)
         self._before_launch: list[Callable[[], object]] = []

@@ -11,7 +11,7 @@ from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture, registry
 from allocator.graphs.graph import Graph
-from allocator.graphs.lifetimes import CallbackLifetime
+from allocator.graphs.lifetimes import TrackedLifetime
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime, find_runtime
@@ -49,7 +49,7 @@ def capture(
     if stream is not None and stream.ptr in (0, 1):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare(cache, pool_id, cache.backend.current_stream(cache.device), stream)
-    lifetime = CallbackLifetime(api, cache.device)
+    lifetime = TrackedLifetime(api, cache.device)
     capture = Capture(lifetime, pool_id)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
     capture.keep(order := order_for(cache, pool_id) if pool_id else None)
@@ -86,7 +86,6 @@ def teardown() -> None:
         with suppress(RuntimeError):  # It is being captured.
             closeable.close()
     for cache in caches:
-        cache.streams.spare.clear()
         with suppress(DeviceFull):  # Another thread's capture is open on a full device.
             cache.streams.wait_for_device()
     for cache in caches:

@@ -10,7 +10,7 @@ from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
 from allocator.graphs.held_arrays import HeldArrays
 from allocator.graphs.ledger import ledger_of
-from allocator.graphs.lifetimes import CallbackLifetime, Tracked
+from allocator.graphs.lifetimes import Tracked, TrackedLifetime
 from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.memory.cache import Cache
 from allocator.support._signals import finalizer, uninterrupted
@@ -27,7 +27,7 @@ class Graph:
     __module__ = "allocator"
 
     def __init__(
-        self, capture: Capture, lifetime: CallbackLifetime, cache: Cache, order: LaunchOrder | None
+        self, capture: Capture, lifetime: TrackedLifetime, cache: Cache, order: LaunchOrder | None
     ) -> None:
         self._tracked: Tracked | None = None
         self._order = order
@@ -40,7 +40,7 @@ class Graph:
         self._unusable = "its capture has not ended"
         self._rebinding = threading.Lock()
         self._reading: Reading | None = None
-        self._held = HeldArrays(cache.backend, lifetime)
+        self._held = HeldArrays(lifetime)
         self._streams: set[Stream | None] = set()
         """Those that it was launched on, with None for any that cannot be reached later."""
 
@@ -119,7 +119,7 @@ class Graph:
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
                 self._held.add(new)
-            self._held.drop_unused(uses, tracked.executable, set(self._streams))
+            self._held.drop_unused(uses, None if self._is_idle(cache) else tracked.executable)
             for ledger in ledgers:
                 ledger.entries[capture].thaw_unused(old.data.ptr, uses, set(self._streams))
             if executable is not tracked.executable and self._order is None:
@@ -155,6 +155,18 @@ class Graph:
         if self._tracked is not None:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
+
+    def _is_idle(self, cache: Cache) -> bool:
+        """Whether every stream that it was launched on is known to have nothing queued."""
+        for stream in set(self._streams):
+            stream_id = cache.backend.stream_id(self._device, stream) if stream else None
+            if (
+                not stream
+                or stream_id is None
+                or not cache.backend.is_idle(self._device, stream, stream_id)
+            ):
+                return False
+        return True
 
     def _footprint(self) -> Footprint:
         memory = ledger_of(cache).entries.get(self._capture) if (cache := self._cache) else None

@@ -48,6 +48,7 @@ class Ledger:
         self.entries: dict[Capture, CaptureMemory] = {}
         self._cache: Cache = weakref.proxy(cache)
         self._strong_cache = weakref.ref(cache)
+        self._api = cache.backend.graphs
         self._heap = cache.heap
         self._lock = cache.lock
         self._pools = PoolPages(set)
@@ -183,7 +184,7 @@ class Ledger:
 
     def poll(self) -> None:
         if registry.after_work:
-            registry.poll(self._cache.backend)
+            registry.poll(self._api)
         # Only a raised flag or a capture's end can make a capture dead.
         if self._polled_at != (now := raised_so_far() + registry.closings):
             self._polled_at = now
@@ -202,13 +203,13 @@ class Ledger:
 
     def catch_up(self) -> None:
         self._close_abandoned()
-        registry.await_dropped(_BRIEFLY)
+        registry.await_dropped(self._api, _BRIEFLY)
 
     def wait_for_dropped(self) -> None:
-        if registry.dropped or registry.waiting_for(self._cache.backend):
+        if registry.dropped or registry.waiting_for(self._api):
             with suppress(DeviceFull):  # The report of a graph's end is queued on the device.
                 self._cache.streams.wait_for_device()
-            registry.await_dropped(_PATIENTLY)
+            registry.await_dropped(self._api, _PATIENTLY)
 
     def shares_scratch(self, capture: Capture) -> bool:
         """Whether another graph has scratch in the capture's pool."""

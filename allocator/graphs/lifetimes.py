@@ -1,7 +1,7 @@
 """How the end of a graph's life is learnt: it is destroyed, and its last launch has finished.
 
-The driver reports that on a thread of its own, where neither Python nor CUDA may run. So it only
-raises a flag, and the graph's memory thaws at each cache's next poll.
+Nothing waits for that. A flag is raised, by a poll that finds a fence passed or by a thread of the
+driver's where neither Python nor CUDA may run, and the memory thaws at each cache's next poll.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from allocator.backends._end_flag import EndFlag
-from allocator.backends.base import Backend, DeviceFull, Executable, Graphs, SourceGraph, Stream
+from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.registry import registry
 from allocator.support._signals import finalizer
@@ -56,21 +56,22 @@ class Lifetime:
         # If all else fails, as in a forked child, the memory stays frozen.
         with suppress(RuntimeError, DeviceFull), self.api.relaxed(self.device):
             try:
-                self.api.raise_after_launches(executable, flag)
-            except RuntimeError:  # The device may be too full for a new stream.
+                fence = self.api.after_launches(executable)
+            except RuntimeError:  # The device may be too full for a stream or an event.
                 caches = registry.caches(self.api, registry.watchers, registry.captured_on)
                 for cache in {cache for cache in caches if cache.device == self.device}:
                     cache.streams.wait_for_device()
                 flag.set()
+            else:
+                registry.after(self.api, [fence], flag.set)
 
 
 class PooledLifetime(Lifetime):
     """For a graphed function or a scan, all of whose work is done while its pool is held."""
 
-    def __init__(self, backend: Backend, device: int, order: LaunchOrder) -> None:
-        super().__init__(backend.graphs, device)
+    def __init__(self, api: Graphs, device: int, order: LaunchOrder) -> None:
+        super().__init__(api, device)
         self.launched = False
-        self._backend = backend
         self._order = order
 
     def end(self) -> None:
@@ -78,7 +79,7 @@ class PooledLifetime(Lifetime):
         if not self._flags:
             self._flags.append(flag := EndFlag())
             fences = self._order.fences() if self.launched else []
-            registry.after(self._backend, fences, flag.set)
+            registry.after(self.api, fences, flag.set)
 
 
 class UserObjectLifetime(Lifetime):
@@ -93,7 +94,7 @@ class CupyGraphLifetime(UserObjectLifetime):
     """For the graph from CuPy's `end_capture`, which the user holds and may copy by its handle.
 
     The user object covers such copies. It is detached while CuPy makes its own executable, which
-    so launches at full speed. That one's end is reported by a callback, queued as it dies.
+    so launches at full speed. That one's end is marked by a fence, queued as it dies.
     """
 
     def instantiate(self, stream: Stream, end_capture: Callable[[], Executable]) -> Executable:
@@ -116,8 +117,8 @@ class CupyGraphLifetime(UserObjectLifetime):
         self.note_dropped()
 
 
-class CallbackLifetime(Lifetime):
-    """For a `Graph`, whose executables only we hold. Each queues a callback as it dies."""
+class TrackedLifetime(Lifetime):
+    """For a `Graph`, whose executables only we hold. Each queues a fence as it dies."""
 
     _alive = 0
 
@@ -136,7 +137,7 @@ class CallbackLifetime(Lifetime):
 class Tracked:
     """An executable that reports its own death. Whoever is launching it holds this."""
 
-    def __init__(self, executable: Executable, lifetime: CallbackLifetime, flag: EndFlag) -> None:
+    def __init__(self, executable: Executable, lifetime: TrackedLifetime, flag: EndFlag) -> None:
         self.executable = executable
         self.launch = executable.launch
         self._lifetime = lifetime

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from allocator.backends.base import Backend, Fence, Graphs
+from allocator.backends.base import Fence, Graphs
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
 from allocator.support.finalizers import WeakTable
@@ -32,7 +32,7 @@ class Ending(Protocol):
 class AfterWork(NamedTuple):
     """Something to do once fences have been passed."""
 
-    backend: Backend
+    api: Graphs
     fences: Sequence[Fence]
     action: Callable[[], object]
 
@@ -71,33 +71,32 @@ class Registry(Generic[Capture]):
         """The members of these sets that belong to one kind of backend."""
         return [cache for each in sets for cache in each.values() if cache.backend.graphs is api]
 
-    def after(
-        self, backend: Backend, fences: Sequence[Fence], action: Callable[[], object]
-    ) -> None:
+    def after(self, api: Graphs, fences: Sequence[Fence], action: Callable[[], object]) -> None:
         """Call `action` now, or at the first poll of a cache that finds the fences passed."""
-        self.after_work[key := next(self.serials)] = AfterWork(backend, fences, action)
+        self.after_work[key := next(self.serials)] = AfterWork(api, fences, action)
         self._run_if_due(key)
 
-    def poll(self, backend: Backend) -> None:
-        for key in self.waiting_for(backend):
+    def poll(self, api: Graphs) -> None:
+        for key in self.waiting_for(api):
             self._run_if_due(key)
 
-    def waiting_for(self, backend: Backend) -> list[int]:
+    def waiting_for(self, api: Graphs) -> list[int]:
         entries = self.after_work.copy().items()
-        return [key for key, each in entries if each.backend.graphs is backend.graphs]
+        return [key for key, each in entries if each.api is api]
 
     def _run_if_due(self, key: int) -> None:
         entry = self.after_work.get(key)
         if entry and all(fence.done() for fence in entry.fences) and self.after_work.pop(key, None):
             entry.action()
 
-    def await_dropped(self, seconds: float) -> None:
-        """Wait for the driver to report on dropped graphs, some 0.2 ms after their end."""
+    def await_dropped(self, api: Graphs, seconds: float) -> None:
+        """Wait for the news of dropped graphs, which can come some 0.2 ms after their end."""
         deadline = time.monotonic() + seconds
         for lifetime, patience in list(self.dropped.items()):
             start = time.monotonic()
             while not lifetime.ended and time.monotonic() < deadline:
-                time.sleep(1e-4)
+                self.poll(api)
+                time.sleep(0 if lifetime.ended else 1e-4)
             self.dropped[lifetime] = patience = patience - (time.monotonic() - start)
             if patience <= 0 or lifetime.ended:
                 self.dropped.pop(lifetime, None)

@@ -26,6 +26,7 @@ from allocator.support._signals import uninterrupted
 
 _LEGACY, _PER_THREAD = 1, 2
 _NON_BLOCKING = 1
+_OWN_STREAMS = 4
 
 
 class _BeforeCapture(NamedTuple):
@@ -55,7 +56,10 @@ class Activity:
 
     def note_use(self, device: int, handle: int) -> None:
         """A stream that is not capturing has allocated, so its context must be waited for."""
-        contexts.current_on(device)
+        context = contexts.current_on(device)
+        if not context.own_streams and self.is_idle_in(context):
+            with suppress(RuntimeError):  # The device may be full.
+                context.add_own_streams(_OWN_STREAMS)
         if handle == _PER_THREAD:
             self._per_thread_in_use = True
         elif handle > _PER_THREAD and handle not in self._homes:

@@ -14,6 +14,7 @@ from cupy.cuda import runtime
 from allocator.backends.base import Fence
 from allocator.backends.cuda.driver import call, checked
 
+_NON_BLOCKING = 1
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -28,13 +29,20 @@ class Context:
     """By handle, the streams that are safe to query."""
     orphans: dict[Fence, None] = field(default_factory=dict)
     """The ends of streams that were destroyed with work queued, oldest first."""
-    reporting_streams: list[int] = field(default_factory=list)
-    """Our own, on which the ends of dropped graphs are reported."""
+    own_streams: list[int] = field(default_factory=list)
+    """Those on which the ends of dropped graphs are marked."""
 
     @property
     def alive(self) -> bool:
         status, found = driver.cuCtxGetId(self.handle)
         return not status and int(found) == self.id
+
+    def add_own_streams(self, count: int) -> list[int]:
+        """About one new stream in forty waits for the device, so this is best done early."""
+        with relaxed_in(self):
+            for _ in range(count):
+                self.own_streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
+        return self.own_streams
 
 
 _by_id: dict[int, Context] = {}

@@ -1,6 +1,5 @@
 """Reads CUDA's captures, and learns when their graphs have ended."""
 
-import ctypes
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,12 +12,13 @@ from cuda.bindings import driver
 
 from allocator.backends import base
 from allocator.backends._end_flag import EndFlag
-from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
+from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.cuda import contexts, postponed
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_on
 from allocator.backends.cuda.driver import address_of, checked
+from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
@@ -27,24 +27,13 @@ from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.support._signals import uninterrupted
 
 _DEVICE_OR_MANAGED = (2, 3)
-_NO_DESTRUCTOR_SYNC = _MOVE = _NON_BLOCKING = 1
-_MOST_REPORTING_STREAMS = 8
+_NO_DESTRUCTOR_SYNC = _MOVE = 1
 
 
 class _UserObjectFlag(EndFlag):
     """A flag that is raised by the destructor of a CUDA user object."""
 
     user_object: object
-
-
-def _reporting_stream() -> int:
-    """An idle one if possible. They are few, since making many streams waits for the device."""
-    streams = contexts.current_on(cupy.cuda.runtime.getDevice()).reporting_streams
-    if idle := next((each for each in streams if not driver.cuStreamQuery(each)[0]), None):
-        return idle
-    if len(streams) < _MOST_REPORTING_STREAMS:
-        streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
-    return streams[-1]
 
 
 class CudaGraphs:
@@ -56,9 +45,6 @@ class CudaGraphs:
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
         self.note_address, self.functions = walker.note_address, walker.functions
         self.relaxed = relaxed_on
-        # Some versions of cuda.bindings make a host function take the GIL, which can deadlock.
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
-        self._launch_host_function = prototype(address_of("cuLaunchHostFunc"))
 
     def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         try:
@@ -103,12 +89,16 @@ class CudaGraphs:
     def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
         checked(driver.cuGraphReleaseUserObject, graph, cast(_UserObjectFlag, flag).user_object, 1)
 
-    def raise_after_launches(self, executable: Any, flag: EndFlag) -> None:
-        """An upload runs nothing, but follows the executable's earlier launches on any stream."""
-        stream = _reporting_stream()
+    def after_launches(self, executable: Any) -> Fence:
+        """An upload runs nothing, but follows the executable's earlier launches on any stream.
+
+        A host function could report the end unasked, but 56 that are pending block every launch.
+        """
+        context = contexts.current_on(cupy.cuda.runtime.getDevice())
+        streams = context.own_streams or context.add_own_streams(1)
+        stream = next((each for each in streams if not driver.cuStreamQuery(each)[0]), streams[0])
         checked(driver.cuGraphUpload, executable.graphExec, stream)
-        if status := self._launch_host_function(stream, *flag.callback()):
-            raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
+        return CudaFence(context, lambda event: checked(driver.cuEventRecord, event, stream))
 
     def watch_drops(self) -> bool:
         return graph_drops.watch(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))

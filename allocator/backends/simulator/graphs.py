@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
+from typing import NamedTuple, cast
 
 from allocator.backends import base
 from allocator.backends._end_flag import EndFlag
-from allocator.backends.base import Executable, Node, Reading, SourceGraph, Stream, Use
+from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.simulator.capture import Kernel, SimulatedSource
 from allocator.backends.simulator.streams import SimulatedGraph, SimulatedStream, simulated
 from allocator.support.finalizers import when_dropped
+
+
+class _AllOf(NamedTuple):
+    """A fence over several."""
+
+    fences: Sequence[Fence]
+
+    def done(self) -> bool:
+        return all(fence.done() for fence in self.fences)
 
 
 class SimulatedGraphs:
@@ -62,8 +71,8 @@ class SimulatedGraphs:
     def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
         flag.set()
 
-    def raise_after_launches(self, executable: Executable, flag: EndFlag) -> None:
-        when_dropped(executable.graph, flag.set)
+    def after_launches(self, executable: Executable) -> Fence:
+        return _AllOf(list(cast(SimulatedGraph, executable).last_launches.values()))
 
     def watch_drops(self) -> bool:
         return True

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -222,6 +222,8 @@ class SimulatedGraph:
 
     device: SimulatedDevice
     graph: SimulatedSource
+    last_launches: dict[int, SimulatedEvent] = field(default_factory=dict)
+    """The end of the latest on each stream, by its id."""
 
     @uninterrupted
     def launch(self, stream: SimulatedStream | None = None) -> None:
@@ -230,6 +232,7 @@ class SimulatedGraph:
             stream.synchronize()
         for step in self.graph.steps():
             stream.launch(step)
+        self.last_launches[stream.id] = SimulatedEvent(stream._queue)
 
     def debug_dot_str(self, flags: int = 0) -> str:
         return self.graph.dot()
