@@ -389,6 +389,25 @@ def test_dropping_a_function_with_fft_plans(cp, cuda):
 
 
 @pytest.mark.gpu
+def test_capturing_many_functions(cp, growth):
+    """Left to itself, the driver waits for the device at about the thirtieth executable."""
+    source = f"""{PRELUDE}
+from tests.arrays import counted
+rig, pool, x = CudaRig(), allocator.install(growth=sys.argv[1]), cp.ones(1000)
+step = counted(lambda x: x + 1)
+functions = [allocator.graphed(step) for _ in range(60)]
+step(x), rig.synchronize()
+for function in functions:
+    function(x)
+with rig.spinning():
+    results = [function(x) for function in functions * 2]
+    functions.clear()
+print(step.calls, all((each == 2).all() for each in results))
+"""
+    assert run_python(source, growth) == "121 True\n"
+
+
+@pytest.mark.gpu
 def test_dropping_many_graphs_whose_launches_are_held_up(cp, cuda):
     pool, stream = cuda.current_pool(), cuda.new_stream()
     source, graphs = cuda.filled(pool, 1024, 1), []

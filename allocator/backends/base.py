@@ -269,7 +269,7 @@ class Backend(Protocol):
     def current_device(self) -> int: ...
 
     def context_id(self, device: int) -> int:
-        """Tells apart the contexts that can be current on the device."""
+        """Tells apart the contexts that can be current on the current device, which this is."""
 
     def total_memory(self, device: int) -> int: ...
 

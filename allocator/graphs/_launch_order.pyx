@@ -34,6 +34,7 @@ cdef class LaunchOrder:
         self._launches_to_record = 64
 
     def launch(self, graph, stream):
+        self._acquire()
         cdef bint entered = enter()
         try:
             self._launch(graph, stream)
@@ -41,7 +42,7 @@ cdef class LaunchOrder:
             leave(entered)
 
     cdef _launch(self, graph, stream):
-        self.hold(stream)
+        self._take_over(stream)
         try:
             graph.launch(stream)
         finally:
@@ -56,6 +57,10 @@ cdef class LaunchOrder:
         """Reserve the pool for this thread and stream, until `release`."""
         if not self._acquire(False):
             interruptibly(self._acquire)  # Its holder may be running the user's code.
+        self._take_over(stream)
+
+    cdef _take_over(self, stream):
+        """The lock is held, and is released if this fails."""
         try:
             if stream is not self._stream or self._held:
                 self._follow(stream)

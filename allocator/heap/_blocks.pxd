@@ -75,6 +75,7 @@ cdef struct SplitRules:
 
 cdef struct Core:
     int lock
+    bint used_without_gil  # Until then the GIL stands in for the lock in a hit and a free.
     bint always_defer  # Every free is deferred, so that Python hears of it.
     bint capture_open  # Every free is deferred, and every allocation takes the slow path.
     uint64_t divert_from  # While this much is free, every allocation takes the slow path.

@@ -186,7 +186,8 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
     if not requested or (requested | size) >> LARGEST_LOG:
         grant.repeats = 0
         return False
-    lock(&core.lock)
+    if core.used_without_gil:
+        lock(&core.lock)
     if core.spare or widen_blocks(core):
         b = choose(core, arena, size, fit)
     if b:
@@ -215,7 +216,8 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     """Free a block. False means that it is pending, and the caller must settle it later."""
     cdef Block* block
     cdef bint deferred
-    lock(&core.lock)
+    if core.used_without_gil:
+        lock(&core.lock)
     block = &core.blocks[b]
     core.counters.requested -= block.requested
     core.counters.large_allocated -= block.size if block.large else 0

@@ -203,6 +203,7 @@ Py_INCREF(kept)
 cdef object keep(cache):
     """A free cannot drop a reference, so a cache lasts as long as the process."""
     kept.add(cache)
+    (<Heap?>cache.heap).core.used_without_gil = True
     cache.add_free_queue(hand_over)
     return cache
 

@@ -38,7 +38,6 @@ class Streams:
         stream = self._backend.current_stream(self._device)
         if (arena := self._arenas.get(stream_id)) is None:
             self._backend.note_use(self._device, stream)
-            self._make_a_spare()
         ref = self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
         if arena is None:
@@ -82,13 +81,6 @@ class Streams:
             self._heap.clean(partial(self._wait, if_idle=optional))
             return True
         return False
-
-    def _make_a_spare(self) -> None:
-        """A new stream sometimes waits for the device, so one is made ahead of any capture."""
-        backend, context = self._backend, self._backend.context_id(self._device)
-        if context not in self.spare and backend.await_idle(self._device, 0):
-            with suppress(RuntimeError), backend.graphs.relaxed(self._device):
-                self.spare[context] = [backend.new_stream()]
 
     def _wait(self, *, if_idle: bool) -> None:
         self._backend.wait_for_device(self._device, if_idle=if_idle)

@@ -26,7 +26,7 @@ cdef extern from "Python.h":
     bint Py_IsFinalizing()
     unsigned long PyThread_get_thread_ident()
     int PyErr_CheckSignals()
-    int Py_MakePendingCalls() except -1
+    int Py_MakePendingCalls()
     int Py_AddPendingCall(int (*)(void*) noexcept, void*)
 
 cdef extern from "<dlfcn.h>":
@@ -89,6 +89,11 @@ cdef inline void set_depth(long value) noexcept:
         Py_AddPendingCall(run_pending_handlers, NULL)
 
 
+cdef inline int run_handlers_now() except -1:
+    """The first is slower, but also takes the call that `set_depth` queued."""
+    return Py_MakePendingCalls() if PY_VERSION_HEX < 0x030C0000 else PyErr_CheckSignals()
+
+
 cdef bint enter() noexcept:
     """Begin a section. The result is for `leave`, and is false on a thread that runs no handler."""
     global holder
@@ -105,7 +110,7 @@ cdef int leave(bint entered) except -1:
     if entered:
         set_depth(depth - 1)
         if not depth:
-            Py_MakePendingCalls()
+            run_handlers_now()
     return 0
 
 
@@ -165,7 +170,7 @@ def interruptibly(function, /, *args, **kwargs):
         return function(*args, **kwargs)
     set_depth(0)
     try:
-        Py_MakePendingCalls()
+        run_handlers_now()
         return function(*args, **kwargs)
     finally:
         set_depth(outer)

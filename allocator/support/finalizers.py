@@ -37,6 +37,9 @@ class WeakTable(Generic[Value]):
     def __init__(self) -> None:
         self._references: dict[Hashable, weakref.ref[Value]] = {}
 
+    def __len__(self) -> int:
+        return len(self._references)
+
     def __setitem__(self, key: Hashable, value: Value) -> None:
         self._references[key] = self._reference(key, value)
 

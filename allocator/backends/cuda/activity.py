@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
+from allocator.backends import open_captures
 from allocator.backends.base import Fence
 from allocator.backends.cuda import contexts
 from allocator.backends.cuda._stream_probe import StreamProbe
@@ -26,7 +27,7 @@ from allocator.support._signals import uninterrupted
 
 _LEGACY, _PER_THREAD = 1, 2
 _NON_BLOCKING = 1
-_OWN_STREAMS = 4
+_STOCK = 96
 
 
 class _BeforeCapture(NamedTuple):
@@ -56,14 +57,25 @@ class Activity:
 
     def note_use(self, device: int, handle: int) -> None:
         """A stream that is not capturing has allocated, so its context must be waited for."""
-        context = contexts.current_on(device)
-        if not context.own_streams and self.is_idle_in(context):
-            with suppress(RuntimeError):  # The device may be full.
-                context.add_own_streams(_OWN_STREAMS)
+        contexts.current_on(device)
         if handle == _PER_THREAD:
             self._per_thread_in_use = True
         elif handle > _PER_THREAD and handle not in self._homes:
             contexts.context_at(int(checked(driver.cuStreamGetCtx, handle)), device)
+
+    def stock_up(self, context: Context) -> None:
+        """Have the driver set aside what the next streams and executable graphs will need.
+
+        It takes that for about forty at a time, which waits for the device, and never gives it up.
+        """
+        count = len(context.streams) + len(open_captures.known)
+        if count >= context.stocked_for and self.is_idle_in(context):
+            context.stocked_for = count + _STOCK // 3
+            with relaxed_in(context):
+                made = [driver.cuStreamCreate(_NON_BLOCKING) for _ in range(_STOCK)]
+                for status, stream in made:
+                    if not status:
+                        driver.cuStreamDestroy(stream)
 
     @contextmanager
     def entering_capture(self, handle: int) -> Iterator[None]:
@@ -71,6 +83,7 @@ class Activity:
         if (context := contexts.current()) and handle > _PER_THREAD:
             context = self._homes.get(handle, context)
             with suppress(RuntimeError):
+                self.stock_up(context)
                 if handle in context.streams and not checked(driver.cuStreamIsCapturing, handle):
                     blocking = not checked(driver.cuStreamGetFlags, handle) & _NON_BLOCKING
                     fence = self._fence(context, handle)

@@ -70,7 +70,8 @@ class CudaBackend:
         return int(runtime.getDevice())
 
     def context_id(self, device: int) -> int:
-        return contexts.current_on(device).id
+        status, found = driver.cuCtxGetId(0)
+        return contexts.current_on(device).id if status else int(found)
 
     def total_memory(self, device: int) -> int:
         with relaxed_in_primary(device):

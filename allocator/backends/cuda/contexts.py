@@ -14,7 +14,6 @@ from cupy.cuda import runtime
 from allocator.backends.base import Fence
 from allocator.backends.cuda.driver import call, checked
 
-_NON_BLOCKING = 1
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -31,18 +30,13 @@ class Context:
     """The ends of streams that were destroyed with work queued, oldest first."""
     own_streams: list[int] = field(default_factory=list)
     """Those on which the ends of dropped graphs are marked."""
+    stocked_for: int = 0
+    """The number of streams and graphs past which `Activity.stock_up` has work to do."""
 
     @property
     def alive(self) -> bool:
         status, found = driver.cuCtxGetId(self.handle)
         return not status and int(found) == self.id
-
-    def add_own_streams(self, count: int) -> list[int]:
-        """About one new stream in forty waits for the device, so this is best done early."""
-        with relaxed_in(self):
-            for _ in range(count):
-                self.own_streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
-        return self.own_streams
 
 
 _by_id: dict[int, Context] = {}

@@ -12,6 +12,7 @@ from cupy.cuda import runtime
 from allocator.backends.base import Array
 from allocator.backends.cuda import contexts
 from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
+from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.driver import address_of
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
@@ -116,6 +117,7 @@ class CudaCopies(SpanCopier):
             for name in re.findall(r"__global__ void (\w+)", _SOURCE):
                 _module().get_function(name)
         _loaded_on.add(device)
+        activity().stock_up(contexts.current_on(device))  # A capture is about to follow.
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

@@ -27,7 +27,8 @@ from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.support._signals import uninterrupted
 
 _DEVICE_OR_MANAGED = (2, 3)
-_NO_DESTRUCTOR_SYNC = _MOVE = 1
+_NO_DESTRUCTOR_SYNC = _MOVE = _NON_BLOCKING = 1
+_MOST_OWN_STREAMS = 8
 
 
 class _UserObjectFlag(EndFlag):
@@ -95,8 +96,11 @@ class CudaGraphs:
         A host function could report the end unasked, but 56 that are pending block every launch.
         """
         context = contexts.current_on(cupy.cuda.runtime.getDevice())
-        streams = context.own_streams or context.add_own_streams(1)
-        stream = next((each for each in streams if not driver.cuStreamQuery(each)[0]), streams[0])
+        streams = context.own_streams
+        stream = next((each for each in streams if not driver.cuStreamQuery(each)[0]), None)
+        if stream is None and len(streams) < _MOST_OWN_STREAMS:
+            streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
+        stream = stream or streams[-1]
         checked(driver.cuGraphUpload, executable.graphExec, stream)
         return CudaFence(context, lambda event: checked(driver.cuEventRecord, event, stream))
 
