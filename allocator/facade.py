@@ -149,7 +149,7 @@ class Allocator(Dispatcher):
         """
         self._cache(None)
         make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
-        return self._runtime.observe(make)
+        return uninterrupted(self._runtime.observe, undo=lambda made, _: made.stop())(make)
 
     @uninterrupted
     def record_stream(self, array: Any, stream: Stream) -> None:

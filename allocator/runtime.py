@@ -65,7 +65,6 @@ class Runtime:
         for cache in self.open_caches():
             cache.trim()
 
-    @uninterrupted
     def observe(self, make: Callable[[], AnyObserver]) -> AnyObserver:
         """Make an observer, unless one is active, and attach it to present and future caches."""
         with self._opening:

@@ -1,4 +1,4 @@
-"""What guarantee 6 costs: time beside a kernel that waits for the host, and memory beside others."""
+"""The cost of bounded waits: time beside a kernel that waits for the host, memory beside others."""
 
 import time
 

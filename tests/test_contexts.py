@@ -148,6 +148,30 @@ print(*{float(each.max()) for each in results})
 
 
 @pytest.mark.gpu
+def test_a_pool_orders_the_null_streams_of_two_contexts(cp, growth):
+    source = """
+pool, pool_id, primary = rig.current_pool(), allocator.new_pool_id(), current()
+source, (green, context) = rig.filled(pool, 8 * MiB, 1), green_context()
+with allocator.capture(pool_id) as slow:
+    scratch = rig.plus(pool, source, 8 * MiB, 1)
+    rig.stall(300)
+    result, scratch = rig.plus(pool, scratch, 8 * MiB, 1), None
+with allocator.capture(pool_id) as quick:
+    rig.filled(pool, 8 * MiB, 99)
+rig.synchronize()
+call(driver.cuCtxSetCurrent, context)
+slow.launch()
+call(driver.cuCtxSetCurrent, primary)
+quick.launch()
+for each in (context, primary):
+    call(driver.cuCtxSetCurrent, each)
+    call(driver.cuCtxSynchronize)
+print(rig.holds(result, 8 * MiB, 3))
+"""
+    assert run(source, growth) == ["True"]
+
+
+@pytest.mark.gpu
 def test_pages_are_capable_of_gpudirect_rdma(cp, growth):
     source = """
 supported = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED

@@ -378,11 +378,14 @@ def test_dropping_a_function_with_fft_plans(cp, cuda):
     """cufftDestroy waits for the device."""
     pool, x = cuda.current_pool(), cp.ones(1009 * 64, "F")
     fast = allocator.graphed(lambda x: cp.fft.fft(x))
+    with allocator.capture() as graph:
+        cuda.stall(0)
+    graph.keep(pytest.importorskip("cupyx.scipy.fft").get_fft_plan(x))
     for _ in range(3):
         fast(x)
     cuda.synchronize()
     with cuda.spinning():
-        del fast
+        del fast, graph
         growing(pool)
     del x
     assert cuda.eventually(lambda: not pool.stats().allocated_bytes)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.runtime import runtime_of
 from allocator.support._signals import interruptibly, uninterrupted
 from tests.arrays import arrays_for
 from tests.interrupts import Interrupter
@@ -100,16 +99,19 @@ def cupys_own_capture(w):
     stream = w.rig.new_stream()
 
     def run():
-        try:
-            stream.begin_capture()
-        finally:
-            end()
+        stream.begin_capture()
+        stream.end_capture()
 
-    @uninterrupted
-    def end():
-        if runtime_of(w.pool).backend.graphs.capture_of(stream):
-            stream.end_capture()
+    return run
 
+
+@operation
+def recording(w):
+    def run():
+        with w.pool.record_events(call_sites=True):
+            w.pool.malloc(SIZE)
+
+    w.checks.append(run)
     return run
 
 

@@ -19,6 +19,7 @@ TESTS = (
     "drop_in",
     "freezing",
     "graphed",
+    "no_waiting",
     "recording",
     "rmm_logs",
     "snapshots",

@@ -3,7 +3,7 @@
 Every block is filled with a byte of its own, which queued work checks before the block is dropped.
 From a checkout:
 
-    python -m tools.soak --backend host --operations 10000000
+    python -m tools.soak --backend host --operations 1000000
     python -m tools.soak --backend cuda --seconds 60 --growth virtual
 
 The main thread is one of the workers, and a timer interrupts it while it is in the allocator. The

@@ -16,6 +16,10 @@ cdef class Locator:
     def __init__(self, ask):
         self.ask = ask
 
+    cdef size_t context(self) noexcept:
+        """A number for the thread's current context, or 0 if that is not known."""
+        return 0
+
     cdef int locate(self, Place* place) except -1:
         """Fill in the place. Zero means that the stream is capturing, and has no id."""
         cdef bint entered = enter()
@@ -47,6 +51,10 @@ cdef class CudaLocator(Locator):
         self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
         self.get_device = <GetDevice>get_device
         self.driver = stream_functions(functions[0], functions[1], functions[2])
+
+    cdef size_t context(self) noexcept:
+        cdef uintptr_t handle = 0
+        return 0 if self.driver.get_context(&handle) else handle
 
     cdef int locate(self, Place* place) except -1:
         place.device = 0

@@ -301,7 +301,7 @@ class Backend(Protocol):
         """If `when_idle` is holding anything back, wait for the device and call it."""
 
     def note_use(self, device: int, stream: Stream) -> None:
-        """The current stream is allocating for the first time, so waits must cover its context."""
+        """The stream is using the allocator's memory, so waits must cover its context."""
 
     def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
         """Call `make_room(False)` before a library takes memory for itself from the current device.

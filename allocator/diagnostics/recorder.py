@@ -85,6 +85,7 @@ class Recorder:
         finally:
             self._finish()
 
+    @partial(uninterrupted, undo=lambda self, _: self.stop())
     def __enter__(self) -> "Recorder":
         return self
 

@@ -1,6 +1,7 @@
 # cython: binding=False
 """Makes each use of a pool's scratch follow the one before it, on the device."""
 
+from allocator.backends._locator cimport Locator
 from allocator.support._signals cimport enter, leave
 
 import threading
@@ -23,11 +24,14 @@ cdef class LaunchOrder:
 
     cdef object _backend, _device, _wait_for_device, _acquire, _release, _event, _stream
     cdef object __weakref__
+    cdef Locator _locator
+    cdef size_t _context  # The null stream is another stream in each.
     cdef bint _launched, _held, _unrecorded, _event_is_lent
     cdef long _launches_to_record, _left_to_record
 
     def __init__(self, backend, device, wait_for_device):
         self._backend, self._device, self._wait_for_device = backend, device, wait_for_device
+        self._locator = backend.locator
         lock = threading.RLock()
         self._acquire, self._release = lock.acquire, lock.release
         self._event = backend.new_event()
@@ -61,9 +65,10 @@ cdef class LaunchOrder:
 
     cdef _take_over(self, stream):
         """The lock is held, and is released if this fails."""
+        cdef size_t context = self._locator.context() or self._context
         try:
-            if stream is not self._stream or self._held:
-                self._follow(stream)
+            if stream is not self._stream or self._held or context != self._context:
+                self._follow(stream, context)
         except BaseException:
             self._release()
             raise
@@ -87,7 +92,7 @@ cdef class LaunchOrder:
         self._event_is_lent = True
         return [] if self._event is None else [self._backend.as_fence(self._device, self._event)]
 
-    cdef _follow(self, stream):
+    cdef _follow(self, stream, size_t context):
         if self._held:
             raise RuntimeError(
                 "a graph cannot run inside an eager call of a graphed function in the same pool, "
@@ -95,18 +100,21 @@ cdef class LaunchOrder:
             )
         if self._launched:
             late = self._unrecorded
-            if not late or self._record_late():
+            if not late or self._record_late(context):
                 stream.wait_event(self._event)
             if late:
                 self._launches_to_record *= 2
             self._left_to_record, self._unrecorded = self._launches_to_record, False
         self._stream = stream if is_lasting(self._backend.graphs, stream) else None
-        self._launched = True
+        if context != self._context and stream.ptr == 0:
+            self._backend.note_use(self._device, stream)
+        self._launched, self._context = True, context
 
-    cdef bint _record_late(self) except -1:
-        """False if the last stream is capturing by now, and the device was waited for instead."""
+    cdef bint _record_late(self, size_t context) except -1:
+        """False if the last stream is out of reach, and the device was waited for instead."""
         backend, device, last = self._backend, self._device, self._stream
-        stream_id = backend.stream_id(device, last)
+        elsewhere = last.ptr == 0 and self._context and context != self._context
+        stream_id = None if elsewhere else backend.stream_id(device, last)
         if stream_id is None or backend.fence(device, last, stream_id) is None:
             self._wait_for_device()
             return False

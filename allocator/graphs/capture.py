@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, cast
 
-from allocator.backends import base, open_captures, stream_refs
+from allocator.backends import base, cupy_types, open_captures, stream_refs
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.concurrency import Concurrency, walk_back
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
 from allocator.memory.cache import Cache
@@ -96,7 +97,8 @@ class Capture:
         self.site = current_site()
         self.thread = threading.get_ident()
         self.serial = next(registry.serials)
-        self._library_objects: dict[int, object] = {}
+        self._resources: dict[int, object] = {}
+        """Kept objects that may wait for the device as they die, as an FFT plan does."""
         self._adopted_on: stream_refs.StreamRef | None = None
         open_captures.known.add(self)
 
@@ -135,8 +137,11 @@ class Capture:
         return self.state is CaptureState.OPEN and self.pool_id is None
 
     def keep(self, thing: object) -> None:
-        if not self.dead:
-            self.lifetime.kept[id(thing)] = thing
+        if thing is not None and not self.dead:
+            harmless = isinstance(
+                thing, (cupy_types.ndarray, cupy_types.MemoryPointer, LaunchOrder)
+            )
+            (self.lifetime.kept if harmless else self._resources)[id(thing)] = thing
 
     # Changes of state
 
@@ -225,7 +230,7 @@ class Capture:
         self._adopted_on = None
         with self.api.relaxed(self.lifetime.device):
             self.lifetime.kept.clear()
-            objects, self._library_objects = list(self._library_objects.values()), {}
+            objects, self._resources = list(self._resources.values()), {}
             self.api.drop_when_idle(self.lifetime.device, objects)
             self.caches.clear()
 
@@ -250,7 +255,8 @@ class Capture:
         try:
             yield needed
         finally:
-            self._library_objects |= {id(each): each for each in needed if each is not None}
+            for thing in needed:
+                self.keep(thing)
             if segment := self.segment:
                 segment.library_inputs.add(argument)
                 with suppress(RuntimeError):

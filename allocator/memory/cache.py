@@ -195,7 +195,7 @@ class Cache(FastPath):
         while pointer is None and grow(request):
             pointer = self._take_cached(request)
         self.inventory.counters.cache_misses += pointer is not None
-        self._policy.after_growth()
+        self._policy.after_growth(found_room=pointer is not None)
         return pointer
 
     def _preallocate(self) -> None:

@@ -136,15 +136,26 @@ cdef void leave_finalizer(bint entered) noexcept:
     leave_without_raising(entered)
 
 
-def uninterrupted(function):
-    """Make each call of the function a section."""
+def uninterrupted(function, undo=None):
+    """Make each call of the function a section.
+
+    If a handler raises as a call ends, its caller cannot know that it took effect. So `undo` is
+    then called, with the result and the arguments.
+    """
     def section(*args, **kwargs):
         cdef bint entered = enter()
         try:
             result = function(*args, **kwargs)
-        finally:
+        except BaseException:
             leave(entered)
-        return result  # Cython 3.3 leaks a value that is being returned when `finally` raises.
+            raise
+        try:
+            leave(entered)
+        except BaseException:
+            if undo is not None:
+                uninterrupted(undo)(result, *args)
+            raise
+        return result
 
     return functools.update_wrapper(section, function)
 
@@ -194,7 +205,7 @@ cdef class _Context:
         def decorated(*args, **kwargs):
             with _Context(self.make):
                 result = function(*args, **kwargs)
-            return result
+            return result  # Cython 3.3 leaks a value that is being returned when an exit raises.
 
         return functools.update_wrapper(decorated, function)
 

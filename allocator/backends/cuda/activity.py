@@ -56,7 +56,7 @@ class Activity:
             contexts.primary(device).streams.setdefault(handle, None)
 
     def note_use(self, device: int, handle: int) -> None:
-        """A stream that is not capturing has allocated, so its context must be waited for."""
+        """Remember the context of a stream that is not capturing, so that it is waited for."""
         contexts.current_on(device)
         if handle == _PER_THREAD:
             self._per_thread_in_use = True

@@ -4,6 +4,7 @@ No allocator may be left to ask for that, so a thread watches the device while a
 """
 
 import _thread
+import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from allocator.backends.base import DeviceBusy, DeviceFull
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_on
 
-_PERIOD = 0.05  # seconds
+_PERIOD, _PATIENCE = 0.05, 1  # seconds
 
 _actions: list[tuple[int, Callable[[], object]]] = []
 _running = threading.RLock()
 _watching = threading.Lock()
+atexit.register(_running.acquire, timeout=_PATIENCE)  # This keeps the watcher out of the driver.
 
 
 def when_idle(device: int, action: Callable[[], object]) -> None:
@@ -29,10 +31,14 @@ def when_idle(device: int, action: Callable[[], object]) -> None:
 
 
 def finish(device: int, wait_for_device: Callable[[], None]) -> None:
-    with _running:
-        if any(each == device for each, _ in _actions.copy()):
-            wait_for_device()
-            _run()
+    # The watcher may be in a finalizer of the user's that needs a lock which the caller holds.
+    if _running.acquire(timeout=_PATIENCE):
+        try:
+            if any(each == device for each, _ in _actions.copy()):
+                wait_for_device()
+                _run()
+        finally:
+            _running.release()
 
 
 def _run_if_free() -> None:

@@ -10,6 +10,7 @@ from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import uninterrupted
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_UNDO = {"begin_capture": lambda _, stream, *__: stream.end_capture()}
 
 
 def wrap_methods(stream_type: type, hooks: dict[str, StreamHook]) -> None:
@@ -18,7 +19,7 @@ def wrap_methods(stream_type: type, hooks: dict[str, StreamHook]) -> None:
     mutable = all(owner and not owner.__flags__ & _IMMUTABLE for owner in owners)
     if Internal.STREAM_METHODS.fits(mutable):
         for owner, (name, hook) in zip(owners, hooks.items(), strict=True):
-            setattr(owner, name, _wrapper(getattr(owner, name), hook))
+            setattr(owner, name, _wrapper(getattr(owner, name), hook, _UNDO.get(name)))
 
 
 def unwrapped(stream: Stream, name: str) -> Callable[..., Any]:
@@ -51,11 +52,12 @@ def external_stream(handle: int, device: int) -> Stream:
     return cast(Stream, stream)
 
 
-def _wrapper(original: Callable[..., Any], hook: StreamHook) -> Callable[..., Any]:
-    @functools.wraps(original)
-    @uninterrupted
+def _wrapper(
+    original: Callable[..., Any], hook: StreamHook, undo: Callable[..., object] | None
+) -> Callable[..., Any]:
     def method(self: Stream, *args: Any, **kwargs: Any) -> Any:
         return hook(self, functools.partial(original, self, *args, **kwargs))
 
-    method._without_allocator = original  # type: ignore[attr-defined]
-    return method
+    wrapper = functools.wraps(original)(uninterrupted(method, undo))
+    wrapper._without_allocator = original  # type: ignore[attr-defined]
+    return wrapper

@@ -19,7 +19,7 @@ class Adaptive(Policy):
 
     def forget(self) -> None:
         super().forget()
-        self._releases = 0
+        self._releases = self._ask_driver_at = 0
         self._worth_headroom = self._inventory.headroom
         """The idle bytes from which a release for the sake of headroom is made."""
         if self._heap.divert_from < LARGEST_SIZE:
@@ -38,11 +38,16 @@ class Adaptive(Policy):
                 self._repeated_misses.clear()
             self._repeated_misses[request.size, self._heap.large_allocated] += 1
 
-    def after_growth(self) -> None:
+    def after_growth(self, *, found_room: bool) -> None:
+        # Asking the driver slows its next allocations, so that is done only now and then.
+        if found_room and self._heap.reserved < self._ask_driver_at:
+            return
         # No call says that a library is about to need the driver's memory, but an allocation for
         # its result comes first. So on a full device, even a hit is looked at once much is idle.
         if self._inventory.lacks_headroom:
             self._heap.divert_from = self._worth_headroom
+        else:
+            self._ask_driver_at = self._heap.reserved + self._inventory.headroom // 2
 
     def should_leave_headroom(self) -> bool:
         if self._heap.free < self._heap.divert_from:

@@ -50,7 +50,7 @@ class Policy:
     def note_growth(self, request: Request) -> None:
         """Nothing cached will serve the request, so a source is about to grow."""
 
-    def after_growth(self) -> None:
+    def after_growth(self, *, found_room: bool) -> None:
         """A source has grown, or has found no room."""
 
     def should_leave_headroom(self) -> bool:
