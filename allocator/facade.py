@@ -168,15 +168,12 @@ class Allocator(Dispatcher):
             if problem := cache.audit():
                 raise AssertionError(f"device {cache.device}: {problem}")
 
-    @uninterrupted
     def free_all_blocks(self, stream: Stream | None = None) -> None:
         """Release the current device's idle chunks, or only those cached for `stream`."""
         if stream is None:
             self.trim()
             return
-        cache = self._cache(self._runtime.backend.graphs.device_of(stream))
-        if (stream_id := cache.backend.stream_id(cache.device, stream)) is not None:
-            cache.trim(stream_id)
+        self._cache(self._runtime.backend.graphs.device_of(stream)).trim_stream(stream)
 
     def free_all_free(self) -> None:
         """Deprecated, as in CuPy: use `free_all_blocks`."""

@@ -81,10 +81,18 @@ _runtimes = WeakTable[Runtime]()
 
 @uninterrupted
 def _make_room_for_library(failed: bool) -> bool:
-    """Trim every cache on the current device if that is nearly full, and say if any shrank."""
+    """Empty the caches on the current device if that is nearly full.
+
+    Only a failure is worth a full trim, and then the result says whether to try again.
+    """
     caches = [each.caches[each.backend.current_device()] for each in _runtimes.values()]
     idle = [cache for cache in caches if cache and cache.heap.reserved > cache.heap.allocated]
-    return sum(cache.trim() for cache in idle if failed or cache.inventory.lacks_headroom) > 0
+    if failed:
+        return sum(cache.trim() for cache in idle) > 0
+    for cache in idle:
+        if cache.inventory.lacks_headroom:
+            cache.shed()
+    return False
 
 
 runtime_of: Callable[[Dispatcher], Runtime] = _fast_path.runtime_of

@@ -55,7 +55,10 @@ for _ in range(20):
     owner.sync()
     owner.close()
     kept.append(stream)
+    pool.record_stream(recorded, stream)
     del recorded
+    if len(kept) % 2:
+        pool.free_all_blocks(stream=stream)
     pool.malloc(96 * MiB)
     graph.launch()
     graph.rebind(x, x := cp.ones(MiB))

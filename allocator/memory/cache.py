@@ -257,13 +257,20 @@ class Cache(FastPath):
     @uninterrupted
     def record_stream(self, block: BlockId, stream: Stream) -> None:
         device = self.backend.graphs.device_of(stream)
-        stream_id = self.backend.stream_id(device, stream)
+        # Any number that is no stream's id will do for one that can take no fence.
+        stream_id = self.backend.stream_id(device, stream) if self._is_alive(device, stream) else -1
         with self.lock:
             if stream_id is None:
                 return self.deferred.quarantine(block)
             arena = self.arenas.get(stream_id) if device == self.device else None
             if arena is None or self.heap.block(block).arena != arena.number:
                 self.deferred.record_stream(block, device, stream_id, stream)
+
+    def _is_alive(self, device: int, stream: Stream) -> bool:
+        """Another library may have destroyed its stream, and the driver would crash on that."""
+        if stream.ptr <= 2 or self.backend.graphs.owns_handle(stream):
+            return True
+        return stream.ptr == self.backend.current_stream(device).ptr
 
     def add_free_queue(self, drain: Callback) -> None:
         """Call `drain` before each poll, to move frees made without the GIL to `free_queue`."""
@@ -321,6 +328,16 @@ class Cache(FastPath):
             elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
                 self._release(arena)
             return max(before - self.heap.reserved, 0)
+
+    @uninterrupted
+    def trim_stream(self, stream: Stream) -> None:
+        if self._is_alive(self.device, stream):
+            found = [self.backend.stream_id(self.device, stream)]
+        else:
+            found = [*self.streams.ids_of(stream)]
+        for stream_id in found:
+            if stream_id is not None:
+                self.trim(stream_id)
 
     def shed(self) -> None:
         """Release what is cached and was not preallocated, unless the device stays busy."""

@@ -51,6 +51,10 @@ class Streams:
                 del self._refs[oldest], self._losses[self._arenas.pop(oldest)]
         return arena
 
+    def ids_of(self, stream: Stream) -> list[int]:
+        """Those under which this object has allocated, found without asking the driver."""
+        return [stream_id for stream_id, ref in list(self._refs.items()) if ref.stream is stream]
+
     def losses(self, arena: Arena) -> int:
         return self._losses.get(arena, 0)
 

@@ -63,7 +63,8 @@ cdef int add_addresses(set found, const char* data, size_t size, size_t step) ex
     cdef size_t i = 0
     while i + 8 <= size:
         memcpy(&word, data + i, 8)
-        if (word >= lowest_address and not word >> 48) if i % 8 else (word >> 20 and not word >> 57):
+        if (lowest_address <= word and not word >> 48 if i % 8
+                else word >> 20 and not word >> 57):
             found.add(word)
         i += step
     return 0
