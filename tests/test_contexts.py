@@ -78,10 +78,11 @@ def test_memory_that_another_context_is_still_writing(cp, growth, kind, stream):
     source = """
 other = second_context() if sys.argv[2] == "second" else green_context()[1]
 make = rig.new_stream if sys.argv[3] == "new" else lambda: cp.cuda.Stream.null
+# The kernel outlasts an optional wait, so only the wait that safety rests on can cover it.
 pool, size, streams = rig.pool(limit="64MiB"), 64 * MiB, []
 ptx = b'''.version 7.0 .target sm_50 .address_size 64
 .visible .entry stall() { .reg .u64 a, b; .reg .pred p; mov.u64 a, %globaltimer;
-L: mov.u64 b, %globaltimer; sub.u64 b, b, a; setp.lt.u64 p, b, 300000000; @p bra L; ret; }'''
+L: mov.u64 b, %globaltimer; sub.u64 b, b, a; setp.lt.u64 p, b, 800000000; @p bra L; ret; }'''
 contexts, kernels = [current(), other], []
 for context in contexts:
     call(driver.cuCtxSetCurrent, context)

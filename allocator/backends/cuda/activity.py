@@ -21,7 +21,7 @@ from allocator.backends.cuda import contexts
 from allocator.backends.cuda._stream_probe import StreamProbe
 from allocator.backends.cuda.contexts import Context, relaxed_in
 from allocator.backends.cuda.driver import address_of, checked
-from allocator.backends.cuda.fences import CudaFence
+from allocator.backends.cuda.fences import CudaFence, stock_events
 from allocator.backends.cupy_internals import stream_lives
 from allocator.support._signals import uninterrupted
 
@@ -57,7 +57,10 @@ class Activity:
 
     def note_use(self, device: int, handle: int) -> None:
         """Remember the context of a stream that is not capturing, so that it is waited for."""
-        contexts.current_on(device)
+        context = contexts.current_on(device)
+        if not context.spare_events and self.is_idle_in(context):
+            with suppress(RuntimeError):  # The device may be full.
+                stock_events(context)
         if handle == _PER_THREAD:
             self._per_thread_in_use = True
         elif handle > _PER_THREAD and handle not in self._homes:
@@ -131,6 +134,14 @@ class Activity:
                 if not (fences or self._has_other_blocking_streams()):
                     fences.append(self._fence(context, _LEGACY))
         return fences
+
+    def all_known_work(self, context: Context) -> list[Fence] | None:
+        """Fences for a caller that is about to wait. None if a capture hides the legacy stream."""
+        with relaxed_in(context):
+            if self._probe.survey([_LEGACY])[1] or self._probe.entering:
+                return None
+            busy, _ = self._probe.survey(context.streams)
+            return [*_orphans_of(context), *(self._fence(context, h) for h in (_LEGACY, *busy))]
 
     def _fence(self, context: Context, handle: int) -> Fence:
         return CudaFence(context, partial(self._probe.record, context.streams, handle))

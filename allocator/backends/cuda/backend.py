@@ -15,7 +15,7 @@ from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
 from allocator.backends.cuda.copies import CudaCopies
 from allocator.backends.cuda.driver import address_of, call, stream_functions
-from allocator.backends.cuda.fences import EventFence
+from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
 from allocator.backends.cuda.pages import CudaPages
 from allocator.backends.cupy_internals.libraries import handles
@@ -124,6 +124,6 @@ class CudaBackend:
         with relaxed_on(device):
             if not _is_reachable(stream, stream_id):
                 return None
-            return EventFence(device, stream.record(self.new_event()))
+            return CudaFence.on(contexts.current_on(device), stream.ptr)
 
     as_fence = staticmethod(EventFence)

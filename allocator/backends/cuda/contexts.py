@@ -30,6 +30,7 @@ class Context:
     """The ends of streams that were destroyed with work queued, oldest first."""
     own_streams: list[int] = field(default_factory=list)
     """Those on which the ends of dropped graphs are marked."""
+    spare_events: list[int] = field(default_factory=list)
     stocked_for: int = 0
     """The number of streams and graphs past which `Activity.stock_up` has work to do."""
 

@@ -10,6 +10,18 @@ from allocator.backends.cuda.driver import checked
 from allocator.support._signals import finalizer
 
 _DISABLE_TIMING = 2
+_SPARE_EVENTS = 128
+
+
+def stock_events(context: Context) -> None:
+    """Fences reuse events, since cuEventCreate has been seen to wait for a busy device."""
+    with relaxed_in(context):
+        while len(context.spare_events) < _SPARE_EVENTS:
+            context.spare_events.append(_new_event())
+
+
+def _new_event() -> int:
+    return int(checked(driver.cuEventCreate, _DISABLE_TIMING))
 
 
 class CudaFence:
@@ -18,11 +30,14 @@ class CudaFence:
     _event = None
 
     def __init__(self, context: Context, record: Callable[[int], object]) -> None:
-        """`record` is given a new event's handle. If it records nothing, the fence is done."""
+        """`record` is given an event's handle. If it records nothing, the fence means nothing."""
         self._context = context
         with relaxed_in(context):
-            self._event = checked(driver.cuEventCreate, _DISABLE_TIMING)
-            record(int(self._event))
+            try:
+                self._event = context.spare_events.pop()
+            except IndexError:
+                self._event = _new_event()
+            record(self._event)
 
     def done(self) -> bool:
         if not self._context.alive:
@@ -30,10 +45,15 @@ class CudaFence:
         with relaxed_in(self._context):
             return not driver.cuEventQuery(self._event)[0]
 
+    @classmethod
+    def on(cls, context: Context, handle: int) -> "CudaFence":
+        """For a stream that the caller knows to be alive."""
+        return cls(context, lambda event: checked(driver.cuEventRecord, event, handle))
+
     @finalizer
     def __del__(self) -> None:
-        if self._event is not None and self._context.alive:
-            driver.cuEventDestroy(self._event)
+        if self._event is not None:
+            self._context.spare_events.append(self._event)
 
 
 class EventFence:

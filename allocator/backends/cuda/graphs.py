@@ -102,7 +102,7 @@ class CudaGraphs:
             streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
         stream = stream or streams[-1]
         checked(driver.cuGraphUpload, executable.graphExec, stream)
-        return CudaFence(context, lambda event: checked(driver.cuEventRecord, event, stream))
+        return CudaFence.on(context, stream)
 
     def watch_drops(self) -> bool:
         return graph_drops.watch(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))

@@ -77,8 +77,22 @@ def _free(device: int, address: int, if_idle: bool) -> None:
     runtime.free(address)
 
 
+def _outwait_known_streams(context: Context, if_idle: bool) -> None:
+    """cudaFree does not wait for the legacy stream of a green context."""
+    if if_idle:
+        if not activity().is_idle_in(context):
+            raise DeviceBusy
+        return
+    if (fences := activity().all_known_work(context)) is None:
+        raise DeviceFull
+    while not all(fence.done() for fence in fences):
+        time.sleep(_LONGEST_SLEEP)
+
+
 def _wait_in(context: Context, if_idle: bool) -> None:
     device = context.device
+    if context is not contexts.primary(device):
+        _outwait_known_streams(context, if_idle)
     with relaxed_in(context):
         try:
             token = _tokens.pop(context.id, None) or malloc(1)
