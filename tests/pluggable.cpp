@@ -26,7 +26,7 @@ static const char* caught(Call call) {
 
 extern "C" {
 
-int get_context(uintptr_t* context) {
+int get_context(void*, uint64_t* context) {
   *context = 1;
   return 0;
 }

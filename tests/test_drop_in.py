@@ -220,7 +220,9 @@ def test_the_compiled_locator_against_a_scripted_driver():
     functions = [
         ctypes.PYFUNCTYPE(handle, integer)(lambda device: state["handle"]),
         ctypes.PYFUNCTYPE(integer, out)(lambda out: answer("device", out)),
-        ctypes.PYFUNCTYPE(integer, ctypes.POINTER(handle))(lambda out: answer("context", out)),
+        ctypes.PYFUNCTYPE(integer, handle, ctypes.POINTER(handle))(
+            lambda _, out: answer("context", out)
+        ),
         ctypes.PYFUNCTYPE(integer, handle, out)(lambda _, out: answer("capturing", out)),
         ctypes.PYFUNCTYPE(integer, handle, ctypes.POINTER(ctypes.c_uint64))(stream_id),
     ]
@@ -236,7 +238,7 @@ def test_the_compiled_locator_against_a_scripted_driver():
     assert locate() == (1, legacy)
     state["context"] = (0, 0x900)
     assert locate() == (1, legacy + 0x200)
-    state["context"] = (0, 0)
+    state["context"] = (201, 0)
     assert locate() == (7, 7)
     state["handle"] = 0x5000
     assert locate() == (1, 42)

@@ -1,7 +1,7 @@
 """Finds the calling thread's device and stream, once for every allocation."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport intptr_t, uintptr_t
+from libc.stdint cimport intptr_t, uint64_t, uintptr_t
 
 from allocator.backends._stream_id cimport StreamFunctions, find_stream_id, stream_functions
 from allocator.support._signals cimport enter, leave_without_raising
@@ -53,8 +53,8 @@ cdef class CudaLocator(Locator):
         self.driver = stream_functions(functions[0], functions[1], functions[2])
 
     cdef size_t context(self) noexcept:
-        cdef uintptr_t handle = 0
-        return 0 if self.driver.get_context(&handle) else handle
+        cdef uint64_t number = 0
+        return 0 if self.driver.get_context(0, &number) else number + 1
 
     cdef int locate(self, Place* place) except -1:
         place.device = 0

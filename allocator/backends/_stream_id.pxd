@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
-# The driver's cuCtxGetCurrent, cuStreamIsCapturing and cuStreamGetId.
-ctypedef int (*GetContext)(uintptr_t*) noexcept nogil
+# The driver's cuCtxGetId, cuStreamIsCapturing and cuStreamGetId.
+ctypedef int (*GetContext)(uintptr_t, uint64_t*) noexcept nogil
 ctypedef int (*IsCapturing)(uintptr_t, int*) noexcept nogil
 ctypedef int (*GetStreamId)(uintptr_t, uint64_t*) noexcept nogil
 
@@ -20,10 +20,10 @@ cdef inline int find_stream_id(const StreamFunctions* driver, uintptr_t handle,
                                uint64_t* stream_id) noexcept nogil:
     """Find a number that no other stream ever has: 1 if done, 0 in a capture, -1 on an error."""
     cdef int status = 0
-    cdef uintptr_t context = 0
+    cdef uint64_t context = 0
     if handle <= 1:
-        # Each context has its own legacy stream, which the context's handle stands for.
-        if driver.get_context(&context) or not context:
+        # Each context has its own legacy stream, which the context's id stands for.
+        if driver.get_context(0, &context):
             return -1
         stream_id[0] = context | <uint64_t>1 << 62
         return 1

@@ -193,7 +193,7 @@ class Handles(Protocol):
     """Streams that another library names by their bare handles."""
 
     def functions(self) -> tuple[int, int, int]:
-        """The addresses of functions like cuCtxGetCurrent, cuStreamIsCapturing, cuStreamGetId."""
+        """The addresses of functions like cuCtxGetId, cuStreamIsCapturing, cuStreamGetId."""
 
     def wrap(self, device: int, handle: int, *, lasting: bool) -> Stream:
         """`lasting` says that the handle is never destroyed, so that it can be queried later."""

@@ -269,7 +269,7 @@ def connect(new_client, functions, error_symbols):
     """Send the hooks' calls to a client from now on, and return their addresses by name.
 
     Args:
-        functions: The addresses of cuCtxGetCurrent, cuStreamIsCapturing and cuStreamGetId.
+        functions: The addresses of cuCtxGetId, cuStreamIsCapturing and cuStreamGetId.
         error_symbols: Those of c10::Error's constructor and c10::OutOfMemoryError's type, or 0.
     """
     global client, driver, routes_made, error_constructor, out_of_memory_type

@@ -122,8 +122,9 @@ class Cache(FastPath):
 
     def arena_for(self, stream_id: int) -> Arena:
         with self.lock:
+            arena = self.streams.arena(stream_id)
             self.last_arena = None  # Making an arena can evict that one.
-            return self.streams.arena(stream_id)
+            return arena
 
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
         """The slow path. `repeats` is None unless the heap has seen the request and counted it."""

@@ -31,7 +31,7 @@ _wrap_library_handles = cache(handles.install)
 def _stream_id(handle: int) -> int | None:
     """The same id as `CudaLocator` gives."""
     if handle in _LEGACY_HANDLES:
-        return int(call(driver.cuCtxGetCurrent)) | 1 << 62
+        return int(call(driver.cuCtxGetId, 0)) | 1 << 62
     return None if waits.is_capturing(handle) else int(call(driver.cuStreamGetId, handle)) + 1
 
 

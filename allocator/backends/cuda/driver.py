@@ -41,7 +41,7 @@ def address_of(name: str, since: int = _API_VERSION) -> int:
 def stream_functions() -> tuple[int, int, int]:
     """What compiled code calls to find a stream's id."""
     return (
-        address_of("cuCtxGetCurrent"),
+        address_of("cuCtxGetId"),
         address_of("cuStreamIsCapturing"),
         address_of("cuStreamGetId"),
     )
