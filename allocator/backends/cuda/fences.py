@@ -14,7 +14,7 @@ _SPARE_EVENTS = 128
 
 
 def stock_events(context: Context) -> None:
-    """Fences reuse events, since cuEventCreate has been seen to wait for a busy device."""
+    """Fences reuse events, so that a miss or a free on a busy device seldom has to create one."""
     with relaxed_in(context):
         while len(context.spare_events) < _SPARE_EVENTS:
             context.spare_events.append(_new_event())
