@@ -22,6 +22,10 @@ Span = tuple[int, int, int]
 """The target, source and size of a copy."""
 
 
+LEGACY, PER_THREAD = 1, 2
+"""The handles of the default streams. 0 means the legacy one too, and every other is higher."""
+
+
 class DeviceFull(Exception):
     """The device has no room. Every other failure of a backend is a RuntimeError."""
 
@@ -114,7 +118,7 @@ class Reading(NamedTuple):
 
 def handle_key(stream: Stream) -> Hashable:
     """Tells apart the streams that are capturing now, which cannot be asked for their ids."""
-    return stream.ptr if stream.ptr != 2 else (2, threading.get_ident())
+    return stream.ptr if stream.ptr != PER_THREAD else (PER_THREAD, threading.get_ident())
 
 
 class Graphs(Protocol):

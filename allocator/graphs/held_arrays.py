@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from allocator.backends.base import Array, Executable, Use
+from allocator.graphs import after_work
 from allocator.graphs.lifetimes import Lifetime
-from allocator.graphs.registry import registry
 from allocator.graphs.strides import span_of
 
 
@@ -24,9 +24,9 @@ class HeldArrays:
     def drop_unused(self, uses: Sequence[Use], launched: Executable | None) -> None:
         """Drop each that no use lies in, after the queued launches of `launched`, if any."""
         api = self._lifetime.api
-        registry.poll(api)
+        after_work.poll(api)
         for key, (start, end) in list(self._spans.items()):
             if not any(start <= use.address < end for use in uses):
                 drop = partial(self._lifetime.kept.pop, key, None)
-                registry.after(api, [api.after_launches(launched)] if launched else [], drop)
+                after_work.add(api, [api.after_launches(launched)] if launched else [], drop)
                 del self._spans[key]

@@ -11,6 +11,7 @@ from typing import cast
 from allocator.backends._end_flag import raised_so_far
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
 from allocator.backends.cupy_types import MemoryPointer
+from allocator.graphs import after_work
 from allocator.graphs.capture import Capture, capture_on, registry
 from allocator.graphs.capture_memory import Branch, CaptureMemory
 from allocator.graphs.scratch import PoolPages, Scratch
@@ -183,8 +184,8 @@ class Ledger:
     # Thawing
 
     def poll(self) -> None:
-        if registry.after_work:
-            registry.poll(self._api)
+        if after_work.entries:
+            after_work.poll(self._api)
         # Only a raised flag or a capture's end can make a capture dead.
         if self._polled_at != (now := raised_so_far() + registry.closings):
             self._polled_at = now
@@ -206,7 +207,7 @@ class Ledger:
         registry.await_dropped(self._api, _BRIEFLY)
 
     def wait_for_dropped(self) -> None:
-        if registry.dropped or registry.waiting_for(self._api):
+        if registry.dropped or after_work.waiting(self._api):
             with suppress(DeviceFull):  # The report of a graph's end is queued on the device.
                 self._cache.streams.wait_for_device()
             registry.await_dropped(self._api, _PATIENTLY)

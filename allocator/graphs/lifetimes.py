@@ -10,6 +10,7 @@ from functools import partial
 
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
+from allocator.graphs import after_work
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.registry import registry
 from allocator.support._signals import finalizer
@@ -63,7 +64,7 @@ class Lifetime:
                     cache.streams.wait_for_device()
                 flag.set()
             else:
-                registry.after(self.api, [fence], flag.set)
+                after_work.add(self.api, [fence], flag.set)
 
 
 class PooledLifetime(Lifetime):
@@ -79,7 +80,7 @@ class PooledLifetime(Lifetime):
         if not self._flags:
             self._flags.append(flag := EndFlag())
             fences = self._order.fences() if self.launched else []
-            registry.after(self.api, fences, flag.set)
+            after_work.add(self.api, fences, flag.set)
 
 
 class UserObjectLifetime(Lifetime):

@@ -5,10 +5,11 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Hashable
+from typing import Any, Generic, Protocol, TypeVar
 
-from allocator.backends.base import Fence, Graphs
+from allocator.backends.base import Graphs
+from allocator.graphs import after_work
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
 from allocator.support.finalizers import WeakTable
@@ -27,14 +28,6 @@ class Ending(Protocol):
 
     @property
     def ended(self) -> bool: ...
-
-
-class AfterWork(NamedTuple):
-    """Something to do once fences have been passed."""
-
-    api: Graphs
-    fences: Sequence[Fence]
-    action: Callable[[], object]
 
 
 class Registry(Generic[Capture]):
@@ -59,7 +52,6 @@ class Registry(Generic[Capture]):
         self.last_pool_id = 0
         self.orders = WeakTable[LaunchOrder]()
         """By backend, device and pool id."""
-        self.after_work: dict[int, AfterWork] = {}
         self.warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -71,31 +63,13 @@ class Registry(Generic[Capture]):
         """The members of these sets that belong to one kind of backend."""
         return [cache for each in sets for cache in each.values() if cache.backend.graphs is api]
 
-    def after(self, api: Graphs, fences: Sequence[Fence], action: Callable[[], object]) -> None:
-        """Call `action` now, or at the first poll of a cache that finds the fences passed."""
-        self.after_work[key := next(self.serials)] = AfterWork(api, fences, action)
-        self._run_if_due(key)
-
-    def poll(self, api: Graphs) -> None:
-        for key in self.waiting_for(api):
-            self._run_if_due(key)
-
-    def waiting_for(self, api: Graphs) -> list[int]:
-        entries = self.after_work.copy().items()
-        return [key for key, each in entries if each.api is api]
-
-    def _run_if_due(self, key: int) -> None:
-        entry = self.after_work.get(key)
-        if entry and all(fence.done() for fence in entry.fences) and self.after_work.pop(key, None):
-            entry.action()
-
     def await_dropped(self, api: Graphs, seconds: float) -> None:
         """Wait for the news of dropped graphs, which can come some 0.2 ms after their end."""
         deadline = time.monotonic() + seconds
         for lifetime, patience in list(self.dropped.items()):
             start = time.monotonic()
             while not lifetime.ended and time.monotonic() < deadline:
-                self.poll(api)
+                after_work.poll(api)
                 time.sleep(0 if lifetime.ended else 1e-4)
             self.dropped[lifetime] = patience = patience - (time.monotonic() - start)
             if patience <= 0 or lifetime.ended:

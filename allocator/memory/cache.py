@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from allocator.backends import stream_refs
-from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Stream
+from allocator.backends.base import PER_THREAD, Backend, DeviceBusy, DeviceFull, Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.heap import Arena, BlockId, Fit, Heap, State, _journal
 from allocator.heap._survey import survey
@@ -269,7 +269,7 @@ class Cache(FastPath):
 
     def _is_alive(self, device: int, stream: Stream) -> bool:
         """Another library may have destroyed its stream, and the driver would crash on that."""
-        if stream.ptr <= 2 or self.backend.graphs.owns_handle(stream):
+        if stream.ptr <= PER_THREAD or self.backend.graphs.owns_handle(stream):
             return True
         return stream.ptr == self.backend.current_stream(device).ptr
 

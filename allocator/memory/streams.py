@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from allocator.backends import stream_refs
-from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Stream
+from allocator.backends.base import LEGACY, Backend, DeviceBusy, DeviceFull, Stream
 from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
 from allocator.memory.patience import Patience
@@ -41,7 +41,7 @@ class Streams:
         ref = self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
         if arena is None:
-            label = stream.ptr if stream.ptr > 1 else 0
+            label = stream.ptr if stream.ptr > LEGACY else 0
             arena = self._arenas[stream_id] = Arena(self._heap, stream=label)
             self._losses[arena] = 0
             if len(self._refs) > self._inventory.tuning.streams_remembered:

@@ -16,17 +16,15 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 
 from allocator.backends import open_captures
-from allocator.backends.base import Fence
+from allocator.backends.base import LEGACY, PER_THREAD, Fence
 from allocator.backends.cuda import contexts
 from allocator.backends.cuda._stream_probe import StreamProbe
 from allocator.backends.cuda.contexts import Context, relaxed_in
-from allocator.backends.cuda.driver import address_of, checked
+from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence, stock_events
 from allocator.backends.cupy_internals import stream_lives
 from allocator.support._signals import uninterrupted
 
-_LEGACY, _PER_THREAD = 1, 2
-_NON_BLOCKING = 1
 _STOCK = 96
 
 
@@ -52,7 +50,7 @@ class Activity:
 
     def note_lasting(self, device: int, handle: int) -> None:
         """Follow another library's stream, which is never destroyed."""
-        if handle > _PER_THREAD:
+        if handle > PER_THREAD:
             contexts.primary(device).streams.setdefault(handle, None)
 
     def note_use(self, device: int, handle: int) -> None:
@@ -61,9 +59,9 @@ class Activity:
         if not context.spare_events and self.is_idle_in(context):
             with suppress(RuntimeError):  # The device may be full.
                 stock_events(context)
-        if handle == _PER_THREAD:
+        if handle == PER_THREAD:
             self._per_thread_in_use = True
-        elif handle > _PER_THREAD and handle not in self._homes:
+        elif handle > PER_THREAD and handle not in self._homes:
             contexts.context_at(int(checked(driver.cuStreamGetCtx, handle)), device)
 
     def stock_up(self, context: Context) -> None:
@@ -75,7 +73,7 @@ class Activity:
         if count >= context.stocked_for and self.is_idle_in(context):
             context.stocked_for = count + _STOCK // 3
             with relaxed_in(context):
-                made = [driver.cuStreamCreate(_NON_BLOCKING) for _ in range(_STOCK)]
+                made = [driver.cuStreamCreate(NON_BLOCKING) for _ in range(_STOCK)]
                 for status, stream in made:
                     if not status:
                         driver.cuStreamDestroy(stream)
@@ -83,12 +81,12 @@ class Activity:
     @contextmanager
     def entering_capture(self, handle: int) -> Iterator[None]:
         """The stream may begin or join a capture in this block."""
-        if (context := contexts.current()) and handle > _PER_THREAD:
+        if (context := contexts.current()) and handle > PER_THREAD:
             context = self._homes.get(handle, context)
             with suppress(RuntimeError):
                 self.stock_up(context)
                 if handle in context.streams and not checked(driver.cuStreamIsCapturing, handle):
-                    blocking = not checked(driver.cuStreamGetFlags, handle) & _NON_BLOCKING
+                    blocking = not checked(driver.cuStreamGetFlags, handle) & NON_BLOCKING
                     fence = self._fence(context, handle)
                     self._before_capture[handle] = _BeforeCapture(fence, blocking)
         self._probe.entering.append(handle)
@@ -103,7 +101,7 @@ class Activity:
 
     def is_idle_in(self, context: Context, also: int | None = None) -> bool:
         with relaxed_in(context):
-            busy, capturing = self._probe.survey([_LEGACY])
+            busy, capturing = self._probe.survey([LEGACY])
             if busy or (also and self._probe.survey([also])[0]) or _orphans_of(context):
                 return False
             legacy_is_covered = not capturing
@@ -119,7 +117,7 @@ class Activity:
     def is_capturing(self, device: int) -> bool:
         for context in contexts.known_on(device):
             with relaxed_in(context):
-                if self._probe.survey([_LEGACY])[1] or self._probe.survey(context.streams)[1]:
+                if self._probe.survey([LEGACY])[1] or self._probe.survey(context.streams)[1]:
                     return True
         return bool(self._probe.entering)
 
@@ -132,16 +130,16 @@ class Activity:
                 fences += [*_orphans_of(context), *(self._fence(context, each) for each in busy)]
                 # An event on the legacy stream makes every blocking stream follow all the others.
                 if not (fences or self._has_other_blocking_streams()):
-                    fences.append(self._fence(context, _LEGACY))
+                    fences.append(self._fence(context, LEGACY))
         return fences
 
     def all_known_work(self, context: Context) -> list[Fence] | None:
         """Fences for a caller that is about to wait. None if a capture hides the legacy stream."""
         with relaxed_in(context):
-            if self._probe.survey([_LEGACY])[1] or self._probe.entering:
+            if self._probe.survey([LEGACY])[1] or self._probe.entering:
                 return None
             busy, _ = self._probe.survey(context.streams)
-            return [*_orphans_of(context), *(self._fence(context, h) for h in (_LEGACY, *busy))]
+            return [*_orphans_of(context), *(self._fence(context, h) for h in (LEGACY, *busy))]
 
     def _fence(self, context: Context, handle: int) -> Fence:
         return CudaFence(context, partial(self._probe.record, context.streams, handle))

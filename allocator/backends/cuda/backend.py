@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends._locator import CudaLocator, Locator
-from allocator.backends.base import Event, Fence, Stream
+from allocator.backends.base import LEGACY, PER_THREAD, Event, Fence, Stream
 from allocator.backends.cuda import contexts, postponed, waits
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
@@ -22,22 +22,19 @@ from allocator.backends.cupy_internals.libraries import handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.backends.cupy_internals.streams import current_stream_function
 
-_LEGACY_HANDLES = (0, 1)
-_PER_THREAD_HANDLE = 2
-
 _wrap_library_handles = cache(handles.install)
 
 
 def _stream_id(handle: int) -> int | None:
     """The same id as `CudaLocator` gives."""
-    if handle in _LEGACY_HANDLES:
+    if handle <= LEGACY:
         return int(call(driver.cuCtxGetId, 0)) | 1 << 62
     return None if waits.is_capturing(handle) else int(call(driver.cuStreamGetId, handle)) + 1
 
 
 def _is_reachable(stream: Stream, stream_id: int) -> bool:
     """Whether the stream's handle may be queried, and still names the stream that had this id."""
-    if stream.ptr > _PER_THREAD_HANDLE and not keeps_handle(stream):
+    if stream.ptr > PER_THREAD and not keeps_handle(stream):
         return False
     return not waits.is_capturing(stream.ptr) and _stream_id(stream.ptr) == stream_id
 

@@ -11,6 +11,7 @@ from allocator.backends.base import DeviceFull
 
 # Asking for one version fixes each function's signature, whichever driver answers.
 _API_VERSION = 12000
+NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 def call(

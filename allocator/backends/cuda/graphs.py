@@ -17,7 +17,7 @@ from allocator.backends.cuda import contexts, postponed
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_on
-from allocator.backends.cuda.driver import address_of, checked
+from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
@@ -27,7 +27,7 @@ from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.support._signals import uninterrupted
 
 _DEVICE_OR_MANAGED = (2, 3)
-_NO_DESTRUCTOR_SYNC = _MOVE = _NON_BLOCKING = 1
+_NO_DESTRUCTOR_SYNC = _MOVE = 1
 _MOST_OWN_STREAMS = 8
 
 
@@ -99,7 +99,7 @@ class CudaGraphs:
         streams = context.own_streams
         stream = next((each for each in streams if not driver.cuStreamQuery(each)[0]), None)
         if stream is None and len(streams) < _MOST_OWN_STREAMS:
-            streams.append(int(checked(driver.cuStreamCreate, _NON_BLOCKING)))
+            streams.append(int(checked(driver.cuStreamCreate, NON_BLOCKING)))
         stream = stream or streams[-1]
         checked(driver.cuGraphUpload, executable.graphExec, stream)
         return CudaFence.on(context, stream)
@@ -129,7 +129,7 @@ class CudaGraphs:
         return cupy.cuda.runtime.pointerGetAttributes(address).type in _DEVICE_OR_MANAGED
 
     def owns_handle(self, stream: Stream) -> bool:
-        return stream.ptr > 2 and keeps_handle(stream)
+        return stream.ptr > base.PER_THREAD and keeps_handle(stream)
 
     def watch_libraries(self, in_call: base.LibraryCall) -> None:
         for adapter in ADAPTERS:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from allocator.backends.base import PER_THREAD
 from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import finalizer, uninterrupted
 
 _OWNER = "_foreign_stream_ref"
-_PER_THREAD = 2
 
 
 class Lasting(NamedTuple):
@@ -90,7 +90,7 @@ def watch(
 
 
 def _made_handle(stream: Any) -> bool:
-    return getattr(stream, _OWNER, stream) is None and stream.ptr > _PER_THREAD
+    return getattr(stream, _OWNER, stream) is None and stream.ptr > PER_THREAD
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:
