@@ -2,9 +2,14 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from tests.rigs import run_python
+import allocator
+from allocator.backends._locator import Locator
+from allocator.backends.simulator.backend import SimulatedBackend
+from tests.arrays import arrays_for
+from tests.rigs import HostRig, MiB, run_python
 
 PRELUDE = """
 import gc, sys, threading, cupy as cp, allocator
@@ -173,6 +178,77 @@ for each in (context, primary):
 print(rig.holds(result, 8 * MiB, 3))
 """
     assert run(source, growth) == ["True"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("owner", ["this allocator", "another pool"])
+@pytest.mark.parametrize("pooled", ["pooled", "alone"])
+def test_rebinding_behind_a_launch_in_a_green_context(cp, growth, owner, pooled):
+    source = """
+pool, primary, (green, context) = rig.current_pool(), current(), green_context()
+home = pool if sys.argv[2] == "this allocator" else rig.pool(watch_captures=False)
+first, total = cp.zeros(MiB, "B"), cp.zeros(MiB, "B")
+with cp.cuda.using_allocator(home.malloc):
+    old, new = cp.full(MiB, 1, "B"), cp.full(MiB, 2, "B")
+total += first
+with allocator.capture(allocator.new_pool_id() if sys.argv[3] == "pooled" else None) as graph:
+    rig.stall(300)
+    total += first
+graph.rebind(first, old)
+graph.launch()
+rig.synchronize()
+call(driver.cuCtxSetCurrent, context)
+graph.launch()
+call(driver.cuCtxSetCurrent, primary)
+graph.rebind(old, new)
+del old
+bystanders = [rig.filled(home, MiB, 7) for _ in range(8)]
+for each in (context, primary):
+    call(driver.cuCtxSetCurrent, each)
+    call(driver.cuCtxSynchronize)
+print(total.min(), total.max())
+"""
+    assert run(source, growth, owner, pooled) == ["2", "2"]
+
+
+class TwoContexts(SimulatedBackend):
+    """As in CUDA, the null stream is one object, which means another stream in each context."""
+
+    def __init__(self):
+        super().__init__()
+        self._null, self._other = null, _ = self.current_stream(0), self.new_stream()
+        self.locator = type("InContext", (Locator,), {"context": lambda _: null.id})(self.locator)
+
+    def switch(self):
+        null, other = self._null, self._other
+        null.id, null._queue, other.id, other._queue = other.id, other._queue, null.id, null._queue
+
+
+@pytest.mark.parametrize("owner", ["this allocator", "another pool"])
+@pytest.mark.parametrize("pooled", [True, False])
+def test_rebinding_behind_a_launch_in_a_simulated_context(cp, growth, owner, pooled):
+    (rig := HostRig(TwoContexts())).growth = growth
+    pool, xp = rig.current_pool(), arrays_for(rig, cp)
+    home = pool if owner == "this allocator" else rig.pool(watch_captures=False)
+    first, total = (xp.asarray(np.zeros(MiB, "B")) for _ in range(2))
+    with cp.cuda.using_allocator(home.malloc):
+        old, new = (xp.asarray(np.full(MiB, value, "B")) for value in (1, 2))
+    with allocator.capture(allocator.new_pool_id() if pooled else None) as graph:
+        xp.add(total, first, out=total)
+    graph.rebind(first, old)
+    graph.launch()
+    rig.synchronize()
+    rig.backend.switch()
+    graph.launch()
+    rig.backend.switch()
+    graph.rebind(old, new)
+    del old
+    bystanders = [rig.filled(home, MiB, 7) for _ in range(8)]
+    rig.current_stream().synchronize()
+    assert rig.holds(total.data, MiB, 2)
+    del bystanders, first, new, total, graph
+    pool.trim(), home.trim()
+    assert (pool.total_bytes(), home.total_bytes()) == (0, 0)
 
 
 @pytest.mark.gpu

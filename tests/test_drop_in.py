@@ -236,10 +236,12 @@ def test_the_compiled_locator_against_a_scripted_driver():
     _, legacy = locate()
     state["handle"] = 1
     assert locate() == (1, legacy)
+    without_capsule, first = CudaLocator(lambda: (7, 7), None, *addresses), locate.context()
+    assert (without_capsule(), without_capsule.context()) == ((7, 7), first)
     state["context"] = (0, 0x900)
-    assert locate() == (1, legacy + 0x200)
+    assert (locate(), without_capsule.context()) == ((1, legacy + 0x200), first + 0x200)
     state["context"] = (201, 0)
-    assert locate() == (7, 7)
+    assert (locate(), locate.context()) == ((7, 7), 0)
     state["handle"] = 0x5000
     assert locate() == (1, 42)
     state["capturing"] = (0, 1)

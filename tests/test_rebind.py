@@ -1,12 +1,14 @@
 """Repointing a graph from one array to another."""
 
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import allocator
+from tests.arrays import arrays_for
 from tests.rigs import MiB
 
 N = MiB // 4
@@ -48,7 +50,7 @@ def test_rows_of_one_array(rig, xp):
 def test_new_freezes_and_old_thaws_after_the_earlier_launches(
     rig, xp, full, monkeypatch, remembered
 ):
-    monkeypatch.setattr("allocator.graphs.graph._STREAMS_REMEMBERED", remembered)
+    monkeypatch.setattr("allocator.graphs.launch_streams._MOST_REMEMBERED", remembered)
     pool, old, new, total = rig.pools[0], full(1), full(10), full(0)
     xp.add(total, total, out=total)
     with allocator.capture() as graph:
@@ -182,6 +184,32 @@ def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp):
     stream.synchronize()
     assert (xp.asnumpy(total) == 5050).all()
     assert rig.eventually(lambda: other.stats().allocated_bytes == MiB)
+
+
+def test_an_array_is_held_for_the_launches_of_a_replaced_executable(host, cp, monkeypatch):
+    """Where an update fails, the driver does not know that the two executables are one graph."""
+
+    def reinstantiate(executable, uses, distance):
+        return replace(repoint(executable, uses, distance), last_launches={})
+
+    host.current_pool()
+    xp, other, api = arrays_for(host, cp), host.pool(watch_captures=False), host.backend.graphs
+    x, y, total = (xp.asarray(np.zeros(N, "f")) for _ in range(3))
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        xp.add(x, y, out=total)
+    with cp.cuda.using_allocator(other.malloc):
+        graph.rebind(x, x := xp.asarray(np.ones(N, "f")))
+    spares = [xp.asarray(np.zeros(N, "f")) for _ in range(2)]
+    host.synchronize()
+    graph.launch(host.new_stream())
+    repoint = api.repoint
+    monkeypatch.setattr(api, "repoint", reinstantiate)
+    graph.rebind(y, spares[0])
+    graph.rebind(x, x := spares[1])
+    _bystanders = [host.filled(other, MiB, 7) for _ in range(8)]
+    host.current_stream().synchronize()
+    host.synchronize()
+    assert (xp.asnumpy(total) == 1).all()
 
 
 @pytest.mark.gpu

@@ -8,5 +8,5 @@ cdef struct Place:
 cdef class Locator:
     cdef object ask
 
-    cdef size_t context(self) noexcept
+    cpdef size_t context(self) noexcept
     cdef int locate(self, Place* place) except -1

@@ -16,7 +16,7 @@ cdef class Locator:
     def __init__(self, ask):
         self.ask = ask
 
-    cdef size_t context(self) noexcept:
+    cpdef size_t context(self) noexcept:
         """A number for the thread's current context, or 0 if that is not known."""
         return 0
 
@@ -46,19 +46,20 @@ cdef class CudaLocator(Locator):
     cdef StreamFunctions driver
 
     def __init__(self, ask, get_stream, uintptr_t get_device, functions):
-        """`get_stream` is CuPy's capsule. `get_device` is 0 where there is one device."""
+        """`get_stream` is CuPy's capsule, or None. `get_device` is 0 where there is one device."""
         self.ask = ask
-        self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
+        if get_stream is not None:
+            self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
         self.get_device = <GetDevice>get_device
         self.driver = stream_functions(functions[0], functions[1], functions[2])
 
-    cdef size_t context(self) noexcept:
+    cpdef size_t context(self) noexcept:
         cdef uint64_t number = 0
         return 0 if self.driver.get_context(0, &number) else number + 1
 
     cdef int locate(self, Place* place) except -1:
         place.device = 0
-        if self.get_device and self.get_device(&place.device):
+        if not self.get_stream or (self.get_device and self.get_device(&place.device)):
             return Locator.locate(self, place)
         cdef int found = find_stream_id(&self.driver, self.get_stream(place.device), &place.stream)
         return found if found >= 0 else Locator.locate(self, place)

@@ -1,6 +1,6 @@
 """The memory of one capture on one device: what it allocates, and the older blocks it freezes."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from allocator.backends.base import Reading, Stream, Use, handle_key
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs.capture import Capture, CaptureState
+from allocator.graphs.launch_streams import LaunchStreams
 from allocator.graphs.scratch import PoolPages, Scratch
 from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory.cache import Cache
@@ -222,19 +223,14 @@ class CaptureMemory:
             blocks, foreign = self._cache.inventory.locate(addresses)
             return [*foreign, *(self._heap.block(block).address for block in blocks & self.frozen)]
 
-    def thaw_unused(self, address: int, uses: list[Use], streams: Iterable[Stream | None]) -> None:
+    def thaw_unused(self, address: int, uses: list[Use], streams: LaunchStreams) -> None:
         """Thaw the block at the address, if no use is in it, after the work on these streams."""
-        cache, device = self._cache, self.capture.lifetime.device
+        cache = self._cache
         with cache.lock:
             for block in map(self._heap.block, cache.inventory.locate([address])[0] & self.frozen):
                 if any(0 <= use.address - block.address < block.size for use in uses):
                     continue
-                for stream in streams:
-                    stream_id = cache.backend.stream_id(device, stream) if stream else None
-                    if stream and stream_id is not None:
-                        self._deferred.record_stream(block.id, device, stream_id, stream)
-                    else:
-                        self._deferred.quarantine(block.id)
+                streams.record_on(block.id, self._deferred)
                 self.frozen.remove(block.id)
                 self._deferred.pin(block.id, graphs=-1)
 

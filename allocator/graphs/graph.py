@@ -4,11 +4,12 @@ import threading
 from contextlib import suppress
 from typing import TypeVar
 
-from allocator.backends.base import Array, Reading, Stream
-from allocator.graphs._launch_order import LaunchOrder, is_lasting
+from allocator.backends.base import PER_THREAD, Array, Reading, Stream
+from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
 from allocator.graphs.held_arrays import HeldArrays
+from allocator.graphs.launch_streams import LaunchStreams
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import Tracked, TrackedLifetime
 from allocator.graphs.rebinding import check_pair, uses_to_move
@@ -18,7 +19,6 @@ from allocator.support._signals import finalizer, uninterrupted
 Kept = TypeVar("Kept")
 
 _DRIVER_ALIGNMENT = 256
-_STREAMS_REMEMBERED = 16
 
 
 class Graph:
@@ -33,7 +33,9 @@ class Graph:
         self._order = order
         self._current_stream = cache.backend.current_stream
         self._device = cache.device
-        self._last_stream: Stream | None = None
+        self._context = cache.backend.locator.context
+        self._last_launch: tuple[Stream | None, int | None] = None, None
+        """Its stream, with its context if that is a default stream."""
         self._capture = capture
         self._lifetime = lifetime
         self._cache: Cache | None = cache
@@ -41,8 +43,7 @@ class Graph:
         self._rebinding = threading.Lock()
         self._reading: Reading | None = None
         self._held = HeldArrays(lifetime)
-        self._streams: set[Stream | None] = set()
-        """Those that it was launched on, with None for any that cannot be reached later."""
+        self._streams: LaunchStreams | None = LaunchStreams(cache.backend)
 
     @property
     def id(self) -> int:
@@ -76,7 +77,8 @@ class Graph:
             raise self._error("be launched")
         if stream is None:
             stream = self._current_stream(self._device)
-        if stream is not self._last_stream:
+        last_stream, context = self._last_launch
+        if stream is not last_stream or (context is not None and context != self._context()):
             self._note(stream)
         if order is None:
             tracked.launch(stream)
@@ -97,7 +99,8 @@ class Graph:
         if not old.size:
             return
         with self._rebinding, api.relaxed(self._device):
-            if (tracked := self._tracked) is None:
+            tracked, streams = self._tracked, self._streams
+            if tracked is None or streams is None:
                 raise self._error("be rebound")
             if (own := ledger_of(cache).entries[capture]).owns(old.data.ptr):
                 message = "old was allocated in the capture, so its memory is the graph's own"
@@ -119,11 +122,13 @@ class Graph:
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
                 self._held.add(new)
-            self._held.drop_unused(uses, None if self._is_idle(cache) else tracked.executable)
+            self._held.drop_unused(uses, None if streams.are_idle() else tracked.executable)
             for ledger in ledgers:
-                ledger.entries[capture].thaw_unused(old.data.ptr, uses, set(self._streams))
-            if executable is not tracked.executable and self._order is None:
-                cache.streams.wait_for_device()
+                ledger.entries[capture].thaw_unused(old.data.ptr, uses, streams)
+            if executable is not tracked.executable:
+                self._held.outlast(tracked.executable)
+                if self._order is None:
+                    cache.streams.wait_for_device()
 
     def keep(self, thing: Kept) -> Kept:
         """Hold an object until the graph is gone and its last launch has ended, and return it.
@@ -156,18 +161,6 @@ class Graph:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
 
-    def _is_idle(self, cache: Cache) -> bool:
-        """Whether every stream that it was launched on is known to have nothing queued."""
-        for stream in set(self._streams):
-            stream_id = cache.backend.stream_id(self._device, stream) if stream else None
-            if (
-                not stream
-                or stream_id is None
-                or not cache.backend.is_idle(self._device, stream, stream_id)
-            ):
-                return False
-        return True
-
     def _footprint(self) -> Footprint:
         memory = ledger_of(cache).entries.get(self._capture) if (cache := self._cache) else None
         return memory.footprint() if memory else Footprint()
@@ -177,16 +170,15 @@ class Graph:
         api = self._capture.api
         if not isinstance(stream, api.stream_type):
             api.device_of(stream)  # This raises if it is no stream at all.
-        self._last_stream = stream
-        if stream not in self._streams:
-            room = len(self._streams) < _STREAMS_REMEMBERED
-            self._streams.add(stream if room and is_lasting(api, stream) else None)
+        if (streams := self._streams) is not None:
+            streams.add(stream, context := self._context())
+            self._last_launch = stream, context if stream.ptr <= PER_THREAD else None
 
     def _discard(self, reason: str) -> None:
         self._unusable = reason
         with self._capture.api.relaxed(self._device):
-            self._tracked = self._cache = self._order = self._last_stream = None
-            self._reading, self._streams = None, set()
+            self._tracked = self._cache = self._order = self._reading = self._streams = None
+            self._last_launch = None, None
 
     def _error(self, action: str) -> RuntimeError:
         return RuntimeError(f"the graph cannot {action}: {self._unusable}")

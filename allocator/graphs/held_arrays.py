@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from allocator.backends.base import Array, Executable, Use
+from allocator.backends.base import Array, Executable, Fence, Use
 from allocator.graphs import after_work
 from allocator.graphs.lifetimes import Lifetime
 from allocator.graphs.strides import span_of
@@ -15,6 +15,8 @@ class HeldArrays:
     def __init__(self, lifetime: Lifetime) -> None:
         self._lifetime = lifetime
         self._spans: dict[int, tuple[int, int]] = {}
+        self._replaced: list[Fence] = []
+        """After the launches of executables that the graph no longer uses."""
 
     def add(self, array: Array) -> None:
         box = [array]  # Its id is a key that neither `keep` nor a later rebinding shares.
@@ -25,8 +27,15 @@ class HeldArrays:
         """Drop each that no use lies in, after the queued launches of `launched`, if any."""
         api = self._lifetime.api
         after_work.poll(api)
+        self._replaced = [fence for fence in self._replaced if not fence.done()]
         for key, (start, end) in list(self._spans.items()):
             if not any(start <= use.address < end for use in uses):
                 drop = partial(self._lifetime.kept.pop, key, None)
-                after_work.add(api, [api.after_launches(launched)] if launched else [], drop)
+                latest = [api.after_launches(launched)] if launched else []
+                after_work.add(api, self._replaced + latest, drop)
                 del self._spans[key]
+
+    def outlast(self, replaced: Executable) -> None:
+        """Hold them for its queued launches too, which a fence on its successor does not cover."""
+        if self._spans:
+            self._replaced.append(self._lifetime.api.after_launches(replaced))

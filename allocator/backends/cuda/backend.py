@@ -45,11 +45,9 @@ def _locate() -> tuple[int, int | None]:
         return device, _stream_id(cupy.cuda.get_current_stream(device).ptr)
 
 
-def _fastest_locator(device_count: int) -> Locator:
-    if (get_stream := current_stream_function()) is None:
-        return Locator(_locate)
+def _locator(device_count: int) -> Locator:
     get_device = address_of("cuCtxGetDevice") if device_count > 1 else 0
-    return CudaLocator(_locate, get_stream, get_device, stream_functions())
+    return CudaLocator(_locate, current_stream_function(), get_device, stream_functions())
 
 
 class CudaBackend:
@@ -57,7 +55,7 @@ class CudaBackend:
 
     def __init__(self) -> None:
         self.device_count: int = runtime.getDeviceCount()
-        self.locator = _fastest_locator(self.device_count)
+        self.locator = _locator(self.device_count)
         self.graphs = cuda_graphs()
         activity()
         self.pages = CudaPages(self.graphs.note_address)

@@ -135,10 +135,10 @@ class SimulatedBackend:
         return None if simulated(stream).capture else simulated(stream).id
 
     def is_idle(self, device: int, stream: Stream, stream_id: int) -> bool:
-        return not simulated(stream).capture and simulated(stream).done
+        return self.stream_id(device, stream) == stream_id and simulated(stream).done
 
     def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
-        return None if simulated(stream).capture else simulated(stream).record()
+        return simulated(stream).record() if self.stream_id(device, stream) == stream_id else None
 
     def as_fence(self, device: int, event: Event) -> Fence:
         return cast(SimulatedEvent, event)
