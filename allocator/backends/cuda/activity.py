@@ -15,17 +15,15 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
-from allocator.backends import open_captures
 from allocator.backends.base import LEGACY, PER_THREAD, Fence
 from allocator.backends.cuda import contexts
 from allocator.backends.cuda._stream_probe import StreamProbe
 from allocator.backends.cuda.contexts import Context, relaxed_in
 from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
-from allocator.backends.cuda.fences import CudaFence, stock_events
+from allocator.backends.cuda.fences import CudaFence
+from allocator.backends.cuda.stock import stock_events, stock_streams
 from allocator.backends.cupy_internals import stream_lives
 from allocator.support._signals import uninterrupted
-
-_STOCK = 96
 
 
 class _BeforeCapture(NamedTuple):
@@ -56,27 +54,11 @@ class Activity:
     def note_use(self, device: int, handle: int) -> None:
         """Remember the context of a stream that is not capturing, so that it is waited for."""
         context = contexts.current_on(device)
-        if not context.spare_events and self.is_idle_in(context):
-            with suppress(RuntimeError):  # The device may be full.
-                stock_events(context)
+        stock_events(context, self.is_idle_in)
         if handle == PER_THREAD:
             self._per_thread_in_use = True
         elif handle > PER_THREAD and handle not in self._homes:
             contexts.context_at(int(checked(driver.cuStreamGetCtx, handle)), device)
-
-    def stock_up(self, context: Context) -> None:
-        """Have the driver set aside what the next streams and executable graphs will need.
-
-        It takes that for about forty at a time, which waits for the device, and never gives it up.
-        """
-        count = len(context.streams) + len(open_captures.known)
-        if count >= context.stocked_for and self.is_idle_in(context):
-            context.stocked_for = count + _STOCK // 3
-            with relaxed_in(context):
-                made = [driver.cuStreamCreate(NON_BLOCKING) for _ in range(_STOCK)]
-                for status, stream in made:
-                    if not status:
-                        driver.cuStreamDestroy(stream)
 
     @contextmanager
     def entering_capture(self, handle: int) -> Iterator[None]:
@@ -84,7 +66,7 @@ class Activity:
         if (context := contexts.current()) and handle > PER_THREAD:
             context = self._homes.get(handle, context)
             with suppress(RuntimeError):
-                self.stock_up(context)
+                stock_streams(context, self.is_idle_in)
                 if handle in context.streams and not checked(driver.cuStreamIsCapturing, handle):
                     blocking = not checked(driver.cuStreamGetFlags, handle) & NON_BLOCKING
                     fence = self._fence(context, handle)

@@ -32,7 +32,7 @@ class Context:
     """Those on which the ends of dropped graphs are marked."""
     spare_events: list[int] = field(default_factory=list)
     stocked_for: int = 0
-    """The number of streams and graphs past which `Activity.stock_up` has work to do."""
+    """The number of streams and graphs past which `stock_streams` has work to do."""
 
     @property
     def alive(self) -> bool:

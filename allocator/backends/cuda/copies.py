@@ -14,6 +14,7 @@ from allocator.backends.cuda import contexts
 from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.driver import address_of
+from allocator.backends.cuda.stock import stock_streams
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
 _SOURCE = r"""
@@ -117,7 +118,7 @@ class CudaCopies(SpanCopier):
             for name in re.findall(r"__global__ void (\w+)", _SOURCE):
                 _module().get_function(name)
         _loaded_on.add(device)
-        activity().stock_up(contexts.current_on(device))  # A capture is about to follow.
+        stock_streams(contexts.current_on(device), activity().is_idle_in)  # A capture follows.
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

@@ -10,17 +10,9 @@ from allocator.backends.cuda.driver import checked
 from allocator.support._signals import finalizer
 
 _DISABLE_TIMING = 2
-_SPARE_EVENTS = 128
 
 
-def stock_events(context: Context) -> None:
-    """Fences reuse events, so that a miss or a free on a busy device seldom has to create one."""
-    with relaxed_in(context):
-        while len(context.spare_events) < _SPARE_EVENTS:
-            context.spare_events.append(_new_event())
-
-
-def _new_event() -> int:
+def new_event() -> int:
     return int(checked(driver.cuEventCreate, _DISABLE_TIMING))
 
 
@@ -36,7 +28,7 @@ class CudaFence:
             try:
                 self._event = context.spare_events.pop()
             except IndexError:
-                self._event = _new_event()
+                self._event = new_event()
             record(self._event)
 
     def done(self) -> bool:
