@@ -11,6 +11,7 @@ import allocator
 from allocator.memory import tuning
 from allocator.memory.patience import Patience
 from allocator.runtime import runtime_of
+from tests.arrays import counted
 from tests.rigs import CudaRig, GiB, MiB, cache_of, run_python
 
 SIZES = range(64 * MiB, 385 * MiB, 32 * MiB)
@@ -168,6 +169,30 @@ def test_capturing_and_dropping_graphed_functions(rig, xp, kind, copy_results, w
         growing(rig.pools[0])
     assert all((xp.asnumpy(each) == 3).all() for each in results)
     assert rig.pools[0].stats().frozen_bytes == 0
+
+
+@pytest.mark.parametrize("kind", ["graphed", "scan"])
+def test_a_capture_that_is_put_off_for_long_gives_one_warning(rig, xp, kind):
+    pool_id, x = allocator.new_pool_id(), xp.asarray(np.ones(N, "f"))
+    first = allocator.graphed(functions(xp)["with a cut"], pool_id)
+    step = counted(lambda x: allocator.eager(xp.add)(x, 1))
+    fast, body = allocator.graphed(step, pool_id), lambda carry, _: (step(carry), None)
+
+    def run(y, length):
+        if kind == "scan":
+            return allocator.scan(body, y, length=length, pool_id=pool_id)[0]
+        for _ in range(length):
+            y = fast(y)
+        return y
+
+    first(x), first(x), step(x), xp.add(x, 0)
+    with rig.spinning(rig.current_stream()):
+        y = run(x, 5)
+        with pytest.warns(RuntimeWarning, match="device stays busy") as caught:
+            y = run(run(y, 20), 20)
+    y, calls = run(y, 5), step.calls
+    y = run(y, 5)
+    assert (len(caught), step.calls, (xp.asnumpy(y) == 56).all()) == (1, calls, True)
 
 
 def test_a_function_whose_own_kernel_waits_for_the_host(rig, xp):

@@ -158,7 +158,7 @@ class _Graphed:
             except Aliased:
                 store.warn_of_aliasing()
             except Postponed:
-                pass
+                store.note_postponed(entry, 1)
             else:
                 entry.replay = replay
                 return result if builder.has_run else replay.run(arrays, stream)

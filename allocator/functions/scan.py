@@ -131,7 +131,7 @@ def _run_as_graph(
         except Aliased:
             return store.warn_of_aliasing()
         except Postponed:
-            return None
+            return store.note_postponed(entry, loop.count - loop.done)
         entry.replay = step
     loop.expect(*step.likes)
     step.run(loop, stream)

@@ -16,6 +16,7 @@ from allocator.graphs.registry import registry
 
 _ATTRIBUTE = "_allocator_graphs"
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
+_QUIET_POSTPONEMENTS = 16
 _clock = itertools.count()
 
 
@@ -30,6 +31,8 @@ class Entry:
     plans: Plans = field(default_factory=dict)
     evicted: bool = False
     has_cuts: bool = False
+    postponed: int = 0
+    """The calls or steps that ran eagerly because a capture would have had to wait."""
     used: int = 0
 
 
@@ -96,6 +99,15 @@ class Store:
             "runs eagerly, because an argument shares its allocation with an array that the "
             "function uses by another name. Declare that argument static, or pass a copy."
         )
+
+    def note_postponed(self, entry: Entry, calls: int) -> None:
+        """A few such calls cost no more than a warm-up, and go unmentioned."""
+        entry.postponed += calls
+        if entry.postponed > _QUIET_POSTPONEMENTS:
+            self._warn(
+                "runs eagerly, because the device stays busy and capturing it would have to wait. "
+                "Warm it up while the device is idle."
+            )
 
     def _warn_of_thrashing(self) -> None:
         self._warn(
