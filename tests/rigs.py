@@ -95,17 +95,27 @@ class Rig:
         with stream or self.new_stream():
             release = self.spin()
         del stream
-        stuck = []
+        stuck, thread = [], threading.get_ident()
+
+        def position():
+            frame = sys._current_frames()[thread]
+            return frame, frame.f_lasti
 
         def give_up():
+            """The report tells a call that is blocked from many that are slow."""
             stuck.extend(
                 "".join(traceback.format_stack(f, 8)) for f in sys._current_frames().values()
             )
+            before = position()
+            time.sleep(1)
+            stuck.append("it stayed in one call" if position() == before else "it was still moving")
             release()
 
         (watchdog := threading.Timer(DEADLOCK, give_up)).start()
         try:
             yield
+            if stuck:
+                watchdog.join()
             assert not stuck, "\n".join(["the block waited for the spinning kernel", *stuck])
         finally:
             watchdog.cancel()
