@@ -1,5 +1,6 @@
 """Remembers where a graph was launched, so that `rebind` knows when its old array is unused."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from allocator.backends.base import Backend, Stream
@@ -35,13 +36,14 @@ class LaunchStreams:
         backend = self._backend
         lasting = len(self._reachable) < _MOST_REMEMBERED and is_lasting(backend.graphs, stream)
         if lasting or context not in self._contexts:
-            device = backend.graphs.device_of(stream)
-            if (stream_id := backend.stream_id(device, stream)) is not None:
-                backend.note_use(device, stream)
-                self._contexts.add(context)
-                if lasting:
-                    self._reachable[stream, context] = _Launched(device, stream_id, stream)
-                    return
+            with suppress(RuntimeError):  # The launch goes ahead, and reports its own errors.
+                device = backend.graphs.device_of(stream)
+                if (stream_id := backend.stream_id(device, stream)) is not None:
+                    backend.note_use(device, stream)
+                    self._contexts.add(context)
+                    if lasting:
+                        self._reachable[stream, context] = _Launched(device, stream_id, stream)
+                        return
         self._has_others = True
 
     def are_idle(self) -> bool:
