@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -186,12 +187,49 @@ def test_only_the_last_array_from_another_pool_is_held(rig, xp, full, cp):
     assert rig.eventually(lambda: other.stats().allocated_bytes == MiB)
 
 
-def test_an_array_is_held_for_the_launches_of_a_replaced_executable(host, cp, monkeypatch):
-    """Where an update fails, the driver does not know that the two executables are one graph."""
+def fail_updates(monkeypatch, api):
+    """Each rebinding makes another executable, and the old one keeps its parameters."""
+    repoint = api.repoint
 
     def reinstantiate(executable, uses, distance):
-        return replace(repoint(executable, uses, distance), last_launches={})
+        steps, successor = executable.graph.steps(), replace(executable, last_launches={})
+        executable.graph = SimpleNamespace(steps=lambda: steps)
+        return repoint(successor, uses, distance)
 
+    monkeypatch.setattr(api, "repoint", reinstantiate)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_launch_that_is_overtaken_by_a_reinstantiation(host, cp, monkeypatch, pooled, ours):
+    """Another thread can rebind once a launch has picked its executable, and before it is made."""
+
+    def overtake(*_):
+        monkeypatch.undo()
+        fail_updates(monkeypatch, host.backend.graphs)
+        graph.rebind(arrays.pop(0), arrays[0])
+        host.synchronize()
+        bystanders.extend(host.bystanders(home, MiB))
+        host.synchronize()
+
+    pool, xp, bystanders = host.current_pool(), arrays_for(host, cp), []
+    home = pool if ours else host.pool(watch_captures=False)
+    x, total = (xp.asarray(np.zeros(N, "f")) for _ in range(2))
+    with cp.cuda.using_allocator(home.malloc):
+        arrays = [xp.asarray(np.full(N, value, "f")) for value in (1, 2)]
+    with allocator.capture(allocator.new_pool_id() if pooled else None) as graph:
+        xp.add(x, 0, out=total)
+    graph.rebind(x, arrays[0])
+    host.synchronize()
+    monkeypatch.setattr(host.backend, "note_use", overtake)
+    graph.launch()
+    assert (len(bystanders) > 0, (xp.asnumpy(total) == 1).all()) == (True, True)
+    bystanders.clear()
+    assert host.eventually(lambda: home.stats().allocated_bytes == (3 if ours else 1) * MiB)
+
+
+def test_an_array_is_held_for_the_launches_of_a_replaced_executable(host, cp, monkeypatch):
+    """Where an update fails, the driver does not know that the two executables are one graph."""
     host.current_pool()
     xp, other, api = arrays_for(host, cp), host.pool(watch_captures=False), host.backend.graphs
     x, y, total = (xp.asarray(np.zeros(N, "f")) for _ in range(3))
@@ -202,8 +240,7 @@ def test_an_array_is_held_for_the_launches_of_a_replaced_executable(host, cp, mo
     spares = [xp.asarray(np.zeros(N, "f")) for _ in range(2)]
     host.synchronize()
     graph.launch(host.new_stream())
-    repoint = api.repoint
-    monkeypatch.setattr(api, "repoint", reinstantiate)
+    fail_updates(monkeypatch, api)
     graph.rebind(y, spares[0])
     graph.rebind(x, x := spares[1])
     _bystanders = [host.filled(other, MiB, 7) for _ in range(8)]

@@ -117,18 +117,17 @@ class Graph:
             executable = api.repoint(tracked.executable, moving, distance)
             if executable is not tracked.executable:
                 self._tracked = self._lifetime.track(executable)
+                self._held.outlast(tracked.end)
             for use in moving:
                 use.address += distance
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
                 self._held.add(new)
-            self._held.drop_unused(uses, None if streams.are_idle() else tracked.executable)
+            self._held.drop_unused(old, uses, None if streams.are_idle() else tracked.executable)
             for ledger in ledgers:
                 ledger.entries[capture].thaw_unused(old.data.ptr, uses, streams)
-            if executable is not tracked.executable:
-                self._held.outlast(tracked.executable)
-                if self._order is None:
-                    cache.streams.wait_for_device()
+            if executable is not tracked.executable and self._order is None:
+                cache.streams.wait_for_device()
 
     def keep(self, thing: Kept) -> Kept:
         """Hold an object until the graph is gone and its last launch has ended, and return it.

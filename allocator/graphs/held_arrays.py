@@ -1,4 +1,4 @@
-"""Keeps alive the arrays that a graph was rebound to, where no cache can freeze their memory."""
+"""Keeps alive the arrays of a rebound graph, where freezing cannot protect their memory."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,18 +16,22 @@ class HeldArrays:
         self._lifetime = lifetime
         self._spans: dict[int, tuple[int, int]] = {}
         self._replaced: list[Fence] = []
-        """After the launches of executables that the graph no longer uses."""
+        """The ends of executables that the graph no longer uses."""
 
     def add(self, array: Array) -> None:
         box = [array]  # Its id is a key that neither `keep` nor a later rebinding shares.
         self._lifetime.kept[id(box)] = box
         self._spans[id(box)] = span_of(array)
 
-    def drop_unused(self, uses: Sequence[Use], launched: Executable | None) -> None:
-        """Drop each that no use lies in, after the queued launches of `launched`, if any."""
+    def drop_unused(self, old: Array, uses: Sequence[Use], launched: Executable | None) -> None:
+        """Drop each that no use lies in, after the queued launches of `launched`, if any.
+
+        Another thread may be about to launch a replaced executable, so `old` outlasts those too.
+        """
         api = self._lifetime.api
         after_work.poll(api)
         self._replaced = [fence for fence in self._replaced if not fence.done()]
+        after_work.add(api, list(self._replaced), [old].clear)
         for key, (start, end) in list(self._spans.items()):
             if not any(start <= use.address < end for use in uses):
                 drop = partial(self._lifetime.kept.pop, key, None)
@@ -35,7 +39,6 @@ class HeldArrays:
                 after_work.add(api, self._replaced + latest, drop)
                 del self._spans[key]
 
-    def outlast(self, replaced: Executable) -> None:
-        """Hold them for its queued launches too, which a fence on its successor does not cover."""
-        if self._spans:
-            self._replaced.append(self._lifetime.api.after_launches(replaced))
+    def outlast(self, end: Fence) -> None:
+        """Drop nothing before a replaced executable's end, which its successor's does not imply."""
+        self._replaced.append(end)

@@ -7,6 +7,7 @@ driver's where neither Python nor CUDA may run, and the memory thaws at each cac
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
@@ -135,6 +136,15 @@ class TrackedLifetime(Lifetime):
             self.note_dropped()
 
 
+class _FlagFence(NamedTuple):
+    """A `Fence` that is passed once the flag is raised."""
+
+    flag: EndFlag
+
+    def done(self) -> bool:
+        return self.flag.is_set
+
+
 class Tracked:
     """An executable that reports its own death. Whoever is launching it holds this."""
 
@@ -142,11 +152,12 @@ class Tracked:
         self.executable = executable
         self.launch = executable.launch
         self._lifetime = lifetime
-        self._flag = flag
+        self.end = _FlagFence(flag)
+        """Passed once it is dead, and its last launch has ended."""
 
     @finalizer
     def __del__(self) -> None:
-        self._lifetime.dying(self._flag, self.executable)
+        self._lifetime.dying(self.end.flag, self.executable)
         with suppress(RuntimeError), self._lifetime.api.relaxed(self._lifetime.device):
             del self.executable, self.launch
 
