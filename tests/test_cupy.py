@@ -44,10 +44,15 @@ def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
 
 
 def test_it_works_without_cupys_private_export(cp, monkeypatch):
+    from allocator.backends.cuda import backend as cuda
+
     monkeypatch.setattr("cupy_backends.cuda.stream.__pyx_capi__", {})
     with pytest.warns(UserWarning, match="get_stream_ptr .* slower"):
         pool = allocator.install()
-    assert type(runtime_of(pool).backend.locator) is not CudaLocator
+    locator = runtime_of(pool).backend.locator
+    with cp.cuda.Stream():
+        assert locator() == cuda._locate()
+    assert locator.context()
     assert int(cp.ones(10).sum()) == 10
     assert pool.stats().allocs >= 2
 

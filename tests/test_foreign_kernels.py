@@ -93,10 +93,9 @@ def test_small_integers_side_by_side_are_not_an_address(cp, cuda):
     assert (x.data.ptr >> 44 > 0, (out == 3).all()) == (True, True)
 
 
-@pytest.mark.parametrize("kind", ["linear", "pitched"])
-def test_an_array_that_a_texture_also_reads_is_not_rebound(cp, cuda, kind):
+def texture_over(cp, x, kind):
+    """A texture object, and an expression that reads it from the field `t`."""
     runtime, texture = cp.cuda.runtime, cp.cuda.texture
-    x, y, out = (cp.full(N, value, "f") for value in (1, 10, 0))
     channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
     if kind == "linear":
         how, fetch = {"sizeInBytes": x.nbytes}, "tex1Dfetch<float>(s.t, i)"
@@ -107,6 +106,13 @@ def test_an_array_that_a_texture_also_reads_is_not_rebound(cp, cuda, kind):
         texture.ResourceDescriptor(kinds[kind], arr=x, chDesc=channel, **how),
         texture.TextureDescriptor((runtime.cudaAddressModeClamp,) * 2, 0, 0),
     )
+    return reader, fetch
+
+
+@pytest.mark.parametrize("kind", ["linear", "pitched"])
+def test_an_array_that_a_texture_also_reads_is_not_rebound(cp, cuda, kind):
+    x, y, out = (cp.full(N, value, "f") for value in (1, 10, 0))
+    reader, fetch = texture_over(cp, x, kind)
     fields = "float *out, *in, *y; cudaTextureObject_t t;"
     launch = copier(cp, fields, "QQQQ", f"s.in[i] + s.y[i] + {fetch}")
     with allocator.capture() as graph:
@@ -116,6 +122,20 @@ def test_an_array_that_a_texture_also_reads_is_not_rebound(cp, cuda, kind):
     graph.rebind(y, cp.full(N, 20, "f"))
     graph.launch()
     assert (out == 22).all()
+
+
+@pytest.mark.parametrize(
+    ("fields", "layout", "between"), [("short n;", "h", [7]), ("long long m, n;", "qq", [N, N])]
+)
+def test_a_texture_is_found_anywhere_in_a_struct(cp, cuda, fields, layout, between):
+    x, out = cp.ones(N, "f"), cp.zeros(N, "f")
+    reader, fetch = texture_over(cp, x, "linear")
+    launch = copier(cp, f"float* out; {fields} cudaTextureObject_t t;", f"Q{layout}Q", fetch)
+    with allocator.capture() as graph:
+        launch(out, *between, reader.ptr)
+        out.data.copy_from_device_async(x.data, 4)
+    with pytest.raises(ValueError, match="through a texture object"):
+        graph.rebind(x, cp.zeros(N, "f"))
 
 
 def launch_dependently(cp, kernel, address):

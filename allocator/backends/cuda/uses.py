@@ -54,10 +54,11 @@ def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) 
 def textures_in(leaves: list[Leaf]) -> list[tuple[int, int]]:
     """The start and end of the linear memory of each texture object that a kernel may be given.
 
-    Its handle is a small number, so an integer that happens to equal one counts too.
+    Its handle is a small number, so any bytes that happen to equal one count too. No argument can
+    be left out: a struct that ends with a handle can have the layout of an array.
     """
-    plain = [each for _, _, arguments in leaves for each in arguments if not reach_of(each)]
-    words = {word for each in plain for at, word in _words_of(each) if at % 8 == 0}
+    distinct = {each for _, _, arguments in leaves for each in arguments}
+    words = {word for each in distinct for _, word in _words_of(each)}
     spans = []
     for word in (word for word in words if 0 < word < 1 << 32):
         status, found = driver.cuTexObjectGetResourceDesc(word)
