@@ -69,6 +69,14 @@ def _(cp, monkeypatch):
     assert vars(cp.fft._fft) == before
 
 
+@misfit(Internal.FFT_WORK_AREA)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import cufft_plans
+
+    monkeypatch.setitem(sys.modules, "cupy.cuda.cufft", types.SimpleNamespace(__file__=None))
+    assert cufft_plans._set_work_area.__wrapped__() is None
+
+
 @misfit(Internal.RANDOM_SEED)
 def _(cp, monkeypatch):
     monkeypatch.setattr("cupy.random.RandomState", type("RandomState", (), {}))

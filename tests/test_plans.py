@@ -1,6 +1,7 @@
-"""The FFT plans of graphed functions and loops."""
+"""FFT plans: their work areas, and those of graphed functions and loops."""
 
 import gc
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import allocator
-from tests.rigs import MiB, run_python
+from tests.rigs import GiB, MiB, run_python
 
 
 @pytest.fixture
@@ -36,12 +37,13 @@ def library(host, cp, monkeypatch):
     return SimpleNamespace(transform=transform, plans=plans)
 
 
-def test_only_the_functions_of_one_pool_share_a_plan(library):
-    pool_id = allocator.new_pool_id()
-    functions = [allocator.graphed(library.transform, each) for each in (pool_id, pool_id, None)]
-    for _ in range(3):
-        for function in functions:
-            function(8, "one signature"), function(8, "another")
+def test_the_functions_of_one_thread_share_a_plan(library):
+    functions = [allocator.graphed(library.transform) for _ in range(3)]
+    for function in functions * 3:
+        function(8, "one signature"), function(8, "another")
+    assert library.plans() == 1
+    (thread := threading.Thread(target=functions[0], args=(8, "a third"))).start()
+    thread.join()
     assert library.plans() == 2
     allocator.teardown()
     assert library.plans() == 0
@@ -58,17 +60,114 @@ def test_signatures_that_never_return_do_not_pile_up_plans(library):
     assert library.plans() == 4
 
 
-def test_a_warm_up_that_shares_a_plan_follows_the_replays(host, library):
-    function, ran = allocator.graphed(library.transform), []
-    function(8), function(8)
-    host.synchronize()
-    with host.new_stream() as first:
-        first.launch(ran.append, "before the replay")
-        function(8)
-    with host.new_stream() as second:
-        function(8, "another signature")
-    second.synchronize()
-    assert ran == ["before the replay"]
+def test_plans_are_evicted_before_memory_runs_out(host, monkeypatch):
+    called = []
+    pool = host.pool(limit=64 * MiB, on_out_of_memory=called.append)
+    plans = [pool.malloc(32 * MiB)]
+    monkeypatch.setattr(host.backend.graphs, "evict_resources", plans.clear)
+    pool.malloc(16 * MiB), pool.malloc(16 * MiB)
+    assert plans
+    pool.malloc(64 * MiB)
+    assert (plans, called) == ([], [])
+
+
+def signal(cp, *shape):
+    return cp.asarray(np.random.default_rng(0).random(shape, "f").astype("F"))
+
+
+def is_close(result, expected):
+    return np.abs(result.get() - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.gpu
+def test_cached_plans_hold_no_work_area(cp, growth):
+    pool, cache = allocator.install(growth=growth), cp.fft.config.get_plan_cache()
+    cache.clear()
+    for shape in [(4, 100_003), (1 << 22,), (300, 1009), (30, 40, 509), (0, 8)] * 2:
+        z = signal(cp, *shape)
+        for name, x in (("fft", z), ("fftn", z), ("rfft", z.real), ("irfftn", z)):
+            if z.size or name == "fft":
+                result, expected = getattr(cp.fft, name)(x), getattr(np.fft, name)(x.get())
+                assert not z.size or is_close(result, expected)
+                cp.full(8 * z.size, np.nan, "F")
+        del z, x, result
+        assert pool.used_bytes() == 0
+    assert cache.get_curr_memsize() > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axes", [(-1,), (0, 1)])
+def test_plans_that_the_program_holds_work_by_any_route(cp, growth, axes):
+    from cupy.cuda import cufft
+    from cupyx.scipy.fft import get_fft_plan
+
+    allocator.install(growth=growth)
+    z, out = signal(cp, 30, 10_007), cp.empty((30, 10_007), "F")
+    expected = cp.fft.fftn(z, axes=axes).get()
+    cached, explicit = (
+        next(iter(cp.fft.config.get_plan_cache()))[1].plan,
+        get_fft_plan(z, None, axes),
+    )
+    assert explicit.work_area.mem.ptr
+    with allocator.capture() as graph, explicit:
+        cp.fft.fftn(z, axes=axes)
+    graph.close()
+    for run in (
+        lambda: cached.fft(z, out, cufft.CUFFT_FORWARD),
+        lambda: explicit.fft(z, out, cufft.CUFFT_FORWARD),
+        lambda: cufft.execC2C(explicit.handle, z.data.ptr, out.data.ptr, cufft.CUFFT_FORWARD),
+    ):
+        cp.get_default_memory_pool().free_all_blocks()
+        bystanders = [cp.ones(cached.work_area.mem.size, "B") for _ in range(4)]
+        out.fill(0)
+        run()
+        assert is_close(out, expected)
+        assert all(each.all() for each in bystanders)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["cached", "explicit"])
+def test_graphs_that_share_a_plan_run_side_by_side(cp, growth, kind):
+    from cupyx.scipy.fft import fft, get_fft_plan
+
+    allocator.install(growth=growth)
+    runs, inputs = [], [signal(cp, 2, 100_003) * k for k in range(1, 5)]
+    plan = get_fft_plan(inputs[0], axes=-1) if kind == "explicit" else None
+    for z in inputs:
+        expected, wrong = fft(z, plan=plan), cp.zeros(z.shape, "?")
+        wrong |= expected != expected
+        with allocator.capture() as graph:
+            wrong |= fft(z, plan=plan) != expected
+        runs.append((graph, wrong, cp.cuda.Stream(non_blocking=True)))
+    cp.cuda.Device().synchronize()
+    for graph, _, stream in runs * 100:
+        graph.launch(stream)
+    cp.cuda.Device().synchronize()
+    assert not any(wrong.any() for _, wrong, _ in runs)
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_evicts_the_cached_plans(cp, growth):
+    pool = allocator.install(growth=growth)
+    cp.fft.fft(signal(cp, 4, 1009))
+    pool.set_limit(64 * MiB)
+    with pytest.raises(allocator.OutOfMemoryError):
+        cp.empty(GiB)
+    assert cp.fft.config.get_plan_cache().get_curr_size() == 0
+
+
+@pytest.mark.gpu
+def test_watch_captures_opts_out(growth):
+    source = """
+        import sys, cupy as cp, allocator
+
+        for watching in (False, True, False):
+            pool = allocator.install(growth=sys.argv[1], watch_captures=watching)
+            cp.fft.config.get_plan_cache().clear()
+            cp.fft.fft(cp.ones(100_003, "F"))
+            print(pool.used_bytes() > 0, hasattr(cp.fft._fft._exec_fft, "__wrapped__"))
+    """
+    assert run_python(source, growth) == "True False\nFalse True\nTrue True\n"
 
 
 @pytest.mark.gpu

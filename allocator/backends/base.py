@@ -83,9 +83,15 @@ class Resources(Protocol):
 StreamHook = Callable[[Stream, Callable[[], Any]], Any]
 """Runs in place of a stream's method, and is given the stream and the original call."""
 
-LibraryCall = Callable[[Stream, int], AbstractContextManager[list[object]] | None]
-"""Given a library call's stream and the address of its input: None outside a capture, or else a
-context for the call, with a list for the objects that its nodes need."""
+
+class LibraryHooks(NamedTuple):
+    """What a library adapter is given."""
+
+    in_call: Callable[[Stream, int], AbstractContextManager[list[object]] | None]
+    """Given a library call's stream and the address of its input: None outside a capture, or else
+    a context for the call, with a list for the objects that its nodes need."""
+    is_watched: Callable[[object], bool]
+    """Whether a memory object is a live block of an allocator that watches captures."""
 
 
 @dataclass(eq=False, slots=True)
@@ -183,7 +189,7 @@ class Graphs(Protocol):
     def relaxed(self, device: int) -> AbstractContextManager[object]:
         """A context in which destroying a resource does not invalidate an open capture."""
 
-    def watch_libraries(self, in_call: LibraryCall) -> None:
+    def watch_libraries(self, hooks: LibraryHooks) -> None:
         """Install every library adapter. This is called at most once, as is `watch_drops`."""
 
     def using_resources(self, resources: Resources) -> AbstractContextManager[object]:
@@ -191,6 +197,9 @@ class Graphs(Protocol):
 
         What the current stream makes has the same key on any stream. This needs `watch_libraries`.
         """
+
+    def evict_resources(self) -> None:
+        """Drop what libraries have cached for this thread. Graphs keep what they need of it."""
 
 
 class Handles(Protocol):

@@ -11,6 +11,7 @@ from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.functions import capture_errors
 from allocator.functions.buffers import Buffer, load
 from allocator.functions.capture_errors import this_thread
+from allocator.functions.plans import gathering
 from allocator.functions.program import Program
 from allocator.functions.store import Entry
 from allocator.graphs import capturing
@@ -85,8 +86,6 @@ class Builder:
         """What an eager call raised."""
         self._function = function
         self._entry = entry
-        # A copy, since a plan that the capture makes has its work area in the capture's memory.
-        self._plans = {key: held.plan for key, held in entry.plans.copy().items()}
         self._api = self.cache.backend.graphs
         order = capturing.order_for(self.cache, pool_id)
         self._lifetime = PooledLifetime(self._api, self.cache.device, order)
@@ -125,7 +124,7 @@ class Builder:
         """Run the function in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
-            with self._api.using_resources(self._plans):
+            with gathering(self._entry.plans, self.cache):
                 result = interruptibly(self._function, *args, **kwargs)
         except Exception as error:
             invalid = self._api.capture_of(self.capturing) == (0, None)

@@ -134,7 +134,7 @@ class _Graphed:
         if captured is None:
             if threading.get_ident() not in entry.warm_threads:
                 load_kernels(cache := runtime.cache())
-                with warming(), gathering(entry.plans, cache, self._pool_id, stream):
+                with warming(), gathering(entry.plans, cache):
                     result = interruptibly(fn, *args, **kwargs)
                 check_results(leaves_of(result), leaves)
                 store.note_warm(entry)

@@ -1,17 +1,15 @@
 """The FFT plans of a function, which are kept out of CuPy's cache.
 
-Some plans cannot be made during a capture, so the warm-up's must last until then. And a plan has a
-work area, so only work that one pool puts in order may share it.
+Some plans cannot be made during a capture, so the warm-up's must last until then. A plan holds the
+stream and work area of its current call, so each thread has its own.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from allocator.backends.base import Stream
-from allocator.graphs import capturing
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
 from allocator.support._signals import finalizer
 from allocator.support.finalizers import WeakTable
@@ -31,45 +29,32 @@ class HeldPlan:
 
 
 Plans = dict[Hashable, HeldPlan]
+"""By the thread, the context and CuPy's key."""
 
 _in_use = WeakTable[HeldPlan]()
-"""By the pool's order and CuPy's key."""
 
 
-@contextmanager
-def gathering(plans: Plans, cache: Cache, pool_id: int, stream: Stream) -> Iterator[None]:
-    """Add to `plans` those that the block uses. From the first of them on, it holds the pool."""
-    with (
-        ExitStack() as at_end,
-        cache.backend.graphs.using_resources(_Gatherer(plans, cache, pool_id, stream, at_end)),
-    ):
-        yield
+def gathering(plans: Plans, cache: Cache) -> AbstractContextManager[object]:
+    """Add to `plans` those that the block uses."""
+    return cache.backend.graphs.using_resources(_Gatherer(plans, cache))
 
 
 @dataclass
 class _Gatherer:
-    """The `Resources` of a warm-up, which shares plans between the functions of one pool."""
+    """The `Resources` of a warm-up or a capture, which shares plans between functions."""
 
     plans: Plans
     cache: Cache
-    pool_id: int
-    stream: Stream
-    at_end: ExitStack
-    order: LaunchOrder | None = None
 
     def get(self, key: Hashable) -> object:
-        if (held := _in_use.get((self._hold_pool(), key))) is None:
+        if (held := _in_use.get(key := self._qualified(key))) is None:
             return None
         self.plans[key] = held
         return held.plan
 
     def __setitem__(self, key: Hashable, plan: object) -> None:
-        self.plans[key] = _in_use[self._hold_pool(), key] = HeldPlan(plan, self.cache)
+        key = self._qualified(key)
+        self.plans[key] = _in_use[key] = HeldPlan(plan, self.cache)
 
-    def _hold_pool(self) -> LaunchOrder:
-        if self.order is None:
-            order = capturing.order_for(self.cache, self.pool_id)
-            order.hold(self.stream)
-            self.at_end.callback(order.release, self.stream)
-            self.order = order
-        return self.order
+    def _qualified(self, key: Hashable) -> Hashable:
+        return threading.get_ident(), self.cache.backend.context_id(self.cache.device), key

@@ -119,7 +119,7 @@ def _run_as_graph(
         return store.warn_of_aliasing()
     if (step := entry.replay) is None:
         pool_id = pool_id or own_pool_id
-        with warming(), gathering(entry.plans, cache, pool_id, stream):
+        with warming(), gathering(entry.plans, cache):
             loop.step_eagerly(body)
         store.note_warm(entry)
         if loop.done == loop.count:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from allocator.backends.base import Executable, Graphs, Stream, StreamHook, handle_key
+from allocator.backends.base import Executable, Graphs, LibraryHooks, Stream, StreamHook, handle_key
 from allocator.backends.cupy_internals.streams import wrap_methods
 from allocator.graphs.capture import Capture, capture_on, registry
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import CupyGraphLifetime, Lifetime, UserObjectLifetime
+from allocator.memory._fast_path import cache_of
 from allocator.memory.cache import Cache
 from allocator.runtime import find_runtime
 from allocator.support._signals import uninterrupted
@@ -30,7 +31,7 @@ def intercept(api: Graphs) -> None:
             "wait_event": partial(_wait_event, api),
         }
         wrap_methods(api.stream_type, hooks)
-        api.watch_libraries(partial(_library_call, api))
+        api.watch_libraries(LibraryHooks(partial(_library_call, api), _is_watched))
 
 
 def watch(cache: Cache) -> None:
@@ -64,6 +65,10 @@ def _wait_event(api: Graphs, stream: Stream, wait: Callable[[], None]) -> None:
         wait()
     if capture := capture_on(api, stream):
         capture.note_stream(stream)
+
+
+def _is_watched(memory: object) -> bool:
+    return (cache := cache_of(memory)) is not None and registry.watchers.get(id(cache)) is cache
 
 
 def _library_call(

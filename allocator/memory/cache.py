@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ from allocator.memory.deferred import DeferredFrees
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy import POLICIES
-from allocator.memory.recovery import Attempt, Recovery, Result
+from allocator.memory.recovery import Attempt, Recovery, Result, collect_garbage
 from allocator.memory.settings import Settings
 from allocator.memory.sources.base import Source
 from allocator.memory.sources.chunks import ChunkSource, SubPageSource
@@ -213,11 +212,13 @@ class Cache(FastPath):
         self.inventory.counters.retries += 1
         if result := attempt():
             return result
-        with self.backend.graphs.relaxed(self.device):  # Garbage may own CUDA resources.
-            if gc.collect():
-                gc.collect()  # Finalizers in the first pass can leave more.
+        for drop in (collect_garbage, self.backend.graphs.evict_resources):
+            with self.backend.graphs.relaxed(self.device):  # What goes may own CUDA resources.
+                drop()
+            if result := attempt():
+                return result
         recovery = self._recovery() or Recovery()
-        result = attempt() or recovery.call_back(attempt, requested, self.heap)
+        result = recovery.call_back(attempt, requested, self.heap)
         if not result and requested <= self.inventory.ceiling:
             result = recovery.await_frees(attempt, self.heap)
         if not result:

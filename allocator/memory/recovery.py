@@ -1,5 +1,6 @@
-"""The steps that a user can add between a failed allocation and the error."""
+"""The steps between a failed allocation and the error, most of which a user adds."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,11 @@ _RETRY_SECONDS = 0.05
 
 Result = TypeVar("Result")
 Attempt = Callable[[], Result | None]
+
+
+def collect_garbage() -> None:
+    if gc.collect():
+        gc.collect()  # Finalizers in the first pass can leave more.
 
 
 @dataclass(frozen=True)

@@ -131,9 +131,9 @@ class CudaGraphs:
     def owns_handle(self, stream: Stream) -> bool:
         return stream.ptr > base.PER_THREAD and keeps_handle(stream)
 
-    def watch_libraries(self, in_call: base.LibraryCall) -> None:
+    def watch_libraries(self, hooks: base.LibraryHooks) -> None:
         for adapter in ADAPTERS:
-            adapter.install(in_call)
+            adapter.install(hooks)
 
     @contextmanager
     def using_resources(self, resources: base.Resources) -> Iterator[None]:
@@ -141,6 +141,10 @@ class CudaGraphs:
             for adapter in ADAPTERS:
                 stack.enter_context(adapter.using(resources))
             yield
+
+    def evict_resources(self) -> None:
+        for adapter in ADAPTERS:
+            adapter.evict()
 
 
 @uninterrupted

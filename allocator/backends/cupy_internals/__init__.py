@@ -27,8 +27,12 @@ class Internal(Enum):
         "dropping a graph can invalidate a capture that is open in a strict mode",
     )
     FFT_FUNCTIONS = (  # libraries/cufft.py
-        "the patch of cupy.fft._fft's _exec_fft, _exec_fftn, get_plan_cache and _use_nvmath",
+        "the patch of _exec_fft, _exec_fftn, get_plan_cache and _use_nvmath in CuPy's _fft modules",
         "graphs cannot hold FFT plans. Keep each plan alive yourself",
+    )
+    FFT_WORK_AREA = (  # libraries/cufft_plans.py
+        "the use of the cufftSetWorkArea that cupy.cuda.cufft links to",
+        "FFT plans keep their work areas, and graphs that share a plan must not run side by side",
     )
     RANDOM_SEED = (  # random_state.py
         "the patch of RandomState._rk_seed",

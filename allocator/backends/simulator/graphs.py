@@ -96,11 +96,14 @@ class SimulatedGraphs:
     def relaxed(self, device: int) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def watch_libraries(self, in_call: base.LibraryCall) -> None:
+    def watch_libraries(self, hooks: base.LibraryHooks) -> None:
         """The simulator has no libraries."""
 
     def using_resources(self, resources: base.Resources) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def evict_resources(self) -> None:
+        """The simulator has no libraries."""
 
 
 SIMULATED_GRAPHS = SimulatedGraphs()

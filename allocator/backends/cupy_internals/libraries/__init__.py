@@ -3,18 +3,21 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from allocator.backends.base import LibraryCall, Resources
+from allocator.backends.base import LibraryHooks, Resources
 from allocator.backends.cupy_internals.libraries import cufft
 
 
 class Adapter(Protocol):
     """A module of this package."""
 
-    def install(self, in_call: LibraryCall) -> None:
-        """Wrap CuPy's functions for the library, so that a captured call runs in `in_call()`."""
+    def install(self, hooks: LibraryHooks) -> None:
+        """Wrap CuPy's functions for the library, so that a captured call runs in `in_call`."""
 
     def using(self, resources: Resources) -> AbstractContextManager[object]:
         """Keep what this thread's calls make, such as plans, here and not in CuPy's caches."""
+
+    def evict(self) -> None:
+        """Empty the caches that CuPy keeps for this thread and the current device."""
 
 
 ADAPTERS: tuple[Adapter, ...] = (cufft,)

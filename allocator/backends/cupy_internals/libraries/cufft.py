@@ -1,31 +1,33 @@
-"""The adapter for cuFFT. It reports the plans that CuPy's transforms use.
+"""The adapter for cuFFT. It stands between CuPy's transforms and their cache of plans.
 
-A plan owns tables that its kernels read, so replaying a graph after the plan has gone crashes. The
-plan cache and the plans are compiled types, which leaves the Python functions between them.
+A plan that enters the cache gives up its work area, and `cufft_plans` lends it one at each call.
 """
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cupy.cuda import get_current_stream
-from cupy.fft import _fft
+from cupy.fft import _fft, config
+from cupyx.scipy.fftpack import _fft as _fftpack
 
-from allocator.backends.base import LibraryCall, Resources
+from allocator.backends.base import LibraryHooks, Resources
 from allocator.backends.cupy_internals import Internal
+from allocator.backends.cupy_internals.libraries.cufft_plans import Plans, borrows
 from allocator.support._signals import interruptibly, uninterrupted
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
+_PLANNERS = (_fft, _fftpack)
 
 
 class _Thread(threading.local):
-    """The plans that the present call has used, and what replaces CuPy's cache of them."""
+    """Whether a transform is running, and what replaces CuPy's cache of plans."""
 
-    used: list[object] | None = None
+    transforming = False
     cache: Resources | None = None
+    has_cached_plans = False
 
 
 _this_thread = _Thread()
@@ -48,10 +50,10 @@ class _Rekeyed:
         return key[:-1] if getattr(key[-1], "ptr", None) == self._home else key
 
 
-class _ReportingCache:
-    """Stands in for the plan cache, so that a plan is seen even if it is evicted at once."""
+class _PlanCache:
+    """Stands in for the plan cache, which is a compiled type."""
 
-    def __init__(self, cache: Any, plans: list[object]) -> None:
+    def __init__(self, cache: Any, plans: Plans) -> None:
         self._cache = cache
         self._plans = plans
 
@@ -59,12 +61,16 @@ class _ReportingCache:
         return getattr(self._cache, name)
 
     def get(self, key: object) -> object:
-        self._plans.append(self._cache.get(key))
-        return self._plans[-1]
+        plan = self._cache.get(key)
+        self._plans.watch(plan)
+        # Outside a transform it is for get_fft_plan, whose caller may pass the handle to cuFFT.
+        return plan if _this_thread.transforming or not borrows(plan) else None
 
     def __setitem__(self, key: object, plan: object) -> None:
-        self._plans.append(plan)
+        self._plans.watch(plan)
+        self._plans.free_work_area(plan)
         self._cache[key] = plan
+        _this_thread.has_cached_plans = True
 
 
 @contextmanager
@@ -76,40 +82,36 @@ def using(resources: Resources) -> Iterator[None]:
         _this_thread.cache = previous
 
 
-def install(in_call: LibraryCall) -> None:
-    names = *_TRANSFORMS, "get_plan_cache"
-    if not Internal.FFT_FUNCTIONS.fits(all(hasattr(_fft, name) for name in names)):
+def evict() -> None:
+    if _this_thread.has_cached_plans:
+        config.get_plan_cache().clear()
+
+
+def install(hooks: LibraryHooks) -> None:
+    names = [*((_fft, name) for name in _TRANSFORMS), *((m, "get_plan_cache") for m in _PLANNERS)]
+    if not Internal.FFT_FUNCTIONS.fits(all(hasattr(*each) for each in names)):
         return
-    get_plan_cache = _fft.get_plan_cache
+    get_plan_cache, plans = _fft.get_plan_cache, Plans(hooks)
 
-    def reporting_cache() -> Any:
-        cache, used = _this_thread.cache or get_plan_cache(), _this_thread.used
-        return cache if used is None else _ReportingCache(cache, used)
-
-    def reporting(transform: Callable[..., Any]) -> Callable[..., Any]:
-        signature = inspect.signature(transform)
-
+    def wrapped(transform: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(transform)
         @uninterrupted
-        def wrapper(array: Any, *args: Any, **kwargs: Any) -> Any:
-            if (call := in_call(get_current_stream(), array.data.ptr)) is None:
-                return interruptibly(transform, array, *args, **kwargs)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             from cupy.cuda import cufft
 
-            with call as plans:
-                given = signature.bind(array, *args, **kwargs).arguments.get("plan")
-                plans += [given, cufft.get_current_plan()]
-                _this_thread.used = plans
-                try:
-                    return interruptibly(transform, array, *args, **kwargs)
-                finally:
-                    _this_thread.used = None
+            plans.watch(cufft.get_current_plan(), *args, *kwargs.values())
+            previous, _this_thread.transforming = _this_thread.transforming, True
+            try:
+                return interruptibly(transform, *args, **kwargs)
+            finally:
+                _this_thread.transforming = previous
 
         return wrapper
 
-    _fft.get_plan_cache = reporting_cache
+    for module in _PLANNERS:
+        module.get_plan_cache = lambda: _PlanCache(_this_thread.cache or get_plan_cache(), plans)
     for name in _TRANSFORMS:
-        setattr(_fft, name, reporting(getattr(_fft, name)))
+        setattr(_fft, name, wrapped(getattr(_fft, name)))
     # From CuPy 14.3 an eager transform may go to nvmath, whose plans no capture can use.
     if use_nvmath := getattr(_fft, "_use_nvmath", None):
         _fft._use_nvmath = lambda: not _this_thread.cache and use_nvmath()
