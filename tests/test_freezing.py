@@ -404,3 +404,20 @@ def test_a_stream_dropped_in_a_capture_is_not_queried_while_it_is_destroyed(host
         pool.stats()
     monkeypatch.undo()
     assert not any(queried)
+
+
+@pytest.mark.parametrize("made", ["before", "meanwhile", "by a third thread"])
+def test_only_what_a_thread_makes_beside_a_capture_is_freed_at_once(rig, cp, made):
+    pool, stream = rig.current_pool(), rig.new_stream()
+
+    def make():
+        with stream:
+            return pool.malloc(4096)
+
+    with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(1) as third:
+        blocks = [other.submit(make).result()]
+        with allocator.capture():
+            if made != "before":
+                blocks.append((other if made == "meanwhile" else third).submit(make).result())
+            other.submit(lambda: blocks.pop() and None).result()
+            assert pool.stats().pending_bytes == (0 if made == "meanwhile" else 4096)

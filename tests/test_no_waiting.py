@@ -56,7 +56,8 @@ def test_a_block_on_each_of_many_streams(rig):
 
 @pytest.mark.growth("virtual")
 def test_stale_mappings_stay_until_the_device_is_idle(rig, monkeypatch):
-    monkeypatch.setattr(tuning, "TUNING", replace(tuning.TUNING, most_stale=8, most_ranges=1))
+    never_back = replace(tuning.TUNING, most_stale=8, most_ranges=1, short_loop=0)
+    monkeypatch.setattr(tuning, "TUNING", never_back)
     pool = rig.pool(limit=12 * MiB)
 
     def move_pages():

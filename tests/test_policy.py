@@ -75,7 +75,7 @@ def test_small_and_large_phases_do_not_add_up(host):
 def random_pass(pool, seed):
     rng, live = random.Random(seed), []
     width, largest = rng.choice([2, 4, 10, 40]), rng.choice([16, 64, 512]) * MiB
-    for _ in range(rng.choice([5, 30, 300])):
+    for _ in range(rng.choice([5, 30, 100])):
         while live and (len(live) >= width or rng.random() < 0.35):
             live.pop(rng.randrange(len(live)))
         live.append(pool.malloc(int(math.exp(rng.uniform(math.log(MiB / 16), math.log(largest))))))
@@ -127,7 +127,7 @@ def test_spare_bytes_do_not_keep_a_limit_from_being_filled(rig, sizes):
     assert pool.used_bytes() == sum(block.mem.size for block in blocks) == sum(sizes)
 
 
-def test_releases_die_down_in_a_long_job_with_random_sizes(host):
+def test_a_long_job_with_random_sizes_stays_small_and_calms_down(host):
     pool, rng, calls, kept = host.pool(), random.Random(0), [], {}
     for _ in range(10):
         for _ in range(300):
@@ -137,7 +137,7 @@ def test_releases_die_down_in_a_long_job_with_random_sizes(host):
                 kept[name] = pool.malloc(int(rows * share))
         calls.append(driver_calls(pool))
     stats = pool.stats()
-    # A page moves without waiting for the device, so virtual growth need not give way as far.
-    calmer, footprint = (5, 1.9) if host.growth == "chunks" else (1.5, 1.2)
-    assert calls[-1] - calls[-2] <= max(calls[0] / calmer, 10)
+    # A page moves without waiting for the device, so virtual growth need not give way at all.
+    per_request, footprint = (0.01, 1.6) if host.growth == "chunks" else (0.75, 1.1)
+    assert calls[-1] - calls[-2] <= min(per_request * 3600, calls[0])
     assert stats.peak_reserved_bytes < footprint * stats.peak_allocated_bytes

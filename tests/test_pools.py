@@ -409,3 +409,26 @@ def test_bad_arguments_are_named(rig, pool):
 def test_capture_needs_cupy_to_be_using_this_allocator(cp):
     with pytest.raises(RuntimeError, match=r"not using this allocator"), allocator.capture():
         pass
+
+
+def test_large_scratch_takes_few_pages_and_a_small_survivor_costs_little(rig, cp):
+    pool, pool_id, runs = rig.current_pool(), allocator.new_pool_id(), []
+    for value in range(1, 4):
+        with allocator.capture(pool_id) as graph:
+            first, wall, second = (pool.malloc(size * MiB) for size in (1024, 5, 1024))
+            rig.fill(first.ptr + 1000 * MiB, 24 * MiB, 99), rig.fill(second.ptr, 24 * MiB, 99)
+            rig.fill(wall.ptr, 5 * MiB, value)
+            del first
+            output = rig.filled(pool, 3 * MiB, value)
+            del second
+        runs.append((graph, wall, output, value))
+        assert graph.private_bytes == 10 * MiB
+        pool.check()
+    for run in reversed(runs):
+        run[0].launch()
+    assert all(rig.all_hold(blocks, 3 * MiB, value) for _, *blocks, value in runs)
+    assert pool.stats().driver_allocs < 150
+    assert pool.total_bytes() < 2200 * MiB
+    del runs, run, graph, wall, output
+    pool.trim()
+    assert pool.total_bytes() == 0

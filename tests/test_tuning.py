@@ -15,8 +15,10 @@ import allocator
 from allocator.backends.simulator.dry import DryBackend
 from allocator.memory import tuning
 from allocator.memory.sources.ranges import Role
+from benchmarks import workloads
 from benchmarks.recorded import replay
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of
+from tests.test_policy import falls_silent
 
 NEVER = 1 << 40
 
@@ -37,15 +39,56 @@ def tiny_growing_array(rig, pool):
         _array = pool.malloc(MiB + length * 16 * KiB)
 
 
-def drifting_loop(rig, pool):
-    for step in range(3000):
-        size = int(32 * MiB * 1.004 ** (step // 5))
-        a, b, _c = pool.malloc(size), pool.malloc(size), pool.malloc(2 * size)
-        del a
-        _d = pool.malloc(size // 2)
-        del b
-        _carried = pool.malloc(size)
-        del _c, _d
+def workload(program):
+    return lambda rig, pool: program(pool.malloc)
+
+
+def short_loops(rig, pool, seeds=range(20)):
+    """Returns the number of loops that still called the driver after their fifth pass."""
+    noisy = 0
+    for seed in seeds:
+        noisy += not falls_silent(pool, seed, carried=True)
+        pool.trim()
+    return noisy
+
+
+def a_small_result_after_a_large_temporary(rig, pool):
+    kept = [pool.malloc(8 * GiB)]
+    pool.malloc(2 * GiB)
+    kept.append(pool.malloc(3 * MiB))
+    pool.trim()
+    return kept
+
+
+def small_program(rig, pool):
+    for size in (30, 8, 3):
+        pool.malloc(size * MiB)
+
+
+def small_blocks_among_large(rig, pool):
+    pool.malloc(8 * GiB)
+    kept = [pool.malloc(size * MiB) for _ in range(100) for size in (2, 58)][::2]
+    pool.trim()
+    return kept
+
+
+def growing_in_a_capture(rig, pool):
+    with allocator.capture():
+        growing_array(rig, pool)
+
+
+def graph_with_large_scratch(rig, pool):
+    return in_one_pool(pool, [lambda: pool.malloc(4 * GiB) and None])
+
+
+def streams_that_are_slow_to_wait_for(rig, pool):
+    wait = rig.backend.wait_for_device
+    rig.backend.wait_for_device = lambda *args, **options: (
+        time.sleep(0.002) or wait(*args, **options)
+    )
+    for step, stream in enumerate([rig.new_stream() for _ in range(8)] * 20):
+        with stream:
+            pool.malloc((64 + step % 7) * MiB)
 
 
 def phases(rig, pool):
@@ -83,14 +126,14 @@ def ever_growing_array(rig, pool):
 def small_beside_a_large_array(rig, pool):
     _weights = pool.malloc(8 * GiB)
     pool.malloc(400 * MiB)
-    pool.malloc(20 * MiB)
+    pool.malloc(10 * MiB)
 
 
 def filling_a_limit(rig, pool):
     pool.set_limit("1GiB")
-    kept = [pool.malloc(800 * MiB), pool.malloc(24 * MiB)]
+    kept = [pool.malloc(800 * MiB), pool.malloc(12 * MiB)]
     with suppress(allocator.OutOfMemoryError):
-        kept.append(pool.malloc(200 * MiB))
+        kept.append(pool.malloc(212 * MiB))
 
 
 def thinning_out_under_a_limit(rig, pool):
@@ -101,11 +144,11 @@ def thinning_out_under_a_limit(rig, pool):
         pool.malloc(900 * MiB)
 
 
-def moving_pages(rig, pool, size=2 * MiB, steps=3000):
+def moving_pages(rig, pool, size=2 * MiB, steps=4000):
     pool.set_limit(6 * size)
-    for _ in range(steps):
+    for step in range(steps):
         _walls = [pool.malloc(size) for _ in range(6)][::2]
-        pool.malloc(3 * size)
+        pool.malloc(3 * size - step * 512)
         del _walls
 
 
@@ -234,12 +277,16 @@ class Case(NamedTuple):
     off: float
     program: object
     cost: object
+    """A function of the pool, or None for what the program returns."""
     factor: float
     options: dict | None = None
 
 
 WITH_STREAMS = {
     busy_streams,
+    growing_in_a_capture,
+    graph_with_large_scratch,
+    streams_that_are_slow_to_wait_for,
     growing_beside_kernels,
     kernels_after_collectives,
     short_lived_streams,
@@ -250,36 +297,40 @@ WITH_STREAMS = {
 VIRTUAL = {"growth": "virtual"}
 LARGE_PAGES = {"growth": "virtual", "page_size": GiB}
 CASES = {
-    "packed_share": Case(0, trace("cupy_decode"), calls, 2),
-    "loop_chunk_share": Case(0, trace("cupy_images", 4), peak, 1.2),
-    "size_steps": Case(NEVER, drifting_loop, calls, 2),
+    "short_loop": Case(0, short_loops, None, 3, VIRTUAL),
+    "settling_pass": Case(NEVER, short_loops, None, 3, VIRTUAL),
+    "loops_trusted": Case(NEVER, workload(workloads.levels), peak, 1.2, VIRTUAL),
+    "loop_growth_share": Case(0, partial(short_loops, seeds=range(100)), None, 1.2, VIRTUAL),
+    "packed_share": Case(0, trace("torch_resnet"), calls, 1.5),
+    "size_steps": Case(NEVER, workload(workloads.drifting), calls, 2),
+    "capture_growth": Case(0, growing_in_a_capture, peak, 10),
     "spare_share_of_room": Case(1, filling_a_limit, failures, 2),
     "chunk_budget": Case(NEVER, growing_array, peak, 10),
     "least_slack": Case(0, tiny_growing_array, calls, 1.3),
-    "regrets": Case(NEVER, loop_that_keeps_results, calls, 2),
-    "loosening": Case(0, long_job, calls, 1.5),
-    "most_loosening": Case(NEVER, ever_growing_array, peak, 1.2),
-    "releases_per_loosening": Case(1, trace("cupy_tables"), peak, 1.1),
-    "always_split": Case(0, trace("cupy_tables"), calls, 1.1),
+    "loosening": Case(0, long_job, calls, 1.2),
+    "most_loosening": Case(NEVER, ever_growing_array, peak, 1.1),
+    "always_split": Case(0, small_program, calls, 2),
     "negligible_share": Case(0, small_beside_a_large_array, calls, 1.2),
-    "least_oversize": Case(32, trace("cupy_images"), peak, 1.05),
-    "most_oversize": Case(4, trace("cupy_tables"), calls, 1.3),
-    "in_use_budget": Case(NEVER, trace("cupy_images"), peak, 1.1),
+    "oversize": Case(NEVER, a_small_result_after_a_large_temporary, reserved, 1.2),
+    "stranded_share": Case(NEVER, trace("cupy_linalg"), peak, 1.05),
+    "requests_per_release": Case(1, loop_that_keeps_results, calls, 2),
+    "releases_in_a_burst": Case(0, trace("cupy_tables"), peak, 1.03),
     "dwarfing": Case(NEVER, phases, peak, 1.1),
     "hoard_share": Case(NEVER, busy_streams, peak, 2),
     "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
     "losses_tolerated": Case(NEVER, partial(busy_streams, rounds=40), waits, 2),
+    "stall_share": Case(NEVER, streams_that_are_slow_to_wait_for, waits, 2),
     "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
-    "patience": Case(0, growing_beside_kernels, peak, 5),
-    "patience_regained": Case(0, kernels_after_collectives, peak, 5),
+    "patience": Case(0, growing_beside_kernels, peak, 2.5),
+    "patience_regained": Case(0, kernels_after_collectives, peak, 2.5),
     "headroom": Case(0, filling_the_device, reserved, 10),
     "headroom_in_device": Case(1, nearly_filling_a_small_device, calls, 1.5),
     "headroom_backoff": Case(1, partial(filling_the_device, passes=30), calls, 3),
     "page_budget": Case(NEVER, phases, peak, 1.2, VIRTUAL),
+    "page_leeway": Case(0, trace("cupy_tables", 3), calls, 1.1, VIRTUAL),
     "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
-    "moved_per_loosening": Case(NEVER, partial(long_job, steps=12_000), calls, 1.1, VIRTUAL),
-    "repeats_in_a_loop": Case(NEVER, trace("cupy_images", 4), calls, 1.2, VIRTUAL),
-    "loop_growth_share": Case(0, drifting_loop, calls, 1.2, VIRTUAL),
+    "most_medium": Case(0, small_blocks_among_large, reserved, 10, VIRTUAL),
+    "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.2, VIRTUAL),
     "pages_in_demand": Case(1, trace("cupy_images"), peak, 1.05, VIRTUAL),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
     "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
@@ -289,6 +340,7 @@ CASES = {
         0, partial(graphs_with_small_outputs, size=512, first=MiB - 512), peak, 1.2
     ),
     "private_allowance": Case(0, graphs_with_small_outputs, peak, 2),
+    "pages_in_scratch": Case(NEVER, graph_with_large_scratch, calls, 10),
     "least_scratch_range": Case(0, graph_with_many_temporaries, ranges, 2),
     "least_retired": Case(0, graphs_dropped_one_by_one, waits, 2),
     "least_shed": Case(0, small_warm_ups, calls, 2),
@@ -300,8 +352,8 @@ def cost_of(case):
     capacity = 2 * GiB if program is nearly_filling_a_small_device else 80 * GiB
     rig = HostRig(None if program in WITH_STREAMS else DryBackend(capacity))
     pool = rig.current_pool(**case.options or {})
-    _kept = case.program(rig, pool)
-    return case.cost(pool)
+    result = case.program(rig, pool)
+    return case.cost(pool) if case.cost else result
 
 
 def test_every_rule_has_a_case():

@@ -136,7 +136,9 @@ def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_s
         from tests.rigs import CudaRig, HostRig, MiB, cache_of
 
         most_stale = int(sys.argv[2])
-        tuning.TUNING = tuning.Tuning(most_ranges=2, least_range=64 * MiB, most_stale=most_stale)
+        tuning.TUNING = tuning.Tuning(
+            most_ranges=2, least_range=64 * MiB, most_stale=most_stale, short_loop=0
+        )
         rig = HostRig() if sys.argv[1] == "host" else CudaRig()
         pool = rig.pool(growth="virtual", limit="12MiB")
         for step in range(100):

@@ -6,19 +6,28 @@ from libc.stdlib cimport calloc, free
 cdef extern from * nogil:
     """
     #define atomic_add(counter, n) __atomic_add_fetch(counter, n, __ATOMIC_SEQ_CST)
+    #define atomic_swap(place, value) __atomic_exchange_n(place, value, __ATOMIC_SEQ_CST)
+    #define atomic_replace(place, old, value) \\
+        __atomic_compare_exchange_n(place, old, value, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
     """
     long atomic_add(long*, long)
+    void* atomic_swap(void**, void*)
+    bint atomic_replace(void**, void**, void*)
 
 cdef struct Flag:
     long owners
     long ended
+    long label
+    void* next_raised
 
-cdef long endings = 0
+cdef void* raised = NULL  # A stack of the flags that `take_raised` has yet to report.
 
 
 cdef void raise_flag(Flag* flag) noexcept nogil:
     if atomic_add(&flag.ended, 1) == 1:
-        atomic_add(&endings, 1)
+        atomic_add(&flag.owners, 1)
+        while not atomic_replace(&raised, &flag.next_raised, flag):
+            pass
 
 
 cdef void disown(Flag* flag) noexcept nogil:
@@ -31,9 +40,19 @@ cdef void on_destroyed(void* flag) noexcept nogil:
     disown(<Flag*>flag)
 
 
-def raised_so_far():
-    """Counts up whenever a flag is raised, so that pollers need not look at each."""
-    return atomic_add(&endings, 0)
+def take_raised(dict news):
+    """Add the label of each flag that was raised since the last call, under a key of its own.
+
+    Returns whether there is any news.
+    """
+    cdef Flag* flag = <Flag*>atomic_swap(&raised, NULL)
+    cdef Flag* taken
+    while flag:
+        taken, flag = flag, <Flag*>flag.next_raised
+        label = taken.label
+        disown(taken)
+        news[object()] = label
+    return bool(news)
 
 
 cdef class EndFlag:
@@ -54,6 +73,9 @@ cdef class EndFlag:
     @property
     def is_set(self):
         return atomic_add(&self.flag.ended, 0) > 0
+
+    def set_label(self, long label):
+        self.flag.label = label
 
     def set(self):
         raise_flag(self.flag)

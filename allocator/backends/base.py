@@ -148,6 +148,8 @@ class Graphs(Protocol):
 
     def nodes(self, graph: SourceGraph) -> list[Node]: ...
 
+    def count_nodes(self, graph: SourceGraph) -> int: ...
+
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
         """Walk the nodes and their child graphs. Listing the uses is far slower."""
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from sortedcontainers import SortedDict
 
 from allocator.diagnostics.records import STATES, Block, Chunk, GraphInfo
 from allocator.diagnostics.snapshot import Snapshot
@@ -43,16 +44,18 @@ def _freezers(cache: Cache) -> _Freezers:
         for span in memory.scratch.spans if memory.scratch else ():
             for page in span.pages.values():
                 by_page[page].add(capture.graph_id)
-    by_address = {page.home: graphs for page, graphs in by_page.items()}
-    page_size = cache.ranges.page_size
+    by_address = SortedDict({page.home: graphs for page, graphs in by_page.items()})
+    sizes = {page.home: page.size for page in by_page}
 
     def graphs(number: int, arena: int, address: int, size: int) -> tuple[int, ...]:
         if not (by_block or by_arena):
             return ()
         found = by_block.get(number, set()) | by_arena.get(arena, set())
         if by_address and not number:  # Idle scratch, which other graphs may map too.
-            for page in range(address - address % page_size, address + size, page_size):
-                found |= by_address.get(page, set())
+            for home in by_address.irange(maximum=address + size - 1, reverse=True):
+                if home + sizes[home] <= address:
+                    break
+                found |= by_address[home]
         return tuple(sorted(found))
 
     return graphs

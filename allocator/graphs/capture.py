@@ -61,6 +61,9 @@ class Participant(Protocol):
     def leave(self, capture: Capture, *, for_good: bool) -> None:
         """Stop deferring frees for it: until its next segment, or for good."""
 
+    def note_dead(self, capture: Capture) -> None:
+        """Thaw its memory at the next poll. This takes no lock, and may be called twice."""
+
 
 @dataclass
 class _Segment:
@@ -96,7 +99,7 @@ class Capture:
         self.graph_id = next(_graph_ids)
         self.site = current_site()
         self.thread = threading.get_ident()
-        self.serial = next(registry.serials)
+        self._ids: list[int] = []
         self._resources: dict[int, object] = {}
         """Kept objects that may wait for the device as they die, as an FFT plan does."""
         self._adopted_on: stream_refs.StreamRef | None = None
@@ -151,7 +154,7 @@ class Capture:
         self.segment = _Segment(stream_refs.ref(stream), key, self.api.owns_handle(stream))
         if stale := registry.open.get(key):
             stale._abandon()
-        registry.open[key] = self
+        registry.open[key] = registry.by_serial[self.lifetime.serial] = self
         try:
             for cache in (*registry.caches(self.api, registry.watchers), *also, *self.caches):
                 _participant(cache).enter(self)
@@ -226,6 +229,8 @@ class Capture:
     def let_go(self) -> None:
         """The capture is dead, so what it kept alive may go."""
         self._drop_segment()
+        while self._ids:
+            registry.by_id.pop((self.api, self._ids.pop()), None)
         registry.dropped.pop(self.lifetime, None)
         self._adopted_on = None
         with self.api.relaxed(self.lifetime.device):
@@ -245,7 +250,7 @@ class Capture:
                 segment.concurrency = Concurrency(self.api, segment.capture_id, streams)
                 for cache in list(self.caches):
                     _participant(cache).update_routing()
-            segment.concurrency.streams.setdefault(key, stream)
+            segment.concurrency.note_active(stream)
 
     @contextmanager
     def library_call(self, stream: Stream, argument: int) -> Iterator[list[object]]:
@@ -266,7 +271,8 @@ class Capture:
     def _register(self, capture_id: int, source: SourceGraph | None) -> None:
         if source is not None:
             self.lifetime.begin(source)
-        registry.by_id[self.api, capture_id] = self
+        self._ids.append(capture_id)
+        registry.by_id[self.api, capture_id] = registry.by_serial[self.lifetime.serial] = self
 
     def _read(self, source: SourceGraph) -> tuple[Reading, set[int]]:
         """Read every node. Also returns the addresses that are the program's, not a library's."""
@@ -297,7 +303,7 @@ class Capture:
                 self.lifetime.end()
             self.running_on = None
             self.state = CaptureState.CAPTURED if launchable else CaptureState.FAILED
-            registry.closings += 1
+            self.lifetime.announce()
 
     def _freeze(self, reading: Reading | None, *, for_good: bool) -> set[int]:
         """Have each cache freeze and leave, even if another fails. Returns foreign addresses."""
@@ -341,6 +347,18 @@ class Capture:
 
 def _participant(cache: Cache) -> Participant:
     return cast(Participant, cache.graphs)
+
+
+def reap() -> None:
+    """Let go of the captures in the news that have died."""
+    # Each stays listed until its caches know, so that no other thread's poll can miss it.
+    for key, serial in registry.news.copy().items():
+        if (capture := registry.by_serial.get(serial)) and capture.dead:
+            for cache in list(capture.caches):
+                _participant(cache).note_dead(capture)
+            if registry.by_serial.pop(serial, None):
+                capture.let_go()
+        registry.news.pop(key, None)
 
 
 def capture_on(api: Graphs, stream: Stream) -> Capture | None:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from allocator.backends.base import Reading, Stream, Use, handle_key
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs.capture import Capture, CaptureState
+from allocator.graphs.concurrency import Concurrency
 from allocator.graphs.launch_streams import LaunchStreams
-from allocator.graphs.scratch import PoolPages, Scratch
+from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory.cache import Cache
 
@@ -31,9 +32,6 @@ class Branch:
     scratch: Arena | None
     freed: list[BlockId] = field(default_factory=list)
     """Freed blocks that have yet to be checked against the nodes of concurrent branches."""
-    contested: list[BlockId] = field(default_factory=list)
-    """Freed blocks that a concurrent branch still references. Checked again after the next join."""
-    joins: int = 0
 
     @property
     def arenas(self) -> list[Arena]:
@@ -43,7 +41,7 @@ class Branch:
 class CaptureMemory:
     """A ledger's entry for one capture. The caller holds the cache's lock, unless a method says."""
 
-    def __init__(self, capture: Capture, cache: Cache, pools: PoolPages) -> None:
+    def __init__(self, capture: Capture, cache: Cache, pools: Pools) -> None:
         self.capture = capture
         pool_id = capture.pool_id if cache.ranges.page_size else None
         self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
@@ -74,8 +72,8 @@ class CaptureMemory:
 
     def arena_for(self, branch: Branch, stream: Stream, requested: int) -> Arena:
         """Where the stream's next block belongs, once the blocks that it may reuse are back."""
-        if branch.freed or branch.contested:
-            self._recycle(branch, stream)
+        if concurrency := self.capture.concurrency:
+            self._recycle(branch, stream, concurrency)
         if branch.scratch and requested >= self._tuning.least_shared_block:
             private = branch.private.owned_bytes - branch.private.idle_bytes
             if private + requested >= self._tuning.private_allowance:
@@ -121,20 +119,12 @@ class CaptureMemory:
             self.pin_until_read(block)
             branch.freed.append(block)
 
-    def _recycle(self, branch: Branch, stream: Stream) -> None:
+    def _recycle(self, branch: Branch, stream: Stream, concurrency: Concurrency) -> None:
         """Give the branch back its freed blocks that no concurrent node references."""
-        concurrency = self.capture.concurrency
-        if (view := concurrency.view(stream) if concurrency else None) is None:
-            return
-        blocks, branch.freed = branch.freed, []
-        if branch.joins != view.joins:
-            blocks, branch.contested, branch.joins = blocks + branch.contested, [], view.joins
-        for block in map(self._heap.block, blocks):
-            if view.touches(block.address, block.size):
-                branch.contested.append(block.id)
-            else:
-                self._unread.remove(block.id)
-                self._deferred.pin(block.id, captures=-1)
+        freed, branch.freed = [*map(self._heap.block, branch.freed)], []
+        for block in concurrency.reusable(stream, freed):
+            self._unread.remove(block.id)
+            self._deferred.pin(block.id, captures=-1)
 
     # The end of the capture
 
@@ -158,7 +148,7 @@ class CaptureMemory:
         while self._unread:
             self._deferred.pin(self._unread.pop(), captures=-1)
         for branch in self.branches:
-            branch.freed, branch.contested, branch.joins = [], [], 0
+            branch.freed = []
 
     def begin_segment(self, origin_key: Hashable) -> None:
         """Leave only the origin stream able to reuse what it allocated in earlier segments.
@@ -183,17 +173,11 @@ class CaptureMemory:
         try:
             if not attempt(False):
                 with cache.lock:
-                    size = len(scratch.shared_survivors()) * cache.ranges.page_size
+                    size = sum(span.pages[at].size for span, at in scratch.shared_survivors())
                 cache.recover(size, partial(attempt, True))
         finally:
             with cache.lock:
                 scratch.offer()
-                # Deferring their frees means that they become idle only under the lock, which
-                # keeps `stats` consistent.
-                for span in scratch.spans:
-                    for block in cache.ranges.busy_blocks(span):
-                        with suppress(ValueError):  # It has just been freed.
-                            self._deferred.pin(block.id)
 
     # The life of the graph. All but `thaw` take the lock themselves.
 
@@ -236,9 +220,9 @@ class CaptureMemory:
 
     def footprint(self) -> Footprint:
         with self._cache.lock:
-            page_size, scratch = self._cache.ranges.page_size, self.scratch
-            mapped = sum(len(span.pages) for span in scratch.spans) * page_size if scratch else 0
-            shared = len(scratch.borrowed) * page_size if scratch else 0
+            spans, borrowed = (s.spans, s.borrowed) if (s := self.scratch) else ([], set())
+            mapped = sum(page.size for span in spans for page in span.pages.values())
+            shared = sum(page.size for page in borrowed)
             private = sum(branch.private.owned_bytes for branch in self.branches)
             referenced = sum(self._heap.block(block).size for block in self.frozen)
             return Footprint(private + mapped - shared, shared, referenced)

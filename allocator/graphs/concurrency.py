@@ -1,11 +1,16 @@
 """Tells, in a capture that has forked, which nodes can run beside a stream's next one."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 
 from sortedcontainers import SortedList
 
 from allocator.backends.base import Graphs, Node, Stream, handle_key
+from allocator.heap import BlockInfo
+
+_ASKED_BEFORE_COUNTING = 3
 
 
 def walk_back(api: Graphs, frontier: Iterable[Node], seen: set[Node]) -> list[Node]:
@@ -21,60 +26,110 @@ def walk_back(api: Graphs, frontier: Iterable[Node], seen: set[Node]) -> list[No
 
 
 @dataclass
-class View:
-    """The capture's nodes, as they stand to one stream's next node."""
+class _View:
+    """The nodes that one stream's next node follows, found only as far back as is needed."""
 
-    before: set[Node] = field(default_factory=set)
-    concurrent: dict[Node, set[int]] = field(default_factory=dict)
-    """The nodes that are not before it, each with the addresses that it names."""
-    addresses: "SortedList[int]" = field(default_factory=SortedList)
-    """All of those addresses."""
-    nodes_seen: int = 0
-    joins: int = 0
-    """Counts up whenever a node moves from `concurrent` to `before`."""
-
-    def touches(self, address: int, size: int) -> bool:
-        """Whether a concurrent node names any of these bytes."""
-        return self.addresses.bisect_left(address) < self.addresses.bisect_left(address + size)
+    before: set[int] = field(default_factory=set)
+    unexplored: list[int] = field(default_factory=list)
+    """A heap of those whose dependencies are yet to be added, negated so that the latest is top."""
+    waiting: dict[int, list[BlockInfo]] = field(default_factory=lambda: defaultdict(list))
+    """Freed blocks, each under a concurrent node that references it."""
+    explored_to: float = float("inf")
 
 
 class Concurrency:
-    """The streams of a forked capture. Each node is read once for each of them."""
+    """The streams and nodes of a forked capture. A node's number is above its dependencies'."""
 
     def __init__(self, api: Graphs, capture_id: int, origin: dict[Hashable, Stream]) -> None:
-        self.streams = origin
+        self._streams = origin
+        """The one that was last seen to be active is at the end."""
         self._api = api
         self._capture_id = capture_id
-        self._seen: set[Node] = set()
-        self._nodes: list[Node] = []
-        self._views: dict[Hashable, View] = {}
+        self._numbers: dict[Node, int] = {}
+        self._dependencies: list[list[int]] = []
+        self._references: SortedList[tuple[int, int]] = SortedList()
+        """Each address that a node names, with the node."""
+        self._opaque: list[int] = []
+        """The nodes that cannot be read, and so may touch any block."""
+        self._views: dict[Hashable, _View] = defaultdict(_View)
         self._readable = True
 
-    def view(self, stream: Stream) -> View | None:
-        """None if the capture cannot be read, in which case any node may be concurrent."""
-        if self._readable:
-            try:
-                return self._update(self._views.setdefault(handle_key(stream), View()), stream)
-            except RuntimeError:
-                self._readable = False
-        return None
+    def note_active(self, stream: Stream) -> None:
+        key = handle_key(stream)
+        self._streams[key] = self._streams.pop(key, stream)
 
-    def _update(self, view: View, stream: Stream) -> View:
-        api = self._api
-        for member in list(self.streams.values()):
-            if (api.capture_of(member) or [None])[0] != self._capture_id:
+    def reusable(self, stream: Stream, freed: list[BlockInfo]) -> list[BlockInfo]:
+        """The stream's freed blocks, these or earlier ones, that no concurrent node references."""
+        view = self._views[handle_key(stream)]
+        if not self._readable or not (freed or view.waiting):
+            return []
+        try:
+            self._find_new_nodes(stream)
+            frontier = [self._numbers[node] for node in self._api.frontier(stream)]
+        except (RuntimeError, KeyError):
+            self._readable = False
+            return []
+        candidates, found = freed + self._follow(view, frontier), []
+        while candidates:
+            block = candidates.pop()
+            span = (block.address, 0), (block.address + block.size, -1)
+            references = list(self._references.irange(*span))
+            nodes = [node for _, node in references] + self._opaque
+            view.explored_to = min([view.explored_to, *nodes])
+            candidates += self._follow(view, [])
+            if concurrent := set(nodes) - view.before:
+                view.waiting[max(concurrent)].append(block)
+            else:
+                found.append(block)
+                for each in references:
+                    self._references.remove(each)
+        return found
+
+    def _follow(self, view: _View, nodes: list[int]) -> list[BlockInfo]:
+        """Add these nodes and those before them, and return the blocks that waited for any."""
+        woken: list[BlockInfo] = []
+        while True:
+            for node in nodes:
+                if node not in view.before:
+                    view.before.add(node)
+                    heappush(view.unexplored, -node)
+                    woken += view.waiting.pop(node, ())
+            if not view.unexplored or -view.unexplored[0] <= view.explored_to:
+                return woken
+            nodes = self._dependencies[-heappop(view.unexplored)]
+
+    def _find_new_nodes(self, current: Stream) -> None:
+        """Ask the streams that were active last, until the graph has no other nodes."""
+        api, total, active = self._api, None, list[Stream]()
+        self.note_active(current)
+        for asked, stream in enumerate(reversed(self._streams.values()), 1):
+            capture_id, graph = api.capture_of(stream) or (None, None)
+            if capture_id != self._capture_id or graph is None:
                 raise RuntimeError("the default stream of another thread cannot be read")
-            self._nodes += walk_back(api, api.frontier(member), self._seen)
-        for node in walk_back(api, api.frontier(stream), view.before):
-            if node in view.concurrent:
-                view.joins += 1
-                for address in view.concurrent.pop(node):
-                    view.addresses.remove(address)
-        for node in self._nodes[view.nodes_seen :]:
-            if node not in view.before:
-                if not (reading := api.read([node])).complete:
-                    raise RuntimeError(reading.obstacle)
-                view.concurrent[node] = reading.addresses
-                view.addresses.update(reading.addresses)
-        view.nodes_seen = len(self._nodes)
-        return view
+            active += [stream] if self._add(api.frontier(stream)) else []
+            if asked >= _ASKED_BEFORE_COUNTING:
+                total = api.count_nodes(graph) if total is None else total
+                if len(self._numbers) >= total:
+                    break
+        for stream in reversed(active):
+            self.note_active(stream)
+
+    def _add(self, frontier: list[Node]) -> bool:
+        """Number and read the new nodes up to the frontier, and say whether there were any."""
+        known = len(self._numbers)
+        stack: list[tuple[Node, list[Node] | None]] = [(node, None) for node in frontier]
+        while stack:
+            node, dependencies = stack.pop()
+            if node in self._numbers:
+                continue
+            if dependencies is None:
+                dependencies = self._api.dependencies(node)
+                stack += [(node, dependencies), *((each, None) for each in dependencies)]
+                continue
+            number = self._numbers[node] = len(self._dependencies)
+            self._dependencies.append([self._numbers[each] for each in dependencies])
+            reading = self._api.read([node])
+            self._opaque += [] if reading.complete else [number]
+            for address in reading.addresses:
+                self._references.add((address, number))
+        return len(self._numbers) > known

@@ -5,22 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from threading import get_ident
 from typing import cast
 
-from allocator.backends._end_flag import raised_so_far
+from allocator.backends._end_flag import take_raised
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs import after_work
-from allocator.graphs.capture import Capture, capture_on, registry
+from allocator.graphs.capture import Capture, capture_on, reap, registry
 from allocator.graphs.capture_memory import Branch, CaptureMemory
-from allocator.graphs.scratch import PoolPages, Scratch
+from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 from allocator.support._signals import uninterrupted_context
 
 _BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
+_MOST_CAPTURES = (1 << 32) - 1  # Their numbers then begin again.
 
 _persistent = ContextVar("persistent", default=False)
 
@@ -52,27 +52,22 @@ class Ledger:
         self._api = cache.backend.graphs
         self._heap = cache.heap
         self._lock = cache.lock
-        self._pools = PoolPages(set)
-        self._followed: list[CaptureMemory] = []
-        """The entries of the open captures whose nodes will be read."""
+        self._pools = Pools()
+        self._followed: dict[CaptureMemory, int] = {}
+        """The entries of the open captures whose nodes will be read, numbered as they began."""
+        self._captures_begun = 0
         self._branches: dict[int, tuple[CaptureMemory, Branch]] = {}
         """The branches of open captures, by the number of each of their arenas."""
-        self._allocated_by: dict[BlockId, tuple[int, int]] = {}
-        """The thread and serial number of each allocation made beside a followed capture."""
+        self._dead: list[Capture] = []
         self._retiring: list[Scratch] = []
-        self._polled_at = 0
 
     # Allocating and freeing
 
     def allocate(self, requested: int, stream_id: int | None, repeats: int | None) -> MemoryPointer:
         if stream_id is None:
-            pointer = self._allocate_captured(requested)
-        else:
-            self._close_abandoned()
-            pointer = self._cache.allocate(self._cache.arena_for(stream_id), requested, repeats)
-        if len(self._followed) > (stream_id is None):  # It is beside a capture other than its own.
-            self._allocated_by[block_of(pointer.mem)] = get_ident(), next(registry.serials)
-        return pointer
+            return self._allocate_captured(requested)
+        self._close_abandoned()
+        return self._cache.allocate(self._cache.arena_for(stream_id), requested, repeats)
 
     def _allocate_captured(self, requested: int) -> MemoryPointer:
         cache = self._cache
@@ -119,11 +114,11 @@ class Ledger:
         owner, branch = self._branches.get(self._heap.block(block).arena, (None, None))
         if owner and branch:
             owner.freed_own(branch, block)
-        allocated_on, serial = self._allocated_by.pop(block, (None, 0))
-        for memory in self._followed:
+        allocated_on, begun = self._heap.origin(block)
+        for memory, number in self._followed.items():
             # A capture cannot know a block that another thread both allocated and freed meanwhile.
-            capture = memory.capture
-            unrelated = allocated_on == thread != capture.thread and serial > capture.serial
+            unrelated = allocated_on == thread != memory.capture.thread
+            unrelated &= number <= begun <= self._captures_begun
             if memory is not owner and not unrelated:
                 memory.pin_until_read(block)
 
@@ -134,10 +129,13 @@ class Ledger:
             if (memory := self.entries.get(capture)) is None:
                 memory = self.entries[capture] = CaptureMemory(capture, self._cache, self._pools)
                 capture.caches.append(cast(Cache, self._strong_cache()))
+                if capture.dead:  # Another thread has just ended it.
+                    self.note_dead(capture)
             segment = capture.segment
             if segment and capture.is_followed and memory not in self._followed:
                 self._cache.collect_frees()  # These frees are older than the capture.
-                self._followed.append(memory)
+                self._captures_begun = self._captures_begun % _MOST_CAPTURES + 1
+                self._followed[memory] = self._captures_begun
                 memory.begin_segment(segment.origin_key)
                 for branch in memory.branches:
                     self._index(memory, branch)
@@ -147,13 +145,12 @@ class Ledger:
     def update_routing(self) -> None:
         """The one place that decides which allocations and frees leave the fast path."""
         with self._lock:
-            followed = self._followed
+            followed = list(self._followed)
             # With one capture on one stream, stream order alone makes reuse within it safe.
             simple = len(followed) == 1 and not followed[0].capture.concurrency
             exempt = followed[0].arenas if simple else []
-            self._heap.route(capture_open=bool(followed), exempt=exempt)
-            if not followed:
-                self._allocated_by.clear()
+            threads = [each.capture.thread for each in followed]
+            self._heap.route(capturing=threads, captures_begun=self._captures_begun, exempt=exempt)
 
     def freeze(self, capture: Capture, reading: Reading) -> set[int]:
         with self._lock:
@@ -170,11 +167,10 @@ class Ledger:
             memory.make_private()
 
     def _stop_following(self, memory: CaptureMemory) -> None:
-        if memory in self._followed:
-            self._followed.remove(memory)
         for arena in memory.arenas:
             self._branches.pop(arena.number, None)
-        self.update_routing()
+        if self._followed.pop(memory, None):
+            self.update_routing()
         memory.end_segment()
 
     def _close_abandoned(self) -> None:
@@ -183,39 +179,41 @@ class Ledger:
 
     # Thawing
 
+    def note_dead(self, capture: Capture) -> None:
+        self._dead.append(capture)
+
     def poll(self) -> None:
         if after_work.entries:
-            after_work.poll(self._api)
-        # Only a raised flag or a capture's end can make a capture dead.
-        if self._polled_at != (now := raised_so_far() + registry.closings):
-            self._polled_at = now
-            for capture in [capture for capture in self.entries if capture.dead]:
-                if memory := self.entries.pop(capture, None):
-                    self._stop_following(memory)
-                    memory.thaw()
-                    self._retiring += [memory.scratch] if memory.scratch else []
-            for key, capture in list(registry.by_id.items()):
-                if capture.dead:
-                    registry.by_id.pop(key, None)
-                    capture.let_go()
+            after_work.poll(self._api, briefly=True)
+        if take_raised(registry.news):
+            reap()
+        while self._dead:
+            if memory := self.entries.pop(self._dead.pop(), None):
+                self._stop_following(memory)
+                memory.thaw()
+                self._retiring += [memory.scratch] if memory.scratch else []
         while self._retiring:
             self._retiring[-1].retire()
             self._retiring.pop()
+            self._cache.retired.unreserve_empty()
 
     def catch_up(self) -> None:
         self._close_abandoned()
+        after_work.poll(self._api)
         registry.await_dropped(self._api, _BRIEFLY)
 
     def wait_for_dropped(self) -> None:
         if registry.dropped or after_work.waiting(self._api):
             with suppress(DeviceFull):  # The report of a graph's end is queued on the device.
                 self._cache.streams.wait_for_device()
+            after_work.poll(self._api)
             registry.await_dropped(self._api, _PATIENTLY)
 
     def shares_scratch(self, capture: Capture) -> bool:
         """Whether another graph has scratch in the capture's pool."""
-        others = [each for each in list(self.entries.values()) if each.capture is not capture]
-        return any(each.capture.pool_id == capture.pool_id and each.scratch for each in others)
+        pool = self._pools.get(capture.pool_id or 0)
+        own = self.entries.get(capture)
+        return pool is not None and pool.users > bool(own and own.scratch)
 
     # Figures
 
@@ -233,7 +231,7 @@ class Ledger:
         return (
             sum(self._heap.block(block).size for block in blocks)
             + sum(branch.private.idle_bytes for each in memories for branch in each.branches)
-            + len({page for span in spans for page in span.pages.values()}) * ranges.page_size
+            + sum(page.size for page in {page for span in spans for page in span.pages.values()})
             - sum(block.size for span in spans for block in ranges.busy_blocks(span))
         )
 

@@ -4,6 +4,7 @@ Nothing waits for that. A flag is raised, by a poll that finds a fence passed or
 driver's where neither Python nor CUDA may run, and the memory thaws at each cache's next poll.
 """
 
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,7 @@ from allocator.graphs.registry import registry
 from allocator.support._signals import finalizer
 
 _PATIENCE = 0.25  # seconds. The end of a dropped graph never comes while a copy of it exists.
+_serials = itertools.count(1)
 
 
 class Lifetime:
@@ -27,6 +29,8 @@ class Lifetime:
         self.device = device
         self.kept: dict[int, object] = {}
         """What the launches need, by id. It is dropped at the first poll after the end."""
+        self.serial = next(_serials)
+        """The label of its flags, by which a poll learns which graph to look at."""
         self._flags: list[EndFlag] = []
 
     @property
@@ -41,7 +45,12 @@ class Lifetime:
 
     def end(self) -> None:
         """Declare that no launch of the graph is running, and that there will be no more."""
-        self._flags = [flag := EndFlag()]
+        self._flags = []
+        self._await(EndFlag()).set()
+
+    def announce(self) -> None:
+        """Have the next poll look at the graph, as it does when one of its flags is raised."""
+        (flag := EndFlag()).set_label(self.serial)
         flag.set()
 
     def note_dropped(self) -> None:
@@ -52,6 +61,11 @@ class Lifetime:
     def keep_host_functions(self, executable: Executable) -> None:
         """Call this only as the executable dies, since a function may refer to its own graph."""
         self.kept |= {id(each): each for each in self.api.host_functions(executable)}
+
+    def _await(self, flag: EndFlag) -> EndFlag:
+        flag.set_label(self.serial)
+        self._flags.append(flag)
+        return flag
 
     def _raise_after_launches(self, flag: EndFlag, executable: Executable) -> None:
         self.keep_host_functions(executable)
@@ -79,7 +93,7 @@ class PooledLifetime(Lifetime):
     def end(self) -> None:
         """There will be no more launches. The last has ended once the pool's work so far has."""
         if not self._flags:
-            self._flags.append(flag := EndFlag())
+            flag = self._await(EndFlag())
             fences = self._order.fences() if self.launched else []
             after_work.add(self.api, fences, flag.set)
 
@@ -88,8 +102,7 @@ class UserObjectLifetime(Lifetime):
     """For another library's graph. Every copy inherits a CUDA user object, which slows launches."""
 
     def begin(self, source: SourceGraph) -> None:
-        self._user_object = self.api.attach_flag(source)
-        self._flags.append(self._user_object)
+        self._user_object = self._await(self.api.attach_flag(source))
 
 
 class CupyGraphLifetime(UserObjectLifetime):
@@ -100,7 +113,7 @@ class CupyGraphLifetime(UserObjectLifetime):
     """
 
     def instantiate(self, stream: Stream, end_capture: Callable[[], Executable]) -> Executable:
-        self._flags.append(launches := EndFlag())
+        launches = self._await(EndFlag())
         try:
             if (source := open_graph(self.api, stream)) is not None:
                 self.api.detach_flag(source, self._user_object)
@@ -125,9 +138,8 @@ class TrackedLifetime(Lifetime):
     _alive = 0
 
     def track(self, executable: Executable) -> "Tracked":
-        self._flags.append(flag := EndFlag())
         self._alive += 1
-        return Tracked(executable, self, flag)
+        return Tracked(executable, self, self._await(EndFlag()))
 
     def dying(self, launches: EndFlag, executable: Executable) -> None:
         self._raise_after_launches(launches, executable)

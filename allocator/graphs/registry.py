@@ -1,6 +1,5 @@
 """All that is known of graphs across the process, since any allocator can be in any capture."""
 
-import itertools
 import os
 import threading
 import time
@@ -38,12 +37,13 @@ class Registry(Generic[Capture]):
         self.open: dict[Hashable, Capture] = {}
         """The captures that were seen to begin and have not ended, by their stream's handle."""
         self.by_id: dict[tuple[Graphs, int], Capture] = {}
-        """Every capture whose graph may still exist. This keeps its memory alive."""
+        """By the driver's id for each segment, every capture whose graph may still exist."""
+        self.by_serial: dict[int, Capture] = {}
+        """The same by their lifetimes' serial numbers. This keeps their memory alive."""
+        self.news: dict[object, int] = {}
+        """The serial numbers of those that may have died, each under a key of its own."""
         self.dropped: dict[Ending, float] = {}
         """The graphs that Python has let go of, with how much longer to wait for their end."""
-        self.closings = 0
-        self.serials = itertools.count()
-        """Orders allocations and the starts of captures."""
         self.watchers = WeakTable[Cache]()
         """The caches that enter every capture."""
         self.captured_on = WeakTable[Cache]()

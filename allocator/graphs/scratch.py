@@ -5,24 +5,38 @@ pages under the arrays that are still alive are swapped for private ones. Those 
 unless segments have already run. The caller holds the cache's lock.
 """
 
-from collections import defaultdict
 from contextlib import suppress
-from operator import attrgetter
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+
+from sortedcontainers import SortedSet
 
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
-from allocator.heap import Arena
+from allocator.heap import Arena, BlockInfo, SizeClass
 from allocator.memory.cache import Cache
-from allocator.memory.sources.ranges import Page, Range, Role
-from allocator.support.sizes import round_up
+from allocator.memory.sources.ranges import Page, Place, Range, Role
+from allocator.support.sizes import LARGEST_SIZE, round_up
 
-PoolPages = defaultdict[int, set[Page]]
-"""The pages of each pool on one device, less those that an open capture is using."""
+
+@dataclass
+class Pool:
+    """One pool id's scratch on one device."""
+
+    offered: "SortedSet[Page]" = field(
+        default_factory=lambda: SortedSet(key=lambda page: (page.size, -page.serial))
+    )
+    """Its pages, less those that an open capture is using."""
+    users: int = 0
+
+
+Pools = dict[int, Pool]
 
 
 class Scratch:
     """The ranges of one pooled capture on one device."""
 
-    def __init__(self, cache: Cache, pools: PoolPages, pool_id: int) -> None:
+    def __init__(self, cache: Cache, pools: Pools, pool_id: int) -> None:
         self.spans: list[Range] = []
         self.borrowed: set[Page] = set()
         """The pool's pages that it maps. Every other page in its ranges is private."""
@@ -30,24 +44,27 @@ class Scratch:
         self._ranges = cache.ranges
         self._pools = pools
         self._pool_id = pool_id
+        self._pool = pools.setdefault(pool_id, Pool())
+        self._pool.users += 1
         self._latest: dict[Arena, Range] = {}
+        self._mapped = 0
 
     def grow(self, arena: Arena, size: int) -> bool:
         """Map enough for the arena to have an idle block of `size`. False if there is no room."""
-        ranges, offered = self._ranges, self._pools[self._pool_id]
-        with suppress(DeviceFull), ranges.change():
-            span, offset, missing = self._place_for(arena, size)
-            count = missing // ranges.page_size
-            # The oldest go first, so that the graphs overlap as far as they can.
-            pages = sorted(offered, key=attrgetter("serial"))[:count]
-            pages += ranges.create([ranges.page_size] * (count - len(pages)))
-            ranges.extend(span, offset, pages, arena.number)
-            offered.difference_update(pages)
-            self.borrowed.update(pages)
-            return True
-        return False
+        taken: list[Page] = []
+        try:
+            with suppress(DeviceFull), self._ranges.change():
+                span, missing = self._place_for(arena, size)
+                pages = self._shared_pages(missing, span.capacity - span.length, taken)
+                self._ranges.extend(span, span.length, pages, arena.number)
+                self._mapped += missing
+                self.borrowed.update(pages)
+                return True
+            return False
+        finally:
+            self._give_back(taken)
 
-    def shared_survivors(self) -> list[tuple[Range, int]]:
+    def shared_survivors(self) -> list[Place]:
         """The (range, offset) of each of the pool's pages that lies under a live block."""
         busy = [(span, at) for span in self.spans for at in self._ranges.busy_bytes(span)]
         return [(span, at) for span, at in busy if span.pages[at] in self.borrowed]
@@ -57,6 +74,10 @@ class Scratch:
 
         If work on some stream has already written to them, their contents are copied there.
         """
+        if written_on is None:
+            for place, parts in self._partly_busy().items():
+                with suppress(DeviceFull):
+                    self._split(*place, parts)
         ranges, aliased = self._ranges, []
         for span, offset in self.shared_survivors():
             if len(span.pages[offset].mappings) == 1:
@@ -65,18 +86,15 @@ class Scratch:
                 aliased.append((span, offset))
         stream = written_on if aliased else None
         with suppress(DeviceFull), ranges.change():
-            created = ranges.create([ranges.page_size] * len(aliased))
+            created = ranges.create([span.pages[offset].size for span, offset in aliased])
             if stream:
                 self._wait_for(stream)
             try:
                 for (span, offset), page in zip(aliased, created, strict=True):
-                    shared = span.pages[offset]
-                    ranges.replace(span, offset, page)
+                    shared = self._replace(span, offset, [page])
                     if stream:  # The shared page is still mapped for another graph.
                         copy = page.home, shared.home, page.size
                         self._cache.backend.copies.copy_spans([copy], stream)
-                    self.borrowed.remove(shared)
-                    self._pools[self._pool_id].add(shared)
             finally:
                 if stream:
                     stream.synchronize()
@@ -87,21 +105,86 @@ class Scratch:
         """Let later captures in the pool map the same pages."""
         # If `make_private` failed, the pages under survivors are never offered again.
         self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
-        self._pools[self._pool_id] |= self.borrowed
+        self._pool.offered.update(self.borrowed)
+        for span in self.spans:
+            report = partial(self._cache.retired.note_idle, span)
+            for block in self._ranges.busy_blocks(span):
+                with suppress(ValueError):  # It has just been freed.
+                    self._cache.deferred.report_settling(block.id, report)
 
     def retire(self) -> None:
         """Unmap the shared pages of a dead graph. If the driver fails, this can be called again."""
-        offered = self._pools[self._pool_id]
         while self.spans:
             for offset, page in list(self.spans[-1].pages.items()):
                 if page in self.borrowed:
                     self._ranges.unmap(self.spans[-1], offset)
                     if not page.mappings:
-                        offered.discard(page)
-            self._ranges.retire(self.spans.pop())
-        if not offered:
+                        self._pool.offered.discard(page)
+            self._cache.retired.add(self.spans.pop())
+        self._pool.users -= 1
+        if not self._pool.users:
             del self._pools[self._pool_id]
-        self._ranges.unreserve_empty(Role.RETIRED)
+
+    def _shared_pages(self, size: int, most: int, taken: list[Page]) -> list[Page]:
+        """The pool's pages, which are added to `taken`, and then new ones, up to `most` bytes."""
+        offered, pages, step = self._pool.offered, [], self._ranges.page_size
+        share = (self._mapped + size) // self._cache.inventory.tuning.pages_in_scratch
+        largest = max(share // step, 1) * step
+        while size > 0 and offered:
+            # The oldest of the largest that fit goes first, so graphs overlap as far as they can.
+            index = max(offered.bisect_left(Page(0, size + 1, LARGEST_SIZE)) - 1, 0)
+            if offered[index].size > most:
+                break
+            pages.append(page := offered.pop(index))
+            taken.append(page)
+            size, most = size - page.size, most - page.size
+        sizes = [min(largest, size - start) for start in range(0, size, largest)]
+        return pages + self._ranges.create(sizes)
+
+    def _give_back(self, taken: list[Page]) -> None:
+        self._pool.offered.update(page for page in taken if page not in self.borrowed)
+
+    def _partly_busy(self) -> dict[Place, list[tuple[int, bool]]]:
+        """For each large page with survivors, its runs of the smallest pages as (size, busy)."""
+        step, blocks = self._ranges.page_size, dict[Place, list[BlockInfo]]()
+        for span in self.spans:
+            for block in self._ranges.busy_blocks(span):
+                for offset, _ in span.overlaps(block):
+                    if (page := span.pages[offset]).size > step and page in self.borrowed:
+                        blocks.setdefault((span, offset), []).append(block)
+        found = {}
+        for (span, offset), within in blocks.items():
+            start, busy = span.address + offset, [False] * (span.pages[offset].size // step)
+            for block in within:
+                first = max((block.address - start) // step, 0)
+                end = min(round_up(block.address + block.size - start, step) // step, len(busy))
+                busy[first:end] = [True] * (end - first)
+            if not all(busy):
+                found[span, offset] = [(len([*run]) * step, kind) for kind, run in groupby(busy)]
+        return found
+
+    def _split(self, span: Range, offset: int, parts: list[tuple[int, bool]]) -> None:
+        """Put smaller pages in place of one, so that a small survivor does not cost all of it."""
+        taken: list[Page] = []
+        try:
+            with self._ranges.change():
+                pages, shared = list[Page](), list[Page]()
+                for size, busy in parts:
+                    new = [] if busy else self._shared_pages(size, size, taken)
+                    pages += new or self._ranges.create([size])
+                    shared += new
+                self._replace(span, offset, pages)
+                self.borrowed.update(shared)
+        finally:
+            self._give_back(taken)
+
+    def _replace(self, span: Range, offset: int, pages: list[Page]) -> Page:
+        shared = span.pages[offset]
+        self._ranges.replace(span, offset, pages)
+        self.borrowed.remove(shared)
+        if shared.mappings:
+            self._pool.offered.add(shared)
+        return shared
 
     def _wait_for(self, stream: Stream) -> None:
         """An eager call may have left work on another stream, but the pool orders only this one."""
@@ -111,16 +194,15 @@ class Scratch:
             with self._cache.backend.graphs.relaxed(self._cache.device):
                 stream.synchronize()
 
-    def _place_for(self, arena: Arena, size: int) -> tuple[Range, int, int]:
-        """The range to extend, from which offset, and by how much."""
+    def _place_for(self, arena: Arena, size: int) -> tuple[Range, int]:
+        """The range to extend, and by how much."""
         ranges = self._ranges
         if span := self._latest.get(arena):
-            length = len(span.pages) * ranges.page_size
-            _, missing = ranges.shortfall(span.address + length, arena.number, size)
-            if length + missing <= span.capacity:
-                return span, length, missing
+            _, missing = ranges.shortfall(span, span.length, arena.number, size)
+            if span.length + missing <= span.capacity:
+                return span, missing
         missing = round_up(size, ranges.page_size)
         capacity = max(4 * missing, self._cache.inventory.tuning.least_scratch_range)
-        self._latest[arena] = span = ranges.reserve(capacity, Role.SCRATCH, large=True)
+        self._latest[arena] = span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE)
         self.spans.append(span)
-        return span, 0, missing
+        return span, missing

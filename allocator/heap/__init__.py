@@ -1,7 +1,17 @@
 """The compiled best-fit heap. It deals in offsets, and never calls a driver or Python."""
 
-from allocator.heap._blocks import Fit, State
+from allocator.heap._blocks import Fit, SizeClass, State
 from allocator.heap._heap import CLEAN_ARENA, LARGEST_CHUNK, Arena, Heap
 from allocator.heap.block_info import BlockId, BlockInfo
 
-__all__ = ["CLEAN_ARENA", "LARGEST_CHUNK", "Arena", "BlockId", "BlockInfo", "Fit", "Heap", "State"]
+__all__ = [
+    "CLEAN_ARENA",
+    "LARGEST_CHUNK",
+    "Arena",
+    "BlockId",
+    "BlockInfo",
+    "Fit",
+    "Heap",
+    "SizeClass",
+    "State",
+]

@@ -4,7 +4,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
 
-from allocator.heap._blocks cimport ALLOCATED, FREE, VACANT, Core, Counters
+from allocator.heap._blocks cimport ALLOCATED, FREE, SIZE_CLASSES, VACANT, Core, Counters
 from allocator.heap._index cimport (
     COLUMNS, ROWS, Block, Index, bin_of, index_first, index_next, is_whole, precedes, priority,
 )
@@ -23,7 +23,7 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
         return "a block belongs to no arena"
     if core.arenas[block.arena].state == VACANT and not core.chunks[block.chunk].is_range:
         return "a block outside any range is in a vacant arena"
-    if block.next and (after.prev != b or after.large != block.large):
+    if block.next and (after.prev != b or after.size_class != block.size_class):
         return "neighbouring blocks disagree"
     if block.state == ALLOCATED and not 0 < block.requested <= block.size:
         return "a block is smaller than its request"
@@ -62,7 +62,7 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
             found.bytes[block.state] += block.size
             if block.state == ALLOCATED:
                 found.requested += block.requested
-                found.large_allocated += block.size if block.large else 0
+                found.large_allocated += block.size if block.size_class else 0
                 found.allocs += 1
             tallies[block.arena].owned += block.size
             tallies[block.arena].idle_blocks += block.indexed
@@ -85,9 +85,9 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
     return NULL
 
 
-cdef const char* audit_index(const Core* core, uint32_t arena, int large,
+cdef const char* audit_index(const Core* core, uint32_t arena, int size_class,
                              uint64_t* address) noexcept nogil:
-    cdef const Index* index = &core.arenas[arena].index[large]
+    cdef const Index* index = &core.arenas[arena].index[size_class]
     cdef const Block* block
     cdef uint32_t b, before = 0
     cdef int slot
@@ -100,7 +100,7 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int large,
     while b:
         block = &core.blocks[b]
         address[0] = block.address
-        if (not block.indexed or block.arena != arena or block.large != large
+        if (not block.indexed or block.arena != arena or block.size_class != size_class
                 or block.bin != bin_of(block.size)):
             return "a block is in the wrong index"
         if block.size < index.tiny_below:
@@ -122,12 +122,13 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int large,
 
 cdef const char* audit_arena(const Core* core, uint32_t arena, const Tally* tally,
                              uint64_t* address) noexcept nogil:
-    cdef const Index* index = core.arenas[arena].index
-    cdef const char* problem = audit_index(core, arena, 0, address)
-    if not problem:
-        problem = audit_index(core, arena, 1, address)
-    if not problem and (tally.owned != core.arenas[arena].owned
-                        or tally.idle_blocks != index[0].count + index[1].count):
+    cdef const char* problem = NULL
+    cdef uint64_t count = 0
+    cdef int size_class
+    for size_class in range(SIZE_CLASSES):
+        problem = problem if problem else audit_index(core, arena, size_class, address)
+        count += core.arenas[arena].index[size_class].count
+    if not problem and (tally.owned != core.arenas[arena].owned or tally.idle_blocks != count):
         return "an arena's totals differ from its blocks"
     return problem
 

@@ -6,7 +6,9 @@ from allocator.heap._index cimport Block, Index
 
 cdef extern from * nogil:
     """
+    #include <pthread.h>
     #include <sched.h>
+    #define allocator_thread() ((unsigned long)pthread_self())
     /* Holders neither block nor need the GIL, so a waiter can simply give way. */
     static inline void allocator_lock(int *flag) {
         while (__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE)) sched_yield();
@@ -15,6 +17,7 @@ cdef extern from * nogil:
         __atomic_store_n(flag, 0, __ATOMIC_RELEASE);
     }
     """
+    unsigned long this_thread "allocator_thread"()  # The same as `threading.get_ident`.
     void lock "allocator_lock"(int*)
     void unlock "allocator_unlock"(int*)
 
@@ -25,17 +28,26 @@ cpdef enum State:
     FROZEN
     VACANT  # Idle addresses in a range: holes, or scratch whose bytes are counted as pages.
 
+# Each chunk and range serves one of these.
+cpdef enum SizeClass:
+    SMALL
+    LARGE
+    MEDIUM  # In virtual growth, those that are not small, but smaller than a large page.
+
 cpdef enum Fit:
     NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
     SNUG  # As SPLIT, but also leave a much larger idle chunk whole.
     SPLIT  # The best fit, except for the headroom at the end of a much larger array's chunk.
     LOOSE  # Any block of the request's size class.
-    ANY  # Any block of either size class.
+    ANY  # Any block of any size class.
 
 cdef enum:
     STATES = 5
+    SIZE_CLASSES = 3
     CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
     QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
+    CAPTURING_THREADS = 8
+    LANDMARKS = 1024
 
 # The idle blocks that one user, normally a stream, may reuse without waiting.
 cdef struct Arena:
@@ -45,11 +57,12 @@ cdef struct Arena:
     uint64_t exempt_in  # While this equals `Core.routing_version`, its frees are not deferred.
     uint8_t state  # of its idle blocks
     uint8_t closed
-    Index index[2]  # small, large
+    Index index[SIZE_CLASSES]
 
 cdef struct Chunk:
     uint64_t size  # 0 in a vacant slot
     uint32_t first
+    uint32_t visited  # The last block that `block_at` found in it, which may since have gone.
     bint is_range  # It is only addresses, some of which are backed by pages.
 
 cdef struct Counters:
@@ -70,32 +83,42 @@ cdef struct SplitRules:
     uint64_t whole_above  # never, up to this size
     double negligible  # never, if the rest of the chunk is within this share
     double oversize  # always, if the chunk is over this many times the request
-    double in_use  # always, if the chunks in use would pass this share
+    double stranded  # always, if the idle bytes of the chunks in use would pass this share
     double dwarfing  # headroom, if its chunk is this many times the request
 
 cdef struct Core:
     int lock
     bint used_without_gil  # Until then the GIL stands in for the lock in a hit and a free.
     bint always_defer  # Every free is deferred, so that Python hears of it.
-    bint capture_open  # Every free is deferred, and every allocation takes the slow path.
+    uint32_t open_captures  # While there are any, a free is deferred if one may know the block.
+    uint32_t captures_begun
     uint64_t divert_from  # While this much is free, every allocation takes the slow path.
     uint64_t routing_version
     uint64_t repeats  # how many of the latest large requests were repeats, in a row
+    uint64_t loops_ended
+    uint32_t loop_length  # the furthest back that any of those had last come
+    uint32_t short_loop  # A request that last came further back than this is no repeat.
     uint32_t spare  # head of the list of unused entries in `blocks`
     Block* blocks
     Arena** arenas
     uint64_t alignment
     uint64_t padding
     uint64_t small_threshold
+    uint64_t medium_below
+    uint32_t medium_allowed  # So many live medium blocks may lie in the large class's ranges.
+    uint32_t medium_among_large
     SplitRules rules
     Counters counters
     Log log
-    History history
     Chunk* chunks
     uint32_t block_slots
     uint32_t arena_slots
     uint32_t chunk_slots
     uint32_t first_vacant_chunk
+    uint32_t first_vacant_arena
+    unsigned long capturing[CAPTURING_THREADS]  # the threads that began the open captures
+    History history
+    uint32_t landmarks[LANDMARKS]  # By a hash of an address, a block that was once near it.
 
 cdef struct Grant:
     uint64_t address
@@ -105,9 +128,44 @@ cdef struct Grant:
     uint64_t repeats  # On a miss, `Core.repeats` as this request left it.
 
 
+cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
+    cdef bint exempt
+    if size <= core.small_threshold:
+        return SMALL
+    if size >= core.medium_below:
+        return LARGE
+    exempt = core.medium_among_large < core.medium_allowed and 4 * size >= core.medium_below
+    return LARGE if exempt else MEDIUM
+
+
+cdef inline bint is_capturing_thread(const Core* core) noexcept nogil:
+    """Whether this thread may have begun an open capture."""
+    cdef uint32_t i
+    for i in range(core.open_captures):
+        if i == CAPTURING_THREADS or core.capturing[i] == this_thread():
+            return True
+    return False
+
+
+cdef inline uint32_t* landmark(Core* core, uint64_t address) noexcept nogil:
+    return &core.landmarks[((address >> 16) * 0x9E3779B97F4A7C15ULL >> 32) % LANDMARKS]
+
+
 cdef inline bint is_diverted(const Core* core) noexcept nogil:
     """Whether Python must see the next allocation. A stale answer is safe, so no lock is needed."""
-    return core.capture_open | (core.counters.bytes[<int>FREE] >= core.divert_from)
+    return core.counters.bytes[<int>FREE] >= core.divert_from or is_capturing_thread(core)
+
+
+cdef inline void stamp(const Core* core, Block* block) noexcept nogil:
+    """Note who allocated a block beside open captures, and how many captures had begun by then."""
+    block.left = 0
+    if core.open_captures:
+        block.left = core.captures_begun
+        block.right, block.parent = this_thread() >> 32, this_thread()
+
+
+cdef inline unsigned long stamped_thread(const Block* block) noexcept nogil:
+    return <unsigned long>block.right << 32 | block.parent
 
 
 # These two take the lock themselves.
@@ -121,11 +179,12 @@ cdef void note(Core* core, int action, uint64_t address, uint64_t size, int64_t 
                uint32_t site) noexcept nogil
 cdef int open_arena(Core* core, State state) noexcept nogil
 cdef void close_arena(Core* core, uint32_t arena) noexcept nogil
-cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
+cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
                    uint32_t arena) noexcept nogil
-cdef bint reassign(Core* core, uint32_t source, uint64_t address, uint64_t size,
+cdef uint32_t block_at(Core* core, uint32_t chunk, uint64_t address) noexcept nogil
+cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
                    uint32_t target) noexcept nogil
-cdef uint64_t idle_before(const Core* core, uint32_t holes, uint64_t address,
+cdef uint64_t idle_before(Core* core, uint32_t chunk, uint64_t address,
                           uint32_t arena) noexcept nogil
 cdef void add_reserved(Core* core, int64_t size) noexcept nogil
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil

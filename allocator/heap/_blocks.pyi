@@ -13,3 +13,8 @@ class Fit(IntEnum):
     SPLIT = 2
     LOOSE = 3
     ANY = 4
+
+class SizeClass(IntEnum):
+    SMALL = 0
+    LARGE = 1
+    MEDIUM = 2

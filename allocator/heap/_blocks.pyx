@@ -14,10 +14,8 @@ from allocator.heap._events cimport (
     ADD_CHUNK, ALLOCATE, DEALLOCATE, DEFER, REMOVE_CHUNK, SETTLE, log_add, new_event,
 )
 from allocator.heap._fit cimport choose
-from allocator.heap._history cimport history_clear
 from allocator.heap._index cimport (
-    COLUMNS, LARGEST_LOG, Block, Index, index_best_fit, index_first, index_insert, index_next,
-    index_remove,
+    COLUMNS, LARGEST_LOG, Block, Index, index_first, index_insert, index_next, index_remove,
 )
 
 cdef enum:
@@ -88,7 +86,7 @@ cdef inline void drop_block(Core* core, uint32_t b) noexcept nogil:
 
 
 cdef inline Index* index_of(Core* core, uint32_t b) noexcept nogil:
-    return &core.arenas[core.blocks[b].arena].index[core.blocks[b].large]
+    return &core.arenas[core.blocks[b].arena].index[core.blocks[b].size_class]
 
 
 cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
@@ -103,6 +101,7 @@ cdef void disown(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
     if core.arenas[arena].closed and not core.arenas[arena].owned:
         free(core.arenas[arena])
         core.arenas[arena] = NULL
+        core.first_vacant_arena = min(core.first_vacant_arena, arena)
 
 
 cdef inline void set_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
@@ -170,7 +169,7 @@ cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
     blocks[rest].chunk = blocks[b].chunk
     blocks[rest].arena = blocks[b].arena
     blocks[rest].state = blocks[b].state
-    blocks[rest].large = blocks[b].large
+    blocks[rest].size_class = blocks[b].size_class
     blocks[rest].deferring = False
     blocks[blocks[b].next].prev = rest
     blocks[b].next = rest
@@ -196,10 +195,13 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
         set_state(core, b, ALLOCATED)
         core.blocks[b].requested = requested
         core.blocks[b].site = grant.site
+        stamp(core, &core.blocks[b])
+        core.blocks[b].bin = size < core.medium_below and core.blocks[b].size_class == LARGE
+        core.medium_among_large += core.blocks[b].bin
         note_block(core, ALLOCATE, b)
         counters.requested += requested
         counters.peak_requested = max(counters.peak_requested, counters.requested)
-        counters.large_allocated += size if core.blocks[b].large else 0
+        counters.large_allocated += size if core.blocks[b].size_class else 0
         counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
         counters.demand = max(counters.demand, counters.bytes[<int>ALLOCATED])
         counters.allocs += 1
@@ -212,6 +214,12 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
     return b != 0
 
 
+cdef inline bint captures_may_know(const Core* core, const Block* block) noexcept nogil:
+    """They cannot if another thread both allocated it and is freeing it while they are all open."""
+    return (block.left != core.captures_begun or stamped_thread(block) != this_thread()
+            or core.arenas[block.arena].state != FREE or is_capturing_thread(core))
+
+
 cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     """Free a block. False means that it is pending, and the caller must settle it later."""
     cdef Block* block
@@ -220,10 +228,11 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
         lock(&core.lock)
     block = &core.blocks[b]
     core.counters.requested -= block.requested
-    core.counters.large_allocated -= block.size if block.large else 0
+    core.counters.large_allocated -= block.size if block.size_class else 0
     core.counters.frees += 1
+    core.medium_among_large -= block.bin
     deferred = block.deferring or (
-        (core.always_defer | core.capture_open)
+        (core.always_defer or (core.open_captures and captures_may_know(core, block)))
         and core.arenas[block.arena].exempt_in != core.routing_version)
     note_block(core, DEFER if deferred else DEALLOCATE, b)
     if deferred:
@@ -237,7 +246,8 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
 
 cdef int open_arena(Core* core, State state) noexcept nogil:
     """The number of a new arena, or -1 if the host is out of memory."""
-    cdef uint32_t arena = 0
+    cdef uint32_t arena = core.first_vacant_arena
+    cdef int size_class
     while arena < core.arena_slots and core.arenas[arena]:
         arena += 1
     if arena == core.arena_slots:
@@ -246,10 +256,11 @@ cdef int open_arena(Core* core, State state) noexcept nogil:
     core.arenas[arena] = <Arena*>calloc(1, sizeof(Arena))
     if not core.arenas[arena]:
         return -1
+    core.first_vacant_arena = arena + 1
     core.arenas[arena].state = state
     core.arenas[arena].stream = -1
-    core.arenas[arena].index[0].tiny_below = 2 * COLUMNS * core.alignment
-    core.arenas[arena].index[1].tiny_below = 2 * COLUMNS * core.alignment
+    for size_class in range(SIZE_CLASSES):
+        core.arenas[arena].index[size_class].tiny_below = 2 * COLUMNS * core.alignment
     return arena
 
 
@@ -262,10 +273,10 @@ cdef void close_arena(Core* core, uint32_t arena) noexcept nogil:
 cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
     cdef Index* index
     cdef uint32_t b
-    cdef int large
+    cdef int size_class
     core.arenas[arena].state = FREE
-    for large in range(2):
-        index = &core.arenas[arena].index[large]
+    for size_class in range(SIZE_CLASSES):
+        index = &core.arenas[arena].index[size_class]
         b = index_first(index, core.blocks)
         while b:
             set_state(core, b, FREE)
@@ -273,10 +284,10 @@ cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
 
 
 cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil:
-    cdef int large
-    for large in range(2):
-        while core.arenas[source] and core.arenas[source].index[large].count:
-            settle(core, index_first(&core.arenas[source].index[large], core.blocks), target)
+    cdef int size_class
+    for size_class in range(SIZE_CLASSES):
+        while core.arenas[source] and core.arenas[source].index[size_class].count:
+            settle(core, index_first(&core.arenas[source].index[size_class], core.blocks), target)
 
 
 cdef inline bint is_usable(const Block* block, uint32_t arena) noexcept nogil:
@@ -289,8 +300,10 @@ cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
     A free does not do this, because streams that share a clean chunk would take all of it from
     each other in turn.
     """
+    if not (core.spare or widen_blocks(core)):
+        return False
     cdef Block* blocks = core.blocks
-    cdef Index* index = &core.arenas[arena].index[size > core.small_threshold]
+    cdef Index* index = &core.arenas[arena].index[<int>class_of(core, size)]
     cdef uint32_t first, b
     cdef uint32_t start = index_first(index, blocks) if core.arenas[CLEAN].owned else 0
     cdef uint64_t total
@@ -304,13 +317,16 @@ cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
         if total >= size:
             settle(core, first, arena)
             while blocks[first].size < size:
-                settle(core, blocks[first].next, arena)
+                b = blocks[first].next
+                if blocks[first].size + blocks[b].size > size:
+                    split(core, b, size - blocks[first].size)
+                settle(core, b, arena)
             return True
         start = index_next(index, blocks, start)
     return False
 
 
-cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
+cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
                    uint32_t arena) noexcept nogil:
     """The number of the new chunk, or -1 if the host is out of memory."""
     cdef uint32_t chunk = core.first_vacant_chunk
@@ -329,9 +345,9 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, bint large,
     core.blocks[b].chunk = chunk
     core.blocks[b].arena = arena
     core.blocks[b].state = core.arenas[arena].state
-    core.blocks[b].large = large
+    core.blocks[b].size_class = size_class
     index_insert(index_of(core, b), core.blocks, b)
-    core.chunks[chunk] = Chunk(size, b, core.arenas[arena].state == VACANT)
+    core.chunks[chunk] = Chunk(size, b, b, core.arenas[arena].state == VACANT)
     core.first_vacant_chunk = chunk + 1
     core.arenas[arena].owned += size
     core.counters.bytes[core.blocks[b].state] += size
@@ -346,49 +362,70 @@ cdef void add_reserved(Core* core, int64_t size) noexcept nogil:
     core.counters.peak_reserved = max(core.counters.peak_reserved, core.counters.reserved)
 
 
-cdef uint32_t find_idle(const Core* core, uint32_t arena, uint64_t address,
-                        uint64_t size) noexcept nogil:
-    """The arena's idle block that holds all of a span, or 0."""
-    cdef const Index* index
-    cdef uint32_t b
-    cdef int large
-    for large in range(2 if arena < core.arena_slots and core.arenas[arena] else 0):
-        index = &core.arenas[arena].index[large]
-        b = index_best_fit(index, core.blocks, size)
-        while b:
-            if address - core.blocks[b].address <= core.blocks[b].size - size:
-                return b
-            b = index_next(index, core.blocks, b)
-    return 0
+cdef inline uint64_t distance(const Block* block, uint64_t address) noexcept nogil:
+    if address < block.address:
+        return block.address - address
+    return address - min(address, block.address + block.size)
 
 
-cdef bint reassign(Core* core, uint32_t source, uint64_t address, uint64_t size,
-                   uint32_t target) noexcept nogil:
-    """Move a span of idle addresses to another arena. False if it is not idle in `source`."""
-    cdef uint32_t b = find_idle(core, source, address, size)
-    if not b or not ((core.spare and core.blocks[core.spare].next) or widen_blocks(core)):
-        return False
-    if core.blocks[b].address < address:
-        cut(core, b, address - core.blocks[b].address)
-        index_insert(index_of(core, b), core.blocks, b)
-        b = core.blocks[b].next
+cdef inline uint32_t nearer(const Block* blocks, uint32_t b, uint32_t other,
+                            uint64_t address) noexcept nogil:
+    """The other block may have gone, or belong to another chunk by now."""
+    if other and blocks[other].size and blocks[other].chunk == blocks[b].chunk:
+        return other if distance(&blocks[other], address) < distance(&blocks[b], address) else b
+    return b
+
+
+cdef uint32_t block_at(Core* core, uint32_t chunk, uint64_t address) noexcept nogil:
+    """The chunk's block that holds an address, or 0.
+
+    An index by address would slow every hit, so this walks from the nearest block that it knows.
+    """
+    cdef const Block* blocks = core.blocks
+    cdef uint32_t b = core.chunks[chunk].first if chunk < core.chunk_slots else 0
+    if not b or address - blocks[b].address >= core.chunks[chunk].size:
+        return 0
+    b = nearer(blocks, b, core.chunks[chunk].visited, address)
+    b = nearer(blocks, b, landmark(core, address)[0], address)
+    while address < blocks[b].address:
+        b = blocks[b].prev
+    while address >= blocks[b].address + blocks[b].size:
+        b = blocks[b].next
+    core.chunks[chunk].visited = landmark(core, address)[0] = b
+    return b
+
+
+cdef inline void split(Core* core, uint32_t b, uint64_t size) noexcept nogil:
+    """Make the first `size` bytes of an idle block one of their own, until one of the two moves."""
     cut(core, b, size)
     index_insert(index_of(core, b), core.blocks, b)
+
+
+cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
+                   uint32_t target) noexcept nogil:
+    """Move a span of idle addresses to another arena. False if it is not idle in `source`."""
+    cdef uint32_t b = block_at(core, chunk, address)
+    if (not core.blocks[b].indexed or core.blocks[b].arena != source
+            or address + size > core.blocks[b].address + core.blocks[b].size
+            or not ((core.spare and core.blocks[core.spare].next) or widen_blocks(core))):
+        return False
+    if core.blocks[b].address < address:
+        split(core, b, address - core.blocks[b].address)
+        b = core.blocks[b].next
+    split(core, b, size)
     settle(core, b, target)
     return True
 
 
-cdef uint64_t idle_before(const Core* core, uint32_t holes, uint64_t address,
+cdef uint64_t idle_before(Core* core, uint32_t chunk, uint64_t address,
                           uint32_t arena) noexcept nogil:
-    """How many bytes that the arena can use end at `address`, where a hole begins."""
-    cdef uint32_t b = find_idle(core, holes, address, 1 << 12)
-    cdef uint64_t size = 0
-    if b and core.blocks[b].address == address:
+    """How many bytes that the arena can use end at `address`."""
+    cdef uint32_t b = block_at(core, chunk, address - 1)
+    cdef uint64_t start = address
+    while is_usable(&core.blocks[b], arena):
+        start = core.blocks[b].address
         b = core.blocks[b].prev
-        while is_usable(&core.blocks[b], arena):
-            size += core.blocks[b].size
-            b = core.blocks[b].prev
-    return size
+    return address - start
 
 
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil:
@@ -418,7 +455,7 @@ cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
         b = after
     if not core.chunks[chunk].is_range:
         core.counters.reserved -= core.chunks[chunk].size
-    core.chunks[chunk] = Chunk(0, 0, False)
+    core.chunks[chunk] = Chunk(0, 0, 0, False)
     core.first_vacant_chunk = min(core.first_vacant_chunk, chunk)
 
 
@@ -431,4 +468,3 @@ cdef void destroy(Core* core) noexcept nogil:
     free(core.blocks)
     free(core.log.ring)
     free(core.log.spool)
-    history_clear(&core.history)

@@ -3,7 +3,8 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from allocator.heap._blocks cimport (
-    ALLOCATED, ANY, CLEAN, FREE, LOOSE, NEW, SNUG, SPLIT, VACANT, Chunk, Core, Fit, SplitRules,
+    ALLOCATED, ANY, CLEAN, FREE, LARGE, LOOSE, MEDIUM, NEW, SIZE_CLASSES, SMALL, SNUG, SPLIT,
+    VACANT, Chunk, Core, Fit, SplitRules, class_of,
 )
 from allocator.heap._history cimport history_note
 from allocator.heap._index cimport Block, Index, index_best_fit, index_next, is_whole, precedes
@@ -31,10 +32,10 @@ cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
     return b
 
 
-cdef inline uint32_t best_fit(Core* core, uint32_t arena, bint large, uint64_t size,
+cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64_t size,
                               bint spare_headroom) noexcept nogil:
-    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[large], size, spare_headroom)
-    cdef Index* index = &core.arenas[CLEAN].index[large]
+    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[size_class], size, spare_headroom)
+    cdef Index* index = &core.arenas[CLEAN].index[size_class]
     cdef uint32_t clean
     if not index.rows or core.arenas[arena].state == VACANT:
         return own
@@ -47,32 +48,41 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, bint large, uint64_t s
 cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
                                   uint64_t size) noexcept nogil:
     """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
-    cdef const Index* index = &core.arenas[arena].index[True]
+    cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
     cdef const SplitRules* rules = &core.rules
-    cdef uint64_t allocated = core.counters.bytes[<int>ALLOCATED]
-    cdef double demand = max(core.counters.demand, allocated + size)
+    cdef double demand = max(core.counters.demand, core.counters.bytes[<int>ALLOCATED] + size)
     cdef uint64_t rest = chunk.size - size
     if chunk.size <= rules.whole_above or rest <= rules.negligible * demand or rest <= size // 4:
         return False
     return (chunk.size > rules.oversize * size
-            or allocated + index.bytes - index.whole_bytes + chunk.size > rules.in_use * demand)
+            or index.bytes - index.whole_bytes + rest > rules.stranded * demand)
 
 
 cdef inline bint note_request(Core* core, uint64_t size) noexcept nogil:
-    """Whether a large request is a repeat: it came before, with the same large bytes allocated."""
-    cdef bint known = history_note(&core.history, size, core.counters.large_allocated)
-    core.repeats = core.repeats + 1 if known else 0
-    return known
+    """Whether a large request is a repeat: it came lately, with the same large bytes allocated."""
+    cdef uint32_t period = history_note(&core.history, size, core.counters.large_allocated)
+    if 0 < period <= core.short_loop:
+        core.repeats += 1
+        core.loop_length = max(core.loop_length, period)
+    elif core.repeats:
+        core.repeats = core.loop_length = 0
+        core.loops_ended += 1
+    return core.repeats
 
 
 cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) noexcept nogil:
-    cdef bint large = size > core.small_threshold
+    cdef int size_class = class_of(core, size)
+    cdef bint large = size_class != SMALL
     cdef uint32_t b
+    cdef int other
     if large and fit == NEW:
         fit = LOOSE if note_request(core, size) else SNUG
-    b = best_fit(core, arena, large, size, large and fit in (SNUG, SPLIT))
+    b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
     if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
         return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
+    if not b and size_class == LARGE:
+        b = best_fit(core, arena, MEDIUM, size, False)
     if not b and fit == ANY:
-        return best_fit(core, arena, not large, size, False)
+        for other in range(SIZE_CLASSES):
+            b = b or best_fit(core, arena, other, size, False)
     return b

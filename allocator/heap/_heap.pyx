@@ -11,11 +11,13 @@ from libc.stdlib cimport free, malloc
 from allocator.heap cimport _blocks
 from allocator.heap._audit cimport audit
 from allocator.heap._blocks cimport (
-    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, State, lock, unlock,
+    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, SIZE_CLASSES, SizeClass, State, lock,
+    unlock,
 )
 from allocator.heap._fit cimport note_request
-from allocator.heap._history cimport history_clear
-from allocator.heap._index cimport LARGEST_LOG, Block, Index, index_best_fit, index_next
+from allocator.heap._index cimport (
+    LARGEST_LOG, Block, Index, index_best_fit, index_first, index_next,
+)
 
 from allocator.heap.block_info import BlockInfo
 
@@ -83,7 +85,35 @@ cdef class Arena:
 
 
 cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
-    return arena.index[0].bytes + arena.index[1].bytes
+    return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
+
+
+cdef inline uint64_t usable_blocks(const _blocks.Core* core, uint32_t arena) noexcept:
+    cdef uint64_t count = 0
+    cdef int size_class
+    for size_class in range(SIZE_CLASSES):
+        count += core.arenas[arena].index[size_class].count
+        count += core.arenas[CLEAN].index[size_class].count
+    return count
+
+
+cdef inline bint is_idle_chunk(const _blocks.Core* core, uint32_t chunk, int user) noexcept:
+    return not core.chunks[chunk].is_range and _blocks.chunk_is_idle(core, chunk, user)
+
+
+cdef size_t idle_chunks_from(const _blocks.Core* core, uint32_t arena, int user,
+                             uint32_t* found) noexcept:
+    """List those that begin with a block of the arena, and return their number."""
+    cdef size_t count = 0
+    cdef uint32_t b
+    cdef int size_class
+    for size_class in range(SIZE_CLASSES):
+        b = index_first(&core.arenas[arena].index[size_class], core.blocks)
+        while b:
+            found[count] = core.blocks[b].chunk
+            count += not core.blocks[b].prev and is_idle_chunk(core, core.blocks[b].chunk, user)
+            b = index_next(&core.arenas[arena].index[size_class], core.blocks, b)
+    return count
 
 
 cdef inline object info(uint32_t b, const Block* block):
@@ -95,7 +125,8 @@ cdef class Heap:
     """The chunks and blocks of one device, each known by a number."""
 
     def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold,
-                  bint always_defer):
+                  bint always_defer, uint32_t short_loop):
+        self.core.short_loop = short_loop
         self.core.alignment = alignment
         self.core.padding = padding
         self.core.small_threshold = small_threshold
@@ -111,21 +142,21 @@ cdef class Heap:
         _blocks.destroy(&self.core)
 
     def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
-                        double in_use, double dwarfing):
+                        double stranded, double dwarfing):
         """Set when a snug fit passes over an idle chunk, which at first it never does."""
         lock(&self.core.lock)
-        self.core.rules = _blocks.SplitRules(whole_above, negligible, oversize, in_use, dwarfing)
+        self.core.rules = _blocks.SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
         unlock(&self.core.lock)
 
     # Chunks
 
-    def add_chunk(self, uint64_t address, uint64_t size, bint large, Arena arena):
+    def add_chunk(self, uint64_t address, uint64_t size, int size_class, Arena arena):
         """Add idle memory to `arena`, or for any arena to use if that is None."""
         if size > LARGEST_CHUNK:
             raise MemoryError(f"the heap cannot index {size:,} bytes in one piece")
         lock(&self.core.lock)
         cdef int chunk = _blocks.add_chunk(
-            &self.core, address, size, large, CLEAN if arena is None else arena.number)
+            &self.core, address, size, size_class, CLEAN if arena is None else arena.number)
         unlock(&self.core.lock)
         if chunk < 0:
             raise MemoryError
@@ -133,17 +164,25 @@ cdef class Heap:
 
     def idle_chunks(self, Arena arena=None):
         """The chunks that are wholly free and, if an arena is given, usable by it."""
+        cdef int user = -1 if arena is None else arena.number
         cdef uint32_t chunk
-        cdef bint idle
-        found = []
-        for chunk in range(self.core.chunk_slots):
-            lock(&self.core.lock)
-            idle = not self.core.chunks[chunk].is_range and _blocks.chunk_is_idle(
-                &self.core, chunk, -1 if arena is None else arena.number)
-            unlock(&self.core.lock)
-            if idle:
-                found.append(chunk)
-        return found
+        cdef size_t i, count = 0
+        lock(&self.core.lock)
+        cdef uint32_t* found = <uint32_t*>malloc((self.core.chunk_slots + 1) * sizeof(uint32_t))
+        if found and user >= 0 and usable_blocks(&self.core, user) < self.core.chunk_slots:
+            count = idle_chunks_from(&self.core, CLEAN, user, found)
+            count += idle_chunks_from(&self.core, user, user, found + count)
+        elif found and self.core.counters.bytes[<int>FREE]:
+            for chunk in range(self.core.chunk_slots):
+                found[count] = chunk
+                count += is_idle_chunk(&self.core, chunk, user)
+        unlock(&self.core.lock)
+        if not found:
+            raise MemoryError
+        try:
+            return sorted([found[i] for i in range(count)])
+        finally:
+            free(found)
 
     def remove_chunk(self, uint32_t chunk):
         """Forget the chunk if it is still wholly free, and say whether it was."""
@@ -185,63 +224,74 @@ cdef class Heap:
 
         The first is not below the chunk. This stops at its end, and returns how many were in it.
         """
-        cdef const Block* block
         cdef Py_ssize_t count = 0
+        cdef uint32_t b
         lock(&self.core.lock)
-        cdef uint32_t b = self.core.chunks[chunk].first if chunk < self.core.chunk_slots else 0
         with cython.boundscheck(False), cython.wraparound(False):
-            while b and count < addresses.shape[0]:
-                block = &self.core.blocks[b]
-                if addresses[count] < block.address + block.size:
-                    addresses[count] = 0 if block.indexed else b
-                    count += 1
-                else:
-                    b = block.next
+            while count < addresses.shape[0]:
+                b = _blocks.block_at(&self.core, chunk, addresses[count])
+                if not b:
+                    break
+                addresses[count] = 0 if self.core.blocks[b].indexed else b
+                count += 1
         unlock(&self.core.lock)
         return count
 
     # Ranges: chunks that were added to a vacant arena
 
-    def reassign(self, uint32_t source, uint64_t address, uint64_t size, uint32_t target):
+    def reassign(self, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
+                 uint32_t target):
         """Move idle addresses between the arenas with these numbers, and say if they were idle."""
         lock(&self.core.lock)
         cdef bint done = (
             target < self.core.arena_slots and self.core.arenas[target] != NULL and size >= 64
-            and _blocks.reassign(&self.core, source, address, size, target))
+            and _blocks.reassign(&self.core, chunk, source, address, size, target))
         unlock(&self.core.lock)
         return done
 
-    def idle_before(self, Arena holes not None, uint64_t address, uint32_t arena):
-        """How many bytes that the arena can use end at `address`, where a hole begins."""
+    def idle_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
+        """How many bytes that the arena can use end at `address`."""
         lock(&self.core.lock)
-        cdef uint64_t size = _blocks.idle_before(&self.core, holes.number, address, arena)
+        cdef uint64_t size = _blocks.idle_before(&self.core, chunk, address, arena)
         unlock(&self.core.lock)
         return size
 
-    def free_blocks(self, uint64_t least):
-        """Each free block of at least that size."""
-        cdef const Index* index
-        cdef uint32_t slot, b
+    def idle_blocks(self, uint32_t arena, SizeClass size_class, uint64_t least, uint32_t most):
+        """The arena's `most` smallest idle blocks of at least that size, each with its chunk."""
+        cdef const Index* index = NULL
+        cdef uint32_t b = 0
         cdef size_t i, count = 0
-        least = max(least, self.core.alignment)
-        lock(&self.core.lock)
-        cdef size_t most = min(self.core.counters.bytes[<int>FREE] // least, self.core.block_slots)
-        cdef Block* copies = <Block*>malloc((most + 1) * sizeof(Block))
-        for slot in range(2 * self.core.arena_slots if copies else 0):
-            if self.core.arenas[slot // 2] and self.core.arenas[slot // 2].state == FREE:
-                index = &self.core.arenas[slot // 2].index[slot % 2]
-                b = index_best_fit(index, self.core.blocks, least)
-                while b:
-                    copies[count] = self.core.blocks[b]
-                    count += 1
-                    b = index_next(index, self.core.blocks, b)
-        unlock(&self.core.lock)
+        cdef Block* copies = <Block*>malloc((most + <size_t>1) * sizeof(Block))
         if not copies:
             raise MemoryError
+        lock(&self.core.lock)
+        if arena < self.core.arena_slots and self.core.arenas[arena] and not least >> LARGEST_LOG:
+            index = &self.core.arenas[arena].index[<int>size_class]
+            b = index_best_fit(index, self.core.blocks, max(least, self.core.alignment))
+        while b and count < most:
+            copies[count] = self.core.blocks[b]
+            count += 1
+            b = index_next(index, self.core.blocks, b)
+        unlock(&self.core.lock)
         try:
-            return [info(0, &copies[i]) for i in range(count)]
+            return [(copies[i].chunk, info(0, &copies[i])) for i in range(count)]
         finally:
             free(copies)
+
+    def free_arenas(self):
+        """The numbers of the arenas that have free blocks."""
+        cdef uint32_t number
+        cdef const _blocks.Arena* arena
+        cdef bint has_any
+        found = []
+        for number in range(self.core.arena_slots):
+            lock(&self.core.lock)
+            arena = self.core.arenas[number]
+            has_any = arena != NULL and arena.state == FREE and idle_bytes(arena) > 0
+            unlock(&self.core.lock)
+            if has_any:
+                found.append(number)
+        return found
 
     def count_pages(self, int64_t size):
         """Add to the reserved bytes, or take from them."""
@@ -321,10 +371,20 @@ cdef class Heap:
         if live:
             raise ValueError(f"block {b} is still allocated")
 
-    def route(self, *, bint capture_open, list exempt):
-        """Say, in one step, whether a capture is open and which arenas still free at once."""
+    def origin(self, uint32_t b):
+        """The thread that allocated a block, and `captures_begun` then. 0 if none was open."""
+        cdef Block block = self._block(b)[0]
+        unlock(&self.core.lock)
+        return _blocks.stamped_thread(&block) if block.left else 0, block.left
+
+    def route(self, *, list capturing, uint32_t captures_begun, list exempt):
+        """Say, in one step, which threads have open captures and which arenas free at once."""
+        cdef unsigned long[_blocks.CAPTURING_THREADS] threads
+        threads = (capturing + [0] * _blocks.CAPTURING_THREADS)[:_blocks.CAPTURING_THREADS]
         lock(&self.core.lock)
-        self.core.capture_open = capture_open
+        self.core.capturing = threads
+        self.core.open_captures = len(capturing)
+        self.core.captures_begun = captures_begun
         self.core.routing_version += 1
         for arena in exempt:
             self.core.arenas[(<Arena>arena).number].exempt_in = self.core.routing_version
@@ -332,7 +392,7 @@ cdef class Heap:
 
     @property
     def capture_open(self):
-        return self.core.capture_open
+        return self.core.open_captures > 0
 
     @property
     def divert_from(self):
@@ -343,7 +403,28 @@ cdef class Heap:
     def divert_from(self, uint64_t size):
         self.core.divert_from = size
 
+    @property
+    def medium_below(self):
+        """Requests from above the small threshold up to this are of the medium size class."""
+        return self.core.medium_below
+
+    @medium_below.setter
+    def medium_below(self, uint64_t size):
+        self.core.medium_below = size
+
+    @property
+    def medium_allowed(self):
+        """So many live blocks of those sizes may be of the large class all the same."""
+        return self.core.medium_allowed
+
+    @medium_allowed.setter
+    def medium_allowed(self, uint32_t count):
+        self.core.medium_allowed = count
+
     # Figures
+
+    def class_of(self, size):
+        return _blocks.class_of(&self.core, min(size, LARGEST_CHUNK))
 
     def rounded(self, requested):
         """The size of the block that serves a request."""
@@ -410,10 +491,25 @@ cdef class Heap:
         unlock(&self.core.lock)
         return repeats
 
+    @property
+    def large_requests(self):
+        """Counts them, modulo 2 ** 32."""
+        return self.core.history.clock
+
+    @property
+    def loop(self):
+        """A number for the short loop that the latest large request was in, and for its pass.
+
+        A loop shows from its second pass on. Outside one, the pass is 0.
+        """
+        cdef uint64_t length = self.core.loop_length, repeats = self.core.repeats
+        return self.core.loops_ended, 2 + (repeats - 1) // length if length and repeats else 0
+
     def forget_history(self):
         lock(&self.core.lock)
-        history_clear(&self.core.history)
-        self.core.repeats = 0
+        self.core.history.clock += self.core.short_loop
+        self.core.loops_ended += 1
+        self.core.repeats = self.core.loop_length = 0
         self.core.counters.demand = self.core.counters.bytes[<int>ALLOCATED]
         unlock(&self.core.lock)
 

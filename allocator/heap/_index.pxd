@@ -28,15 +28,15 @@ cdef struct Block:
     uint64_t requested
     uint32_t prev  # neighbours in the chunk
     uint32_t next
-    uint32_t left  # place in a bin, while indexed
+    uint32_t left  # Its place in a bin, while indexed. Otherwise `_blocks.stamp` uses these three.
     uint32_t right
     uint32_t parent
-    uint32_t bin
+    uint32_t bin  # While it is allocated, whether `Core.medium_among_large` counts it.
     uint32_t chunk
     uint32_t arena
     uint32_t site  # who asked for it, if that was recorded
     uint8_t state
-    uint8_t large
+    uint8_t size_class
     uint8_t indexed
     uint8_t deferring  # Its free leaves it pending, until Python settles it.
 

@@ -41,7 +41,7 @@ cdef size_t copy_blocks(const Core* core, Row* rows) noexcept nogil:
             rows[count] = Row(
                 block.address, block.size, block.requested if busy else 0, 0, arena.stream,
                 arena.pool, b if busy else 0, chunk, block.arena, block.site if busy else 0,
-                block.state, block.large, core.chunks[chunk].is_range)
+                block.state, block.size_class != 0, core.chunks[chunk].is_range)
             count += 1
             b = block.next
     return count

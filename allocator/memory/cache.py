@@ -28,7 +28,8 @@ from allocator.memory.settings import Settings
 from allocator.memory.sources.base import Source
 from allocator.memory.sources.chunks import ChunkSource, SubPageSource
 from allocator.memory.sources.pages import PageSource
-from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.ranges import Ranges, Role
+from allocator.memory.sources.retired import Retired
 from allocator.memory.stats import Stats, measure
 from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
@@ -82,6 +83,7 @@ class Cache(FastPath):
             padding=min(settings.padding, settings.capacity),
             small_threshold=settings.small_threshold,
             always_defer=policy_type.releases_after_free,
+            short_loop=tuning.TUNING.short_loop,
         )
         super().__init__(heap, device)
         self.backend = backend
@@ -93,6 +95,7 @@ class Cache(FastPath):
         self.streams = Streams(backend, device, inventory, self.arenas)
         self.deferred = DeferredFrees(backend, device, heap)
         self.ranges = Ranges(backend, device, inventory)
+        self.retired = Retired(self.ranges)
         self._policy = policy = policy_type(inventory, self.streams)
         self._sources: list[Source]
         """In order of preference. The last one takes chunks."""
@@ -133,8 +136,8 @@ class Cache(FastPath):
         fit = Fit.LOOSE if repeats else Fit.SNUG
         with self.lock:
             # 1. Catch up with deferred frees and dead graphs, and look in the cache again.
-            self.poll()
-            if self.deferred.awaits_peers and policy.is_hoarding(request):
+            self.poll(briefly=True)
+            if self.deferred.unfenced and policy.is_hoarding(request):
                 self.deferred.wait_for_peers(optional=True)
             if policy.should_leave_headroom():
                 self._shed_if_idle()
@@ -185,7 +188,7 @@ class Cache(FastPath):
         """An idle block, or one that is joined from the arena's and their clean neighbours."""
         arena, requested, size, _, _ = request
         pointer = self.take(arena, requested, fit)
-        if pointer or arena.frozen or size > self.heap.free:
+        if pointer or size > self.heap.free + arena.frozen * arena.idle_bytes:
             return pointer
         return self.take(arena, requested, fit) if self.heap.join_clean(arena, size) else None
 
@@ -282,17 +285,21 @@ class Cache(FastPath):
         """Called by a free that has added to `free_queue`, on any thread and at any moment."""
         if os.getpid() == self._process and self.lock.acquire_if_free():
             try:
-                self.poll()
+                self.poll(briefly=True)
             except RuntimeError:
                 pass  # A free cannot raise. The next call that polls meets the same error.
             finally:
                 self.lock.release()
 
-    def poll(self) -> None:
-        """Catch up with dead graphs, deferred frees and fences. The caller holds the lock."""
+    def poll(self, *, briefly: bool = False) -> None:
+        """Catch up with dead graphs, deferred frees and fences. The caller holds the lock.
+
+        A brief poll may leave some streams' fences to the next.
+        """
         self.graphs.poll()
         self.collect_frees()
-        self.deferred.poll()
+        if self.deferred.fences:
+            self.deferred.poll(briefly=briefly)
         if self._policy.releases_after_free:
             self._shed(optional=False)
         self.ranges.release_unmapped()
@@ -354,13 +361,13 @@ class Cache(FastPath):
 
         With a `least` number of bytes that is worth the wait, this is optional.
         """
-        if self._policy.may_release:
+        if self._policy.may_release and self.ranges.by_role[Role.RETIRED]:
             self._release_retired(least)
 
     def _release_retired(self, least: int) -> None:
         with suppress(DeviceBusy, DeviceFull):
             wait = partial(self.streams.wait_for_device, optional=least > 0)
-            self.ranges.release_retired(wait, least)
+            self.retired.release(wait, least)
 
     def _release(self, arena: Arena | None = None) -> None:
         # Chunks go first. Releasing pages makes every idle block clean, and so usable by `arena`.
@@ -389,7 +396,7 @@ class Cache(FastPath):
         self.graphs.catch_up()
         with self.lock:
             self.poll()
-            return self.heap.reserved, self.heap.free + self.ranges.retired_free_bytes()
+            return self.heap.reserved, self.heap.free + self.retired.free_bytes
 
     @contextmanager
     def surveyed(self, with_events: bool = False) -> Iterator[tuple[Stats, Rows, Events]]:
@@ -416,5 +423,6 @@ class Cache(FastPath):
                 self.heap.audit()
                 or self.inventory.audit(len(self.ranges.pages))
                 or self.ranges.audit()
+                or self.retired.audit()
                 or next(filter(None, (source.audit() for source in self._sources)), None)
             )

@@ -1,11 +1,13 @@
 """Keeps a freed block from reuse while another stream or a graph can still touch it."""
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Fence, Stream
-from allocator.heap import BlockId, Heap, State
+from allocator.heap import BlockId, BlockInfo, Heap, State
+from allocator.support.polling import poll_in_turn
 
 _StreamOnDevice = tuple[int, int]
 """A device's number and a stream's id."""
@@ -24,6 +26,7 @@ class _Users:
     """Open captures that may have used it, which will be known when their nodes are read."""
     graphs: int = 0
     freed: bool = False
+    on_settling: Callable[[BlockInfo], None] | None = None
 
 
 class DeferredFrees:
@@ -34,8 +37,8 @@ class DeferredFrees:
         self._device = device
         self._heap = heap
         self._users: dict[BlockId, _Users] = {}
-        self._fences: dict[_StreamOnDevice, deque[tuple[Fence, BlockId]]] = {}
-        self._unfenced: dict[int, list[BlockId]] = {}
+        self.fences = OrderedDict[_StreamOnDevice, deque[tuple[Fence, BlockId]]]()
+        self.unfenced: dict[int, list[BlockId]] = {}
         """By peer device, the blocks that one of its streams uses but could take no fence for."""
 
     def record_stream(self, block: BlockId, device: int, stream_id: int, stream: Stream) -> None:
@@ -46,16 +49,16 @@ class DeferredFrees:
         """Once the block is freed, keep it pending until the next wait for the device."""
         self._users_of(block).quarantine = True
 
-    @property
-    def awaits_peers(self) -> bool:
-        return bool(self._unfenced)
-
     def is_recorded(self, block: BlockId) -> bool:
         users = self._users.get(block)
         return users is not None and bool(users.streams or users.quarantine)
 
     def is_freed(self, block: BlockId) -> bool:
         return block in self._users and self._users[block].freed
+
+    def report_settling(self, block: BlockId, to: Callable[[BlockInfo], None]) -> None:
+        """Have the block become idle only under the cache's lock, and say when it does."""
+        self._users_of(block).on_settling = to
 
     def pin(self, block: BlockId, *, captures: int = 0, graphs: int = 0) -> None:
         """Change the number of open captures and of graphs that use a block, live or freed."""
@@ -83,36 +86,40 @@ class DeferredFrees:
                 continue
             users.fences += 1
             if fence is None:
-                self._unfenced.setdefault(device, []).append(block)
+                self.unfenced.setdefault(device, []).append(block)
             else:
-                self._fences.setdefault((device, stream_id), deque()).append((fence, block))
+                self.fences.setdefault((device, stream_id), deque()).append((fence, block))
         self._settle(block)
 
-    def poll(self) -> None:
+    def poll(self, *, briefly: bool = False) -> None:
         """Settle the blocks whose fences have been passed."""
-        for stream in list(self._fences):
-            fences = self._fences.get(stream, deque())
-            while fences and (entry := fences[0])[0].done():
-                if fences and fences[0] is entry:  # A finalizer may have polled meanwhile.
-                    fences.popleft()
-                    self._users[entry[1]].fences -= 1
-                    self._settle(entry[1])
-            if not self._fences.get(stream):
-                self._fences.pop(stream, None)
+        poll_in_turn(self.fences, self._poll_stream, briefly=briefly)
+
+    def _poll_stream(self, stream: _StreamOnDevice) -> bool:
+        fences, settled = self.fences.get(stream, deque()), False
+        while fences and (entry := fences[0])[0].done():
+            if fences and fences[0] is entry:  # A finalizer may have polled meanwhile.
+                fences.popleft()
+                self._users[entry[1]].fences -= 1
+                self._settle(entry[1])
+                settled = True
+        if not self.fences.get(stream):
+            self.fences.pop(stream, None)
+        return settled
 
     def wait(self) -> None:
         """Wait for every fence, and settle its block."""
-        for device in {device for device, _ in list(self._fences)}:
+        for device in {device for device, _ in list(self.fences)}:
             self._backend.wait_for_device(device)
         self.poll()
         self.wait_for_peers()
 
     def wait_for_peers(self, *, optional: bool = False) -> None:
         """Settle the blocks that only a wait for a peer device can, which a poll never makes."""
-        for device in list(self._unfenced):
+        for device in list(self.unfenced):
             with suppress(DeviceBusy, DeviceFull):
                 self._backend.wait_for_device(device, if_idle=optional)
-                for block in self._unfenced.pop(device):
+                for block in self.unfenced.pop(device):
                     self._users[block].fences -= 1
                     self._settle(block)
 
@@ -128,4 +135,6 @@ class DeferredFrees:
             self._heap.count_as(block, State.FROZEN if users.graphs else State.PENDING)
         else:
             del self._users[block]
+            if users.on_settling:
+                users.on_settling(self._heap.block(block))
             self._heap.settle(block, quarantine=users.quarantine)

@@ -63,7 +63,6 @@ class Inventory:
         self.by_address: SortedDict[int, int] = SortedDict()
         """The heap's number for each chunk and each range, by its first address."""
         self.chunks_released = 0
-        self.bytes_moved = 0
         self.headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
         """What the driver should keep for libraries' handles, kernels' code and graphs."""
         self._free_on_device = free_on_device

@@ -4,14 +4,18 @@ A kernel can spin until the host does something, as a collective waits for its p
 tells it from a long one. So the wait is bounded, and is not repeated for work that outlasted it.
 """
 
+import math
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from allocator.backends.base import Backend, Fence
 from allocator.heap import Heap
 from allocator.memory.tuning import Tuning
 
 _MOST_MARKS = 64
+_CREDIT = 0.1  # seconds
 
 
 class Patience:
@@ -57,3 +61,23 @@ class Patience:
 
     def _has_passed_a_mark(self) -> bool:
         return all(fence.done() for fence in self._marks[0])
+
+
+class Stalls:
+    """Bounds the share of the time for which streams are held up so that they can share memory."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._share = tuning.stall_share
+        self._paid_off_at = 0.0
+
+    def can_afford(self) -> bool:
+        return self._paid_off_at - time.monotonic() < _CREDIT
+
+    @contextmanager
+    def charged(self, most: float = math.inf) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            owed = min(time.monotonic() - start, most) / self._share
+            self._paid_off_at = max(self._paid_off_at, start) + owed

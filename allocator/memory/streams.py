@@ -1,13 +1,17 @@
 """Gives each stream an arena, and waits for the device so that memory can change streams."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 
 from allocator.backends import stream_refs
 from allocator.backends.base import LEGACY, Backend, DeviceBusy, DeviceFull, Stream
 from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
-from allocator.memory.patience import Patience
+from allocator.memory.patience import Patience, Stalls
+
+_LONGEST_IDLE_WAIT = 0.001  # seconds. If it takes longer, the thread was descheduled.
 
 
 class Streams:
@@ -23,6 +27,7 @@ class Streams:
         """By context, streams of our own to capture on."""
         patience = Patience(backend, device, inventory.heap, inventory.tuning)
         self.becomes_idle = patience.device_becomes_idle
+        self._stalls = Stalls(inventory.tuning)
         self._backend = backend
         self._device = device
         self._inventory = inventory
@@ -58,16 +63,20 @@ class Streams:
     def losses(self, arena: Arena) -> int:
         return self._losses.get(arena, 0)
 
-    def seem_idle(self) -> bool:
-        """A guess that a wait for the device would be short. Safety never rests on it."""
-        if self._heap.capture_open:
-            return False  # Any stream may be about to join it, and a query would invalidate it.
-        stream_refs.let_go()
-        for stream_id, ref in reversed(list(self._refs.items())):
-            stream = ref.stream if self._arenas[stream_id].idle_bytes else None
-            if stream is not None and not self._backend.is_idle(self._device, stream, stream_id):
+    def are_mostly_idle(self, taker: Arena) -> bool:
+        """A guess that taking other streams' memory would cost little. Safety never rests on it."""
+        # During a capture any stream may be about to join it, and a query would invalidate it.
+        if self._heap.capture_open or not self._stalls.can_afford():
+            return False
+        left = self._heap.out_of_reach(taker) // 2
+        for arena in self._busy_arenas(lambda arena: arena is not taker and arena.idle_bytes > 0):
+            if (left := left - arena.idle_bytes) < 0:
                 return False
         return True
+
+    def can_pause(self) -> bool:
+        """Whether the device becomes idle soon, unless that would stall its streams too often."""
+        return (self._stalls.can_afford() or not self._are_several_busy()) and self._drain()
 
     def wait_for_device(self, *, optional: bool = False) -> None:
         """DeviceBusy or DeviceFull says that it was not done."""
@@ -77,7 +86,7 @@ class Streams:
 
     def clean(self, *, optional: bool = False) -> bool:
         """Wait for the device, and give every stream's idle blocks to all. False if it cannot."""
-        if optional and not self.becomes_idle():
+        if optional and not self._drain():
             return False
         for arena in self._losses:
             self._losses[arena] += arena.idle_bytes > 0
@@ -86,6 +95,26 @@ class Streams:
             return True
         return False
 
+    def _drain(self) -> bool:
+        """A wait for one stream leaves the device working, but one for several starves some."""
+        with self._stalls.charged() if self._are_several_busy() else nullcontext():
+            return self.becomes_idle()
+
+    def _are_several_busy(self) -> bool:
+        if len(self._refs) < 2 or self._heap.capture_open:
+            return False
+        busy = self._busy_arenas(lambda arena: arena.owned_bytes > 0)
+        return not self._backend.await_idle(self._device, 0) and len([*islice(busy, 2)]) > 1
+
+    def _busy_arenas(self, among: Callable[[Arena], bool]) -> Iterator[Arena]:
+        """A stream that cannot be queried counts as busy."""
+        stream_refs.let_go()
+        for stream_id, ref in reversed(list(self._refs.items())):
+            stream = ref.stream if among(arena := self._arenas[stream_id]) else None
+            if stream is not None and not self._backend.is_idle(self._device, stream, stream_id):
+                yield arena
+
     def _wait(self, *, if_idle: bool) -> None:
-        self._backend.wait_for_device(self._device, if_idle=if_idle)
+        with self._stalls.charged(_LONGEST_IDLE_WAIT) if if_idle else nullcontext():
+            self._backend.wait_for_device(self._device, if_idle=if_idle)
         self._inventory.counters.device_waits += 1

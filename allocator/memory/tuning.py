@@ -12,31 +12,42 @@ class Tuning:
     `tests/test_tuning.py` turns each rule off, and shows a program that suffers for it.
     """
 
+    # Short loops, which are settled: they grow until they stop missing, and nothing goes or moves
+
+    short_loop: int = 128
+    """A loop has at most this many large requests. To settle a longer one costs too much."""
+    settling_pass: int = 3
+    """It is settled from this pass on, since one repeat can be a coincidence."""
+    loops_trusted: int = 2
+    """After this many have been, each must last twice as long as the last before it is. Otherwise
+    a program that changes its sizes every few passes would grow for each."""
+    loop_growth_share: float = 0.25
+    """It grows by this much at a time. An array that it carries over lands somewhere new in each
+    pass, and would otherwise cause misses long afterwards."""
+
     # The size of a new chunk
 
-    packed_share: float = 0.125
-    """A chunk is made for up to four blocks while it stays within this, to save driver calls."""
-    loop_chunk_share: float = 0.5
-    """A repeat that misses gets a chunk this large, so that its loop soon stops growing."""
-    size_steps: int = 8
+    packed_share: float = 0.0625
+    """A chunk is made for three or four blocks if it stays within this, to save driver calls. One
+    for two would be half empty as soon as they grew."""
+    size_steps: int = 16
     """Once chunks have been released, sizes are changing. A chunk is then rounded up to one of
     this many steps between powers of two, so that a slightly larger block will fit too."""
+    capture_growth: float = 2
+    """A capture that has outgrown its blocks gets a chunk this many times the size that it needs.
+    It can release none, so only geometric growth bounds their sum."""
     spare_share_of_room: float = 1 / 256
     """A chunk's spare bytes stay within this share of the room, so that a limit can be filled."""
 
     # Releasing chunks
 
-    chunk_budget: float = 1.25
+    chunk_budget: float = 1.2
     """Growth past this share first releases idle chunks, whose sizes the program has outgrown."""
     least_slack: int = 16 * MiB
     """Less idle memory than this is never worth a wait for the device."""
-    regrets: int = 2
-    """A size stops causing releases once its chunk was this often released and then needed. That
-    catches loops in which no request is a repeat, as when each pass keeps a result."""
-    loosening: float = 0.1
-    """A budget rises by this share at each step, so that a long job stops stalling."""
-    most_loosening: float = 0.5
-    releases_per_loosening: int = 100
+    loosening: float = 0.001
+    """With each release, `chunk_budget` and `stranded_share` rise by this, so a long job calms."""
+    most_loosening: float = 0.15
 
     # Splitting chunks. While one block lives in a chunk, none of that chunk can be released.
 
@@ -44,12 +55,15 @@ class Tuning:
     """A chunk up to this size serves any block."""
     negligible_share: float = 0.08
     """Stranding this much is not worth a driver call to avoid."""
-    least_oversize: int = 4
+    oversize: int = 32
     """An idle chunk this many times larger than a block is kept whole."""
-    most_oversize: int = 32
-    """That factor doubles with each release up to this, since a chunk kept whole causes more."""
-    in_use_budget: float = 1.2
-    """An idle chunk is kept whole if it would take the chunks with live blocks past this share."""
+    stranded_share: float = 0.35
+    """So is one whose rest would take the idle bytes of the chunks in use past this share."""
+    requests_per_release: int = 64
+    """Releases that come more often ease those two rules, since a chunk kept whole causes more.
+    That calms a long cycle, and a loop in which no request repeats because it keeps its results."""
+    releases_in_a_burst: int = 8
+    """This many are tolerated first."""
     dwarfing: int = 16
     """A block this many times smaller than a chunk keeps out of the headroom after the array that
     fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
@@ -60,7 +74,9 @@ class Tuning:
     """Past this share it is taken even if those streams are busy."""
     least_hoard: int = 64 * MiB
     losses_tolerated: int = 2
-    """A stream whose memory was taken this often keeps its own, so that streams do not thrash."""
+    """That ends for a stream whose memory was taken this often, so that streams do not thrash."""
+    stall_share: float = 0.1
+    """Optional waits that hold up several streams, or take their memory, get this share of time."""
     streams_remembered: int = 1024
 
     # Waiting for the device when that only saves memory
@@ -81,16 +97,18 @@ class Tuning:
 
     # Virtual growth
 
-    page_budget: float = 1.09
-    """Growth past this share moves idle pages. A move is cheap, but not free."""
+    page_budget: float = 1.03
+    """Growth past this share moves idle pages of the request's size class."""
+    page_leeway: float = 0.03
+    """This much further on it takes those of other classes, which soon want them back."""
     least_page_slack: int = 8 * MiB
-    moved_per_loosening: int = 64
-    """That budget loosens by half a step each time that this many times the demand has moved."""
-    repeats_in_a_loop: int = 32
-    """This many repeats in a row show a loop, as does one repeat that misses twice."""
-    loop_growth_share: float = 0.125
-    """A loop that misses grows by this much and moves nothing, so that its addresses settle."""
-    pages_in_demand: int = 48
+    most_medium: int = 16 * MiB
+    """A block that is smaller than this and than the largest page is medium. It lies in the
+    smallest pages, so that it cannot keep a large one from moving or going."""
+    medium_among_large: int = 16
+    """Once large blocks have taken their pages, this many of the larger medium ones may lie in
+    large pages after all. Otherwise the small pages would go to and fro."""
+    pages_in_demand: int = 40
     """A page is no larger than the demand over this. A driver call costs the same for any size,
     but a large page is less often wholly idle."""
     pages_in_ceiling: int = 1024
@@ -107,6 +125,9 @@ class Tuning:
     """Smaller blocks are never scratch, since one that outlived its capture would cost a page."""
     private_allowance: int = MiB
     """For the same reason, a branch's first blocks are private up to this total."""
+    pages_in_scratch: int = 64
+    """A new page of scratch is no larger than the capture's scratch so far over this. Large pages
+    save driver calls, but one with a survivor in it has to be replaced by small ones."""
     least_scratch_range: int = 4 * GiB
     least_retired: int = 16 * MiB
     """Growth waits for the device to release the idle pages of dead graphs, from this much on."""

@@ -155,6 +155,11 @@ cdef class NodeWalker:
     def nodes(self, uintptr_t graph):
         return self.handles("cuGraphGetNodes", graph, NULL)
 
+    def count_nodes(self, uintptr_t graph):
+        cdef size_t count = 0
+        check((<GetList>self.function("cuGraphGetNodes"))(graph, NULL, &count), "cuGraphGetNodes")
+        return count
+
     def dependencies(self, uintptr_t node):
         """A programmatic edge counts too: its kernel waits before it touches the other's data."""
         return self.handles("cuGraphNodeGetDependencies", node, self.get_edges)

@@ -45,7 +45,7 @@ class CudaGraphs:
         self._walker = walker = NodeWalker(address_of)
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
         self.note_address, self.functions = walker.note_address, walker.functions
-        self.relaxed = relaxed_on
+        self.count_nodes, self.relaxed = walker.count_nodes, relaxed_on
 
     def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         try:

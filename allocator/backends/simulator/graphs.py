@@ -48,6 +48,9 @@ class SimulatedGraphs:
     def nodes(self, graph: SourceGraph) -> list[Node]:
         return cast(list[Node], cast(SimulatedSource, graph).nodes)
 
+    def count_nodes(self, graph: SourceGraph) -> int:
+        return len(self.nodes(graph))
+
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
         addresses, uses = set[int](), []
         for node in cast(Iterable[Kernel], nodes):

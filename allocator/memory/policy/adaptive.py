@@ -1,44 +1,46 @@
 """`release="adaptive"`. `Tuning` gives the reason for each rule."""
 
 from bisect import bisect_left
-from collections import Counter
 from operator import attrgetter
 
 from allocator.memory.inventory import Request
 from allocator.memory.policy.base import PageGrowth, Policy, ReleaseChunks
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
-_SIZES_REMEMBERED = 1 << 14
+_STEADY = 1.05
 
 
 class Adaptive(Policy):
     """Keeps the reserved bytes near the demand.
 
-    Every release stalls the GPU, so it stops once the program shows that it is in a loop.
+    Releases and moves take time, so a short loop is **settled**: it grows until it stops missing.
     """
 
     def forget(self) -> None:
         super().forget()
-        self._releases = self._ask_driver_at = 0
+        self._steady_demand = self._releases = self._ask_driver_at = self._most_reserved = 0
         self._worth_headroom = self._inventory.headroom
         """The idle bytes from which a release for the sake of headroom is made."""
         if self._heap.divert_from < LARGEST_SIZE:
             self._heap.divert_from = self._worth_headroom
-        self._regrets = _Regrets(self._tuning.regrets)
-        self._repeated_misses: Counter[tuple[int, int]] = Counter()
-        """By the request's size and the large bytes that were allocated at the time."""
+        self._thrashing, self._released_at = 0.0, self._heap.large_requests
+        """The releases in excess of the rate that is tolerated, as of the last one."""
+        self._settled_loop, self._loops_settled = -1, 0
+        self._is_settling = False
+        """Whether the latest miss was in that loop."""
         self._set_split_rules()
 
     def note_growth(self, request: Request) -> None:
-        if len(self._regrets) > _SIZES_REMEMBERED:
-            self._regrets = _Regrets(self._tuning.regrets)
-        self._regrets.note_miss(request.size)
-        if request.large and request.repeats:
-            if len(self._repeated_misses) > _SIZES_REMEMBERED:
-                self._repeated_misses.clear()
-            self._repeated_misses[request.size, self._heap.large_allocated] += 1
+        tuning, (loop, pass_number) = self._tuning, self._heap.loop
+        delay = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
+        is_due = request.large and pass_number >= tuning.settling_pass << delay
+        if is_due and loop != self._settled_loop:
+            self._settled_loop, self._loops_settled = loop, self._loops_settled + 1
+        self._is_settling = loop == self._settled_loop
 
     def after_growth(self, *, found_room: bool) -> None:
+        ceiling = int(self._heap.demand * (self._tuning.chunk_budget + self._tuning.stranded_share))
+        self._most_reserved = max(self._most_reserved, min(self._heap.unfrozen, ceiling))
         # Asking the driver slows its next allocations, so that is done only now and then.
         if found_room and self._heap.reserved < self._ask_driver_at:
             return
@@ -59,13 +61,14 @@ class Adaptive(Policy):
             )
         return lacking
 
-    def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
+    def prepare_for_chunk(self, request: Request, release: ReleaseChunks) -> int:
+        growth = self.chunk_size(request)
         usable = self._heap.unfrozen - self._heap.out_of_reach(request.arena)
-        excess = usable + growth - self._budget(request)
-        if excess <= 0 or request.repeats or self._regrets.keeps_missing(request.size):
-            return
+        # Below the most that has been reserved, a release would not lower the peak.
+        excess = usable + growth - max(self._budget(request), self._most_reserved)
+        if excess <= 0 or self._is_settling:
+            return growth
         idle = [chunk for chunk in self._inventory.idle_chunks(request.arena) if chunk.made_for]
-        idle = [chunk for chunk in idle if not self._regrets.use_reprieve(chunk.made_for)]
         idle.sort(key=attrgetter("size"))
         victims = []
         while idle and excess > 0:
@@ -73,74 +76,56 @@ class Adaptive(Policy):
             enough = bisect_left(idle, excess, key=attrgetter("size"))
             victims.append(idle.pop(min(enough, len(idle) - 1)))
             excess -= victims[-1].size
-        if victims and self._streams.becomes_idle():
-            self._regrets.released.update(chunk.made_for for chunk in victims if chunk.large)
-            self._releases += 1
-            self._set_split_rules()
-            release(victims, if_idle=True)
+        if not victims:
+            return growth
+        self._note_release()
+        if not self._streams.can_pause():
+            # The idle chunks have to stay. So they are split, and the next ones had better be few.
+            if any(
+                chunk.large == request.large and chunk.size >= request.size
+                for chunk in idle + victims
+            ):
+                return 0
+            return self.chunk_size(request, least=1 << (request.size - 1).bit_length())
+        release(victims, if_idle=True)
+        return growth
 
     def page_growth(self, request: Request) -> PageGrowth:
-        growth = super().page_growth(request)
-        if self._is_in_loop(request):
-            headroom = int(self._demand(request) * self._tuning.loop_growth_share)
-            return growth._replace(least=max(growth.least, headroom))
-        return growth._replace(allowance=self._budget(request) - self._heap.unfrozen)
-
-    def _is_in_loop(self, request: Request) -> bool:
-        """One repeat alone can be a coincidence."""
-        if not (request.large and request.repeats):
-            return False
-        misses = self._repeated_misses[request.size, self._heap.large_allocated]
-        return misses > 1 or request.repeats > self._tuning.repeats_in_a_loop
+        growth, tuning, demand = super().page_growth(request), self._tuning, self._demand(request)
+        if self._is_settling:
+            return growth._replace(least=max(growth.least, int(demand * tuning.loop_growth_share)))
+        allowance = self._budget(request) - self._heap.unfrozen
+        return growth._replace(allowance=allowance, leeway=int(demand * tuning.page_leeway))
 
     def _wanted_chunk_size(self, request: Request) -> int:
         wanted, size = super()._wanted_chunk_size(request), request.size
-        if request.large and request.repeats:
-            return max(wanted, int(self._demand(request) * self._tuning.loop_chunk_share))
+        if request.large and self._is_settling:
+            return max(wanted, int(self._demand(request) * self._tuning.loop_growth_share))
         if request.large and self._inventory.chunks_released:
             step = (1 << size.bit_length() - 1) // self._tuning.size_steps
             return max(wanted, round_up(size, max(step, 1)))
         return wanted
 
     def _chunk_loosening(self) -> float:
-        return self._loosening(self._releases // self._tuning.releases_per_loosening)
+        return min(self._releases * self._tuning.loosening, self._tuning.most_loosening)
+
+    def _note_release(self) -> None:
+        """One is due, whether or not the device allows it."""
+        heap, tuning = self._heap, self._tuning
+        since = (heap.large_requests - self._released_at) % (1 << 32)
+        self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
+        if heap.demand > self._steady_demand * _STEADY:  # A growing program has to release.
+            self._steady_demand, self._thrashing = heap.demand, 0
+        self._releases, self._released_at = self._releases + 1, heap.large_requests
+        self._set_split_rules()
 
     def _set_split_rules(self) -> None:
         tuning, settings = self._tuning, self._settings
+        easing = 1 + max(self._thrashing - tuning.releases_in_a_burst, 0) / 3
         self._heap.set_split_rules(
             whole_above=max(tuning.always_split, settings.chunk_size or 0, settings.preallocate),
             negligible=tuning.negligible_share,
-            oversize=min(tuning.least_oversize << min(self._releases, 8), tuning.most_oversize),
-            in_use=tuning.in_use_budget + self._chunk_loosening(),
+            oversize=tuning.oversize * easing,
+            stranded=tuning.stranded_share * easing + self._chunk_loosening(),
             dwarfing=tuning.dwarfing,
         )
-
-
-class _Regrets:
-    """Counts, for each size of block, the releases of a chunk that the same size then needed."""
-
-    def __init__(self, tolerated: int) -> None:
-        self.released: set[int] = set()
-        self._tolerated = tolerated
-        self._counts: Counter[int] = Counter()
-        self._reprieves: Counter[int] = Counter()
-
-    def __len__(self) -> int:
-        return len(self.released) + len(self._counts)
-
-    def note_miss(self, size: int) -> None:
-        if size in self.released:
-            self.released.remove(size)
-            self._counts[size] += 1
-            if self.keeps_missing(size):
-                self._reprieves[size] = 4 ** self._counts[size]
-
-    def keeps_missing(self, size: int) -> bool:
-        return self._counts[size] >= self._tolerated
-
-    def use_reprieve(self, size: int) -> bool:
-        """Whether to spare a chunk made for this size. Reprieves run out, as the loop may end."""
-        if not self._reprieves[size]:
-            return False
-        self._reprieves[size] -= 1
-        return True

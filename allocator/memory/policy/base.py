@@ -7,6 +7,8 @@ from allocator.memory.inventory import Chunk, Inventory, Request
 from allocator.memory.streams import Streams
 from allocator.support.sizes import DRIVER_PAGE, round_up
 
+_GEOMETRIC_SHARE_OF_ROOM = 0.5
+
 
 class ReleaseChunks(Protocol):
     """Gives chunks back. That waits for the device, or with `if_idle` stops once it is busy."""
@@ -23,6 +25,8 @@ class PageGrowth(NamedTuple):
     """If it creates any, the fewest bytes that it should."""
     page_size: int
     """The largest new page."""
+    leeway: int = 0
+    """How many more it may create before it takes idle pages from another size class."""
 
 
 class Policy:
@@ -45,7 +49,7 @@ class Policy:
     def forget(self) -> None:
         """Start afresh, as the user has asked for memory back."""
         self._heap.forget_history()
-        self._moved_before = self._inventory.bytes_moved
+        self._heap.medium_allowed = 0
 
     def note_growth(self, request: Request) -> None:
         """Nothing cached will serve the request, so a source is about to grow."""
@@ -57,8 +61,12 @@ class Policy:
         """Whether to release what is idle, because the driver has too little for others."""
         return False
 
-    def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
-        """Release the chunks that should go before a new one of `growth` bytes is taken."""
+    def prepare_for_chunk(self, request: Request, release: ReleaseChunks) -> int:
+        """Release the chunks that should go before a new one is taken, and return its size.
+
+        That is 0 if an idle chunk should serve after all.
+        """
+        return self.chunk_size(request)
 
     def should_wait(self, request: Request) -> bool:
         """Whether to wait for the device and take other streams' memory, in place of growing."""
@@ -70,7 +78,9 @@ class Policy:
         thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.quarantined > demand):
             return True
-        return (hoarding or not thrashing) and self._streams.seem_idle()
+        if thrashing and not hoarding and heap.loop[1] >= tuning.settling_pass:
+            return False  # Once each of the loop's streams has its own, it will need no more waits.
+        return self._streams.are_mostly_idle(request.arena)
 
     def is_hoarding(self, request: Request) -> bool:
         """Whether growing would leave far more reserved than the program has ever had live."""
@@ -87,12 +97,19 @@ class Policy:
             for chunk in self._inventory.idle_chunks(request.arena)
         )
 
-    def chunk_size(self, request: Request) -> int:
+    def chunk_size(self, request: Request, least: int = 0) -> int:
+        """`least` is for a size that grows geometrically, which saves memory in the long run."""
         size = request.size
         if (fixed := self._fixed_growth(request)) is not None:
             return max(size, fixed)
+        if request.arena.frozen and request.arena.idle_bytes >= size:
+            # A graph never gives back what it has outgrown, so its chunks grow geometrically.
+            least = max(least, int(size * self._tuning.capture_growth))
+        room = max(self._inventory.room - size, 0)
+        if 0 < least - size <= room * _GEOMETRIC_SHARE_OF_ROOM:
+            return round_up(least, DRIVER_PAGE)
         wanted = round_up(self._wanted_chunk_size(request), DRIVER_PAGE)
-        spare = int(max(self._inventory.room - size, 0) * self._tuning.spare_share_of_room)
+        spare = int(room * self._tuning.spare_share_of_room)
         return wanted if wanted - size <= spare else size + spare // size * size
 
     def page_growth(self, request: Request) -> PageGrowth:
@@ -108,7 +125,7 @@ class Policy:
 
     def _wanted_chunk_size(self, request: Request) -> int:
         blocks = int(self._demand(request) * self._tuning.packed_share) // request.size
-        return request.size * max(1, min(4, blocks))
+        return request.size * (min(4, blocks) if blocks > 2 else 1)
 
     def _demand(self, request: Request) -> int:
         return max(self._heap.demand, self._heap.allocated + request.size)
@@ -119,16 +136,11 @@ class Policy:
         if self._settings.growth == "chunks":
             share, slack = tuning.chunk_budget + self._chunk_loosening(), tuning.least_slack
         else:
-            moved = self._inventory.bytes_moved - self._moved_before
-            loosening = self._loosening(moved // demand // tuning.moved_per_loosening)
-            share, slack = tuning.page_budget + loosening / 2, tuning.least_page_slack
+            share, slack = tuning.page_budget, tuning.least_page_slack
         return max(int(demand * share), demand + slack)
 
     def _chunk_loosening(self) -> float:
         return 0
-
-    def _loosening(self, steps: int) -> float:
-        return min(steps * self._tuning.loosening, self._tuning.most_loosening)
 
 
 class Never(Policy):
@@ -142,8 +154,9 @@ class BeforeGrowth(Policy):
 
     always_moves_pages = True
 
-    def release_before_growth(self, request: Request, growth: int, release: ReleaseChunks) -> None:
+    def prepare_for_chunk(self, request: Request, release: ReleaseChunks) -> int:
         release(chunk for chunk in self._inventory.idle_chunks() if chunk.made_for)
+        return self.chunk_size(request)
 
 
 class AfterFree(Policy):

@@ -29,9 +29,8 @@ class ChunkSource:
         return self._add(request, request.size, made_for=0)
 
     def grow(self, request: Request) -> bool:
-        growth = self._policy.chunk_size(request)
-        self._policy.release_before_growth(request, growth, self._release)
-        return self._add(request, growth, request.size)
+        growth = self._policy.prepare_for_chunk(request, self._release)
+        return not growth or self._add(request, growth, request.size)
 
     def grow_at_any_cost(self, request: Request) -> bool:
         sizes = self._policy.chunk_size(request), request.size

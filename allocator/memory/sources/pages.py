@@ -2,33 +2,26 @@
 
 A page that moves is mapped at its new address at once, which is safe for the stream that owns it.
 Queued work may still use the old address, and unmapping does not wait, so that mapping is **stale**
-until the device has been waited for.
+until the device has been waited for. While it stays, the page can move back with no driver call.
 """
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 
 from allocator.backends.base import DeviceBusy, DeviceFull
 from allocator.backends.cupy_internals import memory_hooks
-from allocator.heap import CLEAN_ARENA, LARGEST_CHUNK, Arena, State
+from allocator.heap import CLEAN_ARENA, Arena, SizeClass, State
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import PageGrowth, Policy
-from allocator.memory.sources.ranges import Page, Range, Ranges, Role
+from allocator.memory.sources.addresses import Addresses, Hole
+from allocator.memory.sources.idle_pages import IdlePages
+from allocator.memory.sources.ranges import Page, Ranges, Role
 from allocator.memory.streams import Streams
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
-
-@dataclass
-class _Hole:
-    """Addresses with no mapping, not even a stale one."""
-
-    span: Range
-    address: int
-    end: int
+_BLOCKS_IN_VAIN = 64
+_SMALL_FIRST = SizeClass.SMALL, SizeClass.MEDIUM, SizeClass.LARGE
 
 
 class PageSource:
@@ -43,17 +36,16 @@ class PageSource:
                 'needs. Use growth="chunks".'
             )
         self._ranges = ranges
-        self._spans = ranges.by_role[Role.GROWTH]
         self._inventory = inventory
         self._heap = inventory.heap
         self._policy = policy
         self._streams = streams
-        self._next: dict[bool, _Hole] = {}
-        """Where the next pages go, for large and for small blocks."""
-        self._stale: deque[tuple[Range, int]] = deque()
-        self._removable = 0
-        """How many of the oldest stale mappings no queued work can be using."""
+        self._addresses = Addresses(ranges, inventory, streams)
+        self._idle = IdlePages(ranges, inventory.heap)
         self._largest_page = 0
+        settings = inventory.settings
+        self._mixes_sizes = bool(settings.page_size or settings.preallocate)
+        """Whether any block may lie in any page, as the user has chosen the pages."""
 
     @property
     def ready(self) -> bool:
@@ -64,33 +56,35 @@ class PageSource:
         return request.size <= self._inventory.room and self._grow(request, growth)
 
     def grow(self, request: Request) -> bool:
+        # Outside a short loop, the search seldom finds anything and costs as much as a move.
+        if self._heap.loop[1] and self._move_back(request):
+            return True
         return self._grow(request, self._policy.page_growth(request))
 
     def grow_at_any_cost(self, request: Request) -> bool:
         if request.size > self._inventory.ceiling:
             return False
         # Every idle page moves first, since the device may have less room than the limit.
-        growth = self._policy.page_growth(request)._replace(allowance=0, least=0)
-        if self._grow(request, growth):
+        growth = self._policy.page_growth(request)._replace(allowance=0, leeway=0, least=0)
+        if self._grow(request, growth, desperate=True):
             return True
         if self._streams.clean():  # This joins the idle parts of a page that two arenas share.
-            self._removable = len(self._stale)
-        return self._grow(request, growth)
+            self._addresses.note_wait()
+        return self._grow(request, growth, desperate=True)
 
     def release(self, arena: Arena | None = None) -> None:
-        self._release({page for _, page in self._idle(arena.number)} if arena else None, keep=0)
+        self._release(set(self._idle.of(arena.number, SizeClass)) if arena else None, keep=0)
 
     def shed(self, *, optional: bool) -> None:
-        if any(self._idle(None)):
+        if self._idle.any():
             sizes = self._inventory.settings.small_preallocate, self._inventory.settings.preallocate
             keep = sum(round_up(size, self._ranges.page_size) for size in sizes)
             self._release(None, keep, optional)
 
     def audit(self) -> str | None:
-        stale = set(self._stale)
-        for span in self._spans:
-            homes = {at: page for at, page in span.pages.items() if page.mappings[-1] == (span, at)}
-            if any((at in homes) == ((span, at) in stale) for at in span.pages):
+        for span in self._ranges.by_role[Role.GROWTH]:
+            homes = {at: page for at, page in span.pages.items() if page.place == (span, at)}
+            if any((at in homes) == ((span, at) in self._addresses.stale) for at in span.pages):
                 return "a mapping is both stale and in use, or neither"
             blocks = [each for each in self._heap.blocks(span.chunk) if each.state != State.VACANT]
             backed = _edges((page.home, page.size) for page in homes.values())
@@ -98,27 +92,30 @@ class PageSource:
                 return f"the blocks and the pages of the range at {span.address:#x} differ"
         return None
 
-    def _grow(self, request: Request, growth: PageGrowth) -> bool:
-        ranges, step = self._ranges, self._ranges.page_size
-        arena = CLEAN_ARENA if request.arena.frozen else request.arena.number
-        page_size = round_up(growth.page_size, step)
-        self._largest_page = max(self._largest_page, page_size)
+    def _grow(self, request: Request, growth: PageGrowth, *, desperate: bool = False) -> bool:
+        ranges, step, arena = self._ranges, self._ranges.page_size, _owner_for(request)
+        size_class = self._heap.class_of(request.size)
+        any_page = self._mixes_sizes or size_class == SizeClass.LARGE
+        page_size = round_up(growth.page_size, step) if any_page else step
+        largest = self._largest_page = max(self._largest_page, page_size)
         moving: list[Page] = []
         with suppress(DeviceFull), ranges.change():
-            self._remove_some_stale()
-            hole = self._hole(request.large, request.size + growth.least + 2 * self._largest_page)
-            tail, missing = ranges.shortfall(hole.address, arena, request.size)
-            room = self._inventory.room // step * step
-            to_move = missing - min(max(growth.allowance, 0) // step * step, room)
+            hole = self._addresses.hole(size_class, request.size + growth.least + 2 * largest)
+            tail, missing = ranges.shortfall(hole.span, hole.offset, arena, request.size)
             try:
-                for owner, page in self._idle(arena) if to_move > 0 else ():
-                    in_tail = 0 < hole.address - page.home <= tail
-                    if not in_tail and self._vacate(owner, page):
-                        moving.append(page)
-                        missing, to_move = missing - page.size, to_move - page.size
-                        if to_move <= 0:
-                            break
-                if missing > room:
+                end, to_find = hole.span.address + hole.offset, missing
+                for found, allowed in self._sources_of_pages(arena, size_class, growth, desperate):
+                    while to_find > allowed and (page := next(found, None)):
+                        if not 0 < end - page.home <= tail and self._vacate(page, arena):
+                            moving.append(page)
+                            to_find -= page.size
+                too_large = [page for page in moving if page.size > step and not any_page]
+                if too_large and not self._exchange(too_large, moving) and not desperate:
+                    for page in too_large:
+                        moving.remove(page)
+                        self._occupy(page, arena)
+                missing -= sum(page.size for page in moving)
+                if missing > (room := self._inventory.room // step * step):
                     return False
                 new = min(round_up(max(missing, growth.least), step), room) if missing > 0 else 0
                 sizes = [min(page_size, new - start) for start in range(0, new, page_size)]
@@ -127,21 +124,74 @@ class PageSource:
                 return True
             finally:
                 for page in moving:  # The move failed, so these go back into use where they are.
-                    self._heap.reassign(ranges.holes.number, page.home, page.size, arena)
+                    self._occupy(page, arena)
         return False
 
-    def _place(self, hole: _Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
+    def _sources_of_pages(
+        self, arena: int, size_class: SizeClass, growth: PageGrowth, desperate: bool
+    ) -> Iterator[tuple[Iterator[Page], int]]:
+        """Idle pages in order of preference, with the bytes of new ones that come before them."""
+        step, room = self._ranges.page_size, self._inventory.room
+        if self._heap.free >= step:
+            for each in dict.fromkeys((size_class, *_SMALL_FIRST)):
+                allowance = growth.allowance + growth.leeway * (each != size_class)
+                found = self._idle.of(arena, [each], LARGEST_SIZE if desperate else _BLOCKS_IN_VAIN)
+                yield found, min(max(allowance, 0), room) // step * step
+
+    def _place(self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
         """Map the moving pages, then new ones, whose address this returns. It empties `moving`."""
         created = self._ranges.create(sizes)
-        old_homes = [page.mappings[-1] for page in moving]
-        start, moved = hole.address, sum(page.size for page in moving)
-        self._ranges.extend(hole.span, start - hole.span.address, moving + created, arena)
+        self._note_pages(hole.span.size_class, moving, created)
+        old_places = [page.place for page in moving]
+        start, moved = hole.offset, sum(page.size for page in moving)
+        self._ranges.extend(hole.span, start, moving + created, arena)
         moving.clear()
-        hole.address += moved + sum(sizes)
-        self._stale += old_homes
-        self._inventory.counters.page_moves += len(old_homes)
-        self._inventory.bytes_moved += moved
-        return start + moved
+        hole.offset += moved + sum(sizes)
+        for place in old_places:
+            self._addresses.note_stale(place)
+        self._inventory.counters.page_moves += len(old_places)
+        return hole.span.address + start + moved
+
+    def _note_pages(self, size_class: SizeClass, moving: list[Page], created: list[Page]) -> None:
+        """Set which blocks are medium, and how many of them may lie in large pages."""
+        if size_class == SizeClass.LARGE and not self._mixes_sizes:
+            heap, tuning = self._heap, self._inventory.tuning
+            if created and created[0].size > self._ranges.page_size:
+                heap.medium_below = max(heap.medium_below, min(created[0].size, tuning.most_medium))
+            if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
+                heap.medium_allowed = tuning.medium_among_large
+
+    def _exchange(self, pages: list[Page], vacated: list[Page]) -> bool:
+        """Release some of the vacated pages, to make room for smaller ones."""
+        if not (self._policy.may_release and self._streams.can_pause()):
+            return False
+        try:
+            self._streams.wait_for_device(optional=True)
+        except (DeviceBusy, DeviceFull):
+            return False
+        self._addresses.note_wait()
+        for page in pages:
+            self._addresses.remove_stale(page)
+            self._ranges.unmap(*page.place)
+            vacated.remove(page)
+        self._ranges.release_unmapped(now=True)
+        return True
+
+    def _move_back(self, request: Request) -> bool:
+        """Make a block from idle pages whose stale mappings lie side by side, if there are any."""
+        arena, size_class = _owner_for(request), self._heap.class_of(request.size)
+        places = self._idle.adjoining(arena, size_class, request.size)
+        moved = False
+        for span, offset in places or ():
+            if (page := span.pages[offset]).place != (span, offset):
+                if not self._vacate(page, arena):
+                    return False
+                self._addresses.note_stale(page.place)
+                self._ranges.rehome(span, offset)
+                del self._addresses.stale[span, offset]
+                self._occupy(page, arena)
+                moved = True
+        return moved
 
     def _release(self, wanted: set[Page] | None, keep: int, optional: bool = False) -> None:
         """Release every idle page, or the wanted ones, but leave `keep` bytes reserved."""
@@ -151,85 +201,36 @@ class PageSource:
         with self._ranges.change():
             if not self._streams.clean(optional=optional):
                 return
-            self._removable = len(self._stale)
-            self._unmap_stale(self._removable)
-            self._next.clear()
-            for _, page in list(self._idle(CLEAN_ARENA)):
+            self._addresses.note_wait()
+            self._addresses.remove_stale()
+            for page in list(self._idle.of(CLEAN_ARENA, SizeClass)):
                 if page.size <= surplus and (wanted is None or page in wanted):
                     surplus -= self._unmap_idle(page)
-            self._ranges.unreserve_empty(Role.GROWTH)
+            self._addresses.start_afresh()
 
-    def _idle(self, arena: int | None) -> Iterator[tuple[int, Page]]:
-        """Each wholly idle page that the arena can use, with its owner, oldest first."""
-        blocks = sorted(self._heap.free_blocks(self._ranges.page_size), key=attrgetter("address"))
-        for span in self._spans:
-            for _, address, size, _, owner in blocks:
-                start = address - span.address
-                if 0 <= start < span.capacity and (arena is None or owner in (arena, CLEAN_ARENA)):
-                    for at in list(span.pages.irange(start, start + size - 1, reverse=True)):
-                        if at + span.pages[at].size <= start + size:
-                            yield owner, span.pages[at]
-
-    def _vacate(self, owner: int, page: Page) -> bool:
+    def _vacate(self, page: Page, arena: int) -> bool:
         """Take the page's addresses out of use. False if another thread has just taken some."""
-        return self._heap.reassign(owner, page.home, page.size, self._ranges.holes.number)
+        move = partial(self._heap.reassign, page.place[0].chunk)
+        holes = self._ranges.holes.number
+        return any(move(owner, page.home, page.size, holes) for owner in (arena, CLEAN_ARENA))
+
+    def _occupy(self, page: Page, arena: int) -> None:
+        chunk, holes = page.place[0].chunk, self._ranges.holes.number
+        self._heap.reassign(chunk, holes, page.home, page.size, arena)
 
     def _unmap_idle(self, page: Page) -> int:
-        if not self._vacate(CLEAN_ARENA, page):
+        if not self._vacate(page, CLEAN_ARENA):
             return 0
         try:
-            self._ranges.unmap(*page.mappings[-1])
+            self._ranges.unmap(*page.place)
         finally:
             if page.mappings:
-                self._heap.reassign(self._ranges.holes.number, page.home, page.size, CLEAN_ARENA)
+                self._occupy(page, CLEAN_ARENA)
         return page.size
 
-    def _remove_some_stale(self) -> None:
-        """They go a few at a time, so that no one allocation pays for all."""
-        if len(self._stale) - self._removable > self._inventory.tuning.most_stale:
-            self._outwait_stale()
-        self._unmap_stale(min(self._removable, max(self._removable // 64, 64)))
 
-    def _outwait_stale(self) -> None:
-        with suppress(DeviceBusy, DeviceFull):
-            if len(self._stale) > self._removable:
-                self._streams.wait_for_device(optional=True)
-                self._removable = len(self._stale)
-
-    def _unmap_stale(self, count: int) -> None:
-        for _ in range(count):
-            self._ranges.unmap(*self._stale[0])
-            self._stale.popleft()
-            self._removable -= 1
-
-    def _hole(self, large: bool, size: int) -> _Hole:
-        """Where there are `size` addresses: as before, in the widest hole, or in a new range."""
-        hole = self._next.pop(large, None)
-        if hole and hole.end - hole.address < size:
-            hole = None
-            if len(self._spans) >= self._inventory.tuning.most_ranges:
-                self._outwait_stale()
-                self._unmap_stale(self._removable)
-                self._ranges.unreserve_empty(Role.GROWTH, [h.span for h in self._next.values()])
-        self._next[large] = hole = hole or self._widest_hole(large, size)
-        return hole
-
-    def _widest_hole(self, large: bool, size: int) -> _Hole:
-        holes = []
-        for span in self._spans:
-            if span.large == large:
-                ends = [0, *(at + page.size for at, page in span.pages.items())]
-                for start, end in zip(ends, [*span.pages, span.capacity], strict=True):
-                    holes.append(_Hole(span, span.address + start, span.address + end))
-        widest = max(holes, key=lambda hole: hole.end - hole.address, default=None)
-        if widest and widest.end - widest.address >= 2 * size:
-            return widest
-        least = self._inventory.tuning.least_range
-        capacity = min(round_up(4 * max(size, 4 * self._heap.reserved), least), LARGEST_CHUNK)
-        if capacity < size:
-            raise DeviceFull
-        span = self._ranges.reserve(capacity, Role.GROWTH, large=large)
-        return _Hole(span, span.address, span.address + capacity)
+def _owner_for(request: Request) -> int:
+    return CLEAN_ARENA if request.arena.frozen else request.arena.number
 
 
 def _edges(extents: Iterable[tuple[int, int]]) -> set[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,7 +11,7 @@ from enum import Enum, auto
 from sortedcontainers import SortedDict
 
 from allocator.backends.base import Backend, DeviceFull
-from allocator.heap import Arena, BlockInfo, State, _journal
+from allocator.heap import Arena, BlockInfo, SizeClass, State, _journal
 from allocator.heap.events import NO_STREAM, Action
 from allocator.memory.inventory import Inventory
 from allocator.memory.survey import MappedPage
@@ -37,12 +37,16 @@ class Page:
     handle: int
     size: int
     serial: int
-    mappings: list[tuple[Range, int]] = field(default_factory=list)
+    mappings: dict[tuple[Range, int], None] = field(default_factory=dict)
     """The (range, offset) of each. Reports count the page at the last, which is its home."""
 
     @property
+    def place(self) -> tuple[Range, int]:
+        return next(reversed(self.mappings))
+
+    @property
     def home(self) -> int:
-        span, offset = self.mappings[-1]
+        span, offset = self.place
         return span.address + offset
 
 
@@ -52,11 +56,29 @@ class Range:
 
     address: int
     capacity: int
-    large: bool
+    size_class: SizeClass
     role: Role
     chunk: int
     pages: SortedDict[int, Page] = field(default_factory=SortedDict)
     """By offset."""
+
+    @property
+    def length(self) -> int:
+        """The offset at which its last page ends."""
+        offset, page = self.pages.peekitem() if self.pages else (0, None)
+        return offset + (page.size if page else 0)
+
+    def overlaps(self, block: BlockInfo) -> Iterator[tuple[int, int]]:
+        """The offset of each page under a block, with the bytes that they share."""
+        start, end = block.address - self.address, block.address - self.address + block.size
+        for offset in self.pages.irange(maximum=end - 1, reverse=True):
+            if (size := min(end, offset + self.pages[offset].size) - max(start, offset)) <= 0:
+                break
+            yield offset, size
+
+
+Place = tuple[Range, int]
+"""A range, and an offset in it."""
 
 
 class Ranges:
@@ -70,7 +92,8 @@ class Ranges:
         """The arena of the addresses that have no page in use."""
         self.changing = False
         self.pages: set[Page] = set()
-        self.by_role: dict[Role, list[Range]] = {role: [] for role in Role}
+        self.by_role: dict[Role, dict[Range, None]] = {role: {} for role in Role}
+        self.by_chunk: dict[int, Range] = {}
         self._driver = backend.pages
         self._inventory = inventory
         self._heap = inventory.heap
@@ -100,8 +123,9 @@ class Ranges:
             counters.driver_allocs += 1
         return pages
 
-    def release_unmapped(self) -> None:
-        while self._unmapped and not self.changing:
+    def release_unmapped(self, *, now: bool = False) -> None:
+        """During a change this waits for its end, unless no page has yet been created in it."""
+        while self._unmapped and (now or not self.changing):
             page = self._unmapped.pop()
             try:
                 self._driver.destroy(self.device, page.handle, page.size)
@@ -112,50 +136,59 @@ class Ranges:
             self._heap.count_pages(-page.size)
             self._inventory.counters.driver_frees += 1
 
-    def reserve(self, capacity: int, role: Role, *, large: bool) -> Range:
+    def reserve(self, capacity: int, role: Role, size_class: SizeClass) -> Range:
         address = self._driver.reserve(self.device, capacity)
-        chunk = self._heap.add_chunk(address, capacity, large, self.holes)
+        chunk = self._heap.add_chunk(address, capacity, size_class, self.holes)
         self._inventory.by_address[address] = chunk
-        self.by_role[role].append(span := Range(address, capacity, large, role, chunk))
+        span = Range(address, capacity, size_class, role, chunk)
+        self.by_chunk[chunk] = span
+        self.by_role[role][span] = None
         return span
 
-    def unreserve_empty(self, role: Role, keep: Container[Range] = ()) -> None:
-        for span in [span for span in self.by_role[role] if not span.pages and span not in keep]:
-            self._driver.unreserve(self.device, span.address, span.capacity)
-            self._heap.remove_chunk(span.chunk)
-            del self._inventory.by_address[span.address]
-            self.by_role[role].remove(span)
+    def unreserve(self, span: Range) -> None:
+        """It has no pages."""
+        self._driver.unreserve(self.device, span.address, span.capacity)
+        self._heap.remove_chunk(span.chunk)
+        del self._inventory.by_address[span.address], self.by_role[span.role][span]
+        del self.by_chunk[span.chunk]
 
-    def shortfall(self, end: int, arena: int, size: int) -> tuple[int, int]:
-        """The arena's idle bytes just before `end`, and the pages' bytes to make them `size`."""
-        tail = self._heap.idle_before(self.holes, end, arena)
+    def shortfall(self, span: Range, end: int, arena: int, size: int) -> tuple[int, int]:
+        """The arena's idle bytes just before an offset, and the pages' to make them `size`."""
+        tail = self._heap.idle_before(span.chunk, span.address + end, arena)
         return tail, round_up(max(size - tail, 1), self.page_size)
 
     def extend(self, span: Range, offset: int, pages: list[Page], arena: int) -> None:
         """Map the pages in a hole, all or none, as idle memory of the arena with this number."""
         self._map(span, offset, pages)
-        size = sum(page.size for page in pages)
-        if not self._heap.reassign(self.holes.number, span.address + offset, size, arena):
+        address, size = span.address + offset, sum(page.size for page in pages)
+        if not self._heap.reassign(span.chunk, self.holes.number, address, size, arena):
             raise MemoryError
 
-    def replace(self, span: Range, offset: int, page: Page) -> None:
-        """Put another page behind an address. Its contents are lost."""
+    def replace(self, span: Range, offset: int, pages: list[Page]) -> None:
+        """Put other pages behind the addresses of one. Its contents are lost."""
         old = span.pages[offset]
         self.unmap(span, offset)
         try:
-            self._map(span, offset, [page])
+            self._map(span, offset, pages)
         except BaseException:
             self._map(span, offset, [old])
             raise
+
+    def rehome(self, span: Range, offset: int) -> None:
+        """Make an older mapping of a page its home."""
+        page = span.pages[offset]
+        self._record(Action.UNMAP, page)
+        page.mappings[span, offset] = page.mappings.pop((span, offset))
+        self._record(Action.MAP, page)
 
     def unmap(self, span: Range, offset: int) -> None:
         """The driver does not wait for kernels here, so none may be using the address."""
         self._driver.unmap(self.device, span.address + offset, span.pages[offset].size)
         page = span.pages.pop(offset)
-        leaves_home = page.mappings[-1] == (span, offset)
+        leaves_home = page.place == (span, offset)
         if leaves_home:
             self._record(Action.UNMAP, page)
-        page.mappings.remove((span, offset))
+        del page.mappings[span, offset]
         if leaves_home:
             self._record(Action.MAP, page)
         if not page.mappings:
@@ -168,30 +201,13 @@ class Ranges:
         """The bytes of busy blocks in each page of a scratch or retired range, by offset."""
         busy: Counter[int] = Counter()
         for block in self.busy_blocks(span):
-            start, end = block.address - span.address, block.address - span.address + block.size
-            for offset in range(start - start % self.page_size, end, self.page_size):
-                busy[offset] += min(end, offset + self.page_size) - max(start, offset)
+            for offset, size in span.overlaps(block):
+                busy[offset] += size
         return busy
 
-    def retire(self, span: Range) -> None:
-        self.by_role[span.role].remove(span)
-        self.by_role[Role.RETIRED].append(span)
-        span.role = Role.RETIRED
-
-    def release_retired(self, wait_for_device: Callable[[], None], least: int) -> None:
-        """Release the idle pages of retired ranges, if they come to `least` bytes."""
-        idle = [(span, offset) for span, offset, busy in self._retired_pages() if not busy]
-        if idle and len(idle) * self.page_size >= least:
-            wait_for_device()
-            for span, offset in idle:
-                self.unmap(span, offset)
-            self.release_unmapped()
-        self.unreserve_empty(Role.RETIRED)
-
-    def retired_free_bytes(self) -> int:
-        """The heap does not count these as free, since no request can have them."""
-        pages = [(span.pages[offset], busy) for span, offset, busy in self._retired_pages()]
-        return sum(page.size - busy for page, busy in pages if len(page.mappings) == 1)
+    def set_role(self, span: Range, role: Role) -> None:
+        del self.by_role[span.role][span]
+        self.by_role[role][span], span.role = None, role
 
     def mapped(self) -> list[MappedPage]:
         return [
@@ -208,22 +224,18 @@ class Ranges:
         if sum(page.size for page in self.pages) != self._heap.paged:
             return "the pages do not add up to their bytes"
         spans = [span for span in spans if span.role is not Role.GROWTH]
-        backing = [span.pages.get(at) for span in spans for at in self.busy_bytes(span)]
-        if None in backing:
+        backing = [span.pages[at] for span in spans for at in self.busy_bytes(span)]
+        busy = sum(block.size for span in spans for block in self.busy_blocks(span))
+        if busy > sum(self.busy_bytes(span).total() for span in spans):
             return "a block has no page behind it"
         return "blocks in two ranges share a page" if len(set(backing)) < len(backing) else None
-
-    def _retired_pages(self) -> Iterator[tuple[Range, int, int]]:
-        for span in self.by_role[Role.RETIRED]:
-            busy = self.busy_bytes(span)
-            yield from ((span, offset, busy[offset]) for offset in span.pages)
 
     def _map(self, span: Range, offset: int, pages: list[Page]) -> None:
         self._driver.map(self.device, span.address + offset, [(p.handle, p.size) for p in pages])
         for page in pages:
             span.pages[offset] = page
             self._record(Action.UNMAP, page)
-            page.mappings.append((span, offset))
+            page.mappings[span, offset] = None
             offset += page.size
             self._record(Action.MAP, page)
             self._unmapped.discard(page)
@@ -235,7 +247,7 @@ class Ranges:
 
 
 def _release_all(
-    backend: Backend, device: int, by_role: dict[Role, list[Range]], pages: set[Page]
+    backend: Backend, device: int, by_role: dict[Role, dict[Range, None]], pages: set[Page]
 ) -> None:
     spans = [span for each in by_role.values() for span in each]
 
