@@ -1,5 +1,6 @@
 """Streams and contexts that another library owns. A mistake here can crash, hence the processes."""
 
+import ctypes
 from types import SimpleNamespace
 
 import numpy as np
@@ -274,18 +275,29 @@ def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
         retained.append(device)
         return 0, 100 + device
 
+    def store(pointer, value):
+        ctypes.c_size_t.from_address(pointer).value = value
+        return 0
+
+    compiled = {
+        name: ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(function)
+        for name, function in {
+            "cuCtxGetCurrent": lambda found: store(found, stack[-1] if stack else 0),
+            "cuCtxPushCurrent": lambda handle: stack.append(handle) or 0,
+            "cuCtxPopCurrent": lambda found: store(found, stack.pop()),
+            "cuThreadExchangeStreamCaptureMode": lambda mode: 0,
+        }.items()
+    }
+    calls = contexts.ContextCalls(lambda name: ctypes.cast(compiled[name], ctypes.c_void_p).value)
     fakes = SimpleNamespace(
         cuCtxGetId=lambda handle: (0, handle or stack[-1]) if handle or stack else (201, None),
-        cuCtxGetCurrent=lambda: (0, stack[-1] if stack else 0),
         cuDevicePrimaryCtxRetain=retain,
-        cuCtxPushCurrent=lambda handle: (stack.append(handle),),
-        cuCtxPopCurrent=lambda: (0, stack.pop()),
-        cuThreadExchangeStreamCaptureMode=lambda mode: (0, 0),
     )
     runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=retain)
     for name, value in {
         "driver": fakes,
         "runtime": runtime,
+        "_calls": lambda: calls,
         "_by_id": {},
         "_primaries": {},
     }.items():

@@ -4,17 +4,16 @@ All memory is taken in a device's primary context. Every other context on the de
 and it outlives them. Each has its own legacy stream, and has to be waited for separately.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cache
 
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends.base import Fence
-from allocator.backends.cuda.driver import call, checked
-
-_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+from allocator.backends.cuda._relaxed import ContextCalls, Relaxed
+from allocator.backends.cuda.driver import address_of, checked
 
 
 @dataclass(eq=False)
@@ -83,23 +82,17 @@ def current_on(device: int) -> Context:
     return context if context and context.device == device else primary(device)
 
 
-@contextmanager
-def relaxed_in(context: Context) -> Iterator[None]:
+@cache
+def _calls() -> ContextCalls:
+    return ContextCalls(address_of)
+
+
+def relaxed_in(context: Context) -> AbstractContextManager[None]:
     """Make the context current, and exempt this thread from the limits of open captures.
 
     cudaSetDevice could not undo that: it leaves a primary context current, and creates it.
     """
-    if switching := int(call(driver.cuCtxGetCurrent)) != context.handle:
-        call(driver.cuCtxPushCurrent, context.handle)
-    try:
-        mode = call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
-        try:
-            yield
-        finally:
-            call(driver.cuThreadExchangeStreamCaptureMode, mode)
-    finally:
-        if switching:
-            call(driver.cuCtxPopCurrent)
+    return Relaxed(_calls(), context.handle)
 
 
 def relaxed_on(device: int) -> AbstractContextManager[None]:
