@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+import threading
 import types
 
 import pytest
@@ -119,6 +120,16 @@ def _(cp, monkeypatch):
     changed = types.SimpleNamespace(__pyx_capi__={"get_stream_ptr": ctypes.c_void_p()})
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.stream", changed)
     assert streams.current_stream_function() is None
+
+
+@misfit(Internal.STREAM_STORAGE)
+def _(cp, monkeypatch):
+    stream = types.SimpleNamespace(ptr=7, use=lambda: stream)
+    local = threading.local()
+    local.tls = type("State", (), {"__module__": "cupy_backends.cuda.stream"})()
+    monkeypatch.setattr("cupy.cuda.get_current_stream", lambda: stream)
+    monkeypatch.setattr("cupy.cuda.Stream", types.SimpleNamespace(null=stream, ptds=stream))
+    assert streams.stream_storage.__wrapped__() is None
 
 
 @pytest.mark.parametrize("internal", [x for x in Internal if x is not Internal.MEMORY_LAYOUT])

@@ -2,6 +2,8 @@
 
 import ctypes
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -227,7 +229,7 @@ def test_the_compiled_locator_against_a_scripted_driver():
         ctypes.PYFUNCTYPE(integer, handle, ctypes.POINTER(ctypes.c_uint64))(stream_id),
     ]
     get_stream, get_device, *others = [ctypes.cast(f, ctypes.c_void_p).value for f in functions]
-    addresses = get_device, others
+    addresses = None, get_device, others
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, handle)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
@@ -250,3 +252,37 @@ def test_the_compiled_locator_against_a_scripted_driver():
     assert locate() == (7, 7)
     with pytest.raises(ValueError, match="PyCapsule"):
         CudaLocator(None, new_capsule(get_stream, b"int (void)", 0), *addresses)
+
+
+def test_the_locator_asks_cupy_only_when_the_threads_entry_has_changed():
+    def get_stream(device):
+        if not hasattr(local, "tls"):
+            local.tls = ([0x1000],)  # Like CuPy's object, it refers to the list alone.
+        asked.append(device)
+        return local.tls[0][device]
+
+    def store(value, out):
+        out[0] = value
+        return 0
+
+    local, asked, word = threading.local(), [], ctypes.c_ssize_t
+    functions = [ctypes.PYFUNCTYPE(word, ctypes.c_int)(get_stream)]
+    functions += [
+        ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.POINTER(kind))(function)
+        for kind, function in ((word, store), (ctypes.c_int, lambda *_: 0), (word, store))
+    ]
+    first, *others = [ctypes.cast(each, ctypes.c_void_p).value for each in functions]
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, word)(
+        ("PyCapsule_New", ctypes.pythonapi)
+    )
+    locate = CudaLocator(None, new_capsule(first, b"intptr_t (int)", 0), local, 0, others)
+    assert locate() == (0, 0x1001)
+    local.tls[0][0] = 0x2000
+    assert locate() == (0, 0x2001)
+    asked.clear()
+    assert (locate(), asked) == ((0, 0x2001), [])
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(locate).result() == (0, 0x1001)
+        assert locate() == (0, 0x2001)
+    del local.tls
+    assert locate() == (0, 0x1001)

@@ -1,6 +1,9 @@
 """Guarantee 1: no block is handed out while queued work can still touch it."""
 
 import gc
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -227,3 +230,25 @@ def test_a_dropped_allocator_returns_its_memory_after_its_last_array(host, no_gc
     assert host.holds(block, SIZE, 5)
     del block
     assert host.backend.used_memory(0) == 0
+
+
+@pytest.mark.gpu
+def test_the_locator_follows_every_change_of_stream_and_thread(cp):
+    from allocator.backends.cupy_internals.streams import stream_storage
+    from allocator.backends.select import open_backend
+
+    backend, wrong = open_backend("cuda"), []
+
+    def switch(seed):
+        rng, streams = random.Random(seed), [cp.cuda.Stream.null, cp.cuda.Stream.ptds]
+        for _ in range(300):
+            stream = rng.choice([*streams, cp.cuda.Stream()]).use()
+            for _ in range(2):
+                time.sleep(0)
+                if backend.locator() != (0, backend.stream_id(0, stream)):
+                    wrong.append(stream)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(switch, range(9)))
+    assert stream_storage() is not None
+    assert not wrong

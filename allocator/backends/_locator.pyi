@@ -9,5 +9,10 @@ class Locator:
 
 class CudaLocator(Locator):
     def __init__(
-        self, ask: _Ask, get_stream: object, get_device: int, functions: tuple[int, int, int]
+        self,
+        ask: _Ask,
+        get_stream: object,
+        thread_local: object,
+        get_device: int,
+        functions: tuple[int, int, int],
     ) -> None: ...

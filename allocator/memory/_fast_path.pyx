@@ -1,5 +1,9 @@
 # cython: binding=False, boundscheck=False, wraparound=False
-"""The path that every allocation and free takes: from CuPy to the heap and back."""
+"""The path that every allocation and free takes: from CuPy to the heap and back.
+
+It uses borrowed pointers where it can. From Python 3.12 an increment writes half of a reference
+count, and the decrement that reads all of it straight afterwards stalls the processor.
+"""
 
 cimport cython
 from cpython.dict cimport PyDict_GetItemWithError
@@ -7,12 +11,12 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from libc.stdint cimport uint32_t, uint64_t
 
 from allocator.backends._locator cimport Locator, Place
 from allocator.backends.cupy_internals._layouts cimport checked_methods, fill
-from allocator.heap._blocks cimport NEW, Fit, Grant, allocate, deallocate, is_diverted
+from allocator.heap._blocks cimport NEW, Core, Fit, Grant, allocate, deallocate, is_diverted
 from allocator.heap._heap cimport Arena, Heap
 from allocator.support._signals cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
@@ -54,16 +58,22 @@ cdef extern from "Python.h":
     }
 
     #define thread_number() (PyThreadState_Get()->id)
+    #define stolen(reference) (reference)
     """
     bint Py_IsFinalizing()
     object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
-    object blank(object type, tuple no_arguments)
-    object unfilled(object type)
+    PyObject* blank(object type, tuple no_arguments)
+    PyObject* unfilled(object type)
+    object stolen(PyObject* reference)  # NULL raises the error that is set.
+    PyObject* PyObject_Init(PyObject* memory, void* type)
     void dealloc_base(PyObject* self)
     uint64_t thread_number()
-    Py_ssize_t PyDict_GET_SIZE(object)
+    Py_ssize_t PyDict_GET_SIZE(PyObject*)
+    Py_ssize_t PyList_GET_SIZE(PyObject*)
+    PyObject* PyList_GET_ITEM(PyObject*, Py_ssize_t)
     void PyObject_GC_Track(PyObject*)
     void PyObject_GC_UnTrack(PyObject*)
+    void PyErr_Clear()
     void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
     void PyErr_Restore(PyObject*, PyObject*, PyObject*)
 
@@ -79,6 +89,7 @@ cdef object Memory = subtype(
     "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
 cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
 cdef void* pointer_methods = NULL  # NULL while the public constructors are in use
+cdef PyObject* spare_memory = NULL  # The storage of a dead memory object, for the next one.
 
 
 cdef inline Lease* lease_of(PyObject* memory) noexcept:
@@ -102,25 +113,40 @@ cdef object in_section(function, tuple arguments):
         leave_without_raising(entered)
 
 
-cdef object pointer_to(FastPath cache, const Grant* grant):
+cdef inline PyObject* new_memory() noexcept:
+    global spare_memory
+    cdef PyObject* memory = spare_memory
+    if not pointer_methods:
+        return blank(Memory, ())
+    spare_memory = NULL
+    return PyObject_Init(memory, <void*>Memory) if memory else unfilled(Memory)
+
+
+cdef inline object pointer_to(FastPath cache, const Grant* grant):
     """A MemoryPointer that owns the block, which is freed if this fails."""
-    try:
-        memory = unfilled(Memory) if pointer_methods else blank(Memory, ())
-    except BaseException:
+    cdef PyObject* memory = new_memory()
+    cdef PyObject* pointer
+    if not memory:
+        PyErr_Clear()
         if grant.block:
             cache.give_back(grant.block)
-        raise
-    lease_of(<PyObject*>memory).cache = NULL
-    if grant.block:
-        Py_INCREF(cache)
-        lease_of(<PyObject*>memory).cache = <PyObject*>cache
-        lease_of(<PyObject*>memory).block = grant.block
+        raise MemoryError
+    lease_of(memory).cache = <PyObject*>cache if grant.block else <PyObject*>NULL
+    lease_of(memory).block = grant.block
+    Py_XINCREF(lease_of(memory).cache)
     if not pointer_methods:
-        memory.ptr, memory.size, memory.device_id = grant.address, grant.size, cache.device
-        return MemoryPointer(memory, 0)
+        return constructed_pointer(stolen(memory), grant, cache.device)
     pointer = unfilled(MemoryPointer)
-    fill(memory, pointer, pointer_methods, grant.address, grant.size, cache.device)
-    return pointer
+    if pointer:
+        fill(memory, pointer, pointer_methods, grant.address, grant.size, cache.device)
+    else:
+        Py_XDECREF(memory)
+    return stolen(pointer)
+
+
+cdef object constructed_pointer(memory, const Grant* grant, int device):
+    memory.ptr, memory.size, memory.device_id = grant.address, grant.size, device
+    return MemoryPointer(memory, 0)
 
 
 # CuPy takes 30 ns to find a thread's hooks, so the last thread's are kept here.
@@ -129,7 +155,7 @@ cdef uint64_t hooks_thread = 0
 
 
 cdef inline bint surely_no_hooks() noexcept:
-    return hooks_thread == thread_number() and not PyDict_GET_SIZE(thread_hooks)
+    return hooks_thread == thread_number() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
 
 
 cdef object current_hooks():
@@ -166,7 +192,7 @@ cdef inline void end_lease(PyObject* memory) noexcept:
         return
     lease.cache = NULL
     plain = surely_no_hooks()
-    if not (plain and deallocate(&(<FastPath>cache).heap.core, lease.block)):
+    if not (plain and deallocate((<FastPath>cache).core, lease.block)):
         PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
         entered = enter_finalizer()
         if plain:
@@ -179,6 +205,7 @@ cdef inline void end_lease(PyObject* memory) noexcept:
 
 
 cdef void dealloc_memory(PyObject* memory) noexcept:
+    global spare_memory
     if memory_is_tracked:
         # The collector must not find this object while the free calls Python.
         PyObject_GC_UnTrack(memory)
@@ -186,7 +213,11 @@ cdef void dealloc_memory(PyObject* memory) noexcept:
         PyObject_GC_Track(memory)
     else:
         end_lease(memory)
-    dealloc_base(memory)
+    if pointer_methods and not spare_memory:  # That layout has nothing for the base to release.
+        spare_memory = memory
+        Py_XDECREF(<PyObject*>memory.ob_type)
+    else:
+        dealloc_base(memory)
 
 
 @cython.binding(True)
@@ -234,9 +265,10 @@ cdef class FastPath:
     cdef public object _find_site  # None, or a function that numbers the call site
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef uint64_t last_stream
+    cdef Core* core
 
     def __init__(self, Heap heap not None, int device):
-        self.heap = heap
+        self.heap, self.core = heap, &heap.core
         self.device = device
         self.arenas = {}
         self.free_queue = deque()
@@ -247,7 +279,7 @@ cdef class FastPath:
         if arena.heap is not self.heap:
             raise ValueError("the arena belongs to another heap")
         grant.site = self.call_site()
-        if requested >> 63 or not allocate(&self.heap.core, arena.number, requested, fit, &grant):
+        if requested >> 63 or not allocate(self.core, arena.number, requested, fit, &grant):
             return None
         return pointer_to(self, &grant)
 
@@ -272,7 +304,7 @@ cdef class FastPath:
         return True
 
     cdef void give_back(self, uint32_t block) noexcept:
-        if not deallocate(&self.heap.core, block):
+        if not deallocate(self.core, block):
             self.defer(block)
 
     cdef void defer(self, uint32_t block) noexcept:
@@ -345,15 +377,16 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if self.locator is None:
             raise RuntimeError("the allocator was not initialised")
         cdef bint eager = self.locator.locate(&place)
-        cdef bint known = 0 <= place.device < len(self.caches)
-        cache = <FastPath>self.caches[place.device] if known else None
+        cdef PyObject* caches = <PyObject*>self.caches
+        cdef bint known = 0 <= place.device < PyList_GET_SIZE(caches)
+        cache = <FastPath>(PyList_GET_ITEM(caches, place.device) if known else <PyObject*>None)
         if cache is None:
             cache = in_section(self.runtime.cache, (place.device,))
         if not eager:
             return in_section(cache.miss, (size, None, None))
         grant.site = cache.call_site()  # Other threads may run in here.
-        if is_diverted(&cache.heap.core) or not cache.select(place.stream):
+        if is_diverted(cache.core) or not cache.select(place.stream):
             return in_section(cache.miss, (size, place.stream, None))
-        if allocate(&cache.heap.core, cache.last_arena.number, requested, NEW, &grant):
+        if allocate(cache.core, cache.last_arena.number, requested, NEW, &grant):
             return pointer_to(cache, &grant)
         return in_section(cache.miss, (size, place.stream, grant.repeats))

@@ -20,7 +20,7 @@ from allocator.backends.cuda.graphs import cuda_graphs
 from allocator.backends.cuda.pages import CudaPages
 from allocator.backends.cupy_internals.libraries import handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
-from allocator.backends.cupy_internals.streams import current_stream_function
+from allocator.backends.cupy_internals.streams import current_stream_function, stream_storage
 
 _wrap_library_handles = cache(handles.install)
 
@@ -47,7 +47,8 @@ def _locate() -> tuple[int, int | None]:
 
 def _locator(device_count: int) -> Locator:
     get_device = address_of("cuCtxGetDevice") if device_count > 1 else 0
-    return CudaLocator(_locate, current_stream_function(), get_device, stream_functions())
+    get_stream = current_stream_function()
+    return CudaLocator(_locate, get_stream, stream_storage(), get_device, stream_functions())
 
 
 class CudaBackend:

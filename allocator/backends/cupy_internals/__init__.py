@@ -55,6 +55,7 @@ class Internal(Enum):
         "CuPy may warn of a deprecation when PyTorch allocates on a stream that it did not make",
     )
     CURRENT_STREAM = ("the C function get_stream_ptr", _SLOWER)  # streams.py
+    STREAM_STORAGE = ("the use of each thread's list of current streams", _SLOWER)  # streams.py
     MEMORY_LAYOUT = ("the C layouts of BaseMemory and MemoryPointer", _SLOWER)  # _layouts.pxd
 
     def fits(self, verdict: bool) -> bool:

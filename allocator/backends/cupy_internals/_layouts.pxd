@@ -3,7 +3,6 @@
 
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from cpython.ref cimport Py_INCREF
 from libc.stdint cimport intptr_t
 
 cdef struct MemoryLayout:
@@ -39,13 +38,13 @@ cdef inline void* checked_methods(Memory, MemoryPointer) except? NULL:
     return NULL
 
 
-cdef inline void fill(memory, pointer, void* methods, intptr_t address, size_t size,
-                      int device) noexcept:
-    cdef MemoryLayout* m = <MemoryLayout*><PyObject*>memory
-    cdef PointerLayout* p = <PointerLayout*><PyObject*>pointer
+cdef inline void fill(PyObject* memory, PyObject* pointer, void* methods, intptr_t address,
+                      size_t size, int device) noexcept:
+    """The pointer takes over the caller's reference to the memory."""
+    cdef MemoryLayout* m = <MemoryLayout*>memory
+    cdef PointerLayout* p = <PointerLayout*>pointer
     m.ptr = p.ptr = address
     m.device_id = p.device_id = device
     m.size = size
     p.methods = methods
-    Py_INCREF(memory)
-    p.mem = <PyObject*>memory
+    p.mem = memory

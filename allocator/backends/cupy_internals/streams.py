@@ -1,7 +1,9 @@
 """Wraps the capture methods of a stream class, and reaches what CuPy's streams keep private."""
 
 import functools
+import gc
 import importlib
+import threading
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -37,6 +39,32 @@ def current_stream_function() -> object:
     except (ImportError, AttributeError, KeyError):
         capsule = None
     return capsule if Internal.CURRENT_STREAM.fits('"intptr_t (int)"' in repr(capsule)) else None
+
+
+@functools.cache
+def stream_storage() -> threading.local | None:
+    """The object whose `tls` refers to the list of this thread's current handles, by device.
+
+    Only the collector can find it, so after `gc.freeze` the result is None too.
+    """
+    from cupy.cuda import Stream, get_current_stream, runtime
+
+    def is_stored(stream: Any, state: object) -> bool:
+        stream.use()
+        *_, handles = None, *gc.get_referents(state)
+        return type(handles) is list and handles[runtime.getDevice() :][:1] == [stream.ptr]
+
+    previous = get_current_stream().use()  # This makes the thread's list.
+    for local in gc.get_referrers(threading.local):
+        # The class that gevent puts in its place has a state for each greenlet.
+        state = getattr(local, "tls", None) if type(local).__module__ == "_thread" else None
+        if type(state).__module__ == "cupy_backends.cuda.stream":
+            try:
+                follows = is_stored(Stream.null, state) and is_stored(Stream.ptds, state)
+            finally:
+                previous.use()
+            return local if Internal.STREAM_STORAGE.fits(follows) else None
+    return None
 
 
 def external_stream(handle: int, device: int) -> Stream:
