@@ -13,6 +13,7 @@ import allocator
 
 OURS, VIRTUAL, CUPY = "allocator", "virtual", "CuPy pool"
 RECORDING, STREAMING = "recording", "streaming"
+EXPANDABLE = "PyTorch expandable"
 
 
 class Peer(NamedTuple):
@@ -50,18 +51,23 @@ def _rmm():
     )
 
 
-def _torch():
+def _torch(expandable):
     import cupy
     import torch
 
+    def release():
+        torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+
     torch.cuda.init()
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
     bridge = cupy.cuda.PythonFunctionAllocator(
         lambda size, device: torch._C._cuda_cudaCachingAllocator_raw_alloc(
             size, cupy.cuda.get_current_stream().ptr
         ),
         lambda address, device: torch._C._cuda_cudaCachingAllocator_raw_delete(address),
     )
-    return Peer(bridge.malloc, torch.cuda.memory_reserved, torch.cuda.empty_cache)
+    return Peer(bridge.malloc, torch.cuda.memory_reserved, release)
 
 
 _MAKERS = {
@@ -73,7 +79,7 @@ _MAKERS = {
 if find_spec("rmm"):
     _MAKERS["RMM pool"] = _rmm
 if find_spec("torch"):
-    _MAKERS["PyTorch"] = _torch
+    _MAKERS |= {"PyTorch": lambda: _torch(False), EXPANDABLE: lambda: _torch(True)}
 NAMES = list(_MAKERS)
 _MAKERS |= {RECORDING: lambda: _recording(False), STREAMING: lambda: _recording(True)}
 

@@ -3,6 +3,7 @@
 import random
 import time
 import weakref
+from contextlib import contextmanager
 from functools import partial
 from timeit import timeit
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 
 import allocator
 from allocator.backends.cupy_internals.streams import unwrapped
-from benchmarks.peers import CUPY, NAMES, OURS, peer_thread, with_peer
+from benchmarks.peers import CUPY, NAMES, OURS, best_times, peer_thread, with_peer
 
 pytestmark = pytest.mark.gpu
 
@@ -127,6 +128,20 @@ def test_launch(figures):
     assert max(ours for name, ours in best.items() if name != "copy") <= theirs + 1
 
 
+@contextmanager
+def captured(how, stream):
+    """Yields a list, which holds the graph once the block has ended."""
+    if how in ("pool", "capture"):
+        pool_id = allocator.new_pool_id() if how == "pool" else None
+        with allocator.capture(pool_id, stream=stream) as graph:
+            yield [graph]
+    else:
+        method, graphs = unwrapped if how == "CuPy" else getattr, []
+        method(stream, "begin_capture")()
+        yield graphs
+        graphs.append(method(stream, "end_capture")())
+
+
 def capture_time(kernels, size, how):
     import cupy
 
@@ -138,14 +153,8 @@ def capture_time(kernels, size, how):
     x + 1
     with cupy.cuda.Stream(non_blocking=True) as stream:
         start = time.perf_counter()
-        if how == "pool":
-            with allocator.capture(allocator.new_pool_id(), stream=stream) as _graph:
-                body(x)
-        else:
-            method = unwrapped if how == "CuPy" else getattr
-            method(stream, "begin_capture")()
+        with captured(how, stream) as _graphs:
             body(x)
-            _graph = method(stream, "end_capture")()
         return (time.perf_counter() - start) * 1e6
 
 
@@ -169,3 +178,56 @@ def test_capture(figures, how, size):
             "ours / CuPy": ratios[kernels],
         }
     assert max(ratios.values()) <= 1.5
+
+
+def short_lives(how, _peer, count=200):
+    import cupy
+
+    x, stream = cupy.ones(1024, "f"), cupy.cuda.Stream(non_blocking=True).use()
+    (x + 1) * 2
+
+    def run():
+        for _ in range(count):
+            with captured(how, stream) as graphs:
+                _y = (x + 1) * 2
+            graphs.pop().launch(stream)
+        stream.synchronize()
+
+    return run
+
+
+@pytest.mark.parametrize("how", ["begin_capture", "capture"])
+def test_capture_launch_and_drop(figures, how):
+    runs = [(OURS, partial(short_lives, how)), (CUPY, partial(short_lives, "CuPy"))]
+    ours, theirs = (seconds / 200 * 1e6 for seconds in best_times(runs, rounds=7))
+    row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
+    figures[TIME][f"capture, launch and drop 2 kernels, {how}"] = row
+    assert ours <= 2 * theirs
+
+
+def large_capture_time(how, temporaries):
+    """The pool is empty, and the temporaries add up to 20 GiB."""
+    import cupy
+
+    x = cupy.ones((20 << 30) // temporaries // 4, "f")
+    cupy.ones(8, "f") + 1
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        start = time.perf_counter()
+        with captured(how, stream) as _graphs:
+            [x + 1 for _ in range(temporaries)]
+        return (time.perf_counter() - start) * 1e6
+
+
+@pytest.mark.parametrize("temporaries", [2, 20, 200])
+def test_a_capture_with_20_gib_of_scratch(figures, temporaries):
+    ours, theirs = (
+        min(
+            with_peer(name, lambda _, how=how: large_capture_time(how, temporaries))
+            for _ in range(3)
+        )
+        for name, how in ((OURS, "pool"), (CUPY, "CuPy"))
+    )
+    row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
+    figures[TIME][f"capture 20 GiB in {temporaries} temporaries"] = row
+    assert ours <= 2 * theirs

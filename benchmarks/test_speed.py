@@ -70,9 +70,9 @@ def test_every_peer(benchmark, figures, case, name):
 @pytest.mark.parametrize(
     ("fast", "slow", "least_ratio"),
     [
-        ((OURS, "4 KiB"), (CUPY, "4 KiB"), 2.5),
-        ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2),
-        ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 3),
+        ((OURS, "4 KiB"), (CUPY, "4 KiB"), 3),
+        ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2.5),
+        ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 5),
         ((OURS, "churn, 100,000"), (OURS, "churn, 10,000"), 0.5),
         ((VIRTUAL, "4 KiB"), (CUPY, "4 KiB"), 2),
         ((VIRTUAL, "1 GiB"), (CUPY, "1 GiB"), 2),

@@ -1,0 +1,64 @@
+"""Time and memory of 32 streams that are all kept busy with arrays of changing sizes."""
+
+import random
+import time
+from statistics import median
+
+import pytest
+
+from benchmarks.peers import CUPY, OURS, VIRTUAL, with_peer
+
+pytestmark = pytest.mark.gpu
+
+MiB = 1 << 20
+STREAMS, ROUNDS = 32, 3
+# The largest array in MiB, the steps of each stream, and the microseconds of a narrow kernel in
+# each step. Those run side by side, so a wait for the device costs more where there are any.
+CASES = {"small": (16, 150, 0), "large": (128, 60, 0), "narrow kernels": (64, 60, 2000)}
+
+
+def run(peer, largest, steps, microseconds):
+    """Milliseconds, peak MiB, and the results."""
+    import cupy
+
+    spin = cupy.RawKernel(
+        """extern "C" __global__ void spin(long long cycles) {
+            for (long long start = clock64(); clock64() - start < cycles;) {}
+        }""",
+        "spin",
+    )
+    spin.compile()
+    cycles = microseconds * cupy.cuda.Device().attributes["ClockRate"] // 1000
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+    totals, rng, peak = cupy.zeros((STREAMS, 4), "f"), random.Random(0), 0
+    cupy.cuda.Device().synchronize()
+    start = time.perf_counter()
+    for step in range(steps):
+        for stream, total in zip(streams, totals, strict=True):
+            with stream:
+                x = cupy.full(rng.randint(MiB, largest * MiB) // 4, step, "f")
+                if cycles:
+                    spin((1,), (1,), (cycles,))
+                total += (x * 2 + 1)[-4:]
+                del x
+        peak = max(peak, peer.reserved())
+    cupy.cuda.Device().synchronize()
+    return (time.perf_counter() - start) * 1e3, peak / MiB, totals.tolist()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_busy_streams(figures, case):
+    *_, expected = with_peer(CUPY, lambda peer: run(peer, *CASES[case]))
+    runs = {name: [] for name in (OURS, VIRTUAL, CUPY)}
+    for name in [*runs] * ROUNDS:
+        *measured, results = with_peer(name, lambda peer: run(peer, *CASES[case]))
+        runs[name].append(measured)
+        assert results == expected
+    medians = {name: [*map(median, zip(*each, strict=True))] for name, each in runs.items()}
+    their_time, their_peak = medians.pop(CUPY)
+    table = figures["32 busy streams"]
+    table[f"{case}, {CUPY}"] = {"ms": their_time, "MiB": their_peak}
+    for name, (elapsed, peak) in medians.items():
+        ratios = {"time / CuPy": elapsed / their_time, "memory / CuPy": peak / their_peak}
+        table[f"{case}, {name}"] = {"ms": elapsed, "MiB": peak, **ratios}
+    assert all(t <= 1.2 * their_time and p <= their_peak / 2 for t, p in medians.values())
