@@ -1,4 +1,4 @@
-"""Time and memory of 32 streams that are all kept busy with arrays of changing sizes."""
+"""Time and memory of many streams with arrays of changing sizes: all busy, or one at a time."""
 
 import random
 import time
@@ -62,3 +62,36 @@ def test_busy_streams(figures, case):
         ratios = {"time / CuPy": elapsed / their_time, "memory / CuPy": peak / their_peak}
         table[f"{case}, {name}"] = {"ms": elapsed, "MiB": peak, **ratios}
     assert all(t <= 1.2 * their_time and p <= their_peak / 2 for t, p in medians.values())
+
+
+def rotate(peer, seconds):
+    """Ten streams take turns at tasks, each of which ends with that much work on the host."""
+    import cupy
+
+    streams, rng = [cupy.cuda.Stream(non_blocking=True) for _ in range(10)], random.Random(0)
+    start, peak = time.perf_counter(), 0
+    for stream in streams * 8:
+        with stream:
+            x = cupy.ones(rng.randint(MiB, 400 * MiB) // 4, "f")
+            assert float((x * 2 + 1)[-1]) == 3
+            del x
+        peak = max(peak, peer.reserved())
+        time.sleep(seconds)
+    return (time.perf_counter() - start) * 1e3, peak / MiB
+
+
+@pytest.mark.parametrize("milliseconds", [0, 5, 10])
+def test_streams_that_take_turns(figures, milliseconds):
+    def ours(peer):
+        elapsed, peak = rotate(peer, milliseconds / 1e3)
+        return elapsed, peak, peer.malloc.__self__.stats().peak_requested_bytes / MiB
+
+    with_peer(CUPY, lambda peer: rotate(peer, 0))
+    their_time, their_peak = with_peer(CUPY, lambda peer: rotate(peer, milliseconds / 1e3))
+    elapsed, peak, live = with_peer(VIRTUAL, ours)
+    figures["Ten streams in turn, virtual growth"][f"{milliseconds} ms between tasks"] = {
+        "time / CuPy": elapsed / their_time,
+        "reserved / live": peak / live,
+        "CuPy's reserved / live": their_peak / live,
+    }
+    assert peak <= 1.3 * live or not milliseconds  # With none, waits would take most of the time.

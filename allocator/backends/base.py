@@ -271,6 +271,8 @@ class Backend(Protocol):
 
     device_count: int
     locator: Locator
+    is_timed: bool
+    """Whether the time of its calls is real. Otherwise it must not sway a replay."""
 
     @property
     def graphs(self) -> Graphs: ...

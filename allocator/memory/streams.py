@@ -1,9 +1,9 @@
 """Gives each stream an arena, and waits for the device so that memory can change streams."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 from allocator.backends import stream_refs
 from allocator.backends.base import LEGACY, Backend, DeviceBusy, DeviceFull, Stream
@@ -11,7 +11,7 @@ from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
 from allocator.memory.patience import Patience, Stalls
 
-_LONGEST_IDLE_WAIT = 0.001  # seconds. If it takes longer, the thread was descheduled.
+_MOST_OVERHEAD = 0.001  # seconds. If a step takes longer, the thread was waiting or descheduled.
 
 
 class Streams:
@@ -28,6 +28,8 @@ class Streams:
         patience = Patience(backend, device, inventory.heap, inventory.tuning)
         self.becomes_idle = patience.device_becomes_idle
         self._stalls = Stalls(inventory.tuning)
+        self.can_share = self._stalls.can_afford
+        """Whether sharing memory between streams has kept within its share of the time."""
         self._backend = backend
         self._device = device
         self._inventory = inventory
@@ -66,17 +68,16 @@ class Streams:
     def are_mostly_idle(self, taker: Arena) -> bool:
         """A guess that taking other streams' memory would cost little. Safety never rests on it."""
         # During a capture any stream may be about to join it, and a query would invalidate it.
-        if self._heap.capture_open or not self._stalls.can_afford():
+        if self._heap.capture_open or not self.can_share():
             return False
         left = self._heap.out_of_reach(taker) // 2
-        for arena in self._busy_arenas(lambda arena: arena is not taker and arena.idle_bytes > 0):
-            if (left := left - arena.idle_bytes) < 0:
-                return False
-        return True
+        with self._overhead():
+            busy = self._busy_arenas(lambda arena: arena is not taker and arena.idle_bytes > 0)
+            return all(total <= left for total in accumulate(each.idle_bytes for each in busy))
 
     def can_pause(self) -> bool:
         """Whether the device becomes idle soon, unless that would stall its streams too often."""
-        return (self._stalls.can_afford() or not self._are_several_busy()) and self._drain()
+        return (self.can_share() or not self._are_several_busy()) and self._drain()
 
     def wait_for_device(self, *, optional: bool = False) -> None:
         """DeviceBusy or DeviceFull says that it was not done."""
@@ -86,14 +87,18 @@ class Streams:
 
     def clean(self, *, optional: bool = False) -> bool:
         """Wait for the device, and give every stream's idle blocks to all. False if it cannot."""
-        if optional and not self._drain():
-            return False
-        for arena in self._losses:
-            self._losses[arena] += arena.idle_bytes > 0
-        with suppress(DeviceBusy, DeviceFull):
+        with self._overhead() if optional else nullcontext(), suppress(DeviceBusy, DeviceFull):
+            if optional and not self._drain():
+                return False
+            for arena in self._losses:
+                self._losses[arena] += arena.idle_bytes > 0
             self._heap.clean(partial(self._wait, if_idle=optional))
             return True
         return False
+
+    def _overhead(self) -> AbstractContextManager[None]:
+        """Charge for the driver calls that sharing takes even on an idle device."""
+        return self._stalls.charged(_MOST_OVERHEAD) if self._backend.is_timed else nullcontext()
 
     def _drain(self) -> bool:
         """A wait for one stream leaves the device working, but one for several starves some."""
@@ -115,6 +120,5 @@ class Streams:
                 yield arena
 
     def _wait(self, *, if_idle: bool) -> None:
-        with self._stalls.charged(_LONGEST_IDLE_WAIT) if if_idle else nullcontext():
-            self._backend.wait_for_device(self._device, if_idle=if_idle)
+        self._backend.wait_for_device(self._device, if_idle=if_idle)
         self._inventory.counters.device_waits += 1

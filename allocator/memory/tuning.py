@@ -77,6 +77,9 @@ class Tuning:
     """That ends for a stream whose memory was taken this often, so that streams do not thrash."""
     stall_share: float = 0.1
     """Optional waits that hold up several streams, or take their memory, get this share of time."""
+    blocks_unshared: int = 3
+    """While that is spent, every stream must grow for itself. So virtual growth makes room for this
+    many blocks at once, in large pages, up to half of the demand."""
     streams_remembered: int = 1024
 
     # Waiting for the device when that only saves memory

@@ -54,6 +54,8 @@ def _locator(device_count: int) -> Locator:
 class CudaBackend:
     """`Backend` for CUDA."""
 
+    is_timed = True
+
     def __init__(self) -> None:
         self.device_count: int = runtime.getDeviceCount()
         self.locator = _locator(self.device_count)

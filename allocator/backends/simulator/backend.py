@@ -41,6 +41,8 @@ def _locate(devices: list[SimulatedDevice], current: _CurrentDevice) -> tuple[in
 class SimulatedBackend:
     """`Backend` for the simulator. Each device has `capacity` bytes, however much RAM there is."""
 
+    is_timed = False
+
     def __init__(self, *, device_count: int = 1, capacity: int = 80 << 30) -> None:
         self.device_count = device_count
         self._lock = GcPausingLock()

@@ -94,6 +94,11 @@ class Adaptive(Policy):
         growth, tuning, demand = super().page_growth(request), self._tuning, self._demand(request)
         if self._is_settling:
             return growth._replace(least=max(growth.least, int(demand * tuning.loop_growth_share)))
+        has_rivals = request.large and self._heap.out_of_reach(request.arena) > demand
+        if has_rivals and not self._streams.can_share():
+            least = min(request.size * tuning.blocks_unshared, demand // 2)
+            page_size = max(growth.page_size, self._page_size(least // 4))
+            growth = growth._replace(least=max(growth.least, least), page_size=page_size)
         allowance = self._budget(request) - self._heap.unfrozen
         return growth._replace(allowance=allowance, leeway=int(demand * tuning.page_leeway))
 

@@ -113,12 +113,14 @@ class Policy:
         return wanted if wanted - size <= spare else size + spare // size * size
 
     def page_growth(self, request: Request) -> PageGrowth:
-        tuning, ceiling = self._tuning, self._inventory.ceiling
-        in_demand = self._demand(request) // tuning.pages_in_demand
-        largest = min(in_demand, ceiling // tuning.pages_in_ceiling, request.size)
-        page_size = self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)
-        allowance = 0 if self.always_moves_pages else ceiling
+        in_demand = self._demand(request) // self._tuning.pages_in_demand
+        page_size = self._page_size(min(in_demand, request.size))
+        allowance = 0 if self.always_moves_pages else self._inventory.ceiling
         return PageGrowth(allowance, self._fixed_growth(request) or 0, page_size)
+
+    def _page_size(self, most: int) -> int:
+        largest = min(most, self._inventory.ceiling // self._tuning.pages_in_ceiling)
+        return self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)
 
     def _fixed_growth(self, request: Request) -> int | None:
         return self._settings.chunk_size if request.large else self._settings.small_chunk_size
