@@ -432,3 +432,16 @@ def test_large_scratch_takes_few_pages_and_a_small_survivor_costs_little(rig, cp
     del runs, run, graph, wall, output
     pool.trim()
     assert pool.total_bytes() == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_survivors_of_many_unlike_graphs_do_not_make_the_pool_creep(host, cp, seed):
+    pool, pool_id, rng, kept = host.current_pool(), allocator.new_pool_id(), random.Random(seed), []
+    for scratch in [8192] + [8192 / 30 ** rng.random() for _ in range(80)]:
+        count = rng.choice([1, 2, 5, 20])
+        with allocator.capture(pool_id) as graph:
+            temporaries = [pool.malloc(int(scratch * MiB / count)) for _ in range(count)]
+            del temporaries[rng.randrange(count)]
+            kept.append((graph, pool.malloc(2 * MiB)))
+            del temporaries
+    assert pool.total_bytes() - len(kept) * 4 * MiB < 1.05 * 8192 * MiB

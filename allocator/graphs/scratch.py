@@ -57,7 +57,7 @@ class Scratch:
                 span, missing = self._place_for(arena, size)
                 pages = self._shared_pages(missing, span.capacity - span.length, taken)
                 self._ranges.extend(span, span.length, pages, arena.number)
-                self._mapped += missing
+                self._mapped += sum(page.size for page in pages)
                 self.borrowed.update(pages)
                 return True
             return False
@@ -128,11 +128,12 @@ class Scratch:
     def _shared_pages(self, size: int, most: int, taken: list[Page]) -> list[Page]:
         """The pool's pages, which are added to `taken`, and then new ones, up to `most` bytes."""
         offered, pages, step = self._pool.offered, [], self._ranges.page_size
-        share = (self._mapped + size) // self._cache.inventory.tuning.pages_in_scratch
-        largest = max(share // step, 1) * step
+        total = self._mapped + size
+        largest = max(total // self._cache.inventory.tuning.pages_in_scratch // step, 1) * step
         while size > 0 and offered:
-            # The oldest of the largest that fit goes first, so graphs overlap as far as they can.
-            index = max(offered.bisect_left(Page(0, size + 1, LARGEST_SIZE)) - 1, 0)
+            # The largest go first, which leaves small ones to go around survivors. Among equals it
+            # is the oldest, so graphs overlap as far as they can.
+            index = max(offered.bisect_left(Page(0, min(total, most) + 1, LARGEST_SIZE)) - 1, 0)
             if offered[index].size > most:
                 break
             pages.append(page := offered.pop(index))
