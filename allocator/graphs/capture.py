@@ -279,6 +279,8 @@ class Capture:
         segment = self.segment
         theirs, inputs = (segment.library_nodes, segment.library_inputs) if segment else ((), ())
         own = self.api.read([node for node in self.api.nodes(source) if node not in theirs])
+        if not theirs:
+            return own, own.addresses
         libraries = self.api.read(theirs)
         whole = Reading(own.addresses | libraries.addresses, own.obstacle or libraries.obstacle)
         return whole, own.addresses | libraries.addresses.intersection(inputs)

@@ -45,7 +45,18 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
 
 
 def current_site() -> Frame | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    if frame and _is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
+        return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
     return blame(tuple(Frame(*caller) for caller in _callers()))
+
+
+@lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
+    return not (foreign or filename.startswith(_library_folders()))
 
 
 def users_frame(stack: Stack) -> Frame | None:
