@@ -11,6 +11,7 @@ from allocator.diagnostics.loading import load
 from allocator.replay.player import Player
 from allocator.replay.policies import smallest_limit
 from benchmarks import workloads
+from benchmarks.misses import known_miss
 from benchmarks.peers import NAMES, OURS, VIRTUAL, with_peer
 from benchmarks.programs_at_random import MiB, random_program
 from benchmarks.recorded import FOLDER, TRACES, peak_live, replay
@@ -136,3 +137,4 @@ def test_smallest_limit_with_fifty_small_arrays(figures, least, most):
     limit = next(limit for limit in range(live, 2 * live, 2 * MiB) if finishes(limit))
     figures[LIMITS][f"50 arrays of {least} to {most} MiB"]["virtual"] = limit / live
     assert limit - live <= 50 * MiB  # Each array leaves half a page unused, on average.
+    known_miss(limit / live, target=1.02, tolerated=1.2)
