@@ -97,6 +97,18 @@ cdef inline uint64_t usable_blocks(const _blocks.Core* core, uint32_t arena) noe
     return count
 
 
+cdef inline bint surely_no_idle_chunk(const _blocks.Core* core, uint32_t arena) noexcept:
+    """One would be a single block, or have both clean blocks and the arena's."""
+    cdef int size_class
+    cdef const Index* own
+    cdef const Index* clean
+    for size_class in range(SIZE_CLASSES):
+        own, clean = &core.arenas[arena].index[size_class], &core.arenas[CLEAN].index[size_class]
+        if own.whole_bytes or clean.whole_bytes or (own.count and clean.count):
+            return False
+    return True
+
+
 cdef inline bint is_idle_chunk(const _blocks.Core* core, uint32_t chunk, int user) noexcept:
     return not core.chunks[chunk].is_range and _blocks.chunk_is_idle(core, chunk, user)
 
@@ -169,7 +181,9 @@ cdef class Heap:
         cdef size_t i, count = 0
         lock(&self.core.lock)
         cdef uint32_t* found = <uint32_t*>malloc((self.core.chunk_slots + 1) * sizeof(uint32_t))
-        if found and user >= 0 and usable_blocks(&self.core, user) < self.core.chunk_slots:
+        if user >= 0 and surely_no_idle_chunk(&self.core, user):
+            pass
+        elif found and user >= 0 and usable_blocks(&self.core, user) < self.core.chunk_slots:
             count = idle_chunks_from(&self.core, CLEAN, user, found)
             count += idle_chunks_from(&self.core, user, user, found + count)
         elif found and self.core.counters.bytes[<int>FREE]:
