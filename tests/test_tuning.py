@@ -60,6 +60,10 @@ def a_small_result_after_a_large_temporary(rig, pool):
     return kept
 
 
+def many_blocks_of_a_few_pages(rig, pool):
+    return [pool.malloc(3 * MiB) for _ in range(2000)]
+
+
 def small_program(rig, pool):
     for size in (30, 8, 3):
         pool.malloc(size * MiB)
@@ -256,6 +260,10 @@ def calls(pool):
     return pool.stats().driver_calls
 
 
+def misses(pool):
+    return pool.stats().cache_misses
+
+
 def waits(pool):
     return pool.stats().device_waits
 
@@ -335,6 +343,7 @@ CASES = {
     "page_budget": Case(NEVER, phases, peak, 1.2, VIRTUAL),
     "page_leeway": Case(0, trace("cupy_tables", 3), calls, 1.1, VIRTUAL),
     "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
+    "blocks_ahead": Case(0, many_blocks_of_a_few_pages, misses, 2, VIRTUAL),
     "most_medium": Case(0, small_blocks_among_large, reserved, 10, VIRTUAL),
     "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.2, VIRTUAL),
     "pages_in_demand": Case(1, trace("cupy_images"), peak, 1.05, VIRTUAL),

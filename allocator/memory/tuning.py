@@ -105,6 +105,8 @@ class Tuning:
     page_leeway: float = 0.03
     """This much further on it takes those of other classes, which soon want them back."""
     least_page_slack: int = 8 * MiB
+    blocks_ahead: int = 8
+    """It grows for this many blocks at once, if a quarter of what the budget has left will do."""
     most_medium: int = 16 * MiB
     """A block that is smaller than this and than the largest page is medium. It lies in the
     smallest pages, so that it cannot keep a large one from moving or going."""

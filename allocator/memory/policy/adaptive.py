@@ -100,7 +100,9 @@ class Adaptive(Policy):
             page_size = max(growth.page_size, self._page_size(least // 4))
             growth = growth._replace(least=max(growth.least, least), page_size=page_size)
         allowance = self._budget(request) - self._heap.unfrozen
-        return growth._replace(allowance=allowance, leeway=int(demand * tuning.page_leeway))
+        blocks = min(tuning.blocks_ahead, allowance // 4 // request.size)
+        least = max(growth.least, blocks * request.size)
+        return PageGrowth(allowance, least, growth.page_size, int(demand * tuning.page_leeway))
 
     def _wanted_chunk_size(self, request: Request) -> int:
         wanted, size = super()._wanted_chunk_size(request), request.size
