@@ -61,20 +61,36 @@ def second_capture(backend, pool, count):
     yield
 
 
-def forked_branches(backend, pool, count):
+def forked_branches(backend, pool, count, rounds=1):
     streams, source = [backend.new_stream() for _ in range(count)], pool.malloc(1024)
     yield
     with allocator.capture() as _graph:
         main = backend.current_stream(0)
-        launch(backend, source)
-        fork = main.record()
-        for stream in streams:
-            stream.wait_event(fork)
-            with stream:
-                for _ in range(5):
-                    launch(backend, source, pool.malloc(1024))
-        for stream in streams:
-            main.wait_event(stream.record())
+        for _ in range(rounds):
+            launch(backend, source)
+            fork = main.record()
+            for stream in streams:
+                stream.wait_event(fork)
+                with stream:
+                    for _ in range(5):
+                        launch(backend, source, pool.malloc(1024))
+            for stream in streams:
+                main.wait_event(stream.record())
+    yield
+
+
+def forking_again_and_again(backend, pool, count):
+    return forked_branches(backend, pool, count, rounds=3)
+
+
+def asking_beside_dropped_graphs(backend, pool, count):
+    yield
+    for _ in range(count):
+        with allocator.capture() as graph:
+            launch(backend, pool.malloc(1024))
+        graph.launch()
+        graph.close()
+        pool.used_bytes()
     yield
 
 
@@ -120,6 +136,8 @@ CASES = {
     dropping_busy_graphs: 400,
     second_capture: 500,
     forked_branches: 20,
+    forking_again_and_again: 40,
+    asking_beside_dropped_graphs: 50,
     among_holes: 2000,
     frees_on_busy_streams: 500,
     frees_on_as_many_streams: 200,

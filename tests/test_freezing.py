@@ -421,3 +421,31 @@ def test_only_what_a_thread_makes_beside_a_capture_is_freed_at_once(rig, cp, mad
                 blocks.append((other if made == "meanwhile" else third).submit(make).result())
             other.submit(lambda: blocks.pop() and None).result()
             assert pool.stats().pending_bytes == (0 if made == "meanwhile" else 4096)
+
+
+@pytest.mark.parametrize("joined", [(), (0,), (1,), (0, 1)])
+def test_a_join_frees_only_what_the_joined_branches_read(rig, joined):
+    pool, sides = rig.pool(), [rig.new_stream(), rig.new_stream()]
+    outputs = [pool.malloc(SIZE) for _ in sides]
+
+    def body():
+        main, sources = rig.current_stream(), [rig.filled(pool, SIZE, 1) for _ in sides]
+        addresses = [source.ptr for source in sources]
+        for side, output, address in zip(sides, outputs, addresses, strict=True):
+            side.wait_event(main.record())
+            with side:
+                rig.stall()
+                rig.add(output.ptr, address, SIZE, 1)
+        for index in joined:
+            main.wait_event(sides[index].record())
+        rig.stall(1)
+        sources.clear()
+        later = [rig.filled(pool, SIZE, 9) for _ in range(3)]
+        for side in sides:
+            main.wait_event(side.record())
+        return tuple(i for i in (0, 1) if addresses[i] in [block.ptr for block in later])
+
+    graph, reused = rig.captured(body)
+    graph.launch()
+    assert rig.all_hold(outputs, SIZE, 2)
+    assert reused == joined

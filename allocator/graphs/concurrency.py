@@ -29,6 +29,8 @@ def walk_back(api: Graphs, frontier: Iterable[Node], seen: set[Node]) -> list[No
 class _View:
     """The nodes that one stream's next node follows, found only as far back as is needed."""
 
+    barrier: int = -1
+    """It follows every node up to this one."""
     before: set[int] = field(default_factory=set)
     unexplored: list[int] = field(default_factory=list)
     """A heap of those whose dependencies are yet to be added, negated so that the latest is top."""
@@ -47,6 +49,9 @@ class Concurrency:
         self._capture_id = capture_id
         self._numbers: dict[Node, int] = {}
         self._dependencies: list[list[int]] = []
+        self._leaves: set[int] = set()
+        self._barriers: set[int] = set()
+        """The nodes that follow all those with lower numbers, as after a join of every branch."""
         self._references: SortedList[tuple[int, int]] = SortedList()
         """Each address that a node names, with the node."""
         self._opaque: list[int] = []
@@ -77,7 +82,7 @@ class Concurrency:
             nodes = [node for _, node in references] + self._opaque
             view.explored_to = min([view.explored_to, *nodes])
             candidates += self._follow(view, [])
-            if concurrent := set(nodes) - view.before:
+            if concurrent := {node for node in nodes if node > view.barrier} - view.before:
                 view.waiting[max(concurrent)].append(block)
             else:
                 found.append(block)
@@ -90,11 +95,17 @@ class Concurrency:
         woken: list[BlockInfo] = []
         while True:
             for node in nodes:
-                if node not in view.before:
+                if node <= view.barrier or node in view.before:
+                    continue
+                if node in self._barriers:
+                    view.barrier = node
+                    for earlier in [each for each in view.waiting if each <= node]:
+                        woken += view.waiting.pop(earlier)
+                else:
                     view.before.add(node)
                     heappush(view.unexplored, -node)
                     woken += view.waiting.pop(node, ())
-            if not view.unexplored or -view.unexplored[0] <= view.explored_to:
+            if not view.unexplored or -view.unexplored[0] <= max(view.explored_to, view.barrier):
                 return woken
             nodes = self._dependencies[-heappop(view.unexplored)]
 
@@ -128,6 +139,10 @@ class Concurrency:
                 continue
             number = self._numbers[node] = len(self._dependencies)
             self._dependencies.append([self._numbers[each] for each in dependencies])
+            self._leaves.difference_update(self._dependencies[number])
+            if not self._leaves:
+                self._barriers.add(number)
+            self._leaves.add(number)
             reading = self._api.read([node])
             self._opaque += [] if reading.complete else [number]
             for address in reading.addresses:

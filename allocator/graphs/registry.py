@@ -67,9 +67,10 @@ class Registry(Generic[Capture]):
         """Wait for the news of dropped graphs, which can come some 0.2 ms after their end."""
         deadline = time.monotonic() + seconds
         for lifetime, patience in list(self.dropped.items()):
-            start = time.monotonic()
+            if (start := time.monotonic()) >= deadline:
+                break
             while not lifetime.ended and time.monotonic() < deadline:
-                after_work.poll(api)
+                after_work.poll(api, briefly=True)
                 time.sleep(0 if lifetime.ended else 1e-4)
             self.dropped[lifetime] = patience = patience - (time.monotonic() - start)
             if patience <= 0 or lifetime.ended:
