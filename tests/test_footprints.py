@@ -87,6 +87,16 @@ def test_work_that_rotates_through_ten_streams(turn, seed):
     assert ratio(pool) < 1.3
 
 
+@pytest.mark.parametrize("count", [3, 8, 150])
+def test_the_same_requests_on_ten_streams_in_turn(count):
+    backend = DryBackend(80 * GiB)
+    pool = allocator.Allocator(backend=backend, growth="virtual")
+    for turn in range(60):
+        backend.use_stream(3 + turn % 10)
+        [pool.malloc((index + 1) * 600 * MiB // count**2) for index in range(count)]
+    assert ratio(pool) < 1.3
+
+
 def test_the_few_busy_streams_of_many_are_waited_for():
     pool, rng = (rig := HostRig()).pool(growth="virtual"), random.Random(0)
     for stream in [rig.new_stream() for _ in range(10)] * 5:
@@ -121,6 +131,19 @@ def test_a_temporary_that_grows_in_a_capture(host, cp, size_at, carried):
             _block = pool.malloc(size_at(step))
             _block = _block if carried else None
     assert ratio(pool) <= 4
+
+
+@pytest.mark.parametrize("step", [20_000, MiB])
+def test_a_temporary_that_grows_on_two_branches_in_turn(host, cp, step):
+    pool, side = host.current_pool(), host.new_stream()
+    with allocator.capture() as _graph:
+        main = host.current_stream()
+        for index in range(200):
+            side.wait_event(main.record())
+            with side if index % 2 else main:
+                host.filled(pool, (index + 1) * step, 1)
+            main.wait_event(side.record())
+    assert ratio(pool) <= 2 * 4
 
 
 @pytest.mark.parametrize("seed", range(8))

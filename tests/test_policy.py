@@ -138,6 +138,7 @@ def test_a_long_job_with_random_sizes_stays_small_and_calms_down(host):
         calls.append(driver_calls(pool))
     stats = pool.stats()
     # A page moves without waiting for the device, so virtual growth need not give way at all.
-    per_request, footprint = (0.01, 1.6) if host.growth == "chunks" else (0.75, 1.1)
+    # The mean request is 16 pages, so this allows about a tenth of them to move.
+    per_request, footprint = (0.01, 1.6) if host.growth == "chunks" else (1.5, 1.08)
     assert calls[-1] - calls[-2] <= min(per_request * 3600, calls[0])
     assert stats.peak_reserved_bytes < footprint * stats.peak_allocated_bytes

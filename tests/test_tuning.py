@@ -64,14 +64,20 @@ def many_blocks_of_a_few_pages(rig, pool):
     return [pool.malloc(3 * MiB) for _ in range(2000)]
 
 
+def random_sizes(rig, pool, most):
+    rng, arrays = random.Random(0), [None] * 6
+    for _ in range(500):
+        arrays[rng.randrange(6)] = pool.malloc(rng.randint(most // 4, most))
+
+
 def small_program(rig, pool):
     for size in (30, 8, 3):
         pool.malloc(size * MiB)
 
 
-def small_blocks_among_large(rig, pool):
-    pool.malloc(8 * GiB)
-    kept = [pool.malloc(size * MiB) for _ in range(100) for size in (2, 58)][::2]
+def large_blocks_among_larger(rig, pool):
+    pool.malloc(40 * GiB)
+    kept = [pool.malloc(size * MiB) for _ in range(60) for size in (70, 500)][::2]
     pool.trim()
     return kept
 
@@ -166,6 +172,12 @@ def busy_streams(rig, pool, count=8, size=64 * MiB, rounds=1):
         with stream:
             pool.malloc(size)
             rig.stall()
+
+
+def a_loop_on_two_streams(rig, pool):
+    for stream in [rig.new_stream(), rig.new_stream()] * 30:
+        with stream:
+            pool.malloc(64 * MiB)
 
 
 def behind_a_collective(rig, pool, steps=20):
@@ -297,6 +309,7 @@ class Case(NamedTuple):
 
 WITH_STREAMS = {
     busy_streams,
+    a_loop_on_two_streams,
     growing_in_a_capture,
     graph_with_large_scratch,
     streams_that_are_slow_to_wait_for,
@@ -332,6 +345,7 @@ CASES = {
     "hoard_share": Case(NEVER, busy_streams, peak, 2),
     "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
     "losses_tolerated": Case(NEVER, partial(busy_streams, rounds=40), waits, 2),
+    "few_streams": Case(0, a_loop_on_two_streams, waits, 2),
     "stall_share": Case(NEVER, streams_that_are_slow_to_wait_for, waits, 2),
     "blocks_unshared": Case(0, streams_that_are_slow_to_wait_for, calls, 2, VIRTUAL),
     "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
@@ -344,9 +358,9 @@ CASES = {
     "page_leeway": Case(0, trace("cupy_tables", 3), calls, 1.1, VIRTUAL),
     "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
     "blocks_ahead": Case(0, many_blocks_of_a_few_pages, misses, 2, VIRTUAL),
-    "most_medium": Case(0, small_blocks_among_large, reserved, 10, VIRTUAL),
+    "largest_page": Case(NEVER, large_blocks_among_larger, reserved, 1.3, VIRTUAL),
     "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.2, VIRTUAL),
-    "pages_in_demand": Case(1, trace("cupy_images"), peak, 1.05, VIRTUAL),
+    "pages_in_demand": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.05, VIRTUAL),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
     "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
     "most_stale": Case(NEVER, moving_pages, mappings, 1.5, VIRTUAL),

@@ -12,7 +12,8 @@ from allocator.graphs.capture import Capture, CaptureState
 from allocator.graphs.concurrency import Concurrency
 from allocator.graphs.launch_streams import LaunchStreams
 from allocator.graphs.scratch import Pools, Scratch
-from allocator.heap import Arena, BlockId, Fit, State
+from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
+from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 
 
@@ -79,6 +80,24 @@ class CaptureMemory:
             if private + requested >= self._tuning.private_allowance:
                 return branch.scratch
         return branch.private
+
+    def leave_room_after(self, pointer: MemoryPointer, arena: Arena) -> None:
+        """Give a branch the clean memory after its new block, so that a larger one will fit there.
+
+        Otherwise the other branches' blocks would come between, and no two of its own would join.
+        """
+        inventory, heap = self._cache.inventory, self._heap
+        with self._cache.lock:
+            block = heap.block(block_of(pointer.mem))
+            chunk = inventory.by_address[
+                next(inventory.by_address.irange(maximum=block.address, reverse=True))
+            ]
+            for share in (1, 2, 4):
+                size = heap.rounded(block.size // share)
+                if heap.reassign(
+                    chunk, CLEAN_ARENA, block.address + block.size, size, arena.number
+                ):
+                    break
 
     def allocate_scratch(self, arena: Arena, requested: int) -> MemoryPointer:
         """The slow path for a block in the pool's pages. Call it without the lock."""

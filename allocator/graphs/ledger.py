@@ -82,11 +82,14 @@ class Ledger:
                 cache.poll()
             arena = memory.arena_for(branch, stream, requested)
             is_private = arena is branch.private
-            if pointer := cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY):
-                return pointer
-        if is_private:
-            return cache.allocate(arena, requested, repeats=0)
-        return memory.allocate_scratch(arena, requested)
+            owned, has_outgrown = arena.owned_bytes, arena.idle_bytes >= requested
+            pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY)
+        if not is_private:
+            return pointer or memory.allocate_scratch(arena, requested)
+        pointer = pointer or cache.allocate(arena, requested, repeats=0)
+        if capture.concurrency and has_outgrown and arena.owned_bytes > owned:
+            memory.leave_room_after(pointer, arena)
+        return pointer
 
     def _allocate_persistent(self, requested: int, capture: Capture | None) -> MemoryPointer:
         """An ordinary block that neither queued work nor an earlier node can touch."""
@@ -197,9 +200,9 @@ class Ledger:
             self._retiring.pop()
             self._cache.retired.unreserve_empty()
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, briefly: bool = False) -> None:
         self._close_abandoned()
-        after_work.poll(self._api)
+        after_work.poll(self._api, briefly=briefly)
         registry.await_dropped(self._api, _BRIEFLY)
 
     def wait_for_dropped(self) -> None:

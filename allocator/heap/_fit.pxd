@@ -58,9 +58,10 @@ cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk
             or index.bytes - index.whole_bytes + rest > rules.stranded * demand)
 
 
-cdef inline bint note_request(Core* core, uint64_t size) noexcept nogil:
-    """Whether a large request is a repeat: it came lately, with the same large bytes allocated."""
-    cdef uint32_t period = history_note(&core.history, size, core.counters.large_allocated)
+cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
+    """Whether a large request is a repeat: it came lately, with the same stream and live bytes."""
+    cdef uint64_t request = size ^ <uint64_t>arena << 44
+    cdef uint32_t period = history_note(&core.history, request, core.counters.large_allocated)
     if 0 < period <= core.short_loop:
         core.repeats += 1
         core.loop_length = max(core.loop_length, period)
@@ -76,7 +77,7 @@ cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) 
     cdef uint32_t b
     cdef int other
     if large and fit == NEW:
-        fit = LOOSE if note_request(core, size) else SNUG
+        fit = LOOSE if note_request(core, arena, size) else SNUG
     b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
     if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
         return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b

@@ -495,12 +495,12 @@ cdef class Heap:
         unlock(&self.core.lock)
         return size
 
-    def note_request(self, size):
+    def note_request(self, Arena arena not None, size):
         """Add a request to the history, as `Fit.NEW` does, and return the repeats in a row."""
         cdef uint64_t noted = 0 if size >> LARGEST_LOG else size
         lock(&self.core.lock)
         if noted > self.core.small_threshold:
-            note_request(&self.core, noted)
+            note_request(&self.core, arena.number, noted)
         cdef uint64_t repeats = self.core.repeats
         unlock(&self.core.lock)
         return repeats

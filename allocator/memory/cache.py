@@ -52,7 +52,7 @@ class GraphMemory(Protocol):
     def poll(self) -> None:
         """Thaw what dead graphs froze."""
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, briefly: bool = False) -> None:
         """Notice captures and graphs that have just ended. The cache's lock must not be held."""
 
     def wait_for_dropped(self) -> None:
@@ -131,7 +131,7 @@ class Cache(FastPath):
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
         """The slow path. `repeats` is None unless the heap has seen the request and counted it."""
         size, policy = self.heap.rounded(requested), self._policy
-        repeats = self.heap.note_request(size) if repeats is None else repeats
+        repeats = self.heap.note_request(arena, size) if repeats is None else repeats
         request = Request(arena, requested, size, size > self.settings.small_threshold, repeats)
         fit = Fit.LOOSE if repeats else Fit.SNUG
         with self.lock:
@@ -393,7 +393,7 @@ class Cache(FastPath):
     @uninterrupted
     def totals(self) -> tuple[int, int]:
         """Reserved and free bytes, which cost far less than `stats`."""
-        self.graphs.catch_up()
+        self.graphs.catch_up(briefly=True)
         with self.lock:
             self.poll()
             return self.heap.reserved, self.heap.free + self.retired.free_bytes

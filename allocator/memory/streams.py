@@ -39,12 +39,17 @@ class Streams:
         """By stream id, with the stream that missed last at the end."""
         self._losses: dict[Arena, int] = {}
         """How often each arena's idle memory was taken for other streams."""
+        self.are_few = True
+        """Whether so few streams are taking turns that each could keep memory of its own."""
 
     def arena(self, stream_id: int) -> Arena:
         """The arena of the current stream, whose id this is."""
         stream = self._backend.current_stream(self._device)
         if (arena := self._arenas.get(stream_id)) is None:
             self._backend.note_use(self._device, stream)
+        latest = [*islice(reversed(self._refs), self._inventory.tuning.few_streams)]
+        if latest[:1] != [stream_id]:
+            self.are_few = stream_id in latest
         ref = self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
         if arena is None:

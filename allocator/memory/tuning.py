@@ -75,6 +75,8 @@ class Tuning:
     least_hoard: int = 64 * MiB
     losses_tolerated: int = 2
     """That ends for a stream whose memory was taken this often, so that streams do not thrash."""
+    few_streams: int = 3
+    """Up to this many idle streams in a short loop each keep their own, so that it never waits."""
     stall_share: float = 0.1
     """Optional waits that hold up several streams, or take their memory, get this share of time."""
     blocks_unshared: int = 3
@@ -107,9 +109,9 @@ class Tuning:
     least_page_slack: int = 8 * MiB
     blocks_ahead: int = 8
     """It grows for this many blocks at once, if a quarter of what the budget has left will do."""
-    most_medium: int = 16 * MiB
-    """A block that is smaller than this and than the largest page is medium. It lies in the
-    smallest pages, so that it cannot keep a large one from moving or going."""
+    largest_page: int = 16 * MiB
+    """A live block strands the rest of the pages at its ends. One that is smaller than the largest
+    so far is medium: it lies in the smallest, so as not to keep a large one from moving."""
     medium_among_large: int = 16
     """Once large blocks have taken their pages, this many of the larger medium ones may lie in
     large pages after all. Otherwise the small pages would go to and fro."""

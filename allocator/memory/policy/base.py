@@ -78,7 +78,8 @@ class Policy:
         thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.quarantined > demand):
             return True
-        if thrashing and not hoarding and heap.loop[1] >= tuning.settling_pass:
+        is_settling = self._streams.are_few and heap.loop[1] >= tuning.settling_pass
+        if thrashing and not hoarding and is_settling:
             return False  # Once each of the loop's streams has its own, it will need no more waits.
         return self._streams.are_mostly_idle(request.arena)
 
@@ -102,9 +103,7 @@ class Policy:
         size = request.size
         if (fixed := self._fixed_growth(request)) is not None:
             return max(size, fixed)
-        if request.arena.frozen and request.arena.idle_bytes >= size:
-            # A graph never gives back what it has outgrown, so its chunks grow geometrically.
-            least = max(least, int(size * self._tuning.capture_growth))
+        least = max(least, self._capture_growth(request))
         room = max(self._inventory.room - size, 0)
         if 0 < least - size <= room * _GEOMETRIC_SHARE_OF_ROOM:
             return round_up(least, DRIVER_PAGE)
@@ -114,9 +113,17 @@ class Policy:
 
     def page_growth(self, request: Request) -> PageGrowth:
         in_demand = self._demand(request) // self._tuning.pages_in_demand
-        page_size = self._page_size(min(in_demand, request.size))
+        page_size = self._page_size(min(in_demand, request.size, self._tuning.largest_page))
         allowance = 0 if self.always_moves_pages else self._inventory.ceiling
-        return PageGrowth(allowance, self._fixed_growth(request) or 0, page_size)
+        least = self._fixed_growth(request)
+        return PageGrowth(
+            allowance, self._capture_growth(request) if least is None else least, page_size
+        )
+
+    def _capture_growth(self, request: Request) -> int:
+        """A graph never gives back what it has outgrown, so it grows geometrically."""
+        has_outgrown = request.arena.frozen and request.arena.idle_bytes >= request.size
+        return int(request.size * self._tuning.capture_growth) if has_outgrown else 0
 
     def _page_size(self, most: int) -> int:
         largest = min(most, self._inventory.ceiling // self._tuning.pages_in_ceiling)

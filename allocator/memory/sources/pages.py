@@ -157,7 +157,8 @@ class PageSource:
         if size_class == SizeClass.LARGE and not self._mixes_sizes:
             heap, tuning = self._heap, self._inventory.tuning
             if created and created[0].size > self._ranges.page_size:
-                heap.medium_below = max(heap.medium_below, min(created[0].size, tuning.most_medium))
+                page_size = min(created[0].size, tuning.largest_page)
+                heap.medium_below = max(heap.medium_below, page_size)
             if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
                 heap.medium_allowed = tuning.medium_among_large
 
