@@ -20,7 +20,7 @@ from allocator.memory.sources.ranges import Page, Ranges, Role
 from allocator.memory.streams import Streams
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
-_BLOCKS_IN_VAIN = 64
+_BLOCKS_IN_VAIN = 16
 _SMALL_FIRST = SizeClass.SMALL, SizeClass.MEDIUM, SizeClass.LARGE
 
 
