@@ -96,4 +96,4 @@ def test_streams_that_take_turns(figures, milliseconds):
         "reserved / live": peak / live,
         "CuPy's reserved / live": their_peak / live,
     }
-    assert peak <= 1.3 * live or not milliseconds  # With none, waits would take most of the time.
+    assert peak <= 1.3 * live

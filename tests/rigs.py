@@ -10,11 +10,13 @@ import time
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.memory import patience
 from allocator.runtime import runtime_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
@@ -158,6 +160,21 @@ class HostRig(Rig):
     def stall(self, milliseconds=100):
         """Make the work that is queued next on this stream run late."""
         self.current_stream().launch(lambda: None)
+
+    @contextmanager
+    def slow_waits(self):
+        """A wait for the device takes 2 ms, on a clock that otherwise stands still."""
+        wait, clock = self.backend.wait_for_device, [1.0]
+
+        def slow_wait(*args, **options):
+            clock[0] += 0.002
+            wait(*args, **options)
+
+        with (
+            mock.patch.multiple(self.backend, is_timed=True, wait_for_device=slow_wait),
+            mock.patch.object(patience, "time", mock.Mock(monotonic=lambda: clock[0])),
+        ):
+            yield
 
     def spin(self):
         """Queue a kernel that ends once the result is called."""

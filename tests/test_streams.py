@@ -164,6 +164,28 @@ def test_forty_streams_in_turn_do_not_hoard(rig, kept, rounds):
     assert pool.stats().peak_reserved_bytes < 256 * MiB
 
 
+def take_turns(host, pool, count, *, waited_for):
+    """The program waits for each task or leaves it queued. It has no time to spare for sharing."""
+    with host.slow_waits():
+        for turn, stream in enumerate([host.new_stream() for _ in range(count)] * 8):
+            with stream:
+                pool.malloc((64 + turn % 7 * 10) * MiB)
+                host.stall()
+            if waited_for:
+                stream.synchronize()
+    return pool.stats()
+
+
+@pytest.mark.parametrize("count", [10, 40])
+def test_streams_that_are_waited_for_in_turn_share_whatever_that_costs(host, count):
+    stats = take_turns(host, host.pool(), count, waited_for=True)
+    assert stats.peak_reserved_bytes <= 2.5 * stats.peak_requested_bytes
+
+
+def test_streams_that_overlap_share_only_while_that_is_cheap(host):
+    assert take_turns(host, host.pool(), 40, waited_for=False).device_waits < 2 * 40
+
+
 def test_short_lived_streams_share_chunks_for_their_results(rig):
     pool, results = rig.pool(), []
     for _ in range(1500):

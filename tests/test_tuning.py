@@ -13,7 +13,7 @@ import pytest
 
 import allocator
 from allocator.backends.simulator.dry import DryBackend
-from allocator.memory import patience, tuning
+from allocator.memory import tuning
 from allocator.memory.sources.ranges import Role
 from benchmarks import workloads
 from benchmarks.recorded import replay
@@ -91,19 +91,11 @@ def graph_with_large_scratch(rig, pool):
     return in_one_pool(pool, [lambda: pool.malloc(4 * GiB) and None])
 
 
-def streams_that_are_slow_to_wait_for(rig, pool, count=16):
-    """A wait takes 2 ms on a clock that otherwise stands still."""
-    wait, clock, rig.backend.is_timed = rig.backend.wait_for_device, [1.0], True
-
-    def slow_wait(*args, **options):
-        clock.append(0.002)
-        wait(*args, **options)
-
-    rig.backend.wait_for_device = slow_wait
-    with mock.patch.object(patience, "time", mock.Mock(monotonic=lambda: sum(clock))):
+def streams_that_are_slow_to_wait_for(rig, pool, count=16, least=20):
+    with rig.slow_waits():
         for step, stream in enumerate([rig.new_stream() for _ in range(count)] * 30):
             with stream:
-                [pool.malloc((20 + step % 7 + step // count) * MiB) for _ in range(6)]
+                [pool.malloc((least + step % 7 + step // count) * MiB) for _ in range(6)]
 
 
 def phases(rig, pool):
@@ -347,6 +339,8 @@ CASES = {
     "losses_tolerated": Case(NEVER, partial(busy_streams, rounds=40), waits, 2),
     "few_streams": Case(0, a_loop_on_two_streams, waits, 2),
     "stall_share": Case(NEVER, streams_that_are_slow_to_wait_for, waits, 2),
+    "serial_turns": Case(NEVER, partial(streams_that_are_slow_to_wait_for, least=70), peak, 2),
+    "least_serial": Case(0, streams_that_are_slow_to_wait_for, waits, 2),
     "blocks_unshared": Case(0, streams_that_are_slow_to_wait_for, calls, 2, VIRTUAL),
     "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
     "patience": Case(0, growing_beside_kernels, peak, 2.5),

@@ -67,7 +67,8 @@ class Ledger:
         if stream_id is None:
             return self._allocate_captured(requested)
         self._close_abandoned()
-        return self._cache.allocate(self._cache.arena_for(stream_id), requested, repeats)
+        arena = self._cache.arena_for(stream_id, requested)
+        return self._cache.allocate(arena, requested, repeats)
 
     def _allocate_captured(self, requested: int) -> MemoryPointer:
         cache = self._cache

@@ -120,11 +120,11 @@ class Cache(FastPath):
             return self.null_pointer()
         if stream_id is None or self.heap.capture_open:
             return self.graphs.allocate(requested, stream_id, repeats)
-        return self.allocate(self.arena_for(stream_id), requested, repeats)
+        return self.allocate(self.arena_for(stream_id, requested), requested, repeats)
 
-    def arena_for(self, stream_id: int) -> Arena:
+    def arena_for(self, stream_id: int, requested: int) -> Arena:
         with self.lock:
-            arena = self.streams.arena(stream_id)
+            arena = self.streams.arena(stream_id, requested)
             self.last_arena = None  # Making an arena can evict that one.
             return arena
 

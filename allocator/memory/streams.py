@@ -28,8 +28,6 @@ class Streams:
         patience = Patience(backend, device, inventory.heap, inventory.tuning)
         self.becomes_idle = patience.device_becomes_idle
         self._stalls = Stalls(inventory.tuning)
-        self.can_share = self._stalls.can_afford
-        """Whether sharing memory between streams has kept within its share of the time."""
         self._backend = backend
         self._device = device
         self._inventory = inventory
@@ -41,15 +39,22 @@ class Streams:
         """How often each arena's idle memory was taken for other streams."""
         self.are_few = True
         """Whether so few streams are taking turns that each could keep memory of its own."""
+        self._serial_turns = 0
+        """How many streams in a row had finished by the time that the next one missed."""
+        self._turns_since_large = inventory.tuning.serial_turns
+        """The changes of stream since a miss of at least `Tuning.least_serial` bytes."""
 
-    def arena(self, stream_id: int) -> Arena:
-        """The arena of the current stream, whose id this is."""
+    def arena(self, stream_id: int, requested: int) -> Arena:
+        """The arena of the current stream, whose id this is and which has missed."""
         stream = self._backend.current_stream(self._device)
         if (arena := self._arenas.get(stream_id)) is None:
             self._backend.note_use(self._device, stream)
         latest = [*islice(reversed(self._refs), self._inventory.tuning.few_streams)]
         if latest[:1] != [stream_id]:
             self.are_few = stream_id in latest
+            self._note_turn()
+        if requested >= self._inventory.tuning.least_serial:
+            self._turns_since_large = 0
         ref = self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
         if arena is None:
@@ -70,6 +75,10 @@ class Streams:
     def losses(self, arena: Arena) -> int:
         return self._losses.get(arena, 0)
 
+    def can_share(self) -> bool:
+        """Whether sharing memory holds up no stream, or has kept within its share of the time."""
+        return self._are_serial() or self._stalls.can_afford()
+
     def are_mostly_idle(self, taker: Arena) -> bool:
         """A guess that taking other streams' memory would cost little. Safety never rests on it."""
         # During a capture any stream may be about to join it, and a query would invalidate it.
@@ -82,7 +91,7 @@ class Streams:
 
     def can_pause(self) -> bool:
         """Whether the device becomes idle soon, unless that would stall its streams too often."""
-        return (self.can_share() or not self._are_several_busy()) and self._drain()
+        return (self._stalls.can_afford() or not self._are_several_busy()) and self._drain()
 
     def wait_for_device(self, *, optional: bool = False) -> None:
         """DeviceBusy or DeviceFull says that it was not done."""
@@ -101,13 +110,34 @@ class Streams:
             return True
         return False
 
+    def _note_turn(self) -> None:
+        """Another stream has missed than the one that did last."""
+        self._turns_since_large += 1
+        is_worth_asking = self._turns_since_large < self._inventory.tuning.serial_turns
+        if is_worth_asking and not self._heap.capture_open and not self._was_last_busy():
+            self._serial_turns += 1
+        else:
+            self._serial_turns = 0
+
+    def _was_last_busy(self) -> bool:
+        stream_id, ref = next(reversed(self._refs.items()))
+        stream = ref.stream
+        return stream is not None and not self._backend.is_idle(self._device, stream, stream_id)
+
+    def _are_serial(self) -> bool:
+        return self._serial_turns >= self._inventory.tuning.serial_turns
+
     def _overhead(self) -> AbstractContextManager[None]:
         """Charge for the driver calls that sharing takes even on an idle device."""
-        return self._stalls.charged(_MOST_OVERHEAD) if self._backend.is_timed else nullcontext()
+        is_charged = self._backend.is_timed and not self._are_serial()
+        return self._stalls.charged(_MOST_OVERHEAD) if is_charged else nullcontext()
 
     def _drain(self) -> bool:
         """A wait for one stream leaves the device working, but one for several starves some."""
-        with self._stalls.charged() if self._are_several_busy() else nullcontext():
+        if not self._are_several_busy():
+            return self.becomes_idle()
+        self._serial_turns = 0
+        with self._stalls.charged():
             return self.becomes_idle()
 
     def _are_several_busy(self) -> bool:

@@ -79,9 +79,15 @@ class Tuning:
     """Up to this many idle streams in a short loop each keep their own, so that it never waits."""
     stall_share: float = 0.1
     """Optional waits that hold up several streams, or take their memory, get this share of time."""
+    serial_turns: int = 16
+    """If each of this many streams in a row has finished when the next one misses, the program is
+    waiting for each in turn. They then share as one stream would, whatever time that takes."""
+    least_serial: int = 64 * MiB
+    """That needs a request this large now and then. Kernels on smaller arrays end that soon even
+    if nothing waits for them."""
     blocks_unshared: int = 3
-    """While that is spent, every stream must grow for itself. So virtual growth makes room for this
-    many blocks at once, in large pages, up to half of the demand."""
+    """While the time is spent, every stream must grow for itself. So virtual growth makes room for
+    this many blocks at once, in large pages, up to half of the demand."""
     streams_remembered: int = 1024
 
     # Waiting for the device when that only saves memory
