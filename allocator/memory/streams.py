@@ -10,6 +10,7 @@ from allocator.backends.base import LEGACY, Backend, DeviceBusy, DeviceFull, Str
 from allocator.heap import Arena
 from allocator.memory.inventory import Inventory
 from allocator.memory.patience import Patience, Stalls
+from allocator.memory.turns import Turns
 
 _MOST_OVERHEAD = 0.001  # seconds. If a step takes longer, the thread was waiting or descheduled.
 
@@ -37,12 +38,7 @@ class Streams:
         """By stream id, with the stream that missed last at the end."""
         self._losses: dict[Arena, int] = {}
         """How often each arena's idle memory was taken for other streams."""
-        self.are_few = True
-        """Whether so few streams are taking turns that each could keep memory of its own."""
-        self._serial_turns = 0
-        """How many streams in a row had finished by the time that the next one missed."""
-        self._turns_since_large = inventory.tuning.serial_turns
-        """The changes of stream since a miss of at least `Tuning.least_serial` bytes."""
+        self.turns = Turns(inventory.tuning)
 
     def arena(self, stream_id: int, requested: int) -> Arena:
         """The arena of the current stream, whose id this is and which has missed."""
@@ -51,10 +47,10 @@ class Streams:
             self._backend.note_use(self._device, stream)
         latest = [*islice(reversed(self._refs), self._inventory.tuning.few_streams)]
         if latest[:1] != [stream_id]:
-            self.are_few = stream_id in latest
-            self._note_turn()
+            is_recent = stream_id in latest
+            self.turns.begin(is_recent=is_recent, last_has_finished=self._last_has_finished)
         if requested >= self._inventory.tuning.least_serial:
-            self._turns_since_large = 0
+            self.turns.note_large_miss()
         ref = self._refs.pop(stream_id, None)
         self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
         if arena is None:
@@ -77,7 +73,7 @@ class Streams:
 
     def can_share(self) -> bool:
         """Whether sharing memory holds up no stream, or has kept within its share of the time."""
-        return self._are_serial() or self._stalls.can_afford()
+        return self.turns.are_serial or self._stalls.can_afford()
 
     def are_mostly_idle(self, taker: Arena) -> bool:
         """A guess that taking other streams' memory would cost little. Safety never rests on it."""
@@ -110,33 +106,21 @@ class Streams:
             return True
         return False
 
-    def _note_turn(self) -> None:
-        """Another stream has missed than the one that did last."""
-        self._turns_since_large += 1
-        is_worth_asking = self._turns_since_large < self._inventory.tuning.serial_turns
-        if is_worth_asking and not self._heap.capture_open and not self._was_last_busy():
-            self._serial_turns += 1
-        else:
-            self._serial_turns = 0
-
-    def _was_last_busy(self) -> bool:
+    def _last_has_finished(self) -> bool:
+        """Whether the stream that missed last is known to be idle."""
         stream_id, ref = next(reversed(self._refs.items()))
-        stream = ref.stream
-        return stream is not None and not self._backend.is_idle(self._device, stream, stream_id)
-
-    def _are_serial(self) -> bool:
-        return self._serial_turns >= self._inventory.tuning.serial_turns
+        return not self._heap.capture_open and not self._is_busy(stream_id, ref)
 
     def _overhead(self) -> AbstractContextManager[None]:
         """Charge for the driver calls that sharing takes even on an idle device."""
-        is_charged = self._backend.is_timed and not self._are_serial()
+        is_charged = self._backend.is_timed and not self.turns.are_serial
         return self._stalls.charged(_MOST_OVERHEAD) if is_charged else nullcontext()
 
     def _drain(self) -> bool:
         """A wait for one stream leaves the device working, but one for several starves some."""
         if not self._are_several_busy():
             return self.becomes_idle()
-        self._serial_turns = 0
+        self.turns.note_overlap()
         with self._stalls.charged():
             return self.becomes_idle()
 
@@ -147,12 +131,15 @@ class Streams:
         return not self._backend.await_idle(self._device, 0) and len([*islice(busy, 2)]) > 1
 
     def _busy_arenas(self, among: Callable[[Arena], bool]) -> Iterator[Arena]:
-        """A stream that cannot be queried counts as busy."""
         stream_refs.let_go()
         for stream_id, ref in reversed(list(self._refs.items())):
-            stream = ref.stream if among(arena := self._arenas[stream_id]) else None
-            if stream is not None and not self._backend.is_idle(self._device, stream, stream_id):
+            if among(arena := self._arenas[stream_id]) and self._is_busy(stream_id, ref):
                 yield arena
+
+    def _is_busy(self, stream_id: int, ref: stream_refs.StreamRef) -> bool:
+        """A stream that cannot be queried counts as busy, and one that was dropped as idle."""
+        stream = ref.stream
+        return stream is not None and not self._backend.is_idle(self._device, stream, stream_id)
 
     def _wait(self, *, if_idle: bool) -> None:
         self._backend.wait_for_device(self._device, if_idle=if_idle)

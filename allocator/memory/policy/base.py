@@ -78,7 +78,7 @@ class Policy:
         thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.quarantined > demand):
             return True
-        is_settling = self._streams.are_few and heap.loop[1] >= tuning.settling_pass
+        is_settling = self._streams.turns.are_few and heap.loop[1] >= tuning.settling_pass
         if thrashing and not hoarding and is_settling:
             return False  # Once each of the loop's streams has its own, it will need no more waits.
         return self._streams.are_mostly_idle(request.arena)
