@@ -182,6 +182,32 @@ def test_streams_that_are_waited_for_in_turn_share_whatever_that_costs(host, cou
     assert stats.peak_reserved_bytes <= 2.5 * stats.peak_requested_bytes
 
 
+@pytest.mark.parametrize("thread", ["this", "another"])
+def test_a_stream_that_is_not_waited_for_after_all_keeps_its_data(rig, thread):
+    """Waiting for the earlier streams only suggests that this one has finished too."""
+    pool, size = rig.pool(), 64 * MiB
+    for stream in [rig.new_stream() for _ in range(10)] * 3:
+        with stream:
+            rig.filled(pool, size, 1)
+        stream.synchronize()
+    assert cache_of(pool).streams.turns.are_serial
+
+    def read_and_leave():
+        with rig.new_stream() as reader:
+            block = rig.filled(pool, size, 1)
+            reader.synchronize()
+            rig.stall()
+            rig.expect(block.ptr, size, 1)
+
+    # Most idle memory is then on an idle stream, which makes all of it worth taking.
+    with stream, ThreadPoolExecutor(1) as other:
+        held = [pool.malloc(size) for _ in range(3)]
+        read_and_leave() if thread == "this" else other.submit(read_and_leave).result()
+    del held
+    _blocks = [overwrite_on_a_new_stream(rig, pool, size) for _ in range(4)]
+    assert rig.mismatches() == 0
+
+
 def test_streams_that_overlap_share_only_while_that_is_cheap(host):
     assert take_turns(host, host.pool(), 40, waited_for=False).device_waits < 2 * 40
 
