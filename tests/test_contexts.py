@@ -135,6 +135,25 @@ print(pool.total_bytes())
 
 
 @pytest.mark.gpu
+def test_a_stream_that_was_dropped_before_its_context_is_left_alone(cp, growth):
+    source = """
+pool, later = rig.pool(), []
+for size in range(64 * MiB, 512 * MiB, 64 * MiB):
+    call(driver.cuCtxPushCurrent, context := second_context())
+    with cp.cuda.Stream(non_blocking=True):
+        pool.malloc(size)
+    call(driver.cuCtxDestroy, context)
+    later += [cp.cuda.Stream(non_blocking=True) for _ in range(4)]
+    litter = [bytearray(b"\\xff" * n) for n in range(100, 100_000, 100)]
+    with later[-1]:
+        pool.malloc(size + 32 * MiB)
+pool.trim()
+print(all([stream.synchronize() is None for stream in later]), pool.total_bytes())
+"""
+    assert run(source, growth) == ["True", "0"]
+
+
+@pytest.mark.gpu
 def test_a_green_context_stays_current(cp, growth):
     source = """
 pool, x, primary = rig.current_pool(), cp.ones(MiB), current()

@@ -57,14 +57,14 @@ class Activity:
         stock_events(context, self.is_idle_in)
         if handle == PER_THREAD:
             self._per_thread_in_use = True
-        elif handle > PER_THREAD and handle not in self._homes:
+        elif handle > PER_THREAD and not self._home_of(handle):
             contexts.context_at(int(checked(driver.cuStreamGetCtx, handle)), device)
 
     @contextmanager
     def entering_capture(self, handle: int) -> Iterator[None]:
         """The stream may begin or join a capture in this block."""
         if (context := contexts.current()) and handle > PER_THREAD:
-            context = self._homes.get(handle, context)
+            context = self._home_of(handle) or context
             with suppress(RuntimeError):
                 stock_streams(context, self.is_idle_in)
                 if handle in context.streams and not checked(driver.cuStreamIsCapturing, handle):
@@ -123,6 +123,10 @@ class Activity:
             busy, _ = self._probe.survey(context.streams)
             return [*_orphans_of(context), *(self._fence(context, h) for h in (LEGACY, *busy))]
 
+    def _home_of(self, handle: int) -> Context | None:
+        """A stream that died with its context leaves its handle here."""
+        return context if (context := self._homes.get(handle)) and context.alive else None
+
     def _fence(self, context: Context, handle: int) -> Fence:
         return CudaFence(context, partial(self._probe.record, context.streams, handle))
 
@@ -131,7 +135,9 @@ class Activity:
         return self._per_thread_in_use or "numba.cuda" in sys.modules
 
     def _made(self, stream: Any, context: Context | None = None) -> None:
+        self._before_capture.pop(stream.ptr, None)
         context = self._homes[stream.ptr] = context or contexts.current_on(stream.device_id)
+        stream_lives.note_context(stream, context)
         # One that was already in its finalizer when it was found is forgotten through this.
         context.streams[stream.ptr] = weakref.ref(stream, partial(context.streams.pop, stream.ptr))
 
@@ -140,11 +146,10 @@ class Activity:
             return
         self._before_capture.pop(handle, None)
         try:
-            if context.alive:
-                with relaxed_in(context):
-                    if self._probe.survey([handle])[0]:
-                        _orphans_of(context, most=2)
-                        context.orphans[self._fence(context, handle)] = None
+            with relaxed_in(context):
+                if self._probe.survey([handle])[0]:
+                    _orphans_of(context, most=2)
+                    context.orphans[self._fence(context, handle)] = None
         finally:
             context.streams.pop(handle, None)
 

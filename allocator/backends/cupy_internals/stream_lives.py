@@ -12,6 +12,7 @@ from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import finalizer, uninterrupted
 
 _OWNER = "_foreign_stream_ref"
+_CONTEXT = "_allocator_context"
 
 
 class Lasting(NamedTuple):
@@ -34,7 +35,14 @@ def keeps_handle(stream: object) -> bool:
     if not isinstance(stream, cupy.cuda.Stream) or not hasattr(stream, _OWNER):
         return False
     owner = getattr(stream, _OWNER)
-    return owner is None or is_lasting(owner) or keeps_handle(owner)
+    if owner is None:
+        return not _has_lost_its_context(stream)
+    return is_lasting(owner) or keeps_handle(owner)
+
+
+def note_context(stream: Any, context: object) -> None:
+    """The stream's handle is dead once `context.alive` is false, and may then name another."""
+    setattr(stream, _CONTEXT, context)
 
 
 def is_lasting(owner: Any) -> bool:
@@ -71,6 +79,9 @@ def watch(
 
     def __del__(self: Any) -> None:
         if _made_handle(self):
+            # The program may have dropped it in good time, while the allocator still held it.
+            if _has_lost_its_context(self):
+                return
             with suppress(RuntimeError):  # As in a forked child.
                 dying(self.ptr)
         destroy(self)
@@ -91,6 +102,11 @@ def watch(
 
 def _made_handle(stream: Any) -> bool:
     return getattr(stream, _OWNER, stream) is None and stream.ptr > PER_THREAD
+
+
+def _has_lost_its_context(stream: object) -> bool:
+    context = getattr(stream, _CONTEXT, None)
+    return context is not None and not context.alive
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:
