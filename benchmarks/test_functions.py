@@ -1,6 +1,7 @@
 """Graphed functions and scans, beside the same code run eagerly."""
 
 import time
+from functools import partial
 
 import pytest
 
@@ -96,6 +97,98 @@ def test_a_scan_of_small_kernels(figures):
         return best([lambda: allocator.scan(body, init, xs), lambda: in_python(init, xs)], 1, 4)
 
     assert report(figures, "2,000 steps, against a Python loop", *with_peer(OURS, measure)) >= 4
+
+
+def test_a_large_fft_step(figures):
+    import cupy
+
+    def spectral(u, decay):
+        return cupy.fft.ifftn(cupy.fft.fftn(u) * decay)
+
+    def measure(peer):
+        decay, peaks = cupy.full((384,) * 3, 0.5, "f"), []
+        functions, fields = [allocator.graphed(spectral), spectral], [cupy.ones((384,) * 3, "F")]
+
+        def advance(function):
+            fields[0] = function(fields[0], decay)
+
+        for function in reversed(functions):
+            peer.release()
+            peer.pool.reset_peak_stats()
+            for _ in range(6):
+                advance(function)
+            peaks.append(peer.pool.stats().peak_reserved_bytes / MiB)
+        assert cupy.allclose(fields[0], 0.5**12)
+        return best([partial(advance, function) for function in functions], 10, 5), peaks
+
+    times, (plain, ours) = with_peer(OURS, measure)
+    row = {"ours": ours, "eager": plain, "ours / eager": ours / plain}
+    figures["Peak reserved for a graphed function (MiB)"]["384^3 FFT step"] = row
+    assert 1 / report(figures, "384^3 FFT step, against eager", *times) <= 1.03
+    assert ours <= 1.2 * plain
+
+
+def test_capturing_many_arguments(figures):
+    import cupy
+
+    def capture(count):
+        arrays = [cupy.zeros(1000, "f") for _ in range(count)]
+        fast = allocator.graphed(lambda xs: [x + 1 for x in xs])
+        fast(arrays)
+        return best([lambda: fast(arrays)], calls=1, rounds=1)[0]
+
+    def measure(_):
+        return [min(capture(count) for _ in range(4)) for count in (200, 2000)]
+
+    assert (
+        report(figures, "capturing 200 arguments, against 2,000", *with_peer(OURS, measure)) <= 12
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*thrashing")
+def test_a_signature_that_keeps_changing(figures):
+    import cupy
+
+    def decode(cache, x, position):
+        cache[position] = small_kernels(x, 10)
+        return cache[: position + 1].sum(axis=0)
+
+    def measure(_):
+        cache, x = cupy.zeros((100, 1024), "f"), cupy.zeros(1024, "f")
+
+        def generate(wrap):
+            function = wrap(decode)
+            for position in [*range(100)] * 3:
+                function(cache, x, position)
+
+        return best([partial(generate, wrap) for wrap in (allocator.graphed, lambda f: f)], 1, 4)
+
+    assert (
+        1 / report(figures, "300 changing positions, against eager", *with_peer(OURS, measure))
+        <= 1.3
+    )
+
+
+@pytest.mark.parametrize("steps", [10, 100])
+def test_a_scan_of_an_inline_lambda(figures, steps):
+    import cupy
+
+    def by_scan(h, xs, w):
+        return allocator.scan(lambda h, x: (cupy.tanh(h * w + x),) * 2, h, xs)
+
+    def in_python(h, xs, w):
+        ys = cupy.empty_like(xs)
+        for t in range(len(xs)):
+            ys[t] = h = cupy.tanh(h * w + xs[t])
+        return h, ys
+
+    def measure(_):
+        operands = cupy.ones(256, "f"), cupy.random.random((steps, 256), "f"), cupy.ones(256, "f")
+        assert (by_scan(*operands)[1] == in_python(*operands)[1]).all()
+        return best([partial(loop, *operands) for loop in (by_scan, in_python)], 10, 4)
+
+    name = f"{steps} steps of an inline lambda, against a Python loop"
+    assert report(figures, name, *with_peer(OURS, measure)) >= 1
 
 
 def test_sixteen_shapes_share_scratch(figures):

@@ -194,12 +194,40 @@ def test_a_changed_result_raises_and_the_function_still_works(xp, change, text):
     assert xp.asnumpy(fast(x)).tolist() == [2, 3]
 
 
-def test_a_call_that_keeps_its_argument_is_caught(xp):
-    history = []
-    fast, x = graphed(lambda x: eager(lambda y: history.append(y[1:]))(x)), xp.asarray([1, 2])
+@pytest.mark.parametrize("how", ["argument", "closure", "closed-over argument"])
+def test_a_call_that_keeps_a_temporary_is_caught(xp, how):
+    def step(x):
+        y = x if how == "closed-over argument" else xp.add(x, 1)
+        if how == "argument":
+            return eager(lambda y: history.append(y[1:]))(y)
+        return eager(lambda: history.append(y))()
+
+    history, fast, x = [], graphed(step), xp.asarray([1, 2])
     fast(x), fast(x)
     with pytest.raises(RuntimeError, match="kept one of its array arguments"):
         fast(x)
+
+
+def test_a_call_may_keep_the_callers_array(xp):
+    history, inputs = [], [xp.asarray([n, n]) for n in CALLS]
+    fast = graphed(lambda x: eager(history.append)(x[1:]))
+    for x in inputs:
+        fast(x)
+    assert [each.data.ptr for each in history] == [x[1:].data.ptr for x in inputs]
+
+
+def test_a_calls_closure_follows_the_arguments(xp):
+    def step(x, options):
+        tail = x[1:]
+        eager(lambda: xp.add(tail, options["by"], out=tail))()
+        return xp.multiply(x, 2)
+
+    fast = graphed(step)
+    inputs = [xp.asarray([n, n]) for n in range(6)]
+    results = [xp.asnumpy(fast(x, {"by": xp.asarray(10)})).tolist() for x in inputs]
+    assert results == [[2 * n, 2 * n + 20] for n in range(6)]
+    assert [xp.asnumpy(x).tolist() for x in inputs] == [[n, n + 10] for n in range(6)]
+    assert fast.stats().replays == 4
 
 
 @pytest.mark.parametrize("failing", [1, 2], ids=["at capture", "in a replay"])
@@ -231,12 +259,21 @@ def test_catching_a_calls_exception_is_refused(xp):
         fast()
 
 
-def test_aliasing_that_shows_after_a_cut_is_refused(xp):
+def test_aliasing_that_shows_after_a_cut(xp):
     state = xp.asarray([1])
-    fast = graphed(lambda x: xp.add(eager(xp.negative)(x), state))
+    fast = graphed(lambda x: xp.add(eager(xp.negative)(x), xp.add(state, 1, out=state)))
+    assert [xp.asnumpy(fast(state)).item() for _ in range(5)] == [1] * 5
+    assert xp.asnumpy(fast(xp.asarray([0]))).item() == 7
+
+
+def test_an_operation_after_a_cut_that_must_see_the_alias_is_refused_once(xp):
+    state = xp.asarray([1, 2])
+    fast = graphed(lambda x: (eager(tuple)(), xp.add(x[::-1], 0, out=state)))
     fast(state)
     with pytest.raises(RuntimeError, match="by another name"):
         fast(state)
+    fast(state), fast(state)
+    assert xp.asnumpy(state).tolist() == [2, 1]
 
 
 @pytest.mark.parametrize("same_pool", [True, False])

@@ -6,7 +6,6 @@ import pickle
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,21 +132,21 @@ def test_arguments_that_alias_behave_as_they_do_eagerly(xp):
 
 
 @pytest.mark.parametrize("first_alias", [1, 3], ids=["at capture", "in a replay"])
-def test_an_argument_that_is_also_a_global_runs_eagerly(xp, first_alias):
+def test_an_argument_that_is_also_a_global(xp, first_alias):
     state = xp.asarray(numbers(3))
     fast = allocator.graphed(lambda x: xp.add(xp.add(state, 1, out=state), x))
     for _ in range(first_alias):
         fast(xp.asarray(numbers(3)))
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
-        results = [fast(state), fast(state)]
+    results = [fast(state), fast(state)]
     results += [fast(xp.asarray(numbers(3))) for _ in "ab"]
     after = numbers(3, start=first_alias)
     expected = [2 * (after + 1), 2 * (after + 2), after + 3 + numbers(3), after + 4 + numbers(3)]
     assert_array_equal([xp.asnumpy(each) for each in results], expected)
+    assert fast.stats().eager_calls == 1
 
 
 @pytest.mark.parametrize("static", [0, "weights", ["weights"]])
-def test_a_static_argument_is_not_copied_and_must_not_move(rig, xp, static):
+def test_a_static_argument_must_not_move(rig, xp, static):
     @allocator.graphed(static=static)
     def apply(weights, x):
         return xp.multiply(weights["w"][:4], x)
@@ -344,19 +343,10 @@ def test_running_out_of_memory_in_a_capture_has_no_effect(rig, xp):
     assert (xp.asnumpy(x) == 2).all()
 
 
-def test_what_a_replay_could_not_do_is_refused(xp):
-    x = xp.asarray(numbers(2))
-    with pytest.raises(TypeError, match="cannot return a SimpleNamespace"):
-        allocator.graphed(lambda x: SimpleNamespace(y=x))(x)
-    with pytest.raises(TypeError, match="a SimpleNamespace cannot be compared"):
-        allocator.graphed(lambda box: box.x)(SimpleNamespace(x=x))
+def test_a_list_that_contains_itself_is_refused(xp):
     (endless := []).append(endless)
     with pytest.raises(ValueError, match="contain themselves"):
         allocator.graphed(len)(endless)
-    rebinds = allocator.graphed(lambda state: state.update(h=xp.add(state["h"], 1)))
-    rebinds({"h": x})
-    with pytest.raises(RuntimeError, match="changed a list or dict"):
-        rebinds({"h": x})
 
 
 @pytest.mark.parametrize(

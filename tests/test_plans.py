@@ -24,6 +24,8 @@ def library(host, cp, monkeypatch):
         caches.pop()
 
     def transform(size, _=None):
+        if not caches:  # CuPy would use its own cache.
+            return
         if (plan := caches[-1].get(size)) is None:
             assert not host.current_stream().capture
             plan = caches[-1][size] = pool.malloc(MiB)
@@ -51,12 +53,11 @@ def test_the_functions_of_one_thread_share_a_plan(library):
 
 def test_signatures_that_never_return_do_not_pile_up_plans(library):
     function = allocator.graphed(library.transform, max_graphs=4)
-    for size in range(20):
+    for size in range(8):
         function(size)
     assert library.plans() == 4
     with pytest.warns(RuntimeWarning, match="thrashing"):
         function(0)
-    function(0), function(0)
     assert library.plans() == 4
 
 

@@ -207,8 +207,7 @@ def test_a_scan_with_cuts_in_a_graphed_function_and_in_a_scan(xp):
 def test_an_invariant_that_is_updated_in_place(xp):
     total, xs = xp.asarray(0), xp.asarray(np.arange(5))
     scan(lambda c, x, t: (xp.add(t, x, out=t), None), total, xs, invariants=[total])
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
-        scan(lambda c, x, t: (xp.add(t, x, out=total), None), total, xs, invariants=[total])
+    scan(lambda c, x, t: (xp.add(t, x, out=total), None), total, xs, invariants=[total])
     assert xp.asnumpy(total) == 20
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NewType, Protocol
+from typing import Any, NamedTuple, NewType, NoReturn, Protocol
 
 from allocator.backends._end_flag import EndFlag
 from allocator.backends._locator import Locator
@@ -122,6 +122,38 @@ class Reading(NamedTuple):
         return self.obstacle is None
 
 
+Locate = Callable[[int, int], tuple[int, int] | None]
+"""Given a node's position in its graph and an address in it: None if that is to stay, or else
+which of a launch's addresses it follows, and its distance from that one."""
+
+
+class Patchable(Protocol):
+    """An executable that each launch points at other memory."""
+
+    @property
+    def executable(self) -> Executable: ...
+
+    def launch(self, addresses: list[int], stream: Stream) -> None:
+        """Launches that are already queued keep their own addresses."""
+
+
+class Confinement(Protocol):
+    """Hears of what a thread does that may queue work outside its capture."""
+
+    origin: Stream
+
+    def note_use(self, stream: Stream) -> None:
+        """The program has taken the stream's handle, perhaps to queue work on it."""
+
+    def note_current(self, stream: Stream) -> Stream:
+        """The stream is becoming current. Returns the one that its work should go to."""
+
+    def note_wait(self, stream: Stream) -> None:
+        """The stream has waited for an event, which is how it joins a capture."""
+
+    def refuse(self, what: str) -> NoReturn: ...
+
+
 def handle_key(stream: Stream) -> Hashable:
     """Tells apart the streams that are capturing now, which cannot be asked for their ids."""
     return stream.ptr if stream.ptr != PER_THREAD else (PER_THREAD, threading.get_ident())
@@ -158,6 +190,12 @@ class Graphs(Protocol):
 
         Returns what to launch from now on. If that is new, it does not follow earlier launches.
         """
+
+    def patchable(self, executable: Executable, locate: Locate) -> Patchable:
+        """The graph must be readable. A RuntimeError says why an address in it cannot move."""
+
+    def confining(self, confinement: Confinement | None) -> AbstractContextManager[object]:
+        """Report what this thread does in the block. None suspends an outer block's reports."""
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
         """It is raised when the graph and its later copies are destroyed and have finished running.
@@ -249,10 +287,7 @@ class Copies(Protocol):
         """Give it them, which waits for the device."""
 
     def copy_spans(self, spans: list[Span], stream: Stream) -> None:
-        """In any order. No source may overlap a target. A source of 0 stores `size` as a word."""
-
-    def deliver_spans(self, spans: list[Span], stream: Stream) -> None:
-        """The same, but each goes to the address that is stored at its target by then, if not 0."""
+        """In any order. No source may overlap a target."""
 
     def copy(self, target: Array, source: Array) -> None:
         """They have one shape and dtype, and do not overlap."""

@@ -1,59 +1,373 @@
 # cython: binding=False
 """What must be the same in two calls for one graph to serve both. Every call works this out."""
 
-from collections import OrderedDict
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from enum import Enum
+from types import BuiltinFunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 
 import numpy as np
 
 from allocator.backends import cupy_types
 
+cdef extern from "Python.h":
+    PyObject* _PyType_Lookup(PyTypeObject*, object)
+    object PyObject_GenericGetDict(object, void*)
+    void Py_SET_TYPE(object, PyTypeObject*)
+
 cdef object ndarray = cupy_types.ndarray
 cdef object ordered_dict = OrderedDict
 
 cdef enum:
-    LARGEST_ELEMENT = 16
+    DEEPEST = 200
+    HEAP_TYPE = 1 << 9
+    # Libraries choose their kernels by alignment: that of a vector, or the driver's own.
+    VECTOR = 16
+    ALIGNED = 256
+    # An attribute that is larger than these would take longer to compare than a replay saves.
+    MOST_VALUES = 1024
+    MOST_BYTES = 1 << 16
+
+MISSING = object()
+"""The value of an attribute that an object does not have."""
+GRAPHS_ATTRIBUTE = "_allocator_graphs"
+HOST_BUFFERS = (np.ndarray, set, bytearray)
+"""These are compared by their contents, which can change."""
 
 
-cpdef flatten(tree, list leaves, whole=None):
-    """Append the leaves, and return the structure. A part for which `whole` is true is a leaf."""
-    return structure_of(tree, leaves, whole, 0)
+class WatchedNamespace(SimpleNamespace):
+    """SimpleNamespace cannot be patched, so an instance has this class while it is watched."""
+
+    __slots__ = ()
 
 
-cdef structure_of(tree, list leaves, whole, int depth):
+WatchedNamespace.__name__ = WatchedNamespace.__qualname__ = "namespace"
+
+
+def set_watched(namespace, bint watched):
+    """Python refuses this change of class, though the layouts are the same."""
+    if watched and type(namespace) is SimpleNamespace:
+        Py_INCREF(WatchedNamespace)
+        Py_SET_TYPE(namespace, <PyTypeObject*>WatchedNamespace)
+    elif not watched and type(namespace) is WatchedNamespace:
+        Py_SET_TYPE(namespace, <PyTypeObject*>SimpleNamespace)
+        Py_DECREF(WatchedNamespace)
+
+
+cpdef class_of(value):
+    return SimpleNamespace if type(value) is WatchedNamespace else type(value)
+
+
+cdef dict plain_classes = {}
+
+
+cpdef bint is_plain(value) except -1:
+    """Whether all of its state is in attributes. A library's hashable objects are only compared."""
+    kind = type(value)
+    known = plain_classes.get(id(kind))
+    if known is not None and known[0]() is kind:
+        return known[1]
+    plain = kind is not object and not issubclass(kind, Enum)
+    for base in kind.__mro__:
+        if base is not object and base is not SimpleNamespace:
+            compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+            plain = plain and bool(base.__flags__ & HEAP_TYPE) and not compiled
+            plain = plain and not isinstance(vars(base).get("__init__"), type(object.__init__))
+    package = str(kind.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("allocator", "cupy"):
+        plain = plain and (kind.__hash__ is None or hasattr(kind, "__dataclass_fields__"))
+    if len(plain_classes) > 4096:
+        plain_classes.clear()
+    plain_classes[id(kind)] = weakref.ref(kind), plain
+    return plain
+
+
+cpdef bint is_container(value) except -1:
+    """Whether it is a list, dict or deque, with no state but its items."""
+    kind = type(value)
+    if kind is list or kind is dict or kind is ordered_dict or kind is defaultdict or kind is deque:
+        return True
+    return isinstance(value, (list, dict)) and not instance_dict(value)
+
+
+cpdef bint is_tuple(value) except -1:
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(type(value), "_make"))
+
+
+cpdef instance_dict(owner):
+    """Its __dict__, or None. Like the next three, this runs none of the object's code."""
+    try:
+        return PyObject_GenericGetDict(owner, NULL)
+    except AttributeError:
+        return None
+
+
+cpdef stored(owner, name):
+    """What a slot, the instance or its class has under the name, or MISSING."""
+    cdef PyObject* inherited = _PyType_Lookup(Py_TYPE(owner), name)
+    found = <object>inherited if inherited else MISSING
+    if type(found) is MemberDescriptorType:
+        try:
+            return found.__get__(owner)
+        except AttributeError:
+            return MISSING
+    attributes = instance_dict(owner)
+    return found if attributes is None else attributes.get(name, found)
+
+
+cpdef store(owner, name, value):
+    """MISSING deletes the attribute, if it is there."""
+    cdef PyObject* inherited = _PyType_Lookup(Py_TYPE(owner), name)
+    if inherited and type(<object>inherited) is MemberDescriptorType:
+        (<object>inherited).__set__(owner, value)
+        if value is MISSING:
+            (<object>inherited).__delete__(owner)
+    elif value is MISSING:
+        instance_dict(owner).pop(name, None)
+    else:
+        instance_dict(owner)[name] = value
+
+
+cpdef dict attributes_of(owner):
+    cdef dict found = dict(instance_dict(owner) or ())
+    found.pop(GRAPHS_ATTRIBUTE, None)
+    for base in type(owner).__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is MemberDescriptorType and stored(owner, name) is not MISSING:
+                    found[name] = stored(owner, name)
+    return found
+
+
+cdef class Identity:
+    """Equal only to another for the same object. It does not keep that alive, if it can help it."""
+
+    cdef object reference, kept
+    cdef Py_ssize_t address
+
+    def __init__(self, value):
+        self.address = id(value)
+        try:
+            self.reference = weakref.ref(value)
+        except TypeError:
+            self.kept = value
+
+    def __hash__(self):
+        return self.address
+
+    def __eq__(self, other):
+        if type(other) is not Identity or self.address != (<Identity>other).address:
+            return False
+        return self.reference is None or self.reference() is (<Identity>other).reference()
+
+
+cdef class Signature:
+    """Walks a call's arguments, and then the attributes that the function is known to read.
+
+    A **node** is a part of the arguments that has an identity: an array, a list, a dict or another
+    object. Calls with equal keys have the same nodes in the same order, so a graph refers to them
+    by number.
+    """
+
+    cdef readonly list nodes, arrays, addresses
+    cdef readonly dict numbers
+    """By the id of each node."""
+    cdef readonly dict static
+    """By node, the name of the static argument that it is in."""
+    cdef readonly object refusal
+    """Why no graph can serve the call, or None."""
+    cdef readonly list labels, paths, owners
+    """If it is labelled: where each part and each node was found, and each node's object."""
+    cdef list parts
+    cdef int device
+    cdef object static_name, owner
+    cdef Py_ssize_t room  # How many more values of an attribute may be compared. Negative for any.
+
+    def __init__(self, int device, context, bint labelled=False):
+        self.nodes, self.arrays, self.addresses, self.numbers, self.static = [], [], [], {}, {}
+        self.parts, self.device, self.room = [device, context], device, -1
+        if labelled:
+            self.labels, self.paths, self.owners = ["the device", "the context"], [], []
+
+    cpdef add_arguments(self, tuple args, dict kwargs, dict static, names):
+        """`static` has positions and keywords. `names` are those of the first positions."""
+        cdef Py_ssize_t position
+        self.put((len(args), *kwargs), "the set of arguments")
+        for position in range(len(args)):
+            self.static_name, label = static.get(position) if static else None, None
+            if self.labels is not None:
+                label = names[position] if position < len(names) else f"argument {position}"
+            self.add(args[position], label, 0)
+        for name, value in kwargs.items():
+            self.static_name = static.get(name)
+            self.add(value, name, 0)
+
+    cpdef bint follow(self, tuple reads) except -1:
+        """Make each of the reads. False if they were recorded for other kinds of arguments."""
+        cdef Py_ssize_t number
+        for number, name in reads:
+            if number >= len(self.nodes):
+                return False
+            if name is not None and not is_plain(self.nodes[number]):
+                return False
+            self.read(number, name)
+        return True
+
+    cpdef read(self, Py_ssize_t number, name):
+        """Add an object's attribute. "__dict__" means all of them, and None the node's identity."""
+        node, path = self.nodes[number], None if self.labels is None else self.paths[number]
+        self.static_name, self.owner = self.static.get(number), number
+        if name is None:
+            self.put((number, Identity(node)), path and f"the identity of {path}")
+        elif name == "__dict__":
+            attributes = attributes_of(node)
+            self.put((number, *attributes), path and f"the set of attributes of {path}")
+            for each, value in attributes.items():
+                self.add_attribute(value, path and f"{path}.{each}")
+        else:
+            self.put((number, name), path and f"{path}.{name}")
+            self.add_attribute(stored(node, name), path and f"{path}.{name}")
+
+    cpdef tuple key(self):
+        return (*self.parts, overlaps(self.arrays))
+
+    cdef add_attribute(self, value, label):
+        self.room = MOST_VALUES
+        self.add(value, label, 0)
+
+    cdef inline put(self, part, label):
+        self.parts.append(part)
+        if self.labels is not None:
+            self.labels.append(label)
+
+    cdef refuse(self, label, str problem):
+        self.put(problem, label)
+        self.refusal = self.refusal or f"{label} {problem}"
+
+    cdef add(self, value, label, int depth):
+        kind = type(value)
+        if kind is int or kind is float or kind is str or kind is bool or value is None:
+            self.room -= self.room > 0
+            return self.put(value_key(value), label)
+        number = self.numbers.get(id(value))
+        if number is not None and not (depth and is_container(value) and self.is_open(number)):
+            if self.static_name is not None:
+                self.static[number] = self.static_name
+            return self.put(number, label)
+        if depth > DEEPEST or number is not None:
+            if self.room < 0:
+                raise ValueError(
+                    "tuples, lists and dicts are nested too deeply, or contain themselves")
+            return self.refuse(label, "is nested too deeply, or contains itself")
+        if kind is ndarray:
+            self.add_array(value, label)
+        elif is_tuple(value):
+            self.add_items(value, label, depth)
+        elif is_container(value):
+            number = self.add_node(value, label)
+            self.nodes[number] = None
+            self.add_items(value, label, depth)
+            self.nodes[number] = value
+        elif kind is MethodType:
+            self.add_node(value, label)
+            self.put(kind, label)
+            self.add(value.__self__, label and f"{label}.__self__", depth + 1)
+            self.add(value.__func__, label, depth + 1)
+        elif is_plain(value):
+            self.add_node(value, label)
+            self.put(class_of(value), label)
+        else:
+            self.add_other(value, label)
+
+    cdef bint is_open(self, number) except -1:
+        """Whether the container's items are still being added."""
+        return self.nodes[number] is None
+
+    cdef add_node(self, value, label):
+        number = self.numbers[id(value)] = len(self.nodes)
+        self.nodes.append(value)
+        if self.static_name is not None:
+            self.static[number] = self.static_name
+        if self.labels is not None:
+            self.paths.append(label)
+            self.owners.append(self.owner)
+        return number
+
+    cdef add_array(self, array, label):
+        data = array.data
+        if <int>data.device_id != self.device and array.size:
+            if self.room < 0:
+                check_device(array, self.device)
+            return self.refuse(label, "is on another device")
+        address = data.ptr
+        self.add_node(array, label)
+        self.arrays.append(array)
+        self.addresses.append(address)
+        self.put((array.shape, array.dtype, array.strides, misalignment(address)), label)
+
+    cdef add_items(self, items, label, int depth):
+        is_dict = isinstance(items, dict)
+        values = dict.values(items) if is_dict and type(items) is not ordered_dict else items
+        values = items.values() if type(items) is ordered_dict else values
+        if 0 <= self.room < len(items) and items and type(next(iter(values))) is not ndarray:
+            return self.refuse(label, "is too large to compare at each call")
+        keys = tuple(items) if is_dict else len(items)
+        self.put((type(items), keys), label)
+        if self.labels is None:
+            for value in values:
+                self.add(value, None, depth + 1)
+        else:
+            for key, value in zip(keys if is_dict else range(keys), values):
+                field = getattr(items, "_fields")[key] if hasattr(type(items), "_fields") else None
+                self.add(value, f"{label}.{field}" if field else f"{label}[{key!r}]", depth + 1)
+
+    cdef add_other(self, value, label):
+        self.room -= self.room > 0
+        if self.room >= 0 and isinstance(value, HOST_BUFFERS):
+            size = value.nbytes if isinstance(value, np.ndarray) else 64 * len(value)
+            if size > MOST_BYTES:
+                return self.refuse(label, "is too large to compare at each call")
+        try:
+            key = value_key(value)
+        except TypeError:
+            return self.refuse(label, f"is a {type(value).__name__}, which cannot be compared")
+        if value is not MISSING and not isinstance(value, (np.generic, complex, bytes, slice)):
+            self.add_node(value, label)
+        self.put(key, label)
+
+
+cpdef int misalignment(unsigned long long address):
+    """The distance past a multiple of 256 of the least aligned address that a graph can share."""
+    return address % VECTOR or (VECTOR if address % ALIGNED else 0)
+
+
+cpdef flatten(tree, list leaves):
+    """Append the leaves of nested tuples, lists and dicts, and return their structure."""
+    return structure_of(tree, leaves, 0)
+
+
+cdef structure_of(tree, list leaves, int depth):
     kind = type(tree)
-    if depth > 200:
+    if depth > DEEPEST:
         raise ValueError("tuples, lists and dicts are nested too deeply, or contain themselves")
-    if whole is None or not whole(tree):
-        if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
-            keys, children = None, tree
-        elif kind is dict or kind is ordered_dict:
-            keys, children = tuple(tree), tree.values()
-        else:
-            children = None
-        if children is not None:
-            return kind, keys, tuple([structure_of(x, leaves, whole, depth + 1) for x in children])
-    leaves.append(tree)
-    return None
-
-
-def signature(tree, list leaves, list arrays, int device):
-    """Also appends the tree's leaves, and those of them that are arrays."""
-    cdef list parts = [device, structure_of(tree, leaves, None, 0)]
-    for leaf in leaves:
-        if type(leaf) is ndarray:
-            check_device(leaf, device)
-            arrays.append(leaf)
-            parts.append((leaf.shape, leaf.dtype, leaf.strides))
-        else:
-            parts.append(value_key(leaf))
-    parts.append(overlaps(arrays))
-    return tuple(parts)
+    if kind is list or is_tuple(tree):
+        keys, children = None, tree
+    elif kind is dict or kind is ordered_dict:
+        keys, children = tuple(tree), tree.values()
+    else:
+        leaves.append(tree)
+        return None
+    return kind, keys, tuple([structure_of(x, leaves, depth + 1) for x in children])
 
 
 cpdef tuple value_key(leaf):
     """Equal only for values that behave alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     kind = type(leaf)
-    if kind is int or kind is str or leaf is None:
+    if kind is int or kind is str or kind is bool or leaf is None:
         return kind, leaf
     if kind is float:
         return kind, leaf.hex()
@@ -61,6 +375,8 @@ cpdef tuple value_key(leaf):
         return kind, leaf.dtype, leaf.shape, leaf.tobytes()
     if isinstance(leaf, (float, complex, slice)):
         return kind, repr(leaf)
+    if kind is set or kind is bytearray:
+        return kind, tuple(leaf)
     try:
         hash(leaf)
     except TypeError:
@@ -79,7 +395,7 @@ cpdef check_device(array, int device):
 
 cpdef tuple overlaps(list arrays):
     """For each array that shares addresses with a lower one: its number, the number of the lowest
-    in its group, its distance from that one, and that one's misalignment."""
+    in its group, and the distance between their lowest bytes."""
     cdef long long start, end, length, stride, first_start = 0, reach = 0
     cdef Py_ssize_t number, first = 0
     if len(arrays) < 2:
@@ -92,11 +408,11 @@ cpdef tuple overlaps(list arrays):
             for length, stride in zip(array.shape, array.strides):
                 start += min(stride, 0) * (length - 1)
                 end += max(stride, 0) * (length - 1)
-            spans.append((start, end, number))
-    for start, end, number in sorted(spans):
+            spans.append((start, number, end))
+    for start, number, end in sorted(spans):
         if start < reach:
-            found.append((number, first, start - first_start, first_start % LARGEST_ELEMENT))
+            found.append((number, first, start - first_start))
         else:
             first, first_start = number, start
         reach = max(reach, end)
-    return tuple(found)
+    return tuple(sorted(found))

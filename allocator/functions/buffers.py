@@ -1,12 +1,13 @@
 """Arrays in a graph's own memory, and new arrays that mirror a set of others."""
 
 from collections.abc import Sequence
-from itertools import starmap
 
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
 from allocator.functions._signature import overlaps
-from allocator.graphs.strides import extent, layout_of, tightened
+from allocator.graphs.strides import extent, layout_of, span_of
+
+_LARGEST_ELEMENT = 16
 
 
 class Buffer:
@@ -30,60 +31,35 @@ class Buffer:
 
 
 def load(copies: Copies, buffers: list[Buffer], sources: Sequence[Array], stream: Stream) -> None:
-    """Copy each array to its buffer. `stream` is the current one, here and in `save`."""
-    _copy(copies, [buffer.array for buffer in buffers], sources, stream)
-
-
-def save(copies: Copies, buffers: list[Buffer], targets: Sequence[Array], stream: Stream) -> None:
-    _copy(copies, targets, [buffer.array for buffer in buffers], stream)
-
-
-def common_span(target: Array, source: Array) -> tuple[int, int] | None:
-    """The offset and size of their bytes, if one can be copied to the other as plain bytes."""
-    low, high, dense = extent(layout_of(target))
-    return (low, high - low) if dense and target.strides == source.strides else None
-
-
-def _copy(
-    copies: Copies, targets: Sequence[Array], sources: Sequence[Array], stream: Stream
-) -> None:
+    """Copy each array to its buffer. `stream` is the current one."""
     spans = []
-    for target, source in zip(targets, sources, strict=True):
-        if (span := common_span(target, source)) is None:
+    for buffer, source in zip(buffers, sources, strict=True):
+        low, high, dense = extent(layout_of(target := buffer.array))
+        if not dense or target.strides != source.strides:
             copies.copy(target, source)
         elif target.size:
-            low, size = span
-            spans.append((target.data.ptr + low, source.data.ptr + low, size))
+            spans.append((target.data.ptr + low, source.data.ptr + low, high - low))
     copies.copy_spans(spans, stream)
 
 
-class Mirror:
-    """Makes empty arrays with the layouts of some others, that overlap just as those do."""
+def mirror(arrays: Sequence[Array]) -> list[Array]:
+    """Empty arrays with the layouts of some others, that overlap just as those do."""
+    homes = {number: (number, 0) for number in range(len(arrays))}
+    homes |= {number: (first, distance) for number, first, distance in overlaps(list(arrays))}
+    sizes, places = dict[int, int](), []
+    for number, (first, distance) in homes.items():
+        low, high, _ = extent(layout := layout_of(arrays[number]))
+        start = span_of(arrays[first])[0] % _LARGEST_ELEMENT + distance
+        sizes[first] = max(sizes.get(first, 0), start + high - low if high > low else 0)
+        places.append((first, start - low if high > low else 0, *layout))
+    blocks = {first: alloc(size) for first, size in sizes.items()}
+    return [
+        ndarray(shape, dtype, blocks[first] + offset if offset else blocks[first], strides)
+        for first, offset, shape, dtype, strides in places
+    ]
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        homes = {number: (number, 0) for number in range(len(arrays))}
-        grouped = set[int]()
-        for number, first, distance, misalignment in overlaps(list(arrays)):
-            homes[first], homes[number] = (first, misalignment), (first, misalignment + distance)
-            grouped |= {first, number}
-        groups = {first: n for n, first in enumerate({first for first, _ in homes.values()})}
-        self._sizes = [0] * len(groups)
-        self._places = []
-        for number, (first, start) in homes.items():
-            layout = layout_of(arrays[number])
-            layout = layout if number in grouped else tightened(layout)
-            low, high, _ = extent(layout)
-            group = groups[first]
-            self._sizes[group] = max(self._sizes[group], start + high - low)
-            self._places.append((group, start - low, *layout))
-        plain = not grouped and all(array.flags.c_contiguous for array in arrays)
-        self._plain = [(array.shape, array.dtype) for array in arrays] if plain else None
 
-    def allocate(self) -> list[Array]:
-        if self._plain is not None:
-            return list(starmap(ndarray, self._plain))
-        blocks = [alloc(size) for size in self._sizes]
-        return [
-            ndarray(shape, dtype, blocks[group] + offset if offset else blocks[group], strides)
-            for group, offset, shape, dtype, strides in self._places
-        ]
+def copies_of(copies: Copies, arrays: Sequence[Array], stream: Stream) -> list[Array]:
+    made = mirror(arrays)
+    load(copies, [Buffer(array) for array in made], arrays, stream)
+    return made

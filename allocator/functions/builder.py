@@ -1,35 +1,52 @@
-"""Captures a function in segments, and runs each as it ends, so that the call takes effect."""
+"""Captures a function in segments, and runs each that an eager call needs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from allocator.backends.base import Array, Stream
+from allocator.backends.base import Array, DeviceFull, Executable, Patchable, Reading, Stream
 from allocator.backends.cupy_internals import random_state
 from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.backends.cupy_types import MemoryPointer
 from allocator.functions import capture_errors
-from allocator.functions.buffers import Buffer, load
-from allocator.functions.capture_errors import this_thread
+from allocator.functions._signature import Signature
+from allocator.functions.capture_errors import NotCapturable, this_thread
+from allocator.functions.confinement import Confinement
+from allocator.functions.history import History
+from allocator.functions.outputs import Outputs
 from allocator.functions.plans import gathering
-from allocator.functions.program import Program
+from allocator.functions.program import Program, Touched
+from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
+from allocator.functions.tracker import Tracker
 from allocator.graphs import capturing
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import PooledLifetime
 from allocator.memory.cache import Cache
-from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly
 
+WORTH_SHEDDING = 8
+"""Idle memory is taken for a warm-up's, and released, if it is at most this many times as much as
+the function is seen to need."""
 
-class Aliased(BaseException):
-    """The function also reaches a copied argument by another way, and nothing has run yet."""
+
+class GivenUp(BaseException):
+    """The capture is of no use, and nothing has run yet."""
 
 
-class Postponed(BaseException):
-    """Capturing now would wait for a device that stays busy, and nothing has run yet."""
+class Aliased(GivenUp):
+    """The function also reaches an argument by another name, and must see that they overlap."""
+
+
+class Unreadable(GivenUp):
+    """The graph cannot be pointed at the caller's arrays."""
+
+
+class Postponed(GivenUp):
+    """Capturing now would wait for a device that stays busy."""
 
 
 def load_kernels(cache: Cache) -> bool:
@@ -42,68 +59,65 @@ def load_kernels(cache: Cache) -> bool:
     return True
 
 
-@contextmanager
-def building(
-    function: Callable[..., Any], pool_id: int, stream: Stream, entry: Entry, dry: bool = False
-) -> Iterator["Builder"]:
-    """Hold the pool on `stream`, which is where everything runs, and open the first segment.
-
-    The block ends with `flush(last=True)`. Arrays of the capture that outlive it get private
-    memory. If there was no cut, nothing has run by then, and the caller must run the program.
-    A dry capture is only to learn shapes: it never runs, and can be made inside another.
-    """
-    builder = Builder(function, pool_id, stream, entry, dry)
-    if not load_kernels(builder.cache):
-        if not dry:
-            raise Postponed
-        builder.copies.load()
-    if entry.has_cuts:
-        builder._check_that_it_may_run()
-    builder.program.order.hold(stream)
-    try:
-        with builder._segments():
-            yield builder
-    finally:
-        builder.program.order.release(stream)
-
-
 class Builder:
-    """Builds a `Program`, one segment at a time, while the function runs.
+    """Builds a `Program`, one segment at a time, while the function runs. It is a `Supervisor`.
 
-    Nothing is launched until an eager call needs the results. Swapping the pages under surviving
-    arrays has to wait for the work on them, so it is best done before there is any.
+    Nothing is launched until an eager call needs the results, and the last segment is left to the
+    caller. A dry capture is only to learn shapes: it never runs, and can be made inside another.
     """
 
     def __init__(
-        self, function: Callable[..., Any], pool_id: int, stream: Stream, entry: Entry, dry: bool
+        self, cache: Cache, name: str, pool_id: int, stream: Stream, entry: Entry, dry: bool = False
     ) -> None:
-        self.cache = current_runtime().cache()
-        self.copies = self.cache.backend.copies
+        self.cache = cache
+        self.copies = cache.backend.copies
+        self.name = name
         self.stream = stream
-        self.touched = entry.touched
         self.dry = dry
+        self.has_run = False
+        self.touched = Touched()
+        self.refusal: str | None = None
+        """Why the program is good only for the call that captures it."""
         self.escaped: BaseException | None = None
         """What an eager call raised."""
-        self._function = function
+        self.node_count = 0
+        self.when_finished: list[Callable[[Tracker], None]] = []
         self._entry = entry
-        self._api = self.cache.backend.graphs
-        order = capturing.order_for(self.cache, pool_id)
-        self._lifetime = PooledLifetime(self._api, self.cache.device, order)
+        self._api = cache.backend.graphs
+        order = capturing.order_for(cache, pool_id)
+        self._lifetime = PooledLifetime(self._api, cache.device, order)
         self._capture = Capture(self._lifetime, pool_id, running_on=stream)
-        self.program = Program(self.cache, order, self._lifetime)
-        self._before_launch: list[Callable[[], object]] = []
-        self.has_run = False
-        self._copied: list[Array] = []
+        self.program = Program(cache, order, self._lifetime)
+        self.history = History()
+        self._has_shed = dry
+        self.arguments: Signature
+        self.stand_ins: StandIns
+        self.tracker: Tracker
         self.capturing: Stream
+        self._confinement: Confinement
+        if not load_kernels(cache):
+            if not dry:
+                raise Postponed
+            self.copies.load()
+        if entry.has_cuts:
+            self._check_that_it_may_run()
 
     @contextmanager
-    def _segments(self) -> Iterator[None]:
+    def segments(
+        self, arguments: Signature, stand_ins: StandIns, tracker: Tracker
+    ) -> Iterator[None]:
+        """The caller holds the pool, and ends the block with `finish`, unless it is dry.
+
+        Arrays of the capture that outlive the block get private memory.
+        """
+        self.arguments, self.stand_ins, self.tracker = arguments, stand_ins, tracker
+        self.stand_in_addresses, self._capture.supervisor = stand_ins.addresses, self
         random_state.before_each_draw(capture_errors.refuse_draw)
         if not self.dry:
             capturing.prepare(self.cache, self._capture.pool_id)
-            self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
         self._capture.keep(self.program.order)
         with capturing.lend_stream(self.cache) as self.capturing:
+            self._confinement = Confinement(self._api, self.capturing, self.name)
             try:
                 with capturing.using(self.cache, self.capturing):
                     self.resume()
@@ -112,7 +126,7 @@ class Builder:
                 self._abort()
                 raise
             finally:
-                self._copied, self._before_launch, self.escaped = [], [], None
+                self.escaped = None
             if self.dry:
                 self._abort()
             else:
@@ -120,84 +134,156 @@ class Builder:
                 self._capture.finish()
                 self._lifetime.launched = True
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the function in the capture."""
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the user's code in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
-            with gathering(self._entry.plans, self.cache):
-                result = interruptibly(self._function, *args, **kwargs)
+            with gathering(self._entry.plans, self.cache), self._api.confining(self._confinement):
+                result = interruptibly(function, *args, **kwargs)
         except Exception as error:
+            if error is self.escaped or isinstance(error, NotCapturable):
+                raise
+            self._confinement.raise_if_refused()
             invalid = self._api.capture_of(self.capturing) == (0, None)
-            if error is not self.escaped and (invalid or capture_errors.is_about_capture(error)):
-                raise capture_errors.not_capturable(error, self._function) from error
+            if invalid or capture_errors.is_about_capture(error):
+                raise capture_errors.not_capturable(error, self.name) from error
             raise
         finally:
             this_thread.builder = previous
         if self.escaped:
             raise RuntimeError(
-                f"{capture_errors.name_of(self._function)} caught an exception from an eager call, "
-                "which a replay could not do. Catch it inside that call."
+                f"{self.name} caught an exception from an eager call, which a replay could not "
+                "do. Catch it inside that call."
             ) from self.escaped
         return result
 
-    def outside(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def outside(self) -> Iterator[None]:
         """Work in this block runs now, and is not captured."""
-        return capturing.using(self.cache, self.stream)
-
-    def before_launch(self, work: Callable[[], object]) -> None:
-        """Queue work for the open segment to follow, if that is launched during the capture."""
-        if self.has_run:
-            with self.outside():
-                work()
-        else:
-            self._before_launch.append(work)
-
-    def load(self, arrays: Sequence[Array], sources: Sequence[Array]) -> list[Buffer]:
-        """Fill arrays of the capture before that launch, and return their buffers."""
-        buffers = [Buffer(array) for array in arrays]
-        self.before_launch(partial(load, self.copies, buffers, sources, self.stream))
-        return buffers
-
-    def stand_in_for(self, arrays: Sequence[Array]) -> None:
-        """Note that the function is given copies of these, and so must not touch them."""
-        self._copied += arrays
+        with self._api.confining(None), capturing.using(self.cache, self.stream):
+            yield
 
     def owns(self, array: Array) -> bool:
-        return not array.size or self._memory().owns(array.data.ptr)
+        return self.memory().owns(array.data.ptr)
 
-    def flush(self, *, last: bool = False) -> None:
-        """End the segment, and launch it unless it is the only one."""
+    def memory(self) -> CaptureMemory:
+        return ledger_of(self.cache).entries[self._capture]
+
+    def allocate(
+        self, serve: Callable[[int], MemoryPointer], requested: int, stream: Stream
+    ) -> MemoryPointer:
+        if not requested:
+            return serve(0)
+        if not self._has_shed and requested >= self.cache.inventory.tuning.least_shared_block:
+            needed = requested + (scratch.mapped if (scratch := self.memory().scratch) else 0)
+            if self.cache.heap.free <= WORTH_SHEDDING * needed:
+                self._has_shed = True
+                with self.outside():
+                    self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
+        frontier, pointer = self._api.frontier(stream), serve(requested + 1)
+        if self._api.device_of(stream) == self.cache.device:
+            self.history.add(
+                range(pointer.ptr, pointer.ptr + pointer.mem.size), requested, frontier
+            )
+        return pointer
+
+    def note_stray_allocation(self) -> None:
+        self._confinement.note_stray_allocation()
+
+    def cut(self) -> None:
+        """End the segment for an eager call, and launch it."""
+        segment = self._end_segment(None)
+        if not self.has_run:
+            self._entry.has_cuts = True
+            self._check_that_it_may_run()
+            self.has_run = self._lifetime.launched = True
+        if segment:
+            segment.launch(self.arguments.addresses, self.stream)
+
+    def resume(self) -> None:
+        begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
+        self._capture.begin(self.capturing, begin, self.cache)
+
+    def finish(self, outputs: Outputs) -> int:
+        """End the last segment. Returns how many of the program's steps have already run."""
+        done = len(self.program.steps)
+        self._end_segment(outputs)
+        if scratch := self.memory().scratch:
+            with self.cache.lock:
+                for region in self.history.vacated:
+                    scratch.vacate(region.start, region.stop)
+        return done
+
+    def _end_segment(self, outputs: Outputs | None) -> Patchable | None:
+        self._confinement.check()
         if self.cache.backend.current_stream(self.cache.device) is not self.capturing:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"
             )
         try:
-            graph, addresses = self._capture.cut(unwrapped(self.capturing, "end_capture"))
+            graph, reading = self._capture.cut(unwrapped(self.capturing, "end_capture"))
         except RuntimeError as error:
-            raise capture_errors.not_capturable(error, self._function) from error
+            raise capture_errors.not_capturable(error, self.name) from error
         self.program.graphs.append(graph)
-        self.touched.add(self._memory().not_own(addresses))
-        if self.touched.reaches(self._copied):
-            if not self.has_run:
-                raise Aliased
-            raise RuntimeError(
-                f"{capture_errors.name_of(self._function)} uses an argument's memory by another "
-                "name too, such as a global, so a copy cannot stand in for it. Declare it static."
-            )
-        if not (self.has_run or last):
-            self._entry.has_cuts = True
-            self._check_that_it_may_run()
-            self.has_run = self._lifetime.launched = True
-            while self._before_launch:
-                self.before_launch(self._before_launch.pop(0))
-        if self._api.nodes(graph.graph):
-            self.program.steps.append(graph.launch)
-            if self.has_run:
-                graph.launch(self.stream)
+        if ledger_of(self.cache).uses_new_blocks_of_other_threads(self._capture, reading.addresses):
+            problem = "it uses an array that another thread made while it was being captured"
+            raise NotCapturable.at(None, problem, self.name)
+        if not (nodes := self._api.nodes(graph.graph)):
+            return None
+        self.node_count += len(nodes)
+        self._check_aliases(graph, reading)
+        if outputs and reading.complete:
+            self.history.move(outputs.each, nodes, self.memory().busy_addresses())
+        segment = self._patchable(graph, reading)
+        self.program.graphs[-1] = segment.executable
+        self.program.steps.append(lambda _, addresses, stream: segment.launch(addresses, stream))
+        return segment
 
-    def resume(self) -> None:
-        begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
-        self._capture.begin(self.capturing, begin, self.cache)
+    def _patchable(self, graph: Executable, reading: Reading) -> Patchable:
+        first_output = len(self.arguments.arrays)
+
+        def locate(position: int, address: int) -> tuple[int, int] | None:
+            if output := self.history.locate(position, address):
+                return first_output + output[0], output[1]
+            return self.stand_ins.locate(address)
+
+        if (obstacle := reading.obstacle) is None:
+            try:
+                return self._api.patchable(graph, locate)
+            except RuntimeError as error:
+                obstacle = str(error)
+        self.refusal = self._entry.refusal = f"its graph cannot be read or changed ({obstacle})"
+        if not self.has_run:
+            raise Unreadable
+        if self.stand_ins.replaced or reading.complete:
+            raise RuntimeError(
+                f"{self.name} has stopped after its last eager call, because {self.refusal}. Later "
+                "calls run eagerly. Wrap the operation that adds that node in allocator.eager(...)."
+            )
+        return _Fixed(graph)
+
+    def _check_aliases(self, graph: Executable, reading: Reading) -> None:
+        """CuPy makes a copy if an operation's input and output overlap, which stand-ins hide."""
+        self.touched.add(reading.addresses)
+        arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
+        if not (aliased := self.touched.reached(arrays)):
+            return
+        self._entry.touched = self.touched
+        if not self.has_run:
+            raise Aliased
+        replacements = [self.stand_ins.by_id[id(arrays[index])] for index in aliased]
+        groups = {self._group_of(each.data.ptr) for each in replacements}
+        for node in self._api.nodes(graph.graph):
+            (touched := Touched()).add(addresses := self._api.read([node]).addresses)
+            if touched.reached(arrays) and not groups.isdisjoint(map(self._group_of, addresses)):
+                raise RuntimeError(
+                    f"{self.name} has stopped after its last eager call, because one operation "
+                    "uses an argument's memory by another name too, such as a global. Later calls "
+                    "allow for that, and so does the first if the argument is declared static."
+                )
+
+    def _group_of(self, address: int) -> int | None:
+        return place[0] if (place := self.stand_ins.locate(address)) else None
 
     def _check_that_it_may_run(self) -> None:
         """In a shared pool the capture may end by waiting for its stream, which must be moving."""
@@ -212,9 +298,6 @@ class Builder:
     def _note_whether_it_ran(self) -> None:
         self._capture.running_on = self.stream if self.has_run else None
 
-    def _memory(self) -> CaptureMemory:
-        return ledger_of(self.cache).entries[self._capture]
-
     def _abort(self) -> None:
         def end() -> None:
             with suppress(RuntimeError):
@@ -222,9 +305,22 @@ class Builder:
                     unwrapped(self.capturing, "end_capture")()
             if self.has_run:
                 self.program.order.record(self.stream)
+            if self._confinement.may_have_run:  # That work may use the stand-ins or the scratch.
+                with suppress(DeviceFull):
+                    self.cache.streams.wait_for_device()
 
         self._note_whether_it_ran()
         try:
             self._capture.abort(end)
         finally:
             self.program.discard()
+
+
+class _Fixed:
+    """A `Patchable` with no address to change."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+
+    def launch(self, addresses: list[int], stream: Stream) -> None:
+        self.executable.launch(stream)

@@ -1,5 +1,6 @@
 """Explains what cannot be captured, and refuses what a replay would get wrong in silence."""
 
+import itertools
 import re
 import threading
 import traceback
@@ -11,8 +12,10 @@ from allocator.support.call_sites import Frame, users_frame
 _ABOUT_CAPTURE = re.compile(r"stream.?capture|is capturing|during capture", re.IGNORECASE)
 _REMEDY = (
     "Wrap that call in allocator.eager(...), or move it out of the function. Host transfers, "
-    "shapes that depend on data, cuBLAS, cuSOLVER, cuSPARSE and cuRAND cannot be captured."
+    "shapes that depend on data, cuBLAS, cuSOLVER, cuSPARSE and cuRAND cannot be captured, nor "
+    "can work on a stream that does not fork from the current one and join it again."
 )
+_tokens = itertools.count()
 
 
 class _Thread(threading.local):
@@ -22,6 +25,10 @@ class _Thread(threading.local):
     """The builder whose capture this thread is running the function in."""
     warming = False
 
+    def __init__(self) -> None:
+        self.token = next(_tokens)
+        """Unlike a thread's id, this is never used again."""
+
 
 this_thread = _Thread()
 
@@ -30,13 +37,20 @@ def is_about_capture(error: BaseException) -> bool:
     return bool(_ABOUT_CAPTURE.search(str(error))) or type(error).__name__ == "CuFFTError"
 
 
-def not_capturable(error: BaseException, function: Callable[..., Any]) -> RuntimeError:
+class NotCapturable(RuntimeError):
+    """Names the user's line, and the remedy."""
+
+    @classmethod
+    def at(cls, frame: Frame | None, problem: object, name: str) -> "NotCapturable":
+        compiled = frame is None or frame.filename.endswith(".pyx")
+        where = f"something in {name}" if compiled else frame
+        return cls(f"{where} cannot be captured: {problem}. {_REMEDY}")
+
+
+def not_capturable(error: BaseException, name: str) -> NotCapturable:
     frames = traceback.extract_tb(error.__traceback__)
     stack = tuple(Frame(each.filename, each.lineno or 0, each.name) for each in reversed(frames))
-    frame = users_frame(stack)
-    compiled = frame is None or frame.filename.endswith(".pyx")
-    where = f"something in {name_of(function)}" if compiled else frame
-    return RuntimeError(f"{where} cannot be captured: {error}. {_REMEDY}")
+    return NotCapturable.at(users_frame(stack), error, name)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -1,27 +1,37 @@
 """`graphed`: a function that warms up, is captured, and is replayed from then on."""
 
 import functools
-import threading
+import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from allocator.backends.base import Array
-from allocator.functions._signature import flatten, signature
-from allocator.functions.builder import Aliased, Postponed, building, load_kernels
+from allocator.functions._signature import is_plain
+from allocator.functions.attached import attached_to
+from allocator.functions.call import Call
 from allocator.functions.capture_errors import name_of, this_thread
-from allocator.functions.plans import gathering
-from allocator.functions.replay import Replay
-from allocator.functions.results import check_results
-from allocator.functions.static import Static, positions_and_names, static_arrays
-from allocator.functions.store import Store, attached_to, warming
-from allocator.functions.trees import leaves_of
+from allocator.functions.counts import Counts, FunctionStats
+from allocator.functions.dispatch import Dispatcher, Options, stats_of
+from allocator.functions.static import Static, positional_names, positions_and_names
 from allocator.graphs import capturing
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support.finalizers import WeakTable, when_dropped
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
+
+_MOST_SHORT_LIVED = 3
+
+
+class Graphed(Protocol[Arguments, Result]):
+    """What `graphed` returns."""
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Graphed[..., Result]": ...
+
+    def stats(self) -> FunctionStats: ...
 
 
 @overload
@@ -32,7 +42,7 @@ def graphed(
     static: Static = (),
     copy_results: bool = True,
     max_graphs: int = 32,
-) -> Callable[Arguments, Result]: ...
+) -> Graphed[Arguments, Result]: ...
 @overload
 def graphed(
     *,
@@ -40,7 +50,7 @@ def graphed(
     static: Static = (),
     copy_results: bool = True,
     max_graphs: int = 32,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+) -> Callable[[Callable[Arguments, Result]], Graphed[Arguments, Result]]: ...
 def graphed(
     fn: Callable[..., Any] | None = None,
     pool_id: int | None = None,
@@ -51,13 +61,14 @@ def graphed(
 ) -> Any:
     """Make `fn` run as a CUDA graph, with the results of running it eagerly. Also a decorator.
 
-    For each signature the first call is eager, the second captures, and later ones replay. Python
-    side effects do not run in a replay, and all but the arguments and the contents of arrays is
-    fixed at capture.
+    For each signature the first call is eager, the second captures, and later ones replay on the
+    caller's own arrays. A replay assigns to the arguments what the function did. Its other Python
+    side effects do not run, and all but the arguments and the contents of arrays is fixed at
+    capture. The result has a `stats()` that says how its calls ran, and why.
 
     Args:
         pool_id: From `new_pool_id`. None gives the function a pool of its own.
-        static: The names or positions of arguments that are not copied, and must not move.
+        static: The names or positions of arguments whose arrays must not move.
         copy_results: False returns the graph's own arrays, which the next such call overwrites.
         max_graphs: How many signatures keep their graphs.
     """
@@ -75,7 +86,7 @@ def graphed(
 
 
 class _Graphed:
-    """What `graphed` returns."""
+    """A `Graphed`. The object of a bound method, and the like, is an argument as any other."""
 
     def __init__(
         self,
@@ -88,79 +99,73 @@ class _Graphed:
         if not callable(fn):
             raise TypeError(f"graphed needs a function, got {fn!r}")
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
-        self._static = positions_and_names(fn, static)
-        self._copy_results = copy_results
-        self._pool_id = pool_id or capturing.new_pool_id()
-        self._new_store = functools.partial(Store, name_of(fn), max_graphs)
-        self._store = self._new_store()
+        self._fn, self._bound = _unbound(fn)
+        positions = {
+            key + len(self._bound) if isinstance(key, int) else key: name
+            for key, name in positions_and_names(fn, static).items()
+        }
+        pool_id = pool_id or capturing.new_pool_id()
+        names = positional_names(self._fn)
+        self._options = Options(
+            name_of(fn), pool_id, max_graphs, names, positions, not copy_results
+        )
+        self._dispatcher = Dispatcher(self._options)
+        self._of_instances = WeakTable[Dispatcher]()
+        self._short_lived = [0]
+        """How many instances in a row have died with no graph."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._store, self._fn, 0, args, kwargs)
+        return _call(self._dispatcher, self._fn, self._bound + args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self._method, instance)
-
-    @functools.cached_property
-    def _method(self) -> Callable[..., Any]:
-        """Each instance has graphs of its own, in the one pool."""
-
-        def method(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            if (attached := attached_to(instance)) is None:
-                raise TypeError(
-                    f"{name_of(self._fn)} has nowhere to keep its graphs: give "
-                    f"{type(instance).__name__} a __dict__ and a __weakref__"
-                )
-            store = attached.get(self) or attached.setdefault(self, self._new_store())
-            return self._call(store, MethodType(self._fn, instance), 1, args, kwargs)
-
-        return functools.update_wrapper(method, self._fn, updated=())
+        return self if instance is None else MethodType(self._method_of(instance), instance)
 
     @uninterrupted
-    def _call(
-        self, store: Store, fn: Callable[..., Any], skipped: int, args: Any, kwargs: Any
-    ) -> Any:
-        runtime = current_runtime()
-        backend = runtime.backend
-        device, stream_id = backend.locator()
-        if stream_id is None or this_thread.warming:
-            return interruptibly(fn, *args, **kwargs)
-        stream = backend.current_stream(device)
-        leaves: list[Any] = []
-        arrays: list[Array] = []
-        key = signature([args, kwargs] if kwargs else args, leaves, arrays, device)
-        entry = store.entry((backend.context_id(device), key))
-        replay = captured = entry.replay
-        if captured is None:
-            if threading.get_ident() not in entry.warm_threads:
-                load_kernels(cache := runtime.cache())
-                with warming(), gathering(entry.plans, cache):
-                    result = interruptibly(fn, *args, **kwargs)
-                check_results(leaves_of(result), leaves)
-                store.note_warm(entry)
-                if store.has_graphs():
-                    cache.shed()
-                return result
-            replay = Replay(
-                flatten((args, kwargs), []),
-                leaves,
-                static_arrays(self._static, skipped, args, kwargs),
-            )
-        if entry.touched.reaches(replay.copied(arrays)):
-            store.warn_of_aliasing()
-        elif captured:
-            return replay.run(arrays, stream)
-        else:
-            store.make_room(entry)
-            try:
-                with building(fn, self._pool_id, stream, entry) as builder:
-                    result = replay.capture(builder, leaves, self._copy_results)
-            except Aliased:
-                store.warn_of_aliasing()
-            except Postponed:
-                store.note_postponed(entry, 1)
-            else:
-                entry.replay = replay
-                return result if builder.has_run else replay.run(arrays, stream)
-        with warming():
-            return interruptibly(fn, *args, **kwargs)
+    def stats(self) -> FunctionStats:
+        """How its calls ran. For a method, reached through its class, that covers live objects."""
+        return stats_of(self._options.name, [self._dispatcher, *self._of_instances.values()])
+
+    def _method_of(self, instance: object) -> "_Graphed":
+        """Each instance has graphs of its own, in the one pool, unless instances come and go."""
+        attached = attached_to(instance)
+        if attached is None or (self not in attached and self._short_lived[0] >= _MOST_SHORT_LIVED):
+            return self
+        method: _Graphed = attached.get(self) or attached.setdefault(self, self._copy_for(instance))
+        return method
+
+    @uninterrupted
+    def _copy_for(self, instance: object) -> "_Graphed":
+        method = object.__new__(_Graphed)
+        vars(method).update(vars(self), _of_instances=WeakTable[Dispatcher]())
+        method._dispatcher = Dispatcher(self._options, weakref.ref(instance))
+        self._of_instances.add(method._dispatcher)
+        when_dropped(method, _note_death, method._dispatcher.counts, self._short_lived)
+        return method
+
+
+def _note_death(counts: Counts, short_lived: list[int]) -> None:
+    if counts.eager_calls:
+        short_lived[0] = 0 if counts.captures else short_lived[0] + 1
+
+
+def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The function inside, and the positional arguments that are bound to it."""
+    if type(fn) is MethodType:
+        return fn.__func__, (fn.__self__,)
+    if type(fn) is functools.partial and any(map(is_plain, fn.args)):
+        inner, bound = _unbound(fn.func)
+        return functools.partial(inner, **fn.keywords), bound + fn.args
+    if is_plain(fn):
+        return type(fn).__call__, (fn,)
+    return fn, ()
+
+
+@uninterrupted
+def _call(dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    backend = current_runtime().backend
+    device, stream_id = backend.locator()
+    if stream_id is None or this_thread.warming:
+        dispatcher.counts.add(dispatcher.counts.eager_calls, "inside another function or capture")
+        return interruptibly(fn, *args, **kwargs)
+    context, stream = backend.context_id(device), backend.current_stream(device)
+    return dispatcher.run(Call(fn, args, kwargs, device, context, stream))

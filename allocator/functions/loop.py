@@ -1,5 +1,7 @@
 """The steps of one scan: run eagerly, captured, or replayed."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,12 +13,15 @@ from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
 from allocator.functions._signature import flatten
-from allocator.functions.buffers import Mirror, load, save
+from allocator.functions.bodies import Body
 from allocator.functions.builder import Builder
+from allocator.functions.call import Call
+from allocator.functions.recipe import Arguments
+from allocator.functions.replay import Replay
 from allocator.functions.slices import Slices
 from allocator.functions.trees import Structure, leaves_like, unflatten
-from allocator.graphs.strides import layout_of
-from allocator.support._signals import interruptibly, run_handlers
+from allocator.graphs.strides import layout_of, span_of
+from allocator.support._signals import interruptibly
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,7 @@ class Loop:
     carry_structure: Structure
     inputs: list[Slices | None]
     input_structure: Structure
-    invariants: list[Any]
-    invariant_structure: Structure
+    invariants: tuple[Any, ...]
     place_outputs: Callable[[Structure, Sequence[Like | None]], list[Slices | None]]
     done: int = 0
     outputs: list[Slices | None] = field(default_factory=list)
@@ -74,14 +78,14 @@ class Loop:
         body: Callable[..., Any],
         carry: list[Array],
         x: list[Array],
-        invariants: list[Any],
+        invariants: Sequence[Any],
         expect: Callable[[Structure, list[Like | None]], None],
     ) -> tuple[list[Array], list[Array]]:
         """The leaves of the next carry and of the output, once they are checked."""
         result = body(
             unflatten(self.carry_structure, carry),
             unflatten(self.input_structure, x),
-            *unflatten(self.invariant_structure, invariants),
+            *invariants,
         )
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"the body must return (carry, y), got {type(result).__name__}")
@@ -99,9 +103,14 @@ class Loop:
 
     def carry_over(self, carry: list[Array], following: list[Array]) -> None:
         """A leaf that comes from the carry itself, as in a swap, goes by way of a copy."""
-        own = {leaf.data.mem.ptr for leaf in carry if leaf is not None}
+        spans = sorted(span_of(leaf) for leaf in _present(carry))
+
+        def is_in_carry(array: Array) -> bool:
+            after = bisect_right(spans, (array.data.ptr, math.inf))
+            return bool(after and array.data.ptr < spans[after - 1][1])
+
         moves = [
-            (target, self.dense_copy(source) if source.data.mem.ptr in own else source)
+            (target, self.dense_copy(source) if is_in_carry(source) else source)
             for target, source in zip(carry, following, strict=True)
             if target is not None
             and (target.data.ptr, layout_of(target)) != (source.data.ptr, layout_of(source))
@@ -115,33 +124,51 @@ class Loop:
         self.backend.copies.copy(copy := ndarray(array.shape, array.dtype), array)
         return copy
 
-    def invariant_arrays(self) -> list[Array]:
-        return [leaf for leaf in self.invariants if type(leaf) is ndarray]
-
     def result(self) -> tuple[Any, Any]:
         arrays = [output.array if output else None for output in self.outputs]
         ys = unflatten(self.likes[0], arrays) if self.likes else None
         return unflatten(self.carry_structure, self.carry), ys
 
 
-class CapturedStep:
-    """One graph slices, runs the body, inserts and carries. Cursors on the device say where."""
+class Step(Call):
+    """The loop's next step. One graph slices, runs the body, inserts and carries.
 
-    def __init__(self, builder: Builder, loop: Loop) -> None:
-        """Capture the loop's next step, which runs it if the body makes an eager call."""
-        self._copies = copies = builder.copies
-        sources = loop.invariant_arrays()
-        builder.stand_in_for(sources)
-        stand_ins = Mirror(sources).allocate()
-        carry = [leaf if leaf is None else ndarray(leaf.shape, leaf.dtype) for leaf in loop.carry]
-        self._buffers = builder.load([*stand_ins, *_present(carry)], self._state(loop))
-        remaining = iter(stand_ins)
-        invariants = [next(remaining) if type(x) is ndarray else x for x in loop.invariants]
-        moving = _present([*loop.inputs, *loop.outputs])
-        self._width = max((slices.cursor_width(len(each.shape)) for each in moving), default=1)
-        table = ndarray((len(moving), self._width), np.int64)
-        self._table = table.data.ptr
-        cursors = iter(range(self._table, self._table + table.nbytes, 8 * self._width))
+    The arguments are the carry, what is bound to the body, and the invariants. The slices are found
+    through cursors on the device, so that no launch but the first needs new addresses.
+    """
+
+    def __init__(
+        self, body: Body, loop: Loop, device: int, context: object, stream: Stream
+    ) -> None:
+        args = (tuple(loop.carry), *body.bound, *loop.invariants)
+        slices_like = tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)
+        context = context, loop.carry_structure, loop.input_structure, slices_like
+        super().__init__(body.inner, args, {}, device, context, stream)
+        self._body = body
+        self._loop = loop
+        self._table: Array = None
+
+    @property
+    def weight(self) -> int:  # type: ignore[override]
+        return self._loop.count - self._loop.done
+
+    def warm_up(self) -> None:
+        self._loop.step_eagerly(self._body.whole)
+
+    def run_eagerly(self) -> None:
+        while self.weight:
+            self._loop.step_eagerly(self._body.whole)
+
+    def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        loop, copies, end = self._loop, builder.copies, 1 + len(self._body.bound)
+        carry, body, invariants = [*args[0]], self._body.rebound(args[1:end]), args[end:]
+        moving = self._moving()
+        width = max((slices.cursor_width(len(each.shape)) for each in moving), default=1)
+        with builder.outside():
+            self._table = table = ndarray((len(moving), width), np.int64)
+            if not builder.dry:
+                self._aim(table)
+        cursors = iter(range(table.data.ptr, table.data.ptr + table.nbytes, 8 * width))
         x = [each and ndarray(each.shape, each.array.dtype) for each in loop.inputs]
         for leaf in _present(x):
             copies.transfer(leaf, next(cursors), gather=True)
@@ -150,8 +177,7 @@ class CapturedStep:
             with builder.outside():
                 loop.expect(structure, likes)
 
-        builder.before_launch(partial(self._aim, loop))
-        following, y = loop.call(builder.call, carry, x, invariants, expect)
+        following, y = loop.call(partial(builder.call, body), carry, x, invariants, expect)
         if builder.dry:
             return
         for leaf in _present(y):
@@ -159,40 +185,32 @@ class CapturedStep:
             copies.transfer(dense, next(cursors), gather=False)
         loop.carry_over(carry, following)
         if moving:
-            copies.advance(self._table, len(moving), self._width)
-        builder.flush(last=True)
-        self.program = builder.program
-        self.likes = loop.likes
-        if builder.has_run:
-            loop.done += 1
-            with builder.outside():
-                self._save(loop, builder.stream)
+            copies.advance(table.data.ptr, len(moving), width)
 
-    def run(self, loop: Loop, stream: Stream) -> None:
-        """Queue the loop's remaining steps."""
-        if loop.done == loop.count:
-            return
-        self.program.order.hold(stream)
-        try:
-            load(self._copies, self._buffers, self._state(loop), stream)
-            self._aim(loop)
-            for _ in range(loop.done, loop.count):
-                self.program.run(stream)
-                run_handlers()  # A loop can be long.
-            loop.done = loop.count
-            self._save(loop, stream)
-        finally:
-            self.program.order.release(stream)
+    @property
+    def can_capture(self) -> bool:  # type: ignore[override]
+        """Only a step that has run shows what the outputs are like."""
+        return self._loop.likes is not None
 
-    def _aim(self, loop: Loop) -> None:
-        for number, each in enumerate(_present([*loop.inputs, *loop.outputs])):
-            self._copies.store(self._table + 8 * self._width * number, each.cursor(loop.done))
+    def note_captured(self, replay: Replay) -> None:
+        replay.extra = self._table, self._loop.likes
+        self._loop.done += 1
 
-    def _save(self, loop: Loop, stream: Stream) -> None:
-        save(self._copies, self._buffers, self._state(loop), stream)
+    def replay(self, replay: Replay, arguments: Arguments) -> tuple[None, int]:
+        (table, likes), steps = replay.extra, self.weight if replay.keeps_signature else 1
+        self._loop.expect(*likes)
+        replay.run(arguments, self.stream, steps, partial(self._aim, table))
+        self._loop.done += steps
+        return None, steps
 
-    def _state(self, loop: Loop) -> list[Array]:
-        return [*loop.invariant_arrays(), *_present(loop.carry)]
+    def _moving(self) -> list[Slices]:
+        return _present([*self._loop.inputs, *self._loop.outputs])
+
+    def _aim(self, table: Array) -> None:
+        words = [each.cursor(self._loop.done) for each in self._moving()]
+        padded = [word for each in words for word in each + [0] * (table.shape[1] - len(each))]
+        if padded:
+            self._loop.backend.copies.store(table.data.ptr, padded)
 
 
 def like(leaf: Any, where: str) -> Like | None:

@@ -1,18 +1,22 @@
 """A captured function: graphs, with eager calls between them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from allocator.backends.base import Array, Executable, Stream
+from allocator.functions.recipe import Arguments
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.lifetimes import PooledLifetime
 from allocator.memory.cache import Cache
 from allocator.support._signals import finalizer
 
+Step = Callable[[Arguments, list[int], Stream], object]
+"""It is given a call's arguments, and the addresses of their arrays and then of the outputs."""
+
 
 class Touched:
-    """The addresses outside its own memory that a function uses without being passed them."""
+    """The addresses that a function's graph uses without being passed them."""
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
@@ -20,30 +24,27 @@ class Touched:
     def add(self, addresses: Iterable[int]) -> None:
         self._addresses = sorted({*self._addresses, *addresses})
 
-    def reaches(self, arrays: Iterable[Array]) -> bool:
-        """Whether one lies in the allocation of any of the arrays, so that a copy would not do."""
+    def reached(self, arrays: Sequence[Array]) -> list[int]:
+        """The indices of the arrays whose allocations hold one."""
+        found = []
         if addresses := self._addresses:
-            for array in arrays:
-                memory = array.data.mem
-                at = bisect_left(addresses, memory.ptr)
-                if at < len(addresses) and addresses[at] < memory.ptr + memory.size:
-                    return True
-        return False
+            for index, array in enumerate(arrays):
+                start = (memory := array.data.mem).ptr
+                at = bisect_left(addresses, start)
+                if at < len(addresses) and addresses[at] < start + memory.size:
+                    found.append(index)
+        return found
 
 
 class Program:
-    """Its memory is frozen until it is dropped. The caller of `run` holds `order`."""
+    """Its memory is frozen until it is dropped. Whoever runs its steps holds `order`."""
 
     def __init__(self, cache: Cache, order: LaunchOrder, lifetime: PooledLifetime) -> None:
         self.order = order
         self.graphs: list[Executable] = []
-        self.steps: list[Callable[[Stream], object]] = []
+        self.steps: list[Step] = []
         self._cache = cache
         self._lifetime = lifetime
-
-    def run(self, stream: Stream) -> None:
-        for step in self.steps:
-            step(stream)
 
     def discard(self) -> None:
         with self._cache.backend.graphs.relaxed(self._cache.device):

@@ -1,106 +1,113 @@
-"""One signature of a graphed function: its program, and the copies around that."""
+"""One signature of a function: its program, and how a call's arrays and objects meet that."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from allocator.backends.base import Array, Stream
-from allocator.backends.cupy_types import ndarray
-from allocator.functions._signature import flatten
-from allocator.functions.buffers import Mirror, save
+from allocator.functions._signature import Signature
+from allocator.functions.buffers import copies_of
 from allocator.functions.builder import Builder
-from allocator.functions.exchange import Exchange
-from allocator.functions.results import Results, check_results
-from allocator.functions.trees import Structure, leaves_of, unflatten
+from allocator.functions.outputs import Outputs
+from allocator.functions.recipe import Arguments, Recipe
+from allocator.support._signals import run_handlers
+
+_CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 3
+"""Roughly what a warm-up and a capture take, in launches of a kernel."""
+
+
+class Exchanged(NamedTuple):
+    """`Arguments` that are not quite those of any one signature."""
+
+    nodes: list[Any]
+    arrays: list[Array]
+    addresses: list[int]
 
 
 class Replay:
-    """Captures one signature, and replays it."""
+    """Runs a captured program on the arguments of any call with its signature."""
 
     def __init__(
-        self, structure: Structure, leaves: Sequence[Any], static: Sequence[int | str | None]
+        self, builder: Builder, recipe: Recipe, outputs: Outputs, signature: Signature
     ) -> None:
-        arrays = [leaf for leaf in leaves if type(leaf) is ndarray]
-        self._structure = structure
-        self._copied = [number for number, name in enumerate(static) if name is None]
+        self.touched = builder.touched
+        self._lent_blocks = outputs.lent_blocks
+        self.cuts = builder.tracker.cuts
+        self.footprint = builder.memory().footprint
+        self.worth = builder.node_count / (
+            _CAPTURE_COST + _CAPTURE_COST_PER_NODE * builder.node_count
+        )
+        """The share of its capture's cost that each replay pays back."""
+        self.keeps_signature = not (recipe.assignments or (self.cuts and builder.tracker.reads))
+        """Whether a replay is sure to leave the arguments as it found them, but for their data."""
+        self.extra: Any = None
+        """For the `Call` that captured it."""
+        self._program = builder.program
+        self._copies = builder.copies
+        self._recipe = recipe
+        self._outputs = outputs
+        self._has_copies = not all(output.is_moved for output in outputs.each)
         self._static = [
-            (number, name, arrays[number].data.ptr)
-            for number, name in enumerate(static)
-            if name is not None and arrays[number].size
+            (index, name, array.data.ptr, array)
+            for index, array in enumerate(signature.arrays)
+            if array.size
+            and (name := signature.static.get(signature.numbers[id(array)])) is not None
         ]
-        self._kept = [arrays[number] for number, *_ in self._static]
 
-    def copied(self, arrays: list[Array]) -> list[Array]:
-        if len(arrays) == len(self._copied):
-            return arrays
-        return [arrays[number] for number in self._copied]
-
-    def capture(self, builder: Builder, leaves: list[Any], copy_results: bool) -> Any:
-        """Returns the call's result if the builder has run it."""
-        places = [number for number, leaf in enumerate(leaves) if type(leaf) is ndarray]
-        arrays = [leaves[place] for place in places]
-        sources, given = self.copied(arrays), leaves.copy()
-        builder.stand_in_for(sources)
-        builder.touched.add(address for *_, address in self._static)
-        stand_ins = Mirror(sources).allocate()
-        self._inputs = builder.load(stand_ins, sources)
-        for number, stand_in in zip(self._copied, stand_ins, strict=True):
-            given[places[number]] = stand_in
-        args, kwargs = unflatten(self._structure, given)
-        try:
-            result = builder.call(*args, **kwargs)
-            _check_unchanged(self._structure, given, (args, kwargs))
-            check_results(leaves_of(result), leaves)
-            seen = [given[place] for place in places]
-            self._results = Results(builder, result, seen, arrays, copy_results)
-            with builder.outside():
-                fresh = self._results.mirror.allocate()
-            # A scan cannot tell reads from writes, so every argument is copied back.
-            buffers, targets = self._inputs + self._results.buffers, sources + fresh
-            self._exchange = Exchange(builder.copies, buffers, targets, self._results.lent)
-            self._exchange.capture_delivery(builder.capturing)
-            builder.before_launch(partial(self._exchange.before, targets, 0, builder.stream))
-            builder.flush(last=True)
-        except BaseException:
-            if builder.has_run:
-                with builder.outside():
-                    save(builder.copies, self._inputs, sources, builder.stream)
-            raise
-        self._program, self._copies = builder.program, builder.copies
-        if not builder.has_run:
-            return None
-        with builder.outside():
-            self._exchange.after(targets)
-        return self._results.assemble(fresh, arrays)
-
-    def run(self, arrays: list[Array], stream: Stream) -> Any:
-        for number, name, address in self._static:
-            if arrays[number].data.ptr != address:
+    def check_static(self, addresses: list[int]) -> None:
+        for index, name, address, _ in self._static:
+            if addresses[index] != address:
                 raise ValueError(
                     f"the static argument {name!r} has moved from {address:#x} to "
-                    f"{arrays[number].data.ptr:#x}. Update it in place, or let it be copied."
+                    f"{addresses[index]:#x}. Update it in place, or do not declare it static."
                 )
-        program, results, sources = self._program, self._results, self.copied(arrays)
-        targets = sources + (fresh := results.mirror.allocate())
-        program.order.hold(stream)
+
+    def is_lent(self, array: Array) -> bool:
+        return array.data.mem.ptr in self._lent_blocks
+
+    def without_lent(self, arguments: Arguments, stream: Stream) -> Arguments:
+        """A result that the graph lent is about to be overwritten, so a copy takes its place."""
+        lent = [*filter(self.is_lent, arguments.arrays)] if self._lent_blocks else []
+        if not lent:
+            return arguments
+        made = copies_of(self._copies, lent, stream)
+        copies = dict(zip(map(id, lent), made, strict=True))
+        arrays: list[Array] = [copies.get(id(array), array) for array in arguments.arrays]
+        nodes = [copies.get(id(node), node) for node in arguments.nodes]
+        return Exchanged(nodes, arrays, [array.data.ptr for array in arrays])
+
+    def run(
+        self,
+        arguments: Arguments,
+        stream: Stream,
+        times: int = 1,
+        prepare: Callable[[], None] | None = None,
+    ) -> Any:
+        """`prepare` is called once the pool is held."""
+        own, fresh = self._outputs.allocate()
+        order, addresses = self._program.order, arguments.addresses + fresh
+        order.hold(stream)
         try:
-            self._exchange.before(targets, len(sources), stream)
-            try:
-                program.run(stream)
-            except BaseException:  # What ran before an eager call failed has its effect.
-                save(self._copies, self._inputs, sources, stream)
-                raise
-            self._exchange.after(targets)
+            if prepare:
+                prepare()
+            for _ in range(times - 1):
+                self._run_steps(arguments, addresses, stream, 0)
+                run_handlers()  # A loop can be long.
+            self._run_steps(arguments, addresses, stream, 0)
         finally:
-            program.order.release(stream)
-        return results.assemble(fresh, arrays)
+            order.release(stream)
+        return self._recipe.make(arguments, own)
 
+    def finish_first_run(self, arguments: Arguments, stream: Stream, done: int) -> Any:
+        """Run the steps that the capture did not. The caller has held the pool since then."""
+        own, fresh = self._outputs.allocate()
+        self._run_steps(arguments, arguments.addresses + fresh, stream, done)
+        return self._recipe.make(arguments, own)
 
-def _check_unchanged(structure: Structure, leaves: Sequence[Any], arguments: Any) -> None:
-    after: list[Any] = []
-    same = flatten(arguments, after) == structure
-    if not same or any(a is not b for a, b in zip(leaves, after, strict=True)):
-        raise RuntimeError(
-            "a graphed function changed a list or dict that it was passed, which a replay cannot "
-            "do. Return the new value, or update its array in place."
-        )
+    def _run_steps(
+        self, arguments: Arguments, addresses: list[int], stream: Stream, first: int
+    ) -> None:
+        for step in self._program.steps[first:]:
+            step(arguments, addresses, stream)
+        if self._has_copies:
+            spans = self._outputs.copies_to(addresses[len(arguments.addresses) :])
+            self._copies.copy_spans(spans, stream)

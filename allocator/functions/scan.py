@@ -7,24 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Array, Stream
-from allocator.functions import slices
-from allocator.functions._signature import check_device, flatten, signature
-from allocator.functions.builder import Aliased, Postponed, building
+from allocator.backends.base import Array
+from allocator.functions import bodies, slices
+from allocator.functions._signature import check_device, flatten
+from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable
-from allocator.functions.loop import CapturedStep, Like, Loop, like
-from allocator.functions.plans import gathering
+from allocator.functions.loop import Like, Loop, Step, like
 from allocator.functions.slices import Slices
-from allocator.functions.store import Entry, Store, attached_to, warming
+from allocator.functions.stand_ins import StandIns
+from allocator.functions.store import Entry
+from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import capturing
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
 from allocator.support._signals import uninterrupted
-
-_MAX_GRAPHS = 32
 
 
 @uninterrupted
@@ -84,9 +83,7 @@ def scan(
         return [each.reversed(count) if each and reverse else each for each in placed]
 
     carry: list[Any] = []
-    constants: list[Any] = []
     carry_structure = flatten(init, carry)
-    invariant_structure = flatten(tuple(invariants), constants)
     loop = Loop(
         cache.backend,
         count,
@@ -94,8 +91,7 @@ def scan(
         carry_structure,
         [each.reversed(count) if each and reverse else each for each in inputs],
         input_structure,
-        constants,
-        invariant_structure,
+        tuple(invariants),
         place_outputs,
     )
     loop.begin()
@@ -103,70 +99,34 @@ def scan(
     if not count:
         _learn_outputs(body, loop, cache)
     elif not this_thread.warming and not cache.backend.graphs.capture_of(stream):
-        _run_as_graph(body, loop, pool_id, cache, stream)
+        with bodies.dispatching(body, pool_id) as (dispatcher, parts):
+            context = (
+                cache.backend.graphs,
+                cache.backend.context_id(cache.device),
+                parts.surroundings,
+            )
+            step = Step(parts, loop, cache.device, context, stream)
+            while loop.done < count:
+                dispatcher.run(step)
     while loop.done < count:
         loop.step_eagerly(body)
     return loop.result()
 
 
-def _run_as_graph(
-    body: Callable[..., Any], loop: Loop, pool_id: int | None, cache: Cache, stream: Stream
-) -> None:
-    """Run as many of the steps as can be."""
-    store, own_pool_id = _store_of(body)
-    entry = store.entry((cache.backend.graphs, pool_id, _signature(loop, cache)))
-    if entry.touched.reaches(loop.invariant_arrays()):
-        return store.warn_of_aliasing()
-    if (step := entry.replay) is None:
-        pool_id = pool_id or own_pool_id
-        with warming(), gathering(entry.plans, cache):
-            loop.step_eagerly(body)
-        store.note_warm(entry)
-        if loop.done == loop.count:
-            return None
-        store.make_room(entry)
-        try:
-            with building(body, pool_id, stream, entry) as builder:
-                step = CapturedStep(builder, loop)
-        except Aliased:
-            return store.warn_of_aliasing()
-        except Postponed:
-            return store.note_postponed(entry, loop.count - loop.done)
-        entry.replay = step
-    loop.expect(*step.likes)
-    step.run(loop, stream)
-    return None
-
-
 def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
     """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
-    with (
-        suppress(Unknowable),
-        capturing.lend_stream(cache) as aside,
-        building(body, capturing.new_pool_id(), aside, Entry(), dry=True) as builder,
-    ):
-        CapturedStep(builder, loop)
-
-
-def _store_of(body: Callable[..., Any]) -> tuple[Store, int]:
-    """The graphs last as long as the body, or for a method as long as its object."""
-    owner, key = getattr(body, "__self__", body), getattr(body, "__func__", None)
-    attached = attached_to(body if key is None else owner)
-    attached = {} if attached is None else attached
-    found: tuple[Store, int] = attached.get(key) or attached.setdefault(
-        key, (Store(name_of(body), _MAX_GRAPHS), capturing.new_pool_id())
-    )
-    return found
-
-
-def _signature(loop: Loop, cache: Cache) -> object:
-    """The cursors hold the addresses and strides of the slices, so those may change."""
-    return (
-        cache.backend.context_id(cache.device),
-        (loop.carry_structure, tuple(like(leaf, "init") for leaf in loop.carry)),
-        (loop.input_structure, tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)),
-        (loop.invariant_structure, signature(loop.invariants, [], [], cache.device)),
-    )
+    with suppress(Unknowable), capturing.lend_stream(cache) as aside:
+        step = Step(bodies.parts_of(body), loop, cache.device, None, aside)
+        builder = Builder(cache, name_of(body), capturing.new_pool_id(), aside, Entry(), dry=True)
+        tracker = Tracker(step.signature({}, names=()))
+        try:
+            with (
+                builder.segments(tracker.signature, StandIns(cache, [], ()), tracker),
+                tracker.following(),
+            ):
+                step.capture(builder, step.args, {})
+        finally:
+            tracker.undo()
 
 
 def _inputs(

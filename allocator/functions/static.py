@@ -1,27 +1,20 @@
-"""Which arguments of a graphed function are static, however they are passed."""
+"""The names of a graphed function's arguments, and which are static however they are passed."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from allocator.backends.cupy_types import ndarray
 from allocator.functions.capture_errors import name_of
-from allocator.functions.trees import leaves_of
 
 Static = int | str | Iterable[int | str]
 
 
-def static_arrays(
-    static: dict[int | str, int | str], skipped: int, args: Any, kwargs: Any
-) -> list[int | str | None]:
-    """For each array of a call, the argument that it is in if that is static."""
-    named = [*enumerate(args, start=skipped), *kwargs.items()]
-    return [
-        static.get(name)
-        for name, value in named
-        for leaf in leaves_of(value)
-        if type(leaf) is ndarray
-    ]
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (ValueError, TypeError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | str, int | str]:
@@ -35,7 +28,7 @@ def positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | st
         parameters = list(inspect.signature(fn).parameters.values()) if wanted else []
     except ValueError:
         return {each: each for each in wanted}
-    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    positional = positional_names(fn) if wanted else []
     kinds = {each.kind for each in parameters}
     found: dict[int | str, int | str] = {}
     for each in wanted:

@@ -2,21 +2,16 @@
 
 import itertools
 import threading
-import warnings
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.functions.capture_errors import this_thread
 from allocator.functions.plans import Plans
 from allocator.functions.program import Touched
+from allocator.functions.tracker import Reads
 from allocator.graphs.registry import registry
 
-_ATTRIBUTE = "_allocator_graphs"
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
-_QUIET_POSTPONEMENTS = 16
 _clock = itertools.count()
 
 
@@ -24,8 +19,21 @@ _clock = itertools.count()
 class Entry:
     """What is known of one signature."""
 
+    reads: Reads = ()
+    reason: str = ""
+    """Why it needs a graph of its own."""
+    change: str = "an argument"
+    """Where it differed from the signature before it."""
     replay: Any = None
-    touched: Touched = field(default_factory=Touched)
+    refusal: str | None = None
+    """Why it runs eagerly."""
+    touched: Touched | None = None
+    """What the function uses by other names. An argument there gets a graph for its address."""
+    general: "Entry | None" = None
+    """For such a graph, the entry of the signature without those addresses."""
+    unused_variants: int = 0
+    """How many graphs for such addresses have been made since one of them was last replayed."""
+    constants: dict[str, object] = field(default_factory=dict)
     warm_threads: set[int] = field(default_factory=set)
     """CuPy keeps handles for each thread, so each warms up before it may capture."""
     plans: Plans = field(default_factory=dict)
@@ -39,116 +47,67 @@ class Entry:
 class Store:
     """Signatures that were only warmed up are remembered too, but never evict a graph."""
 
-    def __init__(self, name: str, max_graphs: int) -> None:
-        self._name = name
-        self._max_graphs = max_graphs
-        self._entries: dict[object, Entry] = {}
+    def __init__(self, max_graphs: int) -> None:
+        self.entries: dict[object, Entry] = {}
+        self.known_reads: list[Reads] = []
+        """Those of its entries, the latest first. A call's key is worked out with each in turn."""
+        self.max_graphs = max_graphs
+        self.most_entries = max(_SIGNATURES_PER_GRAPH * max_graphs, _LEAST_SIGNATURES)
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
         registry.closeables.add(self)
 
-    def entry(self, signature: object) -> Entry:
-        entry = self._entries.get(signature) or self._add(signature)
+    def add(self, key: object, entry: Entry) -> Entry:
+        """Returns the entry that the key has from now on."""
+        with self._lock:
+            entries = self.entries
+            if len(entries) >= self.most_entries and key not in entries:
+                del entries[next(old for old, each in entries.items() if not each.replay)]
+            self.touch(entry := entries.setdefault(key, entry))
+            latest_first = sorted(entries.values(), key=lambda each: -each.used)
+            self.known_reads = [*dict.fromkeys(each.reads for each in latest_first)]
+        return entry
+
+    @staticmethod
+    def touch(entry: Entry) -> None:
         entry.used = next(_clock)
-        return entry
 
-    def _add(self, signature: object) -> Entry:
+    def discard(self, unwanted: Callable[[Entry], bool]) -> None:
         with self._lock:
-            entries = self._entries
-            most = max(_SIGNATURES_PER_GRAPH * self._max_graphs, _LEAST_SIGNATURES)
-            if crowded := len(entries) >= most:
-                del entries[next(key for key, each in entries.items() if not each.replay)]
-            entry = entries.setdefault(signature, Entry())
-        if crowded:
-            self._warn_of_thrashing()
-        return entry
+            dropped = self.entries
+            self.entries = {key: each for key, each in dropped.items() if not unwanted(each)}
+            left = {each.reads for each in self.entries.values()}
+            self.known_reads = [r for r in self.known_reads if r in left] or self.known_reads[:1]
 
-    def has_graphs(self) -> bool:
+    def replays(self) -> list[Any]:
         with self._lock:
-            return any(each.replay for each in self._entries.values())
+            return [replay for each in self.entries.values() if (replay := each.replay)]
 
-    def note_warm(self, entry: Entry) -> None:
+    def drop_old_plans(self) -> None:
         """Plans take memory, so no more signatures wait with theirs than can have graphs."""
-        entry.warm_threads.add(threading.get_ident())
-        for each in self._all_but_latest(self._max_graphs, lambda e: e.plans and not e.replay):
-            each.warm_threads.clear()
-            each.plans, each.evicted = {}, True
-        if entry.evicted:
-            self._warn_of_thrashing()
+        for each in self._all_but_latest(self.max_graphs, lambda e: e.plans and not e.replay):
+            self._evict(each)
 
-    def make_room(self, entry: Entry) -> None:
-        """Drop the least recently used graph if the entry's would be one too many."""
-        for each in self._all_but_latest(self._max_graphs - 1, lambda e: e.replay):
-            each.replay, each.evicted = None, True
-        if entry.evicted:
-            self._warn_of_thrashing()
-
-    def _all_but_latest(self, count: int, among: Callable[[Entry], object]) -> list[Entry]:
-        with self._lock:
-            entries = list(filter(among, self._entries.values()))
-        return sorted(entries, key=lambda each: each.used, reverse=True)[count:]
+    def make_room(self) -> bool:
+        """Drop the least recently used graph if another would be one too many, and say if so."""
+        evicted = self._all_but_latest(self.max_graphs - 1, lambda each: each.replay)
+        for each in evicted:
+            self._evict(each)
+        return bool(evicted)
 
     def close(self) -> None:
         with self._lock:
-            dropped, self._entries = self._entries, {}
+            dropped, self.entries, self.known_reads = self.entries, {}, []
         for entry in dropped.values():
             entry.replay = None
 
-    def warn_of_aliasing(self) -> None:
-        self._warn(
-            "runs eagerly, because an argument shares its allocation with an array that the "
-            "function uses by another name. Declare that argument static, or pass a copy."
-        )
+    def _evict(self, entry: Entry) -> None:
+        if entry.plans:
+            entry.warm_threads.clear()
+        entry.replay, entry.touched, entry.plans, entry.evicted = None, None, {}, True
+        if entry.general and not entry.general.replay:
+            entry.general.touched = None
 
-    def note_postponed(self, entry: Entry, calls: int) -> None:
-        """A few such calls cost no more than a warm-up, and go unmentioned."""
-        entry.postponed += calls
-        if entry.postponed > _QUIET_POSTPONEMENTS:
-            self._warn(
-                "runs eagerly, because the device stays busy and capturing it would have to wait. "
-                "Warm it up while the device is idle."
-            )
-
-    def _warn_of_thrashing(self) -> None:
-        self._warn(
-            f"is thrashing: it is called with more signatures than its {self._max_graphs} graphs. "
-            "Raise max_graphs, pad shapes to fewer sizes, or pass changing scalars as arrays."
-        )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"{self._name} {message}", RuntimeWarning, stacklevel=2)
-
-
-@contextmanager
-def warming() -> Iterator[None]:
-    """Graphed functions in this block run inline, as they will in the capture."""
-    previous, this_thread.warming = this_thread.warming, True
-    try:
-        yield
-    finally:
-        this_thread.warming = previous
-
-
-class _Attached(dict[Hashable, Any]):
-    """Neither a copy of its owner nor a pickle inherits the graphs."""
-
-    def __init__(self, owner: object = None) -> None:
-        self.owner = weakref.ref(owner) if owner is not None else lambda: None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Attached, ()
-
-
-def attached_to(owner: object) -> dict[Hashable, Any] | None:
-    """A dict that dies with the owner, even if it refers to it. None if it can hold none."""
-    try:
-        attributes = vars(owner)
-        found = attributes.get(_ATTRIBUTE)
-        if found is None or found.owner() is not owner:
-            found = attributes[_ATTRIBUTE] = _Attached(owner)
-    except TypeError:
-        return None
-    attached: _Attached = found
-    return attached
+    def _all_but_latest(self, count: int, among: Callable[[Entry], object]) -> list[Entry]:
+        with self._lock:
+            entries = list(filter(among, self.entries.values()))
+        return sorted(entries, key=lambda each: each.used, reverse=True)[count:]

@@ -65,6 +65,21 @@ class Participant(Protocol):
         """Thaw its memory at the next poll. This takes no lock, and may be called twice."""
 
 
+class Supervisor(Protocol):
+    """The builder of a graphed function, which needs to know each block's history."""
+
+    stand_in_addresses: range
+    """They are replaced before any launch, so nothing there is to be frozen."""
+
+    def allocate(
+        self, serve: Callable[[int], cupy_types.MemoryPointer], requested: int, stream: Stream
+    ) -> cupy_types.MemoryPointer:
+        """Call `serve` for an allocation on a stream that is in the capture."""
+
+    def note_stray_allocation(self) -> None:
+        """The capture's thread is allocating on a stream that has not joined it."""
+
+
 @dataclass
 class _Segment:
     """The part of a capture that is open now, from one begin_capture to its end_capture."""
@@ -94,6 +109,7 @@ class Capture:
         self.api = lifetime.api
         self.pool_id = pool_id
         self.running_on = running_on
+        self.supervisor: Supervisor | None = None
         self.segment: _Segment | None = None
         self.caches: list[Cache] = []
         self.graph_id = next(_graph_ids)
@@ -195,15 +211,19 @@ class Capture:
             foreign = self._close(reading)
         self._warn(reading, foreign & own if warn_of_foreign else set())
 
-    def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, set[int]]:
-        """End a segment, and return its executable and the addresses in its nodes."""
+    def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, Reading]:
+        """End a segment. The caller must not replay one that could not be read completely."""
         executable = end_capture()
         self.state = CaptureState.ENDING
         reading, own = self._read(executable.graph)
+        if self.supervisor:
+            exempt = self.supervisor.stand_in_addresses
+            reading = Reading({a for a in reading.addresses if a not in exempt}, reading.obstacle)
         foreign = self._freeze(reading, for_good=False)
         self.state = CaptureState.CUT
-        self._warn(reading, foreign & own)
-        return executable, reading.addresses
+        if reading.complete:
+            self._warn(reading, foreign & own)
+        return executable, reading
 
     def finish(self) -> None:
         """There will be no more segments."""
@@ -303,7 +323,7 @@ class Capture:
         finally:
             if not launchable:
                 self.lifetime.end()
-            self.running_on = None
+            self.running_on = self.supervisor = None
             self.state = CaptureState.CAPTURED if launchable else CaptureState.FAILED
             self.lifetime.announce()
 

@@ -51,6 +51,8 @@ class CaptureMemory:
         """The branches that can still allocate."""
         self.frozen: set[BlockId] = set()
         """The blocks outside its own arenas that the graph can touch."""
+        self.segment_number = 0
+        """How many captures and segments its cache had seen begin, its own latest included."""
         self._unread: set[BlockId] = set()
         """Freed blocks that stay pending until the capture's nodes have been read."""
         self._cache = cache
@@ -220,11 +222,11 @@ class CaptureMemory:
             around = self._heap.blocks(self._cache.inventory.by_address[chunk])
             return any(b.arena in own and 0 <= address - b.address < b.size for b in around)
 
-    def not_own(self, addresses: set[int]) -> list[int]:
-        """An address in each older block or foreign array that these addresses name."""
+    def busy_addresses(self) -> list[int]:
+        """Those of its blocks in the pool's scratch that are still in use."""
         with self._cache.lock:
-            blocks, foreign = self._cache.inventory.locate(addresses)
-            return [*foreign, *(self._heap.block(block).address for block in blocks & self.frozen)]
+            spans = self.scratch.spans if self.scratch else []
+            return [b.address for span in spans for b in self._cache.ranges.busy_blocks(span)]
 
     def thaw_unused(self, address: int, uses: list[Use], streams: LaunchStreams) -> None:
         """Thaw the block at the address, if no use is in it, after the work on these streams."""

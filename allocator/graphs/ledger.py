@@ -1,10 +1,12 @@
 """One cache's record of the captures and graphs that have memory in it."""
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import cast
 
 from allocator.backends._end_flag import take_raised
@@ -53,8 +55,8 @@ class Ledger:
         self._heap = cache.heap
         self._lock = cache.lock
         self._pools = Pools()
-        self._followed: dict[CaptureMemory, int] = {}
-        """The entries of the open captures whose nodes will be read, numbered as they began."""
+        self._followed: dict[CaptureMemory, None] = {}
+        """The entries of the open captures whose nodes will be read."""
         self._captures_begun = 0
         self._branches: dict[int, tuple[CaptureMemory, Branch]] = {}
         """The branches of open captures, by the number of each of their arenas."""
@@ -74,8 +76,21 @@ class Ledger:
         cache = self._cache
         stream = cache.backend.current_stream(cache.device)
         capture = capture_on(cache.backend.graphs, stream)
+        if capture is None:
+            for each in list(registry.open.values()):
+                if each.supervisor and each.thread == threading.get_ident():
+                    each.supervisor.note_stray_allocation()
         if capture is None or _persistent.get():
             return self._allocate_persistent(requested, capture)
+        if capture.supervisor:
+            serve = partial(self._allocate_in_branch, capture, stream)
+            return capture.supervisor.allocate(serve, requested, stream)
+        return self._allocate_in_branch(capture, stream, requested)
+
+    def _allocate_in_branch(
+        self, capture: Capture, stream: Stream, requested: int
+    ) -> MemoryPointer:
+        cache = self._cache
         with self._lock:
             memory = self.entries.get(capture) or self.enter(capture)
             branch = memory.by_stream.get(handle_key(stream)) or self._open_branch(memory, stream)
@@ -119,10 +134,10 @@ class Ledger:
         if owner and branch:
             owner.freed_own(branch, block)
         allocated_on, begun = self._heap.origin(block)
-        for memory, number in self._followed.items():
+        for memory in self._followed:
             # A capture cannot know a block that another thread both allocated and freed meanwhile.
             unrelated = allocated_on == thread != memory.capture.thread
-            unrelated &= number <= begun <= self._captures_begun
+            unrelated &= memory.segment_number <= begun <= self._captures_begun
             if memory is not owner and not unrelated:
                 memory.pin_until_read(block)
 
@@ -139,7 +154,7 @@ class Ledger:
             if segment and capture.is_followed and memory not in self._followed:
                 self._cache.collect_frees()  # These frees are older than the capture.
                 self._captures_begun = self._captures_begun % _MOST_CAPTURES + 1
-                self._followed[memory] = self._captures_begun
+                self._followed[memory], memory.segment_number = None, self._captures_begun
                 memory.begin_segment(segment.origin_key)
                 for branch in memory.branches:
                     self._index(memory, branch)
@@ -173,7 +188,8 @@ class Ledger:
     def _stop_following(self, memory: CaptureMemory) -> None:
         for arena in memory.arenas:
             self._branches.pop(arena.number, None)
-        if self._followed.pop(memory, None):
+        if memory in self._followed:
+            del self._followed[memory]
             self.update_routing()
         memory.end_segment()
 
@@ -212,6 +228,16 @@ class Ledger:
                 self._cache.streams.wait_for_device()
             after_work.poll(self._api)
             registry.await_dropped(self._api, _PATIENTLY)
+
+    def uses_new_blocks_of_other_threads(self, capture: Capture, addresses: set[int]) -> bool:
+        """Whether another thread allocated one of these since the capture's last segment began."""
+        with self._lock:
+            first = self.entries[capture].segment_number
+            origins = map(self._heap.origin, self._cache.inventory.locate(addresses)[0])
+            return any(
+                thread and thread != capture.thread and first <= begun <= self._captures_begun
+                for thread, begun in origins
+            )
 
     def shares_scratch(self, capture: Capture) -> bool:
         """Whether another graph has scratch in the capture's pool."""

@@ -40,6 +40,8 @@ class Scratch:
         self.spans: list[Range] = []
         self.borrowed: set[Page] = set()
         """The pool's pages that it maps. Every other page in its ranges is private."""
+        self.mapped = 0
+        """The bytes by which its ranges have grown."""
         self._cache = cache
         self._ranges = cache.ranges
         self._pools = pools
@@ -47,7 +49,6 @@ class Scratch:
         self._pool = pools.setdefault(pool_id, Pool())
         self._pool.users += 1
         self._latest: dict[Arena, Range] = {}
-        self._mapped = 0
 
     def grow(self, arena: Arena, size: int) -> bool:
         """Map enough for the arena to have an idle block of `size`. False if there is no room."""
@@ -57,7 +58,7 @@ class Scratch:
                 span, missing = self._place_for(arena, size)
                 pages = self._shared_pages(missing, span.capacity - span.length, taken)
                 self._ranges.extend(span, span.length, pages, arena.number)
-                self._mapped += sum(page.size for page in pages)
+                self.mapped += sum(page.size for page in pages)
                 self.borrowed.update(pages)
                 return True
             return False
@@ -101,6 +102,17 @@ class Scratch:
             return True
         return False
 
+    def vacate(self, start: int, end: int) -> None:
+        """Give up the pages that lie wholly between two addresses, which no launch will touch."""
+        with self._ranges.change():
+            for span in self.spans:
+                for offset in list(span.pages.irange(start - span.address, end - span.address)):
+                    if span.address + offset + (page := span.pages[offset]).size <= end:
+                        self._ranges.unmap(span, offset)
+                        self.borrowed.remove(page)
+                        if page.mappings:
+                            self._pool.offered.add(page)
+
     def offer(self) -> None:
         """Let later captures in the pool map the same pages."""
         # If `make_private` failed, the pages under survivors are never offered again.
@@ -128,7 +140,7 @@ class Scratch:
     def _shared_pages(self, size: int, most: int, taken: list[Page]) -> list[Page]:
         """The pool's pages, which are added to `taken`, and then new ones, up to `most` bytes."""
         offered, pages, step = self._pool.offered, [], self._ranges.page_size
-        total = self._mapped + size
+        total = self.mapped + size
         largest = max(total // self._cache.inventory.tuning.pages_in_scratch // step, 1) * step
         while size > 0 and offered:
             # The largest go first, which leaves small ones to go around survivors. Among equals it

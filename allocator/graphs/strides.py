@@ -49,24 +49,6 @@ def has_element_at(array: Array, address: int) -> bool:
     return bool(start <= address < end and rest < array.dtype.itemsize)
 
 
-def tightened(layout: Layout) -> Layout:
-    """Narrow wide gaps, as in one column of a table. They stay gaps, so views stay views."""
-    shape, dtype, strides = layout
-    narrow, size = list(strides), dtype.itemsize
-    width = narrow_width = size
-    run = narrow_run = size  # The step at which an axis continues the one before it.
-    for step, axis in _axes(layout):
-        if not step:
-            continue
-        if step < width:
-            return layout  # Its elements overlap or interleave.
-        new = narrow_run if step == run else narrow_run + size
-        narrow[axis] = new if strides[axis] > 0 else -new
-        width, narrow_width = width + step * (shape[axis] - 1), new * shape[axis]
-        run, narrow_run = step * shape[axis], narrow_width
-    return (shape, dtype, tuple(narrow)) if width > 4 * narrow_width > 0 else layout
-
-
 def _axes(layout: Layout) -> list[tuple[int, int]]:
     """(absolute stride, axis) of those with several elements, innermost first."""
     shape, _, strides = layout

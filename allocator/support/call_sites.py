@@ -44,17 +44,29 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
     return tuple(found)
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` at which the caller's warning names the line that called this package."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and is_ours(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def current_site() -> Frame | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
-    if frame and _is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
+    if frame and is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
         return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 
 @lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
     return not (foreign or filename.startswith(_library_folders()))
 

@@ -17,7 +17,7 @@ SPANS_PER_LAUNCH = SPANS
 
 
 cdef class SpanCopier:
-    """The part of `CudaCopies` that every replay of a graphed function calls."""
+    """The part of `CudaCopies` that the replay of a graphed function can call."""
 
     cdef Launch launch
     cdef object load_kernel, get_device
@@ -29,30 +29,24 @@ cdef class SpanCopier:
         self.load_kernel, self.get_device, self.kernels = load_kernel, get_device, {}
 
     def copy_spans(self, list spans, stream):
-        self.queue(spans, stream.ptr, False)
-
-    def deliver_spans(self, list spans, stream):
-        self.queue(spans, stream.ptr, True)
-
-    cdef queue(self, list spans, uintptr_t stream, uint64_t deliver):
+        cdef uintptr_t handle = stream.ptr
         cdef uint64_t[3 * SPANS] words
-        cdef void* arguments[2]
+        cdef void* arguments[1]
         cdef Py_ssize_t i, first, count
         cdef uint64_t largest
         cdef int status
-        arguments[0], arguments[1] = <void*>words, <void*>&deliver
+        arguments[0] = <void*>words
         device = 0 if self.get_device is None else self.get_device()
         for first in range(0, len(spans), <int>SPANS):
             count, largest = min(len(spans) - first, <Py_ssize_t>SPANS), 0
             memset(words, 0, sizeof(words))
             for i in range(count):
                 words[3 * i], words[3 * i + 1], words[3 * i + 2] = spans[first + i]
-                if words[3 * i + 1]:
-                    largest = max(largest, words[3 * i + 2])
-            if device in self.kernels and not self.run(device, largest, count, stream, arguments):
+                largest = max(largest, words[3 * i + 2])
+            if device in self.kernels and not self.run(device, largest, count, handle, arguments):
                 continue
             self.kernels[device] = self.load_kernel()
-            status = self.run(device, largest, count, stream, arguments)
+            status = self.run(device, largest, count, handle, arguments)
             if status:
                 raise RuntimeError(f"cuLaunchKernel failed with CUDA error {status}")
 

@@ -47,19 +47,38 @@ __device__ void copy_span(Span span) {
     if (last < span.size) span.to[last] = span.from[last];
 }
 
-extern "C" __global__ void copy_spans(Spans spans, Word deliver) {
+__device__ void copy_any_span(Span span) {
+    Word bits = (Word)span.to | (Word)span.from;
+    if (bits % 16 == 0) copy_span<int4>(span);
+    else if (bits % 8 == 0) copy_span<Word>(span);
+    else if (bits % 4 == 0) copy_span<int>(span);
+    else copy_span<char>(span);
+}
+
+extern "C" __global__ void copy_spans(Spans spans) {
     Span span = spans.each[0];
     #pragma unroll
     for (int i = 1; i < SPANS; i++) if (i == blockIdx.y) span = spans.each[i];
-    if (deliver) span.to = *(char**)span.to;
-    if (!span.to) return;
-    Word bits = (Word)span.to | (Word)span.from;
-    if (!span.from) {
-        if (blockIdx.x == 0 && threadIdx.x == 0) *(Word*)span.to = span.size;
+    copy_any_span(span);
+}
+
+extern "C" __global__ void copy_rows(char* to, Word to_pitch, Word width, Word height,
+                                     const char* from, Word from_pitch) {
+    for (Word row = blockIdx.y; row < height; row += gridDim.y)
+        copy_any_span({to + row * to_pitch, from + row * from_pitch, width});
+}
+
+// The pattern is an element's bytes, repeated. Each row begins at a whole element.
+extern "C" __global__ void fill_rows(char* to, Word pitch, Word width, Word height, Word pattern) {
+    Word first = (Word)blockIdx.x * blockDim.x + threadIdx.x, step = (Word)gridDim.x * blockDim.x;
+    for (Word row = blockIdx.y; row < height; row += gridDim.y) {
+        char* start = to + row * pitch;
+        Word head = min(-(Word)start & 15, width), units = (width - head) / 16;
+        for (Word i = first; i < units; i += step)
+            ((longlong2*)(start + head))[i] = make_longlong2(pattern, pattern);
+        Word odd = first < head ? first : first + 16 * units;
+        if (odd < width) start[odd] = pattern >> 8 * (odd % 8);
     }
-    else if (bits % 16 == 0) copy_span<int4>(span);
-    else if (bits % 4 == 0) copy_span<int>(span);
-    else copy_span<char>(span);
 }
 
 extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count, Word size,
@@ -89,6 +108,13 @@ _loaded_on: set[int] = set()
 @cache
 def _module() -> Any:
     return cupy.RawModule(code=f"#define SPANS {SPANS_PER_LAUNCH}\n{_SOURCE}")
+
+
+def row_kernel(name: str, width: int, height: int) -> tuple[int, tuple[int, int], int]:
+    """`copy_rows` or `fill_rows`, with its grid and its threads in a block."""
+    across = min(width // (16 * _THREADS) + 1, _MOST_BLOCKS)
+    grid = across, min(height, _MOST_BLOCKS // across)
+    return _module().get_function(name).kernel.ptr, grid, _THREADS
 
 
 def _run(name: str, threads: int, *words: int) -> None:

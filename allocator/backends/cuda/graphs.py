@@ -13,12 +13,13 @@ from cuda.bindings import driver
 from allocator.backends import base
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
-from allocator.backends.cuda import contexts, postponed
+from allocator.backends.cuda import contexts, escapes, postponed
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_on
 from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence
+from allocator.backends.cuda.patching import patchable
 from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
@@ -79,6 +80,12 @@ class CudaGraphs:
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
+
+    def patchable(self, executable: Executable, locate: base.Locate) -> base.Patchable:
+        return patchable(self._walker, executable, locate)
+
+    def confining(self, confinement: base.Confinement | None) -> AbstractContextManager[object]:
+        return escapes.confining(self._walker, confinement)
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
         function, argument = (flag := _UserObjectFlag()).callback()

@@ -18,7 +18,7 @@ from allocator.support.finalizers import when_dropped
 Leaf = tuple[Node, int, list[bytes]]
 """A kernel, copy or memset: the node, its CUgraphNodeType, and a kernel's arguments."""
 
-_KINDS = ("Kernel", "Memcpy", "Memset")
+KINDS = ("Kernel", "Memcpy", "Memset")
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
@@ -27,7 +27,7 @@ def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) 
 
     `addresses` are the values that the walk took for possible ones.
     """
-    if _KINDS[kind] == "Kernel":
+    if KINDS[kind] == "Kernel":
         for number, argument in enumerate(arguments):
             words = [(at, word) for at, word in _words_of(argument) if word in addresses]
             reach = reach_of(argument)
@@ -36,7 +36,7 @@ def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) 
                 yield from (Use(node, (number, 0), word, reach) for at, word in words if not at)
             else:
                 yield from (Use(node, (number, at), word, None) for at, word in words)
-    elif _KINDS[kind] == "Memcpy":
+    elif KINDS[kind] == "Memcpy":
         copy = checked(driver.cuGraphMemcpyNodeGetParams, node)
         for side in ("src", "dst"):
             names = "Device", "XInBytes", "Y", "Z", "Pitch", "Height"
@@ -93,7 +93,7 @@ def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: 
             shifted.append(node)
         status, _ = driver.cuGraphExecUpdate(executable.graphExec, executable.graph)
         # An update cannot move a copy or a memset between a chunk and mapped pages.
-        return _Reinstantiated(executable) if status else executable
+        return Reinstantiated(executable) if status else executable
     except BaseException:
         for node in shifted:
             _shift(walker, node, slots[node], -distance)
@@ -104,25 +104,34 @@ def _shift(walker: NodeWalker, node: Node, slots: list[Any], distance: int) -> N
     leaves: list[Leaf] = []
     walker.walk([node], set(), leaves)
     ((_, kind, arguments),) = leaves
-    params = checked(getattr(driver, f"cuGraph{_KINDS[kind]}NodeGetParams"), node)
-    if _KINDS[kind] == "Kernel":
-        buffers = [ctypes.create_string_buffer(each, len(each)) for each in arguments]
+    params = checked(getattr(driver, f"cuGraph{KINDS[kind]}NodeGetParams"), node)
+    if KINDS[kind] == "Kernel":
+        copied = KernelArguments(params, arguments, packed=not params.kernelParams)
         for number, offset in slots:
-            (address,) = struct.unpack_from("<Q", buffers[number], offset)
-            struct.pack_into("<Q", buffers[number], offset, address + distance)
-        words, size = [*map(ctypes.addressof, buffers)], ctypes.c_size_t(len(arguments[0]))
-        if packed := not params.kernelParams:
-            words = [_BUFFER_POINTER, words[0], _BUFFER_SIZE, ctypes.addressof(size), 0]
-        table = (ctypes.c_void_p * len(words))(*words)
-        address = ctypes.addressof(table)
-        params.kernelParams, params.extra = (0, address) if packed else (address, 0)
+            (address,) = struct.unpack_from("<Q", copied.buffers[number], offset)
+            struct.pack_into("<Q", copied.buffers[number], offset, address + distance)
     else:
         for field in slots:
             setattr(params, field, int(getattr(params, field)) + distance)
-    checked(getattr(driver, f"cuGraph{_KINDS[kind]}NodeSetParams"), node, params)
+    checked(getattr(driver, f"cuGraph{KINDS[kind]}NodeSetParams"), node, params)
 
 
-class _Reinstantiated:
+class KernelArguments:
+    """Copies of a kernel's arguments, to which `params` points for as long as this lives."""
+
+    def __init__(self, params: Any, arguments: list[bytes], *, packed: bool) -> None:
+        self.params = params
+        self.buffers = [ctypes.create_string_buffer(each, len(each)) for each in arguments]
+        words, self._size = [*map(ctypes.addressof, self.buffers)], ctypes.c_size_t()
+        if packed:
+            self._size.value = len(arguments[0])
+            words = [_BUFFER_POINTER, words[0], _BUFFER_SIZE, ctypes.addressof(self._size), 0]
+        self._table = (ctypes.c_void_p * len(words))(*words)
+        address = ctypes.addressof(self._table)
+        params.kernelParams, params.extra = (0, address) if packed else (address, 0)
+
+
+class Reinstantiated:
     """Stands in for CuPy's graph, with another executable. CuPy must destroy its own."""
 
     def __init__(self, previous: Any) -> None:

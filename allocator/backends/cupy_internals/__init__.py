@@ -38,6 +38,10 @@ class Internal(Enum):
         "the patch of RandomState._rk_seed",
         "a graphed function that draws from a RandomState is not refused, and repeats its numbers",
     )
+    STREAM_USE = (  # stream_use.py
+        "the patch of Stream's handle and of the methods that make it current",
+        "a graphed function that queues work on another stream is not refused, and replays omit it",
+    )
     DEFAULT_POOL = (  # default_pool.py
         "the replacement of cupy._default_memory_pool",
         "CuPy does not trim this allocator when cuFFT runs out of memory",

@@ -48,11 +48,7 @@ class SimulatedCopies:
 
     def copy_spans(self, spans: list[Span], stream: Stream) -> None:
         for span in reversed(spans):
-            simulated(stream).launch(_copy_span, *span)
-
-    def deliver_spans(self, spans: list[Span], stream: Stream) -> None:
-        for span in reversed(spans):
-            simulated(stream).launch(_deliver_span, *span)
+            simulated(stream).launch(ctypes.memmove, *span)
 
     def copy(self, target: Array, source: Array) -> None:
         to, of = viewer(target), viewer(source)
@@ -71,18 +67,6 @@ class SimulatedCopies:
 
     def _launch(self, kernel: Callable[..., object], *arguments: int) -> None:
         self._current_stream().launch(kernel, *arguments)
-
-
-def _copy_span(target: int, source: int, size: int) -> None:
-    if source:
-        ctypes.memmove(target, source, size)
-    else:
-        ctypes.c_int64.from_address(target).value = size
-
-
-def _deliver_span(slot: int, source: int, size: int) -> None:
-    if target := ctypes.c_int64.from_address(slot).value:
-        ctypes.memmove(target, source, size)
 
 
 def _transfer(address: int, cursor: int, size: int, gather: int) -> None:

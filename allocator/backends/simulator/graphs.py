@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
-from allocator.backends import base
+from allocator.backends import base, confinements
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.simulator.capture import Kernel, SimulatedSource
@@ -19,6 +19,19 @@ class _AllOf(NamedTuple):
 
     def done(self) -> bool:
         return all(fence.done() for fence in self.fences)
+
+
+class _Patchable(NamedTuple):
+    """`Patchable` for the simulator."""
+
+    executable: Executable
+    slots: list[tuple[list[int], int, int, int]]
+    """A kernel's arguments, the index of one, and what `Locate` gave for it."""
+
+    def launch(self, addresses: list[int], stream: Stream) -> None:
+        for arguments, index, target, distance in self.slots:
+            arguments[index] = addresses[target] + distance
+        self.executable.launch(stream)
 
 
 class SimulatedGraphs:
@@ -65,6 +78,17 @@ class SimulatedGraphs:
         for use in uses:
             cast(Kernel, use.node).arguments[use.slot] += distance
         return executable
+
+    def patchable(self, executable: Executable, locate: base.Locate) -> base.Patchable:
+        slots = [
+            (node.arguments, index, *place)
+            for position, node in enumerate(cast(SimulatedSource, executable.graph).nodes)
+            for index, address in enumerate(node.arguments)
+            if (place := locate(position, address))
+        ]
+        return _Patchable(executable, slots)
+
+    confining = staticmethod(confinements.reporting_to)
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
         flag = EndFlag()

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
+from allocator.backends import confinements
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
 from allocator.backends.simulator.capture import Kernel, SimulatedCapture, SimulatedSource
 from allocator.support._gc_lock import GcPausingLock
@@ -165,8 +166,12 @@ class SimulatedStream:
 
     def launch(self, kernel: Callable[..., object], *arguments: int, opaque: bool = False) -> None:
         """Queue `kernel(*arguments)`. As on a GPU, an address does not keep its memory alive."""
+        if confinement := confinements.this_thread.current:
+            confinement.note_use(self)
         if capture := self.capture:
             self.frontier = [capture.add(Kernel(kernel, [*arguments], self.frontier, opaque))]
+        elif confinement:
+            confinement.refuse(confinements.OTHER_STREAM)
         else:
             self._queue.push(partial(kernel, *arguments))
 

@@ -164,6 +164,10 @@ class Ranges:
         if not self._heap.reassign(span.chunk, self.holes.number, address, size, arena):
             raise MemoryError
 
+    def repeat(self, span: Range, page: Page) -> None:
+        """Map one page over and over, to the end of an empty range. The heap still sees a hole."""
+        self._map(span, 0, [page] * (span.capacity // page.size))
+
     def replace(self, span: Range, offset: int, pages: list[Page]) -> None:
         """Put other pages behind the addresses of one. Its contents are lost."""
         old = span.pages[offset]

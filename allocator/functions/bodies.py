@@ -1,0 +1,130 @@
+"""Finds the graphs of a scan's body, which may be a function that is made afresh for each scan."""
+
+import dis
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import is_plain
+from allocator.functions.attached import attached_to
+from allocator.functions.capture_errors import name_of
+from allocator.functions.dispatch import Dispatcher, Options
+from allocator.functions.static import positional_names
+from allocator.functions.surroundings import Surroundings
+from allocator.graphs import capturing
+from allocator.support.sizes import MiB
+
+_MAX_GRAPHS = 32
+_MOST_CODES = 64
+_MOST_KEPT_BYTES = 64 * MiB
+"""Graphs that outlive their function may hold this much. A larger step hides its own capture."""
+
+
+class Body(NamedTuple):
+    """A body, with what is bound to it set apart so that it counts among the arguments."""
+
+    whole: Callable[..., Any]
+    inner: Callable[..., Any]
+    """What is left of it, whose surroundings are fixed at capture."""
+    bound: tuple[Any, ...]
+    names: tuple[str, ...]
+    rebound: Callable[[Sequence[Any]], Callable[..., Any]]
+    """Makes the body with other values in place of those."""
+    surroundings: Hashable = None
+
+
+_by_code: dict[tuple[int, int | None], tuple[CodeType, Dispatcher | None]] = {}
+"""The code of recent bodies, by its id and the pool's. None marks graphs too large to keep."""
+
+
+def parts_of(body: Callable[..., Any]) -> Body:
+    if type(body) is MethodType:
+        return Body(body, body.__func__, (body.__self__,), ("self",), lambda _: body)
+    if is_plain(body):
+        return Body(body, type(body).__call__, (body,), ("self",), lambda _: body)
+    return Body(body, body, (), (), lambda _: body)
+
+
+@contextmanager
+def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple[Dispatcher, Body]]:
+    """The graphs last as long as the body, or for a method as long as its object.
+
+    From the second function that has the same code, they belong to the code. All that such a
+    function can reach is then part of the signature, since the next may have other surroundings.
+    """
+    is_method = type(body) is MethodType
+    owner, key = (body.__self__, body.__func__) if type(body) is MethodType else (body, None)
+    attached = attached_to(owner)
+    if (attached is None or (key, pool_id) not in attached) and (shared := _shared(body, pool_id)):
+        captures = shared[0].counts.captures.total()
+        yield shared
+        replays = shared[0].store.replays() if shared[0].counts.captures.total() > captures else []
+        if sum(sum(replay.footprint()) for replay in replays) > _MOST_KEPT_BYTES:
+            _by_code[id(body.__code__), pool_id] = body.__code__, None
+        return
+    parts, attached = parts_of(body), {} if attached is None else attached
+    if (dispatcher := attached.get((key, pool_id))) is None:
+        reference: Callable[[], object] = type(None)
+        with suppress(TypeError):
+            reference = weakref.ref(owner) if is_method or is_plain(owner) else reference
+        dispatcher = attached.setdefault((key, pool_id), _dispatcher(parts, pool_id, reference))
+    yield dispatcher, parts
+
+
+def _shared(body: Callable[..., Any], pool_id: int | None) -> tuple[Dispatcher, Body] | None:
+    if type(body) is not FunctionType:
+        return None
+    key = id(body.__code__), pool_id
+    if key not in _by_code:
+        parts = _opened(body)
+        while len(_by_code) >= _MOST_CODES:
+            _by_code.pop(next(iter(_by_code.copy())), None)
+        _by_code[key] = body.__code__, _dispatcher(parts, pool_id, type(None))
+        return None
+    if (dispatcher := _by_code.get(key, (None, None))[1]) is None:
+        return None
+    parts = _opened(body)
+    fingerprint = Surroundings([parts.inner]).fingerprint()
+    return None if fingerprint is None else (dispatcher, parts._replace(surroundings=fingerprint))
+
+
+def _opened(function: FunctionType) -> Body:
+    """Set apart the arrays and numbers that it closes over, and never assigns."""
+    code, values = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is empty.
+            if type(cell.cell_contents) in (ndarray, int, float) and name not in _assigned_in(code):
+                values[name] = cell.cell_contents
+    rebound = partial(_with_cells, function, tuple(values))
+    return Body(function, rebound([None] * len(values)), (*values.values(),), (*values,), rebound)
+
+
+def _with_cells(
+    function: FunctionType, names: Sequence[str], values: Sequence[Any]
+) -> FunctionType:
+    new = dict(zip(names, map(CellType, values), strict=True))
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(new.get(name, cell) for name, cell in cells)
+    copy = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, closure
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@lru_cache(maxsize=_MOST_CODES)
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    changes = ("STORE_DEREF", "DELETE_DEREF")
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in changes}
+    inner = [_assigned_in(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return frozenset(names.union(*inner))
+
+
+def _dispatcher(parts: Body, pool_id: int | None, owner: Callable[[], object]) -> Dispatcher:
+    names = ["the carry", *parts.names, *positional_names(parts.whole)[2:]]
+    pool_id = pool_id or capturing.new_pool_id()
+    return Dispatcher(Options(name_of(parts.whole), pool_id, _MAX_GRAPHS, names, {}), owner)

@@ -1,0 +1,84 @@
+"""Refuses work that a graphed function queues outside its capture, which a replay would omit."""
+
+from collections.abc import Hashable
+from typing import NoReturn
+
+from allocator.backends.base import Graphs, Node, Stream, handle_key
+from allocator.backends.confinements import OTHER_STREAM
+from allocator.functions.capture_errors import NotCapturable
+from allocator.graphs.concurrency import walk_back
+from allocator.support.call_sites import Frame, current_site
+
+
+class Confinement:
+    """A stream may still join the capture after it has been named, so `check` has the last word."""
+
+    def __init__(self, api: Graphs, origin: Stream, name: str) -> None:
+        self.origin = origin
+        self._api = api
+        self._name = name
+        self._error: tuple[Frame | None, str] | None = None
+        self._used: dict[Hashable, tuple[Stream, Frame | None, bool]] = {}
+        """Each other stream, where it was used, and whether it was in the capture by then."""
+        self._diverted: tuple[Stream, Frame | None, list[Node]] | None = None
+        """A current stream that has yet to join. Its work goes to the origin, where that shows."""
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether work may have been queued for real, on a stream outside the capture."""
+        return not all(has_joined for *_, has_joined in self._used.values())
+
+    def note_use(self, stream: Stream) -> None:
+        if (key := handle_key(stream)) != handle_key(self.origin):
+            has_joined = self._api.capture_of(stream) is not None
+            if has_joined or key not in self._used:
+                self._used[key] = stream, current_site(), has_joined
+
+    def note_current(self, stream: Stream) -> Stream:
+        self._end_diversion()
+        if self._api.capture_of(stream):
+            return stream
+        self._diverted = stream, current_site(), self._api.frontier(self.origin)
+        return self.origin
+
+    def note_wait(self, stream: Stream) -> None:
+        if self._api.capture_of(stream):
+            self.note_use(stream)
+            if self._diverted and self._diverted[0] == stream:
+                self._end_diversion()
+                self.raise_if_refused()
+
+    def note_stray_allocation(self) -> None:
+        """CuPy's compiled callers may swallow an error from the allocator, so this raises none."""
+        self._error = self._error or (current_site(), OTHER_STREAM)
+
+    def refuse(self, what: str) -> NoReturn:
+        self._end_diversion()
+        self._error = self._error or (current_site(), what)
+        raise NotCapturable.at(*self._error, self._name)
+
+    def raise_if_refused(self) -> None:
+        """The function may have caught the first error."""
+        if self._error:
+            raise NotCapturable.at(*self._error, self._name)
+
+    def check(self) -> None:
+        """Call this before each segment ends."""
+        self._end_diversion()
+        api, joined = self._api, set[Node]()
+        if self._used:
+            walk_back(api, api.frontier(self.origin), joined)
+        for stream, site, has_joined in self._used.values():
+            if not (has_joined or (api.owns_handle(stream) and api.capture_of(stream))):
+                self._error = self._error or (site, OTHER_STREAM)
+            elif api.owns_handle(stream) and not joined.issuperset(api.frontier(stream)):
+                what = "the stream that it uses is not waited for by the function's own"
+                self._error = self._error or (site, what)
+        self.raise_if_refused()
+        self._used.clear()
+
+    def _end_diversion(self) -> None:
+        if self._diverted:
+            (_, site, frontier), self._diverted = self._diverted, None
+            if self._api.frontier(self.origin) != frontier:
+                self._error = self._error or (site, OTHER_STREAM)

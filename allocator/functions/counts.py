@@ -1,0 +1,66 @@
+"""What `stats()` of a graphed function gives."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from allocator.support.sizes import format_size
+from allocator.support.tables import Table, as_html, as_text
+
+_MOST_REASONS = 64
+
+
+@dataclass
+class Counts:
+    """The calls of one function, by how they ran."""
+
+    replays: int = 0
+    captures: Counter[str] = field(default_factory=Counter)
+    eager_calls: Counter[str] = field(default_factory=Counter)
+
+    def add(self, reasons: Counter[str], reason: str) -> None:
+        reasons[reason if reason in reasons or len(reasons) < _MOST_REASONS else "other"] += 1
+
+
+@dataclass(frozen=True, repr=False)
+class FunctionStats:
+    """`docs/functions.md` describes the fields. Each call is a replay, a capture or eager."""
+
+    name: str
+    calls: int
+    replays: int
+    captures: int
+    eager_calls: int
+    capture_reasons: dict[str, int]
+    eager_reasons: dict[str, int]
+    graphs: int
+    cuts: int
+    shared_bytes: int
+    private_bytes: int
+    referenced_bytes: int
+
+    def __repr__(self) -> str:
+        return as_text(self._tables())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._tables())
+
+    def _tables(self) -> list[Table]:
+        calls = [
+            [self.name, "Count"],
+            ["Calls", f"{self.calls:,}"],
+            ["Replays", f"{self.replays:,}"],
+        ]
+        for title, total, reasons in (
+            ("Captures", self.captures, self.capture_reasons),
+            ("Eager calls", self.eager_calls, self.eager_reasons),
+        ):
+            calls.append([title, f"{total:,}"])
+            calls += [[f"  {reason}", f"{count:,}"] for reason, count in reasons.items()]
+        calls += [["Graphs", f"{self.graphs:,}"], ["Cuts", f"{self.cuts:,}"]]
+        memory = [
+            ["Memory", "Size"],
+            ["Shared scratch", format_size(self.shared_bytes)],
+            ["Private", format_size(self.private_bytes)],
+            ["Older arrays frozen", format_size(self.referenced_bytes)],
+        ]
+        return [calls, memory]

@@ -1,0 +1,272 @@
+"""Decides whether each call of a function replays, warms up, captures or just runs."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from allocator.functions import first_runs
+from allocator.functions._signature import Signature
+from allocator.functions.builder import (
+    WORTH_SHEDDING,
+    Aliased,
+    Builder,
+    GivenUp,
+    Postponed,
+    load_kernels,
+)
+from allocator.functions.call import Call
+from allocator.functions.capture_errors import this_thread
+from allocator.functions.churn import Churn, difference
+from allocator.functions.counts import Counts, FunctionStats
+from allocator.functions.first_runs import Findings, warming
+from allocator.functions.plans import Plans, gathering
+from allocator.functions.replay import Replay
+from allocator.functions.store import Entry, Store
+from allocator.runtime import current_runtime
+from allocator.support.call_sites import users_stack_level
+
+_QUIET_POSTPONEMENTS = 16
+_MOST_UNUSED_VARIANTS = 4
+_MOVING_ALIAS = "an argument that it also reaches by another name, or by vars(), keeps moving"
+_BUSY = "the device stays busy and capturing it would have to wait"
+
+
+class Options(NamedTuple):
+    """What is fixed for a function."""
+
+    name: str
+    pool_id: int
+    max_graphs: int
+    names: Sequence[str]
+    """Of the positional arguments."""
+    static: dict[int | str, int | str]
+    lend_results: bool = False
+
+
+class Dispatcher:
+    """The graphs of one function, or of one method on one object, which `owner` then returns."""
+
+    def __init__(self, options: Options, owner: Callable[[], object] = lambda: None) -> None:
+        self.options = options
+        self.counts = Counts()
+        self.store = Store(options.max_graphs)
+        self._churn = Churn(options.max_graphs, self.store.most_entries)
+        self._owner = owner
+        self._last_key: tuple[Any, ...] | None = None
+        self._warned: set[str] = set()
+
+    def run(self, call: Call) -> Any:
+        key, entry, arguments = self._look_up(call)
+        if entry is None or arguments is None:
+            return self._warm_up(call, key, None)
+        if pinned := self._aliases(entry, arguments):
+            key = key, *((index, arguments.addresses[index]) for index in pinned)
+            if (entry := self._for_addresses(key, entry)) is None:
+                self._warn(f"runs eagerly, because {_MOVING_ALIAS}.")
+                return self._run_eagerly(call, _MOVING_ALIAS)
+        if (replay := entry.replay) is None:
+            return self._run_without_graph(call, key, entry, arguments, pinned)
+        replay.check_static(arguments.addresses)
+        result, runs = call.replay(replay, replay.without_lent(arguments, call.stream))
+        self.counts.replays += 1
+        self._churn.paid += runs * replay.worth
+        return result
+
+    def _look_up(self, call: Call) -> tuple[object, Entry | None, Signature | None]:
+        """With no entry, the key is the likeliest, by which such calls can be counted."""
+        store, likeliest = self.store, None
+        for reads in store.known_reads:
+            signature = call.signature(self.options.static)
+            if not reads or signature.follow(reads):
+                if (entry := store.entries.get(key := signature.key())) is not None:
+                    store.touch(entry)
+                    return key, entry, signature
+                likeliest = likeliest or key
+        return likeliest, None, None
+
+    def _aliases(self, entry: Entry, arguments: Signature) -> list[int]:
+        """The indices of the arrays that the function also uses by another name."""
+        if entry.touched is None or not (reached := entry.touched.reached(arguments.arrays)):
+            return []
+        static, replay = _static_indices(arguments), entry.replay
+        return [
+            index
+            for index in reached
+            if index not in static and not (replay and replay.is_lent(arguments.arrays[index]))
+        ]
+
+    def _for_addresses(self, key: object, general: Entry) -> Entry | None:
+        """Each such graph freezes its arguments, so few are made that are never replayed."""
+        if (entry := self.store.entries.get(key)) is not None:
+            general.unused_variants *= entry.replay is None
+            self.store.touch(entry)
+            return entry
+        if general.unused_variants >= _MOST_UNUSED_VARIANTS:
+            if general.replay is None:
+                general.refusal, general.touched = _MOVING_ALIAS, None
+                self.store.discard(lambda each: each.general is general)
+            return None
+        general.unused_variants += 1
+        entry = Entry(general.reads, "an argument is also used by another name", general=general)
+        entry.plans, entry.constants = dict(general.plans), general.constants
+        entry.warm_threads, entry.has_cuts = set(general.warm_threads), general.has_cuts
+        return self.store.add(key, entry)
+
+    def _run_without_graph(
+        self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: list[int]
+    ) -> Any:
+        if entry.refusal:
+            self._warn(f"runs eagerly, because {entry.refusal}.")
+            return self._run_eagerly(call, entry.refusal)
+        if entry.evicted:
+            entry.evicted = False
+            if self._churn.add_signature(entry.change, is_returning=True):
+                self._warn_of_churn()
+            entry.reason = "its graph was evicted"
+        if this_thread.token not in entry.warm_threads or not call.can_capture:
+            return self._warm_up(call, key, entry)
+        if not self._churn.admits(key, call.weight):
+            return self._run_eagerly(call, str(self._churn.cause))
+        return self._capture(call, entry, arguments, pinned)
+
+    def _run_eagerly(self, call: Call, reason: str) -> Any:
+        self.counts.add(self.counts.eager_calls, reason)
+        with warming():
+            return call.run_eagerly()
+
+    def _warm_up(self, call: Call, key: object, known: Entry | None) -> Any:
+        if not self._churn.admits(key, call.weight):
+            return self._run_eagerly(call, str(self._churn.cause))
+        options, cache, plans = self.options, current_runtime().cache(), Plans()
+        labelled = call.signature(options.static, options.names)
+        load_kernels(cache)
+        reserved, reason = cache.heap.reserved, "warm-up: failed"
+        try:
+            with gathering(plans, cache):
+                result, findings = first_runs.warm_up(call, labelled, self._owner())
+            entry, is_new = self._enter(findings)
+            reason = f"warm-up: {entry.reason if is_new else 'a new thread, or evicted plans'}"
+        finally:
+            self.counts.add(self.counts.eager_calls, reason)
+        for each in {entry, known or entry}:
+            each.plans |= plans
+            each.warm_threads.add(this_thread.token)
+        self.store.drop_old_plans()
+        if is_new:
+            self._note_new_signature(call, entry, findings)
+        grown = cache.heap.reserved - reserved
+        if cache.heap.free <= WORTH_SHEDDING * grown and self.store.replays():
+            cache.shed()  # The pool's scratch will serve this signature.
+        return result
+
+    def _enter(self, findings: Findings) -> tuple[Entry, bool]:
+        """The entry for what a run showed, and whether it is new."""
+        last, self._last_key = self._last_key, findings.key
+        change = last and difference(findings.key, findings.labels, last)
+        new = Entry(findings.reads, f"{change} changed" if change else "the first signature")
+        new.change, new.refusal, new.constants = (
+            change or "an argument",
+            findings.refusal,
+            findings.constants,
+        )
+        entry = self.store.add(findings.key, new)
+        return entry, entry is new
+
+    def _note_new_signature(self, call: Call, entry: Entry, findings: Findings) -> None:
+        after = call.signature(self.options.static)
+        after.follow(findings.reads)
+        if self._churn.add_self_change(difference(findings.key, findings.labels, after.key())):
+            self._warn(
+                f"runs eagerly, because {self._churn.cause}, which a replay cannot do. Change that "
+                "outside the function, or keep it in an array."
+            )
+        elif self._churn.add_signature(entry.change):
+            self._warn_of_churn()
+
+    def _capture(self, call: Call, entry: Entry, arguments: Signature, pinned: list[int]) -> Any:
+        options, unmoved = self.options, {*pinned, *_static_indices(arguments)}
+        self._churn.note_capture(evicted_another=self.store.make_room())
+        given_up: type[GivenUp] | None = None
+        try:
+            cache = current_runtime().cache()
+            builder = Builder(cache, options.name, options.pool_id, call.stream, entry)
+            labelled, owner = call.signature(options.static, options.names), self._owner()
+            result, findings, replay = first_runs.capture(
+                call, builder, arguments, labelled, unmoved, owner, options.lend_results
+            )
+        except GivenUp as error:
+            given_up = type(error)  # Its traceback would keep the capture's arrays.
+        except BaseException:
+            self.counts.add(self.counts.captures, "failed")
+            raise
+        if given_up is None:
+            self.counts.add(self.counts.captures, entry.reason)
+            self._keep(entry, findings, replay, arguments)
+            return result
+        if given_up is Postponed:
+            entry.postponed += call.weight
+            if entry.postponed > _QUIET_POSTPONEMENTS:  # A few cost no more than a warm-up.
+                self._warn(f"runs eagerly, because {_BUSY}. Warm it up while the device is idle.")
+            return self._run_eagerly(call, _BUSY)
+        if given_up is Aliased and entry.general:
+            entry.refusal = _MOVING_ALIAS
+        return self.run(call)
+
+    def _keep(self, entry: Entry, findings: Findings, replay: Replay, arguments: Signature) -> None:
+        """Keep the graph, if the capture showed that it can serve other calls."""
+        refusal = findings.refusal
+        for path, value in findings.constants.items():
+            if entry.constants.get(path, value) != value:
+                refusal = refusal or f"it gives {path} a new value at each call"
+        if findings.key != arguments.key():  # It read other attributes than in its warm-up.
+            other, _ = self._enter(findings)
+            other.plans, other.warm_threads = entry.plans, entry.warm_threads
+            self.store.discard(lambda each: each is (entry.general or entry))
+            if self._churn.add_signature("the set of attributes that it reads"):
+                self._warn_of_churn()
+        elif refusal:
+            entry.refusal = refusal
+            self._warn(f"runs eagerly, because {refusal}.")
+        else:
+            entry.replay, entry.touched = replay, replay.touched
+
+    def _warn_of_churn(self) -> None:
+        self._warn(
+            f"is thrashing: {self._churn.cause}, so it has more signatures than its "
+            f"{self.options.max_graphs} graphs, and new ones run eagerly. Raise max_graphs, pad "
+            "shapes to fewer sizes, or pass changing scalars as arrays.",
+            topic="churn",
+        )
+
+    def _warn(self, message: str, topic: str | None = None) -> None:
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"{self.options.name} {message}", RuntimeWarning, users_stack_level())
+
+
+def _static_indices(arguments: Signature) -> set[int]:
+    numbers = (arguments.numbers[id(array)] for array in arguments.arrays)
+    return {index for index, number in enumerate(numbers) if number in arguments.static}
+
+
+def stats_of(name: str, dispatchers: Sequence[Dispatcher]) -> FunctionStats:
+    replays = [replay for each in dispatchers for replay in each.store.replays()]
+    footprints = [replay.footprint() for replay in replays]
+    replayed = sum(each.counts.replays for each in dispatchers)
+    captures = sum((each.counts.captures for each in dispatchers), Counter[str]())
+    eager = sum((each.counts.eager_calls for each in dispatchers), Counter[str]())
+    return FunctionStats(
+        name=name,
+        calls=replayed + captures.total() + eager.total(),
+        replays=replayed,
+        captures=captures.total(),
+        eager_calls=eager.total(),
+        capture_reasons=dict(captures),
+        eager_reasons=dict(eager),
+        graphs=len(replays),
+        cuts=max((replay.cuts for replay in replays), default=0),
+        shared_bytes=max((each.shared for each in footprints), default=0),
+        private_bytes=sum(each.private for each in footprints),
+        referenced_bytes=max((each.referenced for each in footprints), default=0),
+    )

@@ -1,0 +1,138 @@
+"""The two runs of a signature in which its Python is followed: the warm-up and the capture."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import Signature, is_container, is_plain, is_tuple, value_key
+from allocator.functions.builder import Builder
+from allocator.functions.call import Call
+from allocator.functions.capture_errors import this_thread
+from allocator.functions.outputs import Outputs
+from allocator.functions.recipe import Recipe, Writer
+from allocator.functions.replay import Exchanged, Replay
+from allocator.functions.stand_ins import StandIns
+from allocator.functions.surroundings import Binding, surroundings_of
+from allocator.functions.tracker import Reads, Tracker
+from allocator.functions.trees import leaves_of
+
+
+class Findings(NamedTuple):
+    """What a followed run showed."""
+
+    reads: Reads
+    key: tuple[Any, ...]
+    labels: list[str]
+    refusal: str | None
+    constants: dict[str, object]
+    """By its path, each attribute or container that was given values other than arrays."""
+
+
+@contextmanager
+def warming() -> Iterator[None]:
+    """Graphed functions in this block run inline, as they will in the capture."""
+    previous, this_thread.warming = this_thread.warming, True
+    try:
+        yield
+    finally:
+        this_thread.warming = previous
+
+
+def warm_up(call: Call, labelled: Signature, owner: object) -> tuple[Any, Findings]:
+    tracker = Tracker(labelled)
+    with warming(), tracker.following():
+        result = call.warm_up()
+    tracker.finish(call.fn, owner)
+    return result, _findings(tracker)
+
+
+def capture(
+    call: Call,
+    builder: Builder,
+    arguments: Signature,
+    labelled: Signature,
+    pinned: Collection[int],
+    owner: object,
+    lend_results: bool,
+) -> tuple[Any, Findings, Replay]:
+    """Capture the call, and run it. If this fails, only what eager calls waited for has effect."""
+    order, stream = builder.program.order, call.stream
+    stand_ins = StandIns(builder.cache, arguments.arrays, pinned)
+    tracker, bindings = Tracker(labelled, stand_ins.by_id), list[Binding]()
+    try:
+        order.hold(stream)
+    except BaseException:
+        stand_ins.close()
+        raise
+    try:
+        try:
+            with builder.segments(arguments, stand_ins, tracker):
+                try:
+                    bindings = surroundings_of(call.fn, arguments.nodes).bindings
+                    recipe, outputs, findings = _record(call, builder, owner, lend_results)
+                    outputs.let_go()
+                    done = builder.finish(outputs)
+                except BaseException:
+                    tracker.undo(since_last_cut=True)
+                    for binding in [] if builder.has_run else _replaced(bindings):
+                        binding.restore()
+                    raise
+                replay = Replay(builder, recipe, outputs, arguments)
+        finally:
+            tracker.forget_stand_ins()
+            stand_ins.close()
+        while builder.when_finished:
+            builder.when_finished.pop()(tracker)
+        exchanged = Exchanged(labelled.nodes, arguments.arrays, arguments.addresses)
+        result = replay.finish_first_run(exchanged, stream, done)
+    finally:
+        order.release(stream)
+    call.note_captured(replay)
+    carried = [each for each in _replaced(bindings) if builder.touched.reached([each.array])]
+    refusal = findings.refusal or builder.refusal
+    if carried and not refusal:
+        refusal = (
+            f"it reads and replaces an array that is not among its arguments: {carried[0].name}"
+        )
+    return result, findings._replace(refusal=refusal), replay
+
+
+def _record(
+    call: Call, builder: Builder, owner: object, lend_results: bool
+) -> tuple[Recipe, Outputs, Findings]:
+    """Once this returns, nothing here holds an array of the capture that is not lent."""
+    tracker = builder.tracker
+    with tracker.following():
+        kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
+        result = call.capture(builder, [*map(tracker.given, call.args)], kwargs)
+    lasting = tracker.finish(call.fn, owner).reached
+    writer = Writer(tracker, builder.stand_ins, builder.owns, lasting)
+    writer.add_assignments()
+    writer.add_result(result)
+    builder.refusal = builder.refusal or writer.refusal
+    lendable = set(range(len(writer.own))) - writer.assigned if lend_results else ()
+    findings = _findings(tracker)
+    tracker.undo()
+    return writer.recipe, Outputs(writer.own, lendable), findings
+
+
+def _replaced(bindings: list[Binding]) -> list[Binding]:
+    return [b for b in bindings if type(now := b.get()) is ndarray and now is not b.array]
+
+
+def _findings(tracker: Tracker) -> Findings:
+    constants: dict[str, object] = {}
+    for place, value in tracker.changes().items():
+        leaves = leaves_of(value) if is_tuple(value) or is_container(value) else [value]
+        scalars = [each for each in leaves if type(each) is not ndarray and not is_plain(each)]
+        constants[tracker.path_of(place)] = [_key_of(each) for each in scalars]
+    signature = tracker.signature
+    return Findings(tracker.reads, signature.key(), signature.labels, tracker.refusal, constants)
+
+
+def _key_of(value: object) -> object:
+    try:
+        return value_key(value)
+    except TypeError:
+        return type(value)

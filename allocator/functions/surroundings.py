@@ -1,0 +1,249 @@
+"""What a function can reach other than through its arguments: globals, closures and the like.
+
+Only the user's code is followed, and of each object only the attributes that this code names.
+"""
+
+import dis
+import functools
+import sys
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from contextlib import suppress
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allocator.backends.base import Array
+from allocator.backends.cupy_types import ndarray
+from allocator.functions._signature import (
+    GRAPHS_ATTRIBUTE,
+    HOST_BUFFERS,
+    MISSING,
+    Identity,
+    attributes_of,
+    instance_dict,
+    is_plain,
+    store,
+    stored,
+    value_key,
+)
+from allocator.graphs.strides import layout_of
+from allocator.support.call_sites import is_ours, is_users
+
+_MOST_VALUES, _MOST_BYTES = 4096, 1 << 16
+_SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_ANY_GLOBAL = {"globals", "eval", "exec", "__import__", "import_module"}
+_ANY_ATTRIBUTE = {"vars", "getattr", "attrgetter", "methodcaller", "__dict__"}
+
+
+class Binding(NamedTuple):
+    """A place outside the arguments that held an array."""
+
+    holder: Any
+    key: Any
+    array: Array
+    name: str
+
+    def get(self) -> Any:
+        with suppress(LookupError, ValueError):
+            is_item = isinstance(self.holder, (dict, list, deque))
+            return self.holder[self.key] if is_item else getattr(self.holder, self.key, None)
+        return None
+
+    def restore(self) -> None:
+        if isinstance(self.holder, (dict, list, deque)):
+            self.holder[self.key] = self.array
+        elif is_plain(self.holder):
+            store(self.holder, self.key, self.array)
+        else:
+            setattr(self.holder, self.key, self.array)
+
+
+class Surroundings:
+    """It looks into nothing whose id is in `stop`."""
+
+    def __init__(self, roots: Iterable[object], stop: Collection[int] = ()) -> None:
+        self.reached: dict[int, object] = {}
+        self.arrays: list[Array] = []
+        self.bindings: list[Binding] = []
+        self.is_complete = True
+        """If not, it gave up, and the function may reach any object."""
+        self._values: list[object] = []
+        self._is_exact = True
+        self._stop = stop
+        self._names: dict[str, None] = {"__call__": None, "__wrapped__": None}
+        self._holders: list[tuple[Any, int]] = []
+        """Objects, classes and modules, each with how many of the names it was asked for."""
+        self._pending: deque[object] = deque(roots)
+        self._walk()
+
+    def fingerprint(self) -> Hashable | None:
+        """Equal only where all that was reached is alike, if that can be told."""
+        if not _ANY_ATTRIBUTE.isdisjoint(self._names):
+            self._walk_every_attribute()
+        if not (self.is_complete and self._is_exact and _ANY_GLOBAL.isdisjoint(self._names)):
+            return None
+        try:
+            return tuple(map(_describe, self._values))
+        except TypeError:
+            return None
+
+    def _walk(self) -> None:
+        while self._pending:
+            while self._pending:
+                if len(self._values) > _MOST_VALUES:
+                    self.is_complete = False
+                    return
+                self._values.append(value := self._pending.popleft())
+                if type(value) not in _SCALARS and id(value) not in self.reached:
+                    self.reached[id(value)] = value
+                    if id(value) not in self._stop:
+                        self._open(value)
+            names = list(self._names)
+            holders, self._holders = self._holders, [(h, len(names)) for h, _ in self._holders]
+            for holder, asked in holders:
+                self._look_up(holder, names[asked:])
+
+    def _walk_every_attribute(self) -> None:
+        done = 0
+        while self.is_complete and done < len(self._holders):
+            holders, done = self._holders[done:], len(self._holders)
+            for holder, _ in holders:
+                names = [name for space in _namespaces(holder) for name in space]
+                self._look_up(holder, [name for name in names if name != GRAPHS_ATTRIBUTE])
+            self._walk()
+
+    def _open(self, value: Any) -> None:
+        kind = type(value)
+        if kind is ndarray:
+            self.arrays.append(value)
+        elif kind is FunctionType:
+            self._open_function(value)
+        elif kind in _WRAPPERS:
+            self._pending += [getattr(value, name) for name in _WRAPPERS[kind]]
+        elif kind is BuiltinMethodType:
+            self._pending.append(value.__self__)
+        elif issubclass(kind, (tuple, list, dict, deque, set, frozenset)):
+            self._open_collection(value)
+        elif issubclass(kind, ModuleType):
+            if _is_users_module(value.__name__):
+                self._holders.append((value, 0))
+        elif issubclass(kind, type):
+            self._holders.append((value, 0))
+            special = [v for space in _namespaces(value) for n, v in space.items() if n[:2] == "__"]
+            self._pending += [f for f in special if type(f) is FunctionType and _is_users(f)]
+        elif is_plain(value):
+            self._holders.append((value, 0))
+            self._pending.append(kind)
+        elif wrapped := (instance_dict(value) or {}).get("__wrapped__"):
+            self._pending.append(wrapped)
+
+    def _open_function(self, function: FunctionType) -> None:
+        self._pending += function.__defaults__ or ()
+        self._pending += (function.__kwdefaults__ or {}).values()
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # It is empty.
+                self._bind(cell, "cell_contents", cell.cell_contents, name)
+        if _is_users(function):
+            global_names, names = _names_in(function.__code__)
+            self._names |= dict.fromkeys(names)
+            for name in global_names:
+                self._bind(function.__globals__, name, function.__globals__.get(name), name)
+
+    def _open_collection(self, collection: Any) -> None:
+        is_dict = isinstance(collection, dict)
+        if len(collection) > _MOST_VALUES // 4:
+            sample = next(iter(collection.values() if is_dict else collection))
+            self.is_complete &= type(sample) in _SCALARS or isinstance(sample, np.generic)
+            self._is_exact = False
+        elif isinstance(collection, (tuple, set, frozenset)):
+            self._pending += collection
+        else:
+            self._pending += collection if is_dict else ()
+            for key, item in list(collection.items() if is_dict else enumerate(collection)):
+                self._bind(collection, key, item, f"item {key!r} of a {type(collection).__name__}")
+
+    def _look_up(self, holder: Any, names: list[str]) -> None:
+        if isinstance(holder, (type, ModuleType)):
+            spaces = _namespaces(holder)
+            found = [(name, space[name]) for space in spaces for name in names if name in space]
+        else:
+            found = [(name, stored(holder, name)) for name in names]
+        for name, value in found:
+            if value is not MISSING and (name[:2] != "__" or callable(value)):
+                self._bind(holder, name, value, f"the attribute {name}")
+
+    def _bind(self, holder: object, key: object, value: object, name: str) -> None:
+        self._pending.append(value)
+        if type(value) is ndarray:
+            self.bindings.append(Binding(holder, key, value, name))
+
+
+def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
+    """With those of the functions among a call's nodes, and of its objects' methods."""
+    objects = {id(node): node for node in nodes if is_plain(node)}
+    functions = [fn, *filter(callable, nodes)]
+    roots = [each for each in functions if id(each) not in objects]
+    roots = [
+        r.__func__ if type(r) is MethodType and id(r.__self__) in objects else r for r in roots
+    ]
+    return Surroundings([*roots, *map(type, objects.values())], objects)
+
+
+def _namespaces(holder: Any) -> list[Mapping[str, Any]]:
+    if isinstance(holder, type):
+        return [vars(base) for base in holder.__mro__ if _is_users_module(base.__module__)]
+    return [vars(holder) if isinstance(holder, ModuleType) else attributes_of(holder)]
+
+
+def _is_users(function: FunctionType) -> bool:
+    return is_users(filename := function.__code__.co_filename) and not is_ours(filename)
+
+
+def _is_users_module(name: str) -> bool:
+    """One that was never imported has been run from a file or a cell."""
+    if name == "__main__" or (module := sys.modules.get(name)) is None:
+        return True
+    filename = (instance_dict(module) or {}).get("__file__") or "?"
+    return is_users(filename) and not is_ours(filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals, and all that may be attributes, of the code and the functions inside it."""
+    global_names = [each.argval for each in dis.get_instructions(code) if "GLOBAL" in each.opname]
+    names = [*code.co_names]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            global_names += _names_in(constant)[0]
+            names += _names_in(constant)[1]
+        elif isinstance(constant, str) and constant.isidentifier():
+            names.append(constant)
+    return [*dict.fromkeys(global_names)], [*dict.fromkeys(names)]
+
+
+def _describe(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is ndarray:
+        return value.data.ptr, layout_of(value)
+    if kind is FunctionType:
+        return Identity(value.__code__)
+    if kind in _WRAPPERS:
+        return kind.__name__
+    if issubclass(kind, (tuple, list, dict, deque)):
+        return kind, len(value)
+    if kind is np.ndarray and value.nbytes > _MOST_BYTES:
+        raise TypeError
+    by_value = kind in _SCALARS or issubclass(kind, (np.generic, *HOST_BUFFERS))
+    return value_key(value) if by_value else Identity(value)

@@ -1,0 +1,319 @@
+"""Follows one run of a function, to learn which attributes it reads and what it changes.
+
+For that run, the classes of the objects among the arguments have their attribute access patched.
+Other threads pass straight through. In a capture the patch also hands out stand-ins, so the
+caller's objects never hold one that the function did not put there.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+from allocator.backends.base import Array
+from allocator.backends.cupy_types import ndarray
+from allocator.functions import state
+from allocator.functions._signature import (
+    HOST_BUFFERS,
+    MISSING,
+    Signature,
+    attributes_of,
+    is_container,
+    is_plain,
+    is_tuple,
+    set_watched,
+    stored,
+    value_key,
+)
+from allocator.functions.surroundings import Surroundings, surroundings_of
+from allocator.functions.trees import leaves_of
+from allocator.support._signals import uninterrupted
+from allocator.support.patches import patched
+
+Place = tuple[int, str | None]
+"""A node's number, and the name of its attribute. None stands for a container's items."""
+Reads = tuple[Place, ...]
+"""What `Signature.follow` takes, where None stands for the node's identity."""
+
+_BY_IDENTITY = vars(object)["__hash__"]
+_WHOLE_STATE = {"__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex__"}
+
+
+class _Thread(threading.local):
+    """`tracker` is None outside a tracked run, and in its eager calls."""
+
+    tracker: "Tracker | None" = None
+
+
+this_thread = _Thread()
+
+
+class Tracker:
+    """It completes a labelled signature with each attribute, as that is first read."""
+
+    def __init__(self, signature: Signature, stand_ins: Mapping[int, Array] | None = None) -> None:
+        """`stand_ins` are by the id of the array that each stands for."""
+        self.signature = signature
+        self.refusal: str | None = None
+        """What the function did that no replay could."""
+        self.cuts = 0
+        self.last_read: dict[Place, int] = {}
+        """For each attribute, how many eager calls came before the latest read of it."""
+        self._reads: dict[Place, None] = {}
+        self._stand_ins = stand_ins or {}
+        self._given: dict[int, tuple[object, object]] = {}
+        """By its id, each part of the arguments that was looked at, and what replaces it."""
+        self._real: dict[int, object] = {}
+        self._first_values: dict[Place, tuple[object, object]] = {}
+        self._objects: dict[int, dict[str, Any]] = {}
+        """By node, an object's attributes as they were when it was first reached."""
+        self._containers: dict[int, tuple[Any, state.Items]] = {}
+        """By node, the container that the function has, and the items that it began with."""
+        self._buffers: dict[int, object] = {}
+        self._assigned: set[Place] = set()
+        self._set_by_eager_calls: set[Place] = set()
+        self._at_last_cut: dict[Place, Any] = {}
+        self._closed_over: set[int] = set()
+        self._adopted = 0
+        self._patches = ExitStack()
+
+    @property
+    def reads(self) -> Reads:
+        return tuple(self._reads)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with self._patches, tracking(self):
+            self._adopt()
+            yield
+
+    def given(self, value: Any) -> Any:
+        """What the function gets for a part of the arguments. Containers of arrays are copies."""
+        if not self._stand_ins:
+            return value
+        if type(value) is ndarray:
+            replacement = self._stand_ins.get(id(value), value)
+        elif id(value) in self._given:
+            return self._given[id(value)][1]
+        elif is_tuple(value) or (id(value) in self.signature.numbers and is_container(value)):
+            self._given[id(value)] = value, value
+            before = [*value] if is_tuple(value) else state.items_of(value)
+            if state.are_same(before, items := [*map(self.given, before)]):
+                return value
+            if is_tuple(value):
+                replacement = state.make_tuple(type(value), items)
+            else:
+                state.replace_items(replacement := state.maker_of_empty(value)(), items)
+        else:
+            return value
+        self._given[id(value)], self._real[id(replacement)] = (value, replacement), value
+        return replacement
+
+    def number_of(self, value: object) -> int | None:
+        """If the function was given it for a node, that node's number."""
+        return self.signature.numbers.get(id(self._real.get(id(value), value)))
+
+    def path_of(self, place: Place) -> str:
+        return self.signature.paths[place[0]] + (f".{place[1]}" if place[1] else "")
+
+    def changes(self) -> dict[Place, Any]:
+        """What the function has assigned so far. MISSING is an attribute that it deleted."""
+        found: dict[Place, Any] = {}
+        for number, before in self._objects.items():
+            now = attributes_of(self.signature.nodes[number])
+            for name in now | before:
+                value = now.get(name, MISSING)
+                if value is not before.get(name, MISSING) or (number, name) in self._assigned:
+                    found[number, name] = value
+        for number, (container, items) in self._containers.items():
+            if not state.are_same(items, current := state.items_of(container)):
+                found[number, None] = current
+        return found
+
+    def undo(self, *, since_last_cut: bool = False) -> None:
+        """Put back what the function has changed, or only what has not been launched."""
+        for place in self.changes() | self._at_last_cut:
+            (number, name), is_kept = place, since_last_cut and place in self._at_last_cut
+            if name is not None:
+                value = self._objects[number].get(name, MISSING)
+                state.put(
+                    self.signature.nodes[number],
+                    name,
+                    self._at_last_cut[place] if is_kept else value,
+                )
+                continue
+            container, items = self._containers[number]
+            state.replace_items(container, items)
+            if is_kept:
+                items = [self._real.get(id(each), each) for each in self._at_last_cut[place]]
+                state.replace_items(self.signature.nodes[number], items)
+        self._at_last_cut = {}
+        self._assigned.clear()
+
+    @contextmanager
+    def eager_call(self, fn: object, args: Any, kwargs: Any) -> Iterator[None]:
+        """Each replay makes the call itself, so what it reads and changes is not recorded."""
+        if self._objects or self._containers:
+            bound = type(fn) is MethodType and self.number_of(fn.__self__) is not None
+            leaves = [getattr(fn, "__func__", fn) if bound else fn, *leaves_of((args, kwargs))]
+            roots = [each for each in leaves if self.number_of(each) is None]
+            stop = {id(self.signature.nodes[number]) for number in self._objects}
+            with tracking(None):
+                self._closed_over |= self._reached_by(Surroundings(roots, stop))
+        before, self.cuts = self.changes(), self.cuts + 1
+        try:
+            with tracking(None):
+                yield
+        finally:
+            self._forget_changes_since(before)
+            self._at_last_cut = self.changes()
+
+    def finish(self, fn: object, owner: object) -> Surroundings:
+        """Add the identities that may matter, other than `owner`'s, and return the surroundings."""
+        signature, changes = self.signature, self.changes()
+        found = surroundings_of(fn, signature.nodes)
+        shared = self._reached_by(found) | self._closed_over
+        with_arrays: set[int | None] = {None}
+        for array in signature.arrays:
+            holder = signature.owners[signature.numbers[id(array)]]
+            while holder is not None and holder not in with_arrays:
+                with_arrays.add(holder)
+                holder = signature.owners[holder]
+        for number in self._objects:
+            # With no arrays, it may be a token that is told from others of its class by `is`.
+            node = signature.nodes[number]
+            is_token = number not in with_arrays and stored(node, "__hash__") is _BY_IDENTITY
+            if node is not owner and (is_token or number in shared):
+                self._read((number, None))
+        for number, (_, items) in self._containers.items():
+            if number in shared and (number, None) in changes:
+                self._refuse(f"it changes {signature.paths[number]}, which has another name too")
+            elif number in self._closed_over and ndarray not in map(type, leaves_of(items)):
+                self._read((number, None))
+        for number, key in self._buffers.items():
+            if value_key(signature.nodes[number]) != key:
+                self._refuse(f"it changes {signature.paths[number]}, which is in host memory")
+        self.refusal = signature.refusal or self.refusal
+        return found
+
+    def forget_stand_ins(self) -> None:
+        self._given, self._real, self._first_values, self._containers = {}, {}, {}, {}
+
+    @uninterrupted
+    def note_read(self, number: int, name: str) -> None:
+        with tracking(None):
+            self._note_read(number, name)
+
+    def _note_read(self, number: int, name: str) -> None:
+        if name.startswith("__") and name.endswith("__"):
+            if name in _WHOLE_STATE:
+                self._read((number, "__dict__"))
+            return
+        place, value = (number, name), stored(self.signature.nodes[number], name)
+        self.last_read[place] = self.cuts
+        if place in self._set_by_eager_calls and place not in self._assigned:
+            self._refuse(f"it reads {self.path_of(place)}, which an eager call has changed")
+        elif place not in self._assigned and place not in self._reads:
+            own = state.get(self.signature.nodes[number], name)
+            if own is self._objects[number].get(name, MISSING):
+                self._read(place)
+                self._first_values[place] = value, self.given(value)
+
+    def replacement(self, number: int, name: str, value: object) -> object:
+        first, given = self._first_values.get((number, name), (None, None))
+        return given if value is first else value
+
+    def note_assignment(self, number: int, name: str) -> None:
+        """A property's setter assigns nothing by itself."""
+        if state.get(self.signature.nodes[number], name) is not MISSING:
+            self._assigned.add((number, name))
+
+    def _read(self, place: Place) -> None:
+        if place not in self._reads:
+            self._reads[place] = None
+            self.signature.read(*place)
+            self._adopt()
+
+    def _adopt(self) -> None:
+        """Begin to follow the nodes that the signature has gained."""
+        nodes = self.signature.nodes
+        while (number := self._adopted) < len(nodes):
+            self._adopted += 1
+            if is_container(node := nodes[number]):
+                self._containers[number] = (given := self.given(node)), state.items_of(given)
+            elif isinstance(node, HOST_BUFFERS):
+                self._buffers[number] = value_key(node)
+            elif is_plain(node):
+                self._objects[number] = attributes_of(node)
+                self._watch(number, node)
+
+    def _watch(self, number: int, node: object) -> None:
+        if type(node) is SimpleNamespace:
+            set_watched(node, True)
+            self._patches.callback(set_watched, node, False)
+        kind = type(node)
+        for name, wrap in _HOOKS.items():
+            self._patches.enter_context(patched(kind, name, wrap))
+        getters = [vars(base).get("__getattribute__") for base in kind.__mro__]
+        if any(getattr(each, "__module__", __name__) != __name__ for each in getters):
+            self._read((number, "__dict__"))  # A hook of its own may bypass this one.
+
+    def _forget_changes_since(self, before: dict[Place, Any]) -> None:
+        now = self.changes()
+        for place in now | before:
+            number, name = place
+            if name is None:
+                items = self._containers[number][1]
+                if not state.are_same(before.get(place, items), now.get(place, items)):
+                    self._refuse(f"an eager call changes {self.path_of(place)}")
+                continue
+            first = self._objects[number].get(name, MISSING)
+            if (value := now.get(place, first)) is not before.get(place, first):
+                if place in before:
+                    self._refuse(f"both it and an eager call assign to {self.path_of(place)}")
+                self._objects[number][name] = value
+                self._assigned.discard(place)
+                self._set_by_eager_calls.add(place)
+
+    def _reached_by(self, found: Surroundings) -> set[int]:
+        numbers = {self.number_of(each) for each in found.reached.values()}
+        return {n for n in numbers if n is not None} | (
+            set() if found.is_complete else {*self._objects}
+        )
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+
+@contextmanager
+def tracking(tracker: Tracker | None) -> Iterator[None]:
+    previous, this_thread.tracker = this_thread.tracker, tracker
+    try:
+        yield
+    finally:
+        this_thread.tracker = previous
+
+
+def _getter(original: Callable[..., Any]) -> object:
+    def __getattribute__(owner: object, name: str) -> Any:
+        tracker = this_thread.tracker
+        if tracker is None or (number := tracker.signature.numbers.get(id(owner))) is None:
+            return original(owner, name)
+        tracker.note_read(number, name)
+        return tracker.replacement(number, name, original(owner, name))
+
+    return __getattribute__
+
+
+def _setter(original: Callable[..., Any]) -> object:
+    def __setattr__(owner: object, name: str, value: object) -> None:
+        original(owner, name, value)
+        if (tracker := this_thread.tracker) is not None:
+            with suppress(KeyError):
+                tracker.note_assignment(tracker.signature.numbers[id(owner)], name)
+
+    return __setattr__
+
+
+_HOOKS = {"__getattribute__": _getter, "__setattr__": _setter}

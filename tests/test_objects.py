@@ -1,0 +1,374 @@
+"""Objects as arguments and results of graphed functions."""
+
+import copy
+import dataclasses
+import functools
+import logging
+import threading
+import time
+import warnings
+from collections import defaultdict, deque
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import allocator
+from allocator import eager, graphed, scan
+
+pytestmark = pytest.mark.growth("chunks")
+
+
+class Plain:
+    def __init__(self, u, k=1):
+        self.u, self.k = u, k
+
+
+class Slotted:
+    __slots__ = ("k", "u")
+
+    def __init__(self, u, k=1):
+        self.u, self.k = u, k
+
+
+class Guarded(Plain):
+    @property
+    def u(self):
+        return self.__u
+
+    @u.setter
+    def u(self, value):
+        self.__u = value
+
+
+@dataclasses.dataclass
+class Record:
+    u: object
+    k: int = 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    u: object
+    k: int = 1
+
+
+class Pair(NamedTuple):
+    u: object
+    k: int = 1
+
+
+def namespace(u, k=1):
+    return SimpleNamespace(u=u, k=k)
+
+
+MUTABLE = [Plain, Slotted, Guarded, Record, namespace]
+
+
+def value(xp, array):
+    return xp.asnumpy(array).item()
+
+
+@pytest.mark.parametrize("kind", MUTABLE)
+def test_an_assignment_takes_effect_in_every_replay(xp, kind):
+    def step(p):
+        p.u = xp.add(p.u, p.k)
+
+    fast, p, history = graphed(step), kind(xp.asarray([0])), []
+    for _ in range(10):
+        fast(p)
+        history.append(p.u)
+    assert [value(xp, u) for u in history] == [*range(1, 11)]
+    assert (fast.stats().captures, fast.stats().replays, type(p)) == (1, 8, type(kind(None)))
+    assert "__getattribute__" not in vars(Plain)
+
+
+@pytest.mark.parametrize("kind", MUTABLE)
+def test_a_changed_attribute_is_seen(xp, kind):
+    fast, p = graphed(lambda p: xp.multiply(p.u, p.k)), kind(None)
+    for n in range(12):
+        p.u, p.k = xp.asarray([n]), 2 + n // 6
+        assert value(xp, fast(p)) == n * p.k
+    assert fast.stats().captures == 2
+
+
+@pytest.mark.parametrize("kind", [*MUTABLE, Frozen, Pair])
+def test_a_state_that_is_returned_and_passed_back(xp, kind):
+    fast, states = graphed(lambda s: kind(xp.add(s.u, s.k), s.k)), [kind(xp.asarray([0]), 2)]
+    for _ in range(6):
+        states.append(fast(states[-1]))
+    assert [(value(xp, each.u), each.k) for each in states] == [(2 * n, 2) for n in range(7)]
+    assert (fast.stats().replays, {type(each) for each in states}) == (4, {type(states[0])})
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda p: Record(**vars(p)), dataclasses.replace])
+def test_the_whole_state_is_read_at_once(xp, clone):
+    fast, p = graphed(lambda p: xp.add(clone(p).u, 1)), Record(None)
+    p.u = xp.asarray([0])
+    assert ([value(xp, fast(p)) for _ in range(4)], fast.stats().replays) == ([1] * 4, 2)
+    with (
+        nullcontext()
+        if clone is dataclasses.replace
+        else pytest.warns(RuntimeWarning, match="vars")
+    ):
+        for n in range(9):
+            p.u = xp.asarray([n])
+            assert value(xp, fast(p)) == n + 1
+    assert fast.stats().graphs <= 1
+
+
+def test_nested_and_cyclic_objects_with_containers(xp):
+    class Solver:
+        def __init__(self):
+            self.grid = Plain(xp.asarray([0]))
+            self.grid.solver, self.fields = self, defaultdict(int, a=xp.asarray([1]))
+            self.levels = deque([xp.asarray([1]), xp.asarray([1])], maxlen=2)
+
+        def step(self):
+            self.grid.solver.grid.u = xp.add(self.grid.u, self.fields["a"])
+            self.fields["a"] = xp.multiply(self.fields["a"], 2)
+            self.levels.append(xp.add(*self.levels))
+            self.summary = {"of": self, "views": [self.grid.u[:], self.levels[0]]}
+
+    solver = Solver()
+    fast, fields = graphed(solver.step), solver.fields
+    for _ in range(10):
+        fast()
+    arrays = solver.grid.u, fields["a"], *solver.levels, *solver.summary["views"]
+    assert [value(xp, each) for each in arrays] == [1023, 1024, 89, 144, 1023, 89]
+    assert (solver.summary["of"], fast.stats().replays) == (solver, 8)
+
+
+def test_swapped_buffers_and_a_flag(xp):
+    def step(p):
+        xp.add(p.u, 1 if p.odd else 10, out=p.k)
+        p.u, p.k, p.odd, p.clean = p.k, p.u, not p.odd, True
+
+    fast, p = graphed(step), Plain(xp.asarray([0]), xp.asarray([0]))
+    p.odd, p.clean, first = True, True, p.u
+    for n in range(10):
+        p.clean = n < 5
+        fast(p)
+        assert p.clean
+    assert (value(xp, p.u), p.u is first, fast.stats().replays) == (55, True, 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda p: setattr(p, "count", p.count + 1), "p.count"),
+        (lambda p: p.log.append(len(p.log)), "p.log"),
+        (lambda p: p.table.update(n=p.table["n"] + 1), r"p.table\['n'\]"),
+        (lambda p: setattr(p, "stamp", time.perf_counter_ns()), "p.stamp"),
+        (lambda p: p.host.fill(p.host[0] + 1), "p.host"),
+    ],
+)
+def test_what_cannot_be_replayed_runs_eagerly_and_is_named(xp, change, name):
+    def step(p):
+        change(p)
+        p.u = xp.add(p.u, 1)
+
+    outcomes = []
+    for function in (step, graphed(step)):
+        p = Plain(xp.asarray([0]))
+        p.count, p.log, p.table, p.host = 0, [], {"n": 0}, np.zeros(1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(50):
+                function(p)
+        outcomes.append((value(xp, p.u), p.count, p.log, p.table, p.host[0]))
+    assert outcomes[0] == outcomes[1]
+    (warning,) = caught
+    with pytest.raises(RuntimeWarning, match=f"runs eagerly.* {name}"):
+        raise warning.message
+
+
+@pytest.mark.parametrize("kind", [Plain, namespace])
+def test_attributes_that_it_does_not_read_do_not_count(xp, kind):
+    class Hostile:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    fast, p = graphed(lambda p: (p.log.debug("step"), xp.add(p.u, 1))[1]), kind(xp.asarray([0]))
+    p.history, p.blob, p.lock = [*range(100_000)], np.zeros(1 << 20), threading.Lock()
+    p.other, p.log = Hostile(), logging.getLogger(__name__)
+    for n in range(6):
+        p.k = n
+        p.history.append(n)
+        assert value(xp, fast(p)) == 1
+    assert fast.stats().replays == 4
+
+
+def test_a_huge_attribute_that_it_reads(xp):
+    fast, p = graphed(lambda p: xp.add(p.u, p.k[-1])), Plain(xp.asarray([0]), [*range(100_000)])
+    with pytest.warns(RuntimeWarning, match=r"p\.k is too large"):
+        results = [(p.k.append(n), value(xp, fast(p)))[1] for n in range(4)]
+    assert results == [0, 1, 2, 3]
+
+
+def test_attributes_that_appear_are_cached_or_are_the_classs(xp):
+    class Lazy:
+        scale = 1
+
+        @functools.cached_property
+        def ones(self):
+            return xp.add(xp.multiply(self.u, 0), 1)
+
+        @graphed
+        def step(self):
+            self.u = xp.add(self.u, xp.multiply(self.ones, self.scale + getattr(self, "extra", 0)))
+
+    lazy, changes = Lazy(), [(Lazy, "scale", 1), (Lazy, "scale", 2)]
+    lazy.u, totals = xp.asarray([0]), []
+    for change in [*changes, (lazy, "scale", 3), (lazy, "extra", 1)]:
+        setattr(*change)
+        for _ in range(5):
+            lazy.step()
+        totals.append(value(xp, lazy.u))
+    assert (totals, lazy.step.stats().captures) == ([5, 15, 30, 50], 4)
+
+
+def test_an_object_that_is_also_a_global(xp):
+    first, second = Plain(xp.asarray([1])), Plain(xp.asarray([10]))
+    fast = graphed(lambda p: xp.add(p.u, first.u))
+    assert [value(xp, fast(p)) for p in [first] * 3 + [second] * 3 + [first]] == [2] * 3 + [
+        11
+    ] * 3 + [2]
+
+
+def test_objects_without_arrays_are_told_apart(xp):
+    up, down, x = Plain(None), Plain(None), xp.asarray([0])
+    fast = graphed(lambda x, way: xp.add(x, 1 if way is up else -1))
+    assert [value(xp, fast(x, way)) for way in [down] * 3 + [up] * 3] == [-1] * 3 + [1] * 3
+
+
+def test_methods_of_slotted_and_short_lived_objects(xp):
+    class Counter(Slotted):
+        __slots__ = ()
+
+        @graphed
+        def step(self):
+            self.u = xp.add(self.u, 1)
+
+    class State(Plain):
+        @graphed
+        def following(self):
+            return State(xp.add(self.u, 1))
+
+    counter, state = Counter(xp.asarray([0])), State(xp.asarray([0]))
+    for _ in range(20):
+        counter.step()
+        state = state.following()
+    assert (value(xp, counter.u), counter.step.stats().replays) == (20, 18)
+    assert (value(xp, state.u), State.following.stats().replays > 10) == (20, True)
+
+
+def test_eager_calls_see_the_assignments_so_far(xp):
+    class Solver(Plain):
+        def note(self):
+            self.k += 1
+            seen.append(value(xp, self.u))
+
+        @graphed
+        def step(self):
+            self.u = xp.add(self.u, 1)
+            eager(self.note)()
+            self.u = xp.multiply(self.u, 2)
+
+    seen, solver = [], Solver(xp.asarray([0]), 0)
+    for _ in range(5):
+        solver.step()
+    assert (seen, value(xp, solver.u), solver.k) == ([1, 3, 7, 15, 31], 62, 5)
+    assert solver.step.stats().replays == 3
+
+
+def test_an_eager_call_that_later_changes_what_the_graph_reads(xp):
+    def adapt(p):
+        if value(xp, p.u) == 3:
+            p.k = 5
+
+    def step(p):
+        eager(adapt)(p)
+        p.u = xp.add(p.u, p.k)
+
+    fast, p = graphed(step), Plain(xp.asarray([0]))
+    fast(p), fast(p), fast(p)
+    with pytest.raises(RuntimeError, match=r"changed p\.k"):
+        fast(p)
+
+
+@pytest.mark.parametrize("failing", [1, 3], ids=["at capture", "in a replay"])
+def test_an_eager_calls_exception_leaves_the_assignments_so_far(xp, failing):
+    def step(p):
+        p.u = xp.add(p.u, 1)
+        eager(lambda: 1 / next(divisors))()
+        p.u = xp.add(p.u, 10)
+
+    fast, p, divisors = graphed(step), Plain(xp.asarray([0])), iter([1] * failing + [0, 1, 1])
+    for _ in range(failing):
+        fast(p)
+    with pytest.raises(ZeroDivisionError):
+        fast(p)
+    fast(p), fast(p)
+    assert value(xp, p.u) == 11 * (failing + 2) + 1
+
+
+def test_a_capture_that_fails_assigns_nothing(xp):
+    def step(p, fields):
+        p.u = fields[0] = xp.add(p.u, 1)
+        xp.asnumpy(p.u)
+
+    fast, p, fields = graphed(step), Plain(xp.asarray([0])), [xp.asarray([0])]
+    fast(p, [xp.asarray([0])])
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        fast(p, fields)
+    assert (value(xp, p.u), value(xp, fields[0])) == (1, 0)
+
+
+def test_another_thread_sees_the_real_arrays_during_a_capture(xp):
+    def step(p):
+        (thread := threading.Thread(target=lambda: seen.append(p.u))).start()
+        thread.join()
+        return xp.add(p.u, 1)
+
+    fast, p, seen = graphed(step), Plain(xp.asarray([0])), []
+    fast(p), fast(p)
+    assert [each is p.u for each in seen] == [True, True]
+
+
+def test_a_scan_whose_body_assigns_to_its_object(xp):
+    class Cell(Plain):
+        def body(self, carry, x, other):
+            self.u = xp.add(self.u, x)
+            return xp.add(carry, other.u), self.u
+
+    cell, other = Cell(xp.asarray(0)), Plain(None)
+    for n in range(3):
+        other.u = xp.asarray(n)
+        total, ys = scan(cell.body, xp.asarray(0), xp.asarray([1] * 5), invariants=[other])
+        assert (value(xp, total), xp.asnumpy(ys).tolist()) == (
+            5 * n,
+            [*range(5 * n + 1, 5 * n + 6)],
+        )
+
+
+@pytest.mark.gpu
+def test_sparse_matrices(cp):
+    from cupyx.scipy import sparse
+
+    def step(matrix, x):
+        scaled = matrix * 2.0
+        return scaled, eager(matrix.dot)(x) + eager(lambda a, v: a @ v)(
+            scaled, x
+        ) + matrix.data.sum()
+
+    allocator.install()
+    fast, x = graphed(step), cp.arange(50.0)
+    for n in range(1, 7):
+        matrix = sparse.csr_matrix(cp.eye(50) * n + cp.eye(50, k=1))
+        (scaled, y), (expected, expected_y) = fast(matrix, x), step(matrix, x)
+        assert (scaled.toarray() == expected.toarray()).all()
+        assert cp.allclose(y, expected_y)
+    assert fast.stats().replays == 4
