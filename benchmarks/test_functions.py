@@ -106,6 +106,7 @@ def test_a_large_fft_step(figures):
         return cupy.fft.ifftn(cupy.fft.fftn(u) * decay)
 
     def measure(peer):
+        pool = peer.malloc.__self__
         decay, peaks = cupy.full((384,) * 3, 0.5, "f"), []
         functions, fields = [allocator.graphed(spectral), spectral], [cupy.ones((384,) * 3, "F")]
 
@@ -114,10 +115,10 @@ def test_a_large_fft_step(figures):
 
         for function in reversed(functions):
             peer.release()
-            peer.pool.reset_peak_stats()
+            pool.reset_peak_stats()
             for _ in range(6):
                 advance(function)
-            peaks.append(peer.pool.stats().peak_reserved_bytes / MiB)
+            peaks.append(pool.stats().peak_reserved_bytes / MiB)
         assert cupy.allclose(fields[0], 0.5**12)
         return best([partial(advance, function) for function in functions], 10, 5), peaks
 

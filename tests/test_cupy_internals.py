@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import types
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,6 +17,7 @@ from allocator.backends.cupy_internals import (
     memory_hooks,
     random_state,
     stream_lives,
+    stream_use,
     streams,
 )
 from tests.rigs import run_python
@@ -113,6 +115,14 @@ def _(cp, monkeypatch):
 
     monkeypatch.setattr("cupy.cuda.ExternalStream", ExternalStream)
     assert streams.external_stream(77, 0).ptr == 77
+
+
+@misfit(Internal.STREAM_USE)
+def _(cp, monkeypatch):
+    monkeypatch.delattr(cp.cuda.Stream.__base__, "priority")
+    with ExitStack() as patches:
+        stream_use.watch(patches)
+        assert "ptr" not in vars(cp.cuda.Stream.__base__)
 
 
 @misfit(Internal.CURRENT_STREAM)

@@ -1,6 +1,7 @@
 """A graph that is cut for calls that cannot be captured."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -194,10 +195,10 @@ def test_a_changed_result_raises_and_the_function_still_works(xp, change, text):
     assert xp.asnumpy(fast(x)).tolist() == [2, 3]
 
 
-@pytest.mark.parametrize("how", ["argument", "closure", "closed-over argument"])
+@pytest.mark.parametrize("how", ["argument", "closure"])
 def test_a_call_that_keeps_a_temporary_is_caught(xp, how):
     def step(x):
-        y = x if how == "closed-over argument" else xp.add(x, 1)
+        y = xp.add(x, 1)
         if how == "argument":
             return eager(lambda y: history.append(y[1:]))(y)
         return eager(lambda: history.append(y))()
@@ -214,6 +215,43 @@ def test_a_call_may_keep_the_callers_array(xp):
     for x in inputs:
         fast(x)
     assert [each.data.ptr for each in history] == [x[1:].data.ptr for x in inputs]
+
+
+def test_a_closure_has_the_values_that_it_had_at_the_cut(xp):
+    def step(x):
+        box = SimpleNamespace(x=x)
+        for w in weights:
+            x = xp.add(eager(lambda: xp.multiply(x, w))(), 1)  # noqa: B023
+            box.x = eager(lambda box: xp.add(box.x, 1))(box)
+        return x, box.x
+
+    fast, weights = graphed(step), [xp.asarray(2), xp.asarray(3)]
+    results = [[xp.asnumpy(y) for y in fast(xp.asarray(n))] for n in range(5)]
+    assert (results, fast.stats().replays) == ([[6 * n + 4, n + 2] for n in range(5)], 3)
+
+
+@pytest.mark.parametrize("where", ["variable", "local", "global", "argument"])
+def test_a_call_that_stores_its_result_runs_eagerly(xp, where):
+    def step(x, owner):
+        def work():
+            nonlocal y
+            y = xp.multiply(x, 2) if where == "variable" else None
+            if where != "variable":
+                {"local": local, "global": shared, "argument": owner.d}[where]["y"] = xp.add(x, x)
+
+        y, local = None, {}
+        eager(work)()
+        found = owner.d if where == "argument" else shared if where == "global" else local
+        return xp.add(found["y"] if y is None else y, 1)
+
+    fast, shared, owner = graphed(step), {}, SimpleNamespace(d={})
+    with pytest.warns(RuntimeWarning, match="runs eagerly"):
+        assert [xp.asnumpy(fast(xp.asarray(n), owner)) for n in range(6)] == [1, 3, 5, 7, 9, 11]
+
+
+def test_a_call_may_return_an_object(xp):
+    fast = graphed(lambda x: xp.add(eager(lambda: SimpleNamespace(y=xp.add(x, 1), k=2))().y, 1))
+    assert [xp.asnumpy(fast(xp.asarray(n))) for n in range(5)] == [2, 3, 4, 5, 6]
 
 
 def test_a_calls_closure_follows_the_arguments(xp):
@@ -262,17 +300,17 @@ def test_catching_a_calls_exception_is_refused(xp):
 def test_aliasing_that_shows_after_a_cut(xp):
     state = xp.asarray([1])
     fast = graphed(lambda x: xp.add(eager(xp.negative)(x), xp.add(state, 1, out=state)))
-    assert [xp.asnumpy(fast(state)).item() for _ in range(5)] == [1] * 5
+    assert [xp.asnumpy(fast(state[:])).item() for _ in range(5)] == [1] * 5
     assert xp.asnumpy(fast(xp.asarray([0]))).item() == 7
 
 
 def test_an_operation_after_a_cut_that_must_see_the_alias_is_refused_once(xp):
     state = xp.asarray([1, 2])
     fast = graphed(lambda x: (eager(tuple)(), xp.add(x[::-1], 0, out=state)))
-    fast(state)
+    fast(state[:])
     with pytest.raises(RuntimeError, match="by another name"):
-        fast(state)
-    fast(state), fast(state)
+        fast(state[:])
+    fast(state[:]), fast(state[:])
     assert xp.asnumpy(state).tolist() == [2, 1]
 
 

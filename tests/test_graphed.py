@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import pickle
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -227,7 +226,7 @@ def test_methods_have_graphs_for_each_instance(xp, no_gc):
     twin = copy.copy(layers[0])
     twin.bias = layers[1].bias
     assert xp.asnumpy(twin.forward(w, x)).tolist() == [10, 12]
-    assert not pickle.loads(pickle.dumps(twin._allocator_graphs))
+    assert [*vars(twin)] == ["bias"]
     assert twin.forward.__doc__ == "Its text."
     gone = weakref.ref(layers.pop())
     assert gone() is None

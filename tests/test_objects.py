@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import logging
+import random
 import threading
 import time
 import warnings
+import weakref
 from collections import defaultdict, deque
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -162,6 +165,10 @@ def test_swapped_buffers_and_a_flag(xp):
         (lambda p: p.log.append(len(p.log)), "p.log"),
         (lambda p: p.table.update(n=p.table["n"] + 1), r"p.table\['n'\]"),
         (lambda p: setattr(p, "stamp", time.perf_counter_ns()), "p.stamp"),
+        (lambda p: next(p.numbers), "p.numbers"),
+        (lambda p: next(p.batches), "p.batches"),
+        (lambda p: p.rng.random(), "p.rng"),
+        (lambda p: p.python_rng.random(), "p.python_rng"),
         (lambda p: p.host.fill(p.host[0] + 1), "p.host"),
     ],
 )
@@ -174,11 +181,13 @@ def test_what_cannot_be_replayed_runs_eagerly_and_is_named(xp, change, name):
     for function in (step, graphed(step)):
         p = Plain(xp.asarray([0]))
         p.count, p.log, p.table, p.host = 0, [], {"n": 0}, np.zeros(1)
+        p.numbers, p.batches = itertools.count(), (None for _ in range(99))
+        p.rng, p.python_rng = np.random.default_rng(0), random.Random(0)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(50):
                 function(p)
-        outcomes.append((value(xp, p.u), p.count, p.log, p.table, p.host[0]))
+        outcomes.append((value(xp, p.u), p.count, p.log, p.table, p.host[0], p.rng.random()))
     assert outcomes[0] == outcomes[1]
     (warning,) = caught
     with pytest.raises(RuntimeWarning, match=f"runs eagerly.* {name}"):
@@ -236,6 +245,51 @@ def test_an_object_that_is_also_a_global(xp):
     assert [value(xp, fast(p)) for p in [first] * 3 + [second] * 3 + [first]] == [2] * 3 + [
         11
     ] * 3 + [2]
+
+
+def test_an_array_is_told_apart_by_id_or_is(xp):
+    first, second = xp.asarray([0]), xp.asarray([0])
+    rates = {id(first): 10}
+    by_id = graphed(lambda p: xp.add(p, rates.get(id(p), 1)))
+    by_is = graphed(lambda p: xp.add(p, 10 if p is first else 1))
+    for fast in (by_id, by_is):
+        assert [value(xp, fast(p)) for p in [second] * 3 + [first] * 3] == [1] * 3 + [10] * 3
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda p: frozenset([p]), lambda held: next(iter(held))),
+        (lambda p: {p: 1}, lambda held: next(iter(held))),
+        (weakref.ref, lambda held: held()),
+        (lambda p: lambda: p, lambda held: held()),
+        (lambda p: functools.partial(lambda q: q, p), lambda held: held()),
+        (lambda p: {"p": p}.get, lambda held: held("p")),
+    ],
+)
+def test_an_object_is_followed_however_it_is_held(xp, wrap, unwrap):
+    fast, p = graphed(lambda held: xp.add(unwrap(held).u, unwrap(held).k)), Plain(None)
+    for n in range(8):
+        p.u, p.k = xp.asarray([n]), n // 4
+        assert value(xp, fast(wrap(p))) == n + n // 4
+    assert fast.stats().replays == 4
+
+
+def test_a_class_that_serves_as_settings(xp):
+    class Settings:
+        k = 1
+
+    fast, x = graphed(lambda x, settings: xp.add(x, settings.k)), xp.asarray([0])
+    for Settings.k in (1, 1, 1, 2, 2, 2):
+        assert value(xp, fast(x, Settings)) == Settings.k
+
+
+def test_a_scan_that_carries_an_object(xp):
+    def body(state, _):
+        return Frozen(xp.add(state.u, state.k), state.u), Record(state.u, None)
+
+    last, ys = scan(body, Frozen(xp.asarray(1), xp.asarray(1)), length=5)
+    assert (value(xp, last.u), xp.asnumpy(ys.u).tolist()) == (13, [1, 2, 3, 5, 8])
 
 
 def test_objects_without_arrays_are_told_apart(xp):

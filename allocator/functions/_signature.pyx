@@ -1,4 +1,3 @@
-# cython: binding=False
 """What must be the same in two calls for one graph to serve both. Every call works this out."""
 
 from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
@@ -8,11 +7,16 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from enum import Enum
-from types import BuiltinFunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from functools import partial
+from types import (
+    BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType,
+    SimpleNamespace,
+)
 
 import numpy as np
 
 from allocator.backends import cupy_types
+from allocator.support.call_sites import is_users_code, is_users_module
 
 cdef extern from "Python.h":
     PyObject* _PyType_Lookup(PyTypeObject*, object)
@@ -34,15 +38,22 @@ cdef enum:
 
 MISSING = object()
 """The value of an attribute that an object does not have."""
-GRAPHS_ATTRIBUTE = "_allocator_graphs"
 HOST_BUFFERS = (np.ndarray, set, bytearray)
 """These are compared by their contents, which can change."""
+cdef tuple SETTINGS = (int, float, complex, str, type(None), np.generic, ndarray)
 
 
 class WatchedNamespace(SimpleNamespace):
     """SimpleNamespace cannot be patched, so an instance has this class while it is watched."""
 
     __slots__ = ()
+
+    # The compiled forms of these two would read the attributes unseen.
+    def __eq__(self, other):
+        return vars(self) == vars(other) if isinstance(other, SimpleNamespace) else NotImplemented
+
+    def __repr__(self):
+        return repr(SimpleNamespace(**vars(self)))
 
 
 WatchedNamespace.__name__ = WatchedNamespace.__qualname__ = "namespace"
@@ -134,7 +145,6 @@ cpdef store(owner, name, value):
 
 cpdef dict attributes_of(owner):
     cdef dict found = dict(instance_dict(owner) or ())
-    found.pop(GRAPHS_ATTRIBUTE, None)
     for base in type(owner).__mro__:
         if "__slots__" in vars(base):
             for name, member in vars(base).items():
@@ -222,6 +232,8 @@ cdef class Signature:
         node, path = self.nodes[number], None if self.labels is None else self.paths[number]
         self.static_name, self.owner = self.static.get(number), number
         if name is None:
+            if type(node) is ndarray:
+                self.static.setdefault(number, "")  # The same array cannot move.
             self.put((number, Identity(node)), path and f"the identity of {path}")
         elif name == "__dict__":
             attributes = attributes_of(node)
@@ -230,7 +242,13 @@ cdef class Signature:
                 self.add_attribute(value, path and f"{path}.{each}")
         else:
             self.put((number, name), path and f"{path}.{name}")
-            self.add_attribute(stored(node, name), path and f"{path}.{name}")
+            value = stored(node, name)
+            is_inherited = <PyObject*>value == _PyType_Lookup(Py_TYPE(node), name)
+            if is_inherited and type(value) is FunctionType:  # A method counts by identity alone.
+                self.add_node(value, path and f"{path}.{name}")
+                self.put(value, path and f"{path}.{name}")
+            else:
+                self.add_attribute(value, path and f"{path}.{name}")
 
     cpdef tuple key(self):
         return (*self.parts, overlaps(self.arrays))
@@ -272,16 +290,47 @@ cdef class Signature:
             self.nodes[number] = None
             self.add_items(value, label, depth)
             self.nodes[number] = value
-        elif kind is MethodType:
-            self.add_node(value, label)
-            self.put(kind, label)
-            self.add(value.__self__, label and f"{label}.__self__", depth + 1)
-            self.add(value.__func__, label, depth + 1)
         elif is_plain(value):
             self.add_node(value, label)
             self.put(class_of(value), label)
-        else:
+        elif not self.add_holder(value, label, depth + 1):
             self.add_other(value, label)
+
+    cdef bint add_holder(self, value, label, int depth) except -1:
+        """Add what leads to other values in some way of its own. False if it is no such thing."""
+        kind = type(value)
+        if kind is MethodType:
+            part, inner = Identity(value.__func__), {"__self__": value.__self__}
+        elif kind is BuiltinFunctionType and is_container(value.__self__):
+            part, inner = value.__name__, {"__self__": value.__self__}
+        elif kind is partial:
+            part, inner = kind, {"func": value.func, "args": value.args, **value.keywords}
+        elif kind is weakref.ref:
+            part, inner = kind, {"referent": value()}
+        elif kind is FunctionType and is_users_code(value.__code__.co_filename):
+            # One that is made afresh for each call, as an inline lambda is, counts as the same.
+            part, inner = (Identity(value.__code__), id(value.__globals__)), variables_of(value)
+        elif isinstance(value, type) and is_users_module(value.__module__):
+            spaces = [vars(base) for base in reversed(value.__mro__)]
+            part, inner = value, {n: v for each in spaces for n, v in settings_in(each).items()}
+        elif kind is ModuleType and is_users_module(value.__name__):
+            part, inner = value, settings_in(vars(value))
+        else:
+            return False
+        self.add_node(value, label)
+        self.put((part, *inner), label)
+        for name, each in inner.items():
+            if kind is FunctionType and not is_followed(each):
+                self.put(Identity(each), label and f"{label}.{name}")
+            else:
+                self.add(each, label and f"{label}.{name}", depth)
+        return True
+
+    cdef add_members(self, members, label, int depth):
+        """The objects in a set, or among a dict's keys."""
+        for each in members:
+            if type(each) is not str and type(each) is not int and is_plain(each):
+                self.add(each, label and f"an object in {label}", depth + 1)
 
     cdef bint is_open(self, number) except -1:
         """Whether the container's items are still being added."""
@@ -317,6 +366,8 @@ cdef class Signature:
             return self.refuse(label, "is too large to compare at each call")
         keys = tuple(items) if is_dict else len(items)
         self.put((type(items), keys), label)
+        if is_dict:
+            self.add_members(keys, label, depth)
         if self.labels is None:
             for value in values:
                 self.add(value, None, depth + 1)
@@ -338,6 +389,34 @@ cdef class Signature:
         if value is not MISSING and not isinstance(value, (np.generic, complex, bytes, slice)):
             self.add_node(value, label)
         self.put(key, label)
+        if isinstance(value, (set, frozenset)):
+            self.add_members(value, label, 0)
+
+
+cdef dict settings_in(namespace):
+    """The scalars and arrays of a class or a module."""
+    return {
+        name: value for name, value in namespace.items()
+        if isinstance(value, SETTINGS) and not name.startswith("__")
+    }
+
+
+cdef dict variables_of(function):
+    cdef dict found = settings_in(vars(function))
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # It is empty.
+            pass
+    found.update(enumerate(function.__defaults__ or ()))
+    found.update(function.__kwdefaults__ or ())
+    return found
+
+
+cdef bint is_followed(variable) except -1:
+    """The rest of a function's variables, such as a list that it logs to, count by identity."""
+    return (isinstance(variable, SETTINGS) or is_tuple(variable) or is_plain(variable)
+            or type(variable) in (FunctionType, MethodType, partial))
 
 
 cpdef int misalignment(unsigned long long address):
@@ -345,23 +424,29 @@ cpdef int misalignment(unsigned long long address):
     return address % VECTOR or (VECTOR if address % ALIGNED else 0)
 
 
-cpdef flatten(tree, list leaves):
-    """Append the leaves of nested tuples, lists and dicts, and return their structure."""
-    return structure_of(tree, leaves, 0)
+cpdef flatten(tree, list leaves, opens=None):
+    """Append the leaves of nested tuples, lists and dicts, and return their structure.
+
+    The attributes of an object are leaves too, if `opens` is true of it.
+    """
+    return structure_of(tree, leaves, opens, 0)
 
 
-cdef structure_of(tree, list leaves, int depth):
-    kind = type(tree)
+cdef structure_of(tree, list leaves, opens, int depth):
+    kind = class_of(tree)
     if depth > DEEPEST:
         raise ValueError("tuples, lists and dicts are nested too deeply, or contain themselves")
     if kind is list or is_tuple(tree):
         keys, children = None, tree
     elif kind is dict or kind is ordered_dict:
         keys, children = tuple(tree), tree.values()
+    elif opens is not None and kind is not ndarray and opens(tree):
+        attributes = attributes_of(tree)
+        keys, children = tuple(attributes), attributes.values()
     else:
         leaves.append(tree)
         return None
-    return kind, keys, tuple([structure_of(x, leaves, depth + 1) for x in children])
+    return kind, keys, tuple([structure_of(x, leaves, opens, depth + 1) for x in children])
 
 
 cpdef tuple value_key(leaf):
@@ -384,7 +469,8 @@ cpdef tuple value_key(leaf):
             f"a {kind.__name__} cannot be compared between calls. Use CuPy arrays, scalars and "
             "hashable objects, in tuples, lists and dicts."
         ) from None
-    return kind, leaf
+    by_identity = kind.__hash__ is object.__hash__ and not isinstance(leaf, type)
+    return kind, Identity(leaf) if by_identity else leaf
 
 
 cpdef check_device(array, int device):

@@ -19,7 +19,7 @@ from allocator.graphs import capturing
 from allocator.support.sizes import MiB
 
 _MAX_GRAPHS = 32
-_MOST_CODES = 64
+_MOST_CODES, _MOST_COMPARED = 64, 512
 _MOST_KEPT_BYTES = 64 * MiB
 """Graphs that outlive their function may hold this much. A larger step hides its own capture."""
 
@@ -38,7 +38,7 @@ class Body(NamedTuple):
 
 
 _by_code: dict[tuple[int, int | None], tuple[CodeType, Dispatcher | None]] = {}
-"""The code of recent bodies, by its id and the pool's. None marks graphs too large to keep."""
+"""The code of recent bodies, by its id and the pool's. None marks one that cannot share graphs."""
 
 
 def parts_of(body: Callable[..., Any]) -> Body:
@@ -88,8 +88,10 @@ def _shared(body: Callable[..., Any], pool_id: int | None) -> tuple[Dispatcher, 
     if (dispatcher := _by_code.get(key, (None, None))[1]) is None:
         return None
     parts = _opened(body)
-    fingerprint = Surroundings([parts.inner]).fingerprint()
-    return None if fingerprint is None else (dispatcher, parts._replace(surroundings=fingerprint))
+    if (fingerprint := Surroundings([parts.inner], most=_MOST_COMPARED).fingerprint()) is None:
+        _by_code[key] = body.__code__, None
+        return None
+    return dispatcher, parts._replace(surroundings=fingerprint)
 
 
 def _opened(function: FunctionType) -> Body:

@@ -1,6 +1,6 @@
 """Captures a function in segments, and runs each that an eager call needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -17,8 +17,10 @@ from allocator.functions.history import History
 from allocator.functions.outputs import Outputs
 from allocator.functions.plans import gathering
 from allocator.functions.program import Program, Touched
+from allocator.functions.recipe import Writer
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
+from allocator.functions.surroundings import Surroundings
 from allocator.functions.tracker import Tracker
 from allocator.graphs import capturing
 from allocator.graphs.capture import Capture
@@ -93,6 +95,7 @@ class Builder:
         self.arguments: Signature
         self.stand_ins: StandIns
         self.tracker: Tracker
+        self.surroundings: Surroundings
         self.capturing: Stream
         self._confinement: Confinement
         if not load_kernels(cache):
@@ -104,13 +107,18 @@ class Builder:
 
     @contextmanager
     def segments(
-        self, arguments: Signature, stand_ins: StandIns, tracker: Tracker
+        self,
+        arguments: Signature,
+        stand_ins: StandIns,
+        tracker: Tracker,
+        surroundings: Surroundings,
     ) -> Iterator[None]:
         """The caller holds the pool, and ends the block with `finish`, unless it is dry.
 
         Arrays of the capture that outlive the block get private memory.
         """
         self.arguments, self.stand_ins, self.tracker = arguments, stand_ins, tracker
+        self.surroundings = surroundings
         self.stand_in_addresses, self._capture.supervisor = stand_ins.addresses, self
         random_state.before_each_draw(capture_errors.refuse_draw)
         if not self.dry:
@@ -162,6 +170,22 @@ class Builder:
         """Work in this block runs now, and is not captured."""
         with self._api.confining(None), capturing.using(self.cache, self.stream):
             yield
+
+    def writer(self) -> Writer:
+        """For a recipe that begins with what the function has assigned so far."""
+        writer = Writer(self.tracker, self.stand_ins, self.owns, self.surroundings)
+        writer.add_assignments()
+        return writer
+
+    def note_named(self, named: list[Array], arrays: list[Array], pinned: Collection[int]) -> None:
+        """An argument that is one of the arrays which the function names must be that very one."""
+        self.touched.add_objects(named)
+        if set(self.touched.reached(arrays)).difference(pinned):
+            self._entry.touched = self.touched
+            raise Aliased
+
+    def refuse(self, reason: str | None) -> None:
+        self.refusal = self.refusal or reason
 
     def owns(self, array: Array) -> bool:
         return self.memory().owns(array.data.ptr)

@@ -5,6 +5,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from allocator.support.call_sites import Frame, users_frame
@@ -54,7 +55,11 @@ def not_capturable(error: BaseException, name: str) -> NotCapturable:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    return str(getattr(function, "__qualname__", getattr(function, "__name__", function)))
+    """It avoids `repr`, which would read any arrays that are bound to the function."""
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    return str(getattr(function, "__qualname__", name))
 
 
 def refuse_draw() -> None:

@@ -21,6 +21,7 @@ from allocator.functions.churn import Churn, difference
 from allocator.functions.counts import Counts, FunctionStats
 from allocator.functions.first_runs import Findings, warming
 from allocator.functions.plans import Plans, gathering
+from allocator.functions.program import Touched
 from allocator.functions.replay import Replay
 from allocator.functions.store import Entry, Store
 from allocator.runtime import current_runtime
@@ -60,8 +61,10 @@ class Dispatcher:
         key, entry, arguments = self._look_up(call)
         if entry is None or arguments is None:
             return self._warm_up(call, key, None)
-        if pinned := self._aliases(entry, arguments):
-            key = key, *((index, arguments.addresses[index]) for index in pinned)
+        pinned: Sequence[int] = ()
+        if (touched := entry.touched) and (pinned := _aliases(touched, entry.replay, arguments)):
+            arrays = {index: arguments.arrays[index] for index in pinned}
+            key = key, *((index, a.data.ptr, touched.names(a)) for index, a in arrays.items())
             if (entry := self._for_addresses(key, entry)) is None:
                 self._warn(f"runs eagerly, because {_MOVING_ALIAS}.")
                 return self._run_eagerly(call, _MOVING_ALIAS)
@@ -85,17 +88,6 @@ class Dispatcher:
                 likeliest = likeliest or key
         return likeliest, None, None
 
-    def _aliases(self, entry: Entry, arguments: Signature) -> list[int]:
-        """The indices of the arrays that the function also uses by another name."""
-        if entry.touched is None or not (reached := entry.touched.reached(arguments.arrays)):
-            return []
-        static, replay = _static_indices(arguments), entry.replay
-        return [
-            index
-            for index in reached
-            if index not in static and not (replay and replay.is_lent(arguments.arrays[index]))
-        ]
-
     def _for_addresses(self, key: object, general: Entry) -> Entry | None:
         """Each such graph freezes its arguments, so few are made that are never replayed."""
         if (entry := self.store.entries.get(key)) is not None:
@@ -114,7 +106,7 @@ class Dispatcher:
         return self.store.add(key, entry)
 
     def _run_without_graph(
-        self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: list[int]
+        self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]
     ) -> Any:
         if entry.refusal:
             self._warn(f"runs eagerly, because {entry.refusal}.")
@@ -184,7 +176,9 @@ class Dispatcher:
         elif self._churn.add_signature(entry.change):
             self._warn_of_churn()
 
-    def _capture(self, call: Call, entry: Entry, arguments: Signature, pinned: list[int]) -> Any:
+    def _capture(
+        self, call: Call, entry: Entry, arguments: Signature, pinned: Sequence[int]
+    ) -> Any:
         options, unmoved = self.options, {*pinned, *_static_indices(arguments)}
         self._churn.note_capture(evicted_another=self.store.make_room())
         given_up: type[GivenUp] | None = None
@@ -235,7 +229,7 @@ class Dispatcher:
         self._warn(
             f"is thrashing: {self._churn.cause}, so it has more signatures than its "
             f"{self.options.max_graphs} graphs, and new ones run eagerly. Raise max_graphs, pad "
-            "shapes to fewer sizes, or pass changing scalars as arrays.",
+            "shapes to fewer sizes, pass changing scalars as arrays, or reuse the same object.",
             topic="churn",
         )
 
@@ -243,6 +237,18 @@ class Dispatcher:
         if (topic := topic or message) not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"{self.options.name} {message}", RuntimeWarning, users_stack_level())
+
+
+def _aliases(touched: Touched, replay: Replay | None, arguments: Signature) -> list[int]:
+    """The indices of the arrays that the function also reaches by another name."""
+    if not (reached := touched.reached(arguments.arrays)):
+        return reached
+    static = _static_indices(arguments)
+    return [
+        index
+        for index in reached
+        if index not in static and not (replay and replay.is_lent(arguments.arrays[index]))
+    ]
 
 
 def _static_indices(arguments: Signature) -> set[int]:

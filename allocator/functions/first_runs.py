@@ -10,7 +10,7 @@ from allocator.functions.builder import Builder
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import this_thread
 from allocator.functions.outputs import Outputs
-from allocator.functions.recipe import Recipe, Writer
+from allocator.functions.recipe import Recipe
 from allocator.functions.replay import Exchanged, Replay
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.surroundings import Binding, surroundings_of
@@ -58,8 +58,10 @@ def capture(
 ) -> tuple[Any, Findings, Replay]:
     """Capture the call, and run it. If this fails, only what eager calls waited for has effect."""
     order, stream = builder.program.order, call.stream
+    surroundings = surroundings_of(call.fn, arguments.nodes)
+    builder.note_named(surroundings.arrays, arguments.arrays, pinned)
     stand_ins = StandIns(builder.cache, arguments.arrays, pinned)
-    tracker, bindings = Tracker(labelled, stand_ins.by_id), list[Binding]()
+    tracker, bindings = Tracker(labelled, stand_ins.by_id), surroundings.bindings
     try:
         order.hold(stream)
     except BaseException:
@@ -67,10 +69,9 @@ def capture(
         raise
     try:
         try:
-            with builder.segments(arguments, stand_ins, tracker):
+            with builder.segments(arguments, stand_ins, tracker, surroundings):
                 try:
-                    bindings = surroundings_of(call.fn, arguments.nodes).bindings
-                    recipe, outputs, findings = _record(call, builder, owner, lend_results)
+                    recipe, outputs, findings, stored = _record(call, builder, owner, lend_results)
                     outputs.let_go()
                     done = builder.finish(outputs)
                 except BaseException:
@@ -89,32 +90,39 @@ def capture(
     finally:
         order.release(stream)
     call.note_captured(replay)
-    carried = [each for each in _replaced(bindings) if builder.touched.reached([each.array])]
-    refusal = findings.refusal or builder.refusal
-    if carried and not refusal:
-        refusal = (
-            f"it reads and replaces an array that is not among its arguments: {carried[0].name}"
-        )
-    return result, findings._replace(refusal=refusal), replay
+    for each in _replaced(bindings) + stored:
+        if builder.touched.uses(each.array):
+            builder.refuse(
+                f"it reads and replaces an array that is not among its arguments: {each.name}"
+            )
+    for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=False):
+        if node is not before and findings.key == arguments.key():
+            builder.refuse(f"it reads {path}, which an eager call has changed")
+    return result, findings._replace(refusal=findings.refusal or builder.refusal), replay
 
 
 def _record(
     call: Call, builder: Builder, owner: object, lend_results: bool
-) -> tuple[Recipe, Outputs, Findings]:
-    """Once this returns, nothing here holds an array of the capture that is not lent."""
+) -> tuple[Recipe, Outputs, Findings, list[Binding]]:
+    """Once this returns, nothing here holds an array of the capture that is not lent.
+
+    The bindings are those of the new arrays that eager calls have left in the surroundings.
+    """
     tracker = builder.tracker
     with tracker.following():
         kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
         result = call.capture(builder, [*map(tracker.given, call.args)], kwargs)
-    lasting = tracker.finish(call.fn, owner).reached
-    writer = Writer(tracker, builder.stand_ins, builder.owns, lasting)
-    writer.add_assignments()
-    writer.add_result(result)
-    builder.refusal = builder.refusal or writer.refusal
+    stored = [
+        each
+        for each in tracker.finish(call.fn, owner).bindings
+        if id(each.array) not in builder.surroundings.reached and not builder.owns(each.array)
+    ]
+    (writer := builder.writer()).add_result(result)
+    builder.refuse(writer.refusal)
     lendable = set(range(len(writer.own))) - writer.assigned if lend_results else ()
     findings = _findings(tracker)
     tracker.undo()
-    return writer.recipe, Outputs(writer.own, lendable), findings
+    return writer.recipe, Outputs(writer.own, lendable), findings, stored if tracker.cuts else []
 
 
 def _replaced(bindings: list[Binding]) -> list[Binding]:
@@ -127,6 +135,7 @@ def _findings(tracker: Tracker) -> Findings:
         leaves = leaves_of(value) if is_tuple(value) or is_container(value) else [value]
         scalars = [each for each in leaves if type(each) is not ndarray and not is_plain(each)]
         constants[tracker.path_of(place)] = [_key_of(each) for each in scalars]
+    constants |= {path: object() for path in tracker.used_up}
     signature = tracker.signature
     return Findings(tracker.reads, signature.key(), signature.labels, tracker.refusal, constants)
 

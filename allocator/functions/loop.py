@@ -12,7 +12,7 @@ import numpy as np
 from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
-from allocator.functions._signature import flatten
+from allocator.functions._signature import flatten, is_plain
 from allocator.functions.bodies import Body
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
@@ -97,7 +97,7 @@ class Loop:
             if like(old, "init") != like(new, "the body's carry"):
                 raise TypeError(f"the carry must not change, but {_say(old)} became {_say(new)}")
         y: list[Array] = []
-        structure = flatten(result[1], y)
+        structure = flatten(result[1], y, is_plain)
         expect(structure, [like(leaf, "the body's output") for leaf in y])
         return following, y
 

@@ -1,5 +1,6 @@
 """A captured function: graphs, with eager calls between them."""
 
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -16,24 +17,33 @@ Step = Callable[[Arguments, list[int], Stream], object]
 
 
 class Touched:
-    """The addresses that a function's graph uses without being passed them."""
+    """The addresses that a function's graph uses without being passed them.
+
+    With them are the arrays that it names, since it may only ask whether an argument `is` one.
+    """
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
+        self._objects: dict[int, weakref.ref[Array]] = {}
 
     def add(self, addresses: Iterable[int]) -> None:
         self._addresses = sorted({*self._addresses, *addresses})
 
+    def add_objects(self, arrays: Iterable[Array]) -> None:
+        self._objects |= {id(array): weakref.ref(array) for array in arrays}
+
+    def uses(self, array: Array) -> bool:
+        """Whether its allocation holds one of the addresses."""
+        addresses, start = self._addresses, (memory := array.data.mem).ptr
+        at = bisect_left(addresses, start)
+        return at < len(addresses) and addresses[at] < start + memory.size
+
+    def names(self, array: Array) -> bool:
+        return id(array) in self._objects and self._objects[id(array)]() is array
+
     def reached(self, arrays: Sequence[Array]) -> list[int]:
-        """The indices of the arrays whose allocations hold one."""
-        found = []
-        if addresses := self._addresses:
-            for index, array in enumerate(arrays):
-                start = (memory := array.data.mem).ptr
-                at = bisect_left(addresses, start)
-                if at < len(addresses) and addresses[at] < start + memory.size:
-                    found.append(index)
-        return found
+        """The indices of the arrays that it uses or names."""
+        return [index for index, a in enumerate(arrays) if self.uses(a) or self.names(a)]
 
 
 class Program:

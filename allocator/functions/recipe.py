@@ -1,10 +1,12 @@
 """Makes again, for each replay, the Python values that a function made in its capture."""
 
 import enum
+import gc
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import MethodType, SimpleNamespace
+from operator import attrgetter
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,9 +21,9 @@ from allocator.functions._signature import (
     is_container,
     is_plain,
     is_tuple,
-    store,
 )
 from allocator.functions.stand_ins import StandIns
+from allocator.functions.surroundings import Surroundings, is_users_own
 from allocator.functions.tracker import Place, Tracker
 from allocator.graphs.strides import layout_of
 
@@ -29,6 +31,9 @@ _CONSTANTS = (
     *(numbers.Number, np.generic, str, bytes, type(None), np.dtype, type, enum.Enum),
     *(range, slice, frozenset, type(...)),
 )
+_BOUND = (MethodType, partial)
+_CALLABLES = (*_BOUND, FunctionType, BuiltinMethodType)
+_MOST_SEARCHED = 500
 
 
 class Arguments(Protocol):
@@ -75,22 +80,23 @@ class Writer:
         tracker: Tracker,
         stand_ins: StandIns,
         owns: Callable[[Array], bool],
-        lasting: Collection[int],
+        surroundings: Surroundings,
     ) -> None:
-        """`lasting` has the ids of what the function did not make, such as its globals."""
+        """What was in the surroundings before the capture is not the function's to make again."""
         self.recipe = Recipe()
         self.own: list[Array] = []
         """The arrays of the capture, in the order in which `Recipe.make` takes them."""
         self.assigned: set[int] = set()
         """The indices of those that are assigned to an argument."""
-        self.constants: list[object] = []
         self.refusal: str | None = None
         self._tracker = tracker
         self._stand_ins = stand_ins
         self._owns = owns
-        self._lasting = lasting
+        self._surroundings = surroundings
         self._written: dict[int, tuple[object, int]] = {}
+        self._mutable: list[tuple[object, list[Any]]] = []
         self._what = "returns"
+        self._is_call = False
 
     def add_assignments(self) -> None:
         """Call this first."""
@@ -103,58 +109,63 @@ class Writer:
         self.recipe.value = self._add(result)
 
     def add_call(self, fn: object, args: Any, kwargs: Any) -> None:
-        """What holds nothing that changes between replays is passed as it is, such as a log."""
-        self.recipe.value = self._add_operand((fn, args, kwargs))
+        """A closure is made again with the values that its variables have now."""
+        self._what, self._is_call, self._mutable = "gives an eager call", True, []
+        self.recipe.value = self._add((fn, args, tuple(kwargs.items())))
 
-    def _add_operand(self, value: Any) -> int:
-        if not self._varies(value):
-            self.constants.append(value)
-            return self._constant(value)
-        return self._add(value, self._add_operand)
+    def has_changed(self) -> bool:
+        """Whether a variable, container or object of the function's own has changed since."""
+        return not all(state.are_same(parts, _parts_of(each)) for each, parts in self._mutable)
 
-    def _varies(self, value: Any, depth: int = 0) -> bool:
-        if self._tracker.number_of(value) is not None or id(value) in self._written:
-            return True
-        if type(value) is ndarray:
-            return bool(self._stand_ins.locate(value.data.ptr) or self._owns(value))
-        if type(value) is MethodType:
-            parts = [value.__self__]
-        elif is_tuple(value) or is_container(value):
-            parts = [*value] if is_tuple(value) else state.items_of(value)
-        else:
-            return False
-        return depth < 50 and any(self._varies(part, depth + 1) for part in parts)
-
-    def _add(self, value: Any, add_part: Callable[[Any], int] | None = None) -> int:
+    def _add(self, value: Any) -> int:
         if id(value) in self._written:
             return self._written[id(value)][1]
-        add, kind = add_part or self._add, class_of(value)
         if (number := self._tracker.number_of(value)) is not None:
             return self._step(value, lambda _, arguments, __: arguments.nodes[number])
-        if kind is ndarray:
+        if (kind := class_of(value)) is ndarray:
             return self._add_array(value)
         if isinstance(value, _CONSTANTS) or value is MISSING:
             return self._constant(value)
         if is_tuple(value):
-            parts = [*map(add, value)]
+            parts = [*map(self._add, value)]
             return self._step(value, lambda v, *_: state.make_tuple(kind, [v[n] for n in parts]))
-        if kind is MethodType:
-            function, owner = value.__func__, add(value.__self__)
-            return self._step(value, lambda values, *_: MethodType(function, values[owner]))
-        if id(value) in self._lasting and add_part is None:
+        if id(value) in self._surroundings.reached:
             return self._constant(value)
-        if kind in (np.ndarray, set, bytearray):
+        if kind in (np.ndarray, set, bytearray) and not self._is_call:
             original = value.copy()
             return self._step(value, lambda *_: original.copy())
-        if is_container(value):
-            return self._add_container(value, add)
-        if is_plain(value) and not hasattr(kind, "__del__"):
-            return self._add_object(value, add)
-        # An object with a finalizer owns something, as the descriptor of a sparse matrix does.
-        if not is_plain(value) or ndarray in map(type, attributes_of(value).values()):
+        is_users = is_container(value) or kind in (CellType, SimpleNamespace) or is_users_own(value)
+        is_surely_local = is_users and (self._surroundings.is_complete or not self._is_call)
+        if kind in _CALLABLES or kind is CellType or is_container(value) or is_plain(value):
+            has_local_owner = kind is BuiltinMethodType and is_container(value.__self__)
+            is_bound = kind in _BOUND or has_local_owner
+            if not (is_surely_local or is_bound or self._varies(value, set())):
+                return self._constant(value)
+            if is_users and kind not in _CALLABLES:
+                self._mutable.append((value, _parts_of(value)))
+            if kind in _CALLABLES:
+                return self._add_callable(value)
+            if not hasattr(kind, "__del__"):
+                return self._add_mutable(value)
+        # An eager call may keep using an object, unless it would use it up.
+        if not self._is_call or hasattr(kind, "__next__"):
             refusal = f"it {self._what} a {kind.__name__}, which a replay could not make again"
             self.refusal = self.refusal or refusal
         return self._constant(value)
+
+    def _varies(self, value: Any, seen: set[int]) -> bool:
+        """Whether it leads to anything that is another object in each replay."""
+        if id(value) in seen or len(seen) > _MOST_SEARCHED:
+            return False
+        seen.add(id(value))
+        if self._tracker.number_of(value) is not None:
+            return True
+        if type(value) is ndarray:
+            return bool(
+                value.size and (self._stand_ins.locate(value.data.ptr) or self._owns(value))
+            )
+        is_lasting = id(value) in self._surroundings.reached
+        return not is_lasting and any(self._varies(part, seen) for part in _parts_of(value))
 
     def _add_array(self, array: Array) -> int:
         shape, dtype, strides = layout_of(array)
@@ -172,20 +183,33 @@ class Writer:
         position = len(self.own) - 1
         return self._step(array, lambda _, __, own: own[position])
 
-    def _add_container(self, container: Any, add: Callable[[Any], int]) -> int:
-        """It is made empty and filled later, since it may be part of a cycle."""
-        make = state.maker_of_empty(container)
-        empty = self._step(container, lambda *_: make())
-        parts = [*map(add, state.items_of(container))]
-        self.recipe.steps.append(lambda v, *_: state.replace_items(v[empty], [v[n] for n in parts]))
-        return empty
+    def _add_callable(self, value: Any) -> int:
+        parts, kind = [*map(self._add, _parts_of(value))], type(value)
+        make: Callable[..., Any]
+        if kind is FunctionType:
+            make = partial(_make_function, value.__code__, value.__globals__, {**vars(value)})
+        elif kind is MethodType:
+            make = MethodType
+        elif kind is BuiltinMethodType:
+            make = attrgetter(value.__name__)
+        else:
+            make = _make_partial
+        return self._step(value, lambda values, *_: make(*[values[n] for n in parts]))
 
-    def _add_object(self, thing: Any, add: Callable[[Any], int]) -> int:
-        kind = class_of(thing)
-        new: Any = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__
-        empty = self._step(thing, lambda *_: new(kind))
-        parts = {name: add(value) for name, value in attributes_of(thing).items()}
-        self.recipe.steps.append(partial(_fill_object, empty, parts))
+    def _add_mutable(self, value: Any) -> int:
+        """It is made empty and filled later, since it may be part of a cycle."""
+        kind = class_of(value)
+        make: Callable[[], Any]
+        fill: Callable[[Any, list[Any]], None]
+        if kind is CellType:
+            make, fill = CellType, _fill_cell
+        elif is_container(value):
+            make, fill = state.maker_of_empty(value), state.replace_items
+        else:
+            make, fill = state.maker_of_blank(kind), partial(state.fill, [*attributes_of(value)])
+        empty = self._step(value, lambda *_: make())
+        parts = [*map(self._add, _parts_of(value))]
+        self.recipe.steps.append(lambda v, *_: fill(v[empty], [v[n] for n in parts]))
         return empty
 
     def _constant(self, value: object) -> int:
@@ -198,6 +222,39 @@ class Writer:
         return len(self.recipe.steps) - 1
 
 
-def _fill_object(index: int, parts: dict[str, int], values: list[Any], *_: object) -> None:
-    for name, source in parts.items():
-        store(values[index], name, values[source])
+def _parts_of(value: Any) -> list[Any]:
+    kind = type(value)
+    if is_tuple(value):
+        return [*value]
+    if is_container(value):
+        return state.items_of(value)
+    if kind is CellType:
+        return gc.get_referents(value)
+    if kind is FunctionType:
+        keywords = tuple((value.__kwdefaults__ or {}).items())
+        return [value.__defaults__, keywords, *(value.__closure__ or ())]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is BuiltinMethodType:
+        return [value.__self__]
+    if kind is partial:
+        return [value.func, value.args, tuple(value.keywords.items())]
+    return [*attributes_of(value).values()] if is_plain(value) else []
+
+
+def _make_function(
+    code: CodeType, scope: dict[str, Any], attributes: dict[str, Any], *parts: Any
+) -> FunctionType:
+    function = FunctionType(code, scope, None, parts[0], parts[2:])
+    function.__kwdefaults__ = dict(parts[1])
+    vars(function).update(attributes)
+    return function
+
+
+def _make_partial(fn: Callable[..., Any], args: Any, keywords: Any) -> Callable[..., Any]:
+    return partial(fn, *args, **dict(keywords))
+
+
+def _fill_cell(cell: CellType, contents: list[Any]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from allocator.backends.base import Array
 from allocator.functions import bodies, slices
-from allocator.functions._signature import check_device, flatten
+from allocator.functions._signature import check_device, flatten, is_plain
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable
@@ -17,6 +17,7 @@ from allocator.functions.loop import Like, Loop, Step, like
 from allocator.functions.slices import Slices
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
+from allocator.functions.surroundings import Surroundings
 from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import capturing
@@ -45,8 +46,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = body(carry, x, *invariants)` for each slice x of `xs`: (carry, ys).
 
-    The carry, `xs` and y may be nested tuples, lists and dicts. Each slicing option is one value,
-    or a tree like `xs`. Each output option is one value, or a tree like y.
+    The carry, `xs` and y may be nested tuples, lists, dicts and objects. Each slicing option
+    is one value, or a tree like `xs`. Each output option is one value, or a tree like y.
 
     Args:
         length: The number of steps. None is as many slices as `xs` has.
@@ -83,7 +84,7 @@ def scan(
         return [each.reversed(count) if each and reverse else each for each in placed]
 
     carry: list[Any] = []
-    carry_structure = flatten(init, carry)
+    carry_structure = flatten(init, carry, is_plain)
     loop = Loop(
         cache.backend,
         count,
@@ -121,7 +122,9 @@ def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
         tracker = Tracker(step.signature({}, names=()))
         try:
             with (
-                builder.segments(tracker.signature, StandIns(cache, [], ()), tracker),
+                builder.segments(
+                    tracker.signature, StandIns(cache, [], ()), tracker, Surroundings([])
+                ),
                 tracker.following(),
             ):
                 step.capture(builder, step.args, {})
@@ -133,7 +136,7 @@ def _inputs(
     xs: Any, length: Any, options: dict[str, Any], device: int
 ) -> tuple[Structure, list[Slices | None], int]:
     leaves: list[Any] = []
-    structure = flatten(xs, leaves)
+    structure = flatten(xs, leaves, is_plain)
     each_option = [_spread(name, value, structure, "xs") for name, value in options.items()]
     inputs: list[Slices | None] = []
     counts = set()

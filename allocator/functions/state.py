@@ -3,6 +3,7 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 from allocator.functions._signature import MISSING, instance_dict, store, stored
@@ -42,6 +43,17 @@ def maker_of_empty(container: Any) -> Callable[[], Any]:
         return lambda: empty.copy()
     new = _base_of(container).__new__
     return lambda: new(kind)
+
+
+def maker_of_blank(kind: type) -> Callable[[], Any]:
+    """For an object with no attributes yet."""
+    new: Any = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__
+    return lambda: new(kind)
+
+
+def fill(names: Iterable[str], blank: object, values: Iterable[Any]) -> None:
+    for name, value in zip(names, values, strict=True):
+        store(blank, name, value)
 
 
 def make_tuple(kind: Any, items: Iterable[Any]) -> Any:

@@ -5,7 +5,6 @@ Only the user's code is followed, and of each object only the attributes that th
 
 import dis
 import functools
-import sys
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -17,7 +16,6 @@ import numpy as np
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._signature import (
-    GRAPHS_ATTRIBUTE,
     HOST_BUFFERS,
     MISSING,
     Identity,
@@ -29,7 +27,7 @@ from allocator.functions._signature import (
     value_key,
 )
 from allocator.graphs.strides import layout_of
-from allocator.support.call_sites import is_ours, is_users
+from allocator.support.call_sites import is_users_code, is_users_module
 
 _MOST_VALUES, _MOST_BYTES = 4096, 1 << 16
 _SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -71,18 +69,24 @@ class Binding(NamedTuple):
 class Surroundings:
     """It looks into nothing whose id is in `stop`."""
 
-    def __init__(self, roots: Iterable[object], stop: Collection[int] = ()) -> None:
+    def __init__(
+        self, roots: Iterable[object], stop: Collection[int] = (), most: int = _MOST_VALUES
+    ) -> None:
         self.reached: dict[int, object] = {}
         self.arrays: list[Array] = []
         self.bindings: list[Binding] = []
         self.is_complete = True
         """If not, it gave up, and the function may reach any object."""
+        self.uses_id = False
         self._values: list[object] = []
         self._is_exact = True
         self._stop = stop
+        self._most = most
         self._names: dict[str, None] = {"__call__": None, "__wrapped__": None}
-        self._holders: list[tuple[Any, int]] = []
-        """Objects, classes and modules, each with how many of the names it was asked for."""
+        self._holders: list[Any] = []
+        """Objects, classes and modules."""
+        self._asked = 0, 0
+        """How many of those have been asked for how many of the names."""
         self._pending: deque[object] = deque(roots)
         self._walk()
 
@@ -100,7 +104,7 @@ class Surroundings:
     def _walk(self) -> None:
         while self._pending:
             while self._pending:
-                if len(self._values) > _MOST_VALUES:
+                if len(self._values) > self._most:
                     self.is_complete = False
                     return
                 self._values.append(value := self._pending.popleft())
@@ -108,18 +112,19 @@ class Surroundings:
                     self.reached[id(value)] = value
                     if id(value) not in self._stop:
                         self._open(value)
-            names = list(self._names)
-            holders, self._holders = self._holders, [(h, len(names)) for h, _ in self._holders]
-            for holder, asked in holders:
+            names, (holders, asked) = list(self._names), self._asked
+            self._asked = len(self._holders), len(names)
+            for holder in self._holders[:holders] if asked < len(names) else ():
                 self._look_up(holder, names[asked:])
+            for holder in self._holders[holders:]:
+                self._look_up(holder, names)
 
     def _walk_every_attribute(self) -> None:
         done = 0
         while self.is_complete and done < len(self._holders):
             holders, done = self._holders[done:], len(self._holders)
-            for holder, _ in holders:
-                names = [name for space in _namespaces(holder) for name in space]
-                self._look_up(holder, [name for name in names if name != GRAPHS_ATTRIBUTE])
+            for holder in holders:
+                self._look_up(holder, [name for space in _namespaces(holder) for name in space])
             self._walk()
 
     def _open(self, value: Any) -> None:
@@ -135,14 +140,14 @@ class Surroundings:
         elif issubclass(kind, (tuple, list, dict, deque, set, frozenset)):
             self._open_collection(value)
         elif issubclass(kind, ModuleType):
-            if _is_users_module(value.__name__):
-                self._holders.append((value, 0))
+            if is_users_module(value.__name__):
+                self._holders.append(value)
         elif issubclass(kind, type):
-            self._holders.append((value, 0))
+            self._holders.append(value)
             special = [v for space in _namespaces(value) for n, v in space.items() if n[:2] == "__"]
             self._pending += [f for f in special if type(f) is FunctionType and _is_users(f)]
         elif is_plain(value):
-            self._holders.append((value, 0))
+            self._holders.append(value)
             self._pending.append(kind)
         elif wrapped := (instance_dict(value) or {}).get("__wrapped__"):
             self._pending.append(wrapped)
@@ -153,17 +158,19 @@ class Surroundings:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
+            self.reached[id(cell)] = cell
             with suppress(ValueError):  # It is empty.
                 self._bind(cell, "cell_contents", cell.cell_contents, name)
         if _is_users(function):
             global_names, names = _names_in(function.__code__)
             self._names |= dict.fromkeys(names)
+            self.uses_id |= "id" in global_names and "id" not in function.__globals__
             for name in global_names:
                 self._bind(function.__globals__, name, function.__globals__.get(name), name)
 
     def _open_collection(self, collection: Any) -> None:
         is_dict = isinstance(collection, dict)
-        if len(collection) > _MOST_VALUES // 4:
+        if len(collection) > self._most // 4:
             sample = next(iter(collection.values() if is_dict else collection))
             self.is_complete &= type(sample) in _SCALARS or isinstance(sample, np.generic)
             self._is_exact = False
@@ -203,20 +210,19 @@ def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
 
 def _namespaces(holder: Any) -> list[Mapping[str, Any]]:
     if isinstance(holder, type):
-        return [vars(base) for base in holder.__mro__ if _is_users_module(base.__module__)]
+        return [vars(base) for base in holder.__mro__ if is_users_module(base.__module__)]
     return [vars(holder) if isinstance(holder, ModuleType) else attributes_of(holder)]
 
 
+def is_users_own(value: object) -> bool:
+    """Whether it is one of the user's functions, or an object of one of the user's classes."""
+    if type(value) is FunctionType:
+        return _is_users(value)
+    return is_plain(value) and is_users_module(type(value).__module__)
+
+
 def _is_users(function: FunctionType) -> bool:
-    return is_users(filename := function.__code__.co_filename) and not is_ours(filename)
-
-
-def _is_users_module(name: str) -> bool:
-    """One that was never imported has been run from a file or a cell."""
-    if name == "__main__" or (module := sys.modules.get(name)) is None:
-        return True
-    filename = (instance_dict(module) or {}).get("__file__") or "?"
-    return is_users(filename) and not is_ours(filename)
+    return is_users_code(function.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=1024)

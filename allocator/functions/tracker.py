@@ -5,10 +5,12 @@ Other threads pass straight through. In a capture the patch also hands out stand
 caller's objects never hold one that the function did not put there.
 """
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 from allocator.backends.base import Array
@@ -26,8 +28,8 @@ from allocator.functions._signature import (
     stored,
     value_key,
 )
+from allocator.functions.hidden_state import hidden_state
 from allocator.functions.surroundings import Surroundings, surroundings_of
-from allocator.functions.trees import leaves_of
 from allocator.support._signals import uninterrupted
 from allocator.support.patches import patched
 
@@ -57,6 +59,8 @@ class Tracker:
         self.signature = signature
         self.refusal: str | None = None
         """What the function did that no replay could."""
+        self.used_up: set[str] = set()
+        """The paths of iterators, random generators and the like whose state it advanced."""
         self.cuts = 0
         self.last_read: dict[Place, int] = {}
         """For each attribute, how many eager calls came before the latest read of it."""
@@ -74,7 +78,7 @@ class Tracker:
         self._assigned: set[Place] = set()
         self._set_by_eager_calls: set[Place] = set()
         self._at_last_cut: dict[Place, Any] = {}
-        self._closed_over: set[int] = set()
+        self._opaque: dict[int, list[bytes]] = {}
         self._adopted = 0
         self._patches = ExitStack()
 
@@ -152,15 +156,9 @@ class Tracker:
         self._assigned.clear()
 
     @contextmanager
-    def eager_call(self, fn: object, args: Any, kwargs: Any) -> Iterator[None]:
+    def eager_call(self) -> Iterator[None]:
         """Each replay makes the call itself, so what it reads and changes is not recorded."""
-        if self._objects or self._containers:
-            bound = type(fn) is MethodType and self.number_of(fn.__self__) is not None
-            leaves = [getattr(fn, "__func__", fn) if bound else fn, *leaves_of((args, kwargs))]
-            roots = [each for each in leaves if self.number_of(each) is None]
-            stop = {id(self.signature.nodes[number]) for number in self._objects}
-            with tracking(None):
-                self._closed_over |= self._reached_by(Surroundings(roots, stop))
+        self._note_used_up()
         before, self.cuts = self.changes(), self.cuts + 1
         try:
             with tracking(None):
@@ -168,29 +166,33 @@ class Tracker:
         finally:
             self._forget_changes_since(before)
             self._at_last_cut = self.changes()
+            self._opaque = {number: self._state_of(number) for number in self._opaque}
 
     def finish(self, fn: object, owner: object) -> Surroundings:
         """Add the identities that may matter, other than `owner`'s, and return the surroundings."""
+        self._note_used_up()
         signature, changes = self.signature, self.changes()
         found = surroundings_of(fn, signature.nodes)
-        shared = self._reached_by(found) | self._closed_over
+        shared = {*map(self.number_of, found.reached.values())}
+        shared |= set() if found.is_complete else {*self._objects}
+        for array in signature.arrays if found.uses_id else ():
+            self._read((signature.numbers[id(array)], None))
         with_arrays: set[int | None] = {None}
         for array in signature.arrays:
             holder = signature.owners[signature.numbers[id(array)]]
             while holder is not None and holder not in with_arrays:
                 with_arrays.add(holder)
                 holder = signature.owners[holder]
-        for number in self._objects:
+        for number, attributes in self._objects.items():
             # With no arrays, it may be a token that is told from others of its class by `is`.
             node = signature.nodes[number]
-            is_token = number not in with_arrays and stored(node, "__hash__") is _BY_IDENTITY
+            has_arrays = number in with_arrays or ndarray in map(type, attributes.values())
+            is_token = not has_arrays and stored(node, "__hash__") is _BY_IDENTITY
             if node is not owner and (is_token or number in shared):
                 self._read((number, None))
-        for number, (_, items) in self._containers.items():
+        for number in self._containers:
             if number in shared and (number, None) in changes:
                 self._refuse(f"it changes {signature.paths[number]}, which has another name too")
-            elif number in self._closed_over and ndarray not in map(type, leaves_of(items)):
-                self._read((number, None))
         for number, key in self._buffers.items():
             if value_key(signature.nodes[number]) != key:
                 self._refuse(f"it changes {signature.paths[number]}, which is in host memory")
@@ -247,6 +249,8 @@ class Tracker:
             elif is_plain(node):
                 self._objects[number] = attributes_of(node)
                 self._watch(number, node)
+            elif type(node) is not ndarray and not callable(node):
+                self._opaque[number] = self._state_of(number)
 
     def _watch(self, number: int, node: object) -> None:
         if type(node) is SimpleNamespace:
@@ -255,8 +259,7 @@ class Tracker:
         kind = type(node)
         for name, wrap in _HOOKS.items():
             self._patches.enter_context(patched(kind, name, wrap))
-        getters = [vars(base).get("__getattribute__") for base in kind.__mro__]
-        if any(getattr(each, "__module__", __name__) != __name__ for each in getters):
+        if type(inspect.unwrap(kind.__getattribute__)) is not WrapperDescriptorType:
             self._read((number, "__dict__"))  # A hook of its own may bypass this one.
 
     def _forget_changes_since(self, before: dict[Place, Any]) -> None:
@@ -276,11 +279,13 @@ class Tracker:
                 self._assigned.discard(place)
                 self._set_by_eager_calls.add(place)
 
-    def _reached_by(self, found: Surroundings) -> set[int]:
-        numbers = {self.number_of(each) for each in found.reached.values()}
-        return {n for n in numbers if n is not None} | (
-            set() if found.is_complete else {*self._objects}
-        )
+    def _note_used_up(self) -> None:
+        for number, before in self._opaque.items():
+            if self._state_of(number) != before:
+                self.used_up.add(self.signature.paths[number])
+
+    def _state_of(self, number: int) -> list[bytes]:
+        return hidden_state(self.signature.nodes[number], self.signature.numbers)
 
     def _refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -303,7 +308,7 @@ def _getter(original: Callable[..., Any]) -> object:
         tracker.note_read(number, name)
         return tracker.replacement(number, name, original(owner, name))
 
-    return __getattribute__
+    return functools.update_wrapper(__getattribute__, original, (), ())
 
 
 def _setter(original: Callable[..., Any]) -> object:

@@ -1,17 +1,18 @@
-"""Nested tuples, lists and dicts, as a structure and a list of leaves."""
+"""Nested tuples, lists, dicts and objects, as a structure and a list of leaves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from allocator.functions._signature import flatten
+from allocator.functions import state
+from allocator.functions._signature import attributes_of, flatten, is_plain
 
 Structure = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
-"""The type, a dict's keys, and the children's structures. None is a leaf."""
+"""The type, a dict's keys or an object's names, and the children's structures. None is a leaf."""
 
 
-def leaves_of(tree: Any) -> list[Any]:
+def leaves_of(tree: Any, opens: Callable[[Any], bool] | None = None) -> list[Any]:
     leaves: list[Any] = []
-    flatten(tree, leaves)
+    flatten(tree, leaves, opens)
     return leaves
 
 
@@ -25,7 +26,7 @@ def leaves_like(structure: Structure, tree: Any, *, spread: bool = False) -> lis
     With `spread`, one leaf may stand for all the leaves of a part.
     """
     leaves: list[Any] = []
-    own = flatten(tree, leaves)
+    own = flatten(tree, leaves, is_plain)
     if own is None and (structure is None or spread):
         return leaves * _count(structure)
     if structure is None or own is None or len(own[2]) != len(structure[2]):
@@ -33,7 +34,8 @@ def leaves_like(structure: Structure, tree: Any, *, spread: bool = False) -> lis
     _, keys, children = structure
     if (keys is None) != (own[1] is None):
         raise LookupError
-    parts = tree if keys is None else [tree[key] for key in keys]
+    named = attributes_of(tree) if is_plain(tree) else tree
+    parts = tree if keys is None else [named[key] for key in keys]
     pairs = zip(children, parts, strict=True)
     return [leaf for child, part in pairs for leaf in leaves_like(child, part, spread=spread)]
 
@@ -45,6 +47,9 @@ def _count(structure: Structure) -> int:
 def _build(structure: Any, leaves: Iterator[Any]) -> Any:
     kind, keys, children = structure
     parts = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    if keys is not None and not issubclass(kind, dict):
+        state.fill(keys, made := state.maker_of_blank(kind)(), parts)
+        return made
     if keys is not None:
         return kind(zip(keys, parts, strict=True))
     return kind(parts) if kind is tuple or kind is list else kind._make(parts)

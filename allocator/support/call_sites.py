@@ -60,15 +60,26 @@ def current_site() -> Frame | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
-    if frame and is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
+    if frame and _is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
         return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 
 @lru_cache(maxsize=4096)
-def is_users(filename: str) -> bool:
+def _is_users(filename: str) -> bool:
     foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
     return not (foreign or filename.startswith(_library_folders()))
+
+
+def is_users_code(filename: str) -> bool:
+    return _is_users(filename) and not is_ours(filename)
+
+
+def is_users_module(name: str) -> bool:
+    """One that was never imported has been run from a file or a cell."""
+    if name == "__main__" or (module := sys.modules.get(name)) is None:
+        return True
+    return is_users_code(object.__getattribute__(module, "__dict__").get("__file__") or "?")
 
 
 def users_frame(stack: Stack) -> Frame | None:
