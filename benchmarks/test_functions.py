@@ -147,7 +147,8 @@ def test_capturing_many_arguments(figures):
 
 
 @pytest.mark.filterwarnings("ignore:.*thrashing")
-def test_a_signature_that_keeps_changing(figures):
+@pytest.mark.parametrize("layers", [1, 4])
+def test_a_signature_that_keeps_changing(figures, layers):
     import cupy
 
     def decode(cache, x, position):
@@ -160,12 +161,16 @@ def test_a_signature_that_keeps_changing(figures):
         def generate(wrap):
             function = wrap(decode)
             for position in [*range(100)] * 3:
-                function(cache, x, position)
+                for _ in range(layers):
+                    function(cache, x, position)
 
         return best([partial(generate, wrap) for wrap in (allocator.graphed, lambda f: f)], 1, 4)
 
     assert (
-        1 / report(figures, "300 changing positions, against eager", *with_peer(OURS, measure))
+        1
+        / report(
+            figures, f"300 positions, {layers} calls each, against eager", *with_peer(OURS, measure)
+        )
         <= 1.3
     )
 

@@ -32,11 +32,18 @@ def test_a_changing_position_stops_the_captures_and_is_named(xp, repeats):
         results = [fast(x, pos) for pos in positions[: 35 * repeats]]
     results += [fast(x, pos) for pos in positions[35 * repeats :]]
     assert ([xp.asnumpy(y).item() for y in results], len(caught)) == (positions, 1)
-    assert fast.stats().captures <= (33 if repeats > 1 else 0)
+    assert fast.stats().captures <= (9 if repeats > 1 else 0)
     before = fast.stats().replays
     for _ in range(100):
         fast(x, 1000)
     assert fast.stats().replays - before > 60
+
+
+def test_as_many_values_as_it_has_graphs_may_take_turns(xp):
+    fast, x = graphed(lambda x, layer: xp.add(x, layer)), xp.asarray([0])
+    for layer in [*range(32)] * 3:
+        fast(x, layer)
+    assert (fast.stats().captures, fast.stats().replays) == (32, 32)
 
 
 def test_signatures_that_pay_for_themselves_may_go_on_changing(xp):
@@ -47,7 +54,7 @@ def test_signatures_that_pay_for_themselves_may_go_on_changing(xp):
 
     fast, x = graphed(step, max_graphs=2), xp.asarray([0])
     for rate in range(12):
-        assert [xp.asnumpy(fast(x, rate)).item() for _ in range(10)] == [30 * rate] * 10
+        assert [xp.asnumpy(fast(x, rate)).item() for _ in range(12)] == [30 * rate] * 12
     assert fast.stats().captures == 12
 
 

@@ -158,8 +158,10 @@ shared = cp.zeros(32)
 """
 TORCH = "import torch; tensor = torch.as_tensor(shared, device='cuda')\n"
 NUMBA = """\
+import numpy as np
+vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it, and NumPy 2.5 has none.
 from numba import cuda
-warnings.filterwarnings("ignore", module="numba")
+warnings.filterwarnings("ignore", ".*Grid size")
 on_device = cuda.as_cuda_array(shared, sync=False)
 @cuda.jit
 def clip(a):

@@ -179,6 +179,18 @@ def test_a_variable_that_it_reads_and_replaces(xp):
     assert xp.asnumpy(u).item() == 10
 
 
+def test_a_variable_that_the_caller_replaces(xp):
+    fast, w, results = graphed(lambda: xp.multiply(w, 2)), None, []
+    for n in range(3):
+        w = xp.asarray(n)
+        results += [xp.asnumpy(fast()) for _ in range(4)]
+    assert (results, fast.stats().capture_reasons["w changed"]) == ([0] * 4 + [2] * 4 + [4] * 4, 2)
+    with pytest.warns(RuntimeWarning, match="keeps replacing.*: w"):
+        assert [xp.asnumpy(fast()) for n in range(9) if (w := xp.asarray(n)) is not None] == [
+            *range(0, 18, 2)
+        ]
+
+
 def test_the_allocator_can_be_inspected_beside_stand_ins(rig, xp):
     def step(x):
         pool.check()
@@ -245,7 +257,7 @@ def test_libraries_and_end_pointers(cp, growth, size):
         out = cp.zeros(size, "f")
         ends = [cp.uint64(each.data.ptr + each.nbytes) for each in (x, out)]
         kernel((1,), (1,), (x, ends[0], out, ends[1]))
-        return out, cp.cumsum(x[::-1] > 0.5), cp.fft.rfft(x), x.max(), cp.concatenate([x] * 9)
+        return out, cp.cumsum(x[::-1] > 0.5), cp.fft.rfft(x), x.max(), cp.concatenate([x] * 3)
 
     allocator.install(growth=growth)
     fast, results = graphed(step), []

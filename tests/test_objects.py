@@ -210,6 +210,33 @@ def test_attributes_that_it_does_not_read_do_not_count(xp, kind):
     assert fast.stats().replays == 4
 
 
+def test_objects_whose_first_call_reads_back_from_the_device(xp):
+    def step(p):
+        if p.k is None:
+            p.k = value(xp, p.u)
+        p.u = xp.add(p.u, p.k)
+
+    fast, objects = graphed(step), [Plain(xp.asarray([2]), None) for _ in "ab"]
+    for p in objects * 4:
+        fast(p)
+    assert ([value(xp, p.u) for p in objects], fast.stats().replays) == ([10, 10], 4)
+
+
+def test_a_huge_item_of_a_dict_argument(xp):
+    fast, state = graphed(lambda s: xp.add(s["u"], 1)), {"u": xp.asarray([0]), "log": [0] * 100_000}
+    with pytest.warns(RuntimeWarning, match=r"s\['log'\] is too large"):
+        assert [value(xp, fast(state)) for _ in range(3)] == [1] * 3
+
+
+def test_a_function_that_reshapes_its_argument_in_place(xp):
+    fast, inputs = (
+        graphed(lambda x: setattr(x, "shape", (2, 2))),
+        [xp.asarray([0] * 4) for _ in "abc"],
+    )
+    with pytest.warns(RuntimeWarning, match="changes the layout of x"):
+        assert [(fast(x), x.shape)[1] for x in inputs] == [(2, 2)] * 3
+
+
 def test_a_huge_attribute_that_it_reads(xp):
     fast, p = graphed(lambda p: xp.add(p.u, p.k[-1])), Plain(xp.asarray([0]), [*range(100_000)])
     with pytest.warns(RuntimeWarning, match=r"p\.k is too large"):
@@ -371,7 +398,7 @@ def test_an_eager_calls_exception_leaves_the_assignments_so_far(xp, failing):
 
 def test_a_capture_that_fails_assigns_nothing(xp):
     def step(p, fields):
-        p.u = fields[0] = xp.add(p.u, 1)
+        p.u, fields[0] = xp.add(p.u, 1), xp.add(p.u, 1)
         xp.asnumpy(p.u)
 
     fast, p, fields = graphed(step), Plain(xp.asarray([0])), [xp.asarray([0])]
@@ -422,6 +449,7 @@ def test_sparse_matrices(cp):
     fast, x = graphed(step), cp.arange(50.0)
     for n in range(1, 7):
         matrix = sparse.csr_matrix(cp.eye(50) * n + cp.eye(50, k=1))
+        assert matrix.has_canonical_format
         (scaled, y), (expected, expected_y) = fast(matrix, x), step(matrix, x)
         assert (scaled.toarray() == expected.toarray()).all()
         assert cp.allclose(y, expected_y)

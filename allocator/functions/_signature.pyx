@@ -1,156 +1,37 @@
+# cython: binding=False
 """What must be the same in two calls for one graph to serve both. Every call works this out."""
 
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
-
-import sys
-import weakref
-from collections import OrderedDict, defaultdict, deque
-from enum import Enum
-from functools import partial
-from types import (
-    BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType,
-    SimpleNamespace,
+from allocator.functions._attributes cimport (
+    attributes_of, class_of, inherited, is_container, is_plain, is_tuple, stored,
 )
+
+import weakref
+from collections import OrderedDict
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
 from allocator.backends import cupy_types
+from allocator.functions._attributes import MISSING
 from allocator.support.call_sites import is_users_code, is_users_module
-
-cdef extern from "Python.h":
-    PyObject* _PyType_Lookup(PyTypeObject*, object)
-    object PyObject_GenericGetDict(object, void*)
-    void Py_SET_TYPE(object, PyTypeObject*)
 
 cdef object ndarray = cupy_types.ndarray
 cdef object ordered_dict = OrderedDict
 
 cdef enum:
     DEEPEST = 200
-    HEAP_TYPE = 1 << 9
     # Libraries choose their kernels by alignment: that of a vector, or the driver's own.
     VECTOR = 16
     ALIGNED = 256
-    # An attribute that is larger than these would take longer to compare than a replay saves.
-    MOST_VALUES = 1024
+    # What is larger than these would take longer to compare than a replay saves.
+    MOST_IN_ARGUMENT = 1 << 14
+    MOST_IN_ATTRIBUTE = 1024
     MOST_BYTES = 1 << 16
 
-MISSING = object()
-"""The value of an attribute that an object does not have."""
 HOST_BUFFERS = (np.ndarray, set, bytearray)
 """These are compared by their contents, which can change."""
 cdef tuple SETTINGS = (int, float, complex, str, type(None), np.generic, ndarray)
-
-
-class WatchedNamespace(SimpleNamespace):
-    """SimpleNamespace cannot be patched, so an instance has this class while it is watched."""
-
-    __slots__ = ()
-
-    # The compiled forms of these two would read the attributes unseen.
-    def __eq__(self, other):
-        return vars(self) == vars(other) if isinstance(other, SimpleNamespace) else NotImplemented
-
-    def __repr__(self):
-        return repr(SimpleNamespace(**vars(self)))
-
-
-WatchedNamespace.__name__ = WatchedNamespace.__qualname__ = "namespace"
-
-
-def set_watched(namespace, bint watched):
-    """Python refuses this change of class, though the layouts are the same."""
-    if watched and type(namespace) is SimpleNamespace:
-        Py_INCREF(WatchedNamespace)
-        Py_SET_TYPE(namespace, <PyTypeObject*>WatchedNamespace)
-    elif not watched and type(namespace) is WatchedNamespace:
-        Py_SET_TYPE(namespace, <PyTypeObject*>SimpleNamespace)
-        Py_DECREF(WatchedNamespace)
-
-
-cpdef class_of(value):
-    return SimpleNamespace if type(value) is WatchedNamespace else type(value)
-
-
-cdef dict plain_classes = {}
-
-
-cpdef bint is_plain(value) except -1:
-    """Whether all of its state is in attributes. A library's hashable objects are only compared."""
-    kind = type(value)
-    known = plain_classes.get(id(kind))
-    if known is not None and known[0]() is kind:
-        return known[1]
-    plain = kind is not object and not issubclass(kind, Enum)
-    for base in kind.__mro__:
-        if base is not object and base is not SimpleNamespace:
-            compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-            plain = plain and bool(base.__flags__ & HEAP_TYPE) and not compiled
-            plain = plain and not isinstance(vars(base).get("__init__"), type(object.__init__))
-    package = str(kind.__module__).partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("allocator", "cupy"):
-        plain = plain and (kind.__hash__ is None or hasattr(kind, "__dataclass_fields__"))
-    if len(plain_classes) > 4096:
-        plain_classes.clear()
-    plain_classes[id(kind)] = weakref.ref(kind), plain
-    return plain
-
-
-cpdef bint is_container(value) except -1:
-    """Whether it is a list, dict or deque, with no state but its items."""
-    kind = type(value)
-    if kind is list or kind is dict or kind is ordered_dict or kind is defaultdict or kind is deque:
-        return True
-    return isinstance(value, (list, dict)) and not instance_dict(value)
-
-
-cpdef bint is_tuple(value) except -1:
-    return type(value) is tuple or (isinstance(value, tuple) and hasattr(type(value), "_make"))
-
-
-cpdef instance_dict(owner):
-    """Its __dict__, or None. Like the next three, this runs none of the object's code."""
-    try:
-        return PyObject_GenericGetDict(owner, NULL)
-    except AttributeError:
-        return None
-
-
-cpdef stored(owner, name):
-    """What a slot, the instance or its class has under the name, or MISSING."""
-    cdef PyObject* inherited = _PyType_Lookup(Py_TYPE(owner), name)
-    found = <object>inherited if inherited else MISSING
-    if type(found) is MemberDescriptorType:
-        try:
-            return found.__get__(owner)
-        except AttributeError:
-            return MISSING
-    attributes = instance_dict(owner)
-    return found if attributes is None else attributes.get(name, found)
-
-
-cpdef store(owner, name, value):
-    """MISSING deletes the attribute, if it is there."""
-    cdef PyObject* inherited = _PyType_Lookup(Py_TYPE(owner), name)
-    if inherited and type(<object>inherited) is MemberDescriptorType:
-        (<object>inherited).__set__(owner, value)
-        if value is MISSING:
-            (<object>inherited).__delete__(owner)
-    elif value is MISSING:
-        instance_dict(owner).pop(name, None)
-    else:
-        instance_dict(owner)[name] = value
-
-
-cpdef dict attributes_of(owner):
-    cdef dict found = dict(instance_dict(owner) or ())
-    for base in type(owner).__mro__:
-        if "__slots__" in vars(base):
-            for name, member in vars(base).items():
-                if type(member) is MemberDescriptorType and stored(owner, name) is not MISSING:
-                    found[name] = stored(owner, name)
-    return found
 
 
 cdef class Identity:
@@ -195,17 +76,18 @@ cdef class Signature:
     cdef list parts
     cdef int device
     cdef object static_name, owner
-    cdef Py_ssize_t room  # How many more values of an attribute may be compared. Negative for any.
+    cdef Py_ssize_t room  # How many more values of this argument or attribute may be compared.
 
     def __init__(self, int device, context, bint labelled=False):
         self.nodes, self.arrays, self.addresses, self.numbers, self.static = [], [], [], {}, {}
-        self.parts, self.device, self.room = [device, context], device, -1
+        self.parts, self.device = [device, context], device
         if labelled:
             self.labels, self.paths, self.owners = ["the device", "the context"], [], []
 
     cpdef add_arguments(self, tuple args, dict kwargs, dict static, names):
         """`static` has positions and keywords. `names` are those of the first positions."""
         cdef Py_ssize_t position
+        self.room = MOST_IN_ARGUMENT
         self.put((len(args), *kwargs), "the set of arguments")
         for position in range(len(args)):
             self.static_name, label = static.get(position) if static else None, None
@@ -243,8 +125,8 @@ cdef class Signature:
         else:
             self.put((number, name), path and f"{path}.{name}")
             value = stored(node, name)
-            is_inherited = <PyObject*>value == _PyType_Lookup(Py_TYPE(node), name)
-            if is_inherited and type(value) is FunctionType:  # A method counts by identity alone.
+            # A method counts by its identity alone.
+            if type(value) is FunctionType and value is inherited(node, name):
                 self.add_node(value, path and f"{path}.{name}")
                 self.put(value, path and f"{path}.{name}")
             else:
@@ -254,7 +136,7 @@ cdef class Signature:
         return (*self.parts, overlaps(self.arrays))
 
     cdef add_attribute(self, value, label):
-        self.room = MOST_VALUES
+        self.room = MOST_IN_ATTRIBUTE
         self.add(value, label, 0)
 
     cdef inline put(self, part, label):
@@ -277,7 +159,7 @@ cdef class Signature:
                 self.static[number] = self.static_name
             return self.put(number, label)
         if depth > DEEPEST or number is not None:
-            if self.room < 0:
+            if self.owner is None:
                 raise ValueError(
                     "tuples, lists and dicts are nested too deeply, or contain themselves")
             return self.refuse(label, "is nested too deeply, or contains itself")
@@ -349,7 +231,7 @@ cdef class Signature:
     cdef add_array(self, array, label):
         data = array.data
         if <int>data.device_id != self.device and array.size:
-            if self.room < 0:
+            if self.owner is None:
                 check_device(array, self.device)
             return self.refuse(label, "is on another device")
         address = data.ptr
@@ -360,9 +242,8 @@ cdef class Signature:
 
     cdef add_items(self, items, label, int depth):
         is_dict = isinstance(items, dict)
-        values = dict.values(items) if is_dict and type(items) is not ordered_dict else items
-        values = items.values() if type(items) is ordered_dict else values
-        if 0 <= self.room < len(items) and items and type(next(iter(values))) is not ndarray:
+        values = items.values() if is_dict else items
+        if self.room < len(items) and type(next(iter(values))) is not ndarray:
             return self.refuse(label, "is too large to compare at each call")
         keys = tuple(items) if is_dict else len(items)
         self.put((type(items), keys), label)
@@ -378,7 +259,7 @@ cdef class Signature:
 
     cdef add_other(self, value, label):
         self.room -= self.room > 0
-        if self.room >= 0 and isinstance(value, HOST_BUFFERS):
+        if self.owner is not None and isinstance(value, HOST_BUFFERS):
             size = value.nbytes if isinstance(value, np.ndarray) else 64 * len(value)
             if size > MOST_BYTES:
                 return self.refuse(label, "is too large to compare at each call")

@@ -9,7 +9,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._signature import is_plain
+from allocator.functions._attributes import is_plain
 from allocator.functions.attached import attached_to
 from allocator.functions.capture_errors import name_of
 from allocator.functions.dispatch import Dispatcher, Options

@@ -181,7 +181,7 @@ class Builder:
         """An argument that is one of the arrays which the function names must be that very one."""
         self.touched.add_objects(named)
         if set(self.touched.reached(arrays)).difference(pinned):
-            self._entry.touched = self.touched
+            self._entry.note_aliases(self.touched)
             raise Aliased
 
     def refuse(self, reason: str | None) -> None:
@@ -292,7 +292,7 @@ class Builder:
         arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
         if not (aliased := self.touched.reached(arrays)):
             return
-        self._entry.touched = self.touched
+        self._entry.note_aliases(self.touched)
         if not self.has_run:
             raise Aliased
         replacements = [self.stand_ins.by_id[id(arrays[index])] for index in aliased]

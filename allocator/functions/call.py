@@ -18,6 +18,8 @@ class Call:
     weight = 1
     """How many runs of the function it stands for."""
     can_capture = True
+    watches_surroundings = True
+    """False where they are part of the signature."""
 
     def __init__(
         self,

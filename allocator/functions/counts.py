@@ -1,8 +1,10 @@
 """What `stats()` of a graphed function gives."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from allocator.functions.replay import Replay
 from allocator.support.sizes import format_size
 from allocator.support.tables import Table, as_html, as_text
 
@@ -64,3 +66,24 @@ class FunctionStats:
             ["Older arrays frozen", format_size(self.referenced_bytes)],
         ]
         return [calls, memory]
+
+
+def stats_of(name: str, counts: Sequence[Counts], graphs: Sequence[Replay]) -> FunctionStats:
+    footprints = [graph.footprint() for graph in graphs]
+    replays = sum(each.replays for each in counts)
+    captures = sum((each.captures for each in counts), Counter[str]())
+    eager = sum((each.eager_calls for each in counts), Counter[str]())
+    return FunctionStats(
+        name=name,
+        calls=replays + captures.total() + eager.total(),
+        replays=replays,
+        captures=captures.total(),
+        eager_calls=eager.total(),
+        capture_reasons=dict(captures),
+        eager_reasons=dict(eager),
+        graphs=len(graphs),
+        cuts=max((graph.cuts for graph in graphs), default=0),
+        shared_bytes=max((each.shared for each in footprints), default=0),
+        private_bytes=sum(each.private for each in footprints),
+        referenced_bytes=max((each.referenced for each in footprints), default=0),
+    )

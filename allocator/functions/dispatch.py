@@ -1,11 +1,10 @@
 """Decides whether each call of a function replays, warms up, captures or just runs."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from allocator.functions import first_runs
+from allocator.functions import aliases, first_runs
 from allocator.functions._signature import Signature
 from allocator.functions.builder import (
     WORTH_SHEDDING,
@@ -16,20 +15,19 @@ from allocator.functions.builder import (
     load_kernels,
 )
 from allocator.functions.call import Call
-from allocator.functions.capture_errors import this_thread
-from allocator.functions.churn import Churn, difference
-from allocator.functions.counts import Counts, FunctionStats
-from allocator.functions.first_runs import Findings, warming
+from allocator.functions.capture_errors import NotCapturable, this_thread
+from allocator.functions.churn import Change, Churn, difference
+from allocator.functions.counts import Counts
+from allocator.functions.first_runs import Findings, inlining
 from allocator.functions.plans import Plans, gathering
-from allocator.functions.program import Touched
 from allocator.functions.replay import Replay
 from allocator.functions.store import Entry, Store
+from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
 from allocator.support.call_sites import users_stack_level
 
 _QUIET_POSTPONEMENTS = 16
-_MOST_UNUSED_VARIANTS = 4
-_MOVING_ALIAS = "an argument that it also reaches by another name, or by vars(), keeps moving"
+_MOST_OUTDATED = 4
 _BUSY = "the device stays busy and capturing it would have to wait"
 
 
@@ -56,23 +54,30 @@ class Dispatcher:
         self._owner = owner
         self._last_key: tuple[Any, ...] | None = None
         self._warned: set[str] = set()
+        registry.closeables.add(self)
+
+    def close(self) -> None:
+        """Drop its graphs, and start afresh."""
+        self.store.close()
+        self._churn, self._last_key = Churn(self.options.max_graphs, self.store.most_entries), None
 
     def run(self, call: Call) -> Any:
         key, entry, arguments = self._look_up(call)
         if entry is None or arguments is None:
             return self._warm_up(call, key, None)
-        pinned: Sequence[int] = ()
-        if (touched := entry.touched) and (pinned := _aliases(touched, entry.replay, arguments)):
-            arrays = {index: arguments.arrays[index] for index in pinned}
-            key = key, *((index, a.data.ptr, touched.names(a)) for index, a in arrays.items())
-            if (entry := self._for_addresses(key, entry)) is None:
-                self._warn(f"runs eagerly, because {_MOVING_ALIAS}.")
-                return self._run_eagerly(call, _MOVING_ALIAS)
+        self._drop_if_outdated(entry)
+        if pinned := aliases.among(arguments, entry):
+            key, entry = aliases.variant(self.store, key, entry, arguments, pinned)
+            if entry is None:
+                self._warn(f"runs eagerly, because {aliases.MOVING}.")
+                return self._run_eagerly(call, aliases.MOVING)
+            self._drop_if_outdated(entry)
         if (replay := entry.replay) is None:
             return self._run_without_graph(call, key, entry, arguments, pinned)
         replay.check_static(arguments.addresses)
         result, runs = call.replay(replay, replay.without_lent(arguments, call.stream))
         self.counts.replays += 1
+        replay.runs += runs
         self._churn.paid += runs * replay.worth
         return result
 
@@ -88,22 +93,17 @@ class Dispatcher:
                 likeliest = likeliest or key
         return likeliest, None, None
 
-    def _for_addresses(self, key: object, general: Entry) -> Entry | None:
-        """Each such graph freezes its arguments, so few are made that are never replayed."""
-        if (entry := self.store.entries.get(key)) is not None:
-            general.unused_variants *= entry.replay is None
-            self.store.touch(entry)
-            return entry
-        if general.unused_variants >= _MOST_UNUSED_VARIANTS:
-            if general.replay is None:
-                general.refusal, general.touched = _MOVING_ALIAS, None
-                self.store.discard(lambda each: each.general is general)
-            return None
-        general.unused_variants += 1
-        entry = Entry(general.reads, "an argument is also used by another name", general=general)
-        entry.plans, entry.constants = dict(general.plans), general.constants
-        entry.warm_threads, entry.has_cuts = set(general.warm_threads), general.has_cuts
-        return self.store.add(key, entry)
+    @staticmethod
+    def _drop_if_outdated(entry: Entry) -> None:
+        """The caller may have put another array in a global, or the like, that the graph reads."""
+        for binding in replay.bindings if (replay := entry.replay) else ():
+            if binding.is_replaced():
+                entry.replay, entry.touched, entry.reason = None, None, f"{binding.name} changed"
+                entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
+                if entry.outdated >= _MOST_OUTDATED:
+                    what = f"an array that is not among its arguments: {binding.name}"
+                    entry.refusal = f"its caller keeps replacing {what}"
+                return
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]
@@ -118,14 +118,16 @@ class Dispatcher:
             entry.reason = "its graph was evicted"
         if this_thread.token not in entry.warm_threads or not call.can_capture:
             return self._warm_up(call, key, entry)
+        is_latest = call.weight == 1 and key == self._last_key
+        if self._churn.add_capture(entry.change, follows_warm_up=is_latest):
+            self._warn_of_churn()
         if not self._churn.admits(key, call.weight):
             return self._run_eagerly(call, str(self._churn.cause))
         return self._capture(call, entry, arguments, pinned)
 
     def _run_eagerly(self, call: Call, reason: str) -> Any:
         self.counts.add(self.counts.eager_calls, reason)
-        with warming():
-            return call.run_eagerly()
+        return inlining(call.run_eagerly)
 
     def _warm_up(self, call: Call, key: object, known: Entry | None) -> Any:
         if not self._churn.admits(key, call.weight):
@@ -155,20 +157,19 @@ class Dispatcher:
     def _enter(self, findings: Findings) -> tuple[Entry, bool]:
         """The entry for what a run showed, and whether it is new."""
         last, self._last_key = self._last_key, findings.key
-        change = last and difference(findings.key, findings.labels, last)
-        new = Entry(findings.reads, f"{change} changed" if change else "the first signature")
-        new.change, new.refusal, new.constants = (
-            change or "an argument",
-            findings.refusal,
-            findings.constants,
-        )
+        new = Entry(findings.reads, "the first signature")
+        new.refusal, new.constants = findings.refusal, findings.constants
+        if last and (change := difference(findings.key, findings.labels, last)):
+            new.change, new.reason = change, f"{change.label} changed"
         entry = self.store.add(findings.key, new)
         return entry, entry is new
 
     def _note_new_signature(self, call: Call, entry: Entry, findings: Findings) -> None:
         after = call.signature(self.options.static)
         after.follow(findings.reads)
-        if self._churn.add_self_change(difference(findings.key, findings.labels, after.key())):
+        change = difference(findings.key, findings.labels, after.key())
+        entry.changes_itself = change is not None
+        if self._churn.add_self_change(change):
             self._warn(
                 f"runs eagerly, because {self._churn.cause}, which a replay cannot do. Change that "
                 "outside the function, or keep it in an array."
@@ -179,8 +180,9 @@ class Dispatcher:
     def _capture(
         self, call: Call, entry: Entry, arguments: Signature, pinned: Sequence[int]
     ) -> Any:
-        options, unmoved = self.options, {*pinned, *_static_indices(arguments)}
-        self._churn.note_capture(evicted_another=self.store.make_room())
+        options, unmoved = self.options, {*pinned, *aliases.static_indices(arguments)}
+        if self.store.make_room():
+            self._churn.note_eviction()
         given_up: type[GivenUp] | None = None
         try:
             cache = current_runtime().cache()
@@ -191,9 +193,13 @@ class Dispatcher:
             )
         except GivenUp as error:
             given_up = type(error)  # Its traceback would keep the capture's arrays.
-        except BaseException:
-            self.counts.add(self.counts.captures, "failed")
-            raise
+        except BaseException as error:
+            # What fills a cache often reads back from the device, and later calls will not.
+            may_pass = isinstance(error, NotCapturable) and entry.changes_itself
+            if not may_pass or builder.has_run:
+                self.counts.add(self.counts.captures, "failed")
+                raise
+            entry.refusal, given_up = str(error).rstrip("."), GivenUp
         if given_up is None:
             self.counts.add(self.counts.captures, entry.reason)
             self._keep(entry, findings, replay, arguments)
@@ -204,7 +210,9 @@ class Dispatcher:
                 self._warn(f"runs eagerly, because {_BUSY}. Warm it up while the device is idle.")
             return self._run_eagerly(call, _BUSY)
         if given_up is Aliased and entry.general:
-            entry.refusal = _MOVING_ALIAS
+            entry.refusal = aliases.MOVING  # The next try has another entry, if it found more.
+        if given_up is GivenUp:
+            return self._run_eagerly(call, "warm-up: it fills a cache")
         return self.run(call)
 
     def _keep(self, entry: Entry, findings: Findings, replay: Replay, arguments: Signature) -> None:
@@ -217,7 +225,7 @@ class Dispatcher:
             other, _ = self._enter(findings)
             other.plans, other.warm_threads = entry.plans, entry.warm_threads
             self.store.discard(lambda each: each is (entry.general or entry))
-            if self._churn.add_signature("the set of attributes that it reads"):
+            if self._churn.add_signature(Change("the set of attributes that it reads")):
                 self._warn_of_churn()
         elif refusal:
             entry.refusal = refusal
@@ -227,9 +235,9 @@ class Dispatcher:
 
     def _warn_of_churn(self) -> None:
         self._warn(
-            f"is thrashing: {self._churn.cause}, so it has more signatures than its "
-            f"{self.options.max_graphs} graphs, and new ones run eagerly. Raise max_graphs, pad "
-            "shapes to fewer sizes, pass changing scalars as arrays, or reuse the same object.",
+            f"is thrashing: {self._churn.cause}, so its captures do not pay, and new signatures "
+            f"run eagerly. Raise max_graphs from {self.options.max_graphs}, pad shapes to fewer "
+            "sizes, pass changing scalars as arrays, or reuse the same object.",
             topic="churn",
         )
 
@@ -237,42 +245,3 @@ class Dispatcher:
         if (topic := topic or message) not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"{self.options.name} {message}", RuntimeWarning, users_stack_level())
-
-
-def _aliases(touched: Touched, replay: Replay | None, arguments: Signature) -> list[int]:
-    """The indices of the arrays that the function also reaches by another name."""
-    if not (reached := touched.reached(arguments.arrays)):
-        return reached
-    static = _static_indices(arguments)
-    return [
-        index
-        for index in reached
-        if index not in static and not (replay and replay.is_lent(arguments.arrays[index]))
-    ]
-
-
-def _static_indices(arguments: Signature) -> set[int]:
-    numbers = (arguments.numbers[id(array)] for array in arguments.arrays)
-    return {index for index, number in enumerate(numbers) if number in arguments.static}
-
-
-def stats_of(name: str, dispatchers: Sequence[Dispatcher]) -> FunctionStats:
-    replays = [replay for each in dispatchers for replay in each.store.replays()]
-    footprints = [replay.footprint() for replay in replays]
-    replayed = sum(each.counts.replays for each in dispatchers)
-    captures = sum((each.counts.captures for each in dispatchers), Counter[str]())
-    eager = sum((each.counts.eager_calls for each in dispatchers), Counter[str]())
-    return FunctionStats(
-        name=name,
-        calls=replayed + captures.total() + eager.total(),
-        replays=replayed,
-        captures=captures.total(),
-        eager_calls=eager.total(),
-        capture_reasons=dict(captures),
-        eager_reasons=dict(eager),
-        graphs=len(replays),
-        cuts=max((replay.cuts for replay in replays), default=0),
-        shared_bytes=max((each.shared for each in footprints), default=0),
-        private_bytes=sum(each.private for each in footprints),
-        referenced_bytes=max((each.referenced for each in footprints), default=0),
-    )

@@ -9,15 +9,8 @@ from typing import Any
 from allocator.backends.base import Array, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import state
-from allocator.functions._signature import (
-    attributes_of,
-    class_of,
-    flatten,
-    is_container,
-    is_plain,
-    stored,
-    value_key,
-)
+from allocator.functions._attributes import attributes_of, class_of, is_container, is_plain, stored
+from allocator.functions._signature import flatten, value_key
 from allocator.functions.buffers import Buffer, copies_of, load, mirror
 from allocator.functions.builder import Builder
 from allocator.functions.recipe import Arguments, Writer

@@ -1,11 +1,11 @@
 """The two runs of a signature in which its Python is followed: the warm-up and the capture."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._signature import Signature, is_container, is_plain, is_tuple, value_key
+from allocator.functions._attributes import is_container, is_plain, is_tuple
+from allocator.functions._signature import Signature, value_key
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import this_thread
@@ -29,20 +29,19 @@ class Findings(NamedTuple):
     """By its path, each attribute or container that was given values other than arrays."""
 
 
-@contextmanager
-def warming() -> Iterator[None]:
-    """Graphed functions in this block run inline, as they will in the capture."""
+def inlining(run: Callable[[], Any]) -> Any:
+    """Graphed functions that it calls run inline, as they will in the capture."""
     previous, this_thread.warming = this_thread.warming, True
     try:
-        yield
+        return run()
     finally:
         this_thread.warming = previous
 
 
 def warm_up(call: Call, labelled: Signature, owner: object) -> tuple[Any, Findings]:
     tracker = Tracker(labelled)
-    with warming(), tracker.following():
-        result = call.warm_up()
+    with tracker.following():
+        result = inlining(call.warm_up)
     tracker.finish(call.fn, owner)
     return result, _findings(tracker)
 
@@ -76,7 +75,7 @@ def capture(
                     done = builder.finish(outputs)
                 except BaseException:
                     tracker.undo(since_last_cut=True)
-                    for binding in [] if builder.has_run else _replaced(bindings):
+                    for binding in [] if builder.has_run else filter(Binding.is_replaced, bindings):
                         binding.restore()
                     raise
                 replay = Replay(builder, recipe, outputs, arguments)
@@ -90,11 +89,12 @@ def capture(
     finally:
         order.release(stream)
     call.note_captured(replay)
-    for each in _replaced(bindings) + stored:
-        if builder.touched.uses(each.array):
-            builder.refuse(
-                f"it reads and replaces an array that is not among its arguments: {each.name}"
-            )
+    used = [each for each in bindings if builder.touched.uses(each.array())]
+    for each in [*filter(Binding.is_replaced, used), *stored]:
+        if (array := each.array()) is None or builder.touched.uses(array):
+            what = f"an array that is not among its arguments: {each.name}"
+            builder.refuse(f"it reads and replaces {what}")
+    replay.bindings = used if call.watches_surroundings else []
     for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=False):
         if node is not before and findings.key == arguments.key():
             builder.refuse(f"it reads {path}, which an eager call has changed")
@@ -112,10 +112,11 @@ def _record(
     with tracker.following():
         kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
         result = call.capture(builder, [*map(tracker.given, call.args)], kwargs)
+    after = tracker.finish(call.fn, owner)
     stored = [
         each
-        for each in tracker.finish(call.fn, owner).bindings
-        if id(each.array) not in builder.surroundings.reached and not builder.owns(each.array)
+        for each in after.bindings
+        if id(each.array()) not in builder.surroundings.reached and not builder.owns(each.array())
     ]
     (writer := builder.writer()).add_result(result)
     builder.refuse(writer.refusal)
@@ -123,10 +124,6 @@ def _record(
     findings = _findings(tracker)
     tracker.undo()
     return writer.recipe, Outputs(writer.own, lendable), findings, stored if tracker.cuts else []
-
-
-def _replaced(bindings: list[Binding]) -> list[Binding]:
-    return [b for b in bindings if type(now := b.get()) is ndarray and now is not b.array]
 
 
 def _findings(tracker: Tracker) -> Findings:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from allocator.functions._signature import is_plain
+from allocator.functions._attributes import is_plain
 from allocator.functions.attached import attached_to
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import name_of, this_thread
-from allocator.functions.counts import Counts, FunctionStats
-from allocator.functions.dispatch import Dispatcher, Options, stats_of
+from allocator.functions.counts import Counts, FunctionStats, stats_of
+from allocator.functions.dispatch import Dispatcher, Options
 from allocator.functions.static import Static, positional_names, positions_and_names
 from allocator.graphs import capturing
 from allocator.runtime import current_runtime
@@ -123,7 +123,9 @@ class _Graphed:
     @uninterrupted
     def stats(self) -> FunctionStats:
         """How its calls ran. For a method, reached through its class, that covers live objects."""
-        return stats_of(self._options.name, [self._dispatcher, *self._of_instances.values()])
+        dispatchers = [self._dispatcher, *self._of_instances.values()]
+        graphs = [graph for each in dispatchers for graph in each.store.replays()]
+        return stats_of(self._options.name, [each.counts for each in dispatchers], graphs)
 
     def _method_of(self, instance: object) -> "_Graphed":
         """Each instance has graphs of its own, in the one pool, unless instances come and go."""

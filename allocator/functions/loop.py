@@ -12,7 +12,8 @@ import numpy as np
 from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
-from allocator.functions._signature import flatten, is_plain
+from allocator.functions._attributes import is_plain
+from allocator.functions._signature import flatten
 from allocator.functions.bodies import Body
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
@@ -144,6 +145,7 @@ class Step(Call):
         slices_like = tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)
         context = context, loop.carry_structure, loop.input_structure, slices_like
         super().__init__(body.inner, args, {}, device, context, stream)
+        self.watches_surroundings = body.surroundings is None
         self._body = body
         self._loop = loop
         self._table: Array = None

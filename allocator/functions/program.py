@@ -32,6 +32,10 @@ class Touched:
     def add_objects(self, arrays: Iterable[Array]) -> None:
         self._objects |= {id(array): weakref.ref(array) for array in arrays}
 
+    def add_all(self, other: "Touched") -> None:
+        self.add(other._addresses)
+        self._objects |= other._objects
+
     def uses(self, array: Array) -> bool:
         """Whether its allocation holds one of the addresses."""
         addresses, start = self._addresses, (memory := array.data.mem).ptr

@@ -14,7 +14,7 @@ import numpy as np
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import alloc, ndarray
 from allocator.functions import state
-from allocator.functions._signature import (
+from allocator.functions._attributes import (
     MISSING,
     attributes_of,
     class_of,

@@ -9,9 +9,10 @@ from allocator.functions.buffers import copies_of
 from allocator.functions.builder import Builder
 from allocator.functions.outputs import Outputs
 from allocator.functions.recipe import Arguments, Recipe
+from allocator.functions.surroundings import Binding
 from allocator.support._signals import run_handlers
 
-_CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 3
+_CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 5
 """Roughly what a warm-up and a capture take, in launches of a kernel."""
 
 
@@ -39,6 +40,9 @@ class Replay:
         """The share of its capture's cost that each replay pays back."""
         self.keeps_signature = not (recipe.assignments or (self.cuts and builder.tracker.reads))
         """Whether a replay is sure to leave the arguments as it found them, but for their data."""
+        self.runs = 0
+        self.bindings: list[Binding] = []
+        """Where the function found the arrays that it was not passed."""
         self.extra: Any = None
         """For the `Call` that captured it."""
         self._program = builder.program

@@ -9,7 +9,8 @@ import numpy as np
 
 from allocator.backends.base import Array
 from allocator.functions import bodies, slices
-from allocator.functions._signature import check_device, flatten, is_plain
+from allocator.functions._attributes import is_plain
+from allocator.functions._signature import check_device, flatten
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable

@@ -6,7 +6,7 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
-from allocator.functions._signature import MISSING, instance_dict, store, stored
+from allocator.functions._attributes import own, store
 
 Items = list[Any]
 """A list's or deque's items, or a dict's keys and values in turn."""
@@ -62,10 +62,7 @@ def make_tuple(kind: Any, items: Iterable[Any]) -> Any:
 
 def get(node: Any, name: str | None) -> Any:
     """An attribute of the instance itself, or MISSING. With no name it is a container's items."""
-    if name is None:
-        return items_of(node)
-    inherited = hasattr(type(node), name) and not hasattr(getattr(type(node), name), "__objclass__")
-    return (instance_dict(node) or {}).get(name, MISSING) if inherited else stored(node, name)
+    return items_of(node) if name is None else own(node, name)
 
 
 def put(node: Any, name: str | None, value: Any) -> None:

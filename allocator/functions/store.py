@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from allocator.functions.churn import Change
 from allocator.functions.plans import Plans
 from allocator.functions.program import Touched
 from allocator.functions.tracker import Reads
-from allocator.graphs.registry import registry
 
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
+_UNKNOWN = Change("an argument")
 _clock = itertools.count()
 
 
@@ -22,7 +23,7 @@ class Entry:
     reads: Reads = ()
     reason: str = ""
     """Why it needs a graph of its own."""
-    change: str = "an argument"
+    change: Change = _UNKNOWN
     """Where it differed from the signature before it."""
     replay: Any = None
     refusal: str | None = None
@@ -41,7 +42,16 @@ class Entry:
     has_cuts: bool = False
     postponed: int = 0
     """The calls or steps that ran eagerly because a capture would have had to wait."""
+    outdated: int = 0
+    """How many of its graphs in a row had a global array replaced before they had paid."""
+    changes_itself: bool = False
+    """Its warm-up left the arguments with another signature, as filling a cache does."""
     used: int = 0
+
+    def note_aliases(self, touched: Touched) -> None:
+        general = self.general or self
+        general.touched = general.touched or Touched()
+        general.touched.add_all(touched)
 
 
 class Store:
@@ -54,7 +64,6 @@ class Store:
         self.max_graphs = max_graphs
         self.most_entries = max(_SIGNATURES_PER_GRAPH * max_graphs, _LEAST_SIGNATURES)
         self._lock = threading.RLock()
-        registry.closeables.add(self)
 
     def add(self, key: object, entry: Entry) -> Entry:
         """Returns the entry that the key has from now on."""

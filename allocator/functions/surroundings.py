@@ -5,6 +5,7 @@ Only the user's code is followed, and of each object only the attributes that th
 
 import dis
 import functools
+import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -15,17 +16,15 @@ import numpy as np
 
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._signature import (
-    HOST_BUFFERS,
+from allocator.functions._attributes import (
     MISSING,
-    Identity,
     attributes_of,
     instance_dict,
     is_plain,
     store,
     stored,
-    value_key,
 )
+from allocator.functions._signature import HOST_BUFFERS, Identity, value_key
 from allocator.graphs.strides import layout_of
 from allocator.support.call_sites import is_users_code, is_users_module
 
@@ -44,26 +43,29 @@ _ANY_ATTRIBUTE = {"vars", "getattr", "attrgetter", "methodcaller", "__dict__"}
 
 
 class Binding(NamedTuple):
-    """A place outside the arguments that held an array."""
+    """A place outside the arguments that held an array. This does not keep the array alive."""
 
     holder: Any
     key: Any
-    array: Array
+    array: "weakref.ref[Array]"
     name: str
 
-    def get(self) -> Any:
-        with suppress(LookupError, ValueError):
+    def is_replaced(self) -> bool:
+        """Whether it holds another array now."""
+        try:
             is_item = isinstance(self.holder, (dict, list, deque))
-            return self.holder[self.key] if is_item else getattr(self.holder, self.key, None)
-        return None
+            now = self.holder[self.key] if is_item else getattr(self.holder, self.key, None)
+        except (LookupError, ValueError):
+            return False
+        return type(now) is ndarray and now is not self.array()
 
     def restore(self) -> None:
         if isinstance(self.holder, (dict, list, deque)):
-            self.holder[self.key] = self.array
+            self.holder[self.key] = self.array()
         elif is_plain(self.holder):
-            store(self.holder, self.key, self.array)
+            store(self.holder, self.key, self.array())
         else:
-            setattr(self.holder, self.key, self.array)
+            setattr(self.holder, self.key, self.array())
 
 
 class Surroundings:
@@ -194,7 +196,7 @@ class Surroundings:
     def _bind(self, holder: object, key: object, value: object, name: str) -> None:
         self._pending.append(value)
         if type(value) is ndarray:
-            self.bindings.append(Binding(holder, key, value, name))
+            self.bindings.append(Binding(holder, key, weakref.ref(value), name))
 
 
 def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:

@@ -16,20 +16,20 @@ from typing import Any
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import state
-from allocator.functions._signature import (
-    HOST_BUFFERS,
+from allocator.functions._attributes import (
     MISSING,
-    Signature,
     attributes_of,
+    class_of,
     is_container,
     is_plain,
     is_tuple,
     set_watched,
     stored,
-    value_key,
 )
+from allocator.functions._signature import HOST_BUFFERS, Signature, value_key
 from allocator.functions.hidden_state import hidden_state
 from allocator.functions.surroundings import Surroundings, surroundings_of
+from allocator.graphs.strides import Layout, layout_of
 from allocator.support._signals import uninterrupted
 from allocator.support.patches import patched
 
@@ -74,6 +74,7 @@ class Tracker:
         """By node, an object's attributes as they were when it was first reached."""
         self._containers: dict[int, tuple[Any, state.Items]] = {}
         """By node, the container that the function has, and the items that it began with."""
+        self._layouts: dict[int, Layout] = {}
         self._buffers: dict[int, object] = {}
         self._assigned: set[Place] = set()
         self._set_by_eager_calls: set[Place] = set()
@@ -140,12 +141,9 @@ class Tracker:
         for place in self.changes() | self._at_last_cut:
             (number, name), is_kept = place, since_last_cut and place in self._at_last_cut
             if name is not None:
-                value = self._objects[number].get(name, MISSING)
-                state.put(
-                    self.signature.nodes[number],
-                    name,
-                    self._at_last_cut[place] if is_kept else value,
-                )
+                first = self._objects[number].get(name, MISSING)
+                value = self._at_last_cut[place] if is_kept else first
+                state.put(self.signature.nodes[number], name, value)
                 continue
             container, items = self._containers[number]
             state.replace_items(container, items)
@@ -177,7 +175,7 @@ class Tracker:
         shared |= set() if found.is_complete else {*self._objects}
         for array in signature.arrays if found.uses_id else ():
             self._read((signature.numbers[id(array)], None))
-        with_arrays: set[int | None] = {None}
+        with_arrays = set[int]()
         for array in signature.arrays:
             holder = signature.owners[signature.numbers[id(array)]]
             while holder is not None and holder not in with_arrays:
@@ -193,6 +191,9 @@ class Tracker:
         for number in self._containers:
             if number in shared and (number, None) in changes:
                 self._refuse(f"it changes {signature.paths[number]}, which has another name too")
+        for number, layout in self._layouts.items():
+            if layout_of(self.given(signature.nodes[number])) != layout:
+                self._refuse(f"it changes the layout of {signature.paths[number]}")
         for number, key in self._buffers.items():
             if value_key(signature.nodes[number]) != key:
                 self._refuse(f"it changes {signature.paths[number]}, which is in host memory")
@@ -242,18 +243,20 @@ class Tracker:
         nodes = self.signature.nodes
         while (number := self._adopted) < len(nodes):
             self._adopted += 1
-            if is_container(node := nodes[number]):
+            if type(node := nodes[number]) is ndarray:
+                self._layouts[number] = layout_of(node)
+            elif is_container(node):
                 self._containers[number] = (given := self.given(node)), state.items_of(given)
             elif isinstance(node, HOST_BUFFERS):
                 self._buffers[number] = value_key(node)
             elif is_plain(node):
                 self._objects[number] = attributes_of(node)
                 self._watch(number, node)
-            elif type(node) is not ndarray and not callable(node):
+            elif not callable(node):
                 self._opaque[number] = self._state_of(number)
 
     def _watch(self, number: int, node: object) -> None:
-        if type(node) is SimpleNamespace:
+        if class_of(node) is SimpleNamespace:
             set_watched(node, True)
             self._patches.callback(set_watched, node, False)
         kind = type(node)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from allocator.functions import state
-from allocator.functions._signature import attributes_of, flatten, is_plain
+from allocator.functions._attributes import attributes_of, is_plain
+from allocator.functions._signature import flatten
 
 Structure = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
 """The type, a dict's keys or an object's names, and the children's structures. None is a leaf."""

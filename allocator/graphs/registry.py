@@ -17,7 +17,7 @@ Capture = TypeVar("Capture")
 
 
 class Closeable(Protocol):
-    """A graph, or a function's store of them."""
+    """A graph, or all those of a function."""
 
     def close(self) -> None: ...
 
