@@ -140,6 +140,15 @@ def test_an_inline_body_sees_what_its_closure_reaches(xp, captures):
     assert alive() is None
 
 
+def test_the_eager_calls_of_an_inline_body_log_to_its_own_list(xp):
+    def run():
+        log = []
+        scan(lambda c, _: (xp.add(c, 1), eager(log.append)(1)), xp.asarray(0), length=4)
+        return log
+
+    assert [run() for _ in range(5)] == [[1] * 4] * 5
+
+
 def test_the_graph_of_a_large_inline_body_dies_with_it(rig, xp):
     def run():
         scan(lambda c, _: (xp.add(xp.add(c, 1), 1), None), u, length=3)

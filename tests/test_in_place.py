@@ -180,15 +180,18 @@ def test_a_variable_that_it_reads_and_replaces(xp):
 
 
 def test_a_variable_that_the_caller_replaces(xp):
+    def with_new_array(n):
+        nonlocal w
+        w = xp.asarray(n)
+        return xp.asnumpy(fast())
+
     fast, w, results = graphed(lambda: xp.multiply(w, 2)), None, []
     for n in range(3):
         w = xp.asarray(n)
         results += [xp.asnumpy(fast()) for _ in range(4)]
     assert (results, fast.stats().capture_reasons["w changed"]) == ([0] * 4 + [2] * 4 + [4] * 4, 2)
     with pytest.warns(RuntimeWarning, match="keeps replacing.*: w"):
-        assert [xp.asnumpy(fast()) for n in range(9) if (w := xp.asarray(n)) is not None] == [
-            *range(0, 18, 2)
-        ]
+        assert [*map(with_new_array, range(9))] == [*range(0, 18, 2)]
 
 
 def test_the_allocator_can_be_inspected_beside_stand_ins(rig, xp):

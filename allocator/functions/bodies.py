@@ -1,7 +1,6 @@
 """Finds the graphs of a scan's body, which may be a function that is made afresh for each scan."""
 
 import dis
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -56,22 +55,22 @@ def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple
     From the second function that has the same code, they belong to the code. All that such a
     function can reach is then part of the signature, since the next may have other surroundings.
     """
-    is_method = type(body) is MethodType
     owner, key = (body.__self__, body.__func__) if type(body) is MethodType else (body, None)
     attached = attached_to(owner)
     if (attached is None or (key, pool_id) not in attached) and (shared := _shared(body, pool_id)):
         captures = shared[0].counts.captures.total()
         yield shared
         replays = shared[0].store.replays() if shared[0].counts.captures.total() > captures else []
-        if sum(sum(replay.footprint()) for replay in replays) > _MOST_KEPT_BYTES:
+        size = sum(sum(replay.footprint()) for replay in replays)
+        if size > _MOST_KEPT_BYTES or any(replay.keeps_state for replay in replays):
             _by_code[id(body.__code__), pool_id] = body.__code__, None
         return
-    parts, attached = parts_of(body), {} if attached is None else attached
+    parts = parts_of(body)
+    if attached is None:
+        yield _dispatcher(parts, pool_id), parts
+        return
     if (dispatcher := attached.get((key, pool_id))) is None:
-        reference: Callable[[], object] = type(None)
-        with suppress(TypeError):
-            reference = weakref.ref(owner) if is_method or is_plain(owner) else reference
-        dispatcher = attached.setdefault((key, pool_id), _dispatcher(parts, pool_id, reference))
+        dispatcher = attached.setdefault((key, pool_id), _dispatcher(parts, pool_id, owner))
     yield dispatcher, parts
 
 
@@ -83,7 +82,7 @@ def _shared(body: Callable[..., Any], pool_id: int | None) -> tuple[Dispatcher, 
         parts = _opened(body)
         while len(_by_code) >= _MOST_CODES:
             _by_code.pop(next(iter(_by_code.copy())), None)
-        _by_code[key] = body.__code__, _dispatcher(parts, pool_id, type(None))
+        _by_code[key] = body.__code__, _dispatcher(parts, pool_id)
         return None
     if (dispatcher := _by_code.get(key, (None, None))[1]) is None:
         return None
@@ -126,7 +125,7 @@ def _assigned_in(code: CodeType) -> frozenset[str]:
     return frozenset(names.union(*inner))
 
 
-def _dispatcher(parts: Body, pool_id: int | None, owner: Callable[[], object]) -> Dispatcher:
+def _dispatcher(parts: Body, pool_id: int | None, owner: object = None) -> Dispatcher:
     names = ["the carry", *parts.names, *positional_names(parts.whole)[2:]]
     pool_id = pool_id or capturing.new_pool_id()
     return Dispatcher(Options(name_of(parts.whole), pool_id, _MAX_GRAPHS, names, {}), owner)

@@ -17,7 +17,7 @@ from allocator.functions.history import History
 from allocator.functions.outputs import Outputs
 from allocator.functions.plans import gathering
 from allocator.functions.program import Program, Touched
-from allocator.functions.recipe import Writer
+from allocator.functions.recipe import Recipe, Writer
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
 from allocator.functions.surroundings import Surroundings
@@ -83,6 +83,7 @@ class Builder:
         self.escaped: BaseException | None = None
         """What an eager call raised."""
         self.node_count = 0
+        self.recipes: list[Recipe] = []
         self.when_finished: list[Callable[[Tracker], None]] = []
         self._entry = entry
         self._api = cache.backend.graphs
@@ -174,6 +175,7 @@ class Builder:
     def writer(self) -> Writer:
         """For a recipe that begins with what the function has assigned so far."""
         writer = Writer(self.tracker, self.stand_ins, self.owns, self.surroundings)
+        self.recipes.append(writer.recipe)
         writer.add_assignments()
         return writer
 

@@ -1,7 +1,8 @@
 """Decides whether each call of a function replays, warms up, captures or just runs."""
 
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from allocator.functions import aliases, first_runs
@@ -44,14 +45,14 @@ class Options(NamedTuple):
 
 
 class Dispatcher:
-    """The graphs of one function, or of one method on one object, which `owner` then returns."""
+    """The graphs of one function, or of one method on one object, which is its `owner`."""
 
-    def __init__(self, options: Options, owner: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, options: Options, owner: object = None) -> None:
         self.options = options
         self.counts = Counts()
         self.store = Store(options.max_graphs)
         self._churn = Churn(options.max_graphs, self.store.most_entries)
-        self._owner = owner
+        self._owner = (lambda: None) if owner is None else weakref.ref(owner)
         self._last_key: tuple[Any, ...] | None = None
         self._warned: set[str] = set()
         registry.closeables.add(self)

@@ -1,6 +1,7 @@
 """The two runs of a signature in which its Python is followed: the warm-up and the capture."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import ndarray
@@ -59,29 +60,16 @@ def capture(
     order, stream = builder.program.order, call.stream
     surroundings = surroundings_of(call.fn, arguments.nodes)
     builder.note_named(surroundings.arrays, arguments.arrays, pinned)
-    stand_ins = StandIns(builder.cache, arguments.arrays, pinned)
-    tracker, bindings = Tracker(labelled, stand_ins.by_id), surroundings.bindings
+    order.hold(stream)
     try:
-        order.hold(stream)
-    except BaseException:
-        stand_ins.close()
-        raise
-    try:
-        try:
-            with builder.segments(arguments, stand_ins, tracker, surroundings):
-                try:
+        with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
+            tracker = Tracker(labelled, stand_ins.by_id)
+            with closing(tracker), builder.segments(arguments, stand_ins, tracker, surroundings):
+                with _undoing_on_failure(builder):
                     recipe, outputs, findings, stored = _record(call, builder, owner, lend_results)
                     outputs.let_go()
                     done = builder.finish(outputs)
-                except BaseException:
-                    tracker.undo(since_last_cut=True)
-                    for binding in [] if builder.has_run else filter(Binding.is_replaced, bindings):
-                        binding.restore()
-                    raise
                 replay = Replay(builder, recipe, outputs, arguments)
-        finally:
-            tracker.forget_stand_ins()
-            stand_ins.close()
         while builder.when_finished:
             builder.when_finished.pop()(tracker)
         exchanged = Exchanged(labelled.nodes, arguments.arrays, arguments.addresses)
@@ -89,16 +77,30 @@ def capture(
     finally:
         order.release(stream)
     call.note_captured(replay)
-    used = [each for each in bindings if builder.touched.uses(each.array())]
+    used = [each for each in surroundings.bindings if builder.touched.uses(each.array())]
+    replay.bindings = used if call.watches_surroundings else []
     for each in [*filter(Binding.is_replaced, used), *stored]:
         if (array := each.array()) is None or builder.touched.uses(array):
             what = f"an array that is not among its arguments: {each.name}"
             builder.refuse(f"it reads and replaces {what}")
-    replay.bindings = used if call.watches_surroundings else []
-    for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=False):
-        if node is not before and findings.key == arguments.key():
-            builder.refuse(f"it reads {path}, which an eager call has changed")
+    if findings.key == arguments.key():
+        for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=True):
+            if node is not before:
+                builder.refuse(f"it reads {path}, which an eager call has changed")
     return result, findings._replace(refusal=findings.refusal or builder.refusal), replay
+
+
+@contextmanager
+def _undoing_on_failure(builder: Builder) -> Iterator[None]:
+    """No variable or attribute may be left with an array that was never computed."""
+    try:
+        yield
+    except BaseException:
+        builder.tracker.undo(since_last_cut=True)
+        for binding in [] if builder.has_run else builder.surroundings.bindings:
+            if binding.is_replaced():
+                binding.restore()
+        raise
 
 
 def _record(

@@ -1,7 +1,6 @@
 """`graphed`: a function that warms up, is captured, and is replayed from then on."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -139,7 +138,7 @@ class _Graphed:
     def _copy_for(self, instance: object) -> "_Graphed":
         method = object.__new__(_Graphed)
         vars(method).update(vars(self), _of_instances=WeakTable[Dispatcher]())
-        method._dispatcher = Dispatcher(self._options, weakref.ref(instance))
+        method._dispatcher = Dispatcher(self._options, instance)
         self._of_instances.add(method._dispatcher)
         when_dropped(method, _note_death, method._dispatcher.counts, self._short_lived)
         return method

@@ -60,6 +60,8 @@ class Recipe:
         self.steps: list[_Step] = []
         self.value = 0
         """The step that gives the recipe's value."""
+        self.keeps_state = False
+        """Whether it holds a variable or a mutable object of the function's surroundings."""
         self.assignments: list[tuple[Place, int]] = []
 
     def make(self, arguments: Arguments, own: Sequence[Array]) -> Any:
@@ -130,6 +132,9 @@ class Writer:
             parts = [*map(self._add, value)]
             return self._step(value, lambda v, *_: state.make_tuple(kind, [v[n] for n in parts]))
         if id(value) in self._surroundings.reached:
+            is_stateless = callable(value) and kind not in _BOUND and not is_plain(value)
+            is_stateless &= not (is_users_own(value) and getattr(value, "__closure__", None))
+            self.recipe.keeps_state |= not is_stateless or _has_container(value)
             return self._constant(value)
         if kind in (np.ndarray, set, bytearray) and not self._is_call:
             original = value.copy()
@@ -137,8 +142,7 @@ class Writer:
         is_users = is_container(value) or kind in (CellType, SimpleNamespace) or is_users_own(value)
         is_surely_local = is_users and (self._surroundings.is_complete or not self._is_call)
         if kind in _CALLABLES or kind is CellType or is_container(value) or is_plain(value):
-            has_local_owner = kind is BuiltinMethodType and is_container(value.__self__)
-            is_bound = kind in _BOUND or has_local_owner
+            is_bound = kind in _BOUND or _has_container(value)
             if not (is_surely_local or is_bound or self._varies(value, set())):
                 return self._constant(value)
             if is_users and kind not in _CALLABLES:
@@ -240,6 +244,11 @@ def _parts_of(value: Any) -> list[Any]:
     if kind is partial:
         return [value.func, value.args, tuple(value.keywords.items())]
     return [*attributes_of(value).values()] if is_plain(value) else []
+
+
+def _has_container(value: Any) -> bool:
+    """Whether it is a method of one, such as `log.append`."""
+    return type(value) is BuiltinMethodType and is_container(value.__self__)
 
 
 def _make_function(

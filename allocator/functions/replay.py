@@ -40,6 +40,7 @@ class Replay:
         """The share of its capture's cost that each replay pays back."""
         self.keeps_signature = not (recipe.assignments or (self.cuts and builder.tracker.reads))
         """Whether a replay is sure to leave the arguments as it found them, but for their data."""
+        self.keeps_state = any(each.keeps_state for each in builder.recipes)
         self.runs = 0
         self.bindings: list[Binding] = []
         """Where the function found the arrays that it was not passed."""

@@ -200,7 +200,8 @@ class Tracker:
         self.refusal = signature.refusal or self.refusal
         return found
 
-    def forget_stand_ins(self) -> None:
+    def close(self) -> None:
+        """Let go of the stand-ins, so that those which the program has kept can be told."""
         self._given, self._real, self._first_values, self._containers = {}, {}, {}, {}
 
     @uninterrupted
