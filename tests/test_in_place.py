@@ -123,6 +123,21 @@ def test_a_large_result_serves_as_scratch(rig, xp):
     assert peak(step) * 1.1 >= peak(graphed(step))
 
 
+@pytest.mark.parametrize("size", [20_000, 3 * MiB])
+def test_results_where_a_larger_temporary_was(xp, size):
+    def step(x):
+        wide = xp.add(x, 1)
+        picked = xp.add(wide[2 * size - 8 :][:size], wide[8 : size + 8])
+        del wide
+        return xp.add(picked, 1), xp.add(picked, 2)
+
+    fast, data = graphed(step), np.arange(3 * size, dtype="i")
+    for n in range(4):
+        first, second = fast(xp.asarray(data + n))
+        expected = 2 * (data[:size] + n + 1) + 2 * size
+        assert_array_equal([xp.asnumpy(first), xp.asnumpy(second)], [expected + 1, expected + 2])
+
+
 def test_no_argument_is_kept_alive(rig, xp, no_gc):
     pool, fast = rig.pools[0], graphed(lambda x: eager(xp.add)(xp.add(x[1:], 1), x[1:]))
     for _ in range(4):
