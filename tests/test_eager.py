@@ -249,6 +249,33 @@ def test_a_call_that_stores_its_result_runs_eagerly(xp, where):
         assert [xp.asnumpy(fast(xp.asarray(n), owner)) for n in range(6)] == [1, 3, 5, 7, 9, 11]
 
 
+def test_host_arrays_are_as_they_were_at_the_cut(xp):
+    def step():
+        scale, parts = np.zeros(1), []
+        for scale[0] in (1, 2):
+            parts.append(eager(xp.asarray)(scale))
+        return xp.add(xp.add(*parts), eager(xp.asarray)(staging[:1]))
+
+    fast, staging = graphed(step), np.zeros(4)
+    assert [(staging.fill(n), xp.asnumpy(fast()).item())[1] for n in range(5)] == [3, 4, 5, 6, 7]
+    assert fast.stats().replays == 3
+
+
+def test_a_call_that_changes_a_local_object_only_later(xp):
+    def check(result):
+        if xp.asnumpy(result.y) == 3:
+            result.done = True
+
+    def step(x):
+        eager(check)(result := SimpleNamespace(y=xp.add(x, 1), done=False))
+        return result
+
+    fast = graphed(step)
+    assert [fast(xp.asarray(0)).done for _ in range(3)] == [False] * 3
+    with pytest.raises(RuntimeError, match="changed a local variable"):
+        fast(xp.asarray(2))
+
+
 def test_a_call_may_return_an_object(xp):
     fast = graphed(lambda x: xp.add(eager(lambda: SimpleNamespace(y=xp.add(x, 1), k=2))().y, 1))
     assert [xp.asnumpy(fast(xp.asarray(n))) for n in range(5)] == [2, 3, 4, 5, 6]

@@ -194,13 +194,14 @@ def test_a_variable_that_it_reads_and_replaces(xp):
     assert xp.asnumpy(u).item() == 10
 
 
-def test_a_variable_that_the_caller_replaces(xp):
+@pytest.mark.parametrize("wrap", [lambda f: f, eager], ids=["in the graph", "in an eager call"])
+def test_a_variable_that_the_caller_replaces(xp, wrap):
     def with_new_array(n):
         nonlocal w
         w = xp.asarray(n)
         return xp.asnumpy(fast())
 
-    fast, w, results = graphed(lambda: xp.multiply(w, 2)), None, []
+    fast, w, results = graphed(lambda: wrap(xp.multiply)(w, 2)), None, []
     for n in range(3):
         w = xp.asarray(n)
         results += [xp.asnumpy(fast()) for _ in range(4)]

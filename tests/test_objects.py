@@ -302,6 +302,20 @@ def test_an_object_is_followed_however_it_is_held(xp, wrap, unwrap):
     assert fast.stats().replays == 4
 
 
+def test_a_number_that_a_method_reads_through_its_class(xp):
+    class Scaled(Plain):
+        scale = 1
+
+        @graphed
+        def step(self):
+            return xp.multiply(self.u, type(self).scale)
+
+    scaled = Scaled(xp.asarray(1))
+    for Scaled.scale in (1, 1, 1, 2, 2, 2):
+        assert value(xp, scaled.step()) == Scaled.scale
+    assert scaled.step.stats().replays == 2
+
+
 def test_a_class_that_serves_as_settings(xp):
     class Settings:
         k = 1
@@ -309,6 +323,59 @@ def test_a_class_that_serves_as_settings(xp):
     fast, x = graphed(lambda x, settings: xp.add(x, settings.k)), xp.asarray([0])
     for Settings.k in (1, 1, 1, 2, 2, 2):
         assert value(xp, fast(x, Settings)) == Settings.k
+
+
+@pytest.mark.parametrize("in_eager_call", [False, True])
+def test_a_scan_whose_body_keeps_its_carry(xp, in_eager_call):
+    def body(c, _, p):
+        if in_eager_call:
+            eager(kept.append)(c)
+            return xp.add(c, 1), None
+        following, p.u = xp.add(c, p.u), c
+        return following, None
+
+    p, kept = Plain(xp.asarray(1)), []
+    last, _ = scan(body, xp.asarray(1), length=8, invariants=[p])
+    expected = [9, 1, *range(1, 9)] if in_eager_call else [55, 34]
+    assert [value(xp, each) for each in (last, p.u, *kept)] == expected
+
+
+def test_a_number_that_a_closure_advances_and_uses(xp):
+    def body(c, _):
+        p.k += 1
+        return xp.add(c, p.k), None
+
+    p = Plain(None, 0)
+    with pytest.warns(RuntimeWarning, match="changes a number .*attribute k"):
+        assert (value(xp, scan(body, xp.asarray(0), length=5)[0]), p.k) == (15, 5)
+
+
+def test_an_eager_method_that_returns_an_attribute(xp):
+    def solve(p):
+        return xp.add(p.k, 0, out=p.u)
+
+    def step(p):
+        xp.add(x := eager(solve)(p), 1, out=x)
+        xp.add(p.u, 0, out=p.k)
+
+    fast, p = graphed(step), Plain(xp.asarray(0), xp.asarray(0))
+    assert [(fast(p), value(xp, p.k))[1] for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert fast.stats().replays == 3
+
+
+def test_what_another_thread_assigns_during_the_capture_is_not_replayed(xp):
+    def step(p):
+        while pending:
+            (thread := threading.Thread(target=setattr, args=(p, "save", pending.pop()))).start()
+            thread.join()
+        p.u = xp.add(p.u, 1)
+
+    fast, p, pending = graphed(step), Plain(xp.asarray(0)), []
+    fast(p), pending.append(True), fast(p)
+    assert p.save
+    p.save = False
+    fast(p)
+    assert (p.save, value(xp, p.u), fast.stats().replays) == (False, 3, 1)
 
 
 def test_a_scan_that_carries_an_object(xp):

@@ -69,7 +69,8 @@ cpdef bint is_plain(value) except -1:
             plain = plain and bool(base.__flags__ & Py_TPFLAGS_HEAPTYPE) and not compiled
             plain = plain and not isinstance(vars(base).get("__init__"), type(object.__init__))
     package = str(kind.__module__).partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("allocator", "cupy"):
+    is_library = package in sys.stdlib_module_names or package in ("allocator", "cupy")
+    if is_library and package not in ("threading", "queue", "concurrent"):  # Those carry signals.
         plain = plain and (kind.__hash__ is None or hasattr(kind, "__dataclass_fields__"))
     if len(plain_classes) > 4096:
         plain_classes.clear()
@@ -86,7 +87,9 @@ cpdef bint is_container(value) except -1:
 
 
 cpdef bint is_tuple(value) except -1:
-    return type(value) is tuple or (isinstance(value, tuple) and hasattr(type(value), "_make"))
+    if type(value) is tuple:
+        return True
+    return isinstance(value, tuple) and hasattr(type(value), "_make") and not instance_dict(value)
 
 
 cpdef instance_dict(owner):

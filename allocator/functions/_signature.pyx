@@ -5,6 +5,7 @@ from allocator.functions._attributes cimport (
     attributes_of, class_of, inherited, is_container, is_plain, is_tuple, stored,
 )
 
+import threading
 import weakref
 from collections import OrderedDict
 from functools import partial
@@ -109,8 +110,11 @@ cdef class Signature:
             self.read(number, name)
         return True
 
-    cpdef read(self, Py_ssize_t number, name):
-        """Add an object's attribute. "__dict__" means all of them, and None the node's identity."""
+    cpdef read(self, Py_ssize_t number, name, dict attributes=None):
+        """Add an object's attribute, or for None the node's identity.
+
+        "__dict__" means all of them: `attributes`, if the object has changed since the call began.
+        """
         node, path = self.nodes[number], None if self.labels is None else self.paths[number]
         self.static_name, self.owner = self.static.get(number), number
         if name is None:
@@ -118,7 +122,7 @@ cdef class Signature:
                 self.static.setdefault(number, "")  # The same array cannot move.
             self.put((number, Identity(node)), path and f"the identity of {path}")
         elif name == "__dict__":
-            attributes = attributes_of(node)
+            attributes = attributes_of(node) if attributes is None else attributes
             self.put((number, *attributes), path and f"the set of attributes of {path}")
             for each, value in attributes.items():
                 self.add_attribute(value, path and f"{path}.{each}")
@@ -187,6 +191,8 @@ cdef class Signature:
             part, inner = value.__name__, {"__self__": value.__self__}
         elif kind is partial:
             part, inner = kind, {"func": value.func, "args": value.args, **value.keywords}
+        elif isinstance(value, threading.local):
+            part, inner = Identity(value), vars(value)
         elif kind is weakref.ref:
             part, inner = kind, {"referent": value()}
         elif kind is FunctionType and is_users_code(value.__code__.co_filename):

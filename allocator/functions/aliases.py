@@ -50,6 +50,9 @@ def variant(
             store.discard(lambda each: each.general is general)
         return key, None
     general.unused_variants += 1
+    store.discard(
+        lambda each: each.general is general and each.replay and each.replay.outdated_by()
+    )
     entry = Entry(general.reads, "an argument is also used by another name", general=general)
     entry.plans, entry.constants = dict(general.plans), general.constants
     entry.warm_threads, entry.has_cuts = set(general.warm_threads), general.has_cuts

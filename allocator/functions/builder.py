@@ -119,7 +119,7 @@ class Builder:
         Arrays of the capture that outlive the block get private memory.
         """
         self.arguments, self.stand_ins, self.tracker = arguments, stand_ins, tracker
-        self.surroundings = surroundings
+        self.surroundings, self._numbers = surroundings, surroundings.numbers_in_use()
         self.stand_in_addresses, self._capture.supervisor = stand_ins.addresses, self
         random_state.before_each_draw(capture_errors.refuse_draw)
         if not self.dry:
@@ -230,6 +230,11 @@ class Builder:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
         self._capture.begin(self.capturing, begin, self.cache)
 
+    def note_return(self) -> None:
+        """An eager call has returned, and its results are in the capture."""
+        self.history.note_cut()
+        self._numbers = self.surroundings.numbers_in_use()
+
     def finish(self, outputs: Outputs) -> int:
         """End the last segment. Returns how many of the program's steps have already run."""
         done = len(self.program.steps)
@@ -242,6 +247,13 @@ class Builder:
 
     def _end_segment(self, outputs: Outputs | None) -> Patchable | None:
         self._confinement.check()
+        for (name, before), (_, now) in zip(
+            self._numbers, self.surroundings.numbers_in_use(), strict=True
+        ):
+            if now is not before and now != before:
+                self.refuse(
+                    f"it reads and changes a number that is not among its arguments: {name}"
+                )
         if self.cache.backend.current_stream(self.cache.device) is not self.capturing:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"

@@ -96,15 +96,12 @@ class Dispatcher:
 
     @staticmethod
     def _drop_if_outdated(entry: Entry) -> None:
-        """The caller may have put another array in a global, or the like, that the graph reads."""
-        for binding in replay.bindings if (replay := entry.replay) else ():
-            if binding.is_replaced():
-                entry.replay, entry.touched, entry.reason = None, None, f"{binding.name} changed"
-                entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
-                if entry.outdated >= _MOST_OUTDATED:
-                    what = f"an array that is not among its arguments: {binding.name}"
-                    entry.refusal = f"its caller keeps replacing {what}"
-                return
+        if (replay := entry.replay) and replay.bindings and (binding := replay.outdated_by()):
+            entry.replay, entry.touched, entry.reason = None, None, f"{binding.name} changed"
+            entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
+            if entry.outdated >= _MOST_OUTDATED:
+                what = f"an array that is not among its arguments: {binding.name}"
+                entry.refusal = f"its caller keeps replacing {what}"
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]
@@ -150,6 +147,8 @@ class Dispatcher:
         self.store.drop_old_plans()
         if is_new:
             self._note_new_signature(call, entry, findings)
+        elif known is None and self._churn.add_signature(Change("what it reads")):
+            self._warn_of_churn()  # The signature that it ran with cannot be told beforehand.
         grown = cache.heap.reserved - reserved
         if cache.heap.free <= WORTH_SHEDDING * grown and self.store.replays():
             cache.shed()  # The pool's scratch will serve this signature.

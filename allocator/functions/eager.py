@@ -9,7 +9,7 @@ from allocator.functions import tracker
 from allocator.functions._signature import flatten
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
-from allocator.functions.eager_step import EagerStep
+from allocator.functions.eager_step import EagerStep, operands_of
 from allocator.functions.stand_ins import pointing_at
 from allocator.functions.trees import unflatten
 from allocator.graphs import capturing
@@ -66,11 +66,13 @@ def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
     with builder.cache.backend.graphs.confining(None), tracker.tracking(None):
         (writer := builder.writer()).add_call(fn, args, kwargs)
         step = EagerStep(builder, name_of(fn), writer)
+        arguments = [*map(builder.tracker.given, builder.arguments.arrays)]
+        operands = operands_of(args, kwargs, writer.own, arguments)
         builder.cut()
         try:
             with builder.tracker.eager_call(), pointing_at(builder.arguments.arrays, step.pointers):
                 result = _call_outside(builder, fn, args, kwargs)
-                step.note_result(builder, result, args, kwargs)
+                step.note_result(builder, result, operands)
         except BaseException as error:
             builder.escaped = error
             raise
@@ -80,8 +82,8 @@ def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
         if writer.has_changed():
             builder.refuse(f"eager({name_of(fn)}) changes a local variable, list, dict or object")
         builder.program.steps.append(step)
-        result = step.adopt(builder, result, args, kwargs)
-        builder.history.note_cut()
+        result = step.adopt(builder, result, operands)
+        builder.note_return()
         return result
 
 

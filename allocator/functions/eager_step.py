@@ -3,7 +3,8 @@
 import gc
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from allocator.backends.base import Array, Stream
@@ -13,7 +14,7 @@ from allocator.functions._attributes import attributes_of, class_of, is_containe
 from allocator.functions._signature import flatten, value_key
 from allocator.functions.buffers import Buffer, copies_of, load, mirror
 from allocator.functions.builder import Builder
-from allocator.functions.recipe import Arguments, Writer
+from allocator.functions.recipe import Arguments, Writer, parts_of
 from allocator.functions.stand_ins import pointing_at
 from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_of, unflatten
@@ -46,7 +47,7 @@ class EagerStep:
         """For each result: where it is copied, or which operand it is a view of, and how far in."""
         builder.when_finished.append(self._finish)
 
-    def note_result(self, builder: Builder, result: Any, args: Any, kwargs: Any) -> None:
+    def note_result(self, builder: Builder, result: Any, operands: list[Array]) -> None:
         """Call this while the stand-ins point at the caller's arrays."""
 
         def is_record(value: object) -> bool:
@@ -59,12 +60,11 @@ class EagerStep:
         leaves: list[Any] = []
         self._result_structure = flatten(result, leaves, is_record)
         self._expected = [_describe(leaf) for leaf in leaves]
-        operands = _arrays_in(args, kwargs)
         self._targets = [_view_of(leaf, operands) for leaf in leaves]
 
-    def adopt(self, builder: Builder, result: Any, args: Any, kwargs: Any) -> Any:
+    def adopt(self, builder: Builder, result: Any, operands: list[Array]) -> Any:
         """Return the result with its arrays copied into the capture."""
-        leaves, operands, fresh = leaves_of(result, self._is_record), _arrays_in(args, kwargs), []
+        leaves, fresh = leaves_of(result, self._is_record), []
         for number, (leaf, target) in enumerate(zip(leaves, self._targets, strict=True)):
             if isinstance(target, tuple):
                 if leaf is not (operand := operands[target[0]]):
@@ -110,18 +110,22 @@ class EagerStep:
         nodes, views = arguments.nodes, [buffer.view(lease) for buffer in self._buffers]
         places = [(nodes[number], name) for (number, name), _ in self._recipe.assignments]
         before = [state.get(*place) for place in places]
-        fn, args, keywords = self._recipe.make(arguments, views)
+        values = self._recipe.follow(arguments, views)
+        fn, args, keywords = values[self._recipe.value]
+        own = [(values[step], parts_of(values[step])) for step in self._recipe.mutable]
         kwargs = dict(keywords)
         watched = [_held_in(nodes[number], name) for number, name, _ in self._watched]
         try:
             with pointing_at(arguments.arrays, self.pointers):
-                self._deliver(interruptibly(fn, *args, **kwargs), args, kwargs, stream)
+                result = interruptibly(fn, *args, **kwargs)
+                self._deliver(
+                    result, partial(operands_of, args, kwargs, views, arguments.arrays), stream
+                )
+            if not all(state.are_same(parts, parts_of(each)) for each, parts in own):
+                raise self._too_late("a local variable, list, dict or object")
             for (number, name, path), value in zip(self._watched, watched, strict=True):
                 if not state.are_same(_held_in(nodes[number], name), value):
-                    raise RuntimeError(
-                        f"eager({self._name}) changed {path}, which the graph that follows it has "
-                        "fixed. Keep that value in an array, and update it in place."
-                    )
+                    raise self._too_late(path)
         except BaseException:
             if places:  # What ran before the failure has its effect.
                 self._recipe.make(arguments, copies_of(self._copies, views, stream))
@@ -129,7 +133,7 @@ class EagerStep:
         for place, value in zip(places, before, strict=True):
             state.put(*place, value)
 
-    def _deliver(self, result: Any, args: Any, kwargs: Any, stream: Stream) -> None:
+    def _deliver(self, result: Any, operands: Callable[[], list[Array]], stream: Stream) -> None:
         leaves: list[Any] = []
         if flatten(result, leaves, self._is_record) != self._result_structure:
             raise self._changed("another structure than")
@@ -140,9 +144,15 @@ class EagerStep:
             if isinstance(target, Buffer):
                 buffers.append(target)
                 sources.append(leaf)
-            elif target is not None and _view_of(leaf, _arrays_in(args, kwargs)) != target:
+            elif target is not None and _view_of(leaf, operands()) != target:
                 raise self._changed("a new array, where it gave a view of an argument")
         load(self._copies, buffers, sources, stream)
+
+    def _too_late(self, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"eager({self._name}) changed {what}, which the graph that follows it has fixed. Keep "
+            "that value in an array, and update it in place."
+        )
 
     def _changed(self, what: str) -> RuntimeError:
         return RuntimeError(
@@ -162,8 +172,10 @@ def _is_shared(lent: tuple[object, int, int]) -> bool:
     return sys.getrefcount(lent[0]) > sys.getrefcount(alone[0])
 
 
-def _arrays_in(args: Any, kwargs: Any) -> list[Array]:
-    return [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) is ndarray and leaf.size]
+def operands_of(args: Any, kwargs: Any, own: list[Array], arguments: list[Array]) -> list[Array]:
+    """The arrays of which a call's result may be a view, in the same order in every replay."""
+    passed = [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) is ndarray]
+    return [*passed, *own, *arguments]
 
 
 def _view_of(leaf: Any, operands: list[Array]) -> tuple[int, int] | None:

@@ -77,6 +77,7 @@ def capture(
     finally:
         order.release(stream)
     call.note_captured(replay)
+    builder.touched.add(address for each in builder.recipes for address in each.older)
     used = [each for each in surroundings.bindings if builder.touched.uses(each.array())]
     replay.bindings = used if call.watches_surroundings else []
     for each in [*filter(Binding.is_replaced, used), *stored]:

@@ -20,7 +20,7 @@ from allocator.support.finalizers import WeakTable, when_dropped
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
 
-_MOST_SHORT_LIVED = 3
+_MOST_SHORT_LIVED, _LEAST_REPLAYS = 3, 32
 
 
 class Graphed(Protocol[Arguments, Result]):
@@ -111,7 +111,7 @@ class _Graphed:
         self._dispatcher = Dispatcher(self._options)
         self._of_instances = WeakTable[Dispatcher]()
         self._short_lived = [0]
-        """How many instances in a row have died with no graph."""
+        """How many instances in a row have died before their graphs could pay."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _call(self._dispatcher, self._fn, self._bound + args, kwargs)
@@ -146,7 +146,7 @@ class _Graphed:
 
 def _note_death(counts: Counts, short_lived: list[int]) -> None:
     if counts.eager_calls:
-        short_lived[0] = 0 if counts.captures else short_lived[0] + 1
+        short_lived[0] = 0 if counts.replays >= _LEAST_REPLAYS else short_lived[0] + 1
 
 
 def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:

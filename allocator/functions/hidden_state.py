@@ -8,6 +8,7 @@ from types import CodeType, FunctionType, ModuleType
 from allocator.backends.cupy_types import ndarray
 
 _HEADER = object.__basicsize__
+_BY_IDENTITY = vars(object)["__hash__"]
 _DEPTH, _MOST_OBJECTS = 3, 100
 _LEFT_OUT = (type, ModuleType, FunctionType, CodeType, str, bytes, int, float, ndarray)
 
@@ -18,7 +19,8 @@ def hidden_state(value: object, nodes: Collection[int]) -> list[bytes]:
     No protocol shows the position of a generator, a queue or a random number generator, and their
     fields do. A cache that fills looks the same, so only a change in two runs means anything.
     """
-    found, level = list[bytes](), [value]
+    is_a_value = type(value).__hash__ not in (None, _BY_IDENTITY)  # Such as a path.
+    found, level = list[bytes](), [] if is_a_value else [value]
     for _ in range(_DEPTH):
         level = [each for each in level if not issubclass(type(each), _LEFT_OUT)][:_MOST_OBJECTS]
         found += [_fields_of(each) for each in level]

@@ -44,7 +44,7 @@ class Loop:
     backend: Backend
     count: int
     carry: list[Array]
-    """Once `begin` has run, arrays of the scan's own that each step updates."""
+    """Once `begin` has run, arrays of the scan's own."""
     carry_structure: Structure
     inputs: list[Slices | None]
     input_structure: Structure
@@ -71,7 +71,7 @@ class Loop:
         for output, leaf in zip(self.outputs, y, strict=True):
             if output:
                 self.backend.copies.copy(output.at(self.done), leaf)
-        self.carry_over(self.carry, carry)
+        self.carry = [*map(self.dense_copy, carry)]
         self.done += 1
 
     def call(
@@ -135,7 +135,8 @@ class Step(Call):
     """The loop's next step. One graph slices, runs the body, inserts and carries.
 
     The arguments are the carry, what is bound to the body, and the invariants. The slices are found
-    through cursors on the device, so that no launch but the first needs new addresses.
+    through cursors on the device, so that no launch but the first needs new addresses. Its result
+    is the next carry, or None if the loop has that already.
     """
 
     def __init__(
@@ -161,7 +162,7 @@ class Step(Call):
         while self.weight:
             self._loop.step_eagerly(self._body.whole)
 
-    def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         loop, copies, end = self._loop, builder.copies, 1 + len(self._body.bound)
         carry, body, invariants = [*args[0]], self._body.rebound(args[1:end]), args[end:]
         moving = self._moving()
@@ -181,13 +182,16 @@ class Step(Call):
 
         following, y = loop.call(partial(builder.call, body), carry, x, invariants, expect)
         if builder.dry:
-            return
+            return None
         for leaf in _present(y):
             dense = leaf if leaf.flags.c_contiguous else loop.dense_copy(leaf)
             copies.transfer(dense, next(cursors), gather=False)
-        loop.carry_over(carry, following)
         if moving:
             copies.advance(table.data.ptr, len(moving), width)
+        if builder.tracker.cuts or builder.tracker.changes():  # Something may have kept the carry.
+            return [*map(loop.dense_copy, following)]
+        loop.carry_over(carry, following)
+        return None
 
     @property
     def can_capture(self) -> bool:  # type: ignore[override]
@@ -198,12 +202,12 @@ class Step(Call):
         replay.extra = self._table, self._loop.likes
         self._loop.done += 1
 
-    def replay(self, replay: Replay, arguments: Arguments) -> tuple[None, int]:
-        (table, likes), steps = replay.extra, self.weight if replay.keeps_signature else 1
+    def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
+        (table, likes), steps = replay.extra, 1 if replay.runs_python else self.weight
         self._loop.expect(*likes)
-        replay.run(arguments, self.stream, steps, partial(self._aim, table))
+        carry = replay.run(arguments, self.stream, steps, partial(self._aim, table))
         self._loop.done += steps
-        return None, steps
+        return carry, steps
 
     def _moving(self) -> list[Slices]:
         return _present([*self._loop.inputs, *self._loop.outputs])

@@ -1,5 +1,6 @@
 """Makes again, for each replay, the Python values that a function made in its capture."""
 
+import copy
 import enum
 import gc
 import numbers
@@ -22,6 +23,8 @@ from allocator.functions._attributes import (
     is_plain,
     is_tuple,
 )
+from allocator.functions._signature import value_key
+from allocator.functions.hidden_state import hidden_state
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.surroundings import Surroundings, is_users_own
 from allocator.functions.tracker import Place, Tracker
@@ -60,18 +63,25 @@ class Recipe:
         self.steps: list[_Step] = []
         self.value = 0
         """The step that gives the recipe's value."""
+        self.mutable: list[int] = []
+        """The steps that make a variable, container or object of the function's own."""
+        self.older: list[int] = []
+        """The addresses of the arrays that it holds, which the function found by name."""
         self.keeps_state = False
         """Whether it holds a variable or a mutable object of the function's surroundings."""
         self.assignments: list[tuple[Place, int]] = []
 
     def make(self, arguments: Arguments, own: Sequence[Array]) -> Any:
-        """Return the value, and assign to the arguments what the function did."""
+        return self.follow(arguments, own)[self.value]
+
+    def follow(self, arguments: Arguments, own: Sequence[Array]) -> list[Any]:
+        """Assign to the arguments what the function did, and return each step's value."""
         values: list[Any] = []
         for step in self.steps:
             values.append(step(values, arguments, own))
         for (number, name), source in self.assignments:
             state.put(arguments.nodes[number], name, values[source])
-        return values[self.value]
+        return values
 
 
 class Writer:
@@ -96,7 +106,7 @@ class Writer:
         self._owns = owns
         self._surroundings = surroundings
         self._written: dict[int, tuple[object, int]] = {}
-        self._mutable: list[tuple[object, list[Any]]] = []
+        self._unchanged: list[Callable[[], bool]] = []
         self._what = "returns"
         self._is_call = False
 
@@ -112,12 +122,12 @@ class Writer:
 
     def add_call(self, fn: object, args: Any, kwargs: Any) -> None:
         """A closure is made again with the values that its variables have now."""
-        self._what, self._is_call, self._mutable = "gives an eager call", True, []
+        self._what, self._is_call = "gives an eager call", True
         self.recipe.value = self._add((fn, args, tuple(kwargs.items())))
 
     def has_changed(self) -> bool:
         """Whether a variable, container or object of the function's own has changed since."""
-        return not all(state.are_same(parts, _parts_of(each)) for each, parts in self._mutable)
+        return not all(is_unchanged() for is_unchanged in self._unchanged)
 
     def _add(self, value: Any) -> int:
         if id(value) in self._written:
@@ -136,17 +146,18 @@ class Writer:
             is_stateless &= not (is_users_own(value) and getattr(value, "__closure__", None))
             self.recipe.keeps_state |= not is_stateless or _has_container(value)
             return self._constant(value)
-        if kind in (np.ndarray, set, bytearray) and not self._is_call:
-            original = value.copy()
-            return self._step(value, lambda *_: original.copy())
+        if kind in (np.ndarray, set, bytearray):
+            return self._add_host_buffer(value)
         is_users = is_container(value) or kind in (CellType, SimpleNamespace) or is_users_own(value)
         is_surely_local = is_users and (self._surroundings.is_complete or not self._is_call)
         if kind in _CALLABLES or kind is CellType or is_container(value) or is_plain(value):
             is_bound = kind in _BOUND or _has_container(value)
             if not (is_surely_local or is_bound or self._varies(value, set())):
                 return self._constant(value)
-            if is_users and kind not in _CALLABLES:
-                self._mutable.append((value, _parts_of(value)))
+            if is_users and kind not in _CALLABLES and self._is_call:
+                before = parts_of(value)
+                self._unchanged.append(lambda: state.are_same(before, parts_of(value)))
+                self.recipe.mutable += [] if hasattr(kind, "__del__") else [len(self.recipe.steps)]
             if kind in _CALLABLES:
                 return self._add_callable(value)
             if not hasattr(kind, "__del__"):
@@ -155,7 +166,31 @@ class Writer:
         if not self._is_call or hasattr(kind, "__next__"):
             refusal = f"it {self._what} a {kind.__name__}, which a replay could not make again"
             self.refusal = self.refusal or refusal
+        elif not callable(value):
+            fields = hidden_state(value, ())
+            self._unchanged.append(lambda: hidden_state(value, ()) == fields)
         return self._constant(value)
+
+    def _add_host_buffer(self, value: Any) -> int:
+        """A view of a buffer that outlasts the call stays one, since the caller may refill that."""
+        owner = value
+        while isinstance(getattr(owner, "base", None), np.ndarray):
+            owner = owner.base
+        is_foreign = (
+            getattr(owner, "base", None) is not None and self._tracker.number_of(owner) is None
+        )
+        if id(owner) in self._surroundings.reached or (is_foreign and self._is_call):
+            self.recipe.keeps_state = True
+            return self._constant(value)
+        is_view = owner is not value and self._tracker.number_of(owner) is not None
+        if (is_view and not self._is_call) or (type(value) is np.ndarray and value.dtype.hasobject):
+            what = "a view of a NumPy argument" if is_view else "a NumPy array of objects"
+            self.refusal = self.refusal or f"it {self._what} {what}"
+            return self._constant(value)
+        original = copy.copy(value)
+        if self._is_call:
+            self._unchanged.append(lambda: value_key(value) == value_key(original))
+        return self._step(value, lambda *_: copy.copy(original))
 
     def _varies(self, value: Any, seen: set[int]) -> bool:
         """Whether it leads to anything that is another object in each replay."""
@@ -169,7 +204,7 @@ class Writer:
                 value.size and (self._stand_ins.locate(value.data.ptr) or self._owns(value))
             )
         is_lasting = id(value) in self._surroundings.reached
-        return not is_lasting and any(self._varies(part, seen) for part in _parts_of(value))
+        return not is_lasting and any(self._varies(part, seen) for part in parts_of(value))
 
     def _add_array(self, array: Array) -> int:
         shape, dtype, strides = layout_of(array)
@@ -182,13 +217,14 @@ class Writer:
                 lambda _, a, __: ndarray(shape, dtype, a.arrays[index].data + distance, strides),
             )
         if not self._owns(array):
+            self.recipe.older.append(array.data.ptr)
             return self._constant(array)
         self.own.append(array)
         position = len(self.own) - 1
         return self._step(array, lambda _, __, own: own[position])
 
     def _add_callable(self, value: Any) -> int:
-        parts, kind = [*map(self._add, _parts_of(value))], type(value)
+        parts, kind = [*map(self._add, parts_of(value))], type(value)
         make: Callable[..., Any]
         if kind is FunctionType:
             make = partial(_make_function, value.__code__, value.__globals__, {**vars(value)})
@@ -212,7 +248,7 @@ class Writer:
         else:
             make, fill = state.maker_of_blank(kind), partial(state.fill, [*attributes_of(value)])
         empty = self._step(value, lambda *_: make())
-        parts = [*map(self._add, _parts_of(value))]
+        parts = [*map(self._add, parts_of(value))]
         self.recipe.steps.append(lambda v, *_: fill(v[empty], [v[n] for n in parts]))
         return empty
 
@@ -226,7 +262,7 @@ class Writer:
         return len(self.recipe.steps) - 1
 
 
-def _parts_of(value: Any) -> list[Any]:
+def parts_of(value: Any) -> list[Any]:
     kind = type(value)
     if is_tuple(value):
         return [*value]

@@ -38,8 +38,8 @@ class Replay:
             _CAPTURE_COST + _CAPTURE_COST_PER_NODE * builder.node_count
         )
         """The share of its capture's cost that each replay pays back."""
-        self.keeps_signature = not (recipe.assignments or (self.cuts and builder.tracker.reads))
-        """Whether a replay is sure to leave the arguments as it found them, but for their data."""
+        self.runs_python = bool(recipe.assignments or self.cuts)
+        """Whether a replay does more than launch a graph and make its result."""
         self.keeps_state = any(each.keeps_state for each in builder.recipes)
         self.runs = 0
         self.bindings: list[Binding] = []
@@ -65,6 +65,10 @@ class Replay:
                     f"the static argument {name!r} has moved from {address:#x} to "
                     f"{addresses[index]:#x}. Update it in place, or do not declare it static."
                 )
+
+    def outdated_by(self) -> Binding | None:
+        """The caller may have put another array in a global, or the like, that the graph reads."""
+        return next(filter(Binding.is_replaced, self.bindings), None)
 
     def is_lent(self, array: Array) -> bool:
         return array.data.mem.ptr in self._lent_blocks

@@ -107,9 +107,9 @@ def scan(
                 cache.backend.context_id(cache.device),
                 parts.surroundings,
             )
-            step = Step(parts, loop, cache.device, context, stream)
             while loop.done < count:
-                dispatcher.run(step)
+                following = dispatcher.run(Step(parts, loop, cache.device, context, stream))
+                loop.carry = following or loop.carry
     while loop.done < count:
         loop.step_eagerly(body)
     return loop.result()

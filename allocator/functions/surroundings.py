@@ -6,7 +6,7 @@ Only the user's code is followed, and of each object only the attributes that th
 import dis
 import functools
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
@@ -52,11 +52,7 @@ class Binding(NamedTuple):
 
     def is_replaced(self) -> bool:
         """Whether it holds another array now."""
-        try:
-            is_item = isinstance(self.holder, (dict, list, deque))
-            now = self.holder[self.key] if is_item else getattr(self.holder, self.key, None)
-        except (LookupError, ValueError):
-            return False
+        now = _held(self.holder, self.key)
         return type(now) is ndarray and now is not self.array()
 
     def restore(self) -> None:
@@ -80,6 +76,9 @@ class Surroundings:
         self.is_complete = True
         """If not, it gave up, and the function may reach any object."""
         self.uses_id = False
+        self._numbers: list[tuple[Any, Any, str, str]] = []
+        """For each variable or attribute that holds a number: its place, identifier and name."""
+        self._surplus_loads = Counter[str]()
         self._values: list[object] = []
         self._is_exact = True
         self._stop = stop
@@ -102,6 +101,22 @@ class Surroundings:
             return tuple(map(_describe, self._values))
         except TypeError:
             return None
+
+    def numbers_in_use(self) -> list[tuple[str, object]]:
+        """The name and present value of each that the code reads other than to count it up."""
+        return [
+            (name, _held(holder, key))
+            for holder, key, identifier, name in self._numbers
+            if self._surplus_loads[identifier] > 0
+        ]
+
+    def class_numbers_in_use(self, kind: type) -> list[str]:
+        """The names of those that the class has or inherits."""
+        return [
+            key
+            for holder, key, identifier, _ in self._numbers
+            if holder is kind and self._surplus_loads[identifier] > 0
+        ]
 
     def _walk(self) -> None:
         while self._pending:
@@ -165,6 +180,7 @@ class Surroundings:
                 self._bind(cell, "cell_contents", cell.cell_contents, name)
         if _is_users(function):
             global_names, names = _names_in(function.__code__)
+            self._surplus_loads.update(_surplus_loads_in(function.__code__))
             self._names |= dict.fromkeys(names)
             self.uses_id |= "id" in global_names and "id" not in function.__globals__
             for name in global_names:
@@ -197,6 +213,8 @@ class Surroundings:
         self._pending.append(value)
         if type(value) is ndarray:
             self.bindings.append(Binding(holder, key, weakref.ref(value), name))
+        elif type(value) in (int, float, complex) or isinstance(value, np.number):
+            self._numbers.append((holder, key, name.removeprefix("the attribute "), name))
 
 
 def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
@@ -239,6 +257,28 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
         elif isinstance(constant, str) and constant.isidentifier():
             names.append(constant)
     return [*dict.fromkeys(global_names)], [*dict.fromkeys(names)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _surplus_loads_in(code: CodeType) -> Counter[str]:
+    """By name, how many more loads than stores there are of attributes and outer variables."""
+    surplus = Counter[str]()
+    for each in dis.get_instructions(code):
+        action, _, kind = each.opname.partition("_")
+        if kind in ("ATTR", "GLOBAL") or (kind == "DEREF" and each.argval in code.co_freevars):
+            surplus[each.argval] += {"LOAD": 1, "STORE": -1}.get(action, 0)
+    surplus = +surplus  # A store elsewhere, as in __init__, makes no load harmless.
+    for constant in code.co_consts:
+        surplus.update(_surplus_loads_in(constant) if isinstance(constant, CodeType) else ())
+    return surplus
+
+
+def _held(holder: Any, key: Any) -> Any:
+    try:
+        is_item = isinstance(holder, (dict, list, deque))
+        return holder[key] if is_item else getattr(holder, key, None)
+    except (LookupError, ValueError):
+        return None
 
 
 def _describe(value: Any) -> Hashable:

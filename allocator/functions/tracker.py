@@ -9,7 +9,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
@@ -49,6 +49,8 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+_active: dict["Tracker", int] = {}
+"""With the thread of each."""
 
 
 class Tracker:
@@ -76,11 +78,12 @@ class Tracker:
         """By node, the container that the function has, and the items that it began with."""
         self._layouts: dict[int, Layout] = {}
         self._buffers: dict[int, object] = {}
-        self._assigned: set[Place] = set()
+        self._assigned: dict[Place, None] = {}
         self._set_by_eager_calls: set[Place] = set()
         self._at_last_cut: dict[Place, Any] = {}
         self._opaque: dict[int, list[bytes]] = {}
         self._adopted = 0
+        self._is_in_eager_call = False
         self._patches = ExitStack()
 
     @property
@@ -90,6 +93,8 @@ class Tracker:
     @contextmanager
     def following(self) -> Iterator[None]:
         with self._patches, tracking(self):
+            _active[self] = threading.get_ident()
+            self._patches.callback(_active.pop, self)
             self._adopt()
             yield
 
@@ -124,12 +129,13 @@ class Tracker:
 
     def changes(self) -> dict[Place, Any]:
         """What the function has assigned so far. MISSING is an attribute that it deleted."""
-        found: dict[Place, Any] = {}
+        nodes = self.signature.nodes
+        found = {place: state.get(nodes[place[0]], place[1]) for place in self._assigned}
         for number, before in self._objects.items():
             now = attributes_of(self.signature.nodes[number])
             for name in now | before:
                 value = now.get(name, MISSING)
-                if value is not before.get(name, MISSING) or (number, name) in self._assigned:
+                if value is not before.get(name, MISSING):
                     found[number, name] = value
         for number, (container, items) in self._containers.items():
             if not state.are_same(items, current := state.items_of(container)):
@@ -158,10 +164,12 @@ class Tracker:
         """Each replay makes the call itself, so what it reads and changes is not recorded."""
         self._note_used_up()
         before, self.cuts = self.changes(), self.cuts + 1
+        self._is_in_eager_call = True
         try:
             with tracking(None):
                 yield
         finally:
+            self._is_in_eager_call = False
             self._forget_changes_since(before)
             self._at_last_cut = self.changes()
             self._opaque = {number: self._state_of(number) for number in self._opaque}
@@ -181,9 +189,14 @@ class Tracker:
             while holder is not None and holder not in with_arrays:
                 with_arrays.add(holder)
                 holder = signature.owners[holder]
-        for number, attributes in self._objects.items():
-            # With no arrays, it may be a token that is told from others of its class by `is`.
+        for number, attributes in list(self._objects.items()):
             node = signature.nodes[number]
+            for name in found.class_numbers_in_use(
+                type(node)
+            ):  # It may read them through the class.
+                if name not in attributes and (number, name) not in changes:
+                    self._read((number, name))
+            # With no arrays, it may be a token that is told from others of its class by `is`.
             has_arrays = number in with_arrays or ndarray in map(type, attributes.values())
             is_token = not has_arrays and stored(node, "__hash__") is _BY_IDENTITY
             if node is not owner and (is_token or number in shared):
@@ -231,12 +244,19 @@ class Tracker:
     def note_assignment(self, number: int, name: str) -> None:
         """A property's setter assigns nothing by itself."""
         if state.get(self.signature.nodes[number], name) is not MISSING:
-            self._assigned.add((number, name))
+            self._assigned[number, name] = None
+
+    def note_other_threads_assignment(self, number: int, name: str) -> None:
+        """It is not the function's, unless it comes in two runs, as a worker's would."""
+        if (first := self._objects.get(number)) is not None and not self._is_in_eager_call:
+            first[name] = state.get(self.signature.nodes[number], name)
+            self.used_up.add(self.path_of((number, name)))
 
     def _read(self, place: Place) -> None:
         if place not in self._reads:
             self._reads[place] = None
-            self.signature.read(*place)
+            first = self._objects.get(place[0], {}) if place[1] == "__dict__" else {}
+            self.signature.read(*place, {n: v for n, v in first.items() if v is not MISSING})
             self._adopt()
 
     def _adopt(self) -> None:
@@ -280,7 +300,7 @@ class Tracker:
                 if place in before:
                     self._refuse(f"both it and an eager call assign to {self.path_of(place)}")
                 self._objects[number][name] = value
-                self._assigned.discard(place)
+                self._assigned.pop(place, None)
                 self._set_by_eager_calls.add(place)
 
     def _note_used_up(self) -> None:
@@ -318,9 +338,13 @@ def _getter(original: Callable[..., Any]) -> object:
 def _setter(original: Callable[..., Any]) -> object:
     def __setattr__(owner: object, name: str, value: object) -> None:
         original(owner, name, value)
-        if (tracker := this_thread.tracker) is not None:
-            with suppress(KeyError):
-                tracker.note_assignment(tracker.signature.numbers[id(owner)], name)
+        for tracker, thread in _active.copy().items():
+            if (number := tracker.signature.numbers.get(id(owner))) is None:
+                continue
+            if tracker is this_thread.tracker:
+                tracker.note_assignment(number, name)
+            elif thread != threading.get_ident():
+                tracker.note_other_threads_assignment(number, name)
 
     return __setattr__
 
