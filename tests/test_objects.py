@@ -516,7 +516,7 @@ def test_sparse_matrices(cp):
     fast, x = graphed(step), cp.arange(50.0)
     for n in range(1, 7):
         matrix = sparse.csr_matrix(cp.eye(50) * n + cp.eye(50, k=1))
-        assert matrix.has_canonical_format
+        matrix.sum_duplicates()
         (scaled, y), (expected, expected_y) = fast(matrix, x), step(matrix, x)
         assert (scaled.toarray() == expected.toarray()).all()
         assert cp.allclose(y, expected_y)

@@ -7,6 +7,7 @@ import pytest
 
 import allocator
 from allocator.backends.simulator.dry import DryBackend
+from allocator.memory.sources import idle_pages
 from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of, placement, run_python
 
@@ -243,3 +244,19 @@ def test_only_chunk_mode_recommends_it_and_it_helps(host):
     with pytest.raises(allocator.OutOfMemoryError) as caught:
         pool.malloc(4 * MiB)
     assert "virtual" not in str(caught.value)
+
+
+def test_a_trim_while_another_thread_splits_an_idle_block(host, monkeypatch):
+    """A hit takes no lock, so the search for idle pages can meet the rest of a block again."""
+
+    def search_and_hit(span, block):
+        pages = search(span, block)
+        if not taken:
+            taken.append(pool.malloc(160 * MiB))
+        return pages
+
+    pool, search, taken = host.pool(), idle_pages._whole_pages, []
+    pool.malloc(256 * MiB)
+    monkeypatch.setattr(idle_pages, "_whole_pages", search_and_hit)
+    pool.trim()
+    assert pool.total_bytes() == pool.used_bytes() == 160 * MiB

@@ -35,10 +35,11 @@ class IdlePages:
 
         The caller takes each or leaves it. This gives up after `patience` blocks that have none.
         """
+        seen = set[Page]()  # If another thread splits a block, the rest of it comes again.
         for size_class in size_classes:
             in_vain = 0
             for span, block in self._blocks(arena, size_class):
-                pages = _whole_pages(span, block)
+                seen.update(pages := [p for p in _whole_pages(span, block) if p not in seen])
                 yield from reversed(pages)
                 if (in_vain := in_vain + (not pages)) >= patience:
                     break
