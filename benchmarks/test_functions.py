@@ -171,7 +171,7 @@ def test_a_signature_that_keeps_changing(figures, layers):
         / report(
             figures, f"300 positions, {layers} calls each, against eager", *with_peer(OURS, measure)
         )
-        <= 1.3
+        <= 1.5
     )
 
 

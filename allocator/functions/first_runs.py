@@ -17,6 +17,11 @@ from allocator.functions.stand_ins import StandIns
 from allocator.functions.surroundings import Binding, surroundings_of
 from allocator.functions.tracker import Reads, Tracker
 from allocator.functions.trees import leaves_of
+from allocator.support._gc_lock import GcPausingLock
+
+_uncollected = GcPausingLock
+"""A capture makes many lasting objects for each argument. Thousands would set off a full garbage
+collection, which takes longer than the capture in a large program."""
 
 
 class Findings(NamedTuple):
@@ -66,9 +71,14 @@ def capture(
             tracker = Tracker(labelled, stand_ins.by_id)
             with closing(tracker), builder.segments(arguments, stand_ins, tracker, surroundings):
                 with _undoing_on_failure(builder):
-                    recipe, outputs, findings, stored = _record(call, builder, owner, lend_results)
-                    outputs.let_go()
-                    done = builder.finish(outputs)
+                    result = _run(call, builder)
+                    with _uncollected():
+                        recipe, outputs, findings, stored = _record(
+                            builder, result, call.fn, owner, lend_results
+                        )
+                        del result
+                        outputs.let_go()
+                        done = builder.finish(outputs)
                 replay = Replay(builder, recipe, outputs, arguments)
         while builder.when_finished:
             builder.when_finished.pop()(tracker)
@@ -104,18 +114,22 @@ def _undoing_on_failure(builder: Builder) -> Iterator[None]:
         raise
 
 
+def _run(call: Call, builder: Builder) -> Any:
+    tracker = builder.tracker
+    with tracker.following():
+        kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
+        return call.capture(builder, [*map(tracker.given, call.args)], kwargs)
+
+
 def _record(
-    call: Call, builder: Builder, owner: object, lend_results: bool
+    builder: Builder, result: Any, fn: object, owner: object, lend_results: bool
 ) -> tuple[Recipe, Outputs, Findings, list[Binding]]:
-    """Once this returns, nothing here holds an array of the capture that is not lent.
+    """Of the capture's arrays, what this returns holds only those that are lent.
 
     The bindings are those of the new arrays that eager calls have left in the surroundings.
     """
     tracker = builder.tracker
-    with tracker.following():
-        kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
-        result = call.capture(builder, [*map(tracker.given, call.args)], kwargs)
-    after = tracker.finish(call.fn, owner)
+    after = tracker.finish(fn, owner)
     stored = [
         each
         for each in after.bindings

@@ -1,6 +1,7 @@
 """Finds where in a node's parameters each address is, with how far it reaches, and changes it."""
 
 import ctypes
+import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ Leaf = tuple[Node, int, list[bytes]]
 
 KINDS = ("Kernel", "Memcpy", "Memset")
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_SMALL_WORD = re.compile(rb"(?=(.{4})\0{4})", re.DOTALL)  # At any offset.
 
 
 def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) -> Iterator[Use]:
@@ -58,9 +60,9 @@ def textures_in(leaves: list[Leaf]) -> list[tuple[int, int]]:
     be left out: a struct that ends with a handle can have the layout of an array.
     """
     distinct = {each for _, _, arguments in leaves for each in arguments}
-    words = {word for each in distinct for _, word in _words_of(each)}
+    words = {word for each in distinct for word in _SMALL_WORD.findall(each)}
     spans = []
-    for word in (word for word in words if 0 < word < 1 << 32):
+    for word in filter(None, (int.from_bytes(each, "little") for each in words)):
         status, found = driver.cuTexObjectGetResourceDesc(word)
         if not status and found.resType == driver.CUresourcetype.CU_RESOURCE_TYPE_LINEAR:
             start = int(found.res.linear.devPtr)
