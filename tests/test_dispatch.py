@@ -149,6 +149,22 @@ def test_the_eager_calls_of_an_inline_body_log_to_its_own_list(xp):
     assert [run() for _ in range(5)] == [[1] * 4] * 5
 
 
+def test_a_body_that_comes_again_keeps_its_graph(xp):
+    def make():
+        def body(c, _):
+            calls.append(1)
+            return xp.add(c, weights[0]), None
+
+        calls, weights = [], [xp.asarray(1)]
+        return body, calls, weights
+
+    for body, calls, weights in (make(), make()):
+        assert [xp.asnumpy(scan(body, xp.asarray(0), length=4)[0]) for _ in range(3)] == [4] * 3
+        assert len(calls) == 2
+        weights[0] = xp.asarray(2)
+        assert xp.asnumpy(scan(body, xp.asarray(0), length=4)[0]) == 8
+
+
 def test_the_graph_of_a_large_inline_body_dies_with_it(rig, xp):
     def run():
         scan(lambda c, _: (xp.add(xp.add(c, 1), 1), None), u, length=3)

@@ -1,11 +1,13 @@
 """Finds the graphs of a scan's body, which may be a function that is made afresh for each scan."""
 
+import copy
+import dataclasses
 import dis
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._attributes import is_plain
@@ -13,7 +15,7 @@ from allocator.functions.attached import attached_to
 from allocator.functions.capture_errors import name_of
 from allocator.functions.dispatch import Dispatcher, Options
 from allocator.functions.static import positional_names
-from allocator.functions.surroundings import Surroundings
+from allocator.functions.surroundings import ArrayAt, Fingerprint, Surroundings, describe
 from allocator.graphs import capturing
 from allocator.support.sizes import MiB
 
@@ -33,7 +35,17 @@ class Body(NamedTuple):
     names: tuple[str, ...]
     rebound: Callable[[Sequence[Any]], Callable[..., Any]]
     """Makes the body with other values in place of those."""
-    surroundings: Hashable = None
+    surroundings: Fingerprint | None = None
+    """Part of the signature, for a function that has shared the graphs of its code."""
+    is_shared: bool = False
+
+
+class _Graphs(NamedTuple):
+    """Those that one body uses."""
+
+    dispatcher: Dispatcher
+    fingerprint: Fingerprint | None = None
+    is_shared: bool = False
 
 
 _by_code: dict[tuple[int, int | None], tuple[CodeType, Dispatcher | None]] = {}
@@ -56,22 +68,48 @@ def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple
     function can reach is then part of the signature, since the next may have other surroundings.
     """
     owner, key = (body.__self__, body.__func__) if type(body) is MethodType else (body, None)
-    attached = attached_to(owner)
-    if (attached is None or (key, pool_id) not in attached) and (shared := _shared(body, pool_id)):
-        captures = shared[0].counts.captures.total()
+    if (attached := attached_to(owner)) is None:
+        yield _dispatcher(parts := parts_of(body), pool_id), parts
+        return
+    known: _Graphs | None = attached.get((key, pool_id))
+    if known is None and (shared := _shared(body, pool_id)):
+        dispatcher, parts = shared
+        attached[key, pool_id] = _Graphs(dispatcher, parts.surroundings, is_shared=True)
+        captures = dispatcher.counts.captures.total()
         yield shared
-        replays = shared[0].store.replays() if shared[0].counts.captures.total() > captures else []
+        replays = (
+            dispatcher.store.replays() if dispatcher.counts.captures.total() > captures else []
+        )
         size = sum(sum(replay.footprint()) for replay in replays)
         if size > _MOST_KEPT_BYTES or any(replay.keeps_state for replay in replays):
             _by_code[id(body.__code__), pool_id] = body.__code__, None
         return
-    parts = parts_of(body)
-    if attached is None:
-        yield _dispatcher(parts, pool_id), parts
-        return
-    if (dispatcher := attached.get((key, pool_id))) is None:
-        dispatcher = attached.setdefault((key, pool_id), _dispatcher(parts, pool_id, owner))
-    yield dispatcher, parts
+    if known is None:
+        known = attached[key, pool_id] = _Graphs(_dispatcher(parts_of(body), pool_id, owner))
+    elif known.is_shared:
+        known = attached[key, pool_id] = _own_copy(known, _opened(cast(FunctionType, body)))
+    if known.fingerprint is None:
+        yield known.dispatcher, parts_of(body)
+    else:
+        parts = _opened(cast(FunctionType, body))
+        yield known.dispatcher, parts._replace(surroundings=known.fingerprint)
+
+
+def _own_copy(shared: _Graphs, parts: Body) -> _Graphs:
+    """The function has come again, so it keeps its graphs whatever its Python has changed since."""
+    dispatcher, now = Dispatcher(shared.dispatcher.options), Surroundings([parts.inner])
+    arrays = [describe(array) for array in now.arrays]
+    if arrays == [each for each in shared.fingerprint or () if isinstance(each, ArrayAt)]:
+        for key, entry in shared.dispatcher.store.entries.copy().items():
+            if (
+                entry.replay
+                and not entry.general
+                and entry.replay.extra.surroundings == shared.fingerprint
+            ):
+                replay = copy.copy(entry.replay)
+                replay.bindings = [b for b in now.bindings if replay.touched.uses(b.array())]
+                dispatcher.store.add(key, dataclasses.replace(entry, replay=replay))
+    return _Graphs(dispatcher, shared.fingerprint)
 
 
 def _shared(body: Callable[..., Any], pool_id: int | None) -> tuple[Dispatcher, Body] | None:
@@ -90,7 +128,7 @@ def _shared(body: Callable[..., Any], pool_id: int | None) -> tuple[Dispatcher, 
     if (fingerprint := Surroundings([parts.inner], most=_MOST_COMPARED).fingerprint()) is None:
         _by_code[key] = body.__code__, None
         return None
-    return dispatcher, parts._replace(surroundings=fingerprint)
+    return dispatcher, parts._replace(surroundings=fingerprint, is_shared=True)
 
 
 def _opened(function: FunctionType) -> Body:
@@ -110,11 +148,11 @@ def _with_cells(
     new = dict(zip(names, map(CellType, values), strict=True))
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(new.get(name, cell) for name, cell in cells)
-    copy = FunctionType(
+    made = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, closure
     )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
 
 
 @lru_cache(maxsize=_MOST_CODES)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -131,6 +131,14 @@ class Loop:
         return unflatten(self.carry_structure, self.carry), ys
 
 
+class _Captured(NamedTuple):
+    """What a step keeps beside its graph."""
+
+    cursors: Array
+    likes: Any
+    surroundings: object
+
+
 class Step(Call):
     """The loop's next step. One graph slices, runs the body, inserts and carries.
 
@@ -146,7 +154,7 @@ class Step(Call):
         slices_like = tuple(x and (x.shape, x.array.dtype) for x in loop.inputs)
         context = context, loop.carry_structure, loop.input_structure, slices_like
         super().__init__(body.inner, args, {}, device, context, stream)
-        self.watches_surroundings = body.surroundings is None
+        self.watches_surroundings = not body.is_shared
         self._body = body
         self._loop = loop
         self._table: Array = None
@@ -199,11 +207,11 @@ class Step(Call):
         return self._loop.likes is not None
 
     def note_captured(self, replay: Replay) -> None:
-        replay.extra = self._table, self._loop.likes
+        replay.extra = _Captured(self._table, self._loop.likes, self._body.surroundings)
         self._loop.done += 1
 
     def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
-        (table, likes), steps = replay.extra, 1 if replay.runs_python else self.weight
+        (table, likes, _), steps = replay.extra, 1 if replay.runs_python else self.weight
         self._loop.expect(*likes)
         carry = replay.run(arguments, self.stream, steps, partial(self._aim, table))
         self._loop.done += steps

@@ -10,7 +10,7 @@ import numpy as np
 from allocator.backends.base import Array
 from allocator.functions import bodies, slices
 from allocator.functions._attributes import is_plain
-from allocator.functions._signature import check_device, flatten
+from allocator.functions._signature import Identity, check_device, flatten
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.eager import Unknowable
@@ -102,11 +102,9 @@ def scan(
         _learn_outputs(body, loop, cache)
     elif not this_thread.warming and not cache.backend.graphs.capture_of(stream):
         with bodies.dispatching(body, pool_id) as (dispatcher, parts):
-            context = (
-                cache.backend.graphs,
-                cache.backend.context_id(cache.device),
-                parts.surroundings,
-            )
+            # Graphs that outlast their body must not tie later scans to an earlier allocator.
+            owner = Identity(cache) if parts.surroundings else cache.backend.graphs
+            context = owner, cache.backend.context_id(cache.device), parts.surroundings
             while loop.done < count:
                 following = dispatcher.run(Step(parts, loop, cache.device, context, stream))
                 loop.carry = following or loop.carry

@@ -25,7 +25,7 @@ from allocator.functions._attributes import (
     stored,
 )
 from allocator.functions._signature import HOST_BUFFERS, Identity, value_key
-from allocator.graphs.strides import layout_of
+from allocator.graphs.strides import Layout, layout_of
 from allocator.support.call_sites import is_users_code, is_users_module
 
 _MOST_VALUES, _MOST_BYTES = 4096, 1 << 16
@@ -40,6 +40,16 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _ANY_GLOBAL = {"globals", "eval", "exec", "__import__", "import_module"}
 _ANY_ATTRIBUTE = {"vars", "getattr", "attrgetter", "methodcaller", "__dict__"}
+
+
+Fingerprint = tuple[Hashable, ...]
+
+
+class ArrayAt(NamedTuple):
+    """An array in a fingerprint."""
+
+    address: int
+    layout: Layout
 
 
 class Binding(NamedTuple):
@@ -91,14 +101,14 @@ class Surroundings:
         self._pending: deque[object] = deque(roots)
         self._walk()
 
-    def fingerprint(self) -> Hashable | None:
+    def fingerprint(self) -> Fingerprint | None:
         """Equal only where all that was reached is alike, if that can be told."""
         if not _ANY_ATTRIBUTE.isdisjoint(self._names):
             self._walk_every_attribute()
         if not (self.is_complete and self._is_exact and _ANY_GLOBAL.isdisjoint(self._names)):
             return None
         try:
-            return tuple(map(_describe, self._values))
+            return tuple(map(describe, self._values))
         except TypeError:
             return None
 
@@ -281,10 +291,10 @@ def _held(holder: Any, key: Any) -> Any:
         return None
 
 
-def _describe(value: Any) -> Hashable:
+def describe(value: Any) -> Hashable:
     kind = type(value)
     if kind is ndarray:
-        return value.data.ptr, layout_of(value)
+        return ArrayAt(value.data.ptr, layout_of(value))
     if kind is FunctionType:
         return Identity(value.__code__)
     if kind in _WRAPPERS:
