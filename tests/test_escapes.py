@@ -112,6 +112,30 @@ def test_a_stream_that_forks_and_joins_is_captured(rig, xp, joins_inside):
     assert ([xp.asnumpy(y).item() for y in results], fast.stats().replays) == ([1, 2, 3, 4, 5], 3)
 
 
+@pytest.mark.parametrize("has_cut", [False, True])
+def test_a_replay_keeps_its_place_among_a_side_streams_other_work(rig, xp, has_cut):
+    """The caller fills a buffer on the side stream, and relies on that stream's order alone."""
+
+    def step(buffer):
+        side.wait_event((main := rig.current_stream()).record())
+        with side:
+            rig.stall(5)
+            y = xp.add(buffer, 0)
+        main.wait_event(side.record())
+        return eager(xp.add)(y, 0) if has_cut else y
+
+    fast, side, buffer, results = graphed(step), rig.new_stream(), xp.asarray([0]), []
+    xp.add(buffer, 0, out=buffer)
+    rig.synchronize()
+    for n in range(8):
+        with side:
+            rig.stall(20 * (n % 2))
+            xp.add(buffer, 1, out=buffer)
+        results.append(fast(buffer))
+    assert [xp.asnumpy(y).item() for y in results] == [*range(1, 9)]
+    assert fast.stats().replays == 6
+
+
 def test_an_array_from_a_worker_thread_is_refused(rig, xp):
     def work(x):
         y = xp.add(x, 1)

@@ -2,16 +2,18 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import logging
+import queue
 import random
 import threading
 import time
 import warnings
 import weakref
 from collections import defaultdict, deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -484,6 +486,47 @@ def test_another_thread_sees_the_real_arrays_during_a_capture(xp):
     fast, p, seen = graphed(step), Plain(xp.asarray([0])), []
     fast(p), fast(p)
     assert [each is p.u for each in seen] == [True, True]
+
+
+def test_another_thread_never_gets_an_array_that_is_yet_to_be_computed(xp):
+    def step(p):
+        p.u = xp.add(p.u, 1)
+        (thread := threading.Thread(target=lambda: seen.put(p.u))).start()
+        thread.join()
+
+    fast, p, seen = graphed(step), Plain(xp.asarray([0])), queue.SimpleQueue()
+    for _ in range(5):
+        fast(p)
+    assert [value(xp, seen.get()) for _ in range(seen.qsize())] == [1, 1]
+
+
+def test_deleting_an_attribute_that_is_there_only_later(xp):
+    def step(p):
+        with suppress(AttributeError):
+            del p.cache
+
+    fast, p = graphed(step), Plain(xp.asarray([0]))
+    for n in range(8):
+        if n > 3:
+            p.cache = 1
+        fast(p)
+        assert not hasattr(p, "cache")
+    assert fast.stats().replays == 4
+
+
+def test_a_function_that_changes_an_objects_class(xp):
+    fast, objects = graphed(lambda p: setattr(p, "__class__", Record)), []
+    objects += [Plain(xp.asarray([0])) for _ in range(4)]
+    with pytest.warns(RuntimeWarning, match="changes the class of p"):
+        assert [(fast(p), type(p))[1] for p in objects] == [Record] * 4
+
+
+@pytest.mark.parametrize("is_enum", [False, True])
+def test_a_number_or_an_enum_that_has_attributes(xp, is_enum):
+    held = enum.Enum("Mode", "A").A if is_enum else type("Quantity", (float,), {})(2)
+    fast, x = graphed(lambda x, held: xp.add(x, held.unit)), xp.asarray([0])
+    for held.unit in (1, 1, 1, 2, 2, 2):
+        assert value(xp, fast(x, held)) == held.unit
 
 
 def test_a_scan_whose_body_assigns_to_its_object(xp):

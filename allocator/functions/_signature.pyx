@@ -2,12 +2,13 @@
 """What must be the same in two calls for one graph to serve both. Every call works this out."""
 
 from allocator.functions._attributes cimport (
-    attributes_of, class_of, inherited, is_container, is_plain, is_tuple, stored,
+    attributes_of, class_of, inherited, instance_dict, is_container, is_plain, is_tuple, stored,
 )
 
 import threading
 import weakref
 from collections import OrderedDict
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 
@@ -276,6 +277,9 @@ cdef class Signature:
         if value is not MISSING and not isinstance(value, (np.generic, complex, bytes, slice)):
             self.add_node(value, label)
         self.put(key, label)
+        if isinstance(value, (int, float, str, Enum)) and instance_dict(value):
+            for name, each in settings_in(instance_dict(value)).items():
+                self.add(each, label and f"{label}.{name}", 1)
         if isinstance(value, (set, frozenset)):
             self.add_members(value, label, 0)
 

@@ -16,7 +16,7 @@ from allocator.functions.confinement import Confinement
 from allocator.functions.history import History
 from allocator.functions.outputs import Outputs
 from allocator.functions.plans import gathering
-from allocator.functions.program import Program, Touched
+from allocator.functions.program import Program, Segment, Touched
 from allocator.functions.recipe import Recipe, Writer
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
@@ -224,7 +224,7 @@ class Builder:
             self._check_that_it_may_run()
             self.has_run = self._lifetime.launched = True
         if segment:
-            segment.launch(self.arguments.addresses, self.stream)
+            segment(self.arguments, self.arguments.addresses, self.stream)
 
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
@@ -245,8 +245,8 @@ class Builder:
                     scratch.vacate(region.start, region.stop)
         return done
 
-    def _end_segment(self, outputs: Outputs | None) -> Patchable | None:
-        self._confinement.check()
+    def _end_segment(self, outputs: Outputs | None) -> Segment | None:
+        side_streams = self._confinement.check()
         for (name, before), (_, now) in zip(
             self._numbers, self.surroundings.numbers_in_use(), strict=True
         ):
@@ -272,9 +272,9 @@ class Builder:
         self._check_aliases(graph, reading)
         if outputs and reading.complete:
             self.history.move(outputs.each, nodes, self.memory().busy_addresses())
-        segment = self._patchable(graph, reading)
-        self.program.graphs[-1] = segment.executable
-        self.program.steps.append(lambda _, addresses, stream: segment.launch(addresses, stream))
+        patchable = self._patchable(graph, reading)
+        self.program.graphs[-1] = patchable.executable
+        self.program.steps.append(segment := Segment(self._api, patchable, side_streams))
         return segment
 
     def _patchable(self, graph: Executable, reading: Reading) -> Patchable:

@@ -62,8 +62,8 @@ class Confinement:
         if self._error:
             raise NotCapturable.at(*self._error, self._name)
 
-    def check(self) -> None:
-        """Call this before each segment ends."""
+    def check(self) -> list[Stream]:
+        """Call this before each segment ends. Returns its side streams whose handles will last."""
         self._end_diversion()
         api, joined = self._api, set[Node]()
         if self._used:
@@ -75,7 +75,8 @@ class Confinement:
                 what = "the stream that it uses is not waited for by the function's own"
                 self._error = self._error or (site, what)
         self.raise_if_refused()
-        self._used.clear()
+        used, self._used = self._used.values(), {}
+        return [stream for stream, *_ in used if api.owns_handle(stream)]
 
     def _end_diversion(self) -> None:
         if self._diverted:

@@ -4,8 +4,9 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from allocator.backends.base import Array, Executable, Stream
+from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
 from allocator.functions.recipe import Arguments
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.lifetimes import PooledLifetime
@@ -48,6 +49,29 @@ class Touched:
     def reached(self, arrays: Sequence[Array]) -> list[int]:
         """The indices of the arrays that it uses or names."""
         return [index for index, a in enumerate(arrays) if self.uses(a) or self.names(a)]
+
+
+class Segment:
+    """A `Step` that launches one graph."""
+
+    def __init__(self, api: Graphs, graph: Patchable, side_streams: list[Stream]) -> None:
+        self._api = api
+        self._graph = graph
+        self._side_streams = side_streams
+
+    def __call__(self, _: Arguments, addresses: list[int], stream: Stream) -> None:
+        """It keeps the place that its branches would have had among their streams' other work."""
+        if not self._side_streams:
+            return self._graph.launch(addresses, stream)
+        sides: list[Any] = [s for s in self._side_streams if not self._api.capture_of(s)]
+        own: Any = stream
+        for side in sides:
+            own.wait_event(side.record())
+        self._graph.launch(addresses, stream)
+        launched = own.record()
+        for side in sides:
+            side.wait_event(launched)
+        return None
 
 
 class Program:

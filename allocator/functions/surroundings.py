@@ -275,7 +275,9 @@ def _surplus_loads_in(code: CodeType) -> Counter[str]:
     surplus = Counter[str]()
     for each in dis.get_instructions(code):
         action, _, kind = each.opname.partition("_")
-        if kind in ("ATTR", "GLOBAL") or (kind == "DEREF" and each.argval in code.co_freevars):
+        if kind in ("ATTR", "SUPER_ATTR", "GLOBAL") or (
+            kind == "DEREF" and each.argval in code.co_freevars
+        ):
             surplus[each.argval] += {"LOAD": 1, "STORE": -1}.get(action, 0)
     surplus = +surplus  # A store elsewhere, as in __init__, makes no load harmless.
     for constant in code.co_consts:

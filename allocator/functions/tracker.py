@@ -67,6 +67,7 @@ class Tracker:
         self.last_read: dict[Place, int] = {}
         """For each attribute, how many eager calls came before the latest read of it."""
         self._reads: dict[Place, None] = {}
+        self._is_capture = stand_ins is not None
         self._stand_ins = stand_ins or {}
         self._given: dict[int, tuple[object, object]] = {}
         """By its id, each part of the arguments that was looked at, and what replaces it."""
@@ -241,9 +242,20 @@ class Tracker:
         first, given = self._first_values.get((number, name), (None, None))
         return given if value is first else value
 
+    def for_other_threads(self, owner: object, name: str, array: Array) -> Array:
+        """What a capture has assigned holds no data yet, so they get the array from before it."""
+        number = self.signature.numbers.get(id(owner), -1)
+        if not self._is_capture or (number, name) not in self._assigned:
+            return array
+        if (first := self._objects[number].get(name, MISSING)) is MISSING:
+            raise AttributeError(name)
+        return first
+
     def note_assignment(self, number: int, name: str) -> None:
         """A property's setter assigns nothing by itself."""
-        if state.get(self.signature.nodes[number], name) is not MISSING:
+        if name == "__class__":
+            self._refuse(f"it changes the class of {self.signature.paths[number]}")
+        elif state.get(self.signature.nodes[number], name) is not MISSING:
             self._assigned[number, name] = None
 
     def note_other_threads_assignment(self, number: int, name: str) -> None:
@@ -328,7 +340,11 @@ def _getter(original: Callable[..., Any]) -> object:
     def __getattribute__(owner: object, name: str) -> Any:
         tracker = this_thread.tracker
         if tracker is None or (number := tracker.signature.numbers.get(id(owner))) is None:
-            return original(owner, name)
+            value = original(owner, name)
+            for other, thread in _active.copy().items() if type(value) is ndarray else ():
+                if thread != threading.get_ident():
+                    value = other.for_other_threads(owner, name, value)
+            return value
         tracker.note_read(number, name)
         return tracker.replacement(number, name, original(owner, name))
 
@@ -349,4 +365,15 @@ def _setter(original: Callable[..., Any]) -> object:
     return __setattr__
 
 
-_HOOKS = {"__getattribute__": _getter, "__setattr__": _setter}
+def _deleter(original: Callable[..., Any]) -> object:
+    def __delattr__(owner: object, name: str) -> None:
+        """What it does depends on whether the attribute is there, as a read's outcome does."""
+        tracker = this_thread.tracker
+        if tracker and (number := tracker.signature.numbers.get(id(owner))) is not None:
+            tracker.note_read(number, name)
+        original(owner, name)
+
+    return __delattr__
+
+
+_HOOKS = {"__getattribute__": _getter, "__setattr__": _setter, "__delattr__": _deleter}
