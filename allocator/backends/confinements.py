@@ -1,10 +1,10 @@
 """Who hears, on each thread, of work that may escape a capture."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from allocator.backends.base import Confinement
+from allocator.support.patches import assigned
 
 OTHER_STREAM = "it uses a stream that has not joined the capture"
 
@@ -18,10 +18,5 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-@contextmanager
-def reporting_to(confinement: Confinement | None) -> Iterator[None]:
-    previous, this_thread.current = this_thread.current, confinement
-    try:
-        yield
-    finally:
-        this_thread.current = previous
+def reporting_to(confinement: Confinement | None) -> AbstractContextManager[None]:
+    return assigned(this_thread, "current", confinement)

@@ -4,9 +4,12 @@ CuPy makes a copy if an operation's input and output overlap, and a function may
 array `is` another. A stand-in would hide both, so such an argument gets a graph for its address.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from allocator.backends.base import Array, Executable, Graphs
 from allocator.functions._signature import Signature
+from allocator.functions.program import Touched
+from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry, Store
 
 MOVING = "an argument that it also reaches by another name, or by vars(), keeps moving"
@@ -57,3 +60,19 @@ def variant(
     entry.plans, entry.constants = dict(general.plans), general.constants
     entry.warm_threads, entry.has_cuts = set(general.warm_threads), general.has_cuts
     return key, store.add(key, entry)
+
+
+def meet_in_one_node(
+    api: Graphs, graph: Executable, stand_ins: StandIns, aliased: Sequence[Array]
+) -> bool:
+    """Whether a node names one of these arguments, and one of their allocations by another name."""
+
+    def groups_at(addresses: Iterable[int]) -> set[int]:
+        return {place[0] for place in map(stand_ins.locate, addresses) if place}
+
+    groups = groups_at(stand_ins.by_id[id(array)].data.ptr for array in aliased)
+    for node in api.nodes(graph.graph):
+        (touched := Touched()).add(addresses := api.read([node]).addresses)
+        if touched.reached(aliased) and groups & groups_at(addresses):
+            return True
+    return False

@@ -10,6 +10,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
 
 from allocator.backends.cupy_types import ndarray
+from allocator.functions import state
 from allocator.functions._attributes import is_plain
 from allocator.functions.attached import attached_to
 from allocator.functions.capture_errors import name_of
@@ -52,7 +53,7 @@ _by_code: dict[tuple[int, int | None], tuple[CodeType, Dispatcher | None]] = {}
 """The code of recent bodies, by its id and the pool's. None marks one that cannot share graphs."""
 
 
-def parts_of(body: Callable[..., Any]) -> Body:
+def split(body: Callable[..., Any]) -> Body:
     if type(body) is MethodType:
         return Body(body, body.__func__, (body.__self__,), ("self",), lambda _: body)
     if is_plain(body):
@@ -69,7 +70,7 @@ def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple
     """
     owner, key = (body.__self__, body.__func__) if type(body) is MethodType else (body, None)
     if (attached := attached_to(owner)) is None:
-        yield _dispatcher(parts := parts_of(body), pool_id), parts
+        yield _dispatcher(parts := split(body), pool_id), parts
         return
     known: _Graphs | None = attached.get((key, pool_id))
     if known is None and (shared := _shared(body, pool_id)):
@@ -85,11 +86,11 @@ def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple
             _by_code[id(body.__code__), pool_id] = body.__code__, None
         return
     if known is None:
-        known = attached[key, pool_id] = _Graphs(_dispatcher(parts_of(body), pool_id, owner))
+        known = attached[key, pool_id] = _Graphs(_dispatcher(split(body), pool_id, owner))
     elif known.is_shared:
         known = attached[key, pool_id] = _own_copy(known, _opened(cast(FunctionType, body)))
     if known.fingerprint is None:
-        yield known.dispatcher, parts_of(body)
+        yield known.dispatcher, split(body)
     else:
         parts = _opened(cast(FunctionType, body))
         yield known.dispatcher, parts._replace(surroundings=known.fingerprint)
@@ -147,12 +148,9 @@ def _with_cells(
 ) -> FunctionType:
     new = dict(zip(names, map(CellType, values), strict=True))
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    closure = tuple(new.get(name, cell) for name, cell in cells)
-    made = FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, closure
-    )
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
+    closure = [new.get(name, cell) for name, cell in cells]
+    defaults = state.parts_of(function)[:2]
+    return state.make_function(function.__code__, function.__globals__, {}, *defaults, *closure)
 
 
 @lru_cache(maxsize=_MOST_CODES)

@@ -9,7 +9,7 @@ from allocator.backends.base import Array, DeviceFull, Executable, Patchable, Re
 from allocator.backends.cupy_internals import random_state
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.functions import capture_errors
+from allocator.functions import aliases, capture_errors
 from allocator.functions._signature import Signature
 from allocator.functions.capture_errors import NotCapturable, this_thread
 from allocator.functions.confinement import Confinement
@@ -301,7 +301,6 @@ class Builder:
         return _Fixed(graph)
 
     def _check_aliases(self, graph: Executable, reading: Reading) -> None:
-        """CuPy makes a copy if an operation's input and output overlap, which stand-ins hide."""
         self.touched.add(reading.addresses)
         arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
         if not (aliased := self.touched.reached(arrays)):
@@ -309,19 +308,12 @@ class Builder:
         self._entry.note_aliases(self.touched)
         if not self.has_run:
             raise Aliased
-        replacements = [self.stand_ins.by_id[id(arrays[index])] for index in aliased]
-        groups = {self._group_of(each.data.ptr) for each in replacements}
-        for node in self._api.nodes(graph.graph):
-            (touched := Touched()).add(addresses := self._api.read([node]).addresses)
-            if touched.reached(arrays) and not groups.isdisjoint(map(self._group_of, addresses)):
-                raise RuntimeError(
-                    f"{self.name} has stopped after its last eager call, because one operation "
-                    "uses an argument's memory by another name too, such as a global. Later calls "
-                    "allow for that, and so does the first if the argument is declared static."
-                )
-
-    def _group_of(self, address: int) -> int | None:
-        return place[0] if (place := self.stand_ins.locate(address)) else None
+        if aliases.meet_in_one_node(self._api, graph, self.stand_ins, [arrays[i] for i in aliased]):
+            raise RuntimeError(
+                f"{self.name} has stopped after its last eager call, because one operation uses an "
+                "argument's memory by another name too, such as a global. Later calls allow for "
+                "that, and so does the first if the argument is declared static."
+            )
 
     def _check_that_it_may_run(self) -> None:
         """In a shared pool the capture may end by waiting for its stream, which must be moving."""

@@ -100,8 +100,7 @@ class Dispatcher:
             entry.replay, entry.touched, entry.reason = None, None, f"{binding.name} changed"
             entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
             if entry.outdated >= _MOST_OUTDATED:
-                what = f"an array that is not among its arguments: {binding.name}"
-                entry.refusal = f"its caller keeps replacing {what}"
+                entry.refusal = f"its caller keeps replacing {binding}"
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]

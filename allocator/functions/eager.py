@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions import tracker
+from allocator.functions import attribute_hooks
 from allocator.functions._signature import flatten
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
@@ -14,6 +14,7 @@ from allocator.functions.stand_ins import pointing_at
 from allocator.functions.trees import unflatten
 from allocator.graphs import capturing
 from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support.patches import assigned
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,18 +45,18 @@ def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
                 f"eager({name_of(fn)}) cannot run in a bare capture, which is one graph. Use "
                 "allocator.graphed, which can be cut."
             )
-        if (warm_up := tracker.this_thread.tracker) is not None:
+        if (warm_up := attribute_hooks.this_thread.listener) is not None:
             result = _call_in_warm_up(warm_up, fn, args, kwargs)
             return result
         return fn(*args, **kwargs)
 
-    with tracker.tracking(None):
+    with attribute_hooks.reporting_to(None):
         return functools.update_wrapper(call, fn, updated=())
 
 
 @uninterrupted
 def _call_in_warm_up(
-    warm_up: tracker.Tracker, fn: Callable[..., Any], args: Any, kwargs: Any
+    warm_up: attribute_hooks.Listener, fn: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     with warm_up.eager_call():
         return interruptibly(fn, *args, **kwargs)
@@ -63,7 +64,7 @@ def _call_in_warm_up(
 
 @uninterrupted
 def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with builder.cache.backend.graphs.confining(None), tracker.tracking(None):
+    with builder.cache.backend.graphs.confining(None), attribute_hooks.reporting_to(None):
         (writer := builder.writer()).add_call(fn, args, kwargs)
         step = EagerStep(builder, name_of(fn), writer)
         arguments = [*map(builder.tracker.given, builder.arguments.arrays)]
@@ -103,9 +104,5 @@ def _guess(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
 
 
 def _call_outside(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    this_thread.builder = None
-    try:
-        with builder.outside():
-            return interruptibly(fn, *args, **kwargs)
-    finally:
-        this_thread.builder = builder
+    with assigned(this_thread, "builder", None), builder.outside():
+        return interruptibly(fn, *args, **kwargs)

@@ -14,7 +14,7 @@ from allocator.functions._attributes import attributes_of, class_of, is_containe
 from allocator.functions._signature import flatten, value_key
 from allocator.functions.buffers import Buffer, copies_of, load, mirror
 from allocator.functions.builder import Builder
-from allocator.functions.recipe import Arguments, Writer, parts_of
+from allocator.functions.recipe import Arguments, Writer
 from allocator.functions.stand_ins import pointing_at
 from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_of, unflatten
@@ -112,7 +112,7 @@ class EagerStep:
         before = [state.get(*place) for place in places]
         values = self._recipe.follow(arguments, views)
         fn, args, keywords = values[self._recipe.value]
-        own = [(values[step], parts_of(values[step])) for step in self._recipe.mutable]
+        own = [(values[step], state.parts_of(values[step])) for step in self._recipe.mutable]
         kwargs = dict(keywords)
         watched = [_held_in(nodes[number], name) for number, name, _ in self._watched]
         try:
@@ -121,7 +121,7 @@ class EagerStep:
                 self._deliver(
                     result, partial(operands_of, args, kwargs, views, arguments.arrays), stream
                 )
-            if not all(state.are_same(parts, parts_of(each)) for each, parts in own):
+            if not all(state.are_same(parts, state.parts_of(each)) for each, parts in own):
                 raise self._too_late("a local variable, list, dict or object")
             for (number, name, path), value in zip(self._watched, watched, strict=True):
                 if not state.are_same(_held_in(nodes[number], name), value):

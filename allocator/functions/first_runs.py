@@ -92,8 +92,7 @@ def capture(
     replay.bindings = used if call.watches_surroundings else []
     for each in [*filter(Binding.is_replaced, used), *stored]:
         if (array := each.array()) is None or builder.touched.uses(array):
-            what = f"an array that is not among its arguments: {each.name}"
-            builder.refuse(f"it reads and replaces {what}")
+            builder.refuse(f"it reads and replaces {each}")
     if findings.key == arguments.key():
         for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=True):
             if node is not before:

@@ -2,13 +2,13 @@
 
 import ctypes
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from types import CodeType, FunctionType, ModuleType
 
 from allocator.backends.cupy_types import ndarray
+from allocator.functions.state import hashes_by_identity
 
 _HEADER = object.__basicsize__
-_BY_IDENTITY = vars(object)["__hash__"]
 _DEPTH, _MOST_OBJECTS = 3, 100
 _LEFT_OUT = (type, ModuleType, FunctionType, CodeType, str, bytes, int, float, ndarray)
 
@@ -19,7 +19,7 @@ def hidden_state(value: object, nodes: Collection[int]) -> list[bytes]:
     No protocol shows the position of a generator, a queue or a random number generator, and their
     fields do. A cache that fills looks the same, so only a change in two runs means anything.
     """
-    is_a_value = type(value).__hash__ not in (None, _BY_IDENTITY)  # Such as a path.
+    is_a_value = isinstance(value, Hashable) and not hashes_by_identity(value)  # Such as a path.
     found, level = list[bytes](), [] if is_a_value else [value]
     for _ in range(_DEPTH):
         level = [each for each in level if not issubclass(type(each), _LEFT_OUT)][:_MOST_OBJECTS]

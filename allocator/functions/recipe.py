@@ -2,12 +2,11 @@
 
 import copy
 import enum
-import gc
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -155,8 +154,8 @@ class Writer:
             if not (is_surely_local or is_bound or self._varies(value, set())):
                 return self._constant(value)
             if is_users and kind not in _CALLABLES and self._is_call:
-                before = parts_of(value)
-                self._unchanged.append(lambda: state.are_same(before, parts_of(value)))
+                before = state.parts_of(value)
+                self._unchanged.append(lambda: state.are_same(before, state.parts_of(value)))
                 self.recipe.mutable += [] if hasattr(kind, "__del__") else [len(self.recipe.steps)]
             if kind in _CALLABLES:
                 return self._add_callable(value)
@@ -204,7 +203,7 @@ class Writer:
                 value.size and (self._stand_ins.locate(value.data.ptr) or self._owns(value))
             )
         is_lasting = id(value) in self._surroundings.reached
-        return not is_lasting and any(self._varies(part, seen) for part in parts_of(value))
+        return not is_lasting and any(self._varies(part, seen) for part in state.parts_of(value))
 
     def _add_array(self, array: Array) -> int:
         shape, dtype, strides = layout_of(array)
@@ -224,10 +223,10 @@ class Writer:
         return self._step(array, lambda _, __, own: own[position])
 
     def _add_callable(self, value: Any) -> int:
-        parts, kind = [*map(self._add, parts_of(value))], type(value)
+        parts, kind = [*map(self._add, state.parts_of(value))], type(value)
         make: Callable[..., Any]
         if kind is FunctionType:
-            make = partial(_make_function, value.__code__, value.__globals__, {**vars(value)})
+            make = partial(state.make_function, value.__code__, value.__globals__, {**vars(value)})
         elif kind is MethodType:
             make = MethodType
         elif kind is BuiltinMethodType:
@@ -248,7 +247,7 @@ class Writer:
         else:
             make, fill = state.maker_of_blank(kind), partial(state.fill, [*attributes_of(value)])
         empty = self._step(value, lambda *_: make())
-        parts = [*map(self._add, parts_of(value))]
+        parts = [*map(self._add, state.parts_of(value))]
         self.recipe.steps.append(lambda v, *_: fill(v[empty], [v[n] for n in parts]))
         return empty
 
@@ -262,38 +261,9 @@ class Writer:
         return len(self.recipe.steps) - 1
 
 
-def parts_of(value: Any) -> list[Any]:
-    kind = type(value)
-    if is_tuple(value):
-        return [*value]
-    if is_container(value):
-        return state.items_of(value)
-    if kind is CellType:
-        return gc.get_referents(value)
-    if kind is FunctionType:
-        keywords = tuple((value.__kwdefaults__ or {}).items())
-        return [value.__defaults__, keywords, *(value.__closure__ or ())]
-    if kind is MethodType:
-        return [value.__func__, value.__self__]
-    if kind is BuiltinMethodType:
-        return [value.__self__]
-    if kind is partial:
-        return [value.func, value.args, tuple(value.keywords.items())]
-    return [*attributes_of(value).values()] if is_plain(value) else []
-
-
 def _has_container(value: Any) -> bool:
     """Whether it is a method of one, such as `log.append`."""
     return type(value) is BuiltinMethodType and is_container(value.__self__)
-
-
-def _make_function(
-    code: CodeType, scope: dict[str, Any], attributes: dict[str, Any], *parts: Any
-) -> FunctionType:
-    function = FunctionType(code, scope, None, parts[0], parts[2:])
-    function.__kwdefaults__ = dict(parts[1])
-    vars(function).update(attributes)
-    return function
 
 
 def _make_partial(fn: Callable[..., Any], args: Any, keywords: Any) -> Callable[..., Any]:

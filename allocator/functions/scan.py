@@ -116,7 +116,7 @@ def scan(
 def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
     """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
     with suppress(Unknowable), capturing.lend_stream(cache) as aside:
-        step = Step(bodies.parts_of(body), loop, cache.device, None, aside)
+        step = Step(bodies.split(body), loop, cache.device, None, aside)
         builder = Builder(cache, name_of(body), capturing.new_pool_id(), aside, Entry(), dry=True)
         tracker = Tracker(step.signature({}, names=()))
         try:

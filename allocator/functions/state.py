@@ -1,12 +1,22 @@
-"""Reads and replaces what a node of the arguments holds, without running any of its own code."""
+"""Takes Python values apart and makes them again, without running any of their own code."""
 
+import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import is_
-from types import SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from allocator.functions._attributes import own, store
+from allocator.functions._attributes import (
+    attributes_of,
+    is_container,
+    is_plain,
+    is_tuple,
+    own,
+    store,
+    stored,
+)
 
 Items = list[Any]
 """A list's or deque's items, or a dict's keys and values in turn."""
@@ -74,3 +84,38 @@ def put(node: Any, name: str | None, value: Any) -> None:
 
 def _base_of(container: Any) -> Any:
     return next(base for base in (OrderedDict, dict, list, deque) if isinstance(container, base))
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What it refers to, in the order in which it can be made again from that."""
+    kind = type(value)
+    if is_tuple(value):
+        return [*value]
+    if is_container(value):
+        return items_of(value)
+    if kind is CellType:
+        return gc.get_referents(value)
+    if kind is FunctionType:
+        keywords = tuple((value.__kwdefaults__ or {}).items())
+        return [value.__defaults__, keywords, *(value.__closure__ or ())]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is BuiltinMethodType:
+        return [value.__self__]
+    if kind is partial:
+        return [value.func, value.args, tuple(value.keywords.items())]
+    return [*attributes_of(value).values()] if is_plain(value) else []
+
+
+def make_function(
+    code: CodeType, scope: dict[str, Any], attributes: dict[str, Any], *parts: Any
+) -> FunctionType:
+    """`parts` are as `parts_of` gives them."""
+    function = FunctionType(code, scope, None, parts[0], parts[2:])
+    function.__kwdefaults__ = dict(parts[1])
+    vars(function).update(attributes)
+    return function
+
+
+def hashes_by_identity(value: object) -> bool:
+    return stored(value, "__hash__") is vars(object)["__hash__"]

@@ -65,6 +65,9 @@ class Binding(NamedTuple):
         now = _held(self.holder, self.key)
         return type(now) is ndarray and now is not self.array()
 
+    def __str__(self) -> str:
+        return f"an array that is not among its arguments: {self.name}"
+
     def restore(self) -> None:
         if isinstance(self.holder, (dict, list, deque)):
             self.holder[self.key] = self.array()

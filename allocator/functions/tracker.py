@@ -1,16 +1,7 @@
-"""Follows one run of a function, to learn which attributes it reads and what it changes.
+"""Follows one run of a function, to learn which attributes it reads and what it changes."""
 
-For that run, the classes of the objects among the arguments have their attribute access patched.
-Other threads pass straight through. In a capture the patch also hands out stand-ins, so the
-caller's objects never hold one that the function did not put there.
-"""
-
-import functools
-import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 from allocator.backends.base import Array
@@ -19,42 +10,32 @@ from allocator.functions import state
 from allocator.functions._attributes import (
     MISSING,
     attributes_of,
-    class_of,
     is_container,
     is_plain,
     is_tuple,
-    set_watched,
     stored,
 )
 from allocator.functions._signature import HOST_BUFFERS, Signature, value_key
+from allocator.functions.attribute_hooks import listening, reporting_to, watch
 from allocator.functions.hidden_state import hidden_state
 from allocator.functions.surroundings import Surroundings, surroundings_of
 from allocator.graphs.strides import Layout, layout_of
 from allocator.support._signals import uninterrupted
-from allocator.support.patches import patched
 
 Place = tuple[int, str | None]
 """A node's number, and the name of its attribute. None stands for a container's items."""
 Reads = tuple[Place, ...]
 """What `Signature.follow` takes, where None stands for the node's identity."""
 
-_BY_IDENTITY = vars(object)["__hash__"]
 _WHOLE_STATE = {"__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex__"}
 
 
-class _Thread(threading.local):
-    """`tracker` is None outside a tracked run, and in its eager calls."""
-
-    tracker: "Tracker | None" = None
-
-
-this_thread = _Thread()
-_active: dict["Tracker", int] = {}
-"""With the thread of each."""
-
-
 class Tracker:
-    """It completes a labelled signature with each attribute, as that is first read."""
+    """A `Listener` that completes a labelled signature with each attribute, as that is first read.
+
+    In a capture it also hands out stand-ins, so the caller's objects never hold one that the
+    function did not put there.
+    """
 
     def __init__(self, signature: Signature, stand_ins: Mapping[int, Array] | None = None) -> None:
         """`stand_ins` are by the id of the array that each stands for."""
@@ -93,9 +74,7 @@ class Tracker:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with self._patches, tracking(self):
-            _active[self] = threading.get_ident()
-            self._patches.callback(_active.pop, self)
+        with self._patches, listening(self):
             self._adopt()
             yield
 
@@ -167,7 +146,7 @@ class Tracker:
         before, self.cuts = self.changes(), self.cuts + 1
         self._is_in_eager_call = True
         try:
-            with tracking(None):
+            with reporting_to(None):
                 yield
         finally:
             self._is_in_eager_call = False
@@ -199,7 +178,7 @@ class Tracker:
                     self._read((number, name))
             # With no arrays, it may be a token that is told from others of its class by `is`.
             has_arrays = number in with_arrays or ndarray in map(type, attributes.values())
-            is_token = not has_arrays and stored(node, "__hash__") is _BY_IDENTITY
+            is_token = not has_arrays and state.hashes_by_identity(node)
             if node is not owner and (is_token or number in shared):
                 self._read((number, None))
         for number in self._containers:
@@ -220,7 +199,7 @@ class Tracker:
 
     @uninterrupted
     def note_read(self, number: int, name: str) -> None:
-        with tracking(None):
+        with reporting_to(None):
             self._note_read(number, name)
 
     def _note_read(self, number: int, name: str) -> None:
@@ -242,9 +221,8 @@ class Tracker:
         first, given = self._first_values.get((number, name), (None, None))
         return given if value is first else value
 
-    def for_other_threads(self, owner: object, name: str, array: Array) -> Array:
+    def for_other_threads(self, number: int, name: str, array: Array) -> Array:
         """What a capture has assigned holds no data yet, so they get the array from before it."""
-        number = self.signature.numbers.get(id(owner), -1)
         if not self._is_capture or (number, name) not in self._assigned:
             return array
         if (first := self._objects[number].get(name, MISSING)) is MISSING:
@@ -284,19 +262,10 @@ class Tracker:
                 self._buffers[number] = value_key(node)
             elif is_plain(node):
                 self._objects[number] = attributes_of(node)
-                self._watch(number, node)
+                if not watch(node, self._patches):
+                    self._read((number, "__dict__"))
             elif not callable(node):
                 self._opaque[number] = self._state_of(number)
-
-    def _watch(self, number: int, node: object) -> None:
-        if class_of(node) is SimpleNamespace:
-            set_watched(node, True)
-            self._patches.callback(set_watched, node, False)
-        kind = type(node)
-        for name, wrap in _HOOKS.items():
-            self._patches.enter_context(patched(kind, name, wrap))
-        if type(inspect.unwrap(kind.__getattribute__)) is not WrapperDescriptorType:
-            self._read((number, "__dict__"))  # A hook of its own may bypass this one.
 
     def _forget_changes_since(self, before: dict[Place, Any]) -> None:
         now = self.changes()
@@ -325,55 +294,3 @@ class Tracker:
 
     def _refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
-
-
-@contextmanager
-def tracking(tracker: Tracker | None) -> Iterator[None]:
-    previous, this_thread.tracker = this_thread.tracker, tracker
-    try:
-        yield
-    finally:
-        this_thread.tracker = previous
-
-
-def _getter(original: Callable[..., Any]) -> object:
-    def __getattribute__(owner: object, name: str) -> Any:
-        tracker = this_thread.tracker
-        if tracker is None or (number := tracker.signature.numbers.get(id(owner))) is None:
-            value = original(owner, name)
-            for other, thread in _active.copy().items() if type(value) is ndarray else ():
-                if thread != threading.get_ident():
-                    value = other.for_other_threads(owner, name, value)
-            return value
-        tracker.note_read(number, name)
-        return tracker.replacement(number, name, original(owner, name))
-
-    return functools.update_wrapper(__getattribute__, original, (), ())
-
-
-def _setter(original: Callable[..., Any]) -> object:
-    def __setattr__(owner: object, name: str, value: object) -> None:
-        original(owner, name, value)
-        for tracker, thread in _active.copy().items():
-            if (number := tracker.signature.numbers.get(id(owner))) is None:
-                continue
-            if tracker is this_thread.tracker:
-                tracker.note_assignment(number, name)
-            elif thread != threading.get_ident():
-                tracker.note_other_threads_assignment(number, name)
-
-    return __setattr__
-
-
-def _deleter(original: Callable[..., Any]) -> object:
-    def __delattr__(owner: object, name: str) -> None:
-        """What it does depends on whether the attribute is there, as a read's outcome does."""
-        tracker = this_thread.tracker
-        if tracker and (number := tracker.signature.numbers.get(id(owner))) is not None:
-            tracker.note_read(number, name)
-        original(owner, name)
-
-    return __delattr__
-
-
-_HOOKS = {"__getattribute__": _getter, "__setattr__": _setter, "__delattr__": _deleter}

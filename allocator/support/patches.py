@@ -1,4 +1,4 @@
-"""Replaces an attribute of a class for as long as any thread needs that."""
+"""Replaces attributes for the length of a block."""
 
 import os
 import threading
@@ -26,7 +26,10 @@ os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-d
 
 @contextmanager
 def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
-    """`wrap` is given the class's attribute, or None. Every thread sees what it returns."""
+    """Replace a class's attribute for as long as any thread needs that.
+
+    `wrap` is given the attribute, or None. Every thread sees what it returns.
+    """
     key = id(kind), name
     with _lock:
         if (patch := _patches.get(key)) is None:
@@ -45,3 +48,14 @@ def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> Iterator[No
                     type.__delattr__(kind, name)
                 else:
                     type.__setattr__(kind, name, patch.original)
+
+
+@contextmanager
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute that is this thread's alone."""
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, previous)
