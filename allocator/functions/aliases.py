@@ -54,7 +54,7 @@ def variant(
         return key, None
     general.unused_variants += 1
     store.discard(
-        lambda each: each.general is general and each.replay and each.replay.outdated_by()
+        lambda each: each.general is general and each.replay and each.replay.routes.replaced()
     )
     entry = Entry(general.reads, "an argument is also used by another name", general=general)
     entry.plans, entry.constants = dict(general.plans), general.constants

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from allocator.functions import aliases, first_runs
 from allocator.functions._signature import Signature
+from allocator.functions.bindings import OUTER_ARRAY
 from allocator.functions.builder import (
     WORTH_SHEDDING,
     Aliased,
@@ -96,11 +97,11 @@ class Dispatcher:
 
     @staticmethod
     def _drop_if_outdated(entry: Entry) -> None:
-        if (replay := entry.replay) and replay.bindings and (binding := replay.outdated_by()):
-            entry.replay, entry.touched, entry.reason = None, None, f"{binding.name} changed"
+        if (replay := entry.replay) and (name := replay.routes.replaced()):
+            entry.replay, entry.touched, entry.reason = None, None, f"{name} changed"
             entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
             if entry.outdated >= _MOST_OUTDATED:
-                entry.refusal = f"its caller keeps replacing {binding}"
+                entry.refusal = f"its caller keeps replacing {OUTER_ARRAY}: {name}"
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._attributes import is_container, is_plain, is_tuple
 from allocator.functions._signature import Signature, value_key
+from allocator.functions.bindings import OUTER_ARRAY, Binding, Routes
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import this_thread
@@ -14,7 +15,7 @@ from allocator.functions.outputs import Outputs
 from allocator.functions.recipe import Recipe
 from allocator.functions.replay import Exchanged, Replay
 from allocator.functions.stand_ins import StandIns
-from allocator.functions.surroundings import Binding, surroundings_of
+from allocator.functions.surroundings import surroundings_of
 from allocator.functions.tracker import Reads, Tracker
 from allocator.functions.trees import leaves_of
 from allocator.support._gc_lock import GcPausingLock
@@ -88,11 +89,10 @@ def capture(
         order.release(stream)
     call.note_captured(replay)
     builder.touched.add(address for each in builder.recipes for address in each.older)
-    used = [each for each in surroundings.bindings if builder.touched.uses(each.array())]
-    replay.bindings = used if call.watches_surroundings else []
-    for each in [*filter(Binding.is_replaced, used), *stored]:
-        if (array := each.array()) is None or builder.touched.uses(array):
-            builder.refuse(f"it reads and replaces {each}")
+    routes = Routes(surroundings.bindings_to(builder.touched.uses))
+    replay.routes = routes if call.watches_surroundings else Routes(())
+    for name in [routes.replaced(), *(e.name for e in stored if builder.touched.uses(e.value))]:
+        builder.refuse(name and f"it reads and replaces {OUTER_ARRAY}: {name}")
     if findings.key == arguments.key():
         for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=True):
             if node is not before:
@@ -107,9 +107,8 @@ def _undoing_on_failure(builder: Builder) -> Iterator[None]:
         yield
     except BaseException:
         builder.tracker.undo(since_last_cut=True)
-        for binding in [] if builder.has_run else builder.surroundings.bindings:
-            if binding.is_replaced():
-                binding.restore()
+        for binding in [] if builder.has_run else builder.surroundings.bindings_to(lambda _: True):
+            binding.restore()
         raise
 
 
@@ -132,7 +131,9 @@ def _record(
     stored = [
         each
         for each in after.bindings
-        if id(each.array()) not in builder.surroundings.reached and not builder.owns(each.array())
+        if type(each.value) is ndarray
+        and id(each.value) not in builder.surroundings.reached
+        and not builder.owns(each.value)
     ]
     (writer := builder.writer()).add_result(result)
     builder.refuse(writer.refusal)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from allocator.backends.base import Array, Stream
 from allocator.functions._signature import Signature
+from allocator.functions.bindings import Routes
 from allocator.functions.buffers import copies_of
 from allocator.functions.builder import Builder
 from allocator.functions.outputs import Outputs
 from allocator.functions.recipe import Arguments, Recipe
-from allocator.functions.surroundings import Binding
 from allocator.support._signals import run_handlers
 
 _CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 5
@@ -42,7 +42,7 @@ class Replay:
         """Whether a replay does more than launch a graph and make its result."""
         self.keeps_state = any(each.keeps_state for each in builder.recipes)
         self.runs = 0
-        self.bindings: list[Binding] = []
+        self.routes = Routes(())
         """Where the function found the arrays that it was not passed."""
         self.extra: Any = None
         """For the `Call` that captured it."""
@@ -65,10 +65,6 @@ class Replay:
                     f"the static argument {name!r} has moved from {address:#x} to "
                     f"{addresses[index]:#x}. Update it in place, or do not declare it static."
                 )
-
-    def outdated_by(self) -> Binding | None:
-        """The caller may have put another array in a global, or the like, that the graph reads."""
-        return next(filter(Binding.is_replaced, self.bindings), None)
 
     def is_lent(self, array: Array) -> bool:
         return array.data.mem.ptr in self._lent_blocks

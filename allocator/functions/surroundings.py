@@ -5,9 +5,8 @@ Only the user's code is followed, and of each object only the attributes that th
 
 import dis
 import functools
-import weakref
-from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -21,10 +20,10 @@ from allocator.functions._attributes import (
     attributes_of,
     instance_dict,
     is_plain,
-    store,
     stored,
 )
 from allocator.functions._signature import HOST_BUFFERS, Identity, value_key
+from allocator.functions.bindings import Binding, held
 from allocator.graphs.strides import Layout, layout_of
 from allocator.support.call_sites import is_users_code, is_users_module
 
@@ -52,31 +51,6 @@ class ArrayAt(NamedTuple):
     layout: Layout
 
 
-class Binding(NamedTuple):
-    """A place outside the arguments that held an array. This does not keep the array alive."""
-
-    holder: Any
-    key: Any
-    array: "weakref.ref[Array]"
-    name: str
-
-    def is_replaced(self) -> bool:
-        """Whether it holds another array now."""
-        now = _held(self.holder, self.key)
-        return type(now) is ndarray and now is not self.array()
-
-    def __str__(self) -> str:
-        return f"an array that is not among its arguments: {self.name}"
-
-    def restore(self) -> None:
-        if isinstance(self.holder, (dict, list, deque)):
-            self.holder[self.key] = self.array()
-        elif is_plain(self.holder):
-            store(self.holder, self.key, self.array())
-        else:
-            setattr(self.holder, self.key, self.array())
-
-
 class Surroundings:
     """It looks into nothing whose id is in `stop`."""
 
@@ -86,6 +60,7 @@ class Surroundings:
         self.reached: dict[int, object] = {}
         self.arrays: list[Array] = []
         self.bindings: list[Binding] = []
+        """The places that hold anything but a scalar."""
         self.is_complete = True
         """If not, it gave up, and the function may reach any object."""
         self.uses_id = False
@@ -102,7 +77,21 @@ class Surroundings:
         self._asked = 0, 0
         """How many of those have been asked for how many of the names."""
         self._pending: deque[object] = deque(roots)
+        self._owners: list[object] = [None] * len(self._pending)
+        """For each of the values, and then of the pending ones, what it was found in."""
         self._walk()
+
+    def bindings_to(self, is_wanted: Callable[[Array], bool]) -> list[Binding]:
+        """Those that hold such an array, or anything through which one was reached."""
+        owners = defaultdict(list)
+        for value, owner in zip([*self._values, *self._pending], self._owners, strict=True):
+            owners[id(value)].append(id(owner))
+        leading, pending = set[int](), [id(array) for array in self.arrays if is_wanted(array)]
+        while pending:
+            if (each := pending.pop()) not in leading and each != id(None):
+                leading.add(each)
+                pending += owners[each]
+        return [binding for binding in self.bindings if id(binding.value) in leading]
 
     def fingerprint(self) -> Fingerprint | None:
         """Equal only where all that was reached is alike, if that can be told."""
@@ -118,7 +107,7 @@ class Surroundings:
     def numbers_in_use(self) -> list[tuple[str, object]]:
         """The name and present value of each that the code reads other than to count it up."""
         return [
-            (name, _held(holder, key))
+            (name, held(holder, key))
             for holder, key, identifier, name in self._numbers
             if self._surplus_loads[identifier] > 0
         ]
@@ -142,6 +131,7 @@ class Surroundings:
                     self.reached[id(value)] = value
                     if id(value) not in self._stop:
                         self._open(value)
+                        self._note_owner(value)
             names, (holders, asked) = list(self._names), self._asked
             self._asked = len(self._holders), len(names)
             for holder in self._holders[:holders] if asked < len(names) else ():
@@ -205,7 +195,7 @@ class Surroundings:
             sample = next(iter(collection.values() if is_dict else collection))
             self.is_complete &= type(sample) in _SCALARS or isinstance(sample, np.generic)
             self._is_exact = False
-        elif isinstance(collection, (tuple, set, frozenset)):
+        elif isinstance(collection, (set, frozenset)):
             self._pending += collection
         else:
             self._pending += collection if is_dict else ()
@@ -221,13 +211,17 @@ class Surroundings:
         for name, value in found:
             if value is not MISSING and (name[:2] != "__" or callable(value)):
                 self._bind(holder, name, value, f"the attribute {name}")
+        self._note_owner(holder)
+
+    def _note_owner(self, owner: object) -> None:
+        self._owners += [owner] * (len(self._values) + len(self._pending) - len(self._owners))
 
     def _bind(self, holder: object, key: object, value: object, name: str) -> None:
         self._pending.append(value)
-        if type(value) is ndarray:
-            self.bindings.append(Binding(holder, key, weakref.ref(value), name))
-        elif type(value) in (int, float, complex) or isinstance(value, np.number):
+        if type(value) in (int, float, complex) or isinstance(value, np.number):
             self._numbers.append((holder, key, name.removeprefix("the attribute "), name))
+        elif type(value) not in _SCALARS:
+            self.bindings.append(Binding(holder, key, value, name))
 
 
 def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
@@ -286,14 +280,6 @@ def _surplus_loads_in(code: CodeType) -> Counter[str]:
     for constant in code.co_consts:
         surplus.update(_surplus_loads_in(constant) if isinstance(constant, CodeType) else ())
     return surplus
-
-
-def _held(holder: Any, key: Any) -> Any:
-    try:
-        is_item = isinstance(holder, (dict, list, deque))
-        return holder[key] if is_item else getattr(holder, key, None)
-    except (LookupError, ValueError):
-        return None
 
 
 def describe(value: Any) -> Hashable:

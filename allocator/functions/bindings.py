@@ -1,0 +1,140 @@
+"""Places outside the arguments that lead to arrays, and whether they still lead to the same."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import CellType
+from typing import Any, NamedTuple
+
+from allocator.backends.cupy_types import ndarray
+from allocator.functions._attributes import MISSING, class_of, is_plain, store, stored
+
+OUTER_ARRAY = "an array that is not among its arguments"
+_INDEXED = (dict, list, deque, tuple)
+
+
+class Binding(NamedTuple):
+    """A variable, item or attribute, and what it held."""
+
+    holder: Any
+    key: Any
+    value: Any
+    name: str
+
+    def restore(self) -> None:
+        """Put the value back, if another has taken its place."""
+        now = held(self.holder, self.key)
+        if now is self.value or now is None or now is MISSING:
+            return
+        if isinstance(self.holder, _INDEXED):
+            self.holder[self.key] = self.value  # type: ignore[index]
+        elif is_plain(self.holder):
+            store(self.holder, self.key, self.value)
+        else:
+            setattr(self.holder, self.key, self.value)
+
+
+_Check = Callable[[Any, list[Any]], bool]
+"""Whether a place's value will do for the graph, given what the earlier steps have found."""
+
+
+class _Step(NamedTuple):
+    """One lookup, in a fixed `holder` or else in what the `parent` step found."""
+
+    holder: Any
+    parent: int | None
+    key: Any
+    check: _Check
+    name: str
+    first_id: int
+    """That of the value at capture."""
+
+
+class Routes:
+    """The ways from a function's variables to some arrays, which each call follows afresh.
+
+    So they keep no array, container or object alive, and a new container of the same arrays is no
+    change. A function, class or module on the way is compared by its identity.
+    """
+
+    def __init__(self, bindings: Iterable[Binding]) -> None:
+        self._steps: list[_Step] = []
+        found: dict[int, int] = {}
+        fixed: set[int] = set()
+        for holder, key, value, name in bindings:
+            if (parent := found.get(id(holder))) is None:
+                fixed.add(id(holder))
+            if type(value) is ndarray:
+                check = partial(_is_array, weakref.ref(value))
+            elif id(value) in found:
+                check = partial(_is_found_at, found[id(value)])
+            elif id(value) not in fixed and (isinstance(value, _INDEXED) or is_plain(value)):
+                check = partial(_is_alike, class_of(value), _length_of(value))
+                found[id(value)] = len(self._steps)
+            else:
+                check = partial(_is_same, value)
+            holder = holder if parent is None else None
+            self._steps.append(_Step(holder, parent, key, check, name, id(value)))
+
+    def replaced(self) -> str | None:
+        """The name of a place that now leads to another array, if there is one.
+
+        An array that was only dropped does not count, since the graph keeps its memory.
+        """
+        values: list[Any] = []
+        for holder, parent, key, check, _, _ in self._steps:
+            if parent is not None and ((holder := values[parent]) is None or holder is MISSING):
+                values.append(None)
+                continue
+            values.append(now := held(holder, key))
+            if now is MISSING:
+                if parent is not None and id(holder) != self._steps[parent].first_id:
+                    return self._outermost_change(values)
+            elif now is not None and not check(now, values):
+                return self._outermost_change(values)
+        return None
+
+    def _outermost_change(self, values: list[Any]) -> str:
+        name = (step := self._steps[len(values) - 1]).name
+        while (parent := step.parent) is not None:
+            if id(values[parent]) != (step := self._steps[parent]).first_id:
+                name = step.name
+        return name
+
+
+def _is_array(array: Callable[[], object], now: Any, _: list[Any]) -> bool:
+    return now is array()
+
+
+def _is_found_at(step: int, now: Any, values: list[Any]) -> bool:
+    return now is values[step]
+
+
+def _is_alike(kind: type, length: int, now: Any, _: list[Any]) -> bool:
+    return class_of(now) is kind and _length_of(now) <= length
+
+
+def _is_same(value: object, now: Any, _: list[Any]) -> bool:
+    return now is value
+
+
+def _length_of(value: Any) -> int:
+    """A dict may be a cache, whose new entries say nothing about the graphs that exist."""
+    return len(value) if isinstance(value, (list, deque, tuple)) else 0
+
+
+def held(holder: Any, key: Any) -> Any:
+    """What is there now, or MISSING. No property runs, and a defaultdict gains nothing."""
+    try:
+        if type(holder) is CellType:
+            return holder.cell_contents
+        if isinstance(holder, dict):
+            return dict.get(holder, key, MISSING)
+        if isinstance(holder, _INDEXED):
+            return holder[key]
+        if isinstance(holder, type):
+            return next((vars(b)[key] for b in holder.__mro__ if key in vars(b)), MISSING)
+        return stored(holder, key) if is_plain(holder) else getattr(holder, key, MISSING)
+    except (IndexError, ValueError):  # The latter is from an empty cell.
+        return MISSING

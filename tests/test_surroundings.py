@@ -1,0 +1,153 @@
+"""Arrays that a function finds in a global or a closure's variable, however deep they lie."""
+
+import gc
+import weakref
+from collections import deque, namedtuple
+from functools import partial, reduce
+from types import SimpleNamespace
+
+import pytest
+
+from allocator import eager, graphed, scan
+
+pytestmark = pytest.mark.growth("chunks")
+
+Pair = namedtuple("Pair", "w k")
+
+
+class Model:
+    __slots__ = ("w",)
+
+    def __init__(self, w):
+        self.w = w
+
+    def weights(self):
+        return self.w
+
+
+def cyclic(w):
+    held = {"w": w}
+    held["self"] = held
+    return held
+
+
+HOLDERS = {
+    "list": (lambda w: [w], lambda held: held[0]),
+    "tuple": (lambda w: (w,), lambda held: held[0]),
+    "deque": (lambda w: deque([w]), lambda held: held[0]),
+    "dict": (lambda w: {"w": w}, lambda held: held["w"]),
+    "named tuple": (lambda w: Pair(w, 1), lambda held: held.w),
+    "namespace": (lambda w: SimpleNamespace(w=w), lambda held: held.w),
+    "object": (Model, lambda held: held.weights()),
+    "class": (lambda w: type("Settings", (), {"w": w}), lambda held: held.w),
+    "nested": (lambda w: {"layers": [(Model(w),)]}, lambda held: held["layers"][0][0].w),
+    "cyclic": (cyclic, lambda held: held["self"]["self"]["w"]),
+    "closure": (lambda w: lambda: w, lambda held: held()),
+    "default": (lambda w: lambda w=w: w, lambda held: held()),
+    "method": (lambda w: Model(w).weights, lambda held: held()),
+    "partial": (lambda w: partial(lambda w: w, w), lambda held: held()),
+}
+holders = pytest.mark.parametrize(("hold", "take"), HOLDERS.values(), ids=HOLDERS)
+
+
+@holders
+@pytest.mark.parametrize("wrap", [lambda f: f, eager], ids=["in the graph", "in an eager call"])
+def test_the_caller_replaces_what_holds_an_array(xp, hold, take, wrap):
+    fast, held, results = graphed(lambda: wrap(xp.multiply)(take(held), 2)), None, []
+    for n in range(3):
+        held = hold(xp.asarray(n))
+        results += [xp.asnumpy(fast()) for _ in range(4)]
+    assert results == [0] * 4 + [2] * 4 + [4] * 4
+    assert (fast.stats().captures, fast.stats().replays) == (3, 8)
+
+
+@holders
+def test_a_scans_body_after_the_caller_replaces_it(xp, hold, take):
+    def body(carry, _):
+        return xp.add(carry, take(held)), None
+
+    for n in range(4):
+        held = hold(xp.asarray(n))
+        assert xp.asnumpy(scan(body, xp.asarray(0), None, length=5)[0]) == 5 * n
+
+
+@holders
+def test_the_function_replaces_what_holds_an_array(xp, hold, take):
+    def step():
+        nonlocal held
+        held = hold(xp.add(take(held), 1))
+
+    fast, held = graphed(step), hold(xp.asarray(0))
+    with pytest.warns(RuntimeWarning, match="not among its arguments: held"):
+        [fast() for _ in range(10)]
+    assert xp.asnumpy(take(held)) == 10
+
+
+@holders
+def test_a_failed_capture_leaves_no_uncomputed_array_in_it(xp, hold, take):
+    def step():
+        nonlocal held
+        held = hold(xp.add(take(held), 1))
+        if fails:
+            raise KeyError
+
+    fast, held, fails = graphed(step), hold(xp.asarray(0)), False
+    fast()
+    before, fails = held, True
+    with pytest.raises(KeyError):
+        fast()
+    assert held is before
+
+
+def test_one_of_two_names_for_a_holder_is_replaced(xp):
+    first = second = {"w": xp.asarray(1)}
+    fast = graphed(lambda: xp.add(first["w"], second["w"]))
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [2] * 3
+    second = {"w": xp.asarray(10)}
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [11] * 3
+
+
+def test_a_new_holder_has_its_array_under_another_key(xp):
+    fast, held = graphed(lambda: xp.add(*held.values(), 0)), {"a": xp.asarray(1)}
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [1] * 3
+    held = {"b": xp.asarray(2)}
+    assert xp.asnumpy(fast()) == 2
+
+
+def test_a_number_takes_the_place_of_an_array(xp):
+    fast, x, rate = graphed(lambda: xp.add(x, rate)), xp.asarray(1), xp.asarray(2)
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [3] * 3
+    rate = 5
+    assert xp.asnumpy(fast()) == 6
+
+
+def test_a_list_gains_an_array(xp):
+    fast, layers = graphed(lambda: reduce(xp.add, layers)), [xp.asarray(1), xp.asarray(2)]
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [3] * 3
+    layers.append(xp.asarray(4))
+    assert xp.asnumpy(fast()) == 7
+
+
+def test_a_cache_that_gains_entries_needs_no_new_graph(xp):
+    fast, cache = graphed(lambda: xp.add(cache[0], 1)), {}
+    for n in range(10):
+        cache[n] = xp.asarray(n)
+        assert xp.asnumpy(fast()) == 1
+    assert fast.stats().captures == 1
+
+
+def test_a_new_holder_of_the_same_array_needs_no_new_graph(xp):
+    fast, w = graphed(lambda: xp.add(held["w"], 1)), xp.asarray(1)
+    for _ in range(10):
+        held = {"w": w, "unused": xp.asarray(0)}
+        assert xp.asnumpy(fast()) == 2
+    assert fast.stats().captures == 1
+
+
+def test_a_graph_keeps_no_holder_alive(xp):
+    fast = graphed(lambda: xp.add(held["w"], 1))
+    held = {"w": xp.asarray(1), "unused": xp.asarray(0)}
+    fast(), fast()
+    unused, held = weakref.ref(held["unused"]), None
+    gc.collect()
+    assert (unused(), xp.asnumpy(fast())) == (None, 2)
