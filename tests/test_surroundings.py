@@ -1,9 +1,13 @@
 """Arrays that a function finds in a global or a closure's variable, however deep they lie."""
 
 import gc
+import queue
+import threading
 import weakref
+from argparse import Namespace
 from collections import deque, namedtuple
 from functools import partial, reduce
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -112,6 +116,79 @@ def test_a_new_holder_has_its_array_under_another_key(xp):
     assert [xp.asnumpy(fast()) for _ in range(3)] == [1] * 3
     held = {"b": xp.asarray(2)}
     assert xp.asnumpy(fast()) == 2
+
+
+def test_a_dict_exchanges_its_key_for_another(xp):
+    """A new dict at the address of a dropped one looks the same."""
+    fast, held = graphed(lambda: xp.add(*held.values(), 0)), {"a": xp.asarray(1)}
+    assert [xp.asnumpy(fast()) for _ in range(3)] == [1] * 3
+    held.clear()
+    held["b"] = xp.asarray(2)
+    assert xp.asnumpy(fast()) == 2
+
+
+@pytest.mark.parametrize("kind", [kind for kind in HOLDERS if kind != "cyclic"])
+def test_the_caller_replaces_a_holder_that_an_eager_call_is_passed(xp, kind):
+    """An eager call refuses a dict that contains itself."""
+    hold, take = HOLDERS[kind]
+    fast, held = graphed(lambda: eager(lambda each: xp.multiply(take(each), 2))(held)), None
+    for n in range(3):
+        held = hold(xp.asarray(n))
+        assert [xp.asnumpy(fast()) for _ in range(4)] == [2 * n] * 4
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eager], ids=["in the graph", "in an eager call"])
+def test_an_object_whose_arrays_only_a_library_names(xp, wrap):
+    """A sparse matrix is one."""
+    take = attrgetter("".join(["ind", "ptr"]))
+    fast, held = graphed(lambda: wrap(lambda each: xp.multiply(take(each), 2))(held)), None
+    for n in range(3):
+        held = Namespace(indptr=xp.asarray(n))
+        assert [xp.asnumpy(fast()) for _ in range(4)] == [2 * n] * 4
+
+
+def test_the_caller_replaces_a_list_that_is_too_long_to_follow(xp):
+    fast, held = graphed(lambda: xp.multiply(held[0], 2)), None
+    for n in range(3):
+        held = [xp.asarray(n)] * 2000
+        assert [xp.asnumpy(fast()) for _ in range(4)] == [2 * n] * 4
+
+
+@holders
+def test_a_failed_capture_keeps_what_another_thread_has_assigned(xp, hold, take):
+    def load():
+        nonlocal held
+        held = loaded.get()
+
+    def step():
+        xp.add(take(held), 1)
+        if fails:
+            (thread := threading.Thread(target=load)).start()
+            thread.join()
+            raise KeyError
+
+    fast, held, fails, loaded = graphed(step), hold(xp.asarray(0)), False, queue.SimpleQueue()
+    fast()
+    loaded.put(hold(xp.asarray(7)))
+    fails = True
+    with pytest.raises(KeyError):
+        fast()
+    assert xp.asnumpy(take(held)) == 7
+
+
+def test_a_failed_capture_undoes_a_swap_and_a_new_view(xp):
+    def step():
+        nonlocal u, v
+        u, v = v[::-1], u
+        if fails:
+            raise KeyError
+
+    fast, u, v, fails = graphed(step), xp.asarray([1, 2]), xp.asarray([3, 4]), False
+    fast()
+    before, fails = (u, v), True
+    with pytest.raises(KeyError):
+        fast()
+    assert (u is before[0], v is before[1]) == (True, True)
 
 
 def test_a_number_takes_the_place_of_an_array(xp):

@@ -8,9 +8,16 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._attributes import MISSING, class_of, is_plain, store, stored
+from allocator.functions._attributes import (
+    MISSING,
+    attributes_of,
+    class_of,
+    is_plain,
+    store,
+    stored,
+)
 
-OUTER_ARRAY = "an array that is not among its arguments"
+OUTER_ARRAY = "an array or object that is not among its arguments"
 _INDEXED = (dict, list, deque, tuple)
 
 
@@ -49,19 +56,21 @@ class _Step(NamedTuple):
     name: str
     first_id: int
     """That of the value at capture."""
+    first_keys: frozenset[int]
 
 
 class Routes:
     """The ways from a function's variables to some arrays, which each call follows afresh.
 
-    So they keep no array, container or object alive, and a new container of the same arrays is no
-    change. A function, class or module on the way is compared by its identity.
+    So they keep no array or container alive, and a new container of the same arrays is no change.
+    A function, class or module on the way is held and compared by its identity, as is all of
+    `whole`.
     """
 
-    def __init__(self, bindings: Iterable[Binding]) -> None:
+    def __init__(self, bindings: Iterable[Binding] = (), whole: Iterable[object] = ()) -> None:
         self._steps: list[_Step] = []
         found: dict[int, int] = {}
-        fixed: set[int] = set()
+        fixed = {*map(id, whole)}
         for holder, key, value, name in bindings:
             if (parent := found.get(id(holder))) is None:
                 fixed.add(id(holder))
@@ -75,7 +84,7 @@ class Routes:
             else:
                 check = partial(_is_same, value)
             holder = holder if parent is None else None
-            self._steps.append(_Step(holder, parent, key, check, name, id(value)))
+            self._steps.append(_Step(holder, parent, key, check, name, id(value), _keys_of(value)))
 
     def replaced(self) -> str | None:
         """The name of a place that now leads to another array, if there is one.
@@ -83,13 +92,13 @@ class Routes:
         An array that was only dropped does not count, since the graph keeps its memory.
         """
         values: list[Any] = []
-        for holder, parent, key, check, _, _ in self._steps:
+        for holder, parent, key, check, _, _, _ in self._steps:
             if parent is not None and ((holder := values[parent]) is None or holder is MISSING):
                 values.append(None)
                 continue
             values.append(now := held(holder, key))
             if now is MISSING:
-                if parent is not None and id(holder) != self._steps[parent].first_id:
+                if parent is not None and not _has_only_lost(holder, self._steps[parent]):
                     return self._outermost_change(values)
             elif now is not None and not check(now, values):
                 return self._outermost_change(values)
@@ -101,6 +110,17 @@ class Routes:
             if id(values[parent]) != (step := self._steps[parent]).first_id:
                 name = step.name
         return name
+
+
+def _has_only_lost(holder: Any, step: _Step) -> bool:
+    """The id alone would not tell, since a new dict often gets that of the one it replaces."""
+    return id(holder) == step.first_id and _keys_of(holder) <= step.first_keys
+
+
+def _keys_of(value: Any) -> frozenset[int]:
+    """The hashes of a dict's keys or of an object's attribute names."""
+    keys = value if isinstance(value, dict) else attributes_of(value) if is_plain(value) else ()
+    return frozenset(map(hash, keys))
 
 
 def _is_array(array: Callable[[], object], now: Any, _: list[Any]) -> bool:

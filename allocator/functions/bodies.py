@@ -13,7 +13,6 @@ from allocator.backends.cupy_types import ndarray
 from allocator.functions import state
 from allocator.functions._attributes import is_plain
 from allocator.functions.attached import attached_to
-from allocator.functions.bindings import Routes
 from allocator.functions.capture_errors import name_of
 from allocator.functions.dispatch import Dispatcher, Options
 from allocator.functions.static import positional_names
@@ -109,7 +108,7 @@ def _own_copy(shared: _Graphs, parts: Body) -> _Graphs:
                 and entry.replay.extra.surroundings == shared.fingerprint
             ):
                 replay = copy.copy(entry.replay)
-                replay.routes = Routes(now.bindings_to(replay.touched.uses))
+                replay.routes = now.routes_to(replay.touched.uses)
                 dispatcher.store.add(key, dataclasses.replace(entry, replay=replay))
     return _Graphs(dispatcher, shared.fingerprint)
 

@@ -71,7 +71,7 @@ def capture(
         with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
             tracker = Tracker(labelled, stand_ins.by_id)
             with closing(tracker), builder.segments(arguments, stand_ins, tracker, surroundings):
-                with _undoing_on_failure(builder):
+                with _undoing_on_failure(builder, call.fn):
                     result = _run(call, builder)
                     with _uncollected():
                         recipe, outputs, findings, stored = _record(
@@ -89,8 +89,9 @@ def capture(
         order.release(stream)
     call.note_captured(replay)
     builder.touched.add(address for each in builder.recipes for address in each.older)
-    routes = Routes(surroundings.bindings_to(builder.touched.uses))
-    replay.routes = routes if call.watches_surroundings else Routes(())
+    kept = [value for each in builder.recipes for value in each.kept]
+    routes = surroundings.routes_to(builder.touched.uses, kept)
+    replay.routes = routes if call.watches_surroundings else Routes()
     for name in [routes.replaced(), *(e.name for e in stored if builder.touched.uses(e.value))]:
         builder.refuse(name and f"it reads and replaces {OUTER_ARRAY}: {name}")
     if findings.key == arguments.key():
@@ -101,15 +102,27 @@ def capture(
 
 
 @contextmanager
-def _undoing_on_failure(builder: Builder) -> Iterator[None]:
+def _undoing_on_failure(builder: Builder, fn: object) -> Iterator[None]:
     """No variable or attribute may be left with an array that was never computed."""
     try:
         yield
     except BaseException:
         builder.tracker.undo(since_last_cut=True)
-        for binding in [] if builder.has_run else builder.surroundings.bindings_to(lambda _: True):
-            binding.restore()
+        if not builder.has_run:
+            _restore_surroundings(builder, fn)
         raise
+
+
+def _restore_surroundings(builder: Builder, fn: object) -> None:
+    """Memory that is neither the capture's nor known to it came from another thread, and stays."""
+    before, now = builder.surroundings, surroundings_of(fn, builder.arguments.nodes)
+    known = {array.data.mem.ptr for array in (*before.arrays, *builder.arguments.arrays)}
+    new = [a for a in now.arrays if a.size and a.data.mem.ptr not in known]
+    foreign = [a for a in new if not (builder.owns(a) or builder.stand_ins.locate(a.data.ptr))]
+    theirs = {(id(each.holder), each.key) for each in now.bindings_to(foreign)}
+    for binding in before.bindings_to(before.arrays):
+        if (id(binding.holder), binding.key) not in theirs:
+            binding.restore()
 
 
 def _run(call: Call, builder: Builder) -> Any:

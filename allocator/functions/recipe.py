@@ -66,6 +66,8 @@ class Recipe:
         """The steps that make a variable, container or object of the function's own."""
         self.older: list[int] = []
         """The addresses of the arrays that it holds, which the function found by name."""
+        self.kept: list[object] = []
+        """The other parts of the function's surroundings that it holds."""
         self.keeps_state = False
         """Whether it holds a variable or a mutable object of the function's surroundings."""
         self.assignments: list[tuple[Place, int]] = []
@@ -135,6 +137,8 @@ class Writer:
             return self._step(value, lambda _, arguments, __: arguments.nodes[number])
         if (kind := class_of(value)) is ndarray:
             return self._add_array(value)
+        if id(value) in self._surroundings.reached:
+            self.recipe.kept.append(value)
         if isinstance(value, _CONSTANTS) or value is MISSING:
             return self._constant(value)
         if is_tuple(value):

@@ -42,7 +42,7 @@ class Replay:
         """Whether a replay does more than launch a graph and make its result."""
         self.keeps_state = any(each.keeps_state for each in builder.recipes)
         self.runs = 0
-        self.routes = Routes(())
+        self.routes = Routes()
         """Where the function found the arrays that it was not passed."""
         self.extra: Any = None
         """For the `Call` that captured it."""

@@ -23,7 +23,7 @@ from allocator.functions._attributes import (
     stored,
 )
 from allocator.functions._signature import HOST_BUFFERS, Identity, value_key
-from allocator.functions.bindings import Binding, held
+from allocator.functions.bindings import Binding, Routes, held
 from allocator.graphs.strides import Layout, layout_of
 from allocator.support.call_sites import is_users_code, is_users_module
 
@@ -74,6 +74,8 @@ class Surroundings:
         self._names: dict[str, None] = {"__call__": None, "__wrapped__": None}
         self._holders: list[Any] = []
         """Objects, classes and modules."""
+        self._unopened: list[object] = []
+        """Collections of more than scalars that are too long to look into."""
         self._asked = 0, 0
         """How many of those have been asked for how many of the names."""
         self._pending: deque[object] = deque(roots)
@@ -81,14 +83,26 @@ class Surroundings:
         """For each of the values, and then of the pending ones, what it was found in."""
         self._walk()
 
-    def bindings_to(self, is_wanted: Callable[[Array], bool]) -> list[Binding]:
-        """Those that hold such an array, or anything through which one was reached."""
+    def routes_to(self, is_wanted: Callable[[Array], bool], kept: Iterable[object] = ()) -> Routes:
+        """Those to such arrays, to `kept`, and to whatever may hold such an array out of sight."""
+
+        def is_hidden(value: object) -> bool:
+            return type(value) is ndarray and id(value) not in self.reached and is_wanted(value)
+
+        objects = filter(is_plain, self._holders)
+        hiding = [each for each in objects if any(map(is_hidden, attributes_of(each).values()))]
+        whole = [*kept, *hiding, *self._unopened]
+        return Routes(self.bindings_to([*filter(is_wanted, self.arrays), *whole]), whole)
+
+    def bindings_to(self, targets: Iterable[object]) -> list[Binding]:
+        """Those that hold one of these, or anything through which one was reached."""
         owners = defaultdict(list)
         for value, owner in zip([*self._values, *self._pending], self._owners, strict=True):
-            owners[id(value)].append(id(owner))
-        leading, pending = set[int](), [id(array) for array in self.arrays if is_wanted(array)]
+            if owner is not None:
+                owners[id(value)].append(id(owner))
+        leading, pending = set[int](), [*map(id, targets)]
         while pending:
-            if (each := pending.pop()) not in leading and each != id(None):
+            if (each := pending.pop()) not in leading:
                 leading.add(each)
                 pending += owners[each]
         return [binding for binding in self.bindings if id(binding.value) in leading]
@@ -193,7 +207,9 @@ class Surroundings:
         is_dict = isinstance(collection, dict)
         if len(collection) > self._most // 4:
             sample = next(iter(collection.values() if is_dict else collection))
-            self.is_complete &= type(sample) in _SCALARS or isinstance(sample, np.generic)
+            if not (type(sample) in _SCALARS or isinstance(sample, np.generic)):
+                self.is_complete = False
+                self._unopened.append(collection)
             self._is_exact = False
         elif isinstance(collection, (set, frozenset)):
             self._pending += collection
