@@ -228,3 +228,27 @@ def test_a_graph_keeps_no_holder_alive(xp):
     unused, held = weakref.ref(held["unused"]), None
     gc.collect()
     assert (unused(), xp.asnumpy(fast())) == (None, 2)
+
+
+@pytest.mark.parametrize("scans", [1, 2], ids=["after one scan", "after two"])
+def test_a_body_that_shared_its_graphs_has_another_object_for_an_eager_call(xp, scans):
+    def scale(x, each):
+        return xp.multiply(x, each.w)
+
+    def make_body():
+        def body(carry, x):
+            return xp.add(carry, eager(scale)(x, held)), None
+
+        # Graphs are shared by code, so each case has its own copy of the code.
+        body.__code__ = codes.setdefault("body", body.__code__.replace())
+        return body
+
+    def total(body):
+        return xp.asnumpy(scan(body, xp.asarray(0), xp.asarray([1] * 20))[0])
+
+    held, codes = Model(1), {}
+    for body in [make_body() for _ in range(3)]:
+        held = Model(1)
+        assert [total(body) for _ in range(scans)] == [20] * scans
+        held = Model(2)
+        assert total(body) == 40

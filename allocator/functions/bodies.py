@@ -106,9 +106,10 @@ def _own_copy(shared: _Graphs, parts: Body) -> _Graphs:
                 entry.replay
                 and not entry.general
                 and entry.replay.extra.surroundings == shared.fingerprint
+                and all(id(each) in now.reached for each in entry.replay.kept)
             ):
                 replay = copy.copy(entry.replay)
-                replay.routes = now.routes_to(replay.touched.uses)
+                replay.routes = replay.routes_in(now)
                 dispatcher.store.add(key, dataclasses.replace(entry, replay=replay))
     return _Graphs(dispatcher, shared.fingerprint)
 

@@ -89,8 +89,7 @@ def capture(
         order.release(stream)
     call.note_captured(replay)
     builder.touched.add(address for each in builder.recipes for address in each.older)
-    kept = [value for each in builder.recipes for value in each.kept]
-    routes = surroundings.routes_to(builder.touched.uses, kept)
+    routes = replay.routes_in(surroundings)
     replay.routes = routes if call.watches_surroundings else Routes()
     for name in [routes.replaced(), *(e.name for e in stored if builder.touched.uses(e.value))]:
         builder.refuse(name and f"it reads and replaces {OUTER_ARRAY}: {name}")

@@ -10,6 +10,7 @@ from allocator.functions.buffers import copies_of
 from allocator.functions.builder import Builder
 from allocator.functions.outputs import Outputs
 from allocator.functions.recipe import Arguments, Recipe
+from allocator.functions.surroundings import Surroundings
 from allocator.support._signals import run_handlers
 
 _CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 5
@@ -41,6 +42,8 @@ class Replay:
         self.runs_python = bool(recipe.assignments or self.cuts)
         """Whether a replay does more than launch a graph and make its result."""
         self.keeps_state = any(each.keeps_state for each in builder.recipes)
+        self.kept = [value for each in builder.recipes for value in each.kept]
+        """What its recipes hold of the function's surroundings, other than arrays."""
         self.runs = 0
         self.routes = Routes()
         """Where the function found the arrays that it was not passed."""
@@ -65,6 +68,10 @@ class Replay:
                     f"the static argument {name!r} has moved from {address:#x} to "
                     f"{addresses[index]:#x}. Update it in place, or do not declare it static."
                 )
+
+    def routes_in(self, surroundings: Surroundings) -> Routes:
+        """Those to all that it has taken from there."""
+        return surroundings.routes_to(self.touched.uses, self.kept)
 
     def is_lent(self, array: Array) -> bool:
         return array.data.mem.ptr in self._lent_blocks

@@ -83,7 +83,7 @@ class Surroundings:
         """For each of the values, and then of the pending ones, what it was found in."""
         self._walk()
 
-    def routes_to(self, is_wanted: Callable[[Array], bool], kept: Iterable[object] = ()) -> Routes:
+    def routes_to(self, is_wanted: Callable[[Array], bool], kept: Iterable[object]) -> Routes:
         """Those to such arrays, to `kept`, and to whatever may hold such an array out of sight."""
 
         def is_hidden(value: object) -> bool:
