@@ -16,6 +16,7 @@ from allocator.diagnostics.loading import load_snapshot
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
+from allocator.functions.control_flow import cond, while_loop
 from allocator.functions.eager import eager
 from allocator.functions.graphed import graphed
 from allocator.functions.scan import scan
@@ -35,6 +36,7 @@ __all__ = [
     "Stats",
     "Usage",
     "capture",
+    "cond",
     "eager",
     "graphed",
     "install",
@@ -44,6 +46,7 @@ __all__ = [
     "scan",
     "teardown",
     "uninstall",
+    "while_loop",
 ]
 
 # Pickles from the first release name classes by the modules that held them then.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from allocator.backends.cupy_internals import uploads
 from allocator.backends.simulator.copies import viewer
 
 
@@ -12,9 +13,13 @@ class HostArrays:
         self._rig, self._cupy = rig, cupy
 
     def asarray(self, data):
-        self._refuse_in_capture(RuntimeError("the current stream is capturing, so no H2D"))
+        if isinstance(data, self._cupy.ndarray):
+            return data
         data = np.array(data)
         array = self._cupy.ndarray(data.shape, data.dtype)
+        if (offer := uploads.this_thread.receiver) and offer(array.data.ptr, data.tobytes(), None):
+            return array
+        self._refuse_in_capture(RuntimeError("the current stream is capturing, so no H2D"))
         view = viewer(array)
         if data.size:
             self._rig.current_stream().launch(lambda at: np.copyto(view(at), data), array.data.ptr)
@@ -29,12 +34,18 @@ class HostArrays:
             else np.empty(array.shape, array.dtype)
         )
 
-    def matmul(self, *operands, **options):
-        self._refuse_in_capture(NotImplementedError("calling cuBLAS API during stream capture"))
-        return self._queue(np.matmul, *operands, **options)
-
     def __getattr__(self, name):
-        return lambda *operands, **options: self._queue(getattr(np, name), *operands, **options)
+        function = getattr(np, name)
+
+        def kernel(*operands, **options):
+            for each in operands:
+                if override := getattr(each, "__cupy_override_elementwise_kernel__", None):
+                    return override(kernel, *operands, **options)
+            return self._queue(function, *operands, **options)
+
+        if isinstance(function, np.ufunc):
+            kernel.nin, kernel.types = function.nin, function.types
+        return kernel
 
     def _queue(self, function, *operands, out=None, **options):
         places = [i for i, each in enumerate(operands) if isinstance(each, self._cupy.ndarray)]

@@ -19,6 +19,7 @@ from allocator.backends.cupy_internals import (
     stream_lives,
     stream_use,
     streams,
+    uploads,
 )
 from tests.rigs import run_python
 
@@ -49,12 +50,35 @@ def _(cp, monkeypatch):
     assert not stream_lives.keeps_handle(cp.cuda.Stream.null)
 
 
-@misfit(Internal.LIBRARY_HANDLES)
+@misfit(Internal.LIBRARY_LOADER)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import handles
+    from allocator.backends.cupy_internals.libraries import loading
 
     monkeypatch.delattr("cupy_backends.cuda.libs.__getattr__")
-    handles.install(None)
+    loading._watch.__wrapped__()
+
+
+@misfit(Internal.LIBRARY_ROUTINES)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries.routines import Library
+
+    module = types.SimpleNamespace(__file__=None, sgemm=len)
+    Library(module, "cublas").wrap("sgemm", None, None)
+    assert module.sgemm is len
+
+
+@misfit(Internal.SPARSE_PRODUCTS)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import cusparse
+
+    cusparse._wrap_products([kind := type("csr_matrix", (), {"_matmul_dispatch": len})], None)
+    assert kind._matmul_dispatch is len
+
+
+@misfit(Internal.UPLOADS)
+def _(cp, monkeypatch):
+    monkeypatch.setattr(uploads, "MemoryPointer", object)
+    uploads._check.__wrapped__()
 
 
 @misfit(Internal.GRAPH_DEALLOCATOR)

@@ -95,3 +95,11 @@ def test_the_reference_gives_its_signature(name):
         parameters = inspect.signature(thing).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         assert entry == str(bare).replace("'", '"')
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+def test_an_example_program_runs(path):
+    command = [sys.executable, "-W", "error::RuntimeWarning", path]
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

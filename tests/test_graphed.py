@@ -313,11 +313,10 @@ def test_its_memory_outlasts_the_copies_after_its_last_launch(rig):
     assert run_python(source, rig.name, rig.growth) == "True 3.0 0\n"
 
 
-@pytest.mark.parametrize("operation", ["asnumpy", "matmul"])
-def test_what_cannot_be_captured_is_named_with_its_remedy_and_loses_nothing(rig, xp, operation):
+def test_what_cannot_be_captured_is_named_with_its_remedy_and_loses_nothing(rig, xp):
     def step(x):
         xp.add(x, 1, out=x)
-        getattr(xp, operation)(*[x] * (1 + (operation == "matmul")))
+        xp.asnumpy(x)
 
     fast, x = allocator.graphed(step), xp.asarray(np.zeros((2, 2), "f"))
     fast(x)

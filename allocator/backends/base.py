@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, NoReturn, Protocol
@@ -87,9 +87,12 @@ StreamHook = Callable[[Stream, Callable[[], Any]], Any]
 class LibraryHooks(NamedTuple):
     """What a library adapter is given."""
 
-    in_call: Callable[[Stream, int], AbstractContextManager[list[object]] | None]
-    """Given a library call's stream and the address of its input: None outside a capture, or else
-    a context for the call, with a list for the objects that its nodes need."""
+    in_call: Callable[[Stream, Iterable[int]], AbstractContextManager[list[object]] | None]
+    """Given a library call's stream and the addresses that it is passed: None outside a capture, or
+    else a context for the call, with a list for the objects that its nodes need."""
+    order_key: Callable[[], Hashable | None]
+    """None unless the current stream is in a capture that this package began. Calls that are
+    captured under equal keys never run at once."""
     is_watched: Callable[[object], bool]
     """Whether a memory object is a live block of an allocator that watches captures."""
 
@@ -137,6 +140,42 @@ class Patchable(Protocol):
         """Launches that are already queued keep their own addresses."""
 
 
+class Conditional(NamedTuple):
+    """An IF or WHILE node. Its parts were captured as graphs of their own, and run in order."""
+
+    flag: int
+    """The address of a bool, which must equal `expected` for the body to run."""
+    body: Sequence[Executable | Conditional]
+    expected: bool = True
+    test: Sequence[Executable | Conditional] | None = None
+    """For a loop, what computes the flag before each step."""
+    steps_left: int = 0
+    """Unless it is 0, the address of an int64 that each step counts down. The loop ends at 0."""
+
+
+Bodies = Mapping[Node, SourceGraph]
+"""The graph inside each node that `Conditionals.add` has made. The driver cannot be asked."""
+
+
+class Conditionals(Protocol):
+    """Builds conditional nodes.
+
+    A body is never captured straight into its node. If such a capture is invalidated, the driver
+    destroys the body's graph, and then crashes as it destroys the graph around it.
+    """
+
+    def are_supported(self) -> bool: ...
+
+    def end_capture(self, stream: Stream) -> Executable:
+        """It is instantiated only when needed, since a graph with such nodes can be only once."""
+
+    def accepts(self, part: Executable) -> bool:
+        """Whether a body may have all of its kinds of nodes."""
+
+    def add(self, stream: Stream, conditional: Conditional) -> tuple[Bodies, set[int]]:
+        """Append copies of the parts to the stream's capture. Also returns the nodes' handles."""
+
+
 class Confinement(Protocol):
     """Hears of what a thread does that may queue work outside its capture."""
 
@@ -159,10 +198,27 @@ def handle_key(stream: Stream) -> Hashable:
     return stream.ptr if stream.ptr != PER_THREAD else (PER_THREAD, threading.get_ident())
 
 
+def leaf_nodes(
+    nodes_of: Callable[[SourceGraph], list[Node]], graph: SourceGraph, bodies: Bodies
+) -> Iterator[tuple[int, SourceGraph, Node]]:
+    """The nodes, with those of each body in its place.
+
+    Each comes with the position in `graph` of the node that it is or lies in, and its own graph.
+    """
+    for position, node in enumerate(nodes_of(graph)):
+        if node in bodies:
+            yield from ((position, *at[1:]) for at in leaf_nodes(nodes_of, bodies[node], bodies))
+        else:
+            yield position, graph, node
+
+
 class Graphs(Protocol):
     """Stream capture. All backends of one kind share one of these."""
 
     stream_type: type
+
+    @property
+    def conditionals(self) -> Conditionals: ...
 
     def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         """The capture's (id, graph); (0, None) once it is invalid; None if there is none."""
@@ -191,7 +247,7 @@ class Graphs(Protocol):
         Returns what to launch from now on. If that is new, it does not follow earlier launches.
         """
 
-    def patchable(self, executable: Executable, locate: Locate) -> Patchable:
+    def patchable(self, executable: Executable, locate: Locate, bodies: Bodies) -> Patchable:
         """The graph must be readable. A RuntimeError says why an address in it cannot move."""
 
     def confining(self, confinement: Confinement | None) -> AbstractContextManager[object]:
@@ -237,6 +293,10 @@ class Graphs(Protocol):
 
         What the current stream makes has the same key on any stream. This needs `watch_libraries`.
         """
+
+    def cutting(self, run: Callable[..., Any]) -> AbstractContextManager[object]:
+        """In the block, `run(function, *args, **kwargs)` makes each call to a library's function
+        that is pure and has fixed shapes, but cannot be captured. Any thread may call it."""
 
     def evict_resources(self) -> None:
         """Drop what libraries have cached for this thread. Graphs keep what they need of it."""
@@ -292,7 +352,14 @@ class Copies(Protocol):
     def copy(self, target: Array, source: Array) -> None:
         """They have one shape and dtype, and do not overlap."""
 
-    def store(self, address: int, words: Sequence[int]) -> None: ...
+    def upload(self, data: Any) -> Array:
+        """A new array like a NumPy array, which may change as soon as this returns."""
+
+    def download(self, array: Array) -> Any:
+        """A NumPy array. This waits for the stream."""
+
+    def store(self, address: int, words: Sequence[int]) -> None:
+        """The words are signed, and travel as a kernel's arguments."""
 
     def transfer(self, dense: Array, cursor: int, *, gather: bool) -> None:
         """Copy to a C-contiguous array from the slice that a cursor names by then, or back."""

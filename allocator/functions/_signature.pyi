@@ -6,6 +6,7 @@ from allocator.backends.base import Array
 HOST_BUFFERS: tuple[type, ...]
 
 class Identity:
+    def __hash__(self) -> int: ...
     def __init__(self, value: object) -> None: ...
 
 class Signature:

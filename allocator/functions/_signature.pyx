@@ -266,10 +266,11 @@ cdef class Signature:
 
     cdef add_other(self, value, label):
         self.room -= self.room > 0
-        if self.owner is not None and isinstance(value, HOST_BUFFERS):
+        if isinstance(value, np.ndarray if self.owner is None else HOST_BUFFERS):
             size = value.nbytes if isinstance(value, np.ndarray) else 64 * len(value)
             if size > MOST_BYTES:
-                return self.refuse(label, "is too large to compare at each call")
+                advice = ", and is not declared dynamic" if self.owner is None else ""
+                return self.refuse(label, f"is too large to compare at each call{advice}")
         try:
             key = value_key(value)
         except TypeError:

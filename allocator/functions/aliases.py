@@ -6,7 +6,7 @@ array `is` another. A stand-in would hide both, so such an argument gets a graph
 
 from collections.abc import Iterable, Sequence
 
-from allocator.backends.base import Array, Executable, Graphs
+from allocator.backends.base import Array, Graphs, Node
 from allocator.functions._signature import Signature
 from allocator.functions.program import Touched
 from allocator.functions.stand_ins import StandIns
@@ -58,12 +58,13 @@ def variant(
     )
     entry = Entry(general.reads, "an argument is also used by another name", general=general)
     entry.plans, entry.constants = dict(general.plans), general.constants
+    entry.uploads, entry.host_tests = general.uploads, general.host_tests
     entry.warm_threads, entry.has_cuts = set(general.warm_threads), general.has_cuts
     return key, store.add(key, entry)
 
 
 def meet_in_one_node(
-    api: Graphs, graph: Executable, stand_ins: StandIns, aliased: Sequence[Array]
+    api: Graphs, nodes: Sequence[Node], stand_ins: StandIns, aliased: Sequence[Array]
 ) -> bool:
     """Whether a node names one of these arguments, and one of their allocations by another name."""
 
@@ -71,7 +72,7 @@ def meet_in_one_node(
         return {place[0] for place in map(stand_ins.locate, addresses) if place}
 
     groups = groups_at(stand_ins.by_id[id(array)].data.ptr for array in aliased)
-    for node in api.nodes(graph.graph):
+    for node in nodes:
         (touched := Touched()).add(addresses := api.read([node]).addresses)
         if touched.reached(aliased) and groups & groups_at(addresses):
             return True

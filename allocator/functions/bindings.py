@@ -7,6 +7,9 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._attributes import (
     MISSING,
@@ -16,6 +19,7 @@ from allocator.functions._attributes import (
     store,
     stored,
 )
+from allocator.functions._signature import value_key
 
 OUTER_ARRAY = "an array or object that is not among its arguments"
 _INDEXED = (dict, list, deque, tuple)
@@ -64,10 +68,15 @@ class Routes:
 
     So they keep no array or container alive, and a new container of the same arrays is no change.
     A function, class or module on the way is held and compared by its identity, as is all of
-    `whole`.
+    `whole`. The places in `values` are compared by their contents.
     """
 
-    def __init__(self, bindings: Iterable[Binding] = (), whole: Iterable[object] = ()) -> None:
+    def __init__(
+        self,
+        bindings: Iterable[Binding] = (),
+        whole: Iterable[object] = (),
+        values: Iterable[Binding] = (),
+    ) -> None:
         self._steps: list[_Step] = []
         found: dict[int, int] = {}
         fixed = {*map(id, whole)}
@@ -85,6 +94,10 @@ class Routes:
                 check = partial(_is_same, value)
             holder = holder if parent is None else None
             self._steps.append(_Step(holder, parent, key, check, name, id(value), _keys_of(value)))
+        self._values = [
+            (None if id(holder) in found else holder, found.get(id(holder)), key, _matcher(v), name)
+            for holder, key, v, name in values
+        ]
 
     def replaced(self) -> str | None:
         """The name of a place that now leads to another array, if there is one.
@@ -102,6 +115,9 @@ class Routes:
                     return self._outermost_change(values)
             elif now is not None and not check(now, values):
                 return self._outermost_change(values)
+        for holder, parent, key, matches, name in self._values:
+            if not matches(held(holder if parent is None else values[parent], key)):
+                return name
         return None
 
     def _outermost_change(self, values: list[Any]) -> str:
@@ -110,6 +126,24 @@ class Routes:
             if id(values[parent]) != (step := self._steps[parent]).first_id:
                 name = step.name
         return name
+
+
+def is_constant(array: NDArray[Any]) -> bool:
+    return not array.flags.writeable and array.base is None
+
+
+def _matcher(value: Any) -> Callable[[Any], bool]:
+    """Tells whether something has the contents that the value has now."""
+    kind = type(value)
+    if isinstance(value, np.ndarray) and is_constant(value):
+        return lambda now: now is value and is_constant(now)
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return lambda now: now is value
+    if kind in (list, tuple):
+        items = kind(value)
+        return lambda now: type(now) is kind and now == items
+    key = value_key(value)
+    return lambda now: type(now) is kind and value_key(now) == key
 
 
 def _has_only_lost(holder: Any, step: _Step) -> bool:

@@ -2,10 +2,9 @@
 
 import copy
 import dataclasses
-import dis
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
 
@@ -14,15 +13,16 @@ from allocator.functions import state
 from allocator.functions._attributes import is_plain
 from allocator.functions.attached import attached_to
 from allocator.functions.capture_errors import name_of
+from allocator.functions.closures import assigned_in
 from allocator.functions.dispatch import Dispatcher, Options
-from allocator.functions.static import positional_names
+from allocator.functions.parameters import positional_names
 from allocator.functions.surroundings import ArrayAt, Fingerprint, Surroundings, describe
 from allocator.graphs import capturing
 from allocator.support.sizes import MiB
 
 _MAX_GRAPHS = 32
 _MOST_CODES, _MOST_COMPARED = 64, 512
-_MOST_KEPT_BYTES = 64 * MiB
+MOST_KEPT_BYTES = 64 * MiB
 """Graphs that outlive their function may hold this much. A larger step hides its own capture."""
 
 
@@ -82,7 +82,7 @@ def dispatching(body: Callable[..., Any], pool_id: int | None) -> Iterator[tuple
             dispatcher.store.replays() if dispatcher.counts.captures.total() > captures else []
         )
         size = sum(sum(replay.footprint()) for replay in replays)
-        if size > _MOST_KEPT_BYTES or any(replay.keeps_state for replay in replays):
+        if size > MOST_KEPT_BYTES or any(replay.keeps_state for replay in replays):
             _by_code[id(body.__code__), pool_id] = body.__code__, None
         return
     if known is None:
@@ -138,7 +138,7 @@ def _opened(function: FunctionType) -> Body:
     code, values = function.__code__, {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It is empty.
-            if type(cell.cell_contents) in (ndarray, int, float) and name not in _assigned_in(code):
+            if type(cell.cell_contents) in (ndarray, int, float) and name not in assigned_in(code):
                 values[name] = cell.cell_contents
     rebound = partial(_with_cells, function, tuple(values))
     return Body(function, rebound([None] * len(values)), (*values.values(),), (*values,), rebound)
@@ -152,14 +152,6 @@ def _with_cells(
     closure = [new.get(name, cell) for name, cell in cells]
     defaults = state.parts_of(function)[:2]
     return state.make_function(function.__code__, function.__globals__, {}, *defaults, *closure)
-
-
-@lru_cache(maxsize=_MOST_CODES)
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    changes = ("STORE_DEREF", "DELETE_DEREF")
-    names = {each.argval for each in dis.get_instructions(code) if each.opname in changes}
-    inner = [_assigned_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return frozenset(names.union(*inner))
 
 
 def _dispatcher(parts: Body, pool_id: int | None, owner: object = None) -> Dispatcher:

@@ -1,6 +1,6 @@
 """Arrays in a graph's own memory, and new arrays that mirror a set of others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from allocator.backends.base import Array, Copies, Stream
 from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
@@ -32,9 +32,14 @@ class Buffer:
 
 def load(copies: Copies, buffers: list[Buffer], sources: Sequence[Array], stream: Stream) -> None:
     """Copy each array to its buffer. `stream` is the current one."""
+    load_into(copies, zip([buffer.array for buffer in buffers], sources, strict=True), stream)
+
+
+def load_into(copies: Copies, moves: Iterable[tuple[Array, Array]], stream: Stream) -> None:
+    """Copy each source to its target, in one launch where their layouts allow."""
     spans = []
-    for buffer, source in zip(buffers, sources, strict=True):
-        low, high, dense = extent(layout_of(target := buffer.array))
+    for target, source in moves:
+        low, high, dense = extent(layout_of(target))
         if not dense or target.strides != source.strides:
             copies.copy(target, source)
         elif target.size:

@@ -1,23 +1,33 @@
 """Captures a function in segments, and runs each that an eager call needs."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from allocator.backends.base import Array, DeviceFull, Executable, Patchable, Reading, Stream
-from allocator.backends.cupy_internals import random_state
+from allocator.backends.base import Array, DeviceFull, Executable, Node, Patchable, Reading, Stream
+from allocator.backends.cupy_internals import random_state, uploads
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.functions import aliases, capture_errors
 from allocator.functions._signature import Signature
-from allocator.functions.capture_errors import NotCapturable, this_thread
+from allocator.functions.capture_errors import (
+    Aliased,
+    NotCapturable,
+    Postponed,
+    Unreadable,
+    this_thread,
+)
 from allocator.functions.confinement import Confinement
+from allocator.functions.constants import Constants
+from allocator.functions.dynamic_operands import DynamicOperands, Inputs
 from allocator.functions.history import History
+from allocator.functions.moving_views import MovingViews
 from allocator.functions.outputs import Outputs
 from allocator.functions.plans import gathering
 from allocator.functions.program import Program, Segment, Touched
-from allocator.functions.recipe import Recipe, Writer
+from allocator.functions.recipe import Arguments, Recipe, Writer
+from allocator.functions.scalars import Trace
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
 from allocator.functions.surroundings import Surroundings
@@ -25,6 +35,7 @@ from allocator.functions.tracker import Tracker
 from allocator.graphs import capturing
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import CaptureMemory
+from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import PooledLifetime
 from allocator.memory.cache import Cache
@@ -33,22 +44,6 @@ from allocator.support._signals import interruptibly
 WORTH_SHEDDING = 8
 """Idle memory is taken for a warm-up's, and released, if it is at most this many times as much as
 the function is seen to need."""
-
-
-class GivenUp(BaseException):
-    """The capture is of no use, and nothing has run yet."""
-
-
-class Aliased(GivenUp):
-    """The function also reaches an argument by another name, and must see that they overlap."""
-
-
-class Unreadable(GivenUp):
-    """The graph cannot be pointed at the caller's arrays."""
-
-
-class Postponed(GivenUp):
-    """Capturing now would wait for a device that stays busy."""
 
 
 def load_kernels(cache: Cache) -> bool:
@@ -69,7 +64,14 @@ class Builder:
     """
 
     def __init__(
-        self, cache: Cache, name: str, pool_id: int, stream: Stream, entry: Entry, dry: bool = False
+        self,
+        cache: Cache,
+        name: str,
+        pool_id: int,
+        stream: Stream,
+        entry: Entry,
+        scalars: Sequence[Any] = (),
+        dry: bool = False,
     ) -> None:
         self.cache = cache
         self.copies = cache.backend.copies
@@ -80,25 +82,32 @@ class Builder:
         self.touched = Touched()
         self.refusal: str | None = None
         """Why the program is good only for the call that captures it."""
+        self.advice: str | None = None
+        """Why it is slower than it could be."""
         self.escaped: BaseException | None = None
         """What an eager call raised."""
         self.node_count = 0
         self.recipes: list[Recipe] = []
         self.when_finished: list[Callable[[Tracker], None]] = []
-        self._entry = entry
+        self.entry = entry
         self._api = cache.backend.graphs
         order = capturing.order_for(cache, pool_id)
         self._lifetime = PooledLifetime(self._api, cache.device, order)
-        self._capture = Capture(self._lifetime, pool_id, running_on=stream)
+        self.capture = Capture(self._lifetime, pool_id, running_on=stream, is_own=True)
+        self.constants = Constants(cache, self.capture, entry.uploads)
+        self.trace = Trace(scalars)
         self.program = Program(cache, order, self._lifetime)
         self.history = History()
         self._has_shed = dry
         self.arguments: Signature
         self.stand_ins: StandIns
+        self.views: MovingViews
+        self.dynamic: DynamicOperands
+        self.inputs: Inputs
         self.tracker: Tracker
         self.surroundings: Surroundings
         self.capturing: Stream
-        self._confinement: Confinement
+        self.confinement: Confinement
         if not load_kernels(cache):
             if not dry:
                 raise Postponed
@@ -120,15 +129,17 @@ class Builder:
         """
         self.arguments, self.stand_ins, self.tracker = arguments, stand_ins, tracker
         self.surroundings, self._numbers = surroundings, surroundings.numbers_in_use()
-        self.stand_in_addresses, self._capture.supervisor = stand_ins.addresses, self
+        self.views = MovingViews(self.cache, arguments.arrays, stand_ins, self.trace)
+        self.dynamic = DynamicOperands(self, self.trace, self.views, self.copies)
+        self.inputs, self.capture.supervisor = self.dynamic.inputs, self
         random_state.before_each_draw(capture_errors.refuse_draw)
         if not self.dry:
-            capturing.prepare(self.cache, self._capture.pool_id)
-        self._capture.keep(self.program.order)
-        with capturing.lend_stream(self.cache) as self.capturing:
-            self._confinement = Confinement(self._api, self.capturing, self.name)
+            capturing.prepare(self.cache, self.capture.pool_id)
+        self.capture.keep(self.program.order)
+        with closing(self.views), lend_stream(self.cache) as self.capturing:
+            self.confinement = Confinement(self._api, self.capturing, self.name)
             try:
-                with capturing.using(self.cache, self.capturing):
+                with using(self.cache, self.capturing):
                     self.resume()
                     yield
             except BaseException:
@@ -136,23 +147,29 @@ class Builder:
                 raise
             finally:
                 self.escaped = None
+                del self.dynamic  # It refers to this builder, which holds the call's arrays.
             if self.dry:
                 self._abort()
             else:
                 self._note_whether_it_ran()
-                self._capture.finish()
+                self.capture.finish()
                 self._lifetime.launched = True
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the user's code in the capture."""
         previous, this_thread.builder = this_thread.builder, self
         try:
-            with gathering(self._entry.plans, self.cache), self._api.confining(self._confinement):
+            with (
+                gathering(self.entry.plans, self.cache),
+                self._api.confining(self.confinement),
+                uploads.offering_to(partial(self.constants.receive, self.confinement)),
+                self.dynamic.tracing(),
+            ):
                 result = interruptibly(function, *args, **kwargs)
         except Exception as error:
             if error is self.escaped or isinstance(error, NotCapturable):
                 raise
-            self._confinement.raise_if_refused()
+            self.confinement.raise_if_refused()
             invalid = self._api.capture_of(self.capturing) == (0, None)
             if invalid or capture_errors.is_about_capture(error):
                 raise capture_errors.not_capturable(error, self.name) from error
@@ -169,12 +186,12 @@ class Builder:
     @contextmanager
     def outside(self) -> Iterator[None]:
         """Work in this block runs now, and is not captured."""
-        with self._api.confining(None), capturing.using(self.cache, self.stream):
+        with self._api.confining(None), using(self.cache, self.stream):
             yield
 
     def writer(self) -> Writer:
         """For a recipe that begins with what the function has assigned so far."""
-        writer = Writer(self.tracker, self.stand_ins, self.owns, self.surroundings)
+        writer = Writer(self.tracker, self.views, self.trace, self.owns, self.surroundings)
         self.recipes.append(writer.recipe)
         writer.add_assignments()
         return writer
@@ -183,17 +200,24 @@ class Builder:
         """An argument that is one of the arrays which the function names must be that very one."""
         self.touched.add_objects(named)
         if set(self.touched.reached(arrays)).difference(pinned):
-            self._entry.note_aliases(self.touched)
+            self.entry.note_aliases(self.touched)
             raise Aliased
 
     def refuse(self, reason: str | None) -> None:
         self.refusal = self.refusal or reason
 
+    def is_stand_in(self, address: int) -> bool:
+        return self.views.locate(address) is not None
+
+    def extended(self, arguments: Arguments) -> Arguments:
+        """With the values and addresses that follow from this call's dynamic scalars."""
+        return self.inputs.extend(arguments, self.trace.values)
+
     def owns(self, array: Array) -> bool:
         return self.memory().owns(array.data.ptr)
 
     def memory(self) -> CaptureMemory:
-        return ledger_of(self.cache).entries[self._capture]
+        return ledger_of(self.cache).entries[self.capture]
 
     def allocate(
         self, serve: Callable[[int], MemoryPointer], requested: int, stream: Stream
@@ -214,21 +238,21 @@ class Builder:
         return pointer
 
     def note_stray_allocation(self) -> None:
-        self._confinement.note_stray_allocation()
+        self.confinement.note_stray_allocation()
 
     def cut(self) -> None:
         """End the segment for an eager call, and launch it."""
         segment = self._end_segment(None)
         if not self.has_run:
-            self._entry.has_cuts = True
+            self.entry.has_cuts = True
             self._check_that_it_may_run()
             self.has_run = self._lifetime.launched = True
         if segment:
-            segment(self.arguments, self.arguments.addresses, self.stream)
+            segment(self.arguments, self.extended(self.arguments).addresses, self.stream)
 
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
-        self._capture.begin(self.capturing, begin, self.cache)
+        self.capture.begin(self.capturing, begin, self.cache)
 
     def note_return(self) -> None:
         """An eager call has returned, and its results are in the capture."""
@@ -246,7 +270,7 @@ class Builder:
         return done
 
     def _end_segment(self, outputs: Outputs | None) -> Segment | None:
-        side_streams = self._confinement.check()
+        side_streams = self.confinement.check()
         for (name, before), (_, now) in zip(
             self._numbers, self.surroundings.numbers_in_use(), strict=True
         ):
@@ -258,57 +282,70 @@ class Builder:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"
             )
+        end = unwrapped(self.capturing, "end_capture")
+        if self.capture.bodies.graphs:
+            end = partial(self._api.conditionals.end_capture, self.capturing)
         try:
-            graph, reading = self._capture.cut(unwrapped(self.capturing, "end_capture"))
+            graph, reading = self.capture.cut(end)
         except RuntimeError as error:
             raise capture_errors.not_capturable(error, self.name) from error
         self.program.graphs.append(graph)
-        if ledger_of(self.cache).uses_new_blocks_of_other_threads(self._capture, reading.addresses):
+        if ledger_of(self.cache).uses_new_blocks_of_other_threads(self.capture, reading.addresses):
             problem = "it uses an array that another thread made while it was being captured"
             raise NotCapturable.at(None, problem, self.name)
-        if not (nodes := self._api.nodes(graph.graph)):
+        if not (nodes := self.capture.nodes_in(graph.graph)):
             return None
         self.node_count += len(nodes)
-        self._check_aliases(graph, reading)
+        self._check_aliases(nodes, reading)
+        if obstacle := self.dynamic.obstacle_in(self._api, nodes):
+            self._give_up(obstacle, "Copy the view first.")
         if outputs and reading.complete:
-            self.history.move(outputs.each, nodes, self.memory().busy_addresses())
+            outermost = self._api.nodes(graph.graph)
+            self.history.move(outputs.each, outermost, self.memory().busy_addresses())
         patchable = self._patchable(graph, reading)
         self.program.graphs[-1] = patchable.executable
         self.program.steps.append(segment := Segment(self._api, patchable, side_streams))
         return segment
 
     def _patchable(self, graph: Executable, reading: Reading) -> Patchable:
-        first_output = len(self.arguments.arrays)
+        first_output = len(self.views.arrays)
 
         def locate(position: int, address: int) -> tuple[int, int] | None:
             if output := self.history.locate(position, address):
                 return first_output + output[0], output[1]
-            return self.stand_ins.locate(address)
+            return self.views.locate(address)
 
         if (obstacle := reading.obstacle) is None:
             try:
-                return self._api.patchable(graph, locate)
+                return self._api.patchable(graph, locate, self.capture.bodies.graphs)
             except RuntimeError as error:
                 obstacle = str(error)
-        self.refusal = self._entry.refusal = f"its graph cannot be read or changed ({obstacle})"
-        if not self.has_run:
-            raise Unreadable
-        if self.stand_ins.replaced or reading.complete:
-            raise RuntimeError(
-                f"{self.name} has stopped after its last eager call, because {self.refusal}. Later "
-                "calls run eagerly. Wrap the operation that adds that node in allocator.eager(...)."
+        refusal = f"its graph cannot be read or changed ({obstacle})"
+        if not self.has_run or self.stand_ins.replaced or self.views.moves or reading.complete:
+            self._give_up(
+                refusal, "Wrap the operation that adds that node in allocator.eager(...)."
             )
+        self.refusal = self.entry.refusal = refusal
         return _Fixed(graph)
 
-    def _check_aliases(self, graph: Executable, reading: Reading) -> None:
+    def _give_up(self, refusal: str, remedy: str) -> NoReturn:
+        self.refusal = self.entry.refusal = refusal
+        if not self.has_run:
+            raise Unreadable
+        raise RuntimeError(
+            f"{self.name} has stopped after its last eager call, because {refusal}. Later calls "
+            f"run eagerly. {remedy}"
+        )
+
+    def _check_aliases(self, nodes: list[Node], reading: Reading) -> None:
         self.touched.add(reading.addresses)
         arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
         if not (aliased := self.touched.reached(arrays)):
             return
-        self._entry.note_aliases(self.touched)
+        self.entry.note_aliases(self.touched)
         if not self.has_run:
             raise Aliased
-        if aliases.meet_in_one_node(self._api, graph, self.stand_ins, [arrays[i] for i in aliased]):
+        if aliases.meet_in_one_node(self._api, nodes, self.stand_ins, [arrays[i] for i in aliased]):
             raise RuntimeError(
                 f"{self.name} has stopped after its last eager call, because one operation uses an "
                 "argument's memory by another name too, such as a global. Later calls allow for "
@@ -318,7 +355,7 @@ class Builder:
     def _check_that_it_may_run(self) -> None:
         """In a shared pool the capture may end by waiting for its stream, which must be moving."""
         cache, stream = self.cache, self.stream
-        if ledger_of(cache).shares_scratch(self._capture):
+        if ledger_of(cache).shares_scratch(self.capture):
             stream_id = cache.backend.stream_id(cache.device, stream) or 0
             is_idle = partial(cache.backend.is_idle, cache.device, stream, stream_id)
             with self.outside(), cache.lock:
@@ -326,7 +363,7 @@ class Builder:
                     raise Postponed
 
     def _note_whether_it_ran(self) -> None:
-        self._capture.running_on = self.stream if self.has_run else None
+        self.capture.running_on = self.stream if self.has_run else None
 
     def _abort(self) -> None:
         def end() -> None:
@@ -335,13 +372,13 @@ class Builder:
                     unwrapped(self.capturing, "end_capture")()
             if self.has_run:
                 self.program.order.record(self.stream)
-            if self._confinement.may_have_run:  # That work may use the stand-ins or the scratch.
+            if self.confinement.may_have_run:  # That work may use the stand-ins or the scratch.
                 with suppress(DeviceFull):
                     self.cache.streams.wait_for_device()
 
         self._note_whether_it_ran()
         try:
-            self._capture.abort(end)
+            self.capture.abort(end)
         finally:
             self.program.discard()
 

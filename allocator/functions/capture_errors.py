@@ -12,9 +12,9 @@ from allocator.support.call_sites import Frame, users_frame
 
 _ABOUT_CAPTURE = re.compile(r"stream.?capture|is capturing|during capture", re.IGNORECASE)
 _REMEDY = (
-    "Wrap that call in allocator.eager(...), or move it out of the function. Host transfers, "
-    "shapes that depend on data, cuBLAS, cuSOLVER, cuSPARSE and cuRAND cannot be captured, nor "
-    "can work on a stream that does not fork from the current one and join it again."
+    "Wrap that call in allocator.eager(...), or move it out of the function. Reads by the host, "
+    "uploads that change, shapes that depend on data and cuRAND cannot be captured, nor can work "
+    "on a stream that does not fork from the current one and join it again."
 )
 _tokens = itertools.count()
 
@@ -34,6 +34,34 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+class GivenUp(BaseException):
+    """The capture is of no use, and nothing has run yet."""
+
+
+class Aliased(GivenUp):
+    """The function also reaches an argument by another name, and must see that they overlap."""
+
+
+class Unreadable(GivenUp):
+    """The graph cannot be pointed at the caller's arrays."""
+
+
+class Postponed(GivenUp):
+    """Capturing now would wait for a device that stays busy."""
+
+
+class NeedsHost(GivenUp):
+    """A loop or branch cannot be a conditional node. `advice` is for what users can mend."""
+
+    def __init__(self, reason: str, *, advice: bool = False) -> None:
+        self.reason = reason
+        self.advice = f"has a condition that the host tests, because {reason}." if advice else None
+
+
+class Unfit(GivenUp):
+    """These values of the dynamic arguments need another graph, or make the function raise."""
+
+
 def is_about_capture(error: BaseException) -> bool:
     return bool(_ABOUT_CAPTURE.search(str(error))) or type(error).__name__ == "CuFFTError"
 
@@ -42,10 +70,12 @@ class NotCapturable(RuntimeError):
     """Names the user's line, and the remedy."""
 
     @classmethod
-    def at(cls, frame: Frame | None, problem: object, name: str) -> "NotCapturable":
+    def at(
+        cls, frame: Frame | None, problem: object, name: str, remedy: str = _REMEDY
+    ) -> "NotCapturable":
         compiled = frame is None or frame.filename.endswith(".pyx")
         where = f"something in {name}" if compiled else frame
-        return cls(f"{where} cannot be captured: {problem}. {_REMEDY}")
+        return cls(f"{where} cannot be captured: {problem}. {remedy}")
 
 
 def not_capturable(error: BaseException, name: str) -> NotCapturable:

@@ -1,6 +1,7 @@
 """Refuses work that a graphed function queues outside its capture, which a replay would omit."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from allocator.backends.base import Graphs, Node, Stream, handle_key
@@ -18,8 +19,10 @@ class Confinement:
         self._api = api
         self._name = name
         self._error: tuple[Frame | None, str] | None = None
+        self._remedy: tuple[str, ...] = ()
         self._used: dict[Hashable, tuple[Stream, Frame | None, bool]] = {}
         """Each other stream, where it was used, and whether it was in the capture by then."""
+        self._in_bodies: list[Stream] = []
         self._diverted: tuple[Stream, Frame | None, list[Node]] | None = None
         """A current stream that has yet to join. Its work goes to the origin, where that shows."""
 
@@ -52,15 +55,28 @@ class Confinement:
         """CuPy's compiled callers may swallow an error from the allocator, so this raises none."""
         self._error = self._error or (current_site(), OTHER_STREAM)
 
-    def refuse(self, what: str) -> NoReturn:
+    def refuse(self, what: str, *remedy: str) -> NoReturn:
         self._end_diversion()
-        self._error = self._error or (current_site(), what)
-        raise NotCapturable.at(*self._error, self._name)
+        if self._error is None:
+            self._error, self._remedy = (current_site(), what), remedy
+        raise NotCapturable.at(*self._error, self._name, *self._remedy)
 
     def raise_if_refused(self) -> None:
         """The function may have caught the first error."""
         if self._error:
-            raise NotCapturable.at(*self._error, self._name)
+            raise NotCapturable.at(*self._error, self._name, *self._remedy)
+
+    @contextmanager
+    def within(self, origin: Stream) -> Iterator[None]:
+        """The block is the body of a conditional node, which is captured on this stream."""
+        self._end_diversion()
+        outer, self.origin, self._used = (self.origin, self._used, self._in_bodies), origin, {}
+        self._in_bodies = []
+        try:
+            yield
+            outer[2].extend(self.check())
+        finally:
+            self.origin, self._used, self._in_bodies = outer
 
     def check(self) -> list[Stream]:
         """Call this before each segment ends. Returns its side streams whose handles will last."""
@@ -75,8 +91,9 @@ class Confinement:
                 what = "the stream that it uses is not waited for by the function's own"
                 self._error = self._error or (site, what)
         self.raise_if_refused()
-        used, self._used = self._used.values(), {}
-        return [stream for stream, *_ in used if api.owns_handle(stream)]
+        used = [stream for stream, *_ in self._used.values() if api.owns_handle(stream)]
+        used, self._used, self._in_bodies = used + self._in_bodies, {}, []
+        return used
 
     def _end_diversion(self) -> None:
         if self._diverted:

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 from allocator.functions import aliases, first_runs
 from allocator.functions._signature import Signature
 from allocator.functions.bindings import OUTER_ARRAY
-from allocator.functions.builder import (
-    WORTH_SHEDDING,
-    Aliased,
-    Builder,
-    GivenUp,
-    Postponed,
-    load_kernels,
-)
+from allocator.functions.builder import WORTH_SHEDDING, Builder, load_kernels
 from allocator.functions.call import Call
-from allocator.functions.capture_errors import NotCapturable, this_thread
+from allocator.functions.capture_errors import (
+    Aliased,
+    GivenUp,
+    NeedsHost,
+    NotCapturable,
+    Postponed,
+    Unfit,
+    this_thread,
+)
 from allocator.functions.churn import Change, Churn, difference
+from allocator.functions.constants import noting_uploads
 from allocator.functions.counts import Counts
 from allocator.functions.first_runs import Findings, inlining
 from allocator.functions.plans import Plans, gathering
@@ -30,6 +32,7 @@ from allocator.support.call_sites import users_stack_level
 
 _QUIET_POSTPONEMENTS = 16
 _MOST_OUTDATED = 4
+_UNFIT = "the values of its dynamic arguments do not suit its graph"
 _BUSY = "the device stays busy and capturing it would have to wait"
 
 
@@ -77,10 +80,17 @@ class Dispatcher:
         if (replay := entry.replay) is None:
             return self._run_without_graph(call, key, entry, arguments, pinned)
         replay.check_static(arguments.addresses)
-        result, runs = call.replay(replay, replay.without_lent(arguments, call.stream))
-        self.counts.replays += 1
-        replay.runs += runs
-        self._churn.paid += runs * replay.worth
+        try:
+            result, runs = call.replay(replay, replay.without_lent(arguments, call.stream))
+        except Unfit as error:
+            problem = str(error)
+        else:
+            self.counts.replays += 1
+            replay.runs += runs
+            self._churn.paid += runs * replay.worth
+            return result
+        result = self._run_eagerly(call, _UNFIT)  # Most likely this raises, at the user's line.
+        self._warn(f"runs eagerly whenever {_UNFIT}: {problem}.", topic=_UNFIT)
         return result
 
     def _look_up(self, call: Call) -> tuple[object, Entry | None, Signature | None]:
@@ -99,6 +109,8 @@ class Dispatcher:
     def _drop_if_outdated(entry: Entry) -> None:
         if (replay := entry.replay) and (name := replay.routes.replaced()):
             entry.replay, entry.touched, entry.reason = None, None, f"{name} changed"
+            if entry.uploads:  # Those may follow from what has changed.
+                entry.warm_threads.clear()
             entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
             if entry.outdated >= _MOST_OUTDATED:
                 entry.refusal = f"its caller keeps replacing {OUTER_ARRAY}: {name}"
@@ -109,6 +121,8 @@ class Dispatcher:
         if entry.refusal:
             self._warn(f"runs eagerly, because {entry.refusal}.")
             return self._run_eagerly(call, entry.refusal)
+        if entry.host_tests and call.is_one_conditional:
+            return self._run_eagerly(call, entry.host_tests)
         if entry.evicted:
             entry.evicted = False
             if self._churn.add_signature(entry.change, is_returning=True):
@@ -134,8 +148,9 @@ class Dispatcher:
         labelled = call.signature(options.static, options.names)
         load_kernels(cache)
         reserved, reason = cache.heap.reserved, "warm-up: failed"
+        uploads = set[bytes]()
         try:
-            with gathering(plans, cache):
+            with gathering(plans, cache), noting_uploads(cache.backend.graphs, uploads):
                 result, findings = first_runs.warm_up(call, labelled, self._owner())
             entry, is_new = self._enter(findings)
             reason = f"warm-up: {entry.reason if is_new else 'a new thread, or evicted plans'}"
@@ -143,6 +158,7 @@ class Dispatcher:
             self.counts.add(self.counts.eager_calls, reason)
         for each in {entry, known or entry}:
             each.plans |= plans
+            each.uploads |= uploads
             each.warm_threads.add(this_thread.token)
         self.store.drop_old_plans()
         if is_new:
@@ -186,13 +202,18 @@ class Dispatcher:
         given_up: type[GivenUp] | None = None
         try:
             cache = current_runtime().cache()
-            builder = Builder(cache, options.name, options.pool_id, call.stream, entry)
+            builder = Builder(
+                cache, options.name, options.pool_id, call.stream, entry, call.scalars
+            )
             labelled, owner = call.signature(options.static, options.names), self._owner()
             result, findings, replay = first_runs.capture(
                 call, builder, arguments, labelled, unmoved, owner, options.lend_results
             )
         except GivenUp as error:
             given_up = type(error)  # Its traceback would keep the capture's arrays.
+            if isinstance(error, NeedsHost):
+                entry.host_tests = error.reason
+                self._advise(error.advice)
         except BaseException as error:
             # What fills a cache often reads back from the device, and later calls will not.
             may_pass = isinstance(error, NotCapturable) and entry.changes_itself
@@ -202,7 +223,9 @@ class Dispatcher:
             entry.refusal, given_up = str(error).rstrip("."), GivenUp
         if given_up is None:
             self.counts.add(self.counts.captures, entry.reason)
+            self._churn.paid += replay.runs * replay.worth
             self._keep(entry, findings, replay, arguments)
+            self._advise(builder.advice)
             return result
         if given_up is Postponed:
             entry.postponed += call.weight
@@ -211,6 +234,8 @@ class Dispatcher:
             return self._run_eagerly(call, _BUSY)
         if given_up is Aliased and entry.general:
             entry.refusal = aliases.MOVING  # The next try has another entry, if it found more.
+        if given_up is Unfit:
+            return self._run_eagerly(call, _UNFIT)
         if given_up is GivenUp:
             return self._run_eagerly(call, "warm-up: it fills a cache")
         return self.run(call)
@@ -224,6 +249,7 @@ class Dispatcher:
         if findings.key != arguments.key():  # It read other attributes than in its warm-up.
             other, _ = self._enter(findings)
             other.plans, other.warm_threads = entry.plans, entry.warm_threads
+            other.uploads, other.host_tests = entry.uploads, entry.host_tests
             self.store.discard(lambda each: each is (entry.general or entry))
             if self._churn.add_signature(Change("the set of attributes that it reads")):
                 self._warn_of_churn()
@@ -237,9 +263,13 @@ class Dispatcher:
         self._warn(
             f"is thrashing: {self._churn.cause}, so its captures do not pay, and new signatures "
             f"run eagerly. Raise max_graphs from {self.options.max_graphs}, pad shapes to fewer "
-            "sizes, pass changing scalars as arrays, or reuse the same object.",
+            "sizes, declare changing scalars dynamic, or reuse the same object.",
             topic="churn",
         )
+
+    def _advise(self, advice: str | None) -> None:
+        if advice:
+            self._warn(advice)
 
     def _warn(self, message: str, topic: str | None = None) -> None:
         if (topic := topic or message) not in self._warned:

@@ -34,8 +34,9 @@ class EagerStep:
         self._copies = builder.copies
         self._recipe = writer.recipe
         self._buffers = [Buffer(array) for array in writer.own]
-        self.pointers = builder.stand_ins.pointers()
+        self.pointers = builder.views.pointers()
         """The call may also find stand-ins in a global, so those follow the arguments."""
+        self._count = len(builder.arguments.arrays)
         self._cut = builder.tracker.cuts
         self._watched: list[tuple[int, Any, str]] = []
         """The attributes that the graphs after the call rely on, with their paths."""
@@ -73,7 +74,7 @@ class EagerStep:
                     )
             elif type(leaf) is ndarray:
                 fresh.append(number)
-        with pointing_at(builder.arguments.arrays, self.pointers):
+        with pointing_at(builder.views.arrays, self.pointers):
             arrays = mirror(sources := [leaves[number] for number in fresh])
             buffers = [Buffer(array) for array in arrays]
             with builder.outside():
@@ -84,7 +85,10 @@ class EagerStep:
 
     def _finish(self, followed: Tracker) -> None:
         """Call this while the stand-ins are alive no longer, other than those that were kept."""
-        self.pointers = [each for each in self.pointers if _is_shared(each)]
+        # The numbers after those of the arguments are views at a dynamic index.
+        self.pointers = [
+            each for each in self.pointers if each[1] < self._count and _is_shared(each)
+        ]
         later = [place for place, cuts in followed.last_read.items() if cuts > self._cut]
         assigned = [place for place, _ in self._recipe.assignments]
         self._watched = [

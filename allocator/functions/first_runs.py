@@ -11,11 +11,13 @@ from allocator.functions.bindings import OUTER_ARRAY, Binding, Routes
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import this_thread
+from allocator.functions.eager import cut_at
 from allocator.functions.outputs import Outputs
-from allocator.functions.recipe import Recipe
-from allocator.functions.replay import Exchanged, Replay
+from allocator.functions.recipe import Exchanged, Recipe
+from allocator.functions.replay import Replay
+from allocator.functions.scalars import Scalar
 from allocator.functions.stand_ins import StandIns
-from allocator.functions.surroundings import surroundings_of
+from allocator.functions.surroundings import MOST_BYTES, surroundings_of
 from allocator.functions.tracker import Reads, Tracker
 from allocator.functions.trees import leaves_of
 from allocator.support._gc_lock import GcPausingLock
@@ -84,11 +86,15 @@ def capture(
         while builder.when_finished:
             builder.when_finished.pop()(tracker)
         exchanged = Exchanged(labelled.nodes, arguments.arrays, arguments.addresses)
-        result = replay.finish_first_run(exchanged, stream, done)
+        result = replay.finish_first_run(builder.extended(exchanged), stream, done)
     finally:
         order.release(stream)
     call.note_captured(replay)
     builder.touched.add(address for each in builder.recipes for address in each.older)
+    if builder.constants.size or call.watches_values:
+        replay.watched_bytes = max(MOST_BYTES, 2 * builder.constants.size)
+        if builder.constants.size and (name := surroundings.larger_than(replay.watched_bytes)):
+            builder.refuse(f"it makes an upload, and {name} is too large to compare at each call")
     routes = replay.routes_in(surroundings)
     replay.routes = routes if call.watches_surroundings else Routes()
     for name in [routes.replaced(), *(e.name for e in stored if builder.touched.uses(e.value))]:
@@ -117,7 +123,7 @@ def _restore_surroundings(builder: Builder, fn: object) -> None:
     before, now = builder.surroundings, surroundings_of(fn, builder.arguments.nodes)
     known = {array.data.mem.ptr for array in (*before.arrays, *builder.arguments.arrays)}
     new = [a for a in now.arrays if a.size and a.data.mem.ptr not in known]
-    foreign = [a for a in new if not (builder.owns(a) or builder.stand_ins.locate(a.data.ptr))]
+    foreign = [a for a in new if not (builder.owns(a) or builder.is_stand_in(a.data.ptr))]
     theirs = {(id(each.holder), each.key) for each in now.bindings_to(foreign)}
     for binding in before.bindings_to(before.arrays):
         if (id(binding.holder), binding.key) not in theirs:
@@ -126,7 +132,7 @@ def _restore_surroundings(builder: Builder, fn: object) -> None:
 
 def _run(call: Call, builder: Builder) -> Any:
     tracker = builder.tracker
-    with tracker.following():
+    with tracker.following(), builder.cache.backend.graphs.cutting(cut_at):
         kwargs = {name: tracker.given(value) for name, value in call.kwargs.items()}
         return call.capture(builder, [*map(tracker.given, call.args)], kwargs)
 
@@ -160,7 +166,8 @@ def _findings(tracker: Tracker) -> Findings:
     for place, value in tracker.changes().items():
         leaves = leaves_of(value) if is_tuple(value) or is_container(value) else [value]
         scalars = [each for each in leaves if type(each) is not ndarray and not is_plain(each)]
-        constants[tracker.path_of(place)] = [_key_of(each) for each in scalars]
+        if Scalar not in map(type, scalars):
+            constants[tracker.path_of(place)] = [_key_of(each) for each in scalars]
     constants |= {path: object() for path in tracker.used_up}
     signature = tracker.signature
     return Findings(tracker.reads, signature.key(), signature.labels, tracker.refusal, constants)

@@ -11,7 +11,8 @@ from allocator.functions.call import Call
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.counts import Counts, FunctionStats, stats_of
 from allocator.functions.dispatch import Dispatcher, Options
-from allocator.functions.static import Static, positional_names, positions_and_names
+from allocator.functions.dynamic import DynamicCall, Keys, Separated
+from allocator.functions.parameters import Chosen, positional_names, positions_and_names
 from allocator.graphs import capturing
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly, uninterrupted
@@ -38,7 +39,8 @@ def graphed(
     fn: Callable[Arguments, Result],
     pool_id: int | None = None,
     *,
-    static: Static = (),
+    static: Chosen = (),
+    dynamic: Chosen = (),
     copy_results: bool = True,
     max_graphs: int = 32,
 ) -> Graphed[Arguments, Result]: ...
@@ -46,7 +48,8 @@ def graphed(
 def graphed(
     *,
     pool_id: int | None = None,
-    static: Static = (),
+    static: Chosen = (),
+    dynamic: Chosen = (),
     copy_results: bool = True,
     max_graphs: int = 32,
 ) -> Callable[[Callable[Arguments, Result]], Graphed[Arguments, Result]]: ...
@@ -54,7 +57,8 @@ def graphed(
     fn: Callable[..., Any] | None = None,
     pool_id: int | None = None,
     *,
-    static: Static = (),
+    static: Chosen = (),
+    dynamic: Chosen = (),
     copy_results: bool = True,
     max_graphs: int = 32,
 ) -> Any:
@@ -68,6 +72,8 @@ def graphed(
     Args:
         pool_id: From `new_pool_id`. None gives the function a pool of its own.
         static: The names or positions of arguments whose arrays must not move.
+        dynamic: Those of arguments that change without a new graph: scalars, which the host must
+            not read, and NumPy arrays, which each call uploads.
         copy_results: False returns the graph's own arrays, which the next such call overwrites.
         max_graphs: How many signatures keep their graphs.
     """
@@ -79,7 +85,12 @@ def graphed(
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
     wrap = functools.partial(
-        _Graphed, pool_id=pool_id, static=static, copy_results=copy_results, max_graphs=max_graphs
+        _Graphed,
+        pool_id=pool_id,
+        static=static,
+        dynamic=dynamic,
+        copy_results=copy_results,
+        max_graphs=max_graphs,
     )
     return wrap if fn is None else wrap(fn)
 
@@ -91,7 +102,8 @@ class _Graphed:
         self,
         fn: Callable[..., Any],
         pool_id: int | None,
-        static: Static,
+        static: Chosen,
+        dynamic: Chosen,
         copy_results: bool,
         max_graphs: int,
     ) -> None:
@@ -99,10 +111,10 @@ class _Graphed:
             raise TypeError(f"graphed needs a function, got {fn!r}")
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._bound = _unbound(fn)
-        positions = {
-            key + len(self._bound) if isinstance(key, int) else key: name
-            for key, name in positions_and_names(fn, static).items()
-        }
+        positions = _keys(fn, "static", static, len(self._bound))
+        self._dynamic = _keys(fn, "dynamic", dynamic, len(self._bound))
+        for key in positions.keys() & self._dynamic:
+            raise ValueError(f"{positions[key]!r} cannot be both static and dynamic")
         pool_id = pool_id or capturing.new_pool_id()
         names = positional_names(self._fn)
         self._options = Options(
@@ -114,7 +126,7 @@ class _Graphed:
         """How many instances in a row have died before their graphs could pay."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._dispatcher, self._fn, self._bound + args, kwargs)
+        return _call(self._dispatcher, self._fn, self._bound + args, kwargs, self._dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self._method_of(instance), instance)
@@ -144,6 +156,11 @@ class _Graphed:
         return method
 
 
+def _keys(fn: Callable[..., Any], option: str, chosen: Chosen, bound: int) -> Keys:
+    found = positions_and_names(fn, option, chosen).items()
+    return {key + bound if isinstance(key, int) else key: name for key, name in found}
+
+
 def _note_death(counts: Counts, short_lived: list[int]) -> None:
     if counts.eager_calls:
         short_lived[0] = 0 if counts.replays >= _LEAST_REPLAYS else short_lived[0] + 1
@@ -162,11 +179,19 @@ def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...
 
 
 @uninterrupted
-def _call(dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(
+    dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any, dynamic: Keys
+) -> Any:
     backend = current_runtime().backend
     device, stream_id = backend.locator()
+    given = Separated(dynamic, args, kwargs, backend.copies) if dynamic else None
     if stream_id is None or this_thread.warming:
         dispatcher.counts.add(dispatcher.counts.eager_calls, "inside another function or capture")
-        return interruptibly(fn, *args, **kwargs)
+        run = functools.partial(interruptibly, fn)
+        if given is None:
+            return run(*args, **kwargs)
+        return given.call(run, given.args, given.kwargs, given.scalars)
     context, stream = backend.context_id(device), backend.current_stream(device)
-    return dispatcher.run(Call(fn, args, kwargs, device, context, stream))
+    if given is None:
+        return dispatcher.run(Call(fn, args, kwargs, device, context, stream))
+    return dispatcher.run(DynamicCall(fn, given, device, context, stream))

@@ -1,7 +1,5 @@
 """The steps of one scan: run eagerly, captured, or replayed."""
 
-import math
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,24 +15,12 @@ from allocator.functions._signature import flatten
 from allocator.functions.bodies import Body
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
+from allocator.functions.carries import Like, carry_over, dense_copy, like, next_carry
 from allocator.functions.recipe import Arguments
 from allocator.functions.replay import Replay
 from allocator.functions.slices import Slices
-from allocator.functions.trees import Structure, leaves_like, unflatten
-from allocator.graphs.strides import layout_of, span_of
+from allocator.functions.trees import Structure, unflatten
 from allocator.support._signals import interruptibly
-
-
-@dataclass(frozen=True)
-class Like:
-    """An array's shape and dtype, without its memory."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 @dataclass(eq=False)
@@ -44,7 +30,7 @@ class Loop:
     backend: Backend
     count: int
     carry: list[Array]
-    """Once `begin` has run, arrays of the scan's own."""
+    """Arrays of the scan's own."""
     carry_structure: Structure
     inputs: list[Slices | None]
     input_structure: Structure
@@ -54,9 +40,6 @@ class Loop:
     outputs: list[Slices | None] = field(default_factory=list)
     likes: tuple[Structure, list[Like | None]] | None = None
     """Of the outputs, once they are known."""
-
-    def begin(self) -> None:
-        self.carry = [self.dense_copy(leaf) for leaf in self.carry]
 
     def expect(self, structure: Structure, likes: list[Like | None]) -> None:
         if self.likes is None:
@@ -90,40 +73,14 @@ class Loop:
         )
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"the body must return (carry, y), got {type(result).__name__}")
-        try:
-            following = leaves_like(self.carry_structure, result[0])
-        except LookupError:
-            raise TypeError("the body's carry does not have the structure of init") from None
-        for old, new in zip(carry, following, strict=True):
-            if like(old, "init") != like(new, "the body's carry"):
-                raise TypeError(f"the carry must not change, but {_say(old)} became {_say(new)}")
+        following = next_carry(self.backend.copies, self.carry_structure, carry, result[0])
         y: list[Array] = []
         structure = flatten(result[1], y, is_plain)
         expect(structure, [like(leaf, "the body's output") for leaf in y])
         return following, y
 
-    def carry_over(self, carry: list[Array], following: list[Array]) -> None:
-        """A leaf that comes from the carry itself, as in a swap, goes by way of a copy."""
-        spans = sorted(span_of(leaf) for leaf in _present(carry))
-
-        def is_in_carry(array: Array) -> bool:
-            after = bisect_right(spans, (array.data.ptr, math.inf))
-            return bool(after and array.data.ptr < spans[after - 1][1])
-
-        moves = [
-            (target, self.dense_copy(source) if is_in_carry(source) else source)
-            for target, source in zip(carry, following, strict=True)
-            if target is not None
-            and (target.data.ptr, layout_of(target)) != (source.data.ptr, layout_of(source))
-        ]
-        for target, source in moves:
-            self.backend.copies.copy(target, source)
-
     def dense_copy(self, array: Array) -> Array:
-        if array is None:
-            return None
-        self.backend.copies.copy(copy := ndarray(array.shape, array.dtype), array)
-        return copy
+        return dense_copy(self.backend.copies, array)
 
     def result(self) -> tuple[Any, Any]:
         arrays = [output.array if output else None for output in self.outputs]
@@ -198,7 +155,7 @@ class Step(Call):
             copies.advance(table.data.ptr, len(moving), width)
         if builder.tracker.cuts or builder.tracker.changes():  # Something may have kept the carry.
             return [*map(loop.dense_copy, following)]
-        loop.carry_over(carry, following)
+        carry_over(copies, carry, following, builder.capturing)
         return None
 
     @property
@@ -225,16 +182,6 @@ class Step(Call):
         padded = [word for each in words for word in each + [0] * (table.shape[1] - len(each))]
         if padded:
             self._loop.backend.copies.store(table.data.ptr, padded)
-
-
-def like(leaf: Any, where: str) -> Like | None:
-    if leaf is not None and type(leaf) is not ndarray:
-        raise TypeError(f"{where} must hold only CuPy arrays and None, got {type(leaf).__name__}")
-    return None if leaf is None else Like(leaf.shape, leaf.dtype)
-
-
-def _say(leaf: Array) -> str:
-    return "None" if leaf is None else f"shape {leaf.shape} and dtype {leaf.dtype}"
 
 
 def _present(leaves: Sequence[Any]) -> list[Any]:

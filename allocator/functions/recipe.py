@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from allocator.functions._attributes import (
 )
 from allocator.functions._signature import value_key
 from allocator.functions.hidden_state import hidden_state
-from allocator.functions.stand_ins import StandIns
+from allocator.functions.moving_views import MovingViews
+from allocator.functions.scalars import Scalar, Trace, number_of, value_of
 from allocator.functions.surroundings import Surroundings, is_users_own
 from allocator.functions.tracker import Place, Tracker
 from allocator.graphs.strides import layout_of
@@ -49,6 +50,16 @@ class Arguments(Protocol):
 
     @property
     def addresses(self) -> list[int]: ...
+
+
+class Exchanged(NamedTuple):
+    """`Arguments` that are not quite those of any one signature."""
+
+    nodes: list[Any]
+    arrays: list[Array]
+    addresses: list[int]
+    values: Sequence[Any] = ()
+    """Those of the trace of its dynamic scalars."""
 
 
 _Step = Callable[[list[Any], Arguments, Sequence[Array]], Any]
@@ -91,7 +102,8 @@ class Writer:
     def __init__(
         self,
         tracker: Tracker,
-        stand_ins: StandIns,
+        stand_ins: MovingViews,
+        trace: Trace,
         owns: Callable[[Array], bool],
         surroundings: Surroundings,
     ) -> None:
@@ -104,6 +116,7 @@ class Writer:
         self.refusal: str | None = None
         self._tracker = tracker
         self._stand_ins = stand_ins
+        self._trace = trace
         self._owns = owns
         self._surroundings = surroundings
         self._written: dict[int, tuple[object, int]] = {}
@@ -135,6 +148,11 @@ class Writer:
             return self._written[id(value)][1]
         if (number := self._tracker.number_of(value)) is not None:
             return self._step(value, lambda _, arguments, __: arguments.nodes[number])
+        if self._trace.owns(value):
+            place = number_of(value)
+            return self._step(value, lambda _, a, __: cast(Exchanged, a).values[place])
+        if type(value) is Scalar:
+            return self._constant(value_of(value))
         if (kind := class_of(value)) is ndarray:
             return self._add_array(value)
         if id(value) in self._surroundings.reached:
@@ -200,7 +218,7 @@ class Writer:
         if id(value) in seen or len(seen) > _MOST_SEARCHED:
             return False
         seen.add(id(value))
-        if self._tracker.number_of(value) is not None:
+        if self._tracker.number_of(value) is not None or self._trace.owns(value):
             return True
         if type(value) is ndarray:
             return bool(
@@ -213,6 +231,14 @@ class Writer:
         shape, dtype, strides = layout_of(array)
         if not array.size:
             return self._step(array, lambda *_: ndarray(shape, dtype, alloc(0), strides))
+        if origin := self._stand_ins.origin_of(array):
+            base, offset, within = self._add(origin[0]), *origin[1:]
+
+            def view(values: list[Any], arguments: Any, _: object) -> Array:
+                pointer = values[base].data + (arguments.values[offset] + within)
+                return ndarray(shape, dtype, pointer, strides)
+
+            return self._step(array, view)
         if place := self._stand_ins.locate(array.data.ptr):
             index, distance = place
             return self._step(

@@ -1,7 +1,7 @@
 """One signature of a function: its program, and how a call's arrays and objects meet that."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from allocator.backends.base import Array, Stream
 from allocator.functions._signature import Signature
@@ -9,20 +9,12 @@ from allocator.functions.bindings import Routes
 from allocator.functions.buffers import copies_of
 from allocator.functions.builder import Builder
 from allocator.functions.outputs import Outputs
-from allocator.functions.recipe import Arguments, Recipe
+from allocator.functions.recipe import Arguments, Exchanged, Recipe
 from allocator.functions.surroundings import Surroundings
 from allocator.support._signals import run_handlers
 
 _CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 5
 """Roughly what a warm-up and a capture take, in launches of a kernel."""
-
-
-class Exchanged(NamedTuple):
-    """`Arguments` that are not quite those of any one signature."""
-
-    nodes: list[Any]
-    arrays: list[Array]
-    addresses: list[int]
 
 
 class Replay:
@@ -44,6 +36,9 @@ class Replay:
         self.keeps_state = any(each.keeps_state for each in builder.recipes)
         self.kept = [value for each in builder.recipes for value in each.kept]
         """What its recipes hold of the function's surroundings, other than arrays."""
+        self.inputs = builder.inputs
+        self.watched_bytes: int | None = None
+        """If the surroundings' numbers count, how much of their NumPy data is compared too."""
         self.runs = 0
         self.routes = Routes()
         """Where the function found the arrays that it was not passed."""
@@ -71,7 +66,8 @@ class Replay:
 
     def routes_in(self, surroundings: Surroundings) -> Routes:
         """Those to all that it has taken from there."""
-        return surroundings.routes_to(self.touched.uses, self.kept)
+        values = [] if self.watched_bytes is None else surroundings.host_values(self.watched_bytes)
+        return surroundings.routes_to(self.touched.uses, self.kept, values)
 
     def is_lent(self, array: Array) -> bool:
         return array.data.mem.ptr in self._lent_blocks

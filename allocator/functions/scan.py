@@ -1,20 +1,17 @@
 """`scan`: a loop whose body is captured once, and launched for each step."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
-from allocator.backends.base import Array
 from allocator.functions import bodies, slices
 from allocator.functions._attributes import is_plain
 from allocator.functions._signature import Identity, check_device, flatten
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
-from allocator.functions.eager import Unknowable
-from allocator.functions.loop import Like, Loop, Step, like
+from allocator.functions.carries import Like, like, own_copies
+from allocator.functions.eager import Unknowable, cut_at
+from allocator.functions.loop import Loop, Step
 from allocator.functions.slices import Slices
 from allocator.functions.stand_ins import StandIns
 from allocator.functions.store import Entry
@@ -22,6 +19,7 @@ from allocator.functions.surroundings import Surroundings
 from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import capturing
+from allocator.graphs.capturing_streams import lend_stream
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
@@ -89,14 +87,13 @@ def scan(
     loop = Loop(
         cache.backend,
         count,
-        [_as_array(leaf, cache.device) for leaf in carry],
+        own_copies(cache.backend.copies, carry, "init", cache.device),
         carry_structure,
         [each.reversed(count) if each and reverse else each for each in inputs],
         input_structure,
         tuple(invariants),
         place_outputs,
     )
-    loop.begin()
     stream = cache.backend.current_stream(cache.device)
     if not count:
         _learn_outputs(body, loop, cache)
@@ -115,7 +112,7 @@ def scan(
 
 def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
     """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
-    with suppress(Unknowable), capturing.lend_stream(cache) as aside:
+    with suppress(Unknowable), lend_stream(cache) as aside:
         step = Step(bodies.split(body), loop, cache.device, None, aside)
         builder = Builder(cache, name_of(body), capturing.new_pool_id(), aside, Entry(), dry=True)
         tracker = Tracker(step.signature({}, names=()))
@@ -125,6 +122,7 @@ def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
                     tracker.signature, StandIns(cache, [], ()), tracker, Surroundings([])
                 ),
                 tracker.following(),
+                cache.backend.graphs.cutting(cut_at),
             ):
                 step.capture(builder, step.args, {})
         finally:
@@ -162,13 +160,3 @@ def _spread(name: str, value: Any, structure: Structure, tree: str) -> list[Any]
         return leaves_like(structure, value, spread=True)
     except LookupError:
         raise ValueError(f"{name} must be one value, or have the structure of {tree}") from None
-
-
-def _as_array(leaf: Any, device: int) -> Array:
-    if isinstance(leaf, (numbers.Number, np.generic)):
-        import cupy
-
-        return cupy.full((), leaf)
-    if like(leaf, "init"):
-        check_device(leaf, device)
-    return leaf

@@ -34,7 +34,14 @@ Lent = list[tuple[Any, int, int]]
 class StandIns:
     """An array that is `pinned`, or overlaps one that is, stands for itself."""
 
-    def __init__(self, cache: Cache, arrays: Sequence[Array], pinned: Collection[int]) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        arrays: Sequence[Array],
+        pinned: Collection[int],
+        misaligned: int | None = None,
+    ) -> None:
+        """`misaligned` takes the place of the arrays' own distances past a multiple of 256."""
         self.by_id: dict[int, Array] = {}
         self.replaced: list[int] = []
         self._cache = cache
@@ -46,7 +53,8 @@ class StandIns:
         for group in _groups(arrays):
             if not any(index in pinned for index in group):
                 first, spans = arrays[group[0]].data.ptr, [span_of(arrays[each]) for each in group]
-                origin = round_up(size + _MARGIN + first - spans[0][0], 256) + misalignment(first)
+                origin = round_up(size + _MARGIN + first - spans[0][0], 256)
+                origin += misalignment(first) if misaligned is None else misaligned
                 self._starts.append(size)
                 self._anchors.append((group[0], origin))
                 offsets |= {index: origin + arrays[index].data.ptr - first for index in group}

@@ -38,6 +38,10 @@ class Entry:
     warm_threads: set[int] = field(default_factory=set)
     """CuPy keeps handles for each thread, so each warms up before it may capture."""
     plans: Plans = field(default_factory=dict)
+    uploads: set[bytes] = field(default_factory=set)
+    """The digests of what its earlier runs have uploaded."""
+    host_tests: str | None = None
+    """Why the host tests its conditions."""
     evicted: bool = False
     has_cuts: bool = False
     postponed: int = 0

@@ -23,11 +23,12 @@ from allocator.functions._attributes import (
     stored,
 )
 from allocator.functions._signature import HOST_BUFFERS, Identity, value_key
-from allocator.functions.bindings import Binding, Routes, held
+from allocator.functions.bindings import Binding, Routes, held, is_constant
 from allocator.graphs.strides import Layout, layout_of
 from allocator.support.call_sites import is_users_code, is_users_module
 
-_MOST_VALUES, _MOST_BYTES = 4096, 1 << 16
+MOST_BYTES = 1 << 16
+_MOST_VALUES = 4096
 _SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -61,11 +62,15 @@ class Surroundings:
         self.arrays: list[Array] = []
         self.bindings: list[Binding] = []
         """The places that hold anything but a scalar."""
+        self.scalars: list[Binding] = []
+        """The other places."""
         self.is_complete = True
         """If not, it gave up, and the function may reach any object."""
         self.uses_id = False
         self._numbers: list[tuple[Any, Any, str, str]] = []
         """For each variable or attribute that holds a number: its place, identifier and name."""
+        self._lengths: dict[int, int] = {}
+        """By the id of each collection."""
         self._surplus_loads = Counter[str]()
         self._values: list[object] = []
         self._is_exact = True
@@ -83,8 +88,10 @@ class Surroundings:
         """For each of the values, and then of the pending ones, what it was found in."""
         self._walk()
 
-    def routes_to(self, is_wanted: Callable[[Array], bool], kept: Iterable[object]) -> Routes:
-        """Those to such arrays, to `kept`, and to whatever may hold such an array out of sight."""
+    def routes_to(
+        self, is_wanted: Callable[[Array], bool], kept: Iterable[object], values: list[Binding]
+    ) -> Routes:
+        """Those to such arrays, to `kept`, to whatever may hide such an array, and to `values`."""
 
         def is_hidden(value: object) -> bool:
             return type(value) is ndarray and id(value) not in self.reached and is_wanted(value)
@@ -92,7 +99,28 @@ class Surroundings:
         objects = filter(is_plain, self._holders)
         hiding = [each for each in objects if any(map(is_hidden, attributes_of(each).values()))]
         whole = [*kept, *hiding, *self._unopened]
-        return Routes(self.bindings_to([*filter(is_wanted, self.arrays), *whole]), whole)
+        targets = [*filter(is_wanted, self.arrays), *whole, *(each.holder for each in values)]
+        return Routes(self.bindings_to(targets), whole, values)
+
+    def host_values(self, most_bytes: int) -> list[Binding]:
+        """The places of scalars and host buffers, but for those that have changed since the walk.
+
+        What the function changes itself, such as a count of its runs, would outdate every graph.
+        """
+        sized = [(each, _size_on_host(each.value, self._most // 4)) for each in self.bindings]
+        return [
+            each
+            for each in self.scalars + [b for b, size in sized if 0 <= size <= most_bytes]
+            if held(each.holder, each.key) is each.value and not self._has_grown(each.holder)
+        ]
+
+    def larger_than(self, most_bytes: int) -> str | None:
+        """The name of a host buffer that `host_values` leaves out for its size."""
+        sized = ((each.name, _size_on_host(each.value, self._most // 4)) for each in self.bindings)
+        return next((name for name, size in sized if size > most_bytes), None)
+
+    def _has_grown(self, holder: Any) -> bool:
+        return id(holder) in self._lengths and len(holder) != self._lengths[id(holder)]
 
     def bindings_to(self, targets: Iterable[object]) -> list[Binding]:
         """Those that hold one of these, or anything through which one was reached."""
@@ -204,7 +232,7 @@ class Surroundings:
                 self._bind(function.__globals__, name, function.__globals__.get(name), name)
 
     def _open_collection(self, collection: Any) -> None:
-        is_dict = isinstance(collection, dict)
+        is_dict, self._lengths[id(collection)] = isinstance(collection, dict), len(collection)
         if len(collection) > self._most // 4:
             sample = next(iter(collection.values() if is_dict else collection))
             if not (type(sample) in _SCALARS or isinstance(sample, np.generic)):
@@ -236,8 +264,8 @@ class Surroundings:
         self._pending.append(value)
         if type(value) in (int, float, complex) or isinstance(value, np.number):
             self._numbers.append((holder, key, name.removeprefix("the attribute "), name))
-        elif type(value) not in _SCALARS:
-            self.bindings.append(Binding(holder, key, value, name))
+        is_scalar = type(value) in _SCALARS or isinstance(value, np.number)
+        (self.scalars if is_scalar else self.bindings).append(Binding(holder, key, value, name))
 
 
 def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
@@ -249,6 +277,15 @@ def surroundings_of(fn: object, nodes: list[Any]) -> Surroundings:
         r.__func__ if type(r) is MethodType and id(r.__self__) in objects else r for r in roots
     ]
     return Surroundings([*roots, *map(type, objects.values())], objects)
+
+
+def _size_on_host(value: Any, most_opened: int) -> int:
+    """The bytes that comparing it reads, or -1 if it is no buffer or long list of numbers."""
+    if isinstance(value, np.ndarray):
+        return 0 if is_constant(value) else value.nbytes
+    is_long = type(value) in (list, tuple) and len(value) > most_opened
+    is_flat = is_long and (type(value[0]) in _SCALARS or isinstance(value[0], np.generic))
+    return 8 * len(value) if is_flat or type(value) is bytearray else -1
 
 
 def _namespaces(holder: Any) -> list[Mapping[str, Any]]:
@@ -308,7 +345,7 @@ def describe(value: Any) -> Hashable:
         return kind.__name__
     if issubclass(kind, (tuple, list, dict, deque)):
         return kind, len(value)
-    if kind is np.ndarray and value.nbytes > _MOST_BYTES:
+    if kind is np.ndarray and value.nbytes > MOST_BYTES:
         raise TypeError
     by_value = kind in _SCALARS or issubclass(kind, (np.generic, *HOST_BUFFERS))
     return value_key(value) if by_value else Identity(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +15,7 @@ from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, St
 from allocator.graphs import registry as _registry
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.concurrency import Concurrency, walk_back
+from allocator.graphs.conditional_bodies import ConditionalBodies
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
 from allocator.memory.cache import Cache
 from allocator.support.call_sites import current_site
@@ -68,8 +69,8 @@ class Participant(Protocol):
 class Supervisor(Protocol):
     """The builder of a graphed function, which needs to know each block's history."""
 
-    stand_in_addresses: range
-    """They are replaced before any launch, so nothing there is to be frozen."""
+    def is_stand_in(self, address: int) -> bool:
+        """Such an address is replaced before any launch, so nothing there is to be frozen."""
 
     def allocate(
         self, serve: Callable[[int], cupy_types.MemoryPointer], requested: int, stream: Stream
@@ -90,8 +91,8 @@ class _Segment:
     capture_id: int = 0
     concurrency: Concurrency | None = None
     """None until it forks."""
-    library_nodes: set[base.Node] = field(default_factory=set)
-    library_inputs: set[int] = field(default_factory=set)
+    library_addresses: set[int] = field(default_factory=set)
+    """Those that a library or the driver put in its nodes, and the program did not pass to it."""
 
 
 class Capture:
@@ -102,8 +103,16 @@ class Capture:
     """
 
     def __init__(
-        self, lifetime: Lifetime, pool_id: int | None = None, running_on: Stream | None = None
+        self,
+        lifetime: Lifetime,
+        pool_id: int | None = None,
+        running_on: Stream | None = None,
+        *,
+        is_own: bool = False,
     ) -> None:
+        self.is_own = is_own
+        """Whether this package began it. Any other keeps CuPy's refusals."""
+        self.bodies = ConditionalBodies()
         self.state = CaptureState.NEW
         self.lifetime = lifetime
         self.api = lifetime.api
@@ -178,7 +187,7 @@ class Capture:
                 begin_capture()
             capture_id, source = self.api.capture_of(stream) or (0, None)
             self.segment.capture_id = capture_id
-            self._register(capture_id, source)
+            self.register(capture_id, source)
         except BaseException:
             if self.running_on is None:  # Otherwise the caller aborts, once that work has ended.
                 self._close(None)
@@ -217,8 +226,8 @@ class Capture:
         self.state = CaptureState.ENDING
         reading, own = self._read(executable.graph)
         if self.supervisor:
-            exempt = self.supervisor.stand_in_addresses
-            reading = Reading({a for a in reading.addresses if a not in exempt}, reading.obstacle)
+            real = itertools.filterfalse(self.supervisor.is_stand_in, reading.addresses)
+            reading = Reading(set(real), reading.obstacle)
         foreign = self._freeze(reading, for_good=False)
         self.state = CaptureState.CUT
         if reading.complete:
@@ -264,6 +273,8 @@ class Capture:
     def note_stream(self, stream: Stream) -> None:
         """Note that `stream` is in the capture, which has forked unless that stream began it."""
         segment, key = self.segment, handle_key(stream)
+        if key in self.bodies.roots:
+            return
         if segment and (origin := segment.origin.stream) and key != segment.origin_key:
             if segment.concurrency is None:
                 streams = {segment.origin_key: origin, key: stream}
@@ -273,37 +284,41 @@ class Capture:
             segment.concurrency.note_active(stream)
 
     @contextmanager
-    def library_call(self, stream: Stream, argument: int) -> Iterator[list[object]]:
+    def library_call(self, stream: Stream, arguments: Iterable[int]) -> Iterator[list[object]]:
         """Keep what a library's nodes need, and do not warn about the memory that it owns."""
         needed: list[object] = []
         before = set(self.api.frontier(stream))
         try:
-            yield needed
+            with self.api.relaxed(self.lifetime.device):
+                yield needed
         finally:
             for thing in needed:
                 self.keep(thing)
-            if segment := self.segment:
-                segment.library_inputs.add(argument)
-                with suppress(RuntimeError):
-                    added = walk_back(self.api, self.api.frontier(stream), before)
-                    segment.library_nodes.update(added)
+            with suppress(RuntimeError):
+                added = walk_back(self.api, self.api.frontier(stream), before)
+                self.note_library_addresses(self.api.read(added).addresses.difference(arguments))
 
-    def _register(self, capture_id: int, source: SourceGraph | None) -> None:
+    def note_library_addresses(self, addresses: set[int]) -> None:
+        if segment := self.segment:
+            segment.library_addresses |= addresses
+
+    def register(self, capture_id: int, source: SourceGraph | None = None) -> None:
+        """The driver's capture with this id belongs to this one."""
         if source is not None:
             self.lifetime.begin(source)
         self._ids.append(capture_id)
         registry.by_id[self.api, capture_id] = registry.by_serial[self.lifetime.serial] = self
 
+    def nodes_in(self, source: SourceGraph) -> list[base.Node]:
+        """Those of one of its graphs, with each conditional node's body in place of the node."""
+        if not self.bodies.graphs:
+            return self.api.nodes(source)
+        return [node for *_, node in base.leaf_nodes(self.api.nodes, source, self.bodies.graphs)]
+
     def _read(self, source: SourceGraph) -> tuple[Reading, set[int]]:
         """Read every node. Also returns the addresses that are the program's, not a library's."""
-        segment = self.segment
-        theirs, inputs = (segment.library_nodes, segment.library_inputs) if segment else ((), ())
-        own = self.api.read([node for node in self.api.nodes(source) if node not in theirs])
-        if not theirs:
-            return own, own.addresses
-        libraries = self.api.read(theirs)
-        whole = Reading(own.addresses | libraries.addresses, own.obstacle or libraries.obstacle)
-        return whole, own.addresses | libraries.addresses.intersection(inputs)
+        reading, segment = self.api.read(self.nodes_in(source)), self.segment
+        return reading, reading.addresses.difference(segment.library_addresses if segment else ())
 
     def _abandon(self) -> None:
         reading = Reading(set(), "its capture was not ended by end_capture")
@@ -324,6 +339,7 @@ class Capture:
             if not launchable:
                 self.lifetime.end()
             self.running_on = self.supervisor = None
+            self.bodies.lent.close()
             self.state = CaptureState.CAPTURED if launchable else CaptureState.FAILED
             self.lifetime.announce()
 
@@ -394,5 +410,5 @@ def capture_on(api: Graphs, stream: Stream) -> Capture | None:
                 capture = Capture(UserObjectLifetime(api, api.device_of(stream)))
                 capture.state = CaptureState.ADOPTED
                 capture._adopted_on = stream_refs.ref(stream) if api.owns_handle(stream) else None
-                capture._register(capture_id, source)
+                capture.register(capture_id, source)
     return capture

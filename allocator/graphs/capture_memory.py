@@ -75,7 +75,8 @@ class CaptureMemory:
 
     def arena_for(self, branch: Branch, stream: Stream, requested: int) -> Arena:
         """Where the stream's next block belongs, once the blocks that it may reuse are back."""
-        if concurrency := self.capture.concurrency:
+        # The nodes of a body that is still open are in no graph that `concurrency` can see.
+        if (concurrency := self.capture.concurrency) and not self.capture.bodies.open:
             self._recycle(branch, stream, concurrency)
         if branch.scratch and requested >= self._tuning.least_shared_block:
             private = branch.private.owned_bytes - branch.private.idle_bytes

@@ -2,16 +2,19 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Literal
 
 from allocator.backends.base import DeviceFull, Stream
+from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture, registry
+from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.graphs.graph import Graph
 from allocator.graphs.lifetimes import TrackedLifetime
+from allocator.graphs.uploads import capture_upload
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime, find_runtime
@@ -50,7 +53,7 @@ def capture(
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare(cache, pool_id, cache.backend.current_stream(cache.device), stream)
     lifetime = TrackedLifetime(api, cache.device)
-    capture = Capture(lifetime, pool_id)
+    capture = Capture(lifetime, pool_id, is_own=True)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
     capture.keep(order := order_for(cache, pool_id) if pool_id else None)
     registry.closeables.add(graph := Graph(capture, lifetime, cache, order))
@@ -59,7 +62,8 @@ def capture(
         with lent as on, using(cache, on):
             capture.begin(on, partial(unwrapped(on, "begin_capture"), MODES[mode]), cache)
             try:
-                yield graph
+                with uploads.offering_to(partial(capture_upload, cache, capture)):
+                    yield graph
             except BaseException:
                 capture.abort(unwrapped(on, "end_capture"))
                 raise
@@ -122,31 +126,6 @@ def in_capture() -> bool:
     """Whether the current stream is capturing, as far as the current allocator can tell."""
     runtime = find_runtime()
     return runtime.backend.locator()[1] is None if runtime else _is_capturing_here()
-
-
-@contextmanager
-def lend_stream(cache: Cache) -> Iterator[Stream]:
-    """A stream to capture on. Threads that capture at the same time each get one."""
-    with registry.lock:
-        spare = cache.streams.spare.setdefault(cache.backend.context_id(cache.device), [])
-        stream = spare.pop() if spare else cache.backend.new_stream()
-    try:
-        yield stream
-    finally:
-        if not cache.backend.graphs.capture_of(stream):
-            spare.append(stream)
-
-
-@contextmanager
-def using(cache: Cache, stream: Stream) -> Iterator[None]:
-    """CuPy's `with stream` forgets a stream that `use()` had made current. This restores it."""
-    previous = cache.backend.current_stream(cache.device)
-    try:
-        with stream:
-            yield
-    finally:
-        if cache.backend.current_stream(cache.device) is not previous:
-            previous.use()
 
 
 def _is_capturing_here() -> bool:

@@ -108,7 +108,7 @@ class Graph:
             if own.owns(new.data.ptr):
                 raise ValueError("new overlaps another of the graph's arrays")
             if (reading := self._reading) is None:
-                reading = api.read(api.nodes(tracked.executable.graph), with_uses=True)
+                reading = api.read(capture.nodes_in(tracked.executable.graph), with_uses=True)
                 if not reading.complete:
                     raise RuntimeError(reading.obstacle)
                 self._reading = reading

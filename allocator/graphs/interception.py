@@ -1,6 +1,6 @@
 """Follows the captures that a stream's own methods make, so that existing code is protected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -31,7 +31,7 @@ def intercept(api: Graphs) -> None:
             "wait_event": partial(_wait_event, api),
         }
         wrap_methods(api.stream_type, hooks)
-        api.watch_libraries(LibraryHooks(partial(_library_call, api), _is_watched))
+        api.watch_libraries(LibraryHooks(partial(_library_call, api), _order_key, _is_watched))
 
 
 def watch(cache: Cache) -> None:
@@ -72,7 +72,20 @@ def _is_watched(memory: object) -> bool:
 
 
 def _library_call(
-    api: Graphs, stream: Stream, argument: int
+    api: Graphs, stream: Stream, arguments: Iterable[int]
 ) -> AbstractContextManager[list[object]] | None:
     capture = capture_on(api, stream)
-    return capture.library_call(stream, argument) if capture else None
+    return capture.library_call(stream, arguments) if capture else None
+
+
+def _order_key() -> Hashable | None:
+    """The graphs of a pool take turns, and so do the nodes that one stream adds to a graph."""
+    if not registry.open or (runtime := find_runtime()) is None:
+        return None
+    backend, device = runtime.backend, runtime.backend.current_device()
+    stream = backend.current_stream(device)
+    capture = registry.by_id.get((backend.graphs, (backend.graphs.capture_of(stream) or (0,))[0]))
+    if capture is None or not capture.is_own:
+        return None
+    key, graphs = handle_key(stream), capture.pool_id or -capture.graph_id
+    return backend.context_id(device), graphs, capture.bodies.roots.get(key, key)

@@ -11,6 +11,7 @@ from typing import cast
 
 from allocator.backends._end_flag import take_raised
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
+from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs import after_work
 from allocator.graphs.capture import Capture, capture_on, reap, registry
@@ -84,8 +85,14 @@ class Ledger:
             return self._allocate_persistent(requested, capture)
         if capture.supervisor:
             serve = partial(self._allocate_in_branch, capture, stream)
-            return capture.supervisor.allocate(serve, requested, stream)
-        return self._allocate_in_branch(capture, stream, requested)
+            pointer = capture.supervisor.allocate(serve, requested, stream)
+        else:
+            pointer = self._allocate_in_branch(capture, stream, requested)
+        if capture.is_own:
+            pointer = uploads.watched(pointer)
+            if capture.bodies.open and requested:
+                capture.bodies.allocated.append(weakref.ref(pointer))
+        return pointer
 
     def _allocate_in_branch(
         self, capture: Capture, stream: Stream, requested: int

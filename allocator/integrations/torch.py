@@ -10,7 +10,7 @@ from typing import Any
 from allocator.backends.base import Handles, Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.facade import Allocator
-from allocator.graphs.capturing import using
+from allocator.graphs.capturing_streams import using
 from allocator.graphs.foreign import ForeignCapture
 from allocator.heap import Arena
 from allocator.integrations import _torch_hooks

@@ -1,10 +1,11 @@
-"""Replaces attributes for the length of a block."""
+"""Replaces attributes and functions for the length of a block."""
 
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 _INHERITED = object()
@@ -12,10 +13,9 @@ _INHERITED = object()
 
 @dataclass
 class _Patch:
-    """`original` is what the class itself had under the name."""
+    """A replacement that is in place."""
 
-    original: object
-    replacement: object
+    undo: Callable[[], None]
     users: int = 0
 
 
@@ -24,30 +24,67 @@ _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-@contextmanager
-def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
+def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
     """Replace a class's attribute for as long as any thread needs that.
 
     `wrap` is given the attribute, or None. Every thread sees what it returns.
     """
-    key = id(kind), name
+
+    def apply() -> Callable[[], None]:
+        original, replacement = vars(kind).get(name, _INHERITED), wrap(getattr(kind, name, None))
+        type.__setattr__(kind, name, replacement)
+
+        def undo() -> None:
+            if vars(kind).get(name) is not replacement:
+                return  # Someone has wrapped the replacement meanwhile, so it stays under theirs.
+            if original is _INHERITED:
+                type.__delattr__(kind, name)
+            else:
+                type.__setattr__(kind, name, original)
+
+        return undo
+
+    return _shared((id(kind), name), apply)
+
+
+def redirected(function: Any, wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
+    """The same for a function, under every name by which it was imported. `wrap` is given a copy.
+
+    One that is compiled, or has a closure, is left as it is.
+    """
+
+    def apply() -> Callable[[], None]:
+        code, keywords = function.__code__, function.__kwdefaults__
+        copy = FunctionType(code, function.__globals__, None, function.__defaults__)
+        copy.__kwdefaults__ = keywords
+        function.__kwdefaults__ = {**(keywords or {}), "_redirected_to": wrap(copy)}
+        function.__code__ = _forward.__code__
+
+        def undo() -> None:
+            function.__code__, function.__kwdefaults__ = code, keywords
+
+        return undo
+
+    is_simple = type(function) is FunctionType and not function.__closure__
+    return _shared((id(function), "__code__"), apply) if is_simple else nullcontext()
+
+
+def _forward(*args: Any, _redirected_to: Callable[..., Any], **kwargs: Any) -> Any:
+    return _redirected_to(*args, **kwargs)
+
+
+@contextmanager
+def _shared(key: tuple[int, str], apply: Callable[[], Callable[[], None]]) -> Iterator[None]:
     with _lock:
-        if (patch := _patches.get(key)) is None:
-            patch = _Patch(vars(kind).get(name, _INHERITED), wrap(getattr(kind, name, None)))
-            type.__setattr__(kind, name, patch.replacement)
-            _patches[key] = patch
+        patch = _patches[key] = _patches.get(key) or _Patch(apply())
         patch.users += 1
     try:
         yield
     finally:
         with _lock:
             patch.users -= 1
-            # If someone has wrapped the replacement meanwhile, it stays under theirs.
-            if not patch.users and vars(kind).get(name) is _patches.pop(key).replacement:
-                if patch.original is _INHERITED:
-                    type.__delattr__(kind, name)
-                else:
-                    type.__setattr__(kind, name, patch.original)
+            if not patch.users:
+                _patches.pop(key).undo()
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import cupy
-import numpy as np
 from cupy.cuda import runtime
 
 from allocator.backends.base import Array
@@ -117,10 +116,14 @@ def row_kernel(name: str, width: int, height: int) -> tuple[int, tuple[int, int]
     return _module().get_function(name).kernel.ptr, grid, _THREADS
 
 
+@cache
+def _kernel(name: str, device: int) -> Any:
+    return _module().get_function(name).kernel
+
+
 def _run(name: str, threads: int, *words: int) -> None:
     blocks = min(-(-threads // _THREADS), _MOST_BLOCKS)
-    arguments = tuple(np.int64(word) for word in words)
-    _module().get_function(name)((blocks,), (min(threads, _THREADS),), arguments)
+    _kernel(name, runtime.getDevice())((blocks,), (min(threads, _THREADS),), (*map(int, words),))
 
 
 def _span_kernel() -> Any:
@@ -149,8 +152,15 @@ class CudaCopies(SpanCopier):
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)
 
+    def upload(self, data: Any) -> Array:
+        is_pinned = data.size and runtime.pointerGetAttributes(data.ctypes.data).type
+        return cupy.array(data.copy("K") if is_pinned else data)  # CuPy stages all other memory.
+
+    def download(self, array: Array) -> Any:
+        return array.get()
+
     def store(self, address: int, words: Sequence[int]) -> None:
-        # As a kernel's arguments, since a copy from pageable memory may wait for the stream.
+        # A copy from pageable memory may wait for the stream.
         for start in range(0, len(words), _WORDS_STORED):
             some = words[start : start + _WORDS_STORED]
             padding = [0] * (_WORDS_STORED - len(some))

@@ -1,5 +1,6 @@
 """Calls into the CUDA driver through cuda-bindings."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -37,6 +38,20 @@ def address_of(name: str, since: int = _API_VERSION) -> int:
     if call(driver.cuDriverGetVersion) < since:
         return 0
     return int(call(driver.cuGetProcAddress, name.encode(), since, 0)[0])
+
+
+def call_as_of(version: int, name: str, *arguments: Any) -> None:
+    """For a function whose signature in cuda-bindings depends on the version of that.
+
+    Each argument is an integer, a ctypes pointer, or a list or tuple of handles.
+    """
+    words = [
+        (ctypes.c_void_p * len(each))(*each) if isinstance(each, (list, tuple)) else each
+        for each in arguments
+    ]
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(words))
+    if status := prototype(address_of(name, version))(*words):
+        raise RuntimeError(f"{name} failed: {driver.CUresult(status).name}")
 
 
 def stream_functions() -> tuple[int, int, int]:

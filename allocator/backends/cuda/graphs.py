@@ -16,6 +16,7 @@ from allocator.backends.base import Executable, Fence, Node, Reading, SourceGrap
 from allocator.backends.cuda import contexts, escapes, postponed
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.activity import activity
+from allocator.backends.cuda.conditionals import CudaConditionals
 from allocator.backends.cuda.contexts import relaxed_on
 from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence
@@ -23,7 +24,7 @@ from allocator.backends.cuda.patching import patchable
 from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
-from allocator.backends.cupy_internals.libraries import ADAPTERS
+from allocator.backends.cupy_internals.libraries import ADAPTERS, CACHING_ADAPTERS, cusparse, cuts
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.support._signals import uninterrupted
 
@@ -44,6 +45,7 @@ class CudaGraphs:
     def __init__(self) -> None:
         self.stream_type: type = cupy.cuda.Stream
         self._walker = walker = NodeWalker(address_of)
+        self.conditionals = CudaConditionals(walker)
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
         self.note_address, self.functions = walker.note_address, walker.functions
         self.count_nodes, self.relaxed = walker.count_nodes, relaxed_on
@@ -81,8 +83,10 @@ class CudaGraphs:
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
 
-    def patchable(self, executable: Executable, locate: base.Locate) -> base.Patchable:
-        return patchable(self._walker, executable, locate)
+    def patchable(
+        self, executable: Executable, locate: base.Locate, bodies: base.Bodies
+    ) -> base.Patchable:
+        return patchable(self._walker, executable, locate, bodies)
 
     def confining(self, confinement: base.Confinement | None) -> AbstractContextManager[object]:
         return escapes.confining(self._walker, confinement)
@@ -145,12 +149,15 @@ class CudaGraphs:
     @contextmanager
     def using_resources(self, resources: base.Resources) -> Iterator[None]:
         with ExitStack() as stack:
-            for adapter in ADAPTERS:
+            stack.enter_context(cusparse.without_reading_back())
+            for adapter in CACHING_ADAPTERS:
                 stack.enter_context(adapter.using(resources))
             yield
 
+    cutting = staticmethod(cuts.cutting)
+
     def evict_resources(self) -> None:
-        for adapter in ADAPTERS:
+        for adapter in CACHING_ADAPTERS:
             adapter.evict()
 
 

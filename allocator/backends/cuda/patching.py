@@ -6,6 +6,7 @@ is replaced by a kernel.
 
 import ctypes
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -13,22 +14,23 @@ from typing import Any
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.backends.base import Locate, Node, Patchable
+from allocator.backends.base import Bodies, Locate, Node, Patchable, SourceGraph, leaf_nodes
 from allocator.backends.cuda._node_patcher import NodePatcher
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.copies import row_kernel
-from allocator.backends.cuda.driver import address_of, checked
-from allocator.backends.cuda.uses import KINDS, KernelArguments, Leaf, Reinstantiated, textures_in
+from allocator.backends.cuda.driver import address_of, call_as_of, checked
+from allocator.backends.cuda.executables import Reinstantiated, Uninstantiated
+from allocator.backends.cuda.uses import KINDS, KernelArguments, Leaf, add_kernel, textures_in
 
 _DEVICE_MEMORY = 2
 _function = cache(address_of)
 
 
-def patchable(walker: NodeWalker, executable: Any, locate: Locate) -> Patchable:
-    nodes, slots, kept = walker.nodes(executable.graph), array("q"), []
-    replaced: dict[Node, Node] = {}
+def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodies) -> Patchable:
+    slots, kept = array("q"), []
+    replaced: dict[SourceGraph, dict[Node, Node]] = defaultdict(dict)
     kernels: list[Leaf] = []
-    for position, outer in enumerate(nodes):
+    for position, graph, outer in list(leaf_nodes(walker.nodes, executable.graph, bodies)):
         addresses, leaves = set[int](), list[Leaf]()
         walker.walk([outer], addresses, leaves)
         kernels += leaves
@@ -38,8 +40,8 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate) -> Patchable:
             if KINDS[kind] != "Kernel":
                 if node != outer:
                     raise RuntimeError("a child graph has a copy or a memset")
-                node, arguments = _add_kernel_for(executable.graph, node, kind)
-                replaced[outer] = node
+                node, arguments = _add_kernel_for(graph, node, kind)
+                replaced[graph][outer] = node
                 addresses = {int.from_bytes(each, "little") for each in arguments}
             params = checked(driver.cuGraphKernelNodeGetParams, node)
             kept.append(
@@ -49,10 +51,12 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate) -> Patchable:
                 if target := locate(position, address):
                     for place in _places_of(address, copied):
                         slots.extend((node, params.getPtr(), place, *target))  # type: ignore[arg-type]
-    if slots and any(locate(len(nodes), start) for start, _ in textures_in(kernels)):
+    last = walker.count_nodes(executable.graph)
+    if slots and any(locate(last, start) for start, _ in textures_in(kernels)):
         raise RuntimeError("a kernel reads an argument or a result through a texture object")
-    if replaced:
-        _rewire(walker, executable.graph, nodes, replaced)
+    for graph, nodes in replaced.items():
+        _rewire(walker, graph, nodes)
+    if replaced and not isinstance(executable, Uninstantiated):
         executable = Reinstantiated(executable)
     set_params = _function("cuGraphExecKernelNodeSetParams")
     return NodePatcher(executable, slots.tobytes(), kept, set_params)
@@ -66,16 +70,11 @@ def _places_of(address: int, arguments: KernelArguments) -> Iterator[int]:
             yield ctypes.addressof(buffer) + offset
 
 
-def _add_kernel_for(graph: int, node: Node, kind: int) -> tuple[Node, list[bytes]]:
+def _add_kernel_for(graph: SourceGraph, node: Node, kind: int) -> tuple[Node, list[bytes]]:
     """A node with no edges yet, and its arguments."""
     name, words = _as_copy(node) if KINDS[kind] == "Memcpy" else _as_fill(node)
-    params = driver.CUDA_KERNEL_NODE_PARAMS()
-    function, grid, params.blockDimX = row_kernel(name, *words[2:4])
-    params.func, (params.gridDimX, params.gridDimY) = function, grid
-    params.gridDimZ = params.blockDimY = params.blockDimZ = 1
     arguments = [word.to_bytes(8, "little") for word in words]
-    copied = KernelArguments(params, arguments, packed=False)
-    return Node(int(checked(driver.cuGraphAddKernelNode, graph, None, 0, copied.params))), arguments
+    return add_kernel(graph, [], *row_kernel(name, *words[2:4]), arguments), arguments
 
 
 def _as_copy(node: Node) -> tuple[str, list[int]]:
@@ -104,19 +103,15 @@ def _kernels_can_reach(address: int) -> bool:
     return bool(found.type and found.devicePointer == address and not is_peers)
 
 
-def _rewire(walker: NodeWalker, graph: int, nodes: list[Node], replaced: dict[Node, Node]) -> None:
+def _rewire(walker: NodeWalker, graph: SourceGraph, replaced: dict[Node, Node]) -> None:
     """Give each new node the edges of the one that it replaces, and destroy that."""
     edges = [
         (replaced.get(before, before), replaced.get(after, after))
-        for after in nodes
+        for after in walker.nodes(graph)
         for before in walker.dependencies(after)
         if before in replaced or after in replaced
     ]
     for node in replaced:
         checked(driver.cuGraphDestroyNode, node)
     if edges:
-        # The signature of this function in cuda-bindings depends on its version.
-        add = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_size_t)
-        ends = [(ctypes.c_void_p * len(edges))(*each) for each in zip(*edges, strict=True)]
-        if status := add(_function("cuGraphAddDependencies"))(graph, *ends, len(edges)):
-            raise RuntimeError(f"cuGraphAddDependencies failed with CUDA error {status}")
+        call_as_of(12000, "cuGraphAddDependencies", graph, *zip(*edges, strict=True), len(edges))

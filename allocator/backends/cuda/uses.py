@@ -10,11 +10,11 @@ from typing import Any
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.backends.base import Executable, Node, Stream, Use
+from allocator.backends.base import Executable, Node, SourceGraph, Use
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.driver import checked
+from allocator.backends.cuda.executables import Reinstantiated
 from allocator.backends.cupy_internals.array_argument import reach_of
-from allocator.support.finalizers import when_dropped
 
 Leaf = tuple[Node, int, list[bytes]]
 """A kernel, copy or memset: the node, its CUgraphNodeType, and a kernel's arguments."""
@@ -133,15 +133,21 @@ class KernelArguments:
         params.kernelParams, params.extra = (0, address) if packed else (address, 0)
 
 
-class Reinstantiated:
-    """Stands in for CuPy's graph, with another executable. CuPy must destroy its own."""
+def add_kernel(
+    graph: SourceGraph,
+    after: list[Node],
+    function: int,
+    grid: tuple[int, int],
+    threads: int,
+    arguments: list[bytes],
+) -> Node:
+    params = driver.CUDA_KERNEL_NODE_PARAMS()
+    params.func, (params.gridDimX, params.gridDimY), params.blockDimX = function, grid, threads
+    params.gridDimZ = params.blockDimY = params.blockDimZ = 1
+    copied, nodes = KernelArguments(params, arguments, packed=False), as_nodes(after)
+    return Node(int(checked(driver.cuGraphAddKernelNode, graph, nodes, len(nodes), copied.params)))
 
-    def __init__(self, previous: Any) -> None:
-        self.original = original = getattr(previous, "original", previous)
-        self.graph = original.graph
-        self.graphExec = runtime.graphInstantiate(original.graph)
-        self.debug_dot_str = original.debug_dot_str
-        when_dropped(self, driver.cuGraphExecDestroy, self.graphExec)
 
-    def launch(self, stream: Stream) -> None:
-        runtime.graphLaunch(self.graphExec, stream.ptr)
+def as_nodes(nodes: list[Node]) -> list[Any]:
+    """In the form that cuda-bindings takes."""
+    return [*map(driver.CUgraphNode, nodes)]

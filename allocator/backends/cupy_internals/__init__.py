@@ -18,9 +18,22 @@ class Internal(Enum):
         "the patch of Stream's constructors and finalizer, and the use of _foreign_stream_ref",
         "an allocation can wait without bound for a kernel on a non-blocking stream",
     )
-    LIBRARY_HANDLES = (  # libraries/handles.py
-        "the patch of the functions that make a library's handle",
-        "a first call to cuBLAS or the like can fail while idle memory fills the device",
+    LIBRARY_LOADER = (  # libraries/loading.py
+        "the patch of the function that imports CUDA's libraries",
+        "cuBLAS, cuSOLVER and cuSPARSE cannot be captured, and a first call to one can fail while "
+        "idle memory fills the device",
+    )
+    LIBRARY_ROUTINES = (  # libraries/routines.py
+        "the patch of a library's routines, and the use of the C functions that they link to",
+        "they cannot be captured. Wrap such calls in allocator.eager",
+    )
+    SPARSE_PRODUCTS = (  # libraries/cusparse.py
+        "the patch of the sparse matrices' _matmul_dispatch, and the use of _from_parts",
+        "a product can be captured only if its matrix is CSR or CSC, and known to be canonical",
+    )
+    UPLOADS = (  # uploads.py
+        "the override of MemoryPointer.copy_from_host_async",
+        "an upload cannot be captured",
     )
     GRAPH_DEALLOCATOR = (  # graph_drops.py
         "the patch of Graph's deallocator",

@@ -12,6 +12,7 @@ from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import uninterrupted
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_HOST_FUNCTIONS = "_graph_host_funcargs"
 _UNDO = {"begin_capture": lambda _, stream, *__: stream.end_capture()}
 
 
@@ -29,6 +30,12 @@ def unwrapped(stream: Stream, name: str) -> Callable[..., Any]:
     method: Callable[..., Any] = getattr(stream, name)
     original = getattr(method, "_without_allocator", None)
     return functools.partial(original, stream) if original else method
+
+
+def take_host_functions(stream: Stream) -> object:
+    """What the host nodes of its capture need, which `end_capture` would hand to CuPy's graph."""
+    functions, vars(stream)[_HOST_FUNCTIONS] = vars(stream).get(_HOST_FUNCTIONS), None
+    return functions
 
 
 def current_stream_function() -> object:

@@ -12,12 +12,14 @@ _ids = itertools.count(1)
 
 @dataclass(eq=False)
 class Kernel:
-    """A node. An opaque one cannot be read, as a conditional node cannot on a GPU."""
+    """A node. An opaque one cannot be read."""
 
     function: Callable[..., object]
     arguments: list[int]
     dependencies: list[Kernel]
     opaque: bool
+    body: SimulatedSource | None = None
+    """With one, `function` is given its steps."""
 
 
 def _in_order(last: Iterable[Kernel]) -> list[Kernel]:
@@ -40,7 +42,13 @@ class SimulatedSource:
     nodes: list[Kernel] = field(default_factory=list)
 
     def steps(self) -> list[Callable[[], object]]:
-        return [partial(self._run, n.function, *n.arguments) for n in _in_order(self.nodes)]
+        """They keep the arguments that the nodes have now."""
+        return [
+            partial(
+                self._run, node.function, *([node.body.steps()] if node.body else node.arguments)
+            )
+            for node in _in_order(self.nodes)
+        ]
 
     def dot(self) -> str:
         number = {node: i for i, node in enumerate(self.nodes)}
@@ -48,7 +56,7 @@ class SimulatedSource:
         lines += [f"n{number[a]} -> n{i};" for b, i in number.items() for a in b.dependencies]
         return "\n".join(["digraph dot {", *lines, "}"])
 
-    def _run(self, function: Callable[..., object], *arguments: int) -> None:
+    def _run(self, function: Callable[..., object], *arguments: object) -> None:
         function(*arguments)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allocator.backends.base import Array, Span, Stream
+from allocator.backends.cupy_types import ndarray
 from allocator.backends.simulator.streams import SimulatedStream, simulated
 
 
@@ -55,8 +56,22 @@ class SimulatedCopies:
         if target.size:
             self._launch(lambda a, b: np.copyto(to(a), of(b)), target.data.ptr, source.data.ptr)
 
+    def upload(self, data: Any) -> Array:
+        array, staged = ndarray(data.shape, data.dtype), data.copy()
+        if data.size:
+            to = viewer(array)
+            self._launch(lambda at: np.copyto(to(at), staged), array.data.ptr)
+        return array
+
+    def download(self, array: Array) -> Any:
+        self._current_stream().synchronize()
+        return viewer(array)(array.data.ptr).copy()
+
     def store(self, address: int, words: Sequence[int]) -> None:
-        self._launch(lambda at, *each: np.copyto(view(at, [len(each)], "q"), each), address, *words)
+        def kernel(at: int, *unsigned: int) -> None:
+            view(at, [len(unsigned)], "Q")[:] = unsigned
+
+        self._launch(kernel, address, *(word % (1 << 64) for word in words))
 
     def transfer(self, dense: Array, cursor: int, *, gather: bool) -> None:
         if dense.size:

@@ -8,6 +8,7 @@ from allocator.backends import base, confinements
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.simulator.capture import Kernel, SimulatedSource
+from allocator.backends.simulator.conditionals import SimulatedConditionals
 from allocator.backends.simulator.streams import SimulatedGraph, SimulatedStream, simulated
 from allocator.support.finalizers import when_dropped
 
@@ -38,6 +39,7 @@ class SimulatedGraphs:
     """`Graphs` for the simulator, where a node is a `Kernel` and a graph a `SimulatedSource`."""
 
     stream_type: type = SimulatedStream
+    conditionals = SimulatedConditionals()
 
     def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         if capture := simulated(stream).capture:
@@ -79,11 +81,13 @@ class SimulatedGraphs:
             cast(Kernel, use.node).arguments[use.slot] += distance
         return executable
 
-    def patchable(self, executable: Executable, locate: base.Locate) -> base.Patchable:
+    def patchable(
+        self, executable: Executable, locate: base.Locate, bodies: base.Bodies
+    ) -> base.Patchable:
         slots = [
-            (node.arguments, index, *place)
-            for position, node in enumerate(cast(SimulatedSource, executable.graph).nodes)
-            for index, address in enumerate(node.arguments)
+            (cast(Kernel, node).arguments, index, *place)
+            for position, _, node in base.leaf_nodes(self.nodes, executable.graph, bodies)
+            for index, address in enumerate(cast(Kernel, node).arguments)
             if (place := locate(position, address))
         ]
         return _Patchable(executable, slots)
@@ -127,6 +131,9 @@ class SimulatedGraphs:
         """The simulator has no libraries."""
 
     def using_resources(self, resources: base.Resources) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def cutting(self, run: Callable[..., object]) -> AbstractContextManager[object]:
         return nullcontext()
 
     def evict_resources(self) -> None:

@@ -1,10 +1,10 @@
-"""One adapter for each CUDA library whose calls use memory that a graph's nodes do not show."""
+"""One adapter for each CUDA library, which makes its calls safe to capture."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from allocator.backends.base import LibraryHooks, Resources
-from allocator.backends.cupy_internals.libraries import cufft
+from allocator.backends.cupy_internals.libraries import cublas, cufft, cusolver, cusparse
 
 
 class Adapter(Protocol):
@@ -13,6 +13,10 @@ class Adapter(Protocol):
     def install(self, hooks: LibraryHooks) -> None:
         """Wrap CuPy's functions for the library, so that a captured call runs in `in_call`."""
 
+
+class CachingAdapter(Adapter, Protocol):
+    """One for a library for which CuPy caches objects that own device memory."""
+
     def using(self, resources: Resources) -> AbstractContextManager[object]:
         """Keep what this thread's calls make, such as plans, here and not in CuPy's caches."""
 
@@ -20,4 +24,5 @@ class Adapter(Protocol):
         """Empty the caches that CuPy keeps for this thread and the current device."""
 
 
-ADAPTERS: tuple[Adapter, ...] = (cufft,)
+CACHING_ADAPTERS: tuple[CachingAdapter, ...] = (cufft,)
+ADAPTERS: tuple[Adapter, ...] = (*CACHING_ADAPTERS, cublas, cusolver, cusparse)

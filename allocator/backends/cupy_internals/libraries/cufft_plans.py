@@ -51,7 +51,7 @@ class Plans:
         @uninterrupted
         def fft(plan: Any, a: Any, out: Any, direction: int) -> None:
             address = a.data.ptr if isinstance(a, cupy.ndarray) else 0
-            call = self._hooks.in_call(cupy.cuda.get_current_stream(), address)
+            call = self._hooks.in_call(cupy.cuda.get_current_stream(), [address])
             with call or nullcontext([]) as needed:
                 needed.append(plan)
                 # Graphs that share a plan may run side by side, so each gets an area of its own.

@@ -1,17 +1,11 @@
-"""Makes room for a library's handle, whose memory comes from the driver and not from an allocator.
-
-CuPy imports each library when it is first needed, and looks up the function at each call.
-"""
+"""Makes room for a library's handle, whose memory comes from the driver and not an allocator."""
 
 import functools
-import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from allocator.backends.cupy_internals import Internal
+from allocator.backends.cupy_internals.libraries.loading import when_loaded
 
-_PACKAGE = "cupy_backends.cuda.libs"
 _CONSTRUCTORS = {
     "cublas": ["create"],
     "curand": ["createGenerator"],
@@ -25,25 +19,12 @@ MakeRoom = Callable[[bool], bool]
 
 
 def install(make_room: MakeRoom) -> None:
-    package: Any = importlib.import_module(_PACKAGE)
-    if not Internal.LIBRARY_HANDLES.fits("__getattr__" in vars(package)):
-        return
-    load, left = package.__getattr__, dict(_CONSTRUCTORS)
+    def wrap(names: list[str], module: Any) -> None:
+        for name in names:
+            setattr(module, name, _with_room(getattr(module, name), make_room))
 
-    def wrap_loaded() -> None:
-        for library in list(left):
-            module = sys.modules.get(f"{_PACKAGE}.{library}")
-            if all(hasattr(module, name) for name in _CONSTRUCTORS[library]):
-                for name in left.pop(library, ()):
-                    setattr(module, name, _with_room(getattr(module, name), make_room))
-
-    def __getattr__(name: str) -> object:
-        module = load(name)
-        wrap_loaded()
-        return module
-
-    package.__getattr__ = __getattr__
-    wrap_loaded()
+    for library, names in _CONSTRUCTORS.items():
+        when_loaded(library, functools.partial(wrap, names))
 
 
 def _with_room(create: Callable[..., Any], make_room: MakeRoom) -> Callable[..., Any]:

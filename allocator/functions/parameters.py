@@ -1,4 +1,4 @@
-"""The names of a graphed function's arguments, and which are static however they are passed."""
+"""The names of a graphed function's arguments, and the ways in which each can be passed."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 from allocator.functions.capture_errors import name_of
 
-Static = int | str | Iterable[int | str]
+Chosen = int | str | Iterable[int | str]
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
@@ -17,13 +17,15 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
-def positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | str, int | str]:
-    """Each way in which a static argument can be passed, with what to call it."""
+def positions_and_names(
+    fn: Callable[..., Any], option: str, chosen: Chosen
+) -> dict[int | str, int | str]:
+    """Each way in which a chosen argument can be passed, with what to call it."""
     wanted = (
-        list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
+        list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
     )
     if any(isinstance(each, bool) or not isinstance(each, (int, str)) for each in wanted):
-        raise TypeError(f"static must be names or positions of arguments, got {static!r}")
+        raise TypeError(f"{option} must be names or positions of arguments, got {chosen!r}")
     try:
         parameters = list(inspect.signature(fn).parameters.values()) if wanted else []
     except ValueError:
@@ -37,10 +39,10 @@ def positions_and_names(fn: Callable[..., Any], static: Static) -> dict[int | st
             found[positional.index(name)] = name
         elif isinstance(name, int):
             if name < 0 or inspect.Parameter.VAR_POSITIONAL not in kinds:
-                raise ValueError(f"static has {name}, but {name_of(fn)} has no such position")
+                raise ValueError(f"{option} has {name}, but {name_of(fn)} has no such position")
         elif inspect.Parameter.VAR_KEYWORD not in kinds and name not in [
             p.name for p in parameters
         ]:
-            raise ValueError(f"static has {name!r}, but {name_of(fn)} has no such argument")
+            raise ValueError(f"{option} has {name!r}, but {name_of(fn)} has no such argument")
         found[name] = name
     return found

@@ -1,0 +1,160 @@
+"""Lets a scalar that lies in device memory take the place of a Python or NumPy one in CuPy."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from allocator.backends.base import Array
+from allocator.backends.cupy_types import ndarray
+from allocator.support.patches import assigned, patched, redirected
+
+_KINDS = {"b": 0, "i": 1, "u": 1}
+
+
+class Operands(Protocol):
+    """The dynamic values of the function that a thread is capturing."""
+
+    def on_device(self, value: Any, dtype: Any) -> Array | None:
+        """An array that is not to be written, if the value is or contains a dynamic scalar."""
+
+    def resolve(self, array: Array, key: Any) -> tuple[Array, Any]:
+        """An equivalent array and index, with no dynamic scalar in that."""
+
+    def may_overlap(self, array: Array, other: Array) -> bool:
+        """Whether the two may share memory in a way that their addresses do not show."""
+
+    def is_uploaded(self, array: Array) -> bool:
+        """Whether it stands for a NumPy array."""
+
+
+class _Thread(threading.local):
+    """`operands` is None in every other thread, for which the patches change nothing."""
+
+    operands: Operands | None = None
+
+
+_this_thread = _Thread()
+
+
+def dtypes_for(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """For each input of a ufunc or an ElementwiseKernel, the dtype that CuPy gives a scalar there.
+
+    An array of that dtype in place of the scalar gives the same result.
+    """
+    inputs = args[: kernel.nin]
+    if hasattr(kernel, "in_params"):
+        dtypes = tuple(each.dtype if isinstance(each, ndarray) else None for each in args)
+        return [*kernel._decide_params_type(dtypes[: kernel.nin], dtypes[kernel.nin :])[0]]
+    own = [np.dtype(getattr(each, "dtype", type(each))) for each in inputs]
+    is_weak = [type(each) in (int, float, complex) for each in inputs]
+    ranks = [(_KINDS.get(dtype.kind, 2), weak) for dtype, weak in zip(own, is_weak, strict=True)]
+    strongest = max((rank for rank, weak in ranks if not weak), default=-1)
+    if kwargs.get("dtype") is not None or any(rank > strongest for rank, _ in ranks):
+        return own
+
+    def outputs(operands: Sequence[Any]) -> object:
+        """No kernel runs on empty arrays."""
+        try:
+            found = kernel(*(ndarray(0, x) if isinstance(x, np.dtype) else x for x in operands))
+        except TypeError:
+            return None
+        return [each.dtype for each in (found if isinstance(found, tuple) else [found])]
+
+    weak = [type(x)(1) if w else dtype for x, dtype, w in zip(inputs, own, is_weak, strict=True)]
+    expected = outputs(weak)
+    for candidate in _candidates(kernel, weak, own):
+        dtypes_in = [c if w else dtype for c, dtype, w in zip(candidate, own, is_weak, strict=True)]
+        if outputs(dtypes_in) == expected:
+            return dtypes_in
+    raise TypeError(f"during capture no dtype suits a dynamic scalar in {kernel.__name__}")
+
+
+def _candidates(kernel: Any, weak: list[Any], own: list[Any]) -> Iterator[Sequence[Any]]:
+    """A comparison takes any integer. Otherwise CuPy takes the first loop that the inputs fit."""
+    if all(dtype.kind in _KINDS for dtype in own):
+        yield own
+    for types in kernel.types:
+        loop = [np.dtype(code) for code in types.partition("->")[0] if code in np.typecodes["All"]]
+        if len(loop) == len(weak) and all(map(_fits, weak, loop)):
+            yield loop
+    yield [np.result_type(*weak)] * len(weak)
+
+
+def _fits(operand: Any, dtype: Any) -> bool:
+    if isinstance(operand, np.dtype):
+        return np.can_cast(operand, dtype)
+    return bool(dtype.kind in "biufc" and np.result_type(operand, dtype) == dtype)
+
+
+@contextmanager
+def accepting(operands: Operands) -> Iterator[None]:
+    """Patch the ways, other than ufuncs, in which CuPy takes a scalar or an index."""
+    import cupy
+
+    methods = {"__getitem__": _getitem, "__setitem__": _setitem, "fill": _fill}
+    functions = {
+        **dict.fromkeys((cupy.array, cupy.asarray, cupy.asanyarray), _array),
+        **dict.fromkeys((cupy.full, cupy.full_like), _full),
+        cupy.copyto: _copyto,
+    }
+    with ExitStack() as patches, assigned(_this_thread, "operands", operands):
+        for name, hook in methods.items():
+            patches.enter_context(patched(ndarray, name, partial(_wrap, hook)))
+        for function, other_hook in functions.items():
+            patches.enter_context(redirected(function, partial(_wrap, other_hook)))
+        yield
+
+
+def _wrap(hook: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (operands := _this_thread.operands) is None:
+            return original(*args, **kwargs)
+        return hook(operands, original, *args, **kwargs)
+
+    return wrapper
+
+
+def _or_device(operands: Operands, value: Any, dtype: Any) -> Any:
+    return value if (array := operands.on_device(value, dtype)) is None else array
+
+
+def _getitem(operands: Operands, original: Any, array: Array, key: Any) -> Any:
+    return original(*operands.resolve(array, key))
+
+
+def _setitem(operands: Operands, original: Any, array: Array, key: Any, value: Any) -> None:
+    array, key = operands.resolve(array, key)
+    if isinstance(value, ndarray) and operands.may_overlap(array, value):
+        value = value.copy()
+    original(array, key, _or_device(operands, value, array.dtype))
+
+
+def _fill(operands: Operands, original: Any, array: Array, value: Any) -> None:
+    if (scalar := operands.on_device(value, array.dtype)) is None:
+        original(array, value)
+    else:
+        array[...] = scalar
+
+
+def _array(operands: Operands, original: Any, *args: Any, **kwargs: Any) -> Any:
+    value, dtype = (*args, None)[0], args[1] if len(args) > 1 else kwargs.get("dtype")
+    is_uploaded = isinstance(value, ndarray) and operands.is_uploaded(value)
+    if (array := value if is_uploaded else operands.on_device(value, dtype)) is not None:
+        args = array.copy("K"), *args[1:]  # The caller may write to its new array.
+    return original(*args, **kwargs)
+
+
+def _full(operands: Operands, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1:
+        args = args[0], _or_device(operands, args[1], None), *args[2:]
+    elif "fill_value" in kwargs:
+        kwargs["fill_value"] = _or_device(operands, kwargs["fill_value"], None)
+    return original(*args, **kwargs)
+
+
+def _copyto(operands: Operands, original: Any, dst: Array, src: Any, *args: Any, **kw: Any) -> None:
+    original(dst, _or_device(operands, src, getattr(dst, "dtype", None)), *args, **kw)

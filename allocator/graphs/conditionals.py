@@ -1,0 +1,73 @@
+"""Captures the bodies of conditional nodes, and adds such nodes to a capture."""
+
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from allocator.backends.base import Conditional, Stream, handle_key
+from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.graphs import capturing
+from allocator.graphs.capture import Capture
+from allocator.graphs.capturing_streams import lend_stream
+from allocator.graphs.conditional_bodies import Parts
+from allocator.memory.cache import Cache
+
+
+@contextmanager
+def capturing_body(
+    cache: Cache, capture: Capture, parent: Stream
+) -> Iterator[tuple[Stream, Parts]]:
+    """Yields the stream that takes the body's work, and the parts, which are complete afterwards.
+
+    Nothing is added to the capture, so a body can be given up at no cost.
+    """
+    bodies, key, parts = capture.bodies, handle_key(parent), Parts()
+    if (stream := bodies.streams.get(key)) is None:
+        stream = bodies.streams[key] = bodies.lent.enter_context(lend_stream(cache))
+        bodies.roots[handle_key(stream)] = bodies.roots.get(key, key)
+    _begin_part(capture, stream)
+    bodies.open.append((stream, parts))
+    try:
+        yield stream, parts
+        parts.append(capture.api.conditionals.end_capture(stream))
+    except BaseException:
+        with suppress(RuntimeError):
+            if capture.api.capture_of(stream):
+                capture.api.conditionals.end_capture(stream)
+        raise
+    finally:
+        bodies.open.pop()
+
+
+def add_conditional(capture: Capture, stream: Stream, conditional: Conditional) -> None:
+    """A child graph cannot have such a node, so in a body it comes between two parts."""
+    api, bodies = capture.api.conditionals, capture.bodies
+    if bodies.open:
+        own, parts = bodies.open[-1]
+        if stream is not own:
+            raise RuntimeError(
+                "during capture a nested loop or branch must be on its body's stream"
+            )
+        parts += [api.end_capture(stream), conditional]
+        _begin_part(capture, stream)
+    else:
+        graphs, handles = api.add(stream, conditional)
+        bodies.graphs |= graphs
+        capture.note_library_addresses(handles)
+
+
+def has_leaked(capture: Capture, expected: Collection[MemoryPointer]) -> bool:
+    """Whether any other memory from the latest bodies is alive. It holds no data until they run."""
+    allocated, capture.bodies.allocated = capture.bodies.allocated, []
+    allowed = {id(None), *map(id, expected), *capture.lifetime.kept}
+    if all(id(each()) in allowed for each in allocated):
+        return False
+    gc.collect()
+    return not all(id(each()) in allowed for each in allocated)
+
+
+def _begin_part(capture: Capture, stream: Stream) -> None:
+    with capture.api.entering_capture(stream):
+        unwrapped(stream, "begin_capture")(capturing.MODES["relaxed"])
+    capture.register((capture.api.capture_of(stream) or (0, None))[0])

@@ -1,0 +1,201 @@
+"""cuBLAS, cuSPARSE and cuSOLVER in a graph, with no change to the code that calls them."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import allocator
+from allocator import graphed
+
+pytestmark = pytest.mark.gpu
+
+DENSE = """
+a @ a, a.T @ a, a[::2, 1:] @ a[1:, ::-3], a @ v, v @ a, v @ v, cp.vdot(v, v), cp.inner(a, a)
+t @ t, t @ t[0], t[0] @ t, t[:, None] @ t, t.swapaxes(1, 2) @ t, t @ v[:16], cp.dot(t, t)
+cp.einsum("bij,bjk->bik", t, t), cp.einsum("ij,jk,kl", a, a, a), cp.tensordot(t, t, ([1], [2]))
+cp.matmul(a, a, out=cp.empty_like(a)), a[:0] @ a, a[:, :0] @ a[:0], a @ a.astype("f")
+cp.cov(a), cp.corrcoef(a), cp.linalg.matrix_power(a, 5), cp.outer(v, v), cp.linalg.norm(a)
+cp.asfortranarray(a), cp.ascontiguousarray(a.T), a.copy("F"), a.T.copy()
+"""
+DIRECT = """
+cublas.gemm("N", "T", a, a, alpha=2.0), cublas.geam("T", "N", 1, a, 2, a), cublas.dgmm("L", a, v)
+cublas.dotc(v, v), cublas.nrm2(v), cublas.asum(v), cublas.iamax(v), cublas.syrk("N", a)
+cublas.axpy(2, v, y := v.copy()) or cublas.scal(v[0], y) or cublas.gemv("N", 1, a, v, 1, y) or y,
+"""
+SOLVERS = """
+cp.linalg.solve(s, v), cp.linalg.solve(s, a), cp.linalg.solve(u, t), cp.linalg.inv(s)
+cp.linalg.inv(u), cp.linalg.cholesky(s), cp.linalg.cholesky(u), cp.linalg.matrix_power(s, -2)
+*cp.linalg.slogdet(s), *cp.linalg.slogdet(u), cp.linalg.det(s / 200), cp.linalg.det(u / 40)
+*cp.linalg.qr(a), cp.linalg.qr(a[:, :9], "r"), *cp.linalg.qr(a[:, :9], "complete")
+la.solve_triangular(s, v), la.solve_triangular(s, a, "C", lower=True, unit_diagonal=False)
+la.solve_triangular(u, t), cp.linalg.tensorsolve(s.reshape(64, 8, 8), v), cupyx.linalg.invh(s)
+"""
+CUT = """
+*cp.linalg.eigh(s),
+cp.linalg.eigvalsh(u),
+*svd(a),
+cp.linalg.norm(a, 2),
+cp.linalg.pinv(a[:9]),
+*cp.linalg.qr(t),
+*cp.linalg.lstsq(a[:, :9], v),
+cp.linalg.matrix_rank(a),
+la.lu_solve(la.lu_factor(s), v),
+la.expm(a / 64),
+"""
+
+
+@pytest.fixture(autouse=True)
+def pool(cp):
+    yield allocator.install()
+    allocator.teardown()
+
+
+def compiled(cp, source):
+    import cupyx.linalg
+    import cupyx.scipy.linalg as la
+    from cupy import cublas
+
+    names = {"cp": cp, "cupyx": cupyx, "la": la, "cublas": cublas, "svd": cp.linalg.svd}
+    return eval(f"lambda a, v, t, s, u: ({source})", names)
+
+
+def operands(cp, dtype, seed):
+    """s and u are positive definite."""
+    rng = np.random.default_rng(seed)
+    a, v, t = (rng.uniform(-1.5, 1.5, (*shape, 2)) for shape in [(64, 64), (64,), (5, 16, 16)])
+    a, v, t = (x @ ([1, 1j] if dtype in "FD" else [1, 0]) for x in (a, v, t))
+    s, u = a + a.conj().T + 200 * np.eye(64), t + t.conj().swapaxes(1, 2) + 40 * np.eye(16)
+    return [cp.asarray(x.astype(dtype)) for x in (a, v, t, s, u)]
+
+
+def check(cp, source, dtype):
+    """Returns the number of cuts. The libraries choose the kernels that they do eagerly."""
+    plain, kept = compiled(cp, source), []
+    fast = graphed(plain)
+    for seed in range(4):
+        kept.append(arguments := operands(cp, dtype, seed))
+        for found, expected in zip(fast(*arguments), plain(*arguments), strict=True):
+            assert_array_equal(cp.asnumpy(found), cp.asnumpy(expected), strict=True)
+    assert fast.stats().replays == 2
+    return fast.stats().cuts
+
+
+@pytest.mark.parametrize("dtype", "efdFDi")
+@pytest.mark.parametrize("source", DENSE.strip().splitlines())
+def test_dense_products(cp, source, dtype):
+    assert check(cp, source, dtype) == 0
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize("source", [*DIRECT.strip().splitlines(), *SOLVERS.strip().splitlines()])
+def test_blas_routines_and_solvers(cp, source, dtype):
+    assert check(cp, source, dtype) == 0
+
+
+@pytest.mark.parametrize("source", CUT.strip().splitlines())
+def test_a_pure_call_that_returns_to_the_host_cuts_the_graph(cp, source):
+    assert check(cp, source, "f") >= 1
+
+
+@pytest.mark.parametrize("dtype", "fD")
+@pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_sparse_products(cp, kind, dtype, is_argument):
+    from cupyx.scipy import sparse
+
+    def make():
+        """It is unsorted, and has duplicates."""
+        rows, columns = rng.integers(0, 64, 900), rng.integers(0, 48, 900)
+        parts = [cp.asarray(x) for x in (rng.random(900).astype(dtype), rows, columns)]
+        return sparse.coo_matrix((parts[0], (*parts[1:],)), (64, 48))
+
+    def plain(m, a, v):
+        m = outer if m is None else m
+        return m @ v[:48], m @ a[:48], m.T @ v, m.T @ a, v @ m, a @ m, m.dot(a[:48, :1])
+
+    rng, fast = np.random.default_rng(0), graphed(plain)
+    outer = make().asformat(kind)
+    for seed in range(5):
+        outer.data *= 1.5
+        arguments = outer.copy() if is_argument else None, *operands(cp, dtype, seed)[:2]
+        dense = outer.copy().toarray()
+        for found, expected in zip(fast(*arguments), plain(dense, *arguments[1:]), strict=True):
+            assert_allclose(found.get(), expected.get(), 1e-4, 1e-3)
+    assert (fast.stats().replays, fast.stats().cuts) == (3, 0)
+
+
+def everything(cp, a, v, matrix):
+    s = a + a.T + 2 * len(a) * cp.eye(len(a), dtype=a.dtype)
+    tall = cp.tile(v, (8, 64))
+    products = tall @ tall.T, a.astype("e") @ a.astype("e"), v @ v, matrix @ v, matrix @ a
+    return *products, cp.linalg.solve(s, v), cp.linalg.qr(s)[1], cp.linalg.cholesky(s)
+
+
+def large_operands(cp, seed):
+    from cupyx.scipy import sparse
+
+    a = cp.asarray(np.random.default_rng(seed).random((512, 512), "f"))
+    return a, a[0].copy(), sparse.csr_matrix(a * (a > 0.9))
+
+
+def test_a_capture_has_no_memory_nodes(cp):
+    arguments = large_operands(cp, 0)
+    expected = everything(cp, *arguments)
+    with allocator.capture() as graph:
+        found = everything(cp, *arguments)
+    assert "MEM_ALLOC" not in graph.debug_dot_str(1).upper()
+    graph.launch()
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_allclose(ours.get(), theirs.get(), 1e-5)
+
+
+def test_graphs_and_eager_calls_on_different_streams_share_no_workspace_or_handle(cp):
+    streams = [cp.cuda.Stream(non_blocking=True) for _ in range(3)]
+    functions = [lambda *args: everything(cp, *args)] * 3
+    functions[:2] = map(graphed, functions[:2])
+    arguments = [large_operands(cp, seed) for seed in range(3)]
+    expected = [[x.get() for x in everything(cp, *each)] for each in arguments]
+    results = []
+    for _ in range(40):
+        for number, stream in enumerate(streams):
+            with stream:
+                results.append((number, functions[number](*arguments[number])))
+    cp.cuda.Device().synchronize()
+    for number, found in results:
+        for ours, theirs in zip(found, expected[number], strict=True):
+            assert_allclose(ours.get(), theirs, 1e-5)
+
+
+@pytest.mark.parametrize("source", ["a @ a", "cp.linalg.inv(s)", "cp.array([1.0])"])
+def test_begin_capture_keeps_cupys_refusals(cp, source):
+    run, arguments = compiled(cp, source), operands(cp, "f", 0)
+    fast = graphed(run)
+    fast(*arguments), fast(*arguments)
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises((NotImplementedError, RuntimeError), match="captur"):
+            run(*arguments)
+        stream.end_capture()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "cublas.nrm2(v, out=__import__('numpy').zeros((), 'f'))",
+        "cupyx.scipy.sparse.csr_matrix(a)",
+        "cp.unique(v)",
+        "cp.nonzero(v)",
+    ],
+)
+def test_other_calls_stay_refused(cp, source):
+    fast, arguments = graphed(compiled(cp, source)), operands(cp, "f", 0)
+    with pytest.raises(RuntimeError, match=r"cannot be captured.*allocator\.eager"):
+        fast(*arguments), fast(*arguments)
+
+
+def test_a_check_for_a_singular_matrix_is_not_lost(cp):
+    import cupyx
+
+    fast, eye = graphed(cp.linalg.inv), cp.eye(4)
+    with cupyx.errstate(linalg="raise"), pytest.raises(RuntimeError, match="cannot be captured"):
+        fast(eye), fast(eye * 0)
