@@ -42,10 +42,10 @@ def test_a_scan_may_upload(xp):
     assert xp.asnumpy(last) == 18
 
 
-@pytest.mark.parametrize("size", [1, 1000, MiB])
+@pytest.mark.parametrize("size", [(), 1, 1000, MiB])
 def test_an_upload_that_changes_raises(xp, size):
     def step(x):
-        return xp.add(x, xp.asarray(np.random.rand(size)))
+        return xp.add(x, xp.asarray(np.random.random(size)))
 
     fast, x = graphed(step), xp.asarray(0.0)
     fast(x)
@@ -117,7 +117,9 @@ def test_host_data_that_changes_later_is_never_stale(xp, monkeypatch, how):
         "ndimage.gaussian_filter(x, (2, 3), order=(0, 1))",
         "ndimage.sobel(x) + ndimage.prewitt(x) + ndimage.laplace(x)",
         "ndimage.zoom(x, 1.5)",
-        "ndimage.rotate(x, 30)",
+        "ndimage.rotate(x, 30) + ndimage.rotate(x[None], 30, (2, 1), order=1, mode='wrap')",
+        "ndimage.affine_transform(x, x[:2, :2], offset=x[0, :2])",
+        "cp.asarray(np.zeros((0, 3))).sum() + cp.median(x) + cp.empty((3, 0), order='F').sum()",
         "ndimage.shift(x, (1.5, -2))",
         "ndimage.uniform_filter(x, 5) + ndimage.maximum_filter(x, 3)",
         "ndimage.convolve(x, cp.array([[0, 1, 0], [1, -4, 1], [0, 1, 0.0]]))",

@@ -78,7 +78,7 @@ def _(cp, monkeypatch):
 @misfit(Internal.UPLOADS)
 def _(cp, monkeypatch):
     monkeypatch.setattr(uploads, "MemoryPointer", object)
-    uploads._check.__wrapped__()
+    assert uploads._core.__wrapped__() is None
 
 
 @misfit(Internal.GRAPH_DEALLOCATOR)

@@ -39,7 +39,7 @@ def test_a_scalar_keeps_its_promotion_rules(xp, kind, dtype):
     [
         *("t / 3 - 0.1 * t**2", "-t % 2 + abs(t) // 2", "divmod(t, 2)[1]", "round(t)", "2**t"),
         *("t > 1", "np.sin(t)", "np.float32(2) * t", "np.maximum(t, 1)", "1j * t", "t.real"),
-        "math.floor(t) << 40",
+        *("math.floor(t) << 40", "np.sin(t).astype('f', copy=False)", "np.sin(t).clip(max=t / 2)"),
     ],
 )
 def test_arithmetic_on_it_is_pythons(xp, source):
@@ -222,13 +222,13 @@ y = x.copy(); y += t; y *= pos; y -= np.float32(2) * t
 y = cp.sin(t) * x + cp.exp(-t) + cp.sqrt(pos)
 y = cp.sin(2 * np.pi * t + x) * np.cos(t)
 y = cp.where(x > t, t, x) + cp.where(cp.arange(8) <= pos, x, -cp.inf)
-y = cp.where(pos > 2, x, -x)
+y = cp.where(np.greater(pos, 2), x, -x) + np.clip(x, 0, t) + np.add(x, t, out=x.copy())
 y = cp.maximum(x, t) + cp.minimum(pos, x) + cp.power(x, pos)
 y = cp.clip(x, t / 4, t) + x.clip(None, t) + x.clip(-t)
 y = cp.full(3, t) + cp.full((2, 3), pos, "f") + cp.full_like(x, t)[0, 0]
 y = cp.array([t, 1, pos]) + cp.asarray(t) + cp.array(pos, "f")
 y = x.copy(); y.fill(t)
-y = x.copy(); y[0] = t; y[1:, 2] = pos; y[y > 1] = t
+y = x.copy(); y[0] = t; y[1:, 2] = pos
 y = x.copy(); y[:, pos] = x[0]; y[pos, pos] += t; y[..., pos - 1] *= 2
 y = x.copy(); y[pos] = y[0]; y[pos + 1] = y[pos] * 2
 y = x.copy(); y[:, pos : pos + 1] = x[:, :1]
@@ -239,7 +239,8 @@ y = x[cp.arange(3), pos] + x[None, pos, ::3]
 y = (cp.arange(8, dtype="b") + pos) * (cp.arange(8, dtype="B") > pos - 3)
 y = x.astype("e") * t + x.astype("F") * (1j * t)
 y = cp.ElementwiseKernel("T x, T t, int32 n", "T y", "y = x * t + n")(x, t, pos)
-y = cp.dot(x, t) + cp.take(x, pos, axis=0)
+y = x.copy(); cp.matmul(y[pos], x, out=y[1]); y[2].dot(x, y[pos])
+y = cp.take(x, pos, axis=0)
 y = x * t if isinstance(t, float) and np.isscalar(pos) else x
 """
 
@@ -265,7 +266,8 @@ def test_cupy_takes_it_wherever_it_takes_an_array(cp, source, kinds):
     [
         *("cp.arange(pos)", "cp.zeros(pos)", "cp.roll(x, pos)", "cp.linspace(0, t, 4)"),
         *("cp.tril(x, pos)", "x.sum(axis=pos % 2)", "cp.pad(x, 1, constant_values=t)"),
-        *("cp.fuse(lambda x, t: x * t)(x, t)", "cp.float32(t) * x", "cp.isclose(x, t, atol=t)"),
+        *("cp.fuse(kernel_name='f')(lambda x, t: x * t)(x, t)", "cp.float32(t) * x"),
+        *("cp.isclose(x, t, atol=t)", "(y := x.copy()).__setitem__(y > 0.5, t) or y"),
         *("cp.nan_to_num(x / 0 * 0, nan=t)", "cp.searchsorted(x[0], t)", "cp.percentile(x, t)"),
         "cp.random.default_rng(0).uniform(0, t, 4)",
         "cp.RawKernel('extern \"C\" __global__ void k(float* x, double t) { *x = t; }', 'k')"

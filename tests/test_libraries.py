@@ -13,7 +13,7 @@ DENSE = """
 a @ a, a.T @ a, a[::2, 1:] @ a[1:, ::-3], a @ v, v @ a, v @ v, cp.vdot(v, v), cp.inner(a, a)
 t @ t, t @ t[0], t[0] @ t, t[:, None] @ t, t.swapaxes(1, 2) @ t, t @ v[:16], cp.dot(t, t)
 cp.einsum("bij,bjk->bik", t, t), cp.einsum("ij,jk,kl", a, a, a), cp.tensordot(t, t, ([1], [2]))
-cp.matmul(a, a, out=cp.empty_like(a)), a[:0] @ a, a[:, :0] @ a[:0], a @ a.astype("f")
+cp.matmul(a, a, out=cp.empty_like(a)), a[:0] @ a, a[:, :0] @ a[:0], a @ a.real.astype("f")
 cp.cov(a), cp.corrcoef(a), cp.linalg.matrix_power(a, 5), cp.outer(v, v), cp.linalg.norm(a)
 cp.asfortranarray(a), cp.ascontiguousarray(a.T), a.copy("F"), a.T.copy()
 """

@@ -64,7 +64,7 @@ class Nodes:
             before.restore()
             raise
         results = [each.data for each in self.results if each is not None]
-        if is_outermost and has_leaked(self._capture, results):
+        if is_outermost and has_leaked(self._cache, self._capture, results):
             problem = "a body keeps an array that it makes, which may never be computed"
             remedy = "Return that array, or fill any such cache beforehand."
             raise NotCapturable.at(current_site(), problem, "a loop or branch", remedy)

@@ -22,11 +22,11 @@ _REMEDY = (
 def noting_uploads(api: Graphs, digests: set[bytes]) -> Iterator[None]:
     """Add those of a warm-up's uploads, which go ahead as usual."""
 
-    def note(_: int, data: bytes, __: Stream | None) -> bool:
+    def note(_: int | None, data: bytes, __: Stream | None) -> bool:
         digests.add(digest_of(api, data))
         return False
 
-    with uploads.watching_allocations(), uploads.offering_to(note):
+    with uploads.offering_to(note):
         yield
 
 
@@ -43,7 +43,7 @@ class Constants:
         self._is_confirming = False
 
     def receive(
-        self, confinement: Confinement, target: int, data: bytes, stream: Stream | None
+        self, confinement: Confinement, target: int | None, data: bytes, stream: Stream | None
     ) -> bool:
         api, cache = self._capture.api, self._cache
         if not api.capture_of(stream or cache.backend.current_stream(cache.device)):

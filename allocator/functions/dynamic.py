@@ -1,12 +1,14 @@
 """A call of a graphed function that has dynamic arguments."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Copies, Stream
+from allocator.backends.base import Array, Copies, Stream
+from allocator.backends.cupy_internals.scalar_operands import Operands, accepting
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import state
 from allocator.functions._signature import flatten
@@ -79,6 +81,17 @@ class Separated:
         return unflatten(structure, leaves)
 
 
+class _Uploaded(Operands):
+    """In an eager run too, `cupy.asarray` of a NumPy argument must give a new array."""
+
+    def __init__(self, given: Separated) -> None:
+        leaves = leaves_of((given.args, given.kwargs))
+        self._memories = [each.data.mem for each in leaves if id(each) in given.uploaded]
+
+    def is_uploaded(self, array: Array) -> bool:
+        return array.data.mem in self._memories
+
+
 class DynamicCall(Call):
     """Only the capture sees a `Scalar`. Every eager run has the values themselves."""
 
@@ -96,8 +109,9 @@ class DynamicCall(Call):
         return self._separated.scalars
 
     def warm_up(self) -> Any:
-        run = partial(interruptibly, self.fn)
-        return self._separated.call(run, self.args, self.kwargs, self.scalars)
+        run, given = partial(interruptibly, self.fn), self._separated
+        with accepting(_Uploaded(given)) if given.uploaded else nullcontext():
+            return given.call(run, self.args, self.kwargs, self.scalars)
 
     def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         names, arrays = self._separated.uploaded, enumerate(builder.arguments.arrays)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from allocator.backends.base import Array, Copies, Graphs, Node, Use
-from allocator.backends.cupy_internals.scalar_operands import accepting
+from allocator.backends.cupy_internals.scalar_operands import Operands, accepting
 from allocator.backends.cupy_types import MemoryPointer, alloc, ndarray
 from allocator.functions._signature import flatten
 from allocator.functions.capture_errors import NotCapturable, Unfit
@@ -65,8 +65,8 @@ class Building(Protocol):
     def refuse(self, reason: str | None) -> None: ...
 
 
-class DynamicOperands:
-    """It is a trace's `Capturing`, and CuPy's `Operands`."""
+class DynamicOperands(Operands):
+    """It is also a trace's `Capturing`."""
 
     def __init__(self, builder: Building, trace: Trace, views: MovingViews, copies: Copies) -> None:
         self.inputs = Inputs(trace, views.moves, copies)
@@ -149,8 +149,8 @@ class DynamicOperands:
                         f"{self._builder.name} writes to its dynamic argument {name}, of which it "
                         "has only a copy on the device. Return the result, or pass a CuPy array."
                     )
-                if met and (output is None or self._views.root_of(output)[0] in met):
-                    return "one operation may write to an array, and reads it at a dynamic index"
+                if output and self._views.root_of(output)[0] in met:
+                    return "one operation writes to an array, and reads it at a dynamic index"
         return None
 
     def _name_at(self, address: int) -> str | None:
@@ -178,5 +178,5 @@ def _words_of(structure: Structure, dtype: Any, *leaves: Any) -> list[int]:
 
 
 def _output_of(uses: Sequence[Use]) -> int | None:
-    """A copy names its target last, and so does a kernel of CuPy's. Nothing is known of others."""
+    """A copy names its target last, and so does a kernel of CuPy's. Others give None."""
     return next((use.address for use in reversed(uses) if use.reach), None)

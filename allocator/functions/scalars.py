@@ -14,7 +14,8 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from allocator.backends.base import Array
-from allocator.backends.cupy_internals.scalar_operands import dtypes_for
+from allocator.backends.cupy_internals.scalar_operands import counterpart_of, dtypes_for
+from allocator.backends.cupy_types import ndarray
 from allocator.functions._signature import value_key
 from allocator.functions.capture_errors import Unfit
 
@@ -116,8 +117,11 @@ class Scalar:
         if name in ("real", "imag"):
             return self._trace.apply(getattr, self, name)
         if name in _METHODS:
-            return partial(self._trace.apply, getattr(self.__class__, name), self)
+            return partial(self._call, getattr(self.__class__, name))
         return getattr(_read(self), name)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _apply(method, (self, *args), kwargs)
 
     def __copy__(self, _: object = None) -> "Scalar":
         return self
@@ -138,17 +142,21 @@ class Scalar:
         inputs = (*(x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs),)
         if method == "__call__" and ufunc.nout == 1 and not kwargs and all(map(is_scalar, inputs)):
             return _trace_among(inputs).apply(ufunc, *inputs)
-        if any(map(_is_on_device, inputs)):
-            return NotImplemented
+        if any(map(_is_on_device, (*inputs, *kwargs.get("out", ())))):
+            # CuPy's operators come here too, by way of NumPy, and its arrays have passed this on.
+            if (function := counterpart_of(ufunc)) is None or len(kwargs.get("out", ())) > 1:
+                return NotImplemented
+            kwargs |= {"out": kwargs["out"][0]} if "out" in kwargs else {}
+            return getattr(function, method)(*inputs, **kwargs)
         return getattr(ufunc, method)(*map(_read, inputs), **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if function in _ASK_THE_TYPE:
             return function(*map(value_of, args), **kwargs)
-        if any(map(_is_on_device, args)):
-            return NotImplemented
+        for array in filter(_is_on_device, args):
+            return array.__array_function__(function, (type(array),), args, kwargs)
         if function in (np.clip, np.round, np.real, np.imag) and all(map(is_scalar, args)):
-            return _trace_among(args).apply(partial(function, **kwargs), *args)
+            return _apply(function, args, kwargs)
         return function(*map(_read, args), **{name: _read(v) for name, v in kwargs.items()})
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +187,16 @@ def value_of(value: Any) -> Any:
 
 
 def _is_on_device(value: object) -> bool:
-    return hasattr(type(value), "__cuda_array_interface__")
+    return isinstance(value, ndarray)
+
+
+def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    names, count = [*kwargs], len(args)
+
+    def call(*values: Any) -> Any:
+        return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    return _trace_among(args).apply(call, *args, *kwargs.values())
 
 
 def _read(value: Any) -> Any:

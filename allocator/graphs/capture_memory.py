@@ -203,12 +203,15 @@ class CaptureMemory:
 
     # The life of the graph. All but `thaw` take the lock themselves.
 
-    def owns(self, address: int) -> bool:
-        """Whether the capture allocated the live block at this address."""
+    def owns(self, *addresses: int) -> bool:
+        """Whether one of these is in a block that the capture has allocated, and not yet freed."""
         with self._cache.lock:
-            blocks, _ = self._cache.inventory.locate([address])
+            self._cache.collect_frees()
             own = {arena.number for arena in self.arenas}
-            return any(self._heap.block(block).arena in own for block in blocks)
+            return any(
+                self._heap.block(block).arena in own and not self._deferred.is_freed(block)
+                for block in self._cache.inventory.locate(addresses)[0]
+            )
 
     def holds(self, address: int) -> bool:
         """Whether the graph can have an array at this address, or it is not this cache's."""

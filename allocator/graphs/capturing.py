@@ -62,7 +62,8 @@ def capture(
         with lent as on, using(cache, on):
             capture.begin(on, partial(unwrapped(on, "begin_capture"), MODES[mode]), cache)
             try:
-                with uploads.offering_to(partial(capture_upload, cache, capture)):
+                receiver = partial(capture_upload, cache, capture)
+                with uploads.offering_to(receiver, partial(api.relaxed, cache.device)):
                     yield graph
             except BaseException:
                 capture.abort(unwrapped(on, "end_capture"))

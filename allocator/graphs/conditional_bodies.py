@@ -1,12 +1,10 @@
 """What a capture knows of its conditional nodes."""
 
-import weakref
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from allocator.backends.base import Conditional, Executable, Node, SourceGraph, Stream
-from allocator.backends.cupy_types import MemoryPointer
 
 Parts = list[Executable | Conditional]
 
@@ -25,7 +23,7 @@ class ConditionalBodies:
     """By the key of each of those streams, that of the one whose order its work has."""
     open: list[tuple[Stream, Parts]] = field(default_factory=list)
     """The bodies that are being captured, the outermost first."""
-    allocated: list[weakref.ref[MemoryPointer]] = field(default_factory=list)
-    """What has been allocated in them."""
+    allocated: set[int] = field(default_factory=set)
+    """The addresses that have been allocated in them."""
     lent: ExitStack = field(default_factory=ExitStack)
     """Returns the streams, once the capture has ended."""

@@ -11,6 +11,7 @@ from allocator.graphs import capturing
 from allocator.graphs.capture import Capture
 from allocator.graphs.capturing_streams import lend_stream
 from allocator.graphs.conditional_bodies import Parts
+from allocator.graphs.ledger import ledger_of
 from allocator.memory.cache import Cache
 
 
@@ -57,14 +58,16 @@ def add_conditional(capture: Capture, stream: Stream, conditional: Conditional) 
         capture.note_library_addresses(handles)
 
 
-def has_leaked(capture: Capture, expected: Collection[MemoryPointer]) -> bool:
+def has_leaked(cache: Cache, capture: Capture, expected: Collection[MemoryPointer]) -> bool:
     """Whether any other memory from the latest bodies is alive. It holds no data until they run."""
-    allocated, capture.bodies.allocated = capture.bodies.allocated, []
-    allowed = {id(None), *map(id, expected), *capture.lifetime.kept}
-    if all(id(each()) in allowed for each in allocated):
+    kept = [each for each in capture.lifetime.kept.values() if isinstance(each, MemoryPointer)]
+    others = capture.bodies.allocated - {each.mem.ptr for each in (*expected, *kept)}
+    capture.bodies.allocated = set()
+    memory = ledger_of(cache).entries[capture]
+    if not memory.owns(*others):
         return False
     gc.collect()
-    return not all(id(each()) in allowed for each in allocated)
+    return memory.owns(*others)
 
 
 def _begin_part(capture: Capture, stream: Stream) -> None:

@@ -11,7 +11,6 @@ from typing import cast
 
 from allocator.backends._end_flag import take_raised
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
-from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs import after_work
 from allocator.graphs.capture import Capture, capture_on, reap, registry
@@ -88,10 +87,8 @@ class Ledger:
             pointer = capture.supervisor.allocate(serve, requested, stream)
         else:
             pointer = self._allocate_in_branch(capture, stream, requested)
-        if capture.is_own:
-            pointer = uploads.watched(pointer)
-            if capture.bodies.open and requested:
-                capture.bodies.allocated.append(weakref.ref(pointer))
+        if capture.bodies.open and requested:
+            capture.bodies.allocated.add(pointer.ptr)
         return pointer
 
     def _allocate_in_branch(

@@ -13,7 +13,7 @@ _ADDRESSES = range(1 << 32, 1 << 57)
 
 
 def capture_upload(
-    cache: Cache, capture: Capture, target: int, data: bytes, stream: Stream | None
+    cache: Cache, capture: Capture, target: int | None, data: bytes, stream: Stream | None
 ) -> bool:
     """Each launch fills the target afresh, since the program may write to it. It is a `Receiver`.
 
@@ -22,7 +22,7 @@ def capture_upload(
     """
     api, copies = capture.api, cache.backend.copies
     stream = stream or cache.backend.current_stream(cache.device)
-    if capture_on(api, stream) is not capture:
+    if target is None or capture_on(api, stream) is not capture:
         return False
     with api.confining(None), api.relaxed(cache.device):
         if _is_pointer_table(api, data):

@@ -24,15 +24,16 @@ _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
-    """Replace a class's attribute for as long as any thread needs that.
+def patched(kind: Any, name: str, wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
+    """Replace an attribute of a class or module for as long as any thread needs that.
 
     `wrap` is given the attribute, or None. Every thread sees what it returns.
     """
+    put: Any = type.__setattr__ if isinstance(kind, type) else setattr
 
     def apply() -> Callable[[], None]:
         original, replacement = vars(kind).get(name, _INHERITED), wrap(getattr(kind, name, None))
-        type.__setattr__(kind, name, replacement)
+        put(kind, name, replacement)
 
         def undo() -> None:
             if vars(kind).get(name) is not replacement:
@@ -40,7 +41,7 @@ def patched(kind: type, name: str, wrap: Callable[[Any], object]) -> AbstractCon
             if original is _INHERITED:
                 type.__delattr__(kind, name)
             else:
-                type.__setattr__(kind, name, original)
+                put(kind, name, original)
 
         return undo
 

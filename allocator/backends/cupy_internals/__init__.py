@@ -32,7 +32,7 @@ class Internal(Enum):
         "a product can be captured only if its matrix is CSR or CSC, and known to be canonical",
     )
     UPLOADS = (  # uploads.py
-        "the override of MemoryPointer.copy_from_host_async",
+        "the patch of cupy._core.array, and the override of MemoryPointer.copy_from_host_async",
         "an upload cannot be captured",
     )
     GRAPH_DEALLOCATOR = (  # graph_drops.py

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -15,20 +16,24 @@ from allocator.support.patches import assigned, patched, redirected
 _KINDS = {"b": 0, "i": 1, "u": 1}
 
 
-class Operands(Protocol):
-    """The dynamic values of the function that a thread is capturing."""
+class Operands:
+    """The dynamic values of the function that a thread is running. This base class has none."""
 
     def on_device(self, value: Any, dtype: Any) -> Array | None:
         """An array that is not to be written, if the value is or contains a dynamic scalar."""
+        return None
 
     def resolve(self, array: Array, key: Any) -> tuple[Array, Any]:
         """An equivalent array and index, with no dynamic scalar in that."""
+        return array, key
 
     def may_overlap(self, array: Array, other: Array) -> bool:
         """Whether the two may share memory in a way that their addresses do not show."""
+        return False
 
     def is_uploaded(self, array: Array) -> bool:
         """Whether it stands for a NumPy array."""
+        return False
 
 
 class _Thread(threading.local):
@@ -90,12 +95,20 @@ def _fits(operand: Any, dtype: Any) -> bool:
     return bool(dtype.kind in "biufc" and np.result_type(operand, dtype) == dtype)
 
 
+def counterpart_of(ufunc: Any) -> Any:
+    """CuPy's function for one of NumPy's or SciPy's ufuncs, or None."""
+    import cupy
+
+    name = ufunc.__name__
+    return getattr(cupy, name, None) or getattr(import_module("cupyx.scipy.special"), name, None)
+
+
 @contextmanager
 def accepting(operands: Operands) -> Iterator[None]:
     """Patch the ways, other than ufuncs, in which CuPy takes a scalar or an index."""
     import cupy
 
-    methods = {"__getitem__": _getitem, "__setitem__": _setitem, "fill": _fill}
+    methods = {"__getitem__": _getitem, "__setitem__": _setitem, "fill": _fill, "dot": _product}
     functions = {
         **dict.fromkeys((cupy.array, cupy.asarray, cupy.asanyarray), _array),
         **dict.fromkeys((cupy.full, cupy.full_like), _full),
@@ -104,6 +117,7 @@ def accepting(operands: Operands) -> Iterator[None]:
     with ExitStack() as patches, assigned(_this_thread, "operands", operands):
         for name, hook in methods.items():
             patches.enter_context(patched(ndarray, name, partial(_wrap, hook)))
+        patches.enter_context(patched(type(cupy.matmul), "__call__", partial(_wrap, _product)))
         for function, other_hook in functions.items():
             patches.enter_context(redirected(function, partial(_wrap, other_hook)))
         yield
@@ -128,9 +142,20 @@ def _getitem(operands: Operands, original: Any, array: Array, key: Any) -> Any:
 
 def _setitem(operands: Operands, original: Any, array: Array, key: Any, value: Any) -> None:
     array, key = operands.resolve(array, key)
-    if isinstance(value, ndarray) and operands.may_overlap(array, value):
-        value = value.copy()
-    original(array, key, _or_device(operands, value, array.dtype))
+    original(array, key, _or_device(operands, _apart_from(operands, array, value), array.dtype))
+
+
+def _product(operands: Operands, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """CuPy would avoid an `out` that overlaps an input, if it could see that."""
+    arrays = [each for each in args if isinstance(each, ndarray)]
+    if isinstance(out := kwargs.get("out", (*arrays[2:], None)[0]), ndarray):
+        args = (*(_apart_from(operands, out, each) for each in args),)
+    return original(*args, **kwargs)
+
+
+def _apart_from(operands: Operands, target: Array, value: Any) -> Any:
+    is_shared = isinstance(value, ndarray) and operands.may_overlap(target, value)
+    return value.copy("K") if is_shared else value
 
 
 def _fill(operands: Operands, original: Any, array: Array, value: Any) -> None:

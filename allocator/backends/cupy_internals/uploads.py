@@ -1,39 +1,57 @@
 """Sees the bytes that CuPy uploads to a new array, from its compiled code too.
 
-Every upload is a call to a method of the array's MemoryPointer, which a subclass can override.
+CuPy calls the class `ndarray`, and then a method of the new array's MemoryPointer, which a subclass
+can override. Other allocations keep the exact class, which CuPy's reductions insist on.
 """
 
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from numbers import Number
 from typing import Any
 
-from allocator.backends.cupy_internals import Internal
-from allocator.backends.cupy_types import MemoryPointer, current_allocator, get_allocator
-from allocator.support.patches import assigned
+import numpy as np
 
-Receiver = Callable[[int, bytes, Any], bool]
-"""Is given the target, the bytes and the stream or None. True means that it has queued the copy."""
+from allocator.backends.cupy_internals import Internal, ndimage
+from allocator.backends.cupy_types import MemoryPointer, ndarray
+from allocator.support.patches import assigned, patched
+
+Receiver = Callable[[int | None, bytes, Any], bool]
+"""Is given the target, the bytes and the stream or None. True means that it has queued the copy.
+
+A 0-d array has no target, because CuPy has already passed its bytes to a kernel.
+"""
+Relaxed = Callable[[], AbstractContextManager[None]]
 
 
 class _Thread(threading.local):
     """Who is offered this thread's uploads."""
 
-    receiver: Receiver | None = None
+    def __init__(self) -> None:
+        self.receiver: Receiver | None = None
+        self.relaxed: Relaxed = nullcontext
 
 
 this_thread = _Thread()
 
 
-def offering_to(receiver: Receiver | None) -> AbstractContextManager[None]:
-    """This covers the pointers that `watched` has returned."""
-    return assigned(this_thread, "receiver", receiver)
+@contextmanager
+def offering_to(receiver: Receiver | None, relaxed: Relaxed = nullcontext) -> Iterator[None]:
+    """CuPy stages an upload in pinned memory, which a strict capture allows only in `relaxed`."""
+    with ExitStack() as stack:
+        stack.enter_context(assigned(this_thread, "receiver", receiver))
+        if receiver and (core := _core()):
+            stack.enter_context(assigned(this_thread, "relaxed", relaxed))
+            stack.enter_context(patched(ndarray, "__new__", partial(partial, _new)))
+            stack.enter_context(patched(core, "array", partial(partial, _array)))
+            stack.enter_context(ndimage.without_reading_back())
+        yield
 
 
 class _Watched(MemoryPointer):
-    """Unlike its base class, it also takes weak references."""
+    """Offers what is copied to it."""
 
     def copy_from_host_async(self, mem: Any, size: int, stream: Any = None) -> None:
         receiver = this_thread.receiver
@@ -43,24 +61,22 @@ class _Watched(MemoryPointer):
             stream.record = partial(_record_after_upload, stream)
 
 
-def watched(pointer: MemoryPointer) -> MemoryPointer:
-    return _Watched(pointer.mem, pointer.ptr - pointer.mem.ptr)
+def _new(original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
+    array = original(kind, *args, **kwargs)
+    has_allocated = len(args) in (1, 2) and "memptr" not in kwargs
+    if not (has_allocated and kind is ndarray and this_thread.receiver):
+        return array
+    pointer = _Watched(array.data.mem, array.data.ptr - array.data.mem.ptr)
+    return original(kind, array.shape, array.dtype, pointer, array.strides)
 
 
-@contextmanager
-def watching_allocations() -> Iterator[None]:
-    """Apply `watched` to all that CuPy allocates on this thread."""
-    from cupy.cuda import using_allocator
-
-    inner: Any = get_allocator()
-
-    def allocate(size: int) -> MemoryPointer:
-        return watched(inner(size))
-
-    _check()
-    vars(allocate)["__self__"] = current_allocator()
-    with using_allocator(allocate):
-        yield
+def _array(original: Callable[..., Any], obj: Any, *args: Any, **kwargs: Any) -> Any:
+    with this_thread.relaxed():
+        array = original(obj, *args, **kwargs)
+    is_on_host = isinstance(obj, (Number, np.generic, np.ndarray))
+    if this_thread.receiver and is_on_host and not array.ndim:
+        this_thread.receiver(None, np.array(obj, array.dtype).tobytes(), None)
+    return array
 
 
 def _record_after_upload(stream: Any, event: object = None) -> object:
@@ -80,5 +96,9 @@ def _passed_event() -> type:
 
 
 @cache
-def _check() -> None:
-    Internal.UPLOADS.fits(hasattr(MemoryPointer, "copy_from_host_async"))
+def _core() -> Any:
+    import cupy
+
+    core = getattr(cupy, "_core", None)
+    fits = hasattr(core, "array") and hasattr(MemoryPointer, "copy_from_host_async")
+    return core if Internal.UPLOADS.fits(fits) else None

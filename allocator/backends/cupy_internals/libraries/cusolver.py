@@ -13,7 +13,7 @@ from allocator.backends.cupy_internals.libraries.loading import when_loaded
 from allocator.backends.cupy_internals.libraries.routines import Library, Routine
 from allocator.support.finalizers import WeakTable, when_dropped
 
-_ROUTINES = "[sdcz](getr[fs]|potr[fs](Batched)?|geqrf|(or|un)[gm]qr)(_bufferSize)?"
+_ROUTINES = "([sdcz](getr[fs]|potr[fs](Batched)?|geqrf)|([sd]or|[cz]un)[gm]qr)(_bufferSize)?"
 
 
 class _Handle:
