@@ -23,7 +23,7 @@ Receiver = Callable[[int | None, bytes, Any], bool]
 
 A 0-d array has no target, because CuPy has already passed its bytes to a kernel.
 """
-Relaxed = Callable[[], AbstractContextManager[None]]
+Relaxed = Callable[[], AbstractContextManager[object]]
 
 
 class _Thread(threading.local):
