@@ -54,8 +54,8 @@ def _(cp, monkeypatch):
 def _(cp, monkeypatch):
     from allocator.backends.cupy_internals.libraries import loading
 
-    monkeypatch.delattr("cupy_backends.cuda.libs.__getattr__")
-    loading._watch.__wrapped__()
+    monkeypatch.setitem(sys.modules, loading._PACKAGE, types.SimpleNamespace(future=1))
+    loading.when_loaded("future", id)
 
 
 @misfit(Internal.LIBRARY_ROUTINES)

@@ -1,7 +1,6 @@
 """The driver refuses before any limit does, because someone else has the memory."""
 
 import gc
-import sys
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
@@ -209,15 +208,10 @@ def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, mon
             raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
         return "handle"
 
-    def load(name):
-        monkeypatch.setitem(sys.modules, f"cupy_backends.cuda.libs.{name}", module)
-        return module
-
-    pool, module = host.pool(), SimpleNamespace(create=create)
-    monkeypatch.setattr("cupy_backends.cuda.libs.__getattr__", load)
+    pool, future = host.pool(), SimpleNamespace(create=create)
     monkeypatch.setattr(handles, "_CONSTRUCTORS", {"future": ["create"]})
     handles.install(_make_room_for_library)
-    from cupy_backends.cuda.libs import future
+    monkeypatch.setattr("cupy_backends.cuda.libs.future", future, raising=False)  # As import does.
 
     block = pool.malloc(MiB)
     with pytest.raises(RuntimeError, match="ALLOC_FAILED"):

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from operator import attrgetter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from allocator import eager, graphed, scan
@@ -252,3 +253,39 @@ def test_a_body_that_shared_its_graphs_has_another_object_for_an_eager_call(xp, 
         assert [total(body) for _ in range(scans)] == [20] * scans
         held = Model(2)
         assert total(body) == 40
+
+
+RATE = 1.0
+
+
+@pytest.mark.parametrize("how", ["global", "closure", "item", "attribute", "NumPy", "was None"])
+def test_a_number_that_changes_is_never_stale(xp, monkeypatch, how):
+    def rate():
+        return RATE * scale * table[700] * options.gain * host[1] * (2 if options.bias else 1)
+
+    def change():
+        nonlocal scale
+        scale = 2.0
+
+    scale, table, host = 1.0, dict.fromkeys(range(1000), 1.0), np.ones(4)
+    options = SimpleNamespace(gain=1.0, bias=None)
+    fast, x = graphed(lambda x: xp.multiply(x, rate())), xp.asarray(3.0)
+    assert [xp.asnumpy(fast(x)) for _ in range(4)] == [3] * 4
+    {
+        "global": lambda: monkeypatch.setitem(globals(), "RATE", 2.0),
+        "closure": change,
+        "item": lambda: table.update({700: 2.0}),
+        "attribute": lambda: setattr(options, "gain", 2.0),
+        "NumPy": lambda: host.fill(2),
+        "was None": lambda: setattr(options, "bias", [x]),
+    }[how]()
+    assert [xp.asnumpy(fast(x)) for _ in range(4)] == [6] * 4
+    assert fast.stats().replays == 4
+
+
+def test_a_number_that_keeps_changing_gets_one_warning(xp):
+    fast, x, results = graphed(lambda x: xp.add(x, n)), xp.asarray(0), []
+    with pytest.warns(RuntimeWarning, match="keeps replacing.*: n") as caught:  # noqa: PT031
+        for n in range(20):  # noqa: B007
+            results.append(xp.asnumpy(fast(x)))
+    assert (results, len(caught)) == ([*range(20)], 1)

@@ -1,8 +1,10 @@
 """Places outside the arguments that lead to arrays, and whether they still lead to the same."""
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
@@ -77,6 +79,8 @@ class Routes:
         whole: Iterable[object] = (),
         values: Iterable[Binding] = (),
     ) -> None:
+        self.has_new_value = False
+        """Whether `replaced` has named one of `values`."""
         self._steps: list[_Step] = []
         found: dict[int, int] = {}
         fixed = {*map(id, whole)}
@@ -94,9 +98,12 @@ class Routes:
                 check = partial(_is_same, value)
             holder = holder if parent is None else None
             self._steps.append(_Step(holder, parent, key, check, name, id(value), _keys_of(value)))
+        places: dict[int, list[Binding]] = {}
+        for each in values:
+            places.setdefault(id(each.holder), []).append(each)
         self._values = [
-            (None if id(holder) in found else holder, found.get(id(holder)), key, _matcher(v), name)
-            for holder, key, v, name in values
+            (None if key in found else group[0].holder, found.get(key), _Values(group))
+            for key, group in places.items()
         ]
 
     def replaced(self) -> str | None:
@@ -115,8 +122,9 @@ class Routes:
                     return self._outermost_change(values)
             elif now is not None and not check(now, values):
                 return self._outermost_change(values)
-        for holder, parent, key, matches, name in self._values:
-            if not matches(held(holder if parent is None else values[parent], key)):
+        for holder, parent, group in self._values:
+            if name := group.changed_in(holder if parent is None else values[parent]):
+                self.has_new_value = True
                 return name
         return None
 
@@ -126,6 +134,24 @@ class Routes:
             if id(values[parent]) != (step := self._steps[parent]).first_id:
                 name = step.name
         return name
+
+
+class _Values:
+    """The scalars and host buffers that one holder had."""
+
+    def __init__(self, bindings: list[Binding]) -> None:
+        self._each = [(each.key, _matcher(each.value), each.name) for each in bindings]
+        self._keys = [each.key for each in bindings]
+        are_scalars = all(np.isscalar(each.value) or each.value is None for each in bindings)
+        self._scalars = [each.value for each in bindings] if are_scalars else None
+
+    def changed_in(self, holder: Any) -> str | None:
+        """A table that still has the very same scalars is passed at the speed of C."""
+        if self._scalars and type(holder) in (dict, list, tuple):
+            with suppress(LookupError):
+                if all(map(operator.is_, map(holder.__getitem__, self._keys), self._scalars)):
+                    return None
+        return next((n for key, matches, n in self._each if not matches(held(holder, key))), None)
 
 
 def is_constant(array: NDArray[Any]) -> bool:

@@ -20,8 +20,6 @@ class Call:
     can_capture = True
     watches_surroundings = True
     """False where they are part of the signature."""
-    watches_values = False
-    """Whether the numbers there count too, as they do for any function that makes an upload."""
     is_one_conditional = False
     """Whether the function is just a loop or a branch, which has no graph if the host tests it."""
     scalars: Sequence[Any] = ()

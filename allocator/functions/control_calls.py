@@ -33,7 +33,7 @@ _by_code: dict[Hashable, Dispatcher] = {}
 class _ControlCall(Call):
     """What the functions close over counts among the arguments, so inline lambdas share graphs."""
 
-    is_one_conditional = watches_values = True
+    is_one_conditional = True
 
     def __init__(
         self, cache: Cache, functions: Sequence[Any], given: dict[str, Any], context: object

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from allocator.functions import aliases, first_runs
 from allocator.functions._signature import Signature
-from allocator.functions.bindings import OUTER_ARRAY
 from allocator.functions.builder import WORTH_SHEDDING, Builder, load_kernels
 from allocator.functions.call import Call
 from allocator.functions.capture_errors import (
@@ -109,11 +108,13 @@ class Dispatcher:
     def _drop_if_outdated(entry: Entry) -> None:
         if (replay := entry.replay) and (name := replay.routes.replaced()):
             entry.replay, entry.touched, entry.reason = None, None, f"{name} changed"
-            if entry.uploads:  # Those may follow from what has changed.
+            if entry.uploads or entry.plans or replay.routes.has_new_value:  # It may need others.
                 entry.warm_threads.clear()
             entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
             if entry.outdated >= _MOST_OUTDATED:
-                entry.refusal = f"its caller keeps replacing {OUTER_ARRAY}: {name}"
+                entry.refusal = (
+                    f"its caller keeps replacing what is not an argument: {name}"
+                )
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]

@@ -91,7 +91,7 @@ def capture(
         order.release(stream)
     call.note_captured(replay)
     builder.touched.add(address for each in builder.recipes for address in each.older)
-    if builder.constants.size or call.watches_values:
+    if builder.constants.size or not replay.cuts:  # An eager call may read what changes.
         replay.watched_bytes = max(MOST_BYTES, 2 * builder.constants.size)
         if builder.constants.size and (name := surroundings.larger_than(replay.watched_bytes)):
             builder.refuse(f"it makes an upload, and {name} is too large to compare at each call")

@@ -19,7 +19,7 @@ class Internal(Enum):
         "an allocation can wait without bound for a kernel on a non-blocking stream",
     )
     LIBRARY_LOADER = (  # libraries/loading.py
-        "the patch of the function that imports CUDA's libraries",
+        "the change of class of the package that holds CUDA's libraries",
         "cuBLAS, cuSOLVER and cuSPARSE cannot be captured, and a first call to one can fail while "
         "idle memory fills the device",
     )
