@@ -199,3 +199,28 @@ def test_a_check_for_a_singular_matrix_is_not_lost(cp):
     fast, eye = graphed(cp.linalg.inv), cp.eye(4)
     with cupyx.errstate(linalg="raise"), pytest.raises(RuntimeError, match="cannot be captured"):
         fast(eye), fast(eye * 0)
+
+
+@pytest.mark.parametrize("mode", ["relaxed", "global"])
+@pytest.mark.parametrize(("size", "dtype"), [(3, "d"), (1500, "F"), (4096, "f"), (4096, "d")])
+def test_solvers_of_any_size_add_no_memory_nodes(cp, size, dtype, mode):
+    def run():
+        return cp.linalg.solve(s, s[:, :7]), cp.linalg.cholesky(s), *cp.linalg.qr(s)
+
+    s = cp.random.random((size, size)).astype(dtype)
+    s += s.T + 2 * size * cp.eye(size, dtype=dtype)
+    expected = run()
+    with allocator.capture(mode=mode) as graph:
+        found = run()
+    assert "MEM_ALLOC" not in graph.debug_dot_str(1).upper()
+    graph.launch()
+    assert all(map(cp.allclose, found, expected))
+
+
+def test_a_global_sparse_matrix_that_is_replaced(cp):
+    from cupyx.scipy import sparse
+
+    fast, v = graphed(lambda v: matrix @ v), cp.ones(8)
+    for n in (1, 2, 3):
+        matrix = sparse.eye(8, format="csr") * n
+        assert [float(fast(v)[0]) for _ in range(4)] == [n] * 4
