@@ -1,5 +1,8 @@
 """cuBLAS, cuSPARSE and cuSOLVER in a graph, with no change to the code that calls them."""
 
+import gc
+import time
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -217,10 +220,38 @@ def test_solvers_of_any_size_add_no_memory_nodes(cp, size, dtype, mode):
     assert all(map(cp.allclose, found, expected))
 
 
-def test_a_global_sparse_matrix_that_is_replaced(cp):
+@pytest.mark.parametrize("is_operator", [False, True])
+@pytest.mark.parametrize("kind", ["csr", "coo"])
+def test_a_global_sparse_matrix_or_its_data_is_replaced(cp, kind, is_operator):
     from cupyx.scipy import sparse
+    from cupyx.scipy.sparse.linalg import aslinearoperator
 
-    fast, v = graphed(lambda v: matrix @ v), cp.ones(8)
-    for n in (1, 2, 3):
-        matrix = sparse.eye(8, format="csr") * n
-        assert [float(fast(v)[0]) for _ in range(4)] == [n] * 4
+    fast, v = graphed(lambda v: outer @ v), cp.ones(8)
+    for n in (1, 3):
+        matrix = sparse.eye(8, format=kind) * n
+        outer = aslinearoperator(matrix) if is_operator else matrix
+        assert [float(fast(v)[0]) for _ in range(9)] == [n] * 9
+        matrix.data = matrix.data + 1
+        assert [float(fast(v)[0]) for _ in range(9)] == [n + 1] * 9
+
+
+def test_a_dropped_solver_leaves_a_capture_valid_and_its_handle_is_reused(cp, pool, monkeypatch):
+    create, destroy, live, s = cp.cuda.cusolver.create, cp.cuda.cusolver.destroy, [], cp.eye(9)
+    cp.linalg.inv(s), allocator.teardown()
+    monkeypatch.setattr(cp.cuda.cusolver, "create", lambda: live.append(create()) or live[-1])
+    monkeypatch.setattr(cp.cuda.cusolver, "destroy", lambda h: live.remove(h) or destroy(h))
+    for _ in range(4):
+        fast = graphed(cp.linalg.inv)
+        fast(s), fast(s).get()
+        with allocator.capture() as graph:
+            del fast
+            gc.collect()
+            time.sleep(0.1)
+            doubled = s + s, cp.cuda.alloc(1 << 24)
+            time.sleep(0.1)
+        graph.launch()
+        assert doubled[0][0, 0] == 2
+        pool.trim()
+    assert len(live) == 1
+    allocator.teardown()
+    assert not live

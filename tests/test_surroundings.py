@@ -146,6 +146,14 @@ def test_an_object_whose_arrays_only_a_library_names(xp, wrap):
     for n in range(3):
         held = Namespace(indptr=xp.asarray(n))
         assert [xp.asnumpy(fast()) for _ in range(4)] == [2 * n] * 4
+    held.indptr = xp.asarray(7)
+    assert [xp.asnumpy(fast()) for _ in range(4)] == [14] * 4
+
+
+def test_a_compiled_function_may_be_an_argument(xp):
+    fast = graphed(lambda loop, x: loop(lambda c, _: (xp.add(c, 1), None), x, length=2)[0])
+    assert [xp.asnumpy(fast(scan, xp.asarray(n))) for n in range(4)] == [2, 3, 4, 5]
+    assert fast.stats().replays == 2
 
 
 def test_the_caller_replaces_a_list_that_is_too_long_to_follow(xp):

@@ -301,6 +301,9 @@ class Graphs(Protocol):
     def evict_resources(self) -> None:
         """Drop what libraries have cached for this thread. Graphs keep what they need of it."""
 
+    def destroy_spare_handles(self) -> None:
+        """Those of libraries that dead graphs had, unless a capture is open. This may wait."""
+
 
 class Handles(Protocol):
     """Streams that another library names by their bare handles."""

@@ -10,6 +10,7 @@ from enum import Enum
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 
 cdef extern from "Python.h":
+    long Py_TPFLAGS_IMMUTABLETYPE
     PyObject* _PyType_Lookup(PyTypeObject*, object)
     object PyObject_GenericGetDict(object, void*)
     void Py_SET_TYPE(object, PyTypeObject*)
@@ -67,6 +68,7 @@ cpdef bint is_plain(value) except -1:
         if base is not object and base is not SimpleNamespace:
             compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
             plain = plain and bool(base.__flags__ & Py_TPFLAGS_HEAPTYPE) and not compiled
+            plain = plain and not base.__flags__ & Py_TPFLAGS_IMMUTABLETYPE
             plain = plain and not isinstance(vars(base).get("__init__"), type(object.__init__))
     package = str(kind.__module__).partition(".")[0]
     is_library = package in sys.stdlib_module_names or package in ("allocator", "cupy")

@@ -112,9 +112,7 @@ class Dispatcher:
                 entry.warm_threads.clear()
             entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
             if entry.outdated >= _MOST_OUTDATED:
-                entry.refusal = (
-                    f"its caller keeps replacing what is not an argument: {name}"
-                )
+                entry.refusal = f"its caller keeps replacing what is not an argument: {name}"
 
     def _run_without_graph(
         self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]

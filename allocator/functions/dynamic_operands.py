@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_tb
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -88,8 +89,10 @@ class DynamicOperands(Operands):
         with assigned(self._trace, "capturing", self), accepting(self):
             try:
                 yield
-            except (TypeError, ValueError) as error:
-                if "Scalar" in str(error):  # Compiled code has met an object that it does not know.
+            except (TypeError, ValueError, AssertionError) as error:
+                # Compiled code has met an object that it does not know. Fusion does not say which.
+                *_, (frame, _) = walk_tb(error.__traceback__)
+                if "Scalar" in str(error) or frame.f_code.co_filename.endswith("fusion.pyx"):
                     problem = "during capture this takes no dynamic scalar. Pass cupy.asarray of it"
                     raise TypeError(problem).with_traceback(error.__traceback__) from None
                 raise

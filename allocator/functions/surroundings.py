@@ -1,6 +1,7 @@
 """What a function can reach other than through its arguments: globals, closures and the like.
 
 Only the user's code is followed, and of each object only the attributes that this code names.
+CuPy's own objects are followed whole.
 """
 
 import dis
@@ -96,11 +97,15 @@ class Surroundings:
         def is_hidden(value: object) -> bool:
             return type(value) is ndarray and id(value) not in self.reached and is_wanted(value)
 
-        objects = filter(is_plain, self._holders)
-        hiding = [each for each in objects if any(map(is_hidden, attributes_of(each).values()))]
-        whole = [*kept, *hiding, *self._unopened]
+        hidden = [
+            Binding(holder, name, value, f"the attribute {name}")
+            for holder in filter(is_plain, self._holders)
+            for name, value in attributes_of(holder).items()
+            if is_hidden(value)
+        ]
+        whole = [*kept, *(each.holder for each in hidden), *self._unopened]
         targets = [*filter(is_wanted, self.arrays), *whole, *(each.holder for each in values)]
-        return Routes(self.bindings_to(targets), whole, values)
+        return Routes(self.bindings_to(targets) + hidden, whole, values)
 
     def host_values(self, most_bytes: int) -> list[Binding]:
         """The places of scalars and host buffers, but for those that have changed since the walk.
@@ -211,6 +216,8 @@ class Surroundings:
         elif is_plain(value):
             self._holders.append(value)
             self._pending.append(kind)
+            if str(kind.__module__).startswith("cupyx."):  # Such as a sparse matrix.
+                self._look_up(value, [*attributes_of(value)])
         elif wrapped := (instance_dict(value) or {}).get("__wrapped__"):
             self._pending.append(wrapped)
 

@@ -95,6 +95,7 @@ def teardown() -> None:
             cache.streams.wait_for_device()
     for cache in caches:
         cache.trim()
+        cache.backend.graphs.destroy_spare_handles()
 
 
 def check_pool_id(pool_id: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import cupy
 from cuda.bindings import driver
 
-from allocator.backends import base
+from allocator.backends import base, open_captures
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.cuda import contexts, escapes, postponed
@@ -24,7 +24,13 @@ from allocator.backends.cuda.patching import patchable
 from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
 from allocator.backends.cupy_internals import graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
-from allocator.backends.cupy_internals.libraries import ADAPTERS, CACHING_ADAPTERS, cusparse, cuts
+from allocator.backends.cupy_internals.libraries import (
+    ADAPTERS,
+    CACHING_ADAPTERS,
+    cusolver,
+    cusparse,
+    cuts,
+)
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.support._signals import uninterrupted
 
@@ -159,6 +165,11 @@ class CudaGraphs:
     def evict_resources(self) -> None:
         for adapter in CACHING_ADAPTERS:
             adapter.evict()
+        self.destroy_spare_handles()
+
+    def destroy_spare_handles(self) -> None:
+        if not open_captures.any_open(self):
+            cusolver.destroy_spare_handles()
 
 
 @uninterrupted

@@ -136,6 +136,9 @@ class SimulatedGraphs:
     def cutting(self, run: Callable[..., object]) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def destroy_spare_handles(self) -> None:
+        """It has no libraries."""
+
     def evict_resources(self) -> None:
         """The simulator has no libraries."""
 

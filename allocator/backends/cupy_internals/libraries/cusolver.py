@@ -5,8 +5,13 @@ share one only where they cannot run at once.
 """
 
 import ctypes
+from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import cupy
+from cupy.cuda import driver
 
 from allocator.backends.base import LibraryHooks
 from allocator.backends.cupy_internals.libraries.loading import when_loaded
@@ -16,15 +21,31 @@ from allocator.support.finalizers import WeakTable, when_dropped
 _ROUTINES = "([sdcz](getr[fs]|potr[fs](Batched)?|geqrf)|([sd]or|[cz]un)[gm]qr)(_bufferSize)?"
 
 
+_spare = defaultdict[int, list[int]](list)
+"""By context. Destroying a handle synchronizes the device, which invalidates every open capture."""
+
+
 class _Handle:
-    """Destroying it waits for the device, so a graph drops it only once that is idle."""
+    """It is lent to some graphs, which drop it only once the device is idle."""
 
     def __init__(self, module: Any) -> None:
-        self.pointer: int = module.create()
-        when_dropped(self, module.destroy, self.pointer)
+        spare = _spare[driver.ctxGetCurrent()]
+        try:
+            self.pointer: int = spare.pop()
+        except IndexError:
+            self.pointer = module.create()
+        when_dropped(self, spare.append, self.pointer)
 
 
 _handles = WeakTable[_Handle]()
+
+
+def destroy_spare_handles() -> None:
+    """Those of the current context. No capture may be open."""
+    with suppress(IndexError):
+        while _spare:
+            handle = _spare[driver.ctxGetCurrent()].pop()
+            cupy.cuda.cusolver.destroy(handle)
 
 
 def install(hooks: LibraryHooks) -> None:
