@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from allocator.backends.base import Array
-from allocator.backends.cupy_internals.scalar_operands import counterpart_of, dtypes_for
+from allocator.backends.cupy_internals.ufuncs import counterpart_of, dtypes_for
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._signature import value_key
 from allocator.functions.capture_errors import Unfit
