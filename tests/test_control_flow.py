@@ -3,6 +3,7 @@
 import gc
 from collections import namedtuple
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -406,3 +407,27 @@ def test_a_body_may_call_the_libraries(cp, wrap, source):
         for n in range(steps):
             expected = step(expected, a) if n % 3 == 2 else expected + 1
         assert_allclose(run(x, a.copy(), cp.asarray(steps)).get(), expected.get(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("where", ["a loop's init", "a branch's result", "init", "xs", "y"])
+def test_an_object_among_a_functions_arguments_may_be_the_state(xp, where):
+    def doubled(state):
+        return SimpleNamespace(parts={"x": xp.add(state.parts["x"], state.parts["x"])})
+
+    def plain(state):
+        never = xp.asarray(False)
+        if where == "a loop's init":
+            return while_loop(lambda _: never, lambda state: state, state).parts["x"]
+        if where == "a branch's result":
+            return cond(never, doubled, lambda state: state, state).parts["x"]
+        if where == "init":
+            return scan(lambda state, _: (state, None), state, length=2)[0].parts["x"]
+        if where == "xs":
+            return scan(lambda c, each: (c, each.parts["x"]), 0, state)[1]
+        return scan(lambda c, _: (c, state), 0, length=1, output="last")[1].parts["x"]
+
+    fast, states = graphed(plain), []
+    for n in range(5):
+        states.append(SimpleNamespace(parts={"x": xp.asarray(np.full(2, n))}))
+        assert xp.asnumpy(fast(states[-1])).tolist() == [n, n]
+    assert fast.stats().replays == 3

@@ -220,6 +220,35 @@ def test_solvers_of_any_size_add_no_memory_nodes(cp, size, dtype, mode):
     assert all(map(cp.allclose, found, expected))
 
 
+def test_solvers_on_one_stream_after_another_and_in_a_body_add_no_memory_nodes(cp, pool):
+    def solved(x):
+        return cp.linalg.solve(s, x)
+
+    s, x, flag, pool_id = 2 * cp.eye(9), cp.ones(9), cp.array(True), allocator.new_pool_id()
+    streams, graphs = [cp.cuda.Stream(non_blocking=True) for _ in range(3)], []
+    for stream in streams * 2:
+        solved(x)
+        with allocator.capture(pool_id, stream=stream) as graph:
+            y = allocator.cond(flag, solved, solved, solved(x))
+        graph.launch()
+        assert y.tolist() == [0.25] * 9
+        graphs = [graph] if not graphs else []
+        del graph
+        pool.trim()
+
+
+@pytest.mark.parametrize("kind", ["coo_array", "csr_array", "csc_array"])
+def test_a_sparse_array_that_was_made_from_a_dense_one(cp, kind):
+    """The indices of such a COO array are strided views."""
+    from cupyx.scipy import sparse
+
+    fast, v = graphed(lambda m, v: m @ v), cp.arange(8.0)
+    for n in range(4):
+        dense = cp.roll(cp.eye(8), n, 1) + cp.roll(cp.eye(8), n + 3, 1) * 2
+        assert_array_equal(fast(getattr(sparse, kind)(dense), v).get(), (dense @ v).get())
+    assert fast.stats().replays == 2
+
+
 @pytest.mark.parametrize("is_operator", [False, True])
 @pytest.mark.parametrize("kind", ["csr", "coo"])
 def test_a_global_sparse_matrix_or_its_data_is_replaced(cp, kind, is_operator):

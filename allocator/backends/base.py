@@ -92,7 +92,7 @@ class LibraryHooks(NamedTuple):
     else a context for the call, with a list for the objects that its nodes need."""
     order_key: Callable[[], Hashable | None]
     """None unless the current stream is in a capture that this package began. Calls that are
-    captured under equal keys never run at once."""
+    captured under equal keys are on one stream, and never run at once."""
     is_watched: Callable[[object], bool]
     """Whether a memory object is a live block of an allocator that watches captures."""
 

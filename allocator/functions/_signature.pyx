@@ -319,7 +319,7 @@ cpdef int misalignment(unsigned long long address):
 cpdef flatten(tree, list leaves, opens=None):
     """Append the leaves of nested tuples, lists and dicts, and return their structure.
 
-    The attributes of an object are leaves too, if `opens` is true of it.
+    An object is opened too, if `opens` returns a dict of its attributes and not None.
     """
     return structure_of(tree, leaves, opens, 0)
 
@@ -332,8 +332,7 @@ cdef structure_of(tree, list leaves, opens, int depth):
         keys, children = None, tree
     elif kind is dict or kind is ordered_dict:
         keys, children = tuple(tree), tree.values()
-    elif opens is not None and kind is not ndarray and opens(tree):
-        attributes = attributes_of(tree)
+    elif opens is not None and kind is not ndarray and (attributes := opens(tree)) is not None:
         keys, children = tuple(attributes), attributes.values()
     else:
         leaves.append(tree)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._attributes import class_of, set_watched
+from allocator.functions._attributes import attributes_of, class_of, is_plain, set_watched
 from allocator.functions._signature import Signature
 from allocator.support.patches import assigned, patched
 
@@ -67,6 +67,19 @@ def watch(node: object, patches: ExitStack) -> bool:
     for name, wrap in hooks.items():
         patches.enter_context(patched(type(node), name, wrap))
     return type(inspect.unwrap(type(node).__getattribute__)) is WrapperDescriptorType
+
+
+def read_attributes(value: object) -> dict[str, Any] | None:
+    """All of a plain object's, reported and replaced as if the function had read each."""
+    if not is_plain(value):
+        return None
+    attributes = attributes_of(value)
+    if found := _number_here(value):
+        listener, number = found
+        for name, each in attributes.items():
+            listener.note_read(number, name)
+            attributes[name] = listener.replacement(number, name, each)
+    return attributes
 
 
 def _number_here(owner: object) -> tuple[Listener, int] | None:

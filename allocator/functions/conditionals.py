@@ -9,8 +9,8 @@ import numpy as np
 
 from allocator.backends.base import Array, Conditional, Copies
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._attributes import is_plain
 from allocator.functions._signature import flatten
+from allocator.functions.attribute_hooks import read_attributes
 from allocator.functions.buffers import load_into
 from allocator.functions.capture_errors import NeedsHost, NotCapturable, this_thread
 from allocator.functions.carries import (
@@ -155,7 +155,7 @@ class Branches(NamedTuple):
     def on_host(self, copies: Copies, pred: Any, device: int) -> Any:
         taken = self.true_fn if is_true(copies, pred, "pred") else self.false_fn
         leaves: list[Any] = []
-        structure = flatten(interruptibly(taken, *self.operands), leaves, is_plain)
+        structure = flatten(interruptibly(taken, *self.operands), leaves, read_attributes)
         return unflatten(structure, own_copies(copies, leaves, "a branch's result", device))
 
     def on_device(self, nodes: Nodes, pred: Any) -> Any:
@@ -163,7 +163,7 @@ class Branches(NamedTuple):
 
         def run(branch: Callable[..., Any]) -> None:
             result, leaves = interruptibly(branch, *self.operands), list[Any]()
-            structures.append(flatten(result, leaves, is_plain))
+            structures.append(flatten(result, leaves, read_attributes))
             try:
                 leaves = [as_array(copies, each) for each in leaves_like(structures[0], result)]
             except LookupError:

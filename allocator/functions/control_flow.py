@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions._attributes import is_plain
 from allocator.functions._signature import check_device, flatten
+from allocator.functions.attribute_hooks import read_attributes
 from allocator.functions.capture_errors import NeedsHost, this_thread
 from allocator.functions.carries import as_array, dense_copy, own_copies
 from allocator.functions.conditionals import (
@@ -61,7 +61,7 @@ def while_loop(
     elif max_steps is not None:
         max_steps = _checked_steps(value_of(max_steps))
     cache, leaves = current_runtime().cache(), list[Any]()
-    copies, structure = cache.backend.copies, flatten(init, leaves, is_plain)
+    copies, structure = cache.backend.copies, flatten(init, leaves, read_attributes)
     loop = WhileLoop(cond, body, structure, invariants)
     carry = own_copies(copies, leaves, "init", cache.device)
     if capturing.in_capture():

@@ -51,21 +51,21 @@ class EagerStep:
     def note_result(self, builder: Builder, result: Any, operands: list[Array]) -> None:
         """Call this while the stand-ins point at the caller's arrays."""
 
-        def is_record(value: object) -> bool:
+        def open_record(value: object) -> dict[str, Any] | None:
             is_new = builder.tracker.number_of(value) is None
             is_new &= id(value) not in builder.surroundings.reached
             if is_new and is_plain(value) and ndarray in map(type, leaves_of(attributes_of(value))):
                 self._records.add(class_of(value))
-            return self._is_record(value)
+            return self._open_record(value)
 
         leaves: list[Any] = []
-        self._result_structure = flatten(result, leaves, is_record)
+        self._result_structure = flatten(result, leaves, open_record)
         self._expected = [_describe(leaf) for leaf in leaves]
         self._targets = [_view_of(leaf, operands) for leaf in leaves]
 
     def adopt(self, builder: Builder, result: Any, operands: list[Array]) -> Any:
         """Return the result with its arrays copied into the capture."""
-        leaves, fresh = leaves_of(result, self._is_record), []
+        leaves, fresh = leaves_of(result, self._open_record), []
         for number, (leaf, target) in enumerate(zip(leaves, self._targets, strict=True)):
             if isinstance(target, tuple):
                 if leaf is not (operand := operands[target[0]]):
@@ -95,8 +95,8 @@ class EagerStep:
             (*place, followed.path_of(place)) for place in later + assigned if place[1]
         ]
 
-    def _is_record(self, value: object) -> bool:
-        return class_of(value) in self._records
+    def _open_record(self, value: object) -> dict[str, Any] | None:
+        return attributes_of(value) if class_of(value) in self._records else None
 
     def __call__(self, arguments: Arguments, _: list[int], stream: Stream) -> None:
         lease = _Lease()
@@ -139,7 +139,7 @@ class EagerStep:
 
     def _deliver(self, result: Any, operands: Callable[[], list[Array]], stream: Stream) -> None:
         leaves: list[Any] = []
-        if flatten(result, leaves, self._is_record) != self._result_structure:
+        if flatten(result, leaves, self._open_record) != self._result_structure:
             raise self._changed("another structure than")
         buffers, sources = [], []
         for leaf, expected, target in zip(leaves, self._expected, self._targets, strict=True):

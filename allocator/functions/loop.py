@@ -10,8 +10,8 @@ import numpy as np
 from allocator.backends.base import Array, Backend, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import slices
-from allocator.functions._attributes import is_plain
 from allocator.functions._signature import flatten
+from allocator.functions.attribute_hooks import read_attributes
 from allocator.functions.bodies import Body
 from allocator.functions.builder import Builder
 from allocator.functions.call import Call
@@ -75,7 +75,7 @@ class Loop:
             raise TypeError(f"the body must return (carry, y), got {type(result).__name__}")
         following = next_carry(self.backend.copies, self.carry_structure, carry, result[0])
         y: list[Array] = []
-        structure = flatten(result[1], y, is_plain)
+        structure = flatten(result[1], y, read_attributes)
         expect(structure, [like(leaf, "the body's output") for leaf in y])
         return following, y
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from allocator.functions import bodies, slices
-from allocator.functions._attributes import is_plain
 from allocator.functions._signature import Identity, check_device, flatten
+from allocator.functions.attribute_hooks import read_attributes
 from allocator.functions.builder import Builder
 from allocator.functions.capture_errors import name_of, this_thread
 from allocator.functions.carries import Like, like, own_copies
@@ -83,7 +83,7 @@ def scan(
         return [each.reversed(count) if each and reverse else each for each in placed]
 
     carry: list[Any] = []
-    carry_structure = flatten(init, carry, is_plain)
+    carry_structure = flatten(init, carry, read_attributes)
     loop = Loop(
         cache.backend,
         count,
@@ -133,7 +133,7 @@ def _inputs(
     xs: Any, length: Any, options: dict[str, Any], device: int
 ) -> tuple[Structure, list[Slices | None], int]:
     leaves: list[Any] = []
-    structure = flatten(xs, leaves, is_plain)
+    structure = flatten(xs, leaves, read_attributes)
     each_option = [_spread(name, value, structure, "xs") for name, value in options.items()]
     inputs: list[Slices | None] = []
     counts = set()

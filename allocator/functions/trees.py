@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from allocator.functions import state
-from allocator.functions._attributes import attributes_of, is_plain
 from allocator.functions._signature import flatten
+from allocator.functions.attribute_hooks import read_attributes
 
 Structure = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
 """The type, a dict's keys or an object's names, and the children's structures. None is a leaf."""
 
 
-def leaves_of(tree: Any, opens: Callable[[Any], bool] | None = None) -> list[Any]:
+def leaves_of(tree: Any, opens: Callable[[Any], Any] | None = None) -> list[Any]:
     leaves: list[Any] = []
     flatten(tree, leaves, opens)
     return leaves
@@ -27,7 +27,7 @@ def leaves_like(structure: Structure, tree: Any, *, spread: bool = False) -> lis
     With `spread`, one leaf may stand for all the leaves of a part.
     """
     leaves: list[Any] = []
-    own = flatten(tree, leaves, is_plain)
+    own = flatten(tree, leaves, read_attributes)
     if own is None and (structure is None or spread):
         return leaves * _count(structure)
     if structure is None or own is None or len(own[2]) != len(structure[2]):
@@ -35,7 +35,7 @@ def leaves_like(structure: Structure, tree: Any, *, spread: bool = False) -> lis
     _, keys, children = structure
     if (keys is None) != (own[1] is None):
         raise LookupError
-    named = attributes_of(tree) if is_plain(tree) else tree
+    named = read_attributes(tree) or tree
     parts = tree if keys is None else [named[key] for key in keys]
     pairs = zip(children, parts, strict=True)
     return [leaf for child, part in pairs for leaf in leaves_like(child, part, spread=spread)]

@@ -87,5 +87,4 @@ def _order_key() -> Hashable | None:
     capture = registry.by_id.get((backend.graphs, (backend.graphs.capture_of(stream) or (0,))[0]))
     if capture is None or not capture.is_own:
         return None
-    key, graphs = handle_key(stream), capture.pool_id or -capture.graph_id
-    return backend.context_id(device), graphs, capture.bodies.roots.get(key, key)
+    return backend.context_id(device), capture.pool_id or -capture.graph_id, handle_key(stream)

@@ -1,7 +1,8 @@
 """The adapter for cuSOLVER's dense factorisations and solvers that never return to the host.
 
 Their kernels use device memory that belongs to the handle. So graphs have handles of their own, and
-share one only where they cannot run at once.
+share one only where they cannot run at once. A handle also keeps to one stream: it has a workspace
+for the first that it is given, and on any other a capture would get memory nodes.
 """
 
 import ctypes
@@ -21,15 +22,15 @@ from allocator.support.finalizers import WeakTable, when_dropped
 _ROUTINES = "([sdcz](getr[fs]|potr[fs](Batched)?|geqrf)|([sd]or|[cz]un)[gm]qr)(_bufferSize)?"
 
 
-_spare = defaultdict[int, list[int]](list)
-"""By context. Destroying a handle synchronizes the device, which invalidates every open capture."""
+_spare = defaultdict[tuple[int, int], list[int]](list)
+"""By context and stream. Destroying one synchronizes the device, and so invalidates captures."""
 
 
 class _Handle:
     """It is lent to some graphs, which drop it only once the device is idle."""
 
-    def __init__(self, module: Any) -> None:
-        spare = _spare[driver.ctxGetCurrent()]
+    def __init__(self, module: Any, stream: int) -> None:
+        spare = _spare[driver.ctxGetCurrent(), stream]
         try:
             self.pointer: int = spare.pop()
         except IndexError:
@@ -42,10 +43,10 @@ _handles = WeakTable[_Handle]()
 
 def destroy_spare_handles() -> None:
     """Those of the current context. No capture may be open."""
-    with suppress(IndexError):
-        while _spare:
-            handle = _spare[driver.ctxGetCurrent()].pop()
-            cupy.cuda.cusolver.destroy(handle)
+    for (context, _), spare in _spare.copy().items():
+        with suppress(IndexError):
+            while context == driver.ctxGetCurrent():
+                cupy.cuda.cusolver.destroy(spare.pop())
 
 
 def install(hooks: LibraryHooks) -> None:
@@ -58,7 +59,7 @@ def install(hooks: LibraryHooks) -> None:
 
 def _run(library: Library, routine: Routine) -> int | None:
     if (handle := _handles.get(routine.order_key)) is None:
-        handle = _handles[routine.order_key] = _Handle(library.module)
+        handle = _handles[routine.order_key] = _Handle(library.module, routine.stream)
     routine.needed.append(handle)
     library.call("setStream", handle.pointer, routine.stream)
     size, is_query = ctypes.c_int(), routine.name.endswith("_bufferSize")

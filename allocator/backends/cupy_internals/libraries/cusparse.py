@@ -70,8 +70,8 @@ def _product(original: Callable[..., Any], hooks: LibraryHooks) -> Callable[...,
             if matrix.format == "coo":
                 return getattr(_compressed(matrix), _PRODUCT)(other)
             if matrix.format in ("csr", "csc"):
-                parts = matrix.data, matrix.indices, matrix.indptr, matrix.shape
-                matrix = type(matrix)._from_parts(*parts, has_canonical_format=True)
+                parts = map(cupy.ascontiguousarray, (matrix.data, matrix.indices, matrix.indptr))
+                matrix = type(matrix)._from_parts(*parts, matrix.shape, has_canonical_format=True)
         return original(matrix, other)
 
     return product
@@ -80,7 +80,7 @@ def _product(original: Callable[..., Any], hooks: LibraryHooks) -> Callable[...,
 def _compressed(coo: Any) -> Any:
     """In CSR form, with any duplicates left in it so that its size does not depend on data."""
     data, rows, columns, (height, width) = coo.data, coo.row, coo.col, coo.shape
-    if data.size and not coo.has_canonical_format:
+    if data.size:  # Like CuPy, this does not trust the matrix's flag. It also makes them dense.
         order = cupy.argsort(rows.astype("q") * width + columns)
         data, rows, columns = data[order], rows[order], columns[order]
     starts = cupy.searchsorted(rows, cupy.arange(height + 1, dtype=rows.dtype))
