@@ -1,7 +1,10 @@
 """cuBLAS, cuSPARSE and cuSOLVER in a graph, with no change to the code that calls them."""
 
 import gc
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -284,3 +287,42 @@ def test_a_dropped_solver_leaves_a_capture_valid_and_its_handle_is_reused(cp, po
     assert len(live) == 1
     allocator.teardown()
     assert not live
+
+
+def shrink(cp, loop, a, x, t):
+    y = cp.linalg.solve(a + t * cp.eye(len(a)), x) * cp.array([8.0])
+    return loop(lambda y: abs(y).max() > 1, lambda y: cp.linalg.solve(a, y) / (2 + t), y)
+
+
+def python_loop(test, body, state):
+    while test(state):
+        state = body(state)
+    return state
+
+
+def test_threads_capture_solvers_and_loops_in_one_pool_at_once(cp):
+    def work(size):
+        plain = partial(shrink, cp, python_loop)
+        fast = graphed(partial(shrink, cp, allocator.while_loop), pool_id, dynamic="t")
+        with cp.cuda.Stream(non_blocking=True):
+            a = cp.eye(size) + 0.01
+            for n in range(6):
+                arguments = a, cp.linspace(0, n, size), 0.1 * n
+                together.wait(20)
+                assert_allclose(fast(*arguments).get(), plain(*arguments).get())
+        return fast.stats().replays
+
+    together, pool_id = threading.Barrier(3), allocator.new_pool_id()
+    with ThreadPoolExecutor(3) as workers:
+        assert all(workers.map(work, (6, 7, 20)))
+
+
+def test_rebinding_reaches_a_solver_in_a_body(cp):
+    a, x = cp.eye(9) + 0.01, cp.arange(9.0)
+    shrink(cp, python_loop, a, x, 0.5)
+    with allocator.capture() as graph:
+        y = shrink(cp, allocator.while_loop, a, x, 0.5)
+    for n in range(2, 5):
+        graph.launch()
+        assert_allclose(y.get(), shrink(cp, python_loop, a, x, 0.5).get())
+        graph.rebind(a, a := n * cp.eye(9) + 0.01)
