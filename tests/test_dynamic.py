@@ -294,6 +294,18 @@ def test_elsewhere_it_is_right_or_names_the_line(cp, source):
 
 
 @pytest.mark.gpu
+def test_an_inner_function_may_write_to_its_copy_of_a_numpy_array(cp):
+    def plain(weights):
+        (own := cp.asarray(weights))[0] = 5
+        return own + cp.asarray(weights)
+
+    allocator.install()
+    inner, x = graphed(plain, dynamic="weights"), cp.arange(4.0)
+    fast = graphed(lambda n: inner(np.ones(2)) + x[n], dynamic="n")
+    assert [fast(n).tolist() for n in range(4)] == [[6 + n, 2 + n] for n in range(4)]
+
+
+@pytest.mark.gpu
 def test_a_numpy_array_is_uploaded_at_each_call(cp):
     allocator.install()
     table, rng = cp.random.random((99, 4)), np.random.default_rng(0)

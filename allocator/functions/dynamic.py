@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Array, Copies, Stream
-from allocator.backends.cupy_internals.scalar_operands import Operands, accepting
+from allocator.backends.base import Copies, Stream
+from allocator.backends.cupy_internals.scalar_operands import standing_for_numpy
 from allocator.backends.cupy_types import ndarray
 from allocator.functions import state
 from allocator.functions._signature import flatten
@@ -38,6 +38,13 @@ class Separated:
             holder: Any = self.kwargs if isinstance(key, str) else self.args
             if key in holder if isinstance(key, str) else key < len(holder):
                 holder[key] = self._separate(key, str(name), holder[key], copies)
+
+    def run(self, fn: Callable[..., Any]) -> Any:
+        """Call it with the values themselves: eagerly, or inline in another function."""
+        leaves = leaves_of((self.args, self.kwargs)) if self.uploaded else []
+        arrays = [each for each in leaves if id(each) in self.uploaded]
+        with standing_for_numpy(arrays) if arrays else nullcontext():
+            return self.call(partial(interruptibly, fn), (*self.args,), self.kwargs, self.scalars)
 
     def call(
         self, run: Callable[..., Any], args: Sequence[Any], kwargs: Any, scalars: Sequence[Any]
@@ -81,17 +88,6 @@ class Separated:
         return unflatten(structure, leaves)
 
 
-class _Uploaded(Operands):
-    """In an eager run too, `cupy.asarray` of a NumPy argument must give a new array."""
-
-    def __init__(self, given: Separated) -> None:
-        leaves = leaves_of((given.args, given.kwargs))
-        self._memories = [each.data.mem for each in leaves if id(each) in given.uploaded]
-
-    def is_uploaded(self, array: Array) -> bool:
-        return array.data.mem in self._memories
-
-
 class DynamicCall(Call):
     """Only the capture sees a `Scalar`. Every eager run has the values themselves."""
 
@@ -109,9 +105,7 @@ class DynamicCall(Call):
         return self._separated.scalars
 
     def warm_up(self) -> Any:
-        run, given = partial(interruptibly, self.fn), self._separated
-        with accepting(_Uploaded(given)) if given.uploaded else nullcontext():
-            return given.call(run, self.args, self.kwargs, self.scalars)
+        return self._separated.run(self.fn)
 
     def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         names, arrays = self._separated.uploaded, enumerate(builder.arguments.arrays)

@@ -187,10 +187,7 @@ def _call(
     given = Separated(dynamic, args, kwargs, backend.copies) if dynamic else None
     if stream_id is None or this_thread.warming:
         dispatcher.counts.add(dispatcher.counts.eager_calls, "inside another function or capture")
-        run = functools.partial(interruptibly, fn)
-        if given is None:
-            return run(*args, **kwargs)
-        return given.call(run, given.args, given.kwargs, given.scalars)
+        return given.run(fn) if given else interruptibly(fn, *args, **kwargs)
     context, stream = backend.context_id(device), backend.current_stream(device)
     if given is None:
         return dispatcher.run(Call(fn, args, kwargs, device, context, stream))

@@ -1,7 +1,7 @@
 """Lets a scalar that lies in device memory take the place of a Python or NumPy one in CuPy."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -35,6 +35,8 @@ class _Thread(threading.local):
     """`operands` is None in every other thread, for which the patches change nothing."""
 
     operands: Operands | None = None
+    uploaded: tuple[object, ...] = ()
+    """The memory of arrays that stand for NumPy ones, where `operands` does not know of them."""
 
 
 _this_thread = _Thread()
@@ -57,6 +59,17 @@ def accepting(operands: Operands) -> Iterator[None]:
         patches.enter_context(patched(type(cupy.matmul), "__call__", partial(_wrap, _product)))
         for function, other_hook in functions.items():
             patches.enter_context(redirected(function, partial(_wrap, other_hook)))
+        yield
+
+
+@contextmanager
+def standing_for_numpy(arrays: Sequence[Array]) -> Iterator[None]:
+    """In the block, `cupy.asarray` of one of these gives a new array, as of a NumPy one."""
+    memories = *_this_thread.uploaded, *(each.data.mem for each in arrays)
+    with (
+        accepting(_this_thread.operands or Operands()),
+        assigned(_this_thread, "uploaded", memories),
+    ):
         yield
 
 
@@ -104,7 +117,9 @@ def _fill(operands: Operands, original: Any, array: Array, value: Any) -> None:
 
 def _array(operands: Operands, original: Any, *args: Any, **kwargs: Any) -> Any:
     value, dtype = (*args, None)[0], args[1] if len(args) > 1 else kwargs.get("dtype")
-    is_uploaded = isinstance(value, ndarray) and operands.is_uploaded(value)
+    is_uploaded = isinstance(value, ndarray) and (
+        operands.is_uploaded(value) or value.data.mem in _this_thread.uploaded
+    )
     if (array := value if is_uploaded else operands.on_device(value, dtype)) is not None:
         args = array.copy("K"), *args[1:]  # The caller may write to its new array.
     return original(*args, **kwargs)
