@@ -120,7 +120,7 @@ class WhileLoop(NamedTuple):
     def on_host(self, copies: Copies, carry: list[Array], most: int | None) -> tuple[Any, int]:
         """The last carry, and the number of steps."""
         steps = 0
-        while steps != most and is_true(copies, self._call(self.cond, carry), "cond's result"):
+        while steps != most and _is_true(copies, self._call(self.cond, carry), "cond's result"):
             following = next_carry(copies, self.structure, carry, self._call(self.body, carry))
             carry, steps = [dense_copy(copies, each) for each in following], steps + 1
         return carry, steps
@@ -130,7 +130,7 @@ class WhileLoop(NamedTuple):
         copies, flags = nodes.copies, []
 
         def test() -> None:  # The flag is read straight after this, so it need not be kept.
-            flags.append(as_flag(copies, self._call(self.cond, carry), "cond's result").data.ptr)
+            flags.append(_as_flag(copies, self._call(self.cond, carry), "cond's result").data.ptr)
 
         def step() -> None:
             following = next_carry(copies, self.structure, carry, self._call(self.body, carry))
@@ -153,7 +153,7 @@ class Branches(NamedTuple):
     operands: Sequence[Any]
 
     def on_host(self, copies: Copies, pred: Any, device: int) -> Any:
-        taken = self.true_fn if is_true(copies, pred, "pred") else self.false_fn
+        taken = self.true_fn if _is_true(copies, pred, "pred") else self.false_fn
         leaves: list[Any] = []
         structure = flatten(interruptibly(taken, *self.operands), leaves, read_attributes)
         return unflatten(structure, own_copies(copies, leaves, "a branch's result", device))
@@ -180,7 +180,7 @@ class Branches(NamedTuple):
             ]
             load_into(copies, moves, nodes.current_stream())
 
-        flag = dense_copy(copies, as_flag(copies, pred, "pred"))  # A branch may write to pred.
+        flag = dense_copy(copies, _as_flag(copies, pred, "pred"))  # A branch may write to pred.
         with nodes.checking([self.true_fn, self.false_fn, self.operands]):
             bodies = [nodes.capture(partial(run, each)) for each in (self.true_fn, self.false_fn)]
         for body, expected in zip(bodies, (True, False), strict=True):
@@ -195,12 +195,12 @@ def check_condition(value: Any, what: str) -> None:
         raise ValueError(f"{what} must have one element, but has shape {value.shape}")
 
 
-def is_true(copies: Copies, value: Any, what: str) -> bool:
+def _is_true(copies: Copies, value: Any, what: str) -> bool:
     """For an array, this waits for the current stream."""
     check_condition(value, what)
     return bool(value if is_scalar(value) else interruptibly(copies.download, value))
 
 
-def as_flag(copies: Copies, value: Any, what: str) -> Array:
+def _as_flag(copies: Copies, value: Any, what: str) -> Array:
     check_condition(value, what)
     return as_array(copies, value, np.bool_) if is_scalar(value) else value.astype("?", copy=False)

@@ -52,7 +52,7 @@ class Inputs:
             self._copies.store(address, [word for each in numbers for word in values[each]])
 
 
-class Building(Protocol):
+class _Building(Protocol):
     """The part of a `Builder` that is used here."""
 
     name: str
@@ -69,7 +69,9 @@ class Building(Protocol):
 class DynamicOperands(Operands):
     """It is also a trace's `Capturing`."""
 
-    def __init__(self, builder: Building, trace: Trace, views: MovingViews, copies: Copies) -> None:
+    def __init__(
+        self, builder: _Building, trace: Trace, views: MovingViews, copies: Copies
+    ) -> None:
         self.inputs = Inputs(trace, views.moves, copies)
         self.uploaded: dict[int, str] = {}
         """By the number of each array that stands for a NumPy one, the name of its argument."""

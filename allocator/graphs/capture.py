@@ -273,7 +273,7 @@ class Capture:
     def note_stream(self, stream: Stream) -> None:
         """Note that `stream` is in the capture, which has forked unless that stream began it."""
         segment, key = self.segment, handle_key(stream)
-        if key in self.bodies.keys:
+        if key in map(handle_key, self.bodies.streams.values()):
             return
         if segment and (origin := segment.origin.stream) and key != segment.origin_key:
             if segment.concurrency is None:

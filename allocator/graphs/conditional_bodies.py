@@ -19,8 +19,6 @@ class ConditionalBodies:
     graphs: dict[Node, SourceGraph] = field(default_factory=dict)
     streams: dict[Hashable, Stream] = field(default_factory=dict)
     """By the key of the stream whose bodies each takes."""
-    keys: set[Hashable] = field(default_factory=set)
-    """Those of these streams themselves."""
     open: list[tuple[Stream, Parts]] = field(default_factory=list)
     """The bodies that are being captured, the outermost first."""
     allocated: set[int] = field(default_factory=set)

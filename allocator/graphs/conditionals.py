@@ -26,7 +26,6 @@ def capturing_body(
     bodies, key, parts = capture.bodies, handle_key(parent), Parts()
     if (stream := bodies.streams.get(key)) is None:
         stream = bodies.streams[key] = bodies.lent.enter_context(lend_stream(cache))
-        bodies.keys.add(handle_key(stream))
     _begin_part(capture, stream)
     bodies.open.append((stream, parts))
     try:
