@@ -26,6 +26,7 @@ from allocator.graphs.ledger import persistent
 from allocator.integrations.cupy import install, uninstall
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.stats import Stats, Usage
+from allocator.memory.tagging import tagged
 
 __all__ = [
     "Allocator",
@@ -44,6 +45,7 @@ __all__ = [
     "new_pool_id",
     "persistent",
     "scan",
+    "tagged",
     "teardown",
     "uninstall",
     "while_loop",

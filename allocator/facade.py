@@ -15,14 +15,17 @@ from allocator.diagnostics.files import PathLike
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
+from allocator.graphs import offloading
 from allocator.graphs.interception import intercept, watch
 from allocator.graphs.ledger import Ledger
 from allocator.heap import BlockId
 from allocator.memory._fast_path import Dispatcher, block_of, cache_of
 from allocator.memory.cache import Cache
+from allocator.memory.host_budget import HostBudget
 from allocator.memory.recovery import Recovery
 from allocator.memory.settings import Growth, Release, parse_settings, seconds
 from allocator.memory.stats import Stats
+from allocator.memory.tagging import checked_tag
 from allocator.runtime import Runtime
 from allocator.support._signals import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
@@ -40,6 +43,8 @@ class Allocator(Dispatcher):
             fragments, but CUDA IPC needs chunks.
         limit: A cap on each device's reserved bytes. None reads CUPY_GPU_MEMORY_LIMIT, and 0 is
             no limit.
+        overflow: A budget of host memory, which serves a request when all else has failed. A
+            percentage is of the host's memory.
         release: When idle memory goes back to the driver.
         chunk_size: The least growth. None adapts, and 0 grows by exactly the request.
         small_chunk_size: The same for small blocks. None follows `chunk_size`.
@@ -64,6 +69,7 @@ class Allocator(Dispatcher):
         backend: Literal["cuda", "host"] = "cuda",
         growth: Growth = "chunks",
         limit: SizeLike | None = None,
+        overflow: SizeLike | None = None,
         release: Release = "adaptive",
         chunk_size: SizeLike | None = None,
         small_chunk_size: SizeLike | None = None,
@@ -82,6 +88,7 @@ class Allocator(Dispatcher):
         if not isinstance(watch_captures, bool):
             raise TypeError(f"watch_captures must be True or False, got {watch_captures!r}")
         recovery = Recovery(on_out_of_memory, seconds("wait", wait))
+        budget = parse_size("overflow", 0 if overflow is None else overflow)
         settings_for = parse_settings(
             growth=growth,
             limit=limit,
@@ -96,14 +103,17 @@ class Allocator(Dispatcher):
             padding=padding,
         )
         devices = open_backend(backend)
+        host = HostBudget(devices.host, budget)
 
         def make_cache(device: int) -> Cache:
             settings = settings_for(devices.total_memory(device))
-            cache = Cache(devices, device, settings, recovery, Ledger)
+            settings.overflow = host.overflow_limit
+            cache = Cache(devices, device, settings, recovery, host, Ledger)
             if watch_captures:
                 watch(cache)
             return cache
 
+        self._offloaded_tags = host.offloaded_tags
         self._runtime = Runtime(devices, make_cache, watch_captures)
         super().__init__(self._runtime)
         if watch_captures:
@@ -118,13 +128,43 @@ class Allocator(Dispatcher):
         """
         return self._cache(device).trim()
 
+    @uninterrupted
+    def offload(self, tag: str | None = None, *, discard: bool = False) -> int:
+        """Move a tag's memory to the host at the same addresses, and return the device bytes freed.
+
+        Arrays and graphs stay usable, and the tag's new arrays are made on the host. This waits
+        for each device, and no other thread may launch work on that memory meanwhile.
+
+        Args:
+            tag: None moves every page, trims, and drops the pools' scratch. Chunks cannot move.
+            discard: Keep no copy. The arrays must not be used until `restore`, and their contents
+                are then undefined.
+        """
+        if not isinstance(discard, bool):
+            raise TypeError(f"discard must be True or False, got {discard!r}")
+        tag = None if tag is None else checked_tag(tag)
+        caches = self._runtime.open_caches() or [self._cache(None)]
+        return sum(offloading.offload(cache, tag, discard=discard) for cache in caches)
+
+    @uninterrupted
+    def restore(self, tag: str | None = None) -> int:
+        """Bring a tag's memory, or all, back to its devices, and return how many bytes that was.
+
+        That includes what has overflowed. With too little room it raises OutOfMemoryError, and
+        loses nothing. It waits, and restricts other threads, as `offload` does.
+        """
+        tag = None if tag is None else checked_tag(tag)
+        restored = sum(offloading.restore(cache, tag) for cache in self._runtime.open_caches())
+        self._offloaded_tags.discard(tag) if tag else self._offloaded_tags.clear()
+        return restored
+
     def stats(self, device: SupportsIndex | None = None) -> Stats:
         """The figures for one device, by default the current one. They print as a table."""
         return self._cache(device).stats()
 
     def reset_peak_stats(self, device: SupportsIndex | None = None) -> None:
         """Set the peaks to the current values."""
-        self._cache(device).heap.reset_peaks()
+        self._cache(device).reset_peaks()
 
     def snapshot(self, device: SupportsIndex | None = None) -> Snapshot:
         """Every chunk and block of one device, with the latest events if they are recorded."""

@@ -5,7 +5,8 @@ from allocator.backends.simulator.backend import SimulatedBackend
 
 CALLS = ["allocate", "release", "wait_for_device", "is_idle", "fence", "stream_id"]
 PAGE_CALLS = ["reserve", "unreserve", "create", "destroy", "map", "unmap"]
-NEED_MEMORY = ["allocate", "create", "wait_for_device"]
+HOST_CALLS = ["create_on_host", "start_copies", "finish_copies"]
+NEED_MEMORY = ["allocate", "create", "create_on_host", "wait_for_device"]
 
 
 class InjectedFault(RuntimeError):
@@ -25,7 +26,7 @@ class FaultyBackend(SimulatedBackend):
         self.full = False
         for name in CALLS:
             setattr(self, name, self._faulty(name, getattr(self, name)))
-        for name in PAGE_CALLS:
+        for name in PAGE_CALLS + HOST_CALLS:
             setattr(self.pages, name, self._faulty(name, getattr(self.pages, name)))
 
     def _faulty(self, name, method):

@@ -15,6 +15,7 @@ from allocator.backends.cupy_internals import (
     default_pool,
     graph_drops,
     memory_hooks,
+    pinned,
     random_state,
     stream_lives,
     stream_use,
@@ -117,6 +118,16 @@ def _(cp, monkeypatch):
     monkeypatch.setattr(cp, "_default_memory_pool", pool)
     monkeypatch.setattr(cp, "get_default_memory_pool", lambda: pool)
     default_pool.set_default_pool(object())
+
+
+@misfit(Internal.PINNED_POOL)
+def _(cp, monkeypatch):
+    pool = cp.get_default_pinned_memory_pool()
+    monkeypatch.setattr(cp, "_default_pinned_memory_pool", pool)
+    monkeypatch.setattr(cp, "get_default_pinned_memory_pool", lambda: pool)
+    monkeypatch.setattr(cp.cuda, "set_pinned_memory_allocator", id)
+    monkeypatch.setattr(pinned, "_upload", None)
+    pinned.set_pinned_pool(cp.cuda.PinnedMemoryPool(), print)
 
 
 @misfit(Internal.MEMORY_HOOKS)

@@ -7,7 +7,7 @@ import pytest
 
 import allocator
 from tests.arrays import HostArrays
-from tests.faults import CALLS, PAGE_CALLS, FaultyBackend, InjectedFault
+from tests.faults import CALLS, HOST_CALLS, NEED_MEMORY, PAGE_CALLS, FaultyBackend, InjectedFault
 from tests.rigs import HostRig, MiB
 
 
@@ -146,3 +146,65 @@ def run_functions(cp, growth, fail_at=None, full=False):
 def test_a_failure_at_each_backend_call_of_a_graphed_function(cp, growth, full):
     for number in range(run_functions(cp, growth)):
         run_functions(cp, growth, number, full)
+
+
+def run_moves(growth, fail_at=None, full=False):
+    rig, size, live = HostRig(FaultyBackend()), 3 * MiB, {}
+    pool = rig.current_pool(growth=growth, limit="24MiB", overflow="32MiB", page_size="2MiB")
+    with allocator.tagged("kept"):
+        live[1] = rig.filled(pool, size, 1)
+    with allocator.tagged("cache"):
+        cache = pool.malloc(size)
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        live[4] = rig.chain(pool, live[1], size)
+    graph.launch()
+
+    def allocate(value, size):
+        live[value] = rig.filled(pool, size, value)
+
+    steps = [
+        lambda: allocate(5, 10 * MiB),  # This needs the graph's scratch.
+        lambda: allocate(6, 10 * MiB),
+        graph.launch,
+        lambda: pool.offload("cache", discard=True),
+        lambda: pool.offload("kept"),
+        graph.launch,
+        lambda: live.pop(5, None),
+        pool.offload,
+        lambda: live.pop(6, None),
+        pool.restore,
+        graph.launch,
+    ]
+    rig.backend.calls.clear()
+    rig.backend.fail_at, rig.backend.full = fail_at, full
+    for step in steps:
+        with suppress(InjectedFault, *([] if fail_at is None else [MemoryError])):
+            step()
+        saved, rig.backend.fail_at = rig.backend.fail_at, None
+        calls = list(rig.backend.calls)
+        assert all(rig.holds(block, size, value) for value, block in live.items())
+        pool.check()
+        rig.backend.calls[:], rig.backend.fail_at = calls, saved
+    rig.backend.fail_at = None
+
+    pool.restore()
+    assert rig.holds(rig.filled(pool, size, 2), size, 2)
+    rig.fill(cache.ptr, size, 3)
+    assert pool.stats().host_bytes == rig.backend.host.used == 0
+    live.clear()
+    graph.close()
+    del cache
+    pool.trim()
+    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    return calls
+
+
+@pytest.mark.filterwarnings("ignore:Device 0 is out of memory")
+@pytest.mark.parametrize("full", [False, True], ids=["error", "no room"])
+def test_a_failure_at_each_backend_call_of_a_move(cp, monkeypatch, growth, full):
+    monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
+    calls = run_moves(growth)
+    assert set(calls) >= {*HOST_CALLS, *PAGE_CALLS}
+    for number, name in enumerate(calls):
+        if name in NEED_MEMORY or not full:
+            run_moves(growth, number, full)

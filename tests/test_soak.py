@@ -15,9 +15,8 @@ def test_a_short_soak(rig, cp):
     source = "from tools import soak; soak.main()"
     output = run_python(source, *OPTIONS, "--backend", rig.name, "--growth", rig.growth)
     assert "round 10: 16,000 operations, 0 corrupt, 0 bytes leaked" in output
-    assert all(
-        f" {each} " in output for each in ("capture", "launch", "lend", "trim", "interrupted")
-    )
+    operations = "capture", "launch", "lend", "move", "trim", "interrupted"
+    assert all(f" {each} " in output for each in operations)
 
 
 @pytest.mark.parametrize(

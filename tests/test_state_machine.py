@@ -1,14 +1,14 @@
 """Random programs of streams and graphs, with a pattern in each block and a check at each step."""
 
 import gc
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -30,6 +30,8 @@ sizes = st.one_of(
     st.sampled_from([MiB, 2 * MiB, 2 * MiB + 1, 5 * MiB]),
 )
 picks = st.integers(0, 1000)
+tags = st.sampled_from([None, None, "a", "b"])
+PHASES = [Phase.generate]  # Shrinking a failure would outlast the time limit.
 options = st.fixed_dictionaries(
     {
         "release": st.sampled_from(["adaptive", "on_demand", "before_growth", "after_free"]),
@@ -38,6 +40,7 @@ options = st.fixed_dictionaries(
         "preallocate": st.sampled_from([0, MiB]),
         "alignment": st.sampled_from([64, 512]),
         "padding": st.sampled_from([0, 32]),
+        "overflow": st.sampled_from([0, 0, 16 * MiB]),
         "page_size": st.sampled_from([None, 4 * MiB]),
     }
 )
@@ -56,6 +59,11 @@ class Array:
     stream: object
     written: object
     reads: list = field(default_factory=list)
+    tag: str | None = None
+
+
+def under(tag):
+    return allocator.tagged(tag) if tag else nullcontext()
 
 
 class Captured(NamedTuple):
@@ -96,13 +104,14 @@ class Machine(RuleBasedStateMachine):
         self.made += 1
         return self.made % 255 + 1
 
-    @rule(sizes=st.lists(sizes, min_size=1, max_size=4), pick=picks)
-    def allocate(self, sizes, pick):
+    @rule(sizes=st.lists(sizes, min_size=1, max_size=4), pick=picks, tag=tags)
+    def allocate(self, sizes, pick, tag=None):
         for size in sizes:
             value, before = self.next_value(), cache_of(self.pool).heap.reserved
             with self.stream(pick) as stream, suppress(allocator.OutOfMemoryError, InjectedFault):
-                block = self.rig.filled(self.pool, size, value)
-                self.arrays.append(Array(block, size, value, stream, stream.record()))
+                with under(tag):
+                    block = self.rig.filled(self.pool, size, value)
+                self.arrays.append(Array(block, size, value, stream, stream.record(), tag=tag))
             if limit := self.pool.get_limit():
                 assert cache_of(self.pool).heap.reserved <= max(before, limit)
 
@@ -126,14 +135,16 @@ class Machine(RuleBasedStateMachine):
         how=st.sampled_from(["plain", "no pool", 0, 0, 1]),
         meanwhile=st.sampled_from(["nothing", "drop the source", "drop a graph", "trim", "raise"]),
         readable=st.sampled_from([True, True, False]),
+        tag=tags,
     )
-    def capture(self, which, steps, how, meanwhile, readable):
+    def capture(self, which, steps, how, meanwhile, readable, tag=None):
         source, blocks = self.arrays[which % len(self.arrays)], []
 
         def body():
             if not readable:
                 self.rig.unreadable()
-            blocks.append(self.rig.chain(self.pool, source.block, source.size, steps))
+            with under(tag):
+                blocks.append(self.rig.chain(self.pool, source.block, source.size, steps))
             if meanwhile == "drop the source":
                 self.arrays.remove(source)
                 source.block = None
@@ -144,7 +155,7 @@ class Machine(RuleBasedStateMachine):
             elif meanwhile == "raise":
                 raise ZeroDivisionError
 
-        result = Array(None, source.size, None, self.streams[0], self.streams[0].record())
+        result = Array(None, source.size, None, self.streams[0], self.streams[0].record(), tag=tag)
         try:
             if how == "plain":
                 graph, _ = self.rig.captured(body)
@@ -183,7 +194,7 @@ class Machine(RuleBasedStateMachine):
                 stream.synchronize()
             try:
                 graph.launch(stream)
-            except InjectedFault:  # It could not be put after its pool's last launch.
+            except (InjectedFault, allocator.OutOfMemoryError):  # Its scratch may have been lent.
                 continue
             result.value = None if source.value is None else (source.value + steps) % 256
             result.stream, result.written, result.reads = stream, stream.record(), []
@@ -211,6 +222,31 @@ class Machine(RuleBasedStateMachine):
         with suppress(InjectedFault):
             self.pool.free_all_blocks(None if pick is None else self.stream(pick))
 
+    @rule(tag=tags)
+    def offload(self, tag):
+        with suppress(allocator.OutOfMemoryError, InjectedFault):
+            self.pool.offload(tag)
+            if tag:
+                assert not self.pool.stats().by_tag.get(tag, allocator.Usage()).reserved_bytes
+
+    @rule(tag=tags)
+    def restore(self, tag):
+        with suppress(allocator.OutOfMemoryError, InjectedFault):
+            self.pool.restore(tag)
+            stats = self.pool.stats()
+            assert not (stats.by_tag.get(tag, allocator.Usage()) if tag else stats).host_bytes
+
+    @precondition(lambda self: not self.pool.get_limit())
+    @rule(tag=st.sampled_from(["a", "b"]))
+    def discard_and_restore(self, tag):
+        if self.rig.name == "host":
+            self.rig.backend.fail_at = None
+        self.pool.offload(tag, discard=True)
+        self.pool.restore(tag)
+        for array in [*self.arrays, *(each.source for each in self.graphs)]:
+            if array.tag == tag and array.block is not None:  # What only a graph holds is kept.
+                array.value = None
+
     @rule(limit=st.sampled_from([0, 256 * KiB, MiB, 3 * MiB, 8 * MiB, 24 * MiB]))
     def set_limit(self, limit):
         self.pool.set_limit(limit)
@@ -226,9 +262,14 @@ class Machine(RuleBasedStateMachine):
         with suppress(InjectedFault):
             self.pool.check()
             stats = self.pool.stats()
-            assert stats.requested_bytes == sum(array.size for array in self.arrays)
-            assert stats.allocated_bytes == sum(array.block.mem.size for array in self.arrays)
+            chunks = self.pool.snapshot().off_device if stats.host_bytes else ()
+            away = [b for chunk in chunks for b in chunk.blocks if b.state == "allocated"]
+            requested, allocated = sum(b.requested for b in away), sum(b.size for b in away)
+            assert stats.requested_bytes + requested == sum(array.size for array in self.arrays)
+            assert stats.allocated_bytes + allocated == sum(a.block.mem.size for a in self.arrays)
             assert sum(stats.frozen_bytes_by_pool.values()) >= stats.frozen_bytes >= 0
+            assert stats.overflow_bytes <= min(stats.overflow_limit_bytes, stats.host_bytes)
+            assert stats.reserved_bytes == sum(u.reserved_bytes for u in stats.by_tag.values())
             assert stats.reserved_bytes == (
                 stats.allocated_bytes + stats.frozen_bytes + stats.pending_bytes + stats.free_bytes
             )
@@ -247,7 +288,7 @@ class Machine(RuleBasedStateMachine):
         self.free([0] * len(self.arrays))
         assert self.rig.mismatches() == 0
         self.pool.trim()
-        assert self.pool.total_bytes() == 0
+        assert self.pool.total_bytes() == self.pool.stats().host_bytes == 0
 
 
 @pytest.fixture(autouse=True)
@@ -256,7 +297,7 @@ def _quick_collections(monkeypatch):
     monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
 
 
-@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned", "ignore:Device 0 is out of")
 @pytest.mark.parametrize(
     "make_rig",
     [lambda: HostRig(FaultyBackend()), pytest.param(CudaRig, marks=pytest.mark.gpu)],
@@ -268,5 +309,5 @@ def test_random_programs(cp, monkeypatch, no_gc, make_rig, growth):
     examples = 40 if make_rig is CudaRig else 100
     run_state_machine_as_test(
         partial(Machine, make_rig, growth),
-        settings=settings(max_examples=examples, stateful_step_count=60),
+        settings=settings(max_examples=examples, stateful_step_count=60, phases=PHASES),
     )

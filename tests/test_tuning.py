@@ -14,7 +14,7 @@ import pytest
 import allocator
 from allocator.backends.simulator.dry import DryBackend
 from allocator.memory import tuning
-from allocator.memory.sources.ranges import Role
+from allocator.memory.sources.records import Role
 from benchmarks import workloads
 from benchmarks.recorded import replay
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of

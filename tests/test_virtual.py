@@ -133,7 +133,7 @@ def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_s
     source = """
         import sys
         from allocator.memory import tuning
-        from allocator.memory.sources.ranges import Role
+        from allocator.memory.sources.records import Role
         from tests.rigs import CudaRig, HostRig, MiB, cache_of
 
         most_stale = int(sys.argv[2])

@@ -1,4 +1,4 @@
-"""A seeded soak test: threads, streams, graphs, trims and Ctrl-C under a tight limit.
+"""A seeded soak test: threads, streams, graphs, trims, overflow and Ctrl-C under a tight limit.
 
 Every block is filled with a byte of its own, which queued work checks before the block is dropped.
 From a checkout:
@@ -19,10 +19,11 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ FLAT = 16 * MiB
 """How much the process may grow after its first rounds, which warm Python's own heaps."""
 M_MMAP_THRESHOLD = -3
 INTERRUPT_PERIOD = 0.002  # seconds
-INTERRUPTED = {"allocate", "free", "capture", "close_graph", "trim", "audit"}
+INTERRUPTED = {"allocate", "free", "capture", "close_graph", "trim", "audit", "move"}
 """These operations leave a worker's own records right wherever they stop."""
 UNINTERRUPTED = "simulator", "rigs.py"
 
@@ -46,6 +47,8 @@ class Block(NamedTuple):
     size: int
     value: int
     stream: Any
+    is_tagged: bool = False
+    """Such a block stays with its thread, since no other may use it while it moves."""
 
 
 class Captured(NamedTuple):
@@ -64,6 +67,7 @@ class Worker:
         self.blocks: list[Block] = []
         self.graphs: list[Captured] = []
         self.counts: Counter[str] = Counter()
+        self.tag = seed
 
     def run(self, operations: float, deadline: float) -> Counter[str]:
         while self.counts["operations"] < operations and time.monotonic() < deadline:
@@ -91,8 +95,11 @@ class Worker:
         largest = self.random.choices([4 * KiB, 256 * KiB, 6 * MiB], [80, 18, 2])[0]
         size = self.random.randint(1, largest)
         value = self.random.randrange(1, 250)
-        with self.random.choice(self.streams) as stream:
-            self.blocks.append(Block(self.rig.filled(self.pool, size, value), size, value, stream))
+        is_tagged = self.random.random() < 0.1
+        tag = allocator.tagged(self.tag) if is_tagged else nullcontext()
+        with self.random.choice(self.streams) as stream, tag:
+            pointer = self.rig.filled(self.pool, size, value)
+        self.blocks.append(Block(pointer, size, value, stream, is_tagged))
 
     def free(self) -> bool:
         if block := self._take():
@@ -111,8 +118,10 @@ class Worker:
     def hand_over(self) -> bool:
         """Leave a block for any thread to free, and take one that was left."""
         if block := self._take():
-            self.soak.left.append(block)
-            self.blocks.append(self.soak.left.popleft())
+            if not block.is_tagged:
+                self.soak.left.append(block)
+                block = self.soak.left.popleft()
+            self.blocks.append(block)
         return block is not None
 
     def capture(self) -> bool:
@@ -164,6 +173,16 @@ class Worker:
     def trim(self) -> None:
         self.pool.trim()
 
+    def move(self) -> bool:
+        """Offload or restore this thread's tag, unless another thread has a capture open."""
+        try:
+            self.random.choice([self.pool.offload, self.pool.restore])(self.tag)
+        except RuntimeError as error:
+            if "during a capture" not in str(error):
+                raise
+            return False
+        return True
+
     def audit(self) -> None:
         self.pool.check()
         stats = self.pool.stats()
@@ -190,6 +209,7 @@ WEIGHTS = {
     "capture": 40,
     "close_graph": 20,
     "replace_stream": 120,  # The first rounds fill the allocator's table of 1,024 streams.
+    "move": 15,
     "trim": 5,
     "audit": 2,
 }
@@ -229,7 +249,8 @@ class Interrupts:
 class Soak:
     def __init__(self, backend: str, growth: str, threads: int) -> None:
         self.rig = CudaRig() if backend == "cuda" else HostRig()
-        self.pool = self.rig.current_pool(growth=growth, limit=threads * LIMIT_PER_THREAD)
+        limit = threads * LIMIT_PER_THREAD
+        self.pool = self.rig.current_pool(growth=growth, limit=limit, overflow=limit // 4)
         self.pool_ids = [None, allocator.new_pool_id(), allocator.new_pool_id()]
         self.left: deque[Block] = deque()
         self.threads = threads
@@ -256,7 +277,7 @@ class Soak:
         self.rig.synchronize()
         self.pool.trim()
         self.pool.check()
-        return int(self.pool.total_bytes())
+        return int(self.pool.total_bytes() + self.pool.stats().host_bytes)
 
 
 def resident() -> int:
@@ -276,6 +297,7 @@ def main() -> None:
 
     # Otherwise glibc keeps the checks' large buffers in its arenas, which looks like growth.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * KiB)
+    warnings.filterwarnings("ignore", "Device 0 is out of memory")
     soak = Soak(options.backend, options.growth, options.threads)
     counts, sizes = Counter[str](), []
     for number in range(1, ROUNDS + 1):

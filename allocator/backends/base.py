@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NewType, NoReturn, Protocol
 
 from allocator.backends._end_flag import EndFlag
 from allocator.backends._locator import Locator
+from allocator.support.host_memory import HostFigures
 
 Node = NewType("Node", object)
 SourceGraph = NewType("SourceGraph", object)
@@ -27,7 +28,7 @@ LEGACY, PER_THREAD = 1, 2
 
 
 class DeviceFull(Exception):
-    """The device has no room. Every other failure of a backend is a RuntimeError."""
+    """The device, or for host memory the host, has no room. Any other failure is a RuntimeError."""
 
 
 class DeviceBusy(Exception):
@@ -327,6 +328,11 @@ class Pages(Protocol):
 
     def create(self, device: int, size: int) -> int: ...
 
+    def has_host_pages(self, device: int) -> bool: ...
+
+    def create_on_host(self, device: int, size: int) -> int:
+        """A page of pinned host memory, which maps like any other."""
+
     def destroy(self, device: int, page: int, size: int) -> None: ...
 
     def map(self, device: int, address: int, pages: list[tuple[int, int]]) -> None:
@@ -334,6 +340,24 @@ class Pages(Protocol):
 
     def unmap(self, device: int, address: int, size: int) -> None:
         """Unmap one page. This does not wait for queued work."""
+
+    def start_copies(self, device: int, spans: list[Span]) -> None:
+        """They follow none of the program's work. No capture may be open."""
+
+    def finish_copies(self, device: int) -> None:
+        """Wait for those that this thread has started."""
+
+
+class Host(Protocol):
+    """The host's own memory."""
+
+    def figures(self) -> HostFigures: ...
+
+    def allocate(self, size: int) -> int:
+        """The address of new pinned memory."""
+
+    def release(self, address: int, size: int) -> None:
+        """This waits for the device."""
 
 
 class Copies(Protocol):
@@ -357,6 +381,11 @@ class Copies(Protocol):
 
     def upload(self, data: Any) -> Array:
         """A new array like a NumPy array, which may change as soon as this returns."""
+
+    def upload_span(self, target: int, source: int, size: int) -> Event:
+        """From an address on the host, which must stay as it is until the event."""
+
+    def is_pinned(self, address: int) -> bool: ...
 
     def download(self, array: Array) -> Any:
         """A NumPy array. This waits for the stream."""
@@ -387,6 +416,9 @@ class Backend(Protocol):
 
     @property
     def copies(self) -> Copies: ...
+
+    @property
+    def host(self) -> Host: ...
 
     def current_device(self) -> int: ...
 

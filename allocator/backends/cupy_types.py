@@ -12,23 +12,30 @@ import_error: ImportError | None = None
 get_allocator: Callable[[], object]
 ndarray: Any
 UnownedMemory: Any
+PinnedMemory: Any
+PinnedMemoryPointer: Any
 alloc: Callable[[int], Any]
 
 if TYPE_CHECKING:
     BaseMemory = _stand_ins.BaseMemory
     MemoryPointer = _stand_ins.MemoryPointer
     OutOfMemoryError = MemoryError
+    CUDARuntimeError = RuntimeError
 else:
     try:
         from cupy import ndarray
         from cupy.cuda import BaseMemory, MemoryPointer, UnownedMemory, alloc, get_allocator
         from cupy.cuda.memory import OutOfMemoryError
+        from cupy.cuda.pinned_memory import PinnedMemory, PinnedMemoryPointer
+        from cupy.cuda.runtime import CUDARuntimeError
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
         OutOfMemoryError = MemoryError
+        CUDARuntimeError = RuntimeError
         get_allocator = dict
         ndarray = UnownedMemory = alloc = type("Absent", (), {})
+        PinnedMemory = PinnedMemoryPointer = ndarray
 
 
 def current_allocator() -> object:

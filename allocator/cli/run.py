@@ -43,6 +43,14 @@ def run(
     max_events: Annotated[
         int, typer.Option(help="How many of the latest events the report and snapshot cover.")
     ] = 1_000_000,
+    overflow: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Host memory to go on in when the device is full, such as 32GiB or 50%.",
+            rich_help_panel="Allocator settings",
+        ),
+    ] = None,
     backend: Annotated[str, typer.Option(help="cuda, or host to run without a GPU.")] = "cuda",
 ) -> None:
     """Run an unmodified program under the allocator, and keep its exit status."""
@@ -50,7 +58,7 @@ def run(
         script = None if is_module else command[0]
         trace, report, snapshot = outputs(script, trace=trace, report=report, snapshot=snapshot)
         program = Program(command[0], command[1:], is_module)
-        pool = install(backend=backend, **settings)
+        pool = install(backend=backend, overflow=overflow, **settings)
         ending = _Ending(pool, program, report, snapshot)
         if trace or report or snapshot:
             looks = bool(report or snapshot)
@@ -119,7 +127,9 @@ class _Ending:
             case = from_snapshot(snapshot, {}, capacity, progress)
             trace = case.player.trace
             emptied = 2 * snapshot.stats.requested_bytes < trace.peak_live
-            if emptied and not (self._at_failure or snapshot.graphs):
+            if emptied and not (
+                self._at_failure or snapshot.graphs or snapshot.stats.peak_host_bytes
+            ):
                 # Little is left to see at the end, so show the peak.
                 case = from_trace(trace, {**case.options, "limit": 0}, capacity, progress)
             diagnosis = write_report(case, self._program.target, [], self._report)
@@ -128,8 +138,9 @@ class _Ending:
 
 def _summary(stats: Stats) -> str:
     failures = f", {stats.failures:,} out of memory" if stats.failures else ""
+    on_host = f", and {format_size(size)} on the host" if (size := stats.peak_host_bytes) else ""
     return (
         f"allocator: device {stats.device}: peak {format_size(stats.peak_requested_bytes)} live "
-        f"and {format_size(stats.peak_reserved_bytes)} reserved; {stats.allocs:,} allocations, "
-        f"{stats.driver_calls:,} driver calls{failures}"
+        f"and {format_size(stats.peak_reserved_bytes)} reserved{on_host}; "
+        f"{stats.allocs:,} allocations, {stats.driver_calls:,} driver calls{failures}"
     )

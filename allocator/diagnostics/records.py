@@ -1,13 +1,16 @@
 """The records that a snapshot is made of."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from allocator.support.call_sites import Frame, Stack, blame
 
 BlockState = Literal["free", "allocated", "pending", "frozen"]
 STATES: tuple[BlockState, ...] = ("free", "allocated", "pending", "frozen")
 """In the order of the heap's numbers."""
+ChunkLocation = Literal["device", "host", "discarded"]
+LOCATIONS: tuple[ChunkLocation, ...] = ("device", "host", "discarded")
+"""In the order of `Location`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class Block:
         return blame(self.frames)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chunk:
     """Memory from one call to the driver, or if `paged`, an unbroken run of mapped pages."""
 
@@ -43,6 +46,13 @@ class Chunk:
     large: bool
     paged: bool
     blocks: tuple[Block, ...]
+    tag: str | None = None
+    location: ChunkLocation = "device"
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        """The first release pickled a list of the fields."""
+        names = [each.name for each in fields(self)]
+        vars(self).update(state if isinstance(state, dict) else zip(names, state, strict=False))
 
     @property
     def stranded(self) -> int:

@@ -28,12 +28,14 @@ class Snapshot:
 
     stats: Stats
     chunks: tuple[Chunk, ...]
-    """In address order."""
+    """Those on the device, in address order."""
     graphs: tuple[GraphInfo, ...]
     settings: Mapping[str, Any]
     """The allocator's options, in bytes. Empty for a snapshot that PyTorch wrote."""
     _events: Events = field(default_factory=lambda: np.zeros(0, EVENT))
     _stacks: Sequence[Stack] = ((),)
+    off_device: tuple[Chunk, ...] = ()
+    """The chunks that are on the host or were discarded."""
 
     @property
     def device(self) -> int:
@@ -55,14 +57,14 @@ class Snapshot:
             address = operator.index(address)
         except TypeError:
             raise TypeError(f"where must be an address or an array, got {where!r}") from None
-        for chunk in self.chunks:
+        for chunk in (*self.chunks, *self.off_device):
             if 0 <= address - chunk.address < chunk.size:
                 return one_kept(chunk, self.graphs, self.settings)
         return f"{address:#x} is in no chunk: it was released, or is not this allocator's."
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data in the form of a PyTorch snapshot, for `torch.cuda._memory_viz`."""
-        parts = self.stats, self.chunks, self.graphs, self.settings
+        parts = self.stats, (*self.chunks, *self.off_device), self.graphs, self.settings
         return torch_writer.to_dict(*parts, self._events, self._stacks)
 
     def save(self, path: PathLike) -> None:
@@ -83,6 +85,14 @@ class Snapshot:
             f"{len(self.chunks)} chunks, {len(self.graphs)} graphs, {len(self._events)} events>"
         )
 
+    def _all_blocks(self) -> list[Block]:
+        return [block for chunk in (*self.chunks, *self.off_device) for block in chunk.blocks]
+
+    def _live_bytes(self) -> int:
+        """What the live arrays asked for, wherever they are."""
+        away = [block for chunk in self.off_device for block in chunk.blocks]
+        return self.stats.requested_bytes + sum(b.requested for b in away if b.state == "allocated")
+
     def _trace(self, *, with_earlier: bool) -> Trace:
         requests, orphans = pair(self._events)
         trace = Trace(requests, self._stacks)
@@ -91,7 +101,7 @@ class Snapshot:
         traced = set(trace.live_after(len(requests))["address"].tolist())
         sites = {stack: site for site, stack in enumerate(self._stacks)}
         stacks, rows = list(self._stacks), []
-        for block in self.blocks:
+        for block in self._all_blocks():
             if block.state == "allocated" and block.requested and block.address not in traced:
                 if (site := sites.setdefault(block.frames, len(stacks))) == len(stacks):
                     stacks.append(block.frames)

@@ -1,17 +1,17 @@
 """Takes a snapshot of a live allocator."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from sortedcontainers import SortedDict
 
-from allocator.diagnostics.records import STATES, Block, Chunk, GraphInfo
+from allocator.diagnostics.records import LOCATIONS, STATES, Block, Chunk, GraphInfo
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.graphs.ledger import ledger_of
 from allocator.heap.events import NO_STREAM
 from allocator.memory.cache import Cache
-from allocator.memory.sources.ranges import Page
+from allocator.memory.sources.records import Page
 from allocator.memory.survey import Rows
 from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import Stack, sites
@@ -26,9 +26,12 @@ def take_snapshot(cache: Cache, stacks: Sequence[Stack] = sites.stacks) -> Snaps
             GraphInfo(c.graph_id, c.pool_id, c.site, c.is_open, *memory.footprint())
             for c, memory in list(ledger_of(cache).entries.items())
         )
-        freezers = _freezers(cache)
+        freezers, tags = _freezers(cache), cache.zones.tags_by_number()
     settings = cache.settings.as_options() | {"limit": stats.limit_bytes}
-    return Snapshot(stats, _chunks(rows, freezers, stacks), graphs, settings, events, stacks)
+    chunks = _chunks(rows, freezers, stacks, tags)
+    on_device = tuple(chunk for chunk in chunks if chunk.location == "device")
+    off_device = tuple(chunk for chunk in chunks if chunk.location != "device")
+    return Snapshot(stats, on_device, graphs, settings, events, stacks, off_device)
 
 
 def _freezers(cache: Cache) -> _Freezers:
@@ -61,7 +64,9 @@ def _freezers(cache: Cache) -> _Freezers:
     return graphs
 
 
-def _chunks(rows: Rows, freezers: _Freezers, stacks: Sequence[Stack]) -> tuple[Chunk, ...]:
+def _chunks(
+    rows: Rows, freezers: _Freezers, stacks: Sequence[Stack], tags: Mapping[int, str | None]
+) -> list[Chunk]:
     def block(row: tuple[int, ...]) -> Block:
         address, size, requested, stranded, stream, pool, number, _, arena, site, state, *_ = row
         graphs = freezers(number, arena, address, size)
@@ -70,7 +75,9 @@ def _chunks(rows: Rows, freezers: _Freezers, stacks: Sequence[Stack]) -> tuple[C
 
     chunks = []
     for group in np.split(rows, np.flatnonzero(np.diff(rows["chunk"])) + 1) if len(rows) else ():
-        address, large, paged = group[["address", "large", "paged"]][0].tolist()
+        names = ["address", "large", "paged", "location", "zone"]
+        address, large, paged, location, zone = group[names][0].tolist()
         blocks = tuple(map(block, group.tolist()))
-        chunks.append(Chunk(address, int(group["size"].sum()), large, paged, blocks))
-    return tuple(chunks)
+        size, place = int(group["size"].sum()), LOCATIONS[location]
+        chunks.append(Chunk(address, size, large, paged, blocks, tags.get(zone), place))
+    return chunks

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from allocator.diagnostics.files import BadInput
 from allocator.heap.events import Action, Events
-from allocator.memory.stats import Usage
 from allocator.support.call_sites import Stack
 
 MOST_EVENTS = 20_000_000
@@ -100,10 +99,12 @@ def pair(events: Events) -> tuple[Events, Events]:
     return events[~orphan] if orphan.any() else events, events[orphan]
 
 
-def history(events: Events, end: Usage) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def history(
+    events: Events, live_at_end: int, reserved_at_end: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Live and reserved bytes before the first event and after each, worked back from the end."""
     grows = np.isin(events["action"], (Action.ADD_CHUNK, Action.MAP))
     shrinks = np.isin(events["action"], (Action.REMOVE_CHUNK, Action.UNMAP))
     live = np.cumsum(np.append(0, change_in_live(events)))
     reserved = np.cumsum(np.append(0, events["size"] * (grows.astype(int) - shrinks)))
-    return live - live[-1] + end.requested_bytes, reserved - reserved[-1] + end.reserved_bytes
+    return live - live[-1] + live_at_end, reserved - reserved[-1] + reserved_at_end

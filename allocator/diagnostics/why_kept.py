@@ -27,6 +27,9 @@ def all_kept(
 
 def one_kept(chunk: Chunk, graphs: Sequence[GraphInfo], settings: Mapping[str, Any]) -> str:
     title = f"The chunk of {format_size(chunk.size)} at {chunk.address:#x}"
+    if chunk.location != "device":
+        where = "is on the host" if chunk.location == "host" else "was discarded"
+        return f"{title} {where}, and takes no device memory until restore()."
     keepers = sorted((b for b in chunk.blocks if b.state != "free"), key=lambda b: -b.size)
     if settings.get("release") == "never":
         return f'{title} is kept, like every other, by release="never".'

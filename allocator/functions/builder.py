@@ -96,7 +96,7 @@ class Builder:
         self.capture = Capture(self._lifetime, pool_id, running_on=stream, is_own=True)
         self.constants = Constants(cache, self.capture, entry.uploads)
         self.trace = Trace(scalars)
-        self.program = Program(cache, order, self._lifetime)
+        self.program = Program(cache, order, self.capture)
         self.history = History()
         self._has_shed = dry
         self.arguments: Signature
@@ -248,6 +248,7 @@ class Builder:
             self._check_that_it_may_run()
             self.has_run = self._lifetime.launched = True
         if segment:
+            self.capture.check_memory()
             segment(self.arguments, self.extended(self.arguments).addresses, self.stream)
 
     def resume(self) -> None:

@@ -15,6 +15,7 @@ from allocator.functions.buffers import load_into
 from allocator.functions.capture_errors import this_thread
 from allocator.functions.scalars import is_scalar, value_of
 from allocator.functions.trees import Structure, leaves_like
+from allocator.graphs.offloading import refuse_discarded
 from allocator.graphs.strides import layout_of, span_of
 
 _WORD = 8
@@ -59,6 +60,7 @@ def own_copies(copies: Copies, leaves: Sequence[Any], where: str, device: int) -
     for array in arrays:
         if like(array, where):
             check_device(array, device)
+            refuse_discarded([array], "the loop")
     return [dense_copy(copies, array) for array in arrays]
 
 

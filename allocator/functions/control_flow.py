@@ -24,6 +24,7 @@ from allocator.functions.scalars import value_of
 from allocator.functions.slices import whole_number
 from allocator.functions.trees import unflatten
 from allocator.graphs import capturing
+from allocator.graphs._gate import gated
 from allocator.graphs.capture import capture_on
 from allocator.memory.cache import Cache
 from allocator.runtime import current_runtime
@@ -34,6 +35,7 @@ _MOST_STEPS = (1 << 63) - 1
 
 
 @uninterrupted
+@gated
 def while_loop(
     cond: Callable[..., Any],
     body: Callable[..., Any],
@@ -80,6 +82,7 @@ def while_loop(
 
 
 @uninterrupted
+@gated
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
 ) -> Any:

@@ -25,6 +25,7 @@ from allocator.functions.first_runs import Findings, inlining
 from allocator.functions.plans import Plans, gathering
 from allocator.functions.replay import Replay
 from allocator.functions.store import Entry, Store
+from allocator.graphs.offloading import have_discarded, refuse_discarded
 from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
 from allocator.support.call_sites import users_stack_level
@@ -67,6 +68,9 @@ class Dispatcher:
 
     def run(self, call: Call) -> Any:
         key, entry, arguments = self._look_up(call)
+        if have_discarded:
+            given = arguments or call.signature(self.options.static)
+            refuse_discarded(given.arrays, self.options.name)
         if entry is None or arguments is None:
             return self._warm_up(call, key, None)
         self._drop_if_outdated(entry)

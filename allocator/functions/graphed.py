@@ -14,6 +14,7 @@ from allocator.functions.dispatch import Dispatcher, Options
 from allocator.functions.dynamic import DynamicCall, Keys, Separated
 from allocator.functions.parameters import Chosen, positional_names, positions_and_names
 from allocator.graphs import capturing
+from allocator.graphs._gate import gated
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly, uninterrupted
 from allocator.support.finalizers import WeakTable, when_dropped
@@ -179,6 +180,7 @@ def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...
 
 
 @uninterrupted
+@gated
 def _call(
     dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any, dynamic: Keys
 ) -> Any:

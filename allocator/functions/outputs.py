@@ -12,6 +12,10 @@ from typing import Any
 from allocator.backends.base import Array, Span
 from allocator.backends.cupy_types import alloc, ndarray
 from allocator.graphs.strides import Layout, layout_of, span_of
+from allocator.memory._fast_path import block_of, cache_of
+from allocator.memory._tags import current_tag
+from allocator.memory.cache import Cache
+from allocator.memory.tagging import tagged
 
 _ALIGNMENT = 256
 
@@ -23,6 +27,8 @@ class Output:
     block: range
     start: int
     end: int
+    tag: str | None
+    """Its tag, if the function itself gave it that."""
     is_in_use: bool = False
     """Something else has kept the block, so the graph must go on writing there."""
     is_moved: bool = False
@@ -46,7 +52,8 @@ class Outputs:
             start, end = span_of(array)
             start = max(start - start % _ALIGNMENT, memory.ptr)
             if (number := numbers.setdefault(memory.ptr, len(self.each))) == len(self.each):
-                self.each.append(Output(range(memory.ptr, memory.ptr + memory.size), start, end))
+                block = range(memory.ptr, memory.ptr + memory.size)
+                self.each.append(Output(block, start, end, _inner_tag(memory)))
                 self._memories.append(memory)
             output = self.each[number]
             output.start, output.end = min(output.start, start), max(output.end, end)
@@ -62,7 +69,10 @@ class Outputs:
 
     def allocate(self) -> tuple[list[Array], list[int]]:
         """The arrays, and for each output the address that takes the place of its start."""
-        blocks = [alloc(output.end - output.start) for output in self.each]
+        blocks = [
+            _alloc_in(each.tag, each.end - each.start) if each.tag else alloc(each.end - each.start)
+            for each in self.each
+        ]
         arrays = []
         for number, address, (shape, dtype, strides) in self._views:
             offset = address - self.each[number].start
@@ -75,3 +85,16 @@ class Outputs:
     def copies_to(self, addresses: list[int]) -> list[Span]:
         pairs = zip(self.each, addresses, strict=True)
         return [(to, each.start, each.end - each.start) for each, to in pairs if not each.is_moved]
+
+
+def _inner_tag(memory: Any) -> str | None:
+    if not isinstance(cache := cache_of(memory), Cache):
+        return None
+    zone = cache.heap.block(block_of(memory)).zone
+    tag = cache.zones.tags_by_number().get(zone) if zone else None
+    return None if tag == current_tag() else tag
+
+
+def _alloc_in(tag: str, size: int) -> Any:
+    with tagged(tag):
+        return alloc(size)

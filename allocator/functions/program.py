@@ -9,7 +9,7 @@ from typing import Any
 from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
 from allocator.functions.recipe import Arguments
 from allocator.graphs._launch_order import LaunchOrder
-from allocator.graphs.lifetimes import PooledLifetime
+from allocator.graphs.capture import Capture
 from allocator.memory.cache import Cache
 from allocator.support._signals import finalizer
 
@@ -77,12 +77,14 @@ class Segment:
 class Program:
     """Its memory is frozen until it is dropped. Whoever runs its steps holds `order`."""
 
-    def __init__(self, cache: Cache, order: LaunchOrder, lifetime: PooledLifetime) -> None:
+    def __init__(self, cache: Cache, order: LaunchOrder, capture: Capture) -> None:
         self.order = order
+        self.check_memory = capture.check_memory
+        """Call this once `order` is held, before the first step."""
         self.graphs: list[Executable] = []
         self.steps: list[Step] = []
         self._cache = cache
-        self._lifetime = lifetime
+        self._lifetime = capture.lifetime
 
     def discard(self) -> None:
         with self._cache.backend.graphs.relaxed(self._cache.device):

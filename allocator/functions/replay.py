@@ -91,10 +91,13 @@ class Replay:
         prepare: Callable[[], None] | None = None,
     ) -> Any:
         """`prepare` is called once the pool is held."""
-        own, fresh = self._outputs.allocate()
-        order, addresses = self._program.order, arguments.addresses + fresh
+        order = self._program.order
         order.hold(stream)
         try:
+            # Lent scratch comes first, since an output could split the chunk whose room it needs.
+            self._program.check_memory()
+            own, fresh = self._outputs.allocate()
+            addresses = arguments.addresses + fresh
             if prepare:
                 prepare()
             for _ in range(times - 1):
@@ -107,6 +110,7 @@ class Replay:
 
     def finish_first_run(self, arguments: Arguments, stream: Stream, done: int) -> Any:
         """Run the steps that the capture did not. The caller has held the pool since then."""
+        self._program.check_memory()
         own, fresh = self._outputs.allocate()
         self._run_steps(arguments, arguments.addresses + fresh, stream, done)
         return self._recipe.make(arguments, own)

@@ -19,7 +19,9 @@ from allocator.functions.surroundings import Surroundings
 from allocator.functions.tracker import Tracker
 from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import capturing
+from allocator.graphs._gate import gated
 from allocator.graphs.capturing_streams import lend_stream
+from allocator.graphs.offloading import refuse_discarded
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
@@ -27,6 +29,7 @@ from allocator.support._signals import uninterrupted
 
 
 @uninterrupted
+@gated
 def scan(
     body: Callable[..., tuple[Any, Any]],
     init: Any,
@@ -141,6 +144,7 @@ def _inputs(
         inputs.append(None)
         if like(leaf, "xs"):
             check_device(leaf, device)
+            refuse_discarded([leaf], "scan")
             inputs[-1], count = slices.read(leaf, *chosen)
             counts.add(count)
     if length is None:

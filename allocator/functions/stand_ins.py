@@ -19,7 +19,8 @@ from allocator.functions._signature import misalignment, overlaps
 from allocator.graphs.strides import span_of
 from allocator.heap import SizeClass
 from allocator.memory.cache import Cache
-from allocator.memory.sources.ranges import Range, Role
+from allocator.memory.sources.records import Range, Role
+from allocator.memory.zones import Zone
 from allocator.support.sizes import KiB, MiB, round_up
 
 _MARGIN = 4 * KiB
@@ -61,9 +62,8 @@ class StandIns:
                 size = origin + max(end for _, end in spans) - first + _MARGIN
         self._block, self._span = None, None
         if size > _MOST_IN_A_BLOCK and cache.ranges.page_size:
-            attempt = partial(self._map, size)
-            self._span = attempt(False) or cache.recover(
-                cache.ranges.page_size, partial(attempt, True)
+            self._span = cache.obtain_pages(
+                partial(self._map, size), lambda: cache.ranges.page_size
             )
         elif size:
             self._block = alloc(size)
@@ -106,22 +106,19 @@ class StandIns:
             with self._cache.lock:
                 self._unmap(span)
 
-    def _map(self, size: int, desperate: bool) -> Range | None:
-        cache, ranges = self._cache, self._cache.ranges
-        wanted = 1 if desperate else min(size // _MAPPINGS, _LARGEST_PAGE)
-        page_size = round_up(wanted, ranges.page_size)
-        with cache.lock, suppress(DeviceFull):
-            if desperate:
-                cache.make_room()
-            with ranges.change():
-                (page,) = ranges.create([page_size])
+    def _map(self, size: int, source: Zone) -> Range | None:
+        ranges = self._cache.ranges
+        for wanted in (min(size // _MAPPINGS, _LARGEST_PAGE), 1):
+            page_size = round_up(wanted, ranges.page_size)
+            with suppress(DeviceFull), ranges.change():
+                (page,) = ranges.create([page_size], source)
                 span = ranges.reserve(round_up(size, page_size), Role.SCRATCH, SizeClass.LARGE)
                 try:
                     ranges.repeat(span, page)
                 except BaseException:
                     ranges.unreserve(span)
                     raise
-            return span
+                return span
         return None
 
     def _unmap(self, span: Range) -> None:

@@ -2,6 +2,7 @@
 """Makes each use of a pool's scratch follow the one before it, on the device."""
 
 from allocator.backends._locator cimport Locator
+from allocator.graphs._gate cimport Launchable
 from allocator.support._signals cimport enter, leave
 
 import threading
@@ -37,17 +38,18 @@ cdef class LaunchOrder:
         self._event = backend.new_event()
         self._launches_to_record = 64
 
-    def launch(self, graph, stream):
+    def launch(self, Launchable capture not None, graph, stream):
         self._acquire()
         cdef bint entered = enter()
         try:
-            self._launch(graph, stream)
+            self._launch(capture, graph, stream)
         finally:
             leave(entered)
 
-    cdef _launch(self, graph, stream):
+    cdef _launch(self, Launchable capture, graph, stream):
         self._take_over(stream)
         try:
+            capture.check_memory()
             graph.launch(stream)
         finally:
             if self._left_to_record > 0 or self._stream is None:
@@ -62,6 +64,17 @@ cdef class LaunchOrder:
         if not self._acquire(False):
             interruptibly(self._acquire)  # Its holder may be running the user's code.
         self._take_over(stream)
+
+    def lock_if_unused(self):
+        """Keep launches out until `unlock`, unless one is being made, even by this thread."""
+        if not self._acquire(False):
+            return False
+        if self._held:
+            self._release()
+        return not self._held
+
+    def unlock(self):
+        self._release()
 
     cdef _take_over(self, stream):
         """The lock is held, and is released if this fails."""

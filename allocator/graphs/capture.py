@@ -13,11 +13,13 @@ from typing import Protocol, cast
 from allocator.backends import base, cupy_types, open_captures, stream_refs
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
+from allocator.graphs._gate import Launchable
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.concurrency import Concurrency, walk_back
 from allocator.graphs.conditional_bodies import ConditionalBodies
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
 from allocator.memory.cache import Cache
+from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import current_site
 
 registry: _registry.Registry[Capture] = _registry.registry
@@ -62,6 +64,9 @@ class Participant(Protocol):
     def leave(self, capture: Capture, *, for_good: bool) -> None:
         """Stop deferring frees for it: until its next segment, or for good."""
 
+    def prepare_launch(self, capture: Capture) -> bool:
+        """Take back lent scratch, and refuse discarded memory. False asks for another call."""
+
     def note_dead(self, capture: Capture) -> None:
         """Thaw its memory at the next poll. This takes no lock, and may be called twice."""
 
@@ -95,7 +100,7 @@ class _Segment:
     """Those that a library or the driver put in its nodes, and the program did not pass to it."""
 
 
-class Capture:
+class Capture(Launchable):
     """It is `begin` and then `end` or `abort`.
 
     One with `running_on` has several segments, which allocate as one and are launched on that
@@ -170,6 +175,12 @@ class Capture:
                 thing, (cupy_types.ndarray, cupy_types.MemoryPointer, LaunchOrder)
             )
             (self.lifetime.kept if harmless else self._resources)[id(thing)] = thing
+
+    @uninterrupted
+    def prepare_launch(self) -> bool:
+        """`check_memory` calls this, after pages have lost their memory. The pool is held."""
+        verdicts = [_participant(cache).prepare_launch(self) for cache in list(self.caches)]
+        return all(verdicts)
 
     # Changes of state
 
@@ -346,6 +357,7 @@ class Capture:
     def _freeze(self, reading: Reading | None, *, for_good: bool) -> set[int]:
         """Have each cache freeze and leave, even if another fails. Returns foreign addresses."""
         self.state = CaptureState.FREEZING
+        self.checked_at = 0  # Its new nodes may use what has been discarded.
         self._drop_segment()
         foreign, errors = set(reading.addresses if reading else ()), []
         for cache in list(self.caches):

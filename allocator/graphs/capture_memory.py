@@ -15,6 +15,7 @@ from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
+from allocator.memory.zones import Location, Zone
 
 
 class Footprint(NamedTuple):
@@ -73,13 +74,13 @@ class CaptureMemory:
         self.by_stream[handle_key(stream)] = branch
         return branch
 
-    def arena_for(self, branch: Branch, stream: Stream, requested: int) -> Arena:
+    def arena_for(self, branch: Branch, stream: Stream, requested: int, zone: Zone) -> Arena:
         """Where the stream's next block belongs, once the blocks that it may reuse are back."""
         # The nodes of a body that is still open are in no graph that `concurrency` can see.
         if (concurrency := self.capture.concurrency) and not self.capture.bodies.open:
             self._recycle(branch, stream, concurrency)
-        if branch.scratch and requested >= self._tuning.least_shared_block:
-            private = branch.private.owned_bytes - branch.private.idle_bytes
+        if branch.scratch and zone.on_device and requested >= self._tuning.least_shared_block:
+            private = branch.private.owned_bytes - branch.private.idle_on_device
             if private + requested >= self._tuning.private_allowance:
                 return branch.scratch
         return branch.private
@@ -92,9 +93,7 @@ class CaptureMemory:
         inventory, heap = self._cache.inventory, self._heap
         with self._cache.lock:
             block = heap.block(block_of(pointer.mem))
-            chunk = inventory.by_address[
-                next(inventory.by_address.irange(maximum=block.address, reverse=True))
-            ]
+            chunk = inventory.chunk_at(block.address)
             for share in (1, 2, 4):
                 size = heap.rounded(block.size // share)
                 if heap.reassign(
@@ -102,26 +101,22 @@ class CaptureMemory:
                 ):
                     break
 
-    def allocate_scratch(self, arena: Arena, requested: int) -> MemoryPointer:
+    def allocate_scratch(self, arena: Arena, requested: int, zone: Zone) -> MemoryPointer:
         """The slow path for a block in the pool's pages. Call it without the lock."""
-        attempt = partial(self._grow_scratch, arena, requested)
-        return attempt(False) or self._cache.recover(requested, partial(attempt, True))
+        size = self._heap.rounded(requested)
 
-    def _grow_scratch(self, arena: Arena, requested: int, desperate: bool) -> MemoryPointer | None:
-        cache, scratch, size = self._cache, self.scratch, self._heap.rounded(requested)
-        with cache.lock:
-            if desperate:
-                cache.make_room()
-            else:
-                cache.poll()
-                cache.release_retired(self._tuning.least_retired)
-            if pointer := cache.take(arena, requested, Fit.ANY):
-                return pointer
-            while size <= cache.inventory.ceiling and scratch and scratch.grow(arena, size):
-                if pointer := cache.take(arena, requested, Fit.ANY):
-                    cache.inventory.counters.cache_misses += 1
-                    return pointer
-            return None
+        def grow(source: Zone) -> MemoryPointer | None:
+            cache, scratch = self._cache, self.scratch
+            cache.poll()
+            cache.release_retired(self._tuning.least_retired)
+            pointer = cache.take(arena, requested, Fit.ANY, zone.number)
+            could_fit = size <= cache.inventory.ceiling or not source.on_device
+            while not pointer and could_fit and scratch and scratch.grow(arena, size, zone, source):
+                pointer = cache.take(arena, requested, Fit.ANY, zone.number)
+                cache.inventory.counters.cache_misses += pointer is not None
+            return pointer
+
+        return self._cache.obtain_pages(grow, lambda: requested)
 
     # Frees while the capture is open
 
@@ -184,21 +179,14 @@ class CaptureMemory:
         """Swap the pool's pages under surviving arrays for private ones. Call without the lock."""
         if (scratch := self.scratch) is None:
             return
-        cache = self._cache
 
-        def attempt(desperate: bool) -> bool:
-            with cache.lock:
-                if desperate:
-                    cache.make_room()
-                return scratch.make_private(self.capture.running_on)
+        def needed() -> int:
+            return sum(span.pages[at].size for span, at in scratch.shared_survivors())
 
         try:
-            if not attempt(False):
-                with cache.lock:
-                    size = sum(span.pages[at].size for span, at in scratch.shared_survivors())
-                cache.recover(size, partial(attempt, True))
+            self._cache.obtain_pages(partial(scratch.make_private, self.capture.running_on), needed)
         finally:
-            with cache.lock:
+            with self._cache.lock:
                 scratch.offer()
 
     # The life of the graph. All but `thaw` take the lock themselves.
@@ -213,6 +201,17 @@ class CaptureMemory:
                 for block in self._cache.inventory.locate(addresses)[0]
             )
 
+    def uses_discarded(self) -> Zone | None:
+        """A discarded zone that the graph can touch. The caller holds the lock."""
+        own, heap = {arena.number for arena in self.arenas}, self._heap
+        chunks = {self._cache.inventory.chunk_at(heap.block(b).address) for b in self.frozen}
+        for span in self._cache.ranges.by_chunk.values():
+            if span.zone.location is Location.DISCARDED and (
+                span.chunk in chunks or any(b.arena in own for b in heap.blocks(span.chunk))
+            ):
+                return span.zone
+        return None
+
     def holds(self, address: int) -> bool:
         """Whether the graph can have an array at this address, or it is not this cache's."""
         with self._cache.lock:
@@ -221,9 +220,8 @@ class CaptureMemory:
                 return self.capture.api.is_device_memory(address)
             if blocks & self.frozen:
                 return True
-            chunk = next(self._cache.inventory.by_address.irange(maximum=address, reverse=True))
             own = {arena.number for arena in self.arenas}
-            around = self._heap.blocks(self._cache.inventory.by_address[chunk])
+            around = self._heap.blocks(self._cache.inventory.chunk_at(address))
             return any(b.arena in own and 0 <= address - b.address < b.size for b in around)
 
     def busy_addresses(self) -> list[int]:

@@ -84,7 +84,7 @@ def teardown() -> None:
     Arrays and pool ids stay valid, and graphed functions start afresh. A capture that another
     thread has open is left alone.
     """
-    if _is_capturing_here():
+    if is_capturing_here():
         raise RuntimeError("teardown() cannot be called inside a capture")
     caches = registry.captured_on.values()
     for closeable in registry.closeables.values():
@@ -109,7 +109,7 @@ def check_pool_id(pool_id: object) -> None:
 
 def prepare(cache: Cache, pool_id: int | None, *streams: Stream | None) -> None:
     """Call this before each capture. Neither this thread nor `streams` may be capturing."""
-    if any(map(cache.backend.graphs.capture_of, filter(None, streams))) or _is_capturing_here():
+    if any(map(cache.backend.graphs.capture_of, filter(None, streams))) or is_capturing_here():
         raise RuntimeError("captures cannot be nested: one is already open")
     if pool_id and not cache.ranges.page_size:
         message = f"Device {cache.device} cannot map pages, so graphs do not share memory."
@@ -127,10 +127,10 @@ def order_for(cache: Cache, pool_id: int) -> LaunchOrder:
 def in_capture() -> bool:
     """Whether the current stream is capturing, as far as the current allocator can tell."""
     runtime = find_runtime()
-    return runtime.backend.locator()[1] is None if runtime else _is_capturing_here()
+    return runtime.backend.locator()[1] is None if runtime else is_capturing_here()
 
 
-def _is_capturing_here() -> bool:
+def is_capturing_here() -> bool:
     for each in list(registry.open.values()):
         each.close_if_abandoned()
     return any(each.thread == threading.get_ident() for each in list(registry.open.values()))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from allocator.backends.base import PER_THREAD, Array, Reading, Stream
+from allocator.graphs._gate import gate
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
@@ -80,10 +81,7 @@ class Graph:
         last_stream, context = self._last_launch
         if stream is not last_stream or (context is not None and context != self._context()):
             self._note(stream)
-        if order is None:
-            tracked.launch(stream)
-        else:
-            order.launch(tracked, stream)
+        gate.launch(self._capture, order, tracked, stream)
 
     @uninterrupted
     def rebind(self, old: Array, new: Array) -> None:
@@ -120,6 +118,7 @@ class Graph:
                 self._held.outlast(tracked.end)
             for use in moving:
                 use.address += distance
+            capture.checked_at = 0  # `new` may have been discarded.
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
                 self._held.add(new)

@@ -12,13 +12,16 @@ from typing import cast
 from allocator.backends._end_flag import take_raised
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.graphs import after_work
+from allocator.graphs import after_work, lending
 from allocator.graphs.capture import Capture, capture_on, reap, registry
 from allocator.graphs.capture_memory import Branch, CaptureMemory
 from allocator.graphs.scratch import Pools, Scratch
-from allocator.heap import Arena, BlockId, Fit, State
+from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
 from allocator.memory._fast_path import block_of
+from allocator.memory._tags import current_tag
 from allocator.memory.cache import Cache
+from allocator.memory.sources.records import Page
+from allocator.memory.zones import Location, Zone
 from allocator.support._signals import uninterrupted_context
 
 _BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
@@ -100,12 +103,13 @@ class Ledger:
             branch = memory.by_stream.get(handle_key(stream)) or self._open_branch(memory, stream)
             if cache.free_queue:
                 cache.poll()
-            arena = memory.arena_for(branch, stream, requested)
+            zone = cache.zones.for_tag(current_tag())
+            arena = memory.arena_for(branch, stream, requested, zone)
             is_private = arena is branch.private
             owned, has_outgrown = arena.owned_bytes, arena.idle_bytes >= requested
-            pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY)
+            pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY, zone.number)
         if not is_private:
-            return pointer or memory.allocate_scratch(arena, requested)
+            return pointer or memory.allocate_scratch(arena, requested, zone)
         pointer = pointer or cache.allocate(arena, requested, repeats=0)
         if capture.concurrency and has_outgrown and arena.owned_bytes > owned:
             memory.leave_room_after(pointer, arena)
@@ -249,6 +253,28 @@ class Ledger:
         own = self.entries.get(capture)
         return pool is not None and pool.users > bool(own and own.scratch)
 
+    # Memory that has left the device
+
+    def lend_scratch(self, location: Location = Location.DEVICE) -> bool:
+        return lending.lend(self._cache, self._pools, location)
+
+    def shared_pages(self) -> set[Page]:
+        scratches = [*(each.scratch for each in list(self.entries.values())), *self._retiring]
+        return {page for each in scratches if each for page in each.borrowed}
+
+    def prepare_launch(self, capture: Capture) -> bool:
+        if (memory := self.entries.get(capture)) is None:
+            return True
+        with self._lock:
+            if self._cache.zones.any_discarded and (zone := memory.uses_discarded()):
+                raise discarded_error("the graph uses", zone)
+        return not memory.scratch or lending.take_back(self._cache, memory.scratch.borrowed)
+
+    def held_only_by_graphs(self) -> list[BlockInfo]:
+        """The frozen blocks whose arrays are gone, such as a graph's constants."""
+        frozen = {block for memory in self.entries.values() for block in memory.frozen}
+        return [*map(self._heap.block, filter(self._cache.deferred.is_freed, frozen))]
+
     # Figures
 
     def frozen_by_pool(self) -> dict[int | None, int]:
@@ -262,12 +288,22 @@ class Ledger:
         ranges, is_freed = self._cache.ranges, self._cache.deferred.is_freed
         blocks = {block for memory in memories for block in memory.frozen if is_freed(block)}
         spans = [span for each in memories if each.scratch for span in each.scratch.spans]
+        pages = {page for span in spans for page in span.pages.values()}
+        busy = [(s.pages[at], size) for s in spans for at, size in ranges.busy_bytes(s).items()]
         return (
-            sum(self._heap.block(block).size for block in blocks)
-            + sum(branch.private.idle_bytes for each in memories for branch in each.branches)
-            + sum(page.size for page in {page for span in spans for page in span.pages.values()})
-            - sum(block.size for span in spans for block in ranges.busy_blocks(span))
+            sum(block.size for block in map(self._heap.block, blocks) if block.on_device)
+            + sum(branch.private.idle_on_device for each in memories for branch in each.branches)
+            + sum(page.size for page in pages if page.location is Location.DEVICE)
+            - sum(size for page, size in busy if page.location is Location.DEVICE)
         )
+
+
+def discarded_error(user: str, zone: Zone) -> RuntimeError:
+    tag = "" if zone.tag is None else repr(zone.tag)
+    return RuntimeError(
+        f"{user} memory that offload({tag}{tag and ', '}discard=True) has discarded. Call "
+        f"restore({tag}) first, and then fill its arrays again."
+    )
 
 
 def ledger_of(cache: Cache) -> Ledger:

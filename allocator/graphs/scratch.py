@@ -3,6 +3,8 @@
 Each capture places its blocks in ranges of its own, mapped onto the pool's pages. At its end, the
 pages under the arrays that are still alive are swapped for private ones. Those need no contents,
 unless segments have already run. The caller holds the cache's lock.
+
+A `source` is the zone as for which new pages are made: the main one, or that of overflow.
 """
 
 from contextlib import suppress
@@ -15,7 +17,8 @@ from sortedcontainers import SortedSet
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
 from allocator.heap import Arena, BlockInfo, SizeClass
 from allocator.memory.cache import Cache
-from allocator.memory.sources.ranges import Page, Place, Range, Role
+from allocator.memory.sources.records import Backing, Page, Place, Range, Role
+from allocator.memory.zones import MAIN, Location, Zone
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
 
@@ -28,6 +31,8 @@ class Pool:
     )
     """Its pages, less those that an open capture is using."""
     users: int = 0
+    capturing: "set[Scratch]" = field(default_factory=set)
+    """While there are any it lends nothing, since their graphs would need that back at once."""
 
 
 Pools = dict[int, Pool]
@@ -48,15 +53,16 @@ class Scratch:
         self._pool_id = pool_id
         self._pool = pools.setdefault(pool_id, Pool())
         self._pool.users += 1
-        self._latest: dict[Arena, Range] = {}
+        self._pool.capturing.add(self)
+        self._latest: dict[tuple[Arena, Zone], Range] = {}
 
-    def grow(self, arena: Arena, size: int) -> bool:
+    def grow(self, arena: Arena, size: int, zone: Zone, source: Zone) -> bool:
         """Map enough for the arena to have an idle block of `size`. False if there is no room."""
         taken: list[Page] = []
         try:
             with suppress(DeviceFull), self._ranges.change():
-                span, missing = self._place_for(arena, size)
-                pages = self._shared_pages(missing, span.capacity - span.length, taken)
+                span, missing = self._place_for(arena, size, zone)
+                pages = self._shared_pages(missing, span.capacity - span.length, taken, source)
                 self._ranges.extend(span, span.length, pages, arena.number)
                 self.mapped += sum(page.size for page in pages)
                 self.borrowed.update(pages)
@@ -70,7 +76,7 @@ class Scratch:
         busy = [(span, at) for span in self.spans for at in self._ranges.busy_bytes(span)]
         return [(span, at) for span, at in busy if span.pages[at] in self.borrowed]
 
-    def make_private(self, written_on: Stream | None) -> bool:
+    def make_private(self, written_on: Stream | None, source: Zone) -> bool:
         """Give the live blocks pages that no other graph maps. False if there is no room.
 
         If work on some stream has already written to them, their contents are copied there.
@@ -87,7 +93,7 @@ class Scratch:
                 aliased.append((span, offset))
         stream = written_on if aliased else None
         with suppress(DeviceFull), ranges.change():
-            created = ranges.create([span.pages[offset].size for span, offset in aliased])
+            created = ranges.create([span.pages[offset].size for span, offset in aliased], source)
             if stream:
                 self._wait_for(stream)
             try:
@@ -118,7 +124,10 @@ class Scratch:
         # If `make_private` failed, the pages under survivors are never offered again.
         self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
         self._pool.offered.update(self.borrowed)
+        self._pool.capturing.discard(self)
         for span in self.spans:
+            if any(p.location is Location.HOST for p in {*span.pages.values()} - self.borrowed):
+                self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
             report = partial(self._cache.retired.note_idle, span)
             for block in self._ranges.busy_blocks(span):
                 with suppress(ValueError):  # It has just been freed.
@@ -137,7 +146,9 @@ class Scratch:
         if not self._pool.users:
             del self._pools[self._pool_id]
 
-    def _shared_pages(self, size: int, most: int, taken: list[Page]) -> list[Page]:
+    def _shared_pages(
+        self, size: int, most: int, taken: list[Page], source: Zone = MAIN
+    ) -> list[Page]:
         """The pool's pages, which are added to `taken`, and then new ones, up to `most` bytes."""
         offered, pages, step = self._pool.offered, [], self._ranges.page_size
         total = self.mapped + size
@@ -145,14 +156,16 @@ class Scratch:
         while size > 0 and offered:
             # The largest go first, which leaves small ones to go around survivors. Among equals it
             # is the oldest, so graphs overlap as far as they can.
-            index = max(offered.bisect_left(Page(0, min(total, most) + 1, LARGEST_SIZE)) - 1, 0)
+            probe = Page(Backing(Location.LENT), min(total, most) + 1, LARGEST_SIZE)
+            index = max(offered.bisect_left(probe) - 1, 0)
             if offered[index].size > most:
                 break
             pages.append(page := offered.pop(index))
             taken.append(page)
             size, most = size - page.size, most - page.size
         sizes = [min(largest, size - start) for start in range(0, size, largest)]
-        return pages + self._ranges.create(sizes)
+        self._ranges.take_back(pages, source)
+        return pages + self._ranges.create(sizes, source)
 
     def _give_back(self, taken: list[Page]) -> None:
         self._pool.offered.update(page for page in taken if page not in self.borrowed)
@@ -207,15 +220,16 @@ class Scratch:
             with self._cache.backend.graphs.relaxed(self._cache.device):
                 stream.synchronize()
 
-    def _place_for(self, arena: Arena, size: int) -> tuple[Range, int]:
+    def _place_for(self, arena: Arena, size: int, zone: Zone) -> tuple[Range, int]:
         """The range to extend, and by how much."""
         ranges = self._ranges
-        if span := self._latest.get(arena):
+        if span := self._latest.get((arena, zone)):
             _, missing = ranges.shortfall(span, span.length, arena.number, size)
             if span.length + missing <= span.capacity:
                 return span, missing
         missing = round_up(size, ranges.page_size)
         capacity = max(4 * missing, self._cache.inventory.tuning.least_scratch_range)
-        self._latest[arena] = span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE)
+        span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE, zone)
+        self._latest[arena, zone] = span
         self.spans.append(span)
         return span, missing

@@ -4,9 +4,11 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
 
-from allocator.heap._blocks cimport ALLOCATED, FREE, SIZE_CLASSES, VACANT, Core, Counters
+from allocator.heap._blocks cimport (
+    ALLOCATED, FREE, INDEXES, VACANT, ZONED, Core, Counters, index_number,
+)
 from allocator.heap._index cimport (
-    COLUMNS, ROWS, Block, Index, bin_of, index_first, index_next, is_whole, precedes, priority,
+    COLUMNS, ROWS, Block, Index, bin_for, index_first, index_next, is_whole, precedes, priority,
 )
 
 cdef struct Tally:
@@ -23,7 +25,8 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
         return "a block belongs to no arena"
     if core.arenas[block.arena].state == VACANT and not core.chunks[block.chunk].is_range:
         return "a block outside any range is in a vacant arena"
-    if block.next and (after.prev != b or after.size_class != block.size_class):
+    if block.next and (
+            after.prev != b or after.size_class != block.size_class or after.zone != block.zone):
         return "neighbouring blocks disagree"
     if block.state == ALLOCATED and not 0 < block.requested <= block.size:
         return "a block is smaller than its request"
@@ -38,13 +41,21 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
     return NULL
 
 
+cdef bint agree(const Counters* found, const Counters* kept) noexcept nogil:
+    return (not memcmp(found.bytes, kept.bytes, sizeof(found.bytes))
+            and found.zoned_free == kept.zoned_free and found.requested == kept.requested
+            and found.large_allocated == kept.large_allocated)
+
+
 cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* address) noexcept nogil:
-    cdef Counters found
+    cdef Counters found, off_device
+    cdef Counters* side
     cdef const Block* block
     cdef const char* problem
     cdef uint32_t chunk, b
     cdef uint64_t end
     memset(&found, 0, sizeof(found))
+    off_device = found
     found.reserved = core.counters.paged
     for chunk in range(core.chunk_slots):
         b = core.chunks[chunk].first
@@ -59,10 +70,14 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
             problem = audit_block(core, b)
             if problem:
                 return problem
-            found.bytes[block.state] += block.size
+            side = &off_device if block.zone & 1 else &found
+            if block.zone and block.state == FREE:
+                side.zoned_free += block.size
+            else:
+                side.bytes[block.state] += block.size
             if block.state == ALLOCATED:
-                found.requested += block.requested
-                found.large_allocated += block.size if block.size_class else 0
+                side.requested += block.requested
+                side.large_allocated += block.size if block.size_class else 0
                 found.allocs += 1
             tallies[block.arena].owned += block.size
             tallies[block.arena].idle_blocks += block.indexed
@@ -73,10 +88,9 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
         if not core.chunks[chunk].is_range:
             found.reserved += core.chunks[chunk].size
     address[0] = 0
-    if memcmp(found.bytes, core.counters.bytes, sizeof(found.bytes)):
+    if not (agree(&found, &core.counters) and agree(&off_device, &core.off_device)):
         return "the bytes counted in each state differ from the blocks"
-    if (found.reserved != core.counters.reserved or found.requested != core.counters.requested
-            or found.large_allocated != core.counters.large_allocated
+    if (found.reserved != core.counters.reserved
             or found.allocs != core.counters.allocs - core.counters.frees):
         return "a counter differs from the blocks"
     if (found.reserved > core.counters.peak_reserved
@@ -85,9 +99,9 @@ cdef const char* audit_chunks(const Core* core, Tally* tallies, uint64_t* addres
     return NULL
 
 
-cdef const char* audit_index(const Core* core, uint32_t arena, int size_class,
+cdef const char* audit_index(const Core* core, uint32_t arena, int number,
                              uint64_t* address) noexcept nogil:
-    cdef const Index* index = &core.arenas[arena].index[size_class]
+    cdef const Index* index = &core.arenas[arena].index[number]
     cdef const Block* block
     cdef uint32_t b, before = 0
     cdef int slot
@@ -100,13 +114,14 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int size_class,
     while b:
         block = &core.blocks[b]
         address[0] = block.address
-        if (not block.indexed or block.arena != arena or block.size_class != size_class
-                or block.bin != bin_of(block.size)):
+        if (not block.indexed or block.arena != arena or index_number(block) != number
+                or block.bin != bin_for(block)):
             return "a block is in the wrong index"
         if block.size < index.tiny_below:
             if block.left:
                 return "a list of tiny blocks has a branch"
-        elif ((before and not precedes(&core.blocks[before], block))
+        elif ((before and (number != ZONED or core.blocks[before].bin == block.bin)
+                and not precedes(&core.blocks[before], block))
                 or (block.parent and priority(b) > priority(block.parent))):
             return "an index is out of order"
         size += block.size
@@ -124,10 +139,10 @@ cdef const char* audit_arena(const Core* core, uint32_t arena, const Tally* tall
                              uint64_t* address) noexcept nogil:
     cdef const char* problem = NULL
     cdef uint64_t count = 0
-    cdef int size_class
-    for size_class in range(SIZE_CLASSES):
-        problem = problem if problem else audit_index(core, arena, size_class, address)
-        count += core.arenas[arena].index[size_class].count
+    cdef int number
+    for number in range(INDEXES):
+        problem = problem if problem else audit_index(core, arena, number, address)
+        count += core.arenas[arena].index[number].count
     if not problem and (tally.owned != core.arenas[arena].owned or tally.idle_blocks != count):
         return "an arena's totals differ from its blocks"
     return problem

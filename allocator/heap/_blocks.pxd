@@ -2,7 +2,9 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from allocator.heap._events cimport Log
 from allocator.heap._history cimport History
-from allocator.heap._index cimport Block, Index
+from allocator.heap._index cimport (
+    Block, Index, index_best_fit, index_next, within_zone, zone_best_fit,
+)
 
 cdef extern from * nogil:
     """
@@ -43,7 +45,8 @@ cpdef enum Fit:
 
 cdef enum:
     STATES = 5
-    SIZE_CLASSES = 3
+    ZONED = 3  # An arena has an index for each size class of zone 0, and this one for the rest.
+    INDEXES = 4
     CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
     QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
     CAPTURING_THREADS = 8
@@ -57,7 +60,7 @@ cdef struct Arena:
     uint64_t exempt_in  # While this equals `Core.routing_version`, its frees are not deferred.
     uint8_t state  # of its idle blocks
     uint8_t closed
-    Index index[SIZE_CLASSES]
+    Index index[INDEXES]
 
 cdef struct Chunk:
     uint64_t size  # 0 in a vacant slot
@@ -65,8 +68,11 @@ cdef struct Chunk:
     uint32_t visited  # The last block that `block_at` found in it, which may since have gone.
     bint is_range  # It is only addresses, some of which are backed by pages.
 
+# A request is served only from the chunks of its own zone, which is normally 0. The zones with odd
+# numbers are not on the device, and have counters of their own.
 cdef struct Counters:
-    uint64_t bytes[STATES]
+    uint64_t bytes[STATES]  # The free ones are those of zone 0.
+    uint64_t zoned_free
     uint64_t reserved
     uint64_t paged  # the part of reserved that is pages
     uint64_t requested
@@ -111,6 +117,8 @@ cdef struct Core:
     Counters counters
     Log log
     Chunk* chunks
+    uint64_t* free_by_zone
+    uint32_t zone_slots
     uint32_t block_slots
     uint32_t arena_slots
     uint32_t chunk_slots
@@ -118,6 +126,8 @@ cdef struct Core:
     uint32_t first_vacant_arena
     unsigned long capturing[CAPTURING_THREADS]  # the threads that began the open captures
     History history
+    Counters off_device
+    uint64_t off_device_idlings  # how often a block there has become free or pending
     uint32_t landmarks[LANDMARKS]  # By a hash of an address, a block that was once near it.
 
 cdef struct Grant:
@@ -128,6 +138,10 @@ cdef struct Grant:
     uint64_t repeats  # On a miss, `Core.repeats` as this request left it.
 
 
+cdef inline int index_number(const Block* block) noexcept nogil:
+    return ZONED if block.zone else block.size_class
+
+
 cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
     cdef bint exempt
     if size <= core.small_threshold:
@@ -136,6 +150,27 @@ cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
         return LARGE
     exempt = core.medium_among_large < core.medium_allowed and 4 * size >= core.medium_below
     return LARGE if exempt else MEDIUM
+
+
+cdef inline Counters* counters_of(Core* core, const Block* block) noexcept nogil:
+    return &core.off_device if block.zone & 1 else &core.counters
+
+
+cdef inline uint32_t first_idle(const Core* core, uint32_t arena, uint32_t zone, int size_class,
+                                uint64_t size) noexcept nogil:
+    """The arena's smallest idle block of at least this size."""
+    cdef const Index* indexes = core.arenas[arena].index
+    if zone:
+        return zone_best_fit(&indexes[<int>ZONED], core.blocks, zone, size_class, size)
+    return index_best_fit(&indexes[size_class], core.blocks, size)
+
+
+cdef inline uint32_t next_idle(const Core* core, uint32_t b) noexcept nogil:
+    """The next larger idle block of the same arena, zone and size class."""
+    cdef const Block* block = &core.blocks[b]
+    cdef const Index* index = &core.arenas[block.arena].index[index_number(block)]
+    b = index_next(index, core.blocks, b)
+    return within_zone(index, core.blocks, b, block.zone, block.size_class) if block.zone else b
 
 
 cdef inline bint is_capturing_thread(const Core* core) noexcept nogil:
@@ -169,7 +204,7 @@ cdef inline unsigned long stamped_thread(const Block* block) noexcept nogil:
 
 
 # These two take the lock themselves.
-cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
+cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested, Fit fit,
                    Grant* grant) noexcept nogil
 cdef bint deallocate(Core* core, uint32_t b) noexcept nogil
 
@@ -193,5 +228,6 @@ cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil
 cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil
 cdef void thaw(Core* core, uint32_t arena) noexcept nogil
 cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil
-cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil
+cdef bint join_clean(Core* core, uint32_t arena, uint32_t zone, uint64_t size) noexcept nogil
+cdef bint set_zone(Core* core, uint32_t chunk, uint32_t zone) noexcept nogil
 cdef void destroy(Core* core) noexcept nogil

@@ -15,7 +15,8 @@ from allocator.heap._events cimport (
 )
 from allocator.heap._fit cimport choose
 from allocator.heap._index cimport (
-    COLUMNS, LARGEST_LOG, Block, Index, index_first, index_insert, index_next, index_remove,
+    COLUMNS, LARGEST_LOG, SIZE_CLASSES, Block, Index, index_first, index_insert, index_next,
+    index_remove,
 )
 
 cdef enum:
@@ -86,14 +87,41 @@ cdef inline void drop_block(Core* core, uint32_t b) noexcept nogil:
 
 
 cdef inline Index* index_of(Core* core, uint32_t b) noexcept nogil:
-    return &core.arenas[core.blocks[b].arena].index[core.blocks[b].size_class]
+    return &core.arenas[core.blocks[b].arena].index[index_number(&core.blocks[b])]
+
+
+cdef void count(Core* core, const Block* block, int64_t size) noexcept nogil:
+    """Add to the bytes in the block's state."""
+    if block.zone and block.state == FREE:
+        counters_of(core, block).zoned_free += size
+        core.free_by_zone[block.zone] += size
+    else:
+        counters_of(core, block).bytes[block.state] += size
 
 
 cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
     cdef Block* block = &core.blocks[b]
-    core.counters.bytes[block.state] -= block.size
-    core.counters.bytes[state] += block.size
-    block.state = state
+    if block.zone:
+        count(core, block, -block.size)
+        block.state = state
+        count(core, block, block.size)
+        if state == FREE or state == PENDING:
+            core.off_device_idlings += block.zone & 1
+    else:
+        core.counters.bytes[block.state] -= block.size
+        core.counters.bytes[state] += block.size
+        block.state = state
+
+
+cdef inline void count_request(Core* core, const Block* block, int64_t sign) noexcept nogil:
+    """Count an allocated block's request, or with a sign of -1 cease to."""
+    cdef Counters* counters = counters_of(core, block)
+    counters.requested += sign * block.requested
+    counters.large_allocated += sign * block.size if block.size_class else 0
+    if sign > 0:
+        counters.peak_requested = max(counters.peak_requested, counters.requested)
+        counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
+        counters.demand = max(counters.demand, counters.bytes[<int>ALLOCATED])
 
 
 cdef void disown(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
@@ -170,6 +198,7 @@ cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
     blocks[rest].arena = blocks[b].arena
     blocks[rest].state = blocks[b].state
     blocks[rest].size_class = blocks[b].size_class
+    blocks[rest].zone = blocks[b].zone
     blocks[rest].deferring = False
     blocks[blocks[b].next].prev = rest
     blocks[b].next = rest
@@ -177,10 +206,9 @@ cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
     index_insert(index, blocks, rest)
 
 
-cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
+cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested, Fit fit,
                    Grant* grant) noexcept nogil:
     cdef uint64_t size = rounded(core, requested)
-    cdef Counters* counters = &core.counters
     cdef uint32_t b = 0
     if not requested or (requested | size) >> LARGEST_LOG:
         grant.repeats = 0
@@ -188,7 +216,7 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
     if core.used_without_gil:
         lock(&core.lock)
     if core.spare or widen_blocks(core):
-        b = choose(core, arena, size, fit)
+        b = choose(core, arena, zone, size, fit)
     if b:
         cut(core, b, size)
         set_arena(core, b, arena)
@@ -199,12 +227,8 @@ cdef bint allocate(Core* core, uint32_t arena, uint64_t requested, Fit fit,
         core.blocks[b].bin = size < core.medium_below and core.blocks[b].size_class == LARGE
         core.medium_among_large += core.blocks[b].bin
         note_block(core, ALLOCATE, b)
-        counters.requested += requested
-        counters.peak_requested = max(counters.peak_requested, counters.requested)
-        counters.large_allocated += size if core.blocks[b].size_class else 0
-        counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
-        counters.demand = max(counters.demand, counters.bytes[<int>ALLOCATED])
-        counters.allocs += 1
+        count_request(core, &core.blocks[b], 1)
+        core.counters.allocs += 1
         grant.address = core.blocks[b].address
         grant.size = size
         grant.block = b
@@ -227,12 +251,12 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     if core.used_without_gil:
         lock(&core.lock)
     block = &core.blocks[b]
-    core.counters.requested -= block.requested
-    core.counters.large_allocated -= block.size if block.size_class else 0
+    count_request(core, block, -1)
     core.counters.frees += 1
     core.medium_among_large -= block.bin
     deferred = block.deferring or (
-        (core.always_defer or (core.open_captures and captures_may_know(core, block)))
+        (core.always_defer or block.zone & 1
+         or (core.open_captures and captures_may_know(core, block)))
         and core.arenas[block.arena].exempt_in != core.routing_version)
     note_block(core, DEFER if deferred else DEALLOCATE, b)
     if deferred:
@@ -273,10 +297,10 @@ cdef void close_arena(Core* core, uint32_t arena) noexcept nogil:
 cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
     cdef Index* index
     cdef uint32_t b
-    cdef int size_class
+    cdef int number
     core.arenas[arena].state = FREE
-    for size_class in range(SIZE_CLASSES):
-        index = &core.arenas[arena].index[size_class]
+    for number in range(INDEXES):
+        index = &core.arenas[arena].index[number]
         b = index_first(index, core.blocks)
         while b:
             set_state(core, b, FREE)
@@ -284,17 +308,17 @@ cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
 
 
 cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil:
-    cdef int size_class
-    for size_class in range(SIZE_CLASSES):
-        while core.arenas[source] and core.arenas[source].index[size_class].count:
-            settle(core, index_first(&core.arenas[source].index[size_class], core.blocks), target)
+    cdef int number
+    for number in range(INDEXES):
+        while core.arenas[source] and core.arenas[source].index[number].count:
+            settle(core, index_first(&core.arenas[source].index[number], core.blocks), target)
 
 
 cdef inline bint is_usable(const Block* block, uint32_t arena) noexcept nogil:
     return block.indexed and (block.arena == arena or block.arena == CLEAN)
 
 
-cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
+cdef bint join_clean(Core* core, uint32_t arena, uint32_t zone, uint64_t size) noexcept nogil:
     """Merge one run of the arena's idle blocks and clean ones into a block of at least `size`.
 
     A free does not do this, because streams that share a clean chunk would take all of it from
@@ -303,10 +327,10 @@ cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
     if not (core.spare or widen_blocks(core)):
         return False
     cdef Block* blocks = core.blocks
-    cdef Index* index = &core.arenas[arena].index[<int>class_of(core, size)]
-    cdef uint32_t first, b
-    cdef uint32_t start = index_first(index, blocks) if core.arenas[CLEAN].owned else 0
+    cdef uint32_t first, b, start = 0
     cdef uint64_t total
+    if core.arenas[CLEAN].owned:
+        start = first_idle(core, arena, zone, class_of(core, size), core.alignment)
     while start:
         first = blocks[start].prev if is_usable(&blocks[blocks[start].prev], arena) else start
         b, total = first, 0
@@ -322,7 +346,7 @@ cdef bint join_clean(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
                     split(core, b, size - blocks[first].size)
                 settle(core, b, arena)
             return True
-        start = index_next(index, blocks, start)
+        start = next_idle(core, start)
     return False
 
 
@@ -355,6 +379,32 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
         add_reserved(core, size)
     note_chunk(core, ADD_CHUNK, chunk)
     return chunk
+
+
+cdef bint set_zone(Core* core, uint32_t chunk, uint32_t zone) noexcept nogil:
+    """Move all of a chunk's blocks to a zone. False if the host is out of memory."""
+    cdef uint32_t b = core.chunks[chunk].first
+    cdef Block* block
+    cdef bint indexed
+    while zone >= core.zone_slots:
+        if not widen(<void**>&core.free_by_zone, &core.zone_slots, sizeof(uint64_t)):
+            return False
+    while b:
+        block = &core.blocks[b]
+        indexed = block.indexed
+        if indexed:
+            index_remove(index_of(core, b), core.blocks, b)
+        elif block.state == ALLOCATED:
+            count_request(core, block, -1)
+        count(core, block, -block.size)
+        block.zone = zone
+        count(core, block, block.size)
+        if indexed:
+            index_insert(index_of(core, b), core.blocks, b)
+        elif block.state == ALLOCATED:
+            count_request(core, block, 1)
+        b = block.next
+    return True
 
 
 cdef void add_reserved(Core* core, int64_t size) noexcept nogil:
@@ -449,7 +499,7 @@ cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
     while b:
         after = core.blocks[b].next
         index_remove(index_of(core, b), core.blocks, b)
-        core.counters.bytes[core.blocks[b].state] -= core.blocks[b].size
+        count(core, &core.blocks[b], -core.blocks[b].size)
         disown(core, core.blocks[b].arena, core.blocks[b].size)
         drop_block(core, b)
         b = after
@@ -465,6 +515,7 @@ cdef void destroy(Core* core) noexcept nogil:
         free(core.arenas[arena])
     free(core.arenas)
     free(core.chunks)
+    free(core.free_by_zone)
     free(core.blocks)
     free(core.log.ring)
     free(core.log.spool)

@@ -3,11 +3,13 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from allocator.heap._blocks cimport (
-    ALLOCATED, ANY, CLEAN, FREE, LARGE, LOOSE, MEDIUM, NEW, SIZE_CLASSES, SMALL, SNUG, SPLIT,
-    VACANT, Chunk, Core, Fit, SplitRules, class_of,
+    ALLOCATED, ANY, CLEAN, FREE, LARGE, LOOSE, MEDIUM, NEW, SMALL, SNUG, SPLIT, VACANT, Chunk, Core,
+    Fit, SplitRules, class_of, first_idle,
 )
 from allocator.heap._history cimport history_note
-from allocator.heap._index cimport Block, Index, index_best_fit, index_next, is_whole, precedes
+from allocator.heap._index cimport (
+    SIZE_CLASSES, Block, Index, index_best_fit, index_next, is_whole, precedes,
+)
 
 
 cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size) noexcept nogil:
@@ -45,6 +47,26 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64
     return own
 
 
+cdef inline uint32_t best_in_zone(const Core* core, uint32_t arena, uint32_t zone, int size_class,
+                                  uint64_t size) noexcept nogil:
+    cdef uint32_t own = first_idle(core, arena, zone, size_class, size)
+    cdef uint32_t clean = 0
+    if core.arenas[arena].state != VACANT:
+        clean = first_idle(core, CLEAN, zone, size_class, size)
+    return clean if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])) else own
+
+
+cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t zone, uint64_t size,
+                                    Fit fit) noexcept nogil:
+    """Such a zone has only ranges, so there is no chunk to strand."""
+    cdef int other, size_class = class_of(core, size)
+    cdef uint32_t b = best_in_zone(core, arena, zone, size_class, size)
+    for other in range(SIZE_CLASSES):
+        if not b and (fit == ANY or (size_class == LARGE and other == MEDIUM)):
+            b = best_in_zone(core, arena, zone, other, size)
+    return b
+
+
 cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
                                   uint64_t size) noexcept nogil:
     """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
@@ -71,13 +93,16 @@ cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcep
     return core.repeats
 
 
-cdef inline uint32_t choose(Core* core, uint32_t arena, uint64_t size, Fit fit) noexcept nogil:
+cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t size,
+                            Fit fit) noexcept nogil:
     cdef int size_class = class_of(core, size)
     cdef bint large = size_class != SMALL
     cdef uint32_t b
     cdef int other
     if large and fit == NEW:
         fit = LOOSE if note_request(core, arena, size) else SNUG
+    if zone:
+        return choose_in_zone(core, arena, zone, size, fit)
     b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
     if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
         return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b

@@ -5,18 +5,18 @@ free a block, which takes the lock.
 """
 
 cimport cython
-from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 
 from allocator.heap cimport _blocks
 from allocator.heap._audit cimport audit
 from allocator.heap._blocks cimport (
-    ALLOCATED, CLEAN, FREE, FROZEN, PENDING, QUARANTINE, SIZE_CLASSES, SizeClass, State, lock,
-    unlock,
+    ALLOCATED, ANY, CLEAN, FREE, FROZEN, LOOSE, PENDING, QUARANTINE, ZONED, SizeClass, State,
+    first_idle, lock, next_idle, unlock,
 )
 from allocator.heap._fit cimport note_request
 from allocator.heap._index cimport (
-    LARGEST_LOG, Block, Index, index_best_fit, index_first, index_next,
+    LARGEST_LOG, SIZE_CLASSES, Block, Index, index_first, index_next,
 )
 
 from allocator.heap.block_info import BlockInfo
@@ -26,6 +26,7 @@ cdef enum:
 
 CLEAN_ARENA = CLEAN
 LARGEST_CHUNK = <uint64_t>1 << LARGEST_LOG
+ZONES = 1 << 16
 
 
 @cython.final
@@ -60,7 +61,20 @@ cdef class Arena:
 
     @property
     def idle_bytes(self):
+        """Those in zone 0."""
         cdef uint64_t size = idle_bytes(self._locked())
+        unlock(&self.heap.core.lock)
+        return size
+
+    @property
+    def idle_on_device(self):
+        cdef const _blocks.Arena* arena = self._locked()
+        cdef const Block* blocks = self.heap.core.blocks
+        cdef uint64_t size = idle_bytes(arena)
+        cdef uint32_t b = index_first(&arena.index[<int>ZONED], blocks)
+        while b:
+            size += 0 if blocks[b].zone & 1 else blocks[b].size
+            b = index_next(&arena.index[<int>ZONED], blocks, b)
         unlock(&self.heap.core.lock)
         return size
 
@@ -86,6 +100,26 @@ cdef class Arena:
 
 cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
     return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
+
+
+cdef uint64_t idle_in_zone(const _blocks.Core* core, uint32_t arena, uint32_t zone) noexcept:
+    cdef uint64_t size = 0
+    cdef uint32_t b
+    cdef int size_class
+    if not zone:
+        return idle_bytes(core.arenas[arena])
+    for size_class in range(SIZE_CLASSES):
+        b = first_idle(core, arena, zone, size_class, core.alignment)
+        while b:
+            size += core.blocks[b].size
+            b = next_idle(core, b)
+    return size
+
+
+cdef inline uint64_t free_in_zone(const _blocks.Core* core, uint32_t zone) noexcept:
+    if not zone:
+        return core.counters.bytes[<int>FREE]
+    return core.free_by_zone[zone] if zone < core.zone_slots else 0
 
 
 cdef inline uint64_t usable_blocks(const _blocks.Core* core, uint32_t arena) noexcept:
@@ -129,7 +163,8 @@ cdef size_t idle_chunks_from(const _blocks.Core* core, uint32_t arena, int user,
 
 
 cdef inline object info(uint32_t b, const Block* block):
-    return tuple.__new__(BlockInfo, (b, block.address, block.size, block.state, block.arena))
+    return tuple.__new__(
+        BlockInfo, (b, block.address, block.size, block.state, block.arena, block.zone))
 
 
 @cython.final
@@ -159,6 +194,19 @@ cdef class Heap:
         lock(&self.core.lock)
         self.core.rules = _blocks.SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
         unlock(&self.core.lock)
+
+    # Blocks that no MemoryPointer owns
+
+    def allocate(self, uint64_t requested, bint of_any_class):
+        """The id of a block from the clean arena, or 0."""
+        cdef _blocks.Grant grant = _blocks.Grant(0, 0, 0, 0, 0)
+        _blocks.allocate(&self.core, CLEAN, 0, requested, ANY if of_any_class else LOOSE, &grant)
+        return grant.block
+
+    def deallocate(self, uint32_t b):
+        self._block(b)
+        unlock(&self.core.lock)
+        _blocks.deallocate(&self.core, b)
 
     # Chunks
 
@@ -263,6 +311,13 @@ cdef class Heap:
         unlock(&self.core.lock)
         return done
 
+    def set_zone(self, uint32_t chunk, uint16_t zone):
+        lock(&self.core.lock)
+        cdef bint done = chunk < self.core.chunk_slots and _blocks.set_zone(&self.core, chunk, zone)
+        unlock(&self.core.lock)
+        if not done:
+            raise MemoryError
+
     def idle_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
         """How many bytes that the arena can use end at `address`."""
         lock(&self.core.lock)
@@ -270,9 +325,9 @@ cdef class Heap:
         unlock(&self.core.lock)
         return size
 
-    def idle_blocks(self, uint32_t arena, SizeClass size_class, uint64_t least, uint32_t most):
+    def idle_blocks(self, uint32_t arena, uint16_t zone, SizeClass size_class, uint64_t least,
+                    uint32_t most):
         """The arena's `most` smallest idle blocks of at least that size, each with its chunk."""
-        cdef const Index* index = NULL
         cdef uint32_t b = 0
         cdef size_t i, count = 0
         cdef Block* copies = <Block*>malloc((most + <size_t>1) * sizeof(Block))
@@ -280,12 +335,11 @@ cdef class Heap:
             raise MemoryError
         lock(&self.core.lock)
         if arena < self.core.arena_slots and self.core.arenas[arena] and not least >> LARGEST_LOG:
-            index = &self.core.arenas[arena].index[<int>size_class]
-            b = index_best_fit(index, self.core.blocks, max(least, self.core.alignment))
+            b = first_idle(&self.core, arena, zone, size_class, max(least, self.core.alignment))
         while b and count < most:
             copies[count] = self.core.blocks[b]
             count += 1
-            b = index_next(index, self.core.blocks, b)
+            b = next_idle(&self.core, b)
         unlock(&self.core.lock)
         try:
             return [(copies[i].chunk, info(0, &copies[i])) for i in range(count)]
@@ -301,7 +355,8 @@ cdef class Heap:
         for number in range(self.core.arena_slots):
             lock(&self.core.lock)
             arena = self.core.arenas[number]
-            has_any = arena != NULL and arena.state == FREE and idle_bytes(arena) > 0
+            has_any = (arena != NULL and arena.state == FREE
+                       and idle_bytes(arena) + arena.index[<int>ZONED].bytes > 0)
             unlock(&self.core.lock)
             if has_any:
                 found.append(number)
@@ -337,10 +392,10 @@ cdef class Heap:
             _blocks.move_idle(&self.core, batch.number, target)
             unlock(&self.core.lock)
 
-    def join_clean(self, Arena arena not None, uint64_t size):
+    def join_clean(self, Arena arena not None, uint64_t size, uint16_t zone=0):
         """Try to make a block of `size` from the arena's idle blocks and clean neighbours."""
         lock(&self.core.lock)
-        cdef bint joined = _blocks.join_clean(&self.core, arena.number, size)
+        cdef bint joined = _blocks.join_clean(&self.core, arena.number, zone, size)
         unlock(&self.core.lock)
         return joined
 
@@ -454,7 +509,28 @@ cdef class Heap:
 
     @property
     def free(self):
+        """The free bytes of zone 0."""
         return self.core.counters.bytes[<int>FREE]
+
+    @property
+    def zoned_free(self):
+        """Those of the other zones on the device."""
+        return self.core.counters.zoned_free
+
+    @property
+    def free_off_device(self):
+        return self.core.off_device.zoned_free
+
+    @property
+    def off_device_idlings(self):
+        """It changes whenever a block that is not on the device becomes free or pending."""
+        return self.core.off_device_idlings
+
+    def free_in(self, uint16_t zone):
+        lock(&self.core.lock)
+        cdef uint64_t size = free_in_zone(&self.core, zone)
+        unlock(&self.core.lock)
+        return size
 
     @property
     def unfrozen(self):
@@ -478,20 +554,19 @@ cdef class Heap:
     @property
     def quarantined(self):
         lock(&self.core.lock)
-        cdef uint64_t size = idle_bytes(self.core.arenas[QUARANTINE])
+        cdef const _blocks.Arena* arena = self.core.arenas[QUARANTINE]
+        cdef uint64_t size = idle_bytes(arena) + arena.index[<int>ZONED].bytes
         unlock(&self.core.lock)
         return size
 
-    def out_of_reach(self, Arena arena not None):
-        """The bytes that `arena` could use only after a wait for the device."""
-        cdef _blocks.Arena** arenas
-        cdef uint64_t size
+    def out_of_reach(self, Arena arena not None, uint16_t zone=0):
+        """The bytes of a zone that `arena` could use only after a wait for the device."""
+        cdef const _blocks.Core* core = &self.core
         lock(&self.core.lock)
-        arenas = self.core.arenas
-        size = (self.core.counters.bytes[<int>FREE] + idle_bytes(arenas[QUARANTINE])
-                - idle_bytes(arenas[CLEAN]))
-        if arenas[arena.number].state == FREE:
-            size -= idle_bytes(arenas[arena.number])
+        cdef uint64_t size = (free_in_zone(core, zone) + idle_in_zone(core, QUARANTINE, zone)
+                              - idle_in_zone(core, CLEAN, zone))
+        if core.arenas[arena.number].state == FREE:
+            size -= idle_in_zone(core, arena.number, zone)
         unlock(&self.core.lock)
         return size
 

@@ -6,8 +6,10 @@
 # The bins of tiny sizes are the exception. Each holds one size, and can hold thousands of blocks,
 # where walking a tree doubled the cost of an allocation. They are lists, linked through `right`,
 # and only the first few places are kept in order.
+#
+# The blocks of every zone but 0 share one index. There a bin stands for a zone and a size class.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef extern from * nogil:
     int leading_zeros "__builtin_clzll"(uint64_t)
@@ -20,6 +22,7 @@ cdef enum:
     COLUMNS = 32
     COLUMNS_LOG = 5
     ORDERED_PLACES = 3
+    SIZE_CLASSES = 3
 
 # One cache line. Links are positions in the heap's array of blocks, and 0 is "none".
 cdef struct Block:
@@ -31,7 +34,8 @@ cdef struct Block:
     uint32_t left  # Its place in a bin, while indexed. Otherwise `_blocks.stamp` uses these three.
     uint32_t right
     uint32_t parent
-    uint32_t bin  # While it is allocated, whether `Core.medium_among_large` counts it.
+    uint16_t bin  # While it is allocated, whether `Core.medium_among_large` counts it.
+    uint16_t zone
     uint32_t chunk
     uint32_t arena
     uint32_t site  # who asked for it, if that was recorded
@@ -53,6 +57,14 @@ cdef struct Index:
 cdef inline uint32_t bin_of(uint64_t size) noexcept nogil:
     cdef int log = 63 - leading_zeros(size)
     return (log - SMALLEST_LOG) * COLUMNS + ((size >> (log - COLUMNS_LOG)) & (COLUMNS - 1))
+
+
+cdef inline uint32_t zone_bin(uint32_t zone, int size_class) noexcept nogil:
+    return (zone * SIZE_CLASSES + size_class) % (ROWS * COLUMNS)
+
+
+cdef inline uint32_t bin_for(const Block* block) noexcept nogil:
+    return zone_bin(block.zone, block.size_class) if block.zone else bin_of(block.size)
 
 
 cdef inline bint is_whole(const Block* block) noexcept nogil:
@@ -126,7 +138,7 @@ cdef inline void treap_insert(Index* index, Block* blocks, uint32_t b) noexcept 
 
 cdef inline void index_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
     cdef Block* block = &blocks[b]
-    cdef uint32_t slot = bin_of(block.size)
+    cdef uint32_t slot = bin_for(block)
     block.left = block.right = block.parent = 0
     block.bin = slot
     block.indexed = True
@@ -179,9 +191,8 @@ cdef inline uint32_t first_after(const Index* index, const Block* blocks,
     return b
 
 
-cdef inline uint32_t index_best_fit(const Index* index, const Block* blocks,
-                                    uint64_t size) noexcept nogil:
-    cdef uint32_t slot = bin_of(size)
+cdef inline uint32_t best_in_bin(const Index* index, const Block* blocks, uint32_t slot,
+                                 uint64_t size) noexcept nogil:
     cdef uint32_t b = index.roots[slot]
     cdef uint32_t best = 0
     while b:
@@ -190,6 +201,13 @@ cdef inline uint32_t index_best_fit(const Index* index, const Block* blocks,
             b = blocks[b].left
         else:
             b = blocks[b].right
+    return best
+
+
+cdef inline uint32_t index_best_fit(const Index* index, const Block* blocks,
+                                    uint64_t size) noexcept nogil:
+    cdef uint32_t slot = bin_of(size)
+    cdef uint32_t best = best_in_bin(index, blocks, slot, size)
     return best if best else first_after(index, blocks, slot)
 
 
@@ -209,3 +227,19 @@ cdef inline uint32_t index_next(const Index* index, const Block* blocks,
             return blocks[b].parent
         b = blocks[b].parent
     return first_after(index, blocks, blocks[b].bin)
+
+
+cdef inline uint32_t within_zone(const Index* index, const Block* blocks, uint32_t b,
+                                 uint32_t zone, int size_class) noexcept nogil:
+    """The first block from `b` on that has this zone and size class. Zones can share a bin."""
+    while b and blocks[b].bin == zone_bin(zone, size_class):
+        if blocks[b].zone == zone:
+            return b
+        b = index_next(index, blocks, b)
+    return 0
+
+
+cdef inline uint32_t zone_best_fit(const Index* index, const Block* blocks, uint32_t zone,
+                                   int size_class, uint64_t size) noexcept nogil:
+    cdef uint32_t b = best_in_bin(index, blocks, zone_bin(zone, size_class), size)
+    return within_zone(index, blocks, b, zone, size_class)

@@ -78,3 +78,7 @@ def add(Heap heap not None, int action, uint64_t address, uint64_t size, int64_t
     if heap.core.log.ring:
         note(&heap.core, action, address, size, stream, site)
     unlock(&heap.core.lock)
+
+
+def is_on(Heap heap not None):
+    return heap.core.log.ring != NULL

@@ -24,6 +24,8 @@ cdef struct Row:
     uint8_t state
     uint8_t large
     uint8_t paged
+    uint8_t location
+    uint32_t zone
 
 
 cdef size_t copy_blocks(const Core* core, Row* rows) noexcept nogil:
@@ -41,7 +43,7 @@ cdef size_t copy_blocks(const Core* core, Row* rows) noexcept nogil:
             rows[count] = Row(
                 block.address, block.size, block.requested if busy else 0, 0, arena.stream,
                 arena.pool, b if busy else 0, chunk, block.arena, block.site if busy else 0,
-                block.state, block.size_class != 0, core.chunks[chunk].is_range)
+                block.state, block.size_class != 0, core.chunks[chunk].is_range, 0, block.zone)
             count += 1
             b = block.next
     return count

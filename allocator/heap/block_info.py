@@ -16,3 +16,8 @@ class BlockInfo(NamedTuple):
     size: int
     state: State
     arena: int
+    zone: int
+
+    @property
+    def on_device(self) -> bool:
+        return not self.zone & 1

@@ -15,6 +15,7 @@ from allocator.heap._blocks cimport (
     NEW, Core, Grant, allocate, deallocate, is_diverted, lock, unlock,
 )
 from allocator.heap._heap cimport Arena, Heap
+from allocator.memory._tags cimport tags_alive
 from allocator.support._signals cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
@@ -103,11 +104,11 @@ cdef void* alloc(size_t size, int device, uintptr_t handle, Failure* failure) no
     if identify(handle, &stream):
         lock(&guard)
         route = route_of(device, stream)
-        # Deferred frees, open captures and call sites all need Python to see the allocation.
+        # Deferred frees, open captures, call sites and tags need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
         tried = route and not (last_deferred or is_diverted(route.core) or route.core.always_defer
-                               or route.core.log.ring)
-        if tried and allocate(route.core, route.arena, size, NEW, &grant):
+                               or route.core.log.ring or tags_alive)
+        if tried and allocate(route.core, route.arena, 0, size, NEW, &grant):
             if not leases.add(grant.address, Lease(route.core, route.cache, grant.block, 0, 0)):
                 deallocate(route.core, grant.block)
                 grant.address = 0

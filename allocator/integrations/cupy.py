@@ -2,16 +2,20 @@
 
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from allocator.backends.cupy_internals.default_pool import set_default_pool
+from allocator.backends.cupy_internals.pinned import set_pinned_pool
 from allocator.backends.cupy_types import current_allocator, require_cupy
 from allocator.backends.select import why_no_gpu
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.facade import Allocator
+from allocator.integrations.staging import Staging
+from allocator.memory.pinned import PinnedPool
 from allocator.runtime import runtime_of
 from allocator.support._signals import uninterrupted
+from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 
 @dataclass
@@ -21,25 +25,35 @@ class _Installation:
     pool: Allocator
     old_allocator: Any
     old_pool: Any
+    old_pinned_pool: Any
 
 
 _lock = threading.RLock()
 _installed: _Installation | None = None
 
 
-def install(**options: Any) -> Allocator:
+def install(*, pinned: SizeLike | None = None, **options: Any) -> Allocator:
     """Build `Allocator(**options)` and give it to CuPy.
 
     `cupy.get_default_memory_pool()` then returns it, and the pool that it replaces is trimmed.
     Existing arrays stay valid. A second call replaces the first call's allocator.
+
+    Args:
+        pinned: Replace CuPy's pinned pool too, with one that has this limit, or with 0 none. A
+            percentage is of the host's memory. `cupy.get_default_pinned_memory_pool()` returns it.
     """
-    pool = Allocator(**options)
+    limit = None if pinned is None else parse_size("pinned", pinned)
+    runtime, staging = runtime_of(pool := Allocator(**options)), None
     require_cupy("install()")
+    if limit is not None:
+        staging = Staging(runtime, in_bytes(limit, runtime.backend.host.figures().total))
     has_gpu = why_no_gpu() is None
     if has_gpu and options.get("backend") == "host":
         message = 'backend="host" gives CuPy host memory, which its kernels cannot use'
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    replaced = _replace_with(pool)
+    replaced = _replace_with(pool, staging)
+    if isinstance(replaced.old_pinned_pool, PinnedPool) or (staging and has_gpu):
+        replaced.old_pinned_pool.free_all_blocks()
     _trim(replaced.old_pool, has_gpu)
     if (owner := getattr(replaced.old_allocator, "__self__", None)) is not replaced.old_pool:
         _trim(owner, has_gpu)
@@ -47,22 +61,26 @@ def install(**options: Any) -> Allocator:
 
 
 @uninterrupted
-def _replace_with(pool: Allocator) -> _Installation:
+def _replace_with(pool: Allocator, staging: Staging | None) -> _Installation:
     global _installed
     import cupy
 
     with _lock:
-        replaced = _Installation(pool, cupy.cuda.get_allocator(), cupy.get_default_memory_pool())
+        pools = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+        replaced = _Installation(pool, cupy.cuda.get_allocator(), *pools)
         cupy.cuda.set_allocator(pool.malloc)
         set_default_pool(pool)  # CuPy trims only this pool when cuFFT runs out of memory.
-        original = _installed or replaced
-        _installed = _Installation(pool, original.old_allocator, original.old_pool)
+        _installed = replace(_installed or replaced, pool=pool)
+        if staging:
+            set_pinned_pool(staging.pool, staging.upload)
+        elif isinstance(replaced.old_pinned_pool, PinnedPool):
+            set_pinned_pool(_installed.old_pinned_pool, None)
     return replaced
 
 
 @uninterrupted
 def uninstall() -> None:
-    """Give CuPy back the allocator and default pool that it had before `install()`.
+    """Give CuPy back the allocator and default pools that it had before `install()`.
 
     Arrays made meanwhile stay valid. With nothing installed, this does nothing.
     """
@@ -74,6 +92,8 @@ def uninstall() -> None:
 
         cupy.cuda.set_allocator(_installed.old_allocator)
         set_default_pool(_installed.old_pool)
+        if isinstance(cupy.get_default_pinned_memory_pool(), PinnedPool):
+            set_pinned_pool(_installed.old_pinned_pool, None)
         pool, _installed = _installed.pool, None
     _trim(pool, has_gpu=False)
 

@@ -12,12 +12,13 @@ from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 from allocator.backends._locator cimport Locator, Place
 from allocator.backends.cupy_internals._layouts cimport checked_methods, fill
 from allocator.heap._blocks cimport NEW, Core, Fit, Grant, allocate, deallocate, is_diverted
 from allocator.heap._heap cimport Arena, Heap
+from allocator.memory._tags cimport current_tag, tags_alive
 from allocator.support._signals cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
@@ -171,7 +172,7 @@ cdef object current_hooks():
 cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
     try:
         if not Py_IsFinalizing() and current_hooks():
-            _, address, size, _, _ = cache.heap.block(block)
+            address, size = cache.heap.block(block)[1:3]
             with memory_hooks.around("free", device_id=cache.device, mem_size=size,
                                      mem_ptr=address, pmem_id=identity):
                 cache.give_back(block)
@@ -261,6 +262,7 @@ cdef class FastPath:
     cdef readonly Heap heap
     cdef readonly int device
     cdef readonly dict arenas  # by stream id
+    cdef readonly dict zone_numbers  # by tag, for those whose hits are served on the device
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # None, or a function that numbers the call site
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
@@ -270,16 +272,16 @@ cdef class FastPath:
     def __init__(self, Heap heap not None, int device):
         self.heap, self.core = heap, &heap.core
         self.device = device
-        self.arenas = {}
+        self.arenas, self.zone_numbers = {}, {}
         self.free_queue = deque()
 
-    def take(self, Arena arena not None, requested, Fit fit):
+    def take(self, Arena arena not None, requested, Fit fit, uint16_t zone=0):
         """A MemoryPointer to a cached block, or None."""
         cdef Grant grant
         if arena.heap is not self.heap:
             raise ValueError("the arena belongs to another heap")
         grant.site = self.call_site()
-        if requested >> 63 or not allocate(self.core, arena.number, requested, fit, &grant):
+        if requested >> 63 or not allocate(self.core, arena.number, zone, requested, fit, &grant):
             return None
         return pointer_to(self, &grant)
 
@@ -303,6 +305,11 @@ cdef class FastPath:
             self.last_stream = stream
         return True
 
+    cdef int tagged_zone(self) except -2:
+        """The zone for this thread's hits, or -1 if Python must see its requests."""
+        tag = current_tag()
+        return 0 if tag is None else self.zone_numbers.get(tag, -1)
+
     cdef void give_back(self, uint32_t block) noexcept:
         if not deallocate(self.core, block):
             self.defer(block)
@@ -313,7 +320,7 @@ cdef class FastPath:
             self.on_deferred_free()
 
 
-cdef object checked_size(size):
+cpdef object checked_size(size):
     try:
         if not isinstance(size, bool):
             size = PyNumber_Index(size)
@@ -385,8 +392,9 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if not eager:
             return in_section(cache.miss, (size, None, None))
         grant.site = cache.call_site()  # Other threads may run in here.
-        if is_diverted(cache.core) or not cache.select(place.stream):
+        cdef int zone = cache.tagged_zone() if tags_alive else 0
+        if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):
             return in_section(cache.miss, (size, place.stream, None))
-        if allocate(cache.core, cache.last_arena.number, requested, NEW, &grant):
+        if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
             return pointer_to(cache, &grant)
         return in_section(cache.miss, (size, place.stream, grant.repeats))

@@ -19,23 +19,28 @@ from allocator.heap._survey import survey
 from allocator.heap.events import EVENT, Action, Events
 from allocator.memory import tuning
 from allocator.memory._fast_path import FastPath
+from allocator.memory._tags import current_tag
 from allocator.memory.deferred import DeferredFrees
 from allocator.memory.errors import OutOfMemoryError
+from allocator.memory.host_budget import HostBudget
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy import POLICIES
-from allocator.memory.recovery import Attempt, Recovery, Result, collect_garbage
+from allocator.memory.recovery import Attempt, Collections, Recovery, Result
 from allocator.memory.settings import Settings
 from allocator.memory.sources.base import Source
 from allocator.memory.sources.chunks import ChunkSource, SubPageSource
 from allocator.memory.sources.pages import PageSource
-from allocator.memory.sources.ranges import Ranges, Role
+from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.records import Page, Role
 from allocator.memory.sources.retired import Retired
+from allocator.memory.sources.zoned import Zones
 from allocator.memory.stats import Stats, measure
 from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
+from allocator.memory.zones import MAIN, Location, Zone
 from allocator.support._gc_lock import GcPausingLock
 from allocator.support._signals import interruptibly, uninterrupted
-from allocator.support.sizes import LARGEST_SIZE
+from allocator.support.sizes import LARGEST_SIZE, format_size
 
 Callback = Callable[[], object]
 
@@ -58,6 +63,12 @@ class GraphMemory(Protocol):
     def wait_for_dropped(self) -> None:
         """Wait for the last launches of the graphs that the program has dropped."""
 
+    def lend_scratch(self) -> bool:
+        """Release one pool's scratch until its next launch. False if no pool has any to lend."""
+
+    def shared_pages(self) -> set[Page]:
+        """The pools' scratch."""
+
     def frozen_by_pool(self) -> dict[int | None, int]: ...
 
 
@@ -75,6 +86,7 @@ class Cache(FastPath):
         device: int,
         settings: Settings,
         recovery: Recovery,
+        host: HostBudget,
         make_graphs: Callable[[Cache], GraphMemory],
     ) -> None:
         policy_type = POLICIES[settings.release]
@@ -90,7 +102,7 @@ class Cache(FastPath):
         self.settings = settings
         self.lock = GcPausingLock()
         self.inventory = inventory = Inventory(
-            heap, settings, tuning.TUNING, partial(backend.free_memory, device)
+            heap, settings, tuning.TUNING, partial(backend.free_memory, device), host
         )
         self.streams = Streams(backend, device, inventory, self.arenas)
         self.deferred = DeferredFrees(backend, device, heap)
@@ -98,12 +110,18 @@ class Cache(FastPath):
         self.retired = Retired(self.ranges)
         self._policy = policy = policy_type(inventory, self.streams)
         self._sources: list[Source]
-        """In order of preference. The last one takes chunks."""
+        """Those of the main zone, in order of preference. The last one takes chunks."""
         if settings.growth == "virtual":
-            pages = PageSource(self.ranges, inventory, policy, self.streams)
+            pages = PageSource(self.ranges, inventory, policy, self.streams, MAIN)
             self._sources = [pages, SubPageSource(backend, device, inventory, policy)]
         else:
             self._sources = [ChunkSource(backend, device, inventory, policy)]
+        self.zones = Zones(
+            backend, self.lock, self.ranges, inventory, policy, self.streams, self.zone_numbers
+        )
+        if host.overflow_limit:
+            self.require_host_pages("overflow")
+        self._collections = Collections()
         # The user's callback may hold arrays, and the collector cannot see that they hold this.
         self._recovery = weakref.ref(recovery)
         self._on_failure: Callback | None = None
@@ -111,6 +129,14 @@ class Cache(FastPath):
         self._process = os.getpid()
         self.graphs = make_graphs(self)
         self._preallocate()
+
+    def require_host_pages(self, purpose: str) -> None:
+        if not (self.ranges.page_size and self.backend.pages.has_host_pages(self.device)):
+            raise RuntimeError(
+                f"device {self.device} cannot map host memory at its own addresses, which "
+                f"{purpose} needs. That takes virtual memory management, and a driver for CUDA "
+                "12.2 or later."
+            )
 
     # Allocating
 
@@ -132,9 +158,10 @@ class Cache(FastPath):
         """The slow path. `repeats` is None unless the heap has seen the request and counted it."""
         size, policy = self.heap.rounded(requested), self._policy
         repeats = self.heap.note_request(arena, size) if repeats is None else repeats
-        request = Request(arena, requested, size, size > self.settings.small_threshold, repeats)
-        fit = Fit.LOOSE if repeats else Fit.SNUG
+        fit, large = Fit.LOOSE if repeats else Fit.SNUG, size > self.settings.small_threshold
         with self.lock:
+            zone = self.zones.for_tag(tag) if (tag := current_tag()) else MAIN
+            request = Request(arena, requested, size, large, repeats, zone)
             # 1. Catch up with deferred frees and dead graphs, and look in the cache again.
             self.poll(briefly=True)
             if self.deferred.unfenced and policy.is_hoarding(request):
@@ -143,54 +170,95 @@ class Cache(FastPath):
                 self._shed_if_idle()
             if pointer := self._take_cached(request, fit):
                 return pointer
-            if size <= self.inventory.ceiling:
+            if size <= self.inventory.ceiling or not zone.on_device:
                 # 2. Take other streams' idle memory, if that is worth a wait for the device.
                 if policy.should_wait(request):
                     self.streams.clean(optional=True)
                     if pointer := self._take_cached(request, fit):
                         return pointer
-                # 3. Release the pages that dead graphs left idle, which no request can use.
+                # 3. Release what dead graphs and other tags left idle, which this cannot use.
                 self.release_retired(self.inventory.tuning.least_retired)
+                if zone.on_device and (zone is not MAIN or self.heap.zoned_free):
+                    self._shed_other_zones(request)
                 # 4. Split a chunk that the heap kept whole, if a new one would be no better.
                 if policy.should_split(request) and (pointer := self._take_cached(request)):
                     return pointer
                 # 5. Grow. The source first releases or moves what the policy tells it to.
                 policy.note_growth(request)
-                source = next(source for source in self._sources if source.ready)
+                source = next(source for source in self._sources_of(zone) if source.ready)
                 if pointer := self._grow(source.grow, request):
                     return pointer
         # 6. Memory has run out.
-        last_resort = partial(self._allocate_at_any_cost, request._replace(repeats=0))
-        return self.recover(requested, last_resort)
+        request = request._replace(repeats=0)
+        on_host = partial(self._allocate_on_host, request)
+        if not zone.on_device:
+            spare = format_size(self.inventory.host.spare)
+            purpose = f"Its tag {zone.tag!r} is offloaded, and the host can spare only {spare}."
+            return self.recover(requested, on_host, purpose=purpose)
+        return self.recover(requested, partial(self._allocate_at_any_cost, request), on_host)
+
+    def _sources_of(self, zone: Zone) -> list[Source]:
+        return self._sources if zone is MAIN else [self.zones.source(zone)]
+
+    def _shed_other_zones(self, request: Request) -> None:
+        own, is_due = request.zone, self._policy.should_shed_other_zones(request)
+        is_wanted = (is_due or self.zones.are_many) and self._policy.may_release
+        if is_wanted and self.streams.becomes_idle():
+            self.zones.release(lambda zone: zone is not own, optional=True)
+            for source in reversed(self._sources) if is_due and own is not MAIN else ():
+                source.shed(optional=True)
 
     def _allocate_at_any_cost(self, request: Request) -> MemoryPointer | None:
         """Take other streams' memory, release idle chunks, and accept any block that fits."""
         with self.lock:
             if not self.streams.becomes_idle() and (pointer := self._without_waiting(request)):
                 return pointer
-            self._reclaim(request.arena)
+            self._reclaim(request)
             if pointer := self._take_cached(request, Fit.SNUG):
                 return pointer
             if self._policy.may_release:
-                self._sources[-1].release()
-            for source in self._sources:
+                self.zones.release(lambda zone: zone.on_device and zone is not request.zone)
+                for source in self._sources[-1:] if request.zone is MAIN else self._sources[::-1]:
+                    source.release()
+            for source in self._sources_of(request.zone):
                 pointer = self._grow(source.grow_at_any_cost, request) if source.ready else None
                 if pointer := pointer or self._take_cached(request, Fit.ANY):
                     return pointer
             return None
 
+    def _allocate_on_host(self, request: Request) -> MemoryPointer | None:
+        """From the host pages of the request's tag, whether it is offloaded or is overflowing."""
+        with self.lock:
+            if self.ranges.changing:
+                return None
+            request = request._replace(
+                zone=(zone := self.zones.get(request.zone.tag, Location.HOST))
+            )
+            source = self.zones.source(zone)
+            self.poll()
+            if not (pointer := self._take_cached(request)) and self._policy.should_wait(request):
+                self.streams.clean(optional=True)
+            if pointer := pointer or self._take_cached(request) or self._grow(source.grow, request):
+                return pointer
+            self._reclaim(request)
+            self.zones.release(lambda other: not other.on_device and other is not zone)
+            pointer = self._take_cached(request, Fit.ANY)
+            return pointer or self._grow(source.grow_at_any_cost, request)
+
     def _without_waiting(self, request: Request) -> MemoryPointer | None:
         """Memory has not run out while any block fits, or the driver has just enough."""
-        source = next(source for source in self._sources if source.ready)
+        source = next(source for source in self._sources_of(request.zone) if source.ready)
         return self._take_cached(request, Fit.ANY) or self._grow(source.grow_at_any_cost, request)
 
     def _take_cached(self, request: Request, fit: Fit = Fit.SPLIT) -> MemoryPointer | None:
         """An idle block, or one that is joined from the arena's and their clean neighbours."""
-        arena, requested, size, _, _ = request
-        pointer = self.take(arena, requested, fit)
-        if pointer or size > self.heap.free + arena.frozen * arena.idle_bytes:
+        (arena, requested, size, *_), zone, heap = request, request.zone.number, self.heap
+        pointer = self.take(arena, requested, fit, zone)
+        if pointer or size > heap.free_in(zone) + arena.frozen * arena.owned_bytes:
             return pointer
-        return self.take(arena, requested, fit) if self.heap.join_clean(arena, size) else None
+        return (
+            self.take(arena, requested, fit, zone) if heap.join_clean(arena, size, zone) else None
+        )
 
     def _grow(self, grow: Callable[[Request], bool], request: Request) -> MemoryPointer | None:
         pointer = None
@@ -198,7 +266,8 @@ class Cache(FastPath):
         while pointer is None and grow(request):
             pointer = self._take_cached(request)
         self.inventory.counters.cache_misses += pointer is not None
-        self._policy.after_growth(found_room=pointer is not None)
+        if request.zone.on_device:
+            self._policy.after_growth(found_room=pointer is not None)
         return pointer
 
     def _preallocate(self) -> None:
@@ -206,27 +275,75 @@ class Cache(FastPath):
         sizes = self.settings.small_preallocate, self.settings.preallocate
         for large, size in zip((False, True), sizes, strict=True):
             if size and not self._sources[0].preallocate(Request(nobody, 0, size, large, 0)):
-                raise self._failure(size)
+                raise self.failure(size)
 
     # Running out of memory
 
-    def recover(self, requested: int, attempt: Attempt[Result]) -> Result:
-        """Repeat the attempt while ever more is done to free memory, or raise OutOfMemoryError."""
+    def recover(
+        self,
+        requested: int,
+        attempt: Attempt[Result],
+        on_host: Attempt[Result] | None = None,
+        purpose: str = "",
+    ) -> Result:
+        """Repeat the attempt while ever more is done to free memory, or raise OutOfMemoryError.
+
+        Args:
+            on_host: The last attempt of all, which is made if `overflow` is set.
+            purpose: A sentence for the error.
+        """
         self.inventory.counters.retries += 1
-        if result := attempt():
-            return result
-        for drop in (collect_garbage, self.backend.graphs.evict_resources):
-            with self.backend.graphs.relaxed(self.device):  # What goes may own CUDA resources.
-                drop()
-            if result := attempt():
-                return result
+        host, could_fit = self.inventory.host, requested <= self.inventory.ceiling
+        on_host = on_host if host.overflow_limit else None
+        if self._policy.may_release:
+            attempt = partial(self._with_lent_scratch, requested, attempt)
+        result = attempt()
+        # In a spike every request comes here, and a collection can take longer than its kernel.
+        is_spike = on_host and self.heap.free_off_device >= requested
+        if not result and not (is_spike and self._collections.were_lately_in_vain):
+            result = self._collections.make(attempt, self.backend.graphs, self.device)
         recovery = self._recovery() or Recovery()
-        result = recovery.call_back(attempt, requested, self.heap)
-        if not result and requested <= self.inventory.ceiling:
+        result = result or recovery.call_back(attempt, requested, self.heap)
+        if not result and could_fit:
             result = recovery.await_frees(attempt, self.heap)
+        if not result and on_host and (result := on_host()):
+            host.warn_of_overflow(self.device, requested)
         if not result:
-            raise self._failure(requested)
+            raise self.failure(requested, purpose)
         return result
+
+    def _with_lent_scratch(self, requested: int, attempt: Attempt[Result]) -> Result | None:
+        """Nothing is lent for a request that would fail all the same."""
+        while not (result := attempt()):
+            with self.lock:
+                pages = [p for p in self.graphs.shared_pages() if p.location is Location.DEVICE]
+                unused = sum(page.size for page in pages) + self.heap.free + self.heap.zoned_free
+                is_enough = self.heap.reserved - unused + requested <= self.inventory.ceiling
+            with suppress(DeviceFull):
+                if is_enough and self.graphs.lend_scratch():
+                    continue
+            break
+        return result
+
+    def obtain_pages(
+        self, make: Callable[[Zone], Result | None], needed: Callable[[], int], purpose: str = ""
+    ) -> Result:
+        """Call `make`, which creates pages as for a zone, until it succeeds. It gets the lock."""
+
+        def attempt(location: Location) -> Result | None:
+            with self.lock:
+                if location is Location.DEVICE:
+                    self.make_room()
+                    return make(MAIN)
+                self.zones.release_host(optional=False)
+                return make(self.zones.get(None, location))
+
+        with self.lock:
+            if result := make(MAIN):
+                return result
+            size = needed()
+        on_device, on_host = partial(attempt, Location.DEVICE), partial(attempt, Location.HOST)
+        return self.recover(size, on_device, on_host, purpose)
 
     def make_room(self) -> None:
         """Wait for everything pending, and release what is idle. The caller holds the lock."""
@@ -234,25 +351,29 @@ class Cache(FastPath):
         if self._policy.may_release:
             self._release()
 
-    def _reclaim(self, arena: Arena | None = None) -> None:
-        """Wait for whatever memory the arena could have by waiting."""
+    def _reclaim(self, request: Request | None = None) -> None:
+        """Wait for whatever memory the request could have by waiting."""
         self.graphs.wait_for_dropped()
         self.poll()
         with suppress(DeviceFull):
             self.deferred.wait()
             self.backend.finish_postponed(self.device)
-        if self.heap.out_of_reach(arena) if arena else self.heap.quarantined:
+        heap = self.heap
+        if heap.quarantined or (request and heap.out_of_reach(request.arena, request.zone.number)):
             self.streams.clean()
         self.release_retired()
 
-    def _failure(self, requested: int) -> OutOfMemoryError:
+    def failure(self, requested: int, purpose: str = "") -> OutOfMemoryError:
         """Count and record a request that cannot be served, and return its error."""
         self.inventory.counters.failures += 1
         stream = self.backend.current_stream(self.device).ptr
         site = self._find_site() if self._find_site else 0
         free = self.backend.free_memory(self.device)
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
-        error = OutOfMemoryError(requested, self.stats(), self.settings.growth)
+        stats, host = self.stats(), self.inventory.host
+        if host.overflow_limit:
+            purpose = f"{purpose} {host.describe()}".strip()
+        error = OutOfMemoryError(requested, stats, self.settings.growth, purpose)
         if self._on_failure:
             interruptibly(self._on_failure)
         return error
@@ -303,6 +424,8 @@ class Cache(FastPath):
         if self._policy.releases_after_free:
             self._shed(optional=False)
         self.ranges.release_unmapped()
+        if self.ranges.has_left_device:
+            self.zones.watch_host()
 
     def collect_frees(self) -> None:
         for drain in self._free_queues:
@@ -334,6 +457,7 @@ class Cache(FastPath):
                 if self._policy.may_release or whatever_the_policy:
                     self._release()
                     self._release_retired(0)
+                self.zones.release_host(optional=False)
             elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
                 self._release(arena)
             return max(before - self.heap.reserved, 0)
@@ -373,13 +497,21 @@ class Cache(FastPath):
         # Chunks go first. Releasing pages makes every idle block clean, and so usable by `arena`.
         for source in reversed(self._sources):
             source.release(arena)
+        if arena is None:
+            self.zones.release(lambda zone: zone.on_device)
+
+    def page_source(self, zone: Zone) -> PageSource | None:
+        """That of a zone which has ranges. The caller holds the lock."""
+        found = self._sources[0] if zone is MAIN else self.zones.sources.get(zone)
+        return found if isinstance(found, PageSource) else None
 
     def _shed_if_idle(self) -> None:
         if self.streams.becomes_idle():
             self._shed(optional=True)
 
     def _shed(self, *, optional: bool) -> None:
-        for source in reversed(self._sources):
+        zoned = [source for zone, source in self.zones.sources.items() if zone.on_device]
+        for source in (*reversed(self._sources), *zoned):
             source.shed(optional=optional)
 
     # Figures
@@ -396,7 +528,10 @@ class Cache(FastPath):
         self.graphs.catch_up(briefly=True)
         with self.lock:
             self.poll()
-            return self.heap.reserved, self.heap.free + self.retired.free_bytes
+            return (
+                self.heap.reserved,
+                self.heap.free + self.heap.zoned_free + self.retired.free_bytes,
+            )
 
     @contextmanager
     def surveyed(self, with_events: bool = False) -> Iterator[tuple[Stats, Rows, Events]]:
@@ -404,10 +539,14 @@ class Cache(FastPath):
         self.graphs.catch_up()
         with self.lock:
             self.poll()
+            if self.zones.host_may_have_idle:
+                self.zones.release_host(optional=True)
             counters, rows, events = survey(self.heap, with_events)
-            counters |= vars(self.inventory.counters) | {"limit_bytes": self.settings.limit}
-            arranged = arrange(np.frombuffer(rows, ROW), self.ranges.mapped())
-            stats = measure(self.device, arranged, counters, self.graphs.frozen_by_pool())
+            counters |= vars(self.inventory.counters) | self.inventory.limits()
+            tags = self.zones.tags_by_number()
+            pages = self.ranges.mapped(self.graphs.shared_pages() if tags else ())
+            arranged = arrange(np.frombuffer(rows, ROW), pages)
+            stats = measure(self.device, arranged, counters, self.graphs.frozen_by_pool(), tags)
             yield stats, arranged, np.frombuffer(events, EVENT)
 
     @uninterrupted
@@ -415,14 +554,19 @@ class Cache(FastPath):
         with self.surveyed() as (stats, _, _):
             return stats
 
+    def reset_peaks(self) -> None:
+        self.heap.reset_peaks()
+        self.inventory.counters.peak_host_bytes = self.inventory.host_bytes
+
     def audit(self) -> str | None:
         """The first broken invariant, or None."""
         with self.lock:
             self.poll()
+            sources = *self._sources, *self.zones.sources.values()
             return (
                 self.heap.audit()
-                or self.inventory.audit(len(self.ranges.pages))
+                or self.inventory.audit(self.ranges.count_on_device())
                 or self.ranges.audit()
                 or self.retired.audit()
-                or next(filter(None, (source.audit() for source in self._sources)), None)
+                or next(filter(None, (source.audit() for source in sources)), None)
             )

@@ -1,4 +1,4 @@
-"""The error for running out of memory."""
+"""The errors for running out of memory."""
 
 from typing import Any
 
@@ -7,24 +7,49 @@ from allocator.memory.settings import Growth
 from allocator.memory.stats import Stats
 from allocator.support.sizes import format_size
 
+_NO_MEMORY = 2  # cudaErrorMemoryAllocation
+
 
 class OutOfMemoryError(cupy_types.OutOfMemoryError):
     """No memory could be found for `size` bytes. `stats` is the device's state at that moment."""
 
     __module__ = "allocator"
 
-    def __init__(self, size: int, stats: Stats, growth: Growth = "chunks") -> None:
+    def __init__(self, size: int, stats: Stats, growth: Growth = "chunks", note: str = "") -> None:
         super().__init__(size, stats.reserved_bytes, stats.limit_bytes)
         self.size = size
         self.stats = stats
-        self.args = (_explain(size, stats, growth),)
-        self._growth = growth
+        self.args = (_explain(size, stats, growth, note),)
+        self._growth, self._note = growth, note
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.size, self.stats, self._growth), self.__dict__
+        return type(self), (self.size, self.stats, self._growth, self._note), self.__dict__
 
 
-def _explain(size: int, stats: Stats, growth: Growth) -> str:
+class PinnedLimitError(OutOfMemoryError, cupy_types.CUDARuntimeError):
+    """The pinned pool has no room.
+
+    It is CUDA's error too, at which an upload from CuPy's compiled code goes on without staging.
+    """
+
+    def __init__(self, size: int, stats: Stats, host_spare: int) -> None:
+        self.size, self.stats, self.status, self._host_spare = size, stats, _NO_MEMORY, host_spare
+        limit, live = stats.limit_bytes, stats.allocated_bytes
+        if (limit and size <= limit - stats.reserved_bytes) or not limit:
+            cause = f"The host can spare only {format_size(host_spare)}."
+        else:
+            cause = (
+                f"The pinned pool's limit is {format_size(limit)}, of which "
+                f"{format_size(live)} is live and {format_size(stats.stranded_bytes)} stranded. "
+                "Try a larger install(pinned=...), or dropping pinned arrays."
+            )
+        self.args = (f"Out of pinned memory allocating {size:,} bytes. {cause}",)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.size, self.stats, self._host_spare)
+
+
+def _explain(size: int, stats: Stats, growth: Growth, note: str) -> str:
     limit = f"limit {format_size(stats.limit_bytes)}" if stats.limit_bytes else "no limit"
     return (
         f"Out of memory allocating {size:,} bytes ({format_size(size)}) on device {stats.device}.\n"
@@ -33,7 +58,7 @@ def _explain(size: int, stats: Stats, growth: Growth) -> str:
         f"{format_size(stats.pending_bytes)} pending and {format_size(stats.free_bytes)} free, "
         f"of which {format_size(stats.stranded_bytes)} is stranded. "
         f"The largest free block is {format_size(stats.largest_free_block)}.\n"
-        f"Try {', or '.join(_remedies(size, stats, growth))}."
+        f"{note and note + chr(10)}Try {', or '.join(_remedies(size, stats, growth))}."
     )
 
 
@@ -52,6 +77,10 @@ def _remedies(size: int, stats: Stats, growth: Growth) -> list[str]:
         remedies.append("making long-lived arrays before temporaries, so that they strand less")
     if stats.free_bytes - stats.stranded_bytes >= shortfall:
         remedies.append('a release setting other than "never"')
+    if not stats.overflow_limit_bytes:
+        remedies.append('overflow="8GiB" or the like, which goes on slowly in host memory')
+    elif stats.overflow_bytes + size > stats.overflow_limit_bytes:
+        remedies.append(f"an overflow of at least {format_size(stats.overflow_bytes + size)}")
     if stats.frozen_bytes:
         remedies.append("closing graphs, or capturing them with one pool id")
     if stats.allocated_bytes:

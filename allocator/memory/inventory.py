@@ -8,8 +8,10 @@ from typing import NamedTuple
 from sortedcontainers import SortedDict
 
 from allocator.heap import Arena, BlockId, Heap
+from allocator.memory.host_budget import HostBudget
 from allocator.memory.settings import Settings
 from allocator.memory.tuning import Tuning
+from allocator.memory.zones import MAIN, Zone
 
 
 class Request(NamedTuple):
@@ -22,6 +24,7 @@ class Request(NamedTuple):
     large: bool
     repeats: int
     """How many large requests in a row, up to this one, were repeats. A loop has many."""
+    zone: Zone = MAIN
 
 
 class Chunk(NamedTuple):
@@ -46,17 +49,25 @@ class Counters:
     driver_frees: int = 0
     page_moves: int = 0
     device_waits: int = 0
+    peak_host_bytes: int = 0
 
 
 class Inventory:
     """The books that the sources write and the policy reads. The cache's lock guards them."""
 
     def __init__(
-        self, heap: Heap, settings: Settings, tuning: Tuning, free_on_device: Callable[[], int]
+        self,
+        heap: Heap,
+        settings: Settings,
+        tuning: Tuning,
+        free_on_device: Callable[[], int],
+        host: HostBudget,
     ) -> None:
         self.heap = heap
         self.settings = settings
         self.tuning = tuning
+        self.host = host
+        self.host_bytes = 0
         self.counters = Counters()
         self.chunks: dict[int, Chunk] = {}
         """By the heap's number for each."""
@@ -80,9 +91,37 @@ class Inventory:
     def room(self) -> int:
         return max(self.ceiling - self.heap.reserved, 0)
 
+    @property
+    def available(self) -> int:
+        """The room, or less if the device has less."""
+        return min(self.room, self._free_on_device())
+
+    def is_overflow(self, zone: Zone) -> bool:
+        """Whether the zone's new pages count against the budget for overflow."""
+        return not zone.on_device and zone.tag not in self.host.offloaded_tags
+
+    def room_in(self, zone: Zone) -> int:
+        return self.room if zone.on_device else self.host.room(is_overflow=self.is_overflow(zone))
+
+    def limits(self) -> dict[str, int]:
+        """Under the names that `Stats` gives them."""
+        return {
+            "limit_bytes": self.settings.limit,
+            "overflow_bytes": self.host.overflowed,
+            "overflow_limit_bytes": self.host.overflow_limit,
+        }
+
+    def count_host_bytes(self, size: int) -> None:
+        self.host_bytes += size
+        self.counters.peak_host_bytes = max(self.counters.peak_host_bytes, self.host_bytes)
+
     def idle_chunks(self, arena: Arena | None = None) -> list[Chunk]:
         """Those that are wholly free and, if an arena is given, usable by it."""
         return [self.chunks[n] for n in self.heap.idle_chunks(arena) if n in self.chunks]
+
+    def chunk_at(self, address: int) -> int:
+        """The number of the chunk or range that holds one of the heap's addresses."""
+        return self.by_address[next(self.by_address.irange(maximum=address, reverse=True))]
 
     def locate(self, addresses: Iterable[int]) -> tuple[set[BlockId], list[int]]:
         """The busy blocks that hold the addresses, and the addresses in no chunk or range."""

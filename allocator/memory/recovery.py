@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from allocator.backends.base import Graphs
 from allocator.heap import Heap
 from allocator.support._signals import interruptibly
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05
+_SHARE_OF_TIME = 0.1
 
 Result = TypeVar("Result")
 Attempt = Callable[[], Result | None]
@@ -20,6 +22,28 @@ Attempt = Callable[[], Result | None]
 def collect_garbage() -> None:
     if gc.collect():
         gc.collect()  # Finalizers in the first pass can leave more.
+
+
+class Collections:
+    """Drops Python's garbage, and then what libraries have cached. The caller holds no lock."""
+
+    def __init__(self) -> None:
+        self._due_at = 0.0
+
+    @property
+    def were_lately_in_vain(self) -> bool:
+        """Whether another now would give them more than their share of the time."""
+        return time.monotonic() < self._due_at
+
+    def make(self, attempt: Attempt[Result], api: Graphs, device: int) -> Result | None:
+        start = time.monotonic()
+        for drop in (collect_garbage, api.evict_resources):
+            with api.relaxed(device):  # What goes may own CUDA resources.
+                drop()
+            if result := attempt():
+                return result
+        self._due_at = start + (time.monotonic() - start) / _SHARE_OF_TIME
+        return None
 
 
 @dataclass(frozen=True)

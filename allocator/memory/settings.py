@@ -29,6 +29,7 @@ class Settings:
     preallocate: int
     small_chunk_size: int | None
     small_preallocate: int
+    overflow: int = 0
 
     def as_options(self) -> dict[str, Any]:
         """The keywords that would make an allocator with these settings."""
@@ -92,6 +93,7 @@ def parse_settings(
             preallocate=size["preallocate"],
             small_chunk_size=size.get("small_chunk_size", chunk_size),
             small_preallocate=size["small_preallocate"],
+            overflow=size.get("overflow", 0),
         )
 
     return for_capacity

@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 from allocator.heap import State
 from allocator.heap.events import NO_STREAM
 from allocator.memory.survey import Rows
+from allocator.memory.zones import Location
 from allocator.support import tables
 from allocator.support.sizes import format_size
 
 _DERIVED = ("rounding_bytes", "fragmentation")
 _COLUMNS = ("reserved", "allocated", "frozen", "pending", "free", "stranded")
+_RARE = [f"{n}_bytes" for n in ("host", "discarded", "peak_host", "overflow", "overflow_limit")]
+"""The table leaves these out while they are 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,10 @@ class Usage:
     """Free, but in a chunk or a page that cannot be released."""
     largest_free_block: int = 0
     free_blocks: int = 0
+    host_bytes: int = 0
+    """In pages on the host, which no figure above counts."""
+    discarded_bytes: int = 0
+    """In pages that have no memory until they are restored."""
 
     @property
     def rounding_bytes(self) -> int:
@@ -81,6 +88,10 @@ class Stats(Usage):
     """Times that an idle page was mapped at a new address."""
     device_waits: int = 0
     """Waits for the device so that memory could change streams or be unmapped."""
+    peak_host_bytes: int = 0
+    overflow_bytes: int = 0
+    """The host bytes of all the allocator's devices that count against `overflow`."""
+    overflow_limit_bytes: int = 0
     by_size: dict[str, Usage] = field(hash=False)
     """For "small" and for "large" blocks."""
     by_stream: dict[int | None, Usage] = field(hash=False)
@@ -91,6 +102,13 @@ class Stats(Usage):
     """By pool id, with None for graphs in no pool. A block frozen by two pools is in both."""
     free_histogram: dict[int, int] = field(hash=False)
     """For powers of two n, how many free blocks have a size from n up to 2n."""
+    by_tag: dict[str | None, Usage] = field(hash=False, default_factory=dict)
+    """With None for what has no tag."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles have no tags."""
+        total = Usage(**{f.name: state[f.name] for f in fields(Usage) if f.name in state})
+        vars(self).update({"by_tag": {None: total} if total.reserved_bytes else {}, **state})
 
     @property
     def cache_hits(self) -> int:
@@ -109,7 +127,9 @@ class Stats(Usage):
             return value.to_dict() if isinstance(value, Usage) else value
 
         names = [*(each.name for each in fields(self)), *_DERIVED, "cache_hits", "driver_calls"]
-        return {name: plain(getattr(self, name)) for name in names}
+        untagged = "" if "none" in self.by_tag else "none"
+        by_tag = {tag or untagged: usage.to_dict() for tag, usage in self.by_tag.items()}
+        return {name: plain(getattr(self, name)) for name in names} | {"by_tag": by_tag}
 
     def __str__(self) -> str:
         return tables.as_text(self._tables())
@@ -120,7 +140,7 @@ class Stats(Usage):
     def _tables(self) -> list[tables.Table]:
         totals = [["device", str(self.device)]]
         for name, value in self.to_dict().items():
-            if name != "device" and not isinstance(value, dict):
+            if name != "device" and not isinstance(value, dict) and (value or name not in _RARE):
                 totals.append([name.removesuffix("_bytes").replace("_", " "), _cell(name, value)])
             if name == "frozen_bytes":
                 for pool_id, size in self.frozen_bytes_by_pool.items():
@@ -129,8 +149,11 @@ class Stats(Usage):
         groups += [(stream_name(stream), usage) for stream, usage in self.by_stream.items()]
         if self.by_pool.keys() - {None}:
             groups += [(_pool_name(pool_id), usage) for pool_id, usage in self.by_pool.items()]
-        parts = [["", *_COLUMNS]] + [
-            [label, *(format_size(getattr(usage, f"{name}_bytes")) for name in _COLUMNS)]
+        if self.by_tag.keys() - {None}:
+            groups += [(tag_name(tag), usage) for tag, usage in self.by_tag.items()]
+        columns = [*_COLUMNS, *(n for n in ("host", "discarded") if getattr(self, f"{n}_bytes"))]
+        parts = [["", *columns]] + [
+            [label, *(format_size(getattr(usage, f"{name}_bytes")) for name in columns)]
             for label, usage in groups
         ]
         bins = [["free blocks from", "count"]]
@@ -143,9 +166,18 @@ COUNTERS = tuple(each.name for each in fields(Stats)[len(fields(Usage)) :] if ea
 
 
 def measure(
-    device: int, rows: Rows, counters: Mapping[str, int], frozen_by_pool: dict[int | None, int]
+    device: int,
+    rows: Rows,
+    counters: Mapping[str, int],
+    frozen_by_pool: dict[int | None, int],
+    tags: Mapping[int, str | None],
 ) -> Stats:
-    free_sizes = rows["size"][rows["state"] == State.FREE]
+    """`tags` is by the rows' zones."""
+    free_sizes = rows["size"][(rows["state"] == State.FREE) & (rows["location"] == Location.DEVICE)]
+    names = [None, *sorted({tag for tag in tags.values() if tag is not None})]
+    numbers = {name: number for number, name in enumerate(names)}
+    tag_of_zone = np.zeros(max(tags, default=0) + 1, int)
+    tag_of_zone[list(tags)] = [numbers[tag] for tag in tags.values()]
     exponents, counts = np.unique(np.frexp(free_sizes)[1], return_counts=True)
     by_size = _usage_by(rows, rows["large"])
     return Stats(
@@ -160,13 +192,16 @@ def measure(
         by_pool={pool or None: usage for pool, usage in _usage_by(rows, rows["pool"]).items()},
         frozen_bytes_by_pool=frozen_by_pool,
         free_histogram={1 << int(e) - 1: int(n) for e, n in zip(exponents, counts, strict=True)},
+        by_tag={names[n]: each for n, each in _usage_by(rows, tag_of_zone[rows["zone"]]).items()},
     )
 
 
 def _usage_by(rows: Rows, keys: NDArray[Any]) -> dict[int, Usage]:
     order = np.argsort(keys, kind="stable")
     labels, starts = np.unique(keys[order], return_index=True)
-    size, state = rows["size"][order], rows["state"][order]
+    located = {each: rows["size"][order] * (rows["location"][order] == each) for each in Location}
+    size = located[Location.DEVICE]
+    state = np.where(size > 0, rows["state"][order], State.VACANT)
     in_state = {each: size * (state == each) for each in State}
     summed = {
         "reserved_bytes": size,
@@ -175,8 +210,10 @@ def _usage_by(rows: Rows, keys: NDArray[Any]) -> dict[int, Usage]:
         "frozen_bytes": in_state[State.FROZEN],
         "pending_bytes": in_state[State.PENDING],
         "free_bytes": in_state[State.FREE],
-        "stranded_bytes": rows["stranded"][order],
+        "stranded_bytes": rows["stranded"][order] * (size > 0),
         "free_blocks": (state == State.FREE).astype(int),
+        "host_bytes": located[Location.HOST],
+        "discarded_bytes": located[Location.DISCARDED],
     }
     figures = {name: np.add.reduceat(each, starts).tolist() for name, each in summed.items()}
     figures["largest_free_block"] = np.maximum.reduceat(in_state[State.FREE], starts).tolist()
@@ -186,6 +223,10 @@ def _usage_by(rows: Rows, keys: NDArray[Any]) -> dict[int, Usage]:
 
 def stream_name(stream: int | None) -> str:
     return "no stream" if stream is None else f"stream {stream:#x}" if stream else "default stream"
+
+
+def tag_name(tag: str | None) -> str:
+    return "no tag" if tag is None else f"tag {tag!r}"
 
 
 def _pool_name(pool_id: int | None) -> str:

@@ -72,7 +72,10 @@ class Player:
     def play(
         self, options: Options, task: str = "Replaying", observer: Observer | None = None
     ) -> Outcome:
-        """CUPY_GPU_MEMORY_LIMIT is ignored: it is about the machine that the replay runs on."""
+        """CUPY_GPU_MEMORY_LIMIT is ignored: it is about the machine that the replay runs on.
+
+        So is `overflow`, since a replay is to show what the device needs.
+        """
         run = _Run(self, options, observer)
         events = len(self.trace.events)
         stops = {*range(_BATCH, events, _BATCH), events, observer.moment + 1 if observer else 0}
@@ -98,7 +101,7 @@ class _Run:
         self._observer = observer
         self._backend = DryBackend(player.capacity)
         self._live: dict[int, object] = {}
-        fixed = {"backend": self._backend, "watch_captures": False}
+        fixed = {"backend": self._backend, "watch_captures": False, "overflow": 0}
         self.pool = Allocator(**{"limit": 0, **options, **fixed})
         self._cache = runtime_of(self.pool).cache(0)
 

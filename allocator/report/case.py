@@ -56,7 +56,7 @@ def from_snapshot(
 ) -> Case:
     """`options` replace the snapshot's own in the replays behind the advice."""
     events, trace = snapshot._events, snapshot._trace(with_earlier=True)
-    live, reserved = history(events, snapshot.stats)
+    live, reserved = history(events, snapshot._live_bytes(), snapshot.stats.reserved_bytes)
     failures = np.flatnonzero(events["action"] == Action.FAIL)
     failure = None
     if len(failures):

@@ -39,7 +39,11 @@ def site_name(site: Frame | None) -> str:
 
 
 def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
-    findings = [*_where_it_went(case), *_who_is_to_blame(case, shares)]
+    findings = [
+        *_where_it_went(case),
+        *_what_left_the_device(case),
+        *_who_is_to_blame(case, shares),
+    ]
     if failure := case.failure:
         site = f" at {site_name(blame(failure.frames))}" if failure.frames else ""
         where = " in the replay," if failure.in_replay else ""
@@ -48,6 +52,13 @@ def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
     live, reserved = _peaks(case)
     if not live:
         return Diagnosis("No array was ever live.", findings, [])
+    if case.snapshot.stats.peak_host_bytes:
+        on_host = format_size(case.snapshot.stats.peak_host_bytes)
+        headline = (
+            f"At their peaks, {format_size(reserved)} was reserved on the device and {on_host} on "
+            f"the host, for {format_size(live)} of live arrays."
+        )
+        return Diagnosis(headline, findings, [*_what_would_avoid_overflow(case)])
     headline = (
         f"At its peak, {format_size(reserved)} was reserved for {format_size(live)} of live "
         f"arrays ({reserved / live:.2f} times)."
@@ -77,6 +88,26 @@ def _where_it_went(case: Case) -> Iterator[str]:
     if case.failure and stats.free_bytes >= case.failure.size > stats.largest_free_block:
         largest = format_size(stats.largest_free_block)
         yield f"Enough was free in all, but the largest free block was only {largest}."
+
+
+def _what_left_the_device(case: Case) -> Iterator[str]:
+    stats = case.snapshot.stats
+    if stats.host_bytes:
+        overflowed = min(stats.overflow_bytes, stats.host_bytes)
+        why = f", of which {format_size(overflowed)} had overflowed" if overflowed else ""
+        yield f"Another {format_size(stats.host_bytes)} was on the host{why}."
+    if stats.discarded_bytes:
+        yield f"{format_size(stats.discarded_bytes)} had been discarded, and needs restore()."
+
+
+def _what_would_avoid_overflow(case: Case) -> Iterator[str]:
+    stats = case.snapshot.stats
+    has_overflowed = stats.overflow_limit_bytes and stats.retries and len(case.snapshot._events)
+    if has_overflowed and (limit := smallest_limit(case.player, case.options)):
+        yield (
+            "Kernels are far slower on host memory. A replay keeps everything on the device "
+            f'with limit="{round_up(limit, MiB) // MiB}MiB".'
+        )
 
 
 def _who_is_to_blame(case: Case, shares: list[Share]) -> Iterator[str]:

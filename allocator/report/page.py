@@ -8,6 +8,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from allocator.diagnostics.files import PathLike, replacing
+from allocator.memory.stats import Stats, Usage
 from allocator.report import chart
 from allocator.report.blame import shares
 from allocator.report.case import Case
@@ -45,6 +46,7 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
             kind: chunk_map([chunk for chunk in snapshot.chunks if chunk.large == large])
             for kind, large in (("Large", True), ("Small", False))
         },
+        tags=_tags(snapshot.stats),
         pools=sorted(pools.items(), key=lambda item: item[0] or 0),
         graphs_left_out=max(len(snapshot.graphs) - _MOST_GRAPHS, 0),
         holders=by_site[:_MOST_ROWS],
@@ -56,6 +58,14 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
     with replacing(path) as file:
         file.write(page.encode(errors="backslashreplace"))
     return diagnosis
+
+
+def _tags(stats: Stats) -> list[tuple[str | None, Usage]]:
+    """The largest, unless all memory is untagged and on the device."""
+    tags = [*stats.by_tag.items()]
+    tags.sort(key=lambda item: -item[1].reserved_bytes - item[1].host_bytes)
+    is_plain = not (stats.by_tag.keys() - {None} or stats.host_bytes or stats.discarded_bytes)
+    return [] if is_plain else tags[:_MOST_GRAPHS]
 
 
 def _asset(name: str) -> str:

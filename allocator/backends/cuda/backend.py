@@ -17,6 +17,7 @@ from allocator.backends.cuda.copies import CudaCopies
 from allocator.backends.cuda.driver import address_of, call, stream_functions
 from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
+from allocator.backends.cuda.host import CudaHost
 from allocator.backends.cuda.pages import CudaPages
 from allocator.backends.cupy_internals.libraries import handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
@@ -55,6 +56,7 @@ class CudaBackend:
     """`Backend` for CUDA."""
 
     is_timed = True
+    host = CudaHost()
 
     def __init__(self) -> None:
         self.device_count: int = runtime.getDeviceCount()

@@ -153,8 +153,16 @@ class CudaCopies(SpanCopier):
         cupy.copyto(target, source)
 
     def upload(self, data: Any) -> Array:
-        is_pinned = data.size and runtime.pointerGetAttributes(data.ctypes.data).type
+        is_pinned = data.size and self.is_pinned(data.ctypes.data)
         return cupy.array(data.copy("K") if is_pinned else data)  # CuPy stages all other memory.
+
+    def upload_span(self, target: int, source: int, size: int) -> Any:
+        stream = cupy.cuda.get_current_stream()
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+        return stream.record()
+
+    def is_pinned(self, address: int) -> bool:
+        return bool(runtime.pointerGetAttributes(address).type)
 
     def download(self, array: Array) -> Any:
         return array.get()

@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from allocator.backends import base, open_captures
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
-from allocator.backends.cuda import contexts, escapes, postponed
+from allocator.backends.cuda import contexts, escapes, pages, postponed
 from allocator.backends.cuda._node_walker import NodeWalker
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.conditionals import CudaConditionals
@@ -143,7 +143,9 @@ class CudaGraphs:
             postponed.when_idle(device, resources.clear)
 
     def is_device_memory(self, address: int) -> bool:
-        return cupy.cuda.runtime.pointerGetAttributes(address).type in _DEVICE_OR_MANAGED
+        """A host page at a device address counts too, though the driver calls it host memory."""
+        kind = cupy.cuda.runtime.pointerGetAttributes(address).type
+        return kind in _DEVICE_OR_MANAGED or (kind != 0 and pages.is_reserved(address))
 
     def owns_handle(self, stream: Stream) -> bool:
         return stream.ptr > base.PER_THREAD and keeps_handle(stream)

@@ -1,16 +1,21 @@
 """Pages on a GPU, through the driver's virtual memory calls."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
 
+from allocator.backends.base import PER_THREAD, DeviceFull, Span
 from allocator.backends.cuda.contexts import relaxed_in_primary
-from allocator.backends.cuda.driver import call
+from allocator.backends.cuda.driver import call, checked
 from allocator.support.sizes import GiB, round_up
 
 _ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+_ON_HOST = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
+_NEAREST_NODE = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
 _SUPPORTED = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 _RDMA = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 _SMALLEST = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -19,15 +24,42 @@ _SMALLEST = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MIN
 # kernel's arguments look just like such an address, so ranges are asked for in a less likely place.
 _PREFERRED_START, _PREFERRED_SIZE = 0x6A5B << 32, 1 << 43
 _next_offset = 0
+_reserved: dict[int, int] = {}
+"""The size of each range, by its address."""
+
+
+def is_reserved(address: int) -> bool:
+    return any(0 <= address - start < size for start, size in _reserved.copy().items())
+
+
+def _pinned_at(kind: Any, number: int) -> Any:
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type, properties.location.id = kind, number
+    return properties
 
 
 @cache
 def _properties(device: int) -> Any:
-    properties = driver.CUmemAllocationProp()
-    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type, properties.location.id = _ON_DEVICE, device
+    properties = _pinned_at(_ON_DEVICE, device)
     properties.allocFlags.gpuDirectRDMACapable = call(driver.cuDeviceGetAttribute, _RDMA, device)
     return properties
+
+
+@cache
+def _host_properties(device: int) -> list[Any]:
+    """For each NUMA node that can make pages for the device, the nearest first."""
+    status, nearest = driver.cuDeviceGetAttribute(_NEAREST_NODE, device)
+    others = [int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")]
+    usable, size = [], _page_size(device)
+    for node in dict.fromkeys([max(nearest, 0), *sorted(others)] if size and not status else ()):
+        # Drivers before 12.9 have no attribute that says whether this works.
+        status, page = driver.cuMemCreate(size, properties := _pinned_at(_ON_HOST, node), 0)
+        if not status:
+            call(driver.cuMemRelease, page)
+        if not status or status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            usable.append(properties)
+    return usable
 
 
 @cache
@@ -65,15 +97,28 @@ class CudaPages:
             status, address = driver.cuMemAddressReserve(size, 0, preferred, 0)
             address = int(call(driver.cuMemAddressReserve, size, 0, 0, 0) if status else address)
         self._note_address(address)
+        _reserved[address] = size
         return address
 
     def unreserve(self, device: int, address: int, size: int) -> None:
         with relaxed_in_primary(device):
             call(driver.cuMemAddressFree, address, size)
+        _reserved.pop(address, None)
 
     def create(self, device: int, size: int) -> int:
         with relaxed_in_primary(device):
             return int(call(driver.cuMemCreate, size, _properties(device), 0))
+
+    def has_host_pages(self, device: int) -> bool:
+        with relaxed_in_primary(device):
+            return bool(_host_properties(device))
+
+    def create_on_host(self, device: int, size: int) -> int:
+        with relaxed_in_primary(device):
+            for properties in _host_properties(device):
+                with suppress(DeviceFull):
+                    return int(call(driver.cuMemCreate, size, properties, 0))
+        raise DeviceFull
 
     def destroy(self, device: int, page: int, size: int) -> None:
         with relaxed_in_primary(device):
@@ -96,3 +141,12 @@ class CudaPages:
     def unmap(self, device: int, address: int, size: int) -> None:
         with relaxed_in_primary(device):
             call(driver.cuMemUnmap, address, size)
+
+    def start_copies(self, device: int, spans: list[Span]) -> None:
+        with relaxed_in_primary(device):
+            for span in spans:
+                checked(driver.cuMemcpyDtoDAsync, *span, PER_THREAD)
+
+    def finish_copies(self, device: int) -> None:
+        with relaxed_in_primary(device):
+            checked(driver.cuStreamSynchronize, PER_THREAD)

@@ -59,6 +59,10 @@ class Internal(Enum):
         "the replacement of cupy._default_memory_pool",
         "CuPy does not trim this allocator when cuFFT runs out of memory",
     )
+    PINNED_POOL = (  # pinned.py
+        "the replacement of cupy._default_pinned_memory_pool, and the patch of cupy._core.array",
+        "an upload that is larger than the pinned pool is not staged, and CuPy warns of that",
+    )
     MEMORY_HOOKS = (  # memory_hooks.py
         "the use of each thread's dict from cupy.cuda.memory_hook.get_memory_hooks",
         "MemoryHooks are not called",

@@ -12,6 +12,7 @@ from allocator.backends.base import DeviceBusy, DeviceFull, Event, Fence, Stream
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.copies import SimulatedCopies
 from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
+from allocator.backends.simulator.host import SimulatedHost
 from allocator.backends.simulator.pages import SimulatedPages
 from allocator.backends.simulator.streams import (
     SimulatedDevice,
@@ -43,13 +44,16 @@ class SimulatedBackend:
 
     is_timed = False
 
-    def __init__(self, *, device_count: int = 1, capacity: int = 80 << 30) -> None:
+    def __init__(
+        self, *, device_count: int = 1, capacity: int = 80 << 30, host_capacity: int | None = None
+    ) -> None:
         self.device_count = device_count
         self._lock = GcPausingLock()
         self._devices = [SimulatedDevice(n, capacity, self._lock) for n in range(device_count)]
         self._current = _CurrentDevice()
         self.graphs = SIMULATED_GRAPHS
-        self.pages = SimulatedPages(self._devices)
+        self.host = SimulatedHost(host_capacity)
+        self.pages = SimulatedPages(self._devices, self.host)
         self.copies = SimulatedCopies(partial(_current_stream, self._devices, self._current))
         self.locator = Locator(partial(_locate, self._devices, self._current))
 

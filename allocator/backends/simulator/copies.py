@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from allocator.backends.base import Array, Span, Stream
+from allocator.backends.base import Array, Event, Span, Stream
 from allocator.backends.cupy_types import ndarray
 from allocator.backends.simulator.streams import SimulatedStream, simulated
 
@@ -62,6 +62,13 @@ class SimulatedCopies:
             to = viewer(array)
             self._launch(lambda at: np.copyto(to(at), staged), array.data.ptr)
         return array
+
+    def upload_span(self, target: int, source: int, size: int) -> Event:
+        self._launch(ctypes.memmove, target, source, size)
+        return self._current_stream().record()
+
+    def is_pinned(self, address: int) -> bool:
+        return False
 
     def download(self, array: Array) -> Any:
         self._current_stream().synchronize()

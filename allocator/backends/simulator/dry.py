@@ -4,6 +4,7 @@ import itertools
 
 from allocator.backends._locator import Locator
 from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.backends.simulator.host import SimulatedHost
 from allocator.backends.simulator.pages import SimulatedPages
 from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream
 
@@ -13,8 +14,8 @@ _ALIGNMENT = 1 << 21
 class DryPages(SimulatedPages):
     """Pages that are only counted."""
 
-    def __init__(self, devices: list[SimulatedDevice]) -> None:
-        super().__init__(devices)
+    def __init__(self, devices: list[SimulatedDevice], host: SimulatedHost) -> None:
+        super().__init__(devices, host)
         self._next_address = 1 << 40
         self._handles = itertools.count()
 
@@ -45,7 +46,7 @@ class DryBackend(SimulatedBackend):
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity=capacity)
-        self.pages = DryPages(self._devices)
+        self.pages = DryPages(self._devices, self.host)
         self._streams = {0: self._devices[0].default_stream}
         self._stream = self._streams[0]
         self.locator = Locator(lambda: (0, self._stream.id))

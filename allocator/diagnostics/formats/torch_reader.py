@@ -12,7 +12,7 @@ from allocator.diagnostics.files import BadInput, Progress, Source, Warn, quote
 from allocator.diagnostics.formats import safe_pickle
 from allocator.diagnostics.formats.safe_pickle import Fields
 from allocator.diagnostics.formats.torch_writer import ACTIONS, EXTRA, VERSION
-from allocator.diagnostics.records import STATES, Block, BlockState, Chunk, GraphInfo
+from allocator.diagnostics.records import LOCATIONS, STATES, Block, BlockState, Chunk, GraphInfo
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import MOST_EVENTS, MOST_LIVE, Contradiction, history
 from allocator.heap.events import EVENT, NO_STREAM, Action, Events
@@ -41,6 +41,8 @@ def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Prog
     device = _choose_device(top, traces, device, extra, warn)
     reader = _Reader(ours=extra is not None)
     segments = [s for s in top.children("segments") if s.number("device", 0) == device]
+    if extra and "off_device" in extra.values:
+        segments += extra.children("off_device")
     if sum(len(segment.get("blocks", list)) for segment in segments) > MOST_BLOCKS:
         top.refuse(f"it has more than the limit of {MOST_BLOCKS:,} blocks")
     chunks = tuple(sorted(map(reader.chunk, segments), key=lambda chunk: chunk.address))
@@ -53,11 +55,12 @@ def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Prog
     events = reader.events(traces[device] if device < len(traces) else [], place, progress)
     snapshot = Snapshot(
         _stats(device, chunks, events, extra),
-        chunks,
+        tuple(chunk for chunk in chunks if chunk.location == "device"),
         tuple(map(reader.graph, extra.children("graphs"))) if extra else (),
         _settings(extra.child("settings")) if extra else {},
         events,
         reader.stacks,
+        tuple(chunk for chunk in chunks if chunk.location != "device"),
     )
     with_earlier = False
     try:
@@ -116,7 +119,12 @@ class _Reader:
             blocks = [replace(b, stranded=b.size) if b.state == "free" else b for b in blocks]
         large = segment.get("segment_type", str, "large") != "small"
         paged = segment.get("is_expandable", bool, False)
-        return Chunk(address, end - address, large, paged, tuple(blocks))
+        chunk = Chunk(address, end - address, large, paged, tuple(blocks))
+        if not (self._ours and EXTRA in segment.values):
+            return chunk
+        extra = segment.child(EXTRA)
+        tag = None if extra.values.get("tag") is None else extra.get("tag", str) or None
+        return replace(chunk, tag=tag, location=extra.choice("location", {n: n for n in LOCATIONS}))
 
     def _block(self, fields: Fields, address: int, stream: int, pool_id: int | None) -> Block:
         size, state = fields.number("size", most=MOST_LIVE), fields.choice("state", _STATES)
@@ -209,21 +217,26 @@ class _Reader:
 
 
 def _stats(device: int, chunks: tuple[Chunk, ...], events: Events, extra: Fields | None) -> Stats:
-    blocks = [(block, chunk.large) for chunk in chunks for block in chunk.blocks]
+    blocks = [(block, chunk) for chunk in chunks for block in chunk.blocks]
     rows = np.zeros(len(blocks), ROW)
     for name in ("size", "requested", "stranded"):
         rows[name] = [getattr(block, name) for block, _ in blocks]
     rows["state"] = [STATES.index(block.state) for block, _ in blocks]
     rows["stream"] = [NO_STREAM if block.stream is None else block.stream for block, _ in blocks]
     rows["pool"] = [block.pool_id or 0 for block, _ in blocks]
-    rows["large"] = [large for _, large in blocks]
+    rows["large"] = [chunk.large for _, chunk in blocks]
+    rows["location"] = [LOCATIONS.index(chunk.location) for _, chunk in blocks]
+    zones = {tag: zone for zone, tag in enumerate({chunk.tag for chunk in chunks})}
+    rows["zone"] = [zones[chunk.tag] for _, chunk in blocks]
+    tags = {zone: tag for tag, zone in zones.items()}
     if extra:
         saved = extra.child("counters")
         pools = extra.children("frozen_by_pool")
         frozen = {pool.optional_number("pool_id"): pool.number("size") for pool in pools}
-        return measure(device, rows, {name: saved.number(name, 0) for name in COUNTERS}, frozen)
-    stats = measure(device, rows, {}, {})
-    live, reserved = history(events, stats)
+        counters = {name: saved.number(name, 0) for name in COUNTERS}
+        return measure(device, rows, counters, frozen, tags)
+    stats = measure(device, rows, {}, {}, tags)
+    live, reserved = history(events, stats.requested_bytes, stats.reserved_bytes)
     return replace(
         stats,
         peak_requested_bytes=int(live.max()),

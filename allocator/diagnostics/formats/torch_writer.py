@@ -36,13 +36,16 @@ def to_dict(
 ) -> dict[str, Any]:
     frames: _Frames = cache(lambda stack: [frame._asdict() for frame in stack])
     return {
-        "segments": [_segment(chunk, stats.device, frames) for chunk in chunks],
+        "segments": [_segment(c, stats.device, frames) for c in chunks if c.location == "device"],
         "device_traces": [*([] for _ in range(stats.device)), _events(events, stacks, frames)],
         EXTRA: {
             "version": VERSION,
             "device": stats.device,
             "settings": dict(settings),
             "counters": {name: getattr(stats, name) for name in COUNTERS},
+            "off_device": [
+                _segment(c, stats.device, frames) for c in chunks if c.location != "device"
+            ],
             "frozen_by_pool": [
                 {"pool_id": pool_id, "size": size}
                 for pool_id, size in stats.frozen_bytes_by_pool.items()
@@ -72,6 +75,7 @@ def _segment(chunk: Chunk, device: int, frames: _Frames) -> dict[str, Any]:
         "is_expandable": chunk.paged,
         "frames": [],
         "blocks": blocks,
+        EXTRA: {"tag": chunk.tag, "location": chunk.location},
     }
 
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from allocator.memory.inventory import Request
 from allocator.memory.policy.base import PageGrowth, Policy, ReleaseChunks
+from allocator.memory.zones import MAIN
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
 _STEADY = 1.05
@@ -25,6 +26,8 @@ class Adaptive(Policy):
             self._heap.divert_from = self._worth_headroom
         self._thrashing, self._released_at = 0.0, self._heap.large_requests
         """The releases in excess of the rate that is tolerated, as of the last one."""
+        self._worth_shedding = self._tuning.least_slack
+        """The idle bytes of other zones from which they are released for the sake of one."""
         self._settled_loop, self._loops_settled = -1, 0
         self._is_settling = False
         """Whether the latest miss was in that loop."""
@@ -61,6 +64,15 @@ class Adaptive(Policy):
             )
         return lacking
 
+    def should_shed_other_zones(self, request: Request) -> bool:
+        heap = self._heap
+        idle = heap.free + heap.zoned_free - heap.free_in(request.zone.number)
+        excess = heap.unfrozen + heap.zoned_free + request.size - self._budget(request)
+        if min(idle, excess) < self._worth_shedding or self._is_settling:
+            return False
+        self._worth_shedding *= 2  # Zones that take turns soon keep their own.
+        return True
+
     def prepare_for_chunk(self, request: Request, release: ReleaseChunks) -> int:
         growth = self.chunk_size(request)
         usable = self._heap.unfrozen - self._heap.out_of_reach(request.arena)
@@ -92,6 +104,10 @@ class Adaptive(Policy):
 
     def page_growth(self, request: Request) -> PageGrowth:
         growth, tuning, demand = super().page_growth(request), self._tuning, self._demand(request)
+        if not request.zone.on_device or (self._is_settling and request.zone is not MAIN):
+            return growth
+        if request.zone is not MAIN:
+            return growth._replace(allowance=self._budget(request) - self._held(request))
         if self._is_settling:
             return growth._replace(least=max(growth.least, int(demand * tuning.loop_growth_share)))
         has_rivals = request.large and self._heap.out_of_reach(request.arena) > demand

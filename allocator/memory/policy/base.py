@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from allocator.memory.inventory import Chunk, Inventory, Request
 from allocator.memory.streams import Streams
+from allocator.memory.zones import MAIN
 from allocator.support.sizes import DRIVER_PAGE, round_up
 
 _GEOMETRIC_SHARE_OF_ROOM = 0.5
@@ -71,8 +72,11 @@ class Policy:
     def should_wait(self, request: Request) -> bool:
         """Whether to wait for the device and take other streams' memory, in place of growing."""
         heap, tuning = self._heap, self._tuning
-        total = heap.unfrozen + request.size
-        if heap.out_of_reach(request.arena) < tuning.least_slack or total <= self._budget(request):
+        out_of_reach = heap.out_of_reach(request.arena, request.zone.number)
+        if not request.zone.on_device:
+            return out_of_reach >= request.size  # A wait is far quicker than making host pages.
+        total = self._held(request) + request.size
+        if out_of_reach < tuning.least_slack or total <= self._budget(request):
             return False
         demand, hoarding = self._demand(request), self.is_hoarding(request)
         thrashing = self._streams.losses(request.arena) >= tuning.losses_tolerated
@@ -86,7 +90,11 @@ class Policy:
     def is_hoarding(self, request: Request) -> bool:
         """Whether growing would leave far more reserved than the program has ever had live."""
         most = max(self._tuning.hoard_share * self._demand(request), self._tuning.least_hoard)
-        return self._heap.unfrozen + request.size > most
+        return self._held(request) + request.size > most
+
+    def should_shed_other_zones(self, request: Request) -> bool:
+        """Whether the idle memory of other zones on the device should go before this one grows."""
+        return self.always_moves_pages
 
     def should_split(self, request: Request) -> bool:
         """Whether an idle chunk that the heap kept whole would strand no more than a new one."""
@@ -113,7 +121,11 @@ class Policy:
 
     def page_growth(self, request: Request) -> PageGrowth:
         in_demand = self._demand(request) // self._tuning.pages_in_demand
+        if request.zone is not MAIN:
+            in_demand = request.size  # Its pages are to move, which costs driver calls for each.
         page_size = self._page_size(min(in_demand, request.size, self._tuning.largest_page))
+        if not request.zone.on_device:
+            return PageGrowth(0, 0, page_size)
         allowance = 0 if self.always_moves_pages else self._inventory.ceiling
         least = self._fixed_growth(request)
         return PageGrowth(
@@ -135,6 +147,11 @@ class Policy:
     def _wanted_chunk_size(self, request: Request) -> int:
         blocks = int(self._demand(request) * self._tuning.packed_share) // request.size
         return request.size * (min(4, blocks) if blocks > 2 else 1)
+
+    def _held(self, request: Request) -> int:
+        """The reserved bytes, less frozen ones and those that are idle in other tags' zones."""
+        zone = request.zone
+        return self._heap.unfrozen + (0 if zone is MAIN else self._heap.free_in(zone.number))
 
     def _demand(self, request: Request) -> int:
         return max(self._heap.demand, self._heap.allocated + request.size)

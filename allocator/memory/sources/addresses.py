@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from allocator.backends.base import DeviceBusy, DeviceFull
 from allocator.heap import LARGEST_CHUNK, SizeClass
 from allocator.memory.inventory import Inventory
-from allocator.memory.sources.ranges import Page, Place, Range, Ranges, Role
+from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.records import Page, Place, Range, Role
 from allocator.memory.streams import Streams
-from allocator.support.sizes import round_up
+from allocator.memory.zones import MAIN, Zone
+from allocator.support.sizes import GiB, round_up
 
 _UNMAPPED_AT_ONCE = 64
+_LEAST_ZONED_RANGE = GiB
+"""Addresses would run out if each of thousands of tags had ranges as large as the main zone's."""
 
 
 @dataclass
@@ -24,17 +28,21 @@ class Hole:
 
 
 class Addresses:
-    """The ranges of virtual growth. The caller holds the cache's lock."""
+    """The ranges in which one zone grows. The caller holds the cache's lock."""
 
-    def __init__(self, ranges: Ranges, inventory: Inventory, streams: Streams) -> None:
+    def __init__(self, ranges: Ranges, inventory: Inventory, streams: Streams, zone: Zone) -> None:
         self.stale = OrderedDict[Place, int]()
         """Oldest first, each with the number of waits for the device that had been made by then."""
         self._waits = 0
         self._ranges = ranges
-        self._spans = ranges.by_role[Role.GROWTH]
+        self._zone = zone
         self._inventory = inventory
         self._streams = streams
         self._next: dict[SizeClass, Hole] = {}
+
+    @property
+    def spans(self) -> list[Range]:
+        return [span for span in self._ranges.by_role[Role.GROWTH] if span.zone is self._zone]
 
     def hole(self, size_class: SizeClass, size: int) -> Hole:
         """Where there are `size` addresses: as before, in the widest hole, or in a new range."""
@@ -45,7 +53,7 @@ class Addresses:
         hole = self._next.pop(size_class, None)
         if hole and hole.end - hole.offset < size:
             hole = None
-            if len(self._spans) >= tuning.most_ranges:
+            if len(self.spans) >= tuning.most_ranges:
                 self._remove_oldest(len(self.stale))
                 self.unreserve_empty()
         self._next[size_class] = hole = hole or self._widest_hole(size_class, size)
@@ -72,7 +80,7 @@ class Addresses:
 
     def unreserve_empty(self) -> None:
         in_use = [hole.span for hole in self._next.values()]
-        for span in [span for span in self._spans if not span.pages and span not in in_use]:
+        for span in [span for span in self.spans if not span.pages and span not in in_use]:
             self._ranges.unreserve(span)
 
     def _remove_oldest(self, count: int) -> None:
@@ -90,7 +98,7 @@ class Addresses:
 
     def _widest_hole(self, size_class: SizeClass, size: int) -> Hole:
         holes = []
-        for span in self._spans:
+        for span in self.spans:
             if span.size_class == size_class:
                 ends = [0, *(at + page.size for at, page in span.pages.items())]
                 for start, end in zip(ends, [*span.pages, span.capacity], strict=True):
@@ -99,7 +107,11 @@ class Addresses:
         if widest and widest.end - widest.offset >= 2 * size:
             return widest
         least, reserved = self._inventory.tuning.least_range, self._inventory.heap.reserved
+        if self._zone is not MAIN:
+            least, reserved = _LEAST_ZONED_RANGE, sum(span.length for span in self.spans) // 4
         capacity = min(round_up(4 * max(size, 4 * reserved), least), LARGEST_CHUNK)
         if capacity < size:
             raise DeviceFull
-        return Hole(self._ranges.reserve(capacity, Role.GROWTH, size_class), 0, capacity)
+        return Hole(
+            self._ranges.reserve(capacity, Role.GROWTH, size_class, self._zone), 0, capacity
+        )

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from allocator.heap import CLEAN_ARENA, BlockInfo, Heap, SizeClass
-from allocator.memory.sources.ranges import Page, Place, Range, Ranges
+from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.records import Page, Place, Range
 
 _FIRST_BATCH = 16
 _BLOCKS_SEARCHED, _MAPPINGS_SEARCHED = 128, 16
@@ -24,7 +25,8 @@ class _Piece(NamedTuple):
 class IdlePages:
     """The caller holds the cache's lock. Other threads may take any page that this finds."""
 
-    def __init__(self, ranges: Ranges, heap: Heap) -> None:
+    def __init__(self, ranges: Ranges, heap: Heap, zone: int) -> None:
+        self._zone = zone
         self._ranges = ranges
         self._heap = heap
 
@@ -50,10 +52,10 @@ class IdlePages:
 
     def adjoining(self, arena: int, size_class: SizeClass, size: int) -> list[Place] | None:
         """Stale mappings of idle pages that would make a block of `size`, if they were in use."""
-        pieces = list[_Piece]()
+        pieces, heap = list[_Piece](), self._heap
         for owner in {arena, CLEAN_ARENA}:
             for each in SizeClass:
-                for chunk, block in self._heap.idle_blocks(owner, each, 0, _BLOCKS_SEARCHED):
+                for chunk, block in heap.idle_blocks(owner, self._zone, each, 0, _BLOCKS_SEARCHED):
                     if span := self._ranges.by_chunk.get(chunk):
                         pieces += _pieces(span, block)
         pieces = sorted(each for each in pieces if each.span.size_class == size_class)
@@ -79,12 +81,12 @@ class IdlePages:
     def _blocks(self, arena: int, size_class: SizeClass) -> Iterator[tuple[Range, BlockInfo]]:
         """They are fetched a few at a time, in bands of sizes, as a miss seldom needs many."""
         heap, step = self._heap, self._ranges.page_size
-        least, seen = step << (heap.free // step).bit_length(), set[int]()
+        least, seen = step << (heap.free_in(self._zone) // step).bit_length(), set[int]()
         while (least := least // 2) >= step:
             for owner in dict.fromkeys((arena, CLEAN_ARENA)):
                 count = _FIRST_BATCH
                 while True:
-                    batch = heap.idle_blocks(owner, size_class, least, count)
+                    batch = heap.idle_blocks(owner, self._zone, size_class, least, count)
                     for chunk, block in batch:
                         if block.address not in seen and chunk in self._ranges.by_chunk:
                             seen.add(block.address)

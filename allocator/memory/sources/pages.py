@@ -16,8 +16,10 @@ from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import PageGrowth, Policy
 from allocator.memory.sources.addresses import Addresses, Hole
 from allocator.memory.sources.idle_pages import IdlePages
-from allocator.memory.sources.ranges import Page, Ranges, Role
+from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.records import Page
 from allocator.memory.streams import Streams
+from allocator.memory.zones import MAIN, Zone
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
 _BLOCKS_IN_VAIN = 16
@@ -25,23 +27,24 @@ _SMALL_FIRST = SizeClass.SMALL, SizeClass.MEDIUM, SizeClass.LARGE
 
 
 class PageSource:
-    """The `Source` for `growth="virtual"`."""
+    """The `Source` for `growth="virtual"`, and for every zone but the main one."""
 
     def __init__(
-        self, ranges: Ranges, inventory: Inventory, policy: Policy, streams: Streams
+        self, ranges: Ranges, inventory: Inventory, policy: Policy, streams: Streams, zone: Zone
     ) -> None:
         if not ranges.page_size:
             raise RuntimeError(
                 f'device {ranges.device} has no virtual memory management, which growth="virtual" '
                 'needs. Use growth="chunks".'
             )
+        self._zone = zone
         self._ranges = ranges
         self._inventory = inventory
         self._heap = inventory.heap
         self._policy = policy
         self._streams = streams
-        self._addresses = Addresses(ranges, inventory, streams)
-        self._idle = IdlePages(ranges, inventory.heap)
+        self._addresses = Addresses(ranges, inventory, streams, zone)
+        self._idle = IdlePages(ranges, inventory.heap, zone.number)
         self._largest_page = 0
         settings = inventory.settings
         self._mixes_sizes = bool(settings.page_size or settings.preallocate)
@@ -50,6 +53,10 @@ class PageSource:
     @property
     def ready(self) -> bool:
         return not self._ranges.changing
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._addresses.spans
 
     def preallocate(self, request: Request) -> bool:
         growth = self._policy.page_growth(request)._replace(allowance=LARGEST_SIZE, least=0)
@@ -62,7 +69,7 @@ class PageSource:
         return self._grow(request, self._policy.page_growth(request))
 
     def grow_at_any_cost(self, request: Request) -> bool:
-        if request.size > self._inventory.ceiling:
+        if self._zone.on_device and request.size > self._inventory.ceiling:
             return False
         # Every idle page moves first, since the device may have less room than the limit.
         growth = self._policy.page_growth(request)._replace(allowance=0, leeway=0, least=0)
@@ -79,10 +86,20 @@ class PageSource:
         if self._idle.any():
             sizes = self._inventory.settings.small_preallocate, self._inventory.settings.preallocate
             keep = sum(round_up(size, self._ranges.page_size) for size in sizes)
-            self._release(None, keep, optional)
+            self._release(None, keep if self._zone is MAIN else 0, optional)
+
+    def release_all(self, *, optional: bool) -> bool:
+        """Unlike `shed`, this finds the pages whose idle parts are in several arenas."""
+        return self._release(None, 0, optional)
+
+    def let_go_of_ranges(self) -> None:
+        """Allow them to change zones. The device has just been waited for."""
+        self._addresses.note_wait()
+        self._addresses.remove_stale()
+        self._addresses.start_afresh()
 
     def audit(self) -> str | None:
-        for span in self._ranges.by_role[Role.GROWTH]:
+        for span in self._addresses.spans:
             homes = {at: page for at, page in span.pages.items() if page.place == (span, at)}
             if any((at in homes) == ((span, at) in self._addresses.stale) for at in span.pages):
                 return "a mapping is both stale and in use, or neither"
@@ -115,12 +132,13 @@ class PageSource:
                         moving.remove(page)
                         self._occupy(page, arena)
                 missing -= sum(page.size for page in moving)
-                if missing > (room := self._inventory.room // step * step):
+                if missing > (room := self._inventory.room_in(self._zone) // step * step):
                     return False
                 new = min(round_up(max(missing, growth.least), step), room) if missing > 0 else 0
                 sizes = [min(page_size, new - start) for start in range(0, new, page_size)]
                 place = partial(self._place, hole, arena, moving, sizes)
-                memory_hooks.around_growth(ranges.device, new, place) if new else place()
+                is_reported = new and self._zone.on_device
+                memory_hooks.around_growth(ranges.device, new, place) if is_reported else place()
                 return True
             finally:
                 for page in moving:  # The move failed, so these go back into use where they are.
@@ -131,8 +149,8 @@ class PageSource:
         self, arena: int, size_class: SizeClass, growth: PageGrowth, desperate: bool
     ) -> Iterator[tuple[Iterator[Page], int]]:
         """Idle pages in order of preference, with the bytes of new ones that come before them."""
-        step, room = self._ranges.page_size, self._inventory.room
-        if self._heap.free >= step:
+        if self._heap.free_in(self._zone.number) >= (step := self._ranges.page_size):
+            room = self._inventory.room_in(self._zone)
             for each in dict.fromkeys((size_class, *_SMALL_FIRST)):
                 allowance = growth.allowance + growth.leeway * (each != size_class)
                 found = self._idle.of(arena, [each], LARGEST_SIZE if desperate else _BLOCKS_IN_VAIN)
@@ -140,7 +158,7 @@ class PageSource:
 
     def _place(self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
         """Map the moving pages, then new ones, whose address this returns. It empties `moving`."""
-        created = self._ranges.create(sizes)
+        created = self._ranges.create(sizes, self._zone)
         self._note_pages(hole.span.size_class, moving, created)
         old_places = [page.place for page in moving]
         start, moved = hole.offset, sum(page.size for page in moving)
@@ -149,12 +167,12 @@ class PageSource:
         hole.offset += moved + sum(sizes)
         for place in old_places:
             self._addresses.note_stale(place)
-        self._inventory.counters.page_moves += len(old_places)
+        self._inventory.counters.page_moves += len(old_places) * self._zone.on_device
         return hole.span.address + start + moved
 
     def _note_pages(self, size_class: SizeClass, moving: list[Page], created: list[Page]) -> None:
         """Set which blocks are medium, and how many of them may lie in large pages."""
-        if size_class == SizeClass.LARGE and not self._mixes_sizes:
+        if size_class == SizeClass.LARGE and self._zone is MAIN and not self._mixes_sizes:
             heap, tuning = self._heap, self._inventory.tuning
             if created and created[0].size > self._ranges.page_size:
                 page_size = min(created[0].size, tuning.largest_page)
@@ -194,20 +212,25 @@ class PageSource:
                 moved = True
         return moved
 
-    def _release(self, wanted: set[Page] | None, keep: int, optional: bool = False) -> None:
-        """Release every idle page, or the wanted ones, but leave `keep` bytes reserved."""
-        surplus = min(self._heap.free, self._heap.reserved - keep)
+    def _release(self, wanted: set[Page] | None, keep: int, optional: bool = False) -> bool:
+        """Release every idle page, or the wanted ones, but leave `keep` bytes reserved.
+
+        False says that this was put off.
+        """
+        surplus = self._heap.free_in(self._zone.number)
+        surplus = min(surplus, self._heap.reserved - keep) if keep else surplus
         if not self.ready or wanted == set() or surplus < self._ranges.page_size:
-            return
+            return self.ready
         with self._ranges.change():
             if not self._streams.clean(optional=optional):
-                return
+                return False
             self._addresses.note_wait()
             self._addresses.remove_stale()
             for page in list(self._idle.of(CLEAN_ARENA, SizeClass)):
                 if page.size <= surplus and (wanted is None or page in wanted):
                     surplus -= self._unmap_idle(page)
             self._addresses.start_afresh()
+        return True
 
     def _vacate(self, page: Page, arena: int) -> bool:
         """Take the page's addresses out of use. False if another thread has just taken some."""

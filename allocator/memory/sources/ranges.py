@@ -1,84 +1,18 @@
 """The one manager of pages, and of the ranges of addresses that they are mapped at."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from enum import Enum, auto
-
-from sortedcontainers import SortedDict
 
 from allocator.backends.base import Backend, DeviceFull
 from allocator.heap import Arena, BlockInfo, SizeClass, State, _journal
 from allocator.heap.events import NO_STREAM, Action
 from allocator.memory.inventory import Inventory
+from allocator.memory.sources.records import Backing, Page, Range, Role
 from allocator.memory.survey import MappedPage
+from allocator.memory.zones import MAIN, Location, Zone
 from allocator.support.finalizers import when_dropped
 from allocator.support.sizes import round_up
-
-
-class Role(Enum):
-    """What a range is for."""
-
-    GROWTH = auto()
-    """Virtual growth."""
-    SCRATCH = auto()
-    """The blocks of one pooled capture, whose graph can still touch all of it."""
-    RETIRED = auto()
-    """Scratch whose graph is gone. It stays for the arrays that are still alive in it."""
-
-
-@dataclass(eq=False)
-class Page:
-    """Physical memory, which can be mapped at several addresses at once."""
-
-    handle: int
-    size: int
-    serial: int
-    mappings: dict[tuple[Range, int], None] = field(default_factory=dict)
-    """The (range, offset) of each. Reports count the page at the last, which is its home."""
-
-    @property
-    def place(self) -> tuple[Range, int]:
-        return next(reversed(self.mappings))
-
-    @property
-    def home(self) -> int:
-        span, offset = self.place
-        return span.address + offset
-
-
-@dataclass(eq=False)
-class Range:
-    """Reserved addresses. To the heap it is a chunk, which is one hole until pages are mapped."""
-
-    address: int
-    capacity: int
-    size_class: SizeClass
-    role: Role
-    chunk: int
-    pages: SortedDict[int, Page] = field(default_factory=SortedDict)
-    """By offset."""
-
-    @property
-    def length(self) -> int:
-        """The offset at which its last page ends."""
-        offset, page = self.pages.peekitem() if self.pages else (0, None)
-        return offset + (page.size if page else 0)
-
-    def overlaps(self, block: BlockInfo) -> Iterator[tuple[int, int]]:
-        """The offset of each page under a block, with the bytes that they share."""
-        start, end = block.address - self.address, block.address - self.address + block.size
-        for offset in self.pages.irange(maximum=end - 1, reverse=True):
-            if (size := min(end, offset + self.pages[offset].size) - max(start, offset)) <= 0:
-                break
-            yield offset, size
-
-
-Place = tuple[Range, int]
-"""A range, and an offset in it."""
 
 
 class Ranges:
@@ -91,6 +25,8 @@ class Ranges:
         self.holes = Arena(inventory.heap, State.VACANT)
         """The arena of the addresses that have no page in use."""
         self.changing = False
+        self.has_left_device = False
+        """Whether any range has ever been in a zone that is not on the device."""
         self.pages: set[Page] = set()
         self.by_role: dict[Role, dict[Range, None]] = {role: {} for role in Role}
         self.by_chunk: dict[int, Range] = {}
@@ -110,40 +46,60 @@ class Ranges:
             self.changing = was_changing
             self.release_unmapped()
 
-    def create(self, sizes: list[int]) -> list[Page]:
-        """New pages, or DeviceFull if there is no room. Call this inside `change`."""
-        if sum(sizes) > self._inventory.room:
+    def create(self, sizes: list[int], zone: Zone = MAIN) -> list[Page]:
+        """New pages for the zone's next blocks, or DeviceFull. Call this inside `change`."""
+        if sum(sizes) > self._inventory.room_in(zone):
             raise DeviceFull
-        pages, counters = [], self._inventory.counters
-        for size in sizes:
-            pages.append(Page(self._driver.create(self.device, size), size, counters.driver_allocs))
-            self.pages.add(pages[-1])
-            self._unmapped.add(pages[-1])
+        is_overflow = self._inventory.is_overflow(zone)
+        return [self.create_one(size, zone.location, is_overflow=is_overflow) for size in sizes]
+
+    def create_one(self, size: int, location: Location, *, is_overflow: bool = False) -> Page:
+        """The caller has found that there is room."""
+        inventory = self._inventory
+        if location is Location.DEVICE:
+            page = self._add(Backing(location, self._driver.create(self.device, size)), size)
             self._heap.count_pages(size)
-            counters.driver_allocs += 1
-        return pages
+            inventory.counters.driver_allocs += 1
+        else:
+            with inventory.host.taking(size, is_overflow=is_overflow):
+                handle = self._driver.create_on_host(self.device, size)
+            page = self._add(Backing(location, handle, is_overflow), size)
+            inventory.count_host_bytes(size)
+        return page
 
     def release_unmapped(self, *, now: bool = False) -> None:
         """During a change this waits for its end, unless no page has yet been created in it."""
         while self._unmapped and (now or not self.changing):
             page = self._unmapped.pop()
             try:
-                self._driver.destroy(self.device, page.handle, page.size)
+                if page.location.has_memory:
+                    self._driver.destroy(self.device, page.backing.handle, page.size)
             except RuntimeError:
                 self._unmapped.add(page)
                 raise
             self.pages.remove(page)
-            self._heap.count_pages(-page.size)
-            self._inventory.counters.driver_frees += 1
+            if page.location is Location.DEVICE:
+                self._heap.count_pages(-page.size)
+                self._inventory.counters.driver_frees += 1
+            elif page.location is Location.HOST:
+                self._inventory.count_host_bytes(-page.size)
+                self._inventory.host.give_back(page.size, is_overflow=page.backing.is_overflow)
 
-    def reserve(self, capacity: int, role: Role, size_class: SizeClass) -> Range:
+    def reserve(self, capacity: int, role: Role, size_class: SizeClass, zone: Zone = MAIN) -> Range:
         address = self._driver.reserve(self.device, capacity)
         chunk = self._heap.add_chunk(address, capacity, size_class, self.holes)
         self._inventory.by_address[address] = chunk
         span = Range(address, capacity, size_class, role, chunk)
         self.by_chunk[chunk] = span
         self.by_role[role][span] = None
+        self.set_zone(span, zone)
         return span
+
+    def set_zone(self, span: Range, zone: Zone) -> None:
+        if zone is not span.zone:
+            self._heap.set_zone(span.chunk, zone.number)
+            span.zone = zone
+            self.has_left_device |= not zone.on_device
 
     def unreserve(self, span: Range) -> None:
         """It has no pages."""
@@ -178,6 +134,35 @@ class Ranges:
             self._map(span, offset, [old])
             raise
 
+    def exchange(self, page: Page, spare: Page) -> None:
+        """Give a page the backing of an unmapped one, at all of its addresses or none.
+
+        The spare page gets the old backing. No kernel may be using those addresses.
+        """
+        done: list[int] = []
+        try:
+            for span, offset in page.mappings:
+                self._remap(span.address + offset, page.size, page.backing, spare.backing)
+                done.append(span.address + offset)
+        except BaseException:
+            for address in done:
+                self._remap(address, page.size, spare.backing, page.backing)
+            raise
+        self._record(Action.UNMAP, page)
+        page.backing, spare.backing = spare.backing, page.backing
+        self._record(Action.MAP, page)
+
+    def drop_backing(self, page: Page, location: Location) -> None:
+        """Keep the page's addresses, with nothing behind them. Call this inside `change`."""
+        self.exchange(page, self._add(Backing(location), page.size))
+
+    def take_back(self, pages: Collection[Page], source: Zone) -> None:
+        """Back those that are lent with new memory, as `create` makes it for the zone."""
+        if lent := [page for page in pages if page.location is Location.LENT]:
+            spares = self.create([page.size for page in lent], source)
+            for page, spare in zip(lent, spares, strict=True):
+                self.exchange(page, spare)
+
     def rehome(self, span: Range, offset: int) -> None:
         """Make an older mapping of a page its home."""
         page = span.pages[offset]
@@ -187,8 +172,9 @@ class Ranges:
 
     def unmap(self, span: Range, offset: int) -> None:
         """The driver does not wait for kernels here, so none may be using the address."""
-        self._driver.unmap(self.device, span.address + offset, span.pages[offset].size)
-        page = span.pages.pop(offset)
+        if (page := span.pages[offset]).location.has_memory:
+            self._driver.unmap(self.device, span.address + offset, page.size)
+        del span.pages[offset]
         leaves_home = page.place == (span, offset)
         if leaves_home:
             self._record(Action.UNMAP, page)
@@ -213,19 +199,30 @@ class Ranges:
         del self.by_role[span.role][span]
         self.by_role[role][span], span.role = None, role
 
-    def mapped(self) -> list[MappedPage]:
+    def mapped(self, shared: Collection[Page]) -> list[MappedPage]:
+        """The shared pages are the pools' scratch."""
         return [
-            MappedPage(page.home, page.size, any(s.role is Role.SCRATCH for s, _ in page.mappings))
+            MappedPage(
+                page.home,
+                page.size,
+                any(span.role is Role.SCRATCH for span, _ in page.mappings),
+                page.location,
+                page in shared,
+            )
             for page in list(self.pages)
-            if page.mappings
+            if page.mappings and page.location is not Location.LENT
         ]
+
+    def count_on_device(self) -> int:
+        return sum(page.location is Location.DEVICE for page in self.pages)
 
     def audit(self) -> str | None:
         spans = [span for each in self.by_role.values() for span in each]
         mappings = Counter(page for span in spans for page in span.pages.values())
         if mappings != Counter({page: len(page.mappings) for page in self.pages}):
             return "a page's count of mappings is wrong"
-        if sum(page.size for page in self.pages) != self._heap.paged:
+        sizes = [sum(p.size for p in self.pages if p.location is each) for each in Location]
+        if sizes[:2] != [self._heap.paged, self._inventory.host_bytes]:
             return "the pages do not add up to their bytes"
         spans = [span for span in spans if span.role is not Role.GROWTH]
         backing = [span.pages[at] for span in spans for at in self.busy_bytes(span)]
@@ -235,7 +232,8 @@ class Ranges:
         return "blocks in two ranges share a page" if len(set(backing)) < len(backing) else None
 
     def _map(self, span: Range, offset: int, pages: list[Page]) -> None:
-        self._driver.map(self.device, span.address + offset, [(p.handle, p.size) for p in pages])
+        handles = [(page.backing.handle, page.size) for page in pages]
+        self._driver.map(self.device, span.address + offset, handles)
         for page in pages:
             span.pages[offset] = page
             self._record(Action.UNMAP, page)
@@ -244,14 +242,34 @@ class Ranges:
             self._record(Action.MAP, page)
             self._unmapped.discard(page)
 
+    def _remap(self, address: int, size: int, old: Backing, new: Backing) -> None:
+        if old.location.has_memory:
+            self._driver.unmap(self.device, address, size)
+        try:
+            if new.location.has_memory:
+                self._driver.map(self.device, address, [(new.handle, size)])
+        except BaseException:
+            if old.location.has_memory:
+                self._driver.map(self.device, address, [(old.handle, size)])
+            raise
+
+    def _add(self, backing: Backing, size: int) -> Page:
+        page = Page(backing, size, self._inventory.counters.driver_allocs)
+        self.pages.add(page)
+        self._unmapped.add(page)
+        return page
+
     def _record(self, action: Action, page: Page) -> None:
         """Tell a recorder that the page has arrived at its home, or is about to leave it."""
-        if page.mappings:
+        if _journal.is_on(self._heap) and page.mappings and page.location is Location.DEVICE:
             _journal.add(self._heap, action, page.home, page.size, NO_STREAM)
 
 
 def _release_all(
-    backend: Backend, device: int, by_role: dict[Role, dict[Range, None]], pages: set[Page]
+    backend: Backend,
+    device: int,
+    by_role: dict[Role, dict[Range, None]],
+    pages: set[Page],
 ) -> None:
     spans = [span for each in by_role.values() for span in each]
 
@@ -260,10 +278,12 @@ def _release_all(
             backend.wait_for_device(device, if_idle=True)
             for span in spans:
                 for offset, page in span.pages.items():
-                    backend.pages.unmap(device, span.address + offset, page.size)
+                    if page.location.has_memory:
+                        backend.pages.unmap(device, span.address + offset, page.size)
                 backend.pages.unreserve(device, span.address, span.capacity)
             for page in pages:
-                backend.pages.destroy(device, page.handle, page.size)
+                if page.location.has_memory:
+                    backend.pages.destroy(device, page.backing.handle, page.size)
 
     if spans or pages:
         backend.when_idle(device, release)

@@ -1,10 +1,12 @@
 """The ranges of dead graphs, which stay for the arrays that are still alive in them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from allocator.heap import BlockInfo
-from allocator.memory.sources.ranges import Range, Ranges, Role
+from allocator.memory.sources.ranges import Ranges
+from allocator.memory.sources.records import Range, Role
+from allocator.memory.zones import Location
 
 
 class Retired:
@@ -38,14 +40,20 @@ class Retired:
 
     @property
     def free_bytes(self) -> int:
-        """The heap does not count these as free, since no request can have them."""
+        """Those on the device. The heap does not count them, since no request can have them."""
         self._aliased = [
             (span, at)
             for span, at in self._aliased
             if at in span.pages and len(span.pages[at].mappings) > 1
         ]
         shared = sum(span.pages[at].size - self._busy[span][at] for span, at in self._aliased)
-        return self._free_bytes - shared
+        return self._free_bytes - shared - sum(self._free_off_device())
+
+    def _free_off_device(self) -> Iterator[int]:
+        for span in self._busy if self._ranges.has_left_device else ():
+            for at, page in span.pages.items() if not span.zone.on_device else ():
+                if page.location is not Location.DEVICE:
+                    yield page.size - self._busy[span][at]
 
     def release(self, wait_for_device: Callable[[], None], least: int) -> None:
         """Release the idle pages, if they come to `least` bytes."""

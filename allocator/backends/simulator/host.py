@@ -1,0 +1,36 @@
+"""The simulator's host. It has as much memory as the real one, whatever other programs use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from allocator.backends.base import DeviceFull
+from allocator.backends.simulator import memory
+from allocator.support.host_memory import HostFigures, read_host_figures
+
+
+class SimulatedHost:
+    """`Host` for the simulator."""
+
+    def __init__(self, capacity: int | None) -> None:
+        self.used = 0
+        self._capacity = capacity
+
+    def figures(self) -> HostFigures:
+        capacity = self._capacity = self._capacity or read_host_figures().total
+        return HostFigures(capacity, capacity - self.used)
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        """Count `size` bytes as used if the body succeeds."""
+        if size > self.figures().available:
+            raise DeviceFull
+        yield
+        self.used += size
+
+    def allocate(self, size: int) -> int:
+        with self.taking(size):
+            return memory.allocate(size)
+
+    def release(self, address: int, size: int) -> None:
+        memory.release(address, size)
+        self.used -= size

@@ -1,0 +1,72 @@
+"""Decides how much host memory may be pinned."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from allocator.backends.base import DeviceFull, Host
+from allocator.support._gc_lock import GcPausingLock
+from allocator.support.call_sites import current_site
+from allocator.support.sizes import GiB, Size, format_size, in_bytes
+
+_SPARED_SHARE, _MOST_SPARED = 1 / 16, 4 * GiB
+
+
+class HostBudget:
+    """One allocator's use of the host, which all of its devices share."""
+
+    def __init__(self, host: Host, overflow: Size = 0) -> None:
+        self.overflow_limit = in_bytes(overflow, host.figures().total) if overflow else 0
+        self.overflowed = 0
+        """The bytes that count against that limit. Offloaded ones do not."""
+        self.offloaded_tags: set[str] = set()
+        self._host = host
+        self._pinned = 0
+        self._lock = GcPausingLock()
+        self._has_warned = False
+
+    @property
+    def spare(self) -> int:
+        """What the host could give. The kernel kills a process that pins it all, so some stays.
+
+        Not every kernel charges the driver's pages to a container, so they are counted here too.
+        """
+        total, available = self._host.figures()
+        spared = min(int(total * _SPARED_SHARE), _MOST_SPARED)
+        return max(min(available, total - self._pinned) - spared, 0)
+
+    def room(self, *, is_overflow: bool) -> int:
+        return min(self.spare, self.overflow_limit - self.overflowed) if is_overflow else self.spare
+
+    @contextmanager
+    def taking(self, size: int, *, is_overflow: bool = False) -> Iterator[None]:
+        """Count the bytes if the block succeeds. The caller has checked what the host can spare."""
+        with self._lock:
+            if is_overflow and self.overflowed + size > self.overflow_limit:
+                raise DeviceFull
+            yield
+            self._pinned += size
+            self.overflowed += size * is_overflow
+
+    def give_back(self, size: int, *, is_overflow: bool = False) -> None:
+        with self._lock:
+            self._pinned -= size
+            self.overflowed -= size * is_overflow
+
+    def describe(self) -> str:
+        """For the error of a request that the host could not serve either."""
+        used, limit = format_size(self.overflowed), format_size(self.overflow_limit)
+        budget = f"Overflow holds {used} of its budget of {limit}. " if self.overflow_limit else ""
+        return f"{budget}The host can spare {format_size(self.spare)}."
+
+    def warn_of_overflow(self, device: int, size: int) -> None:
+        if self._has_warned:
+            return
+        self._has_warned, site = True, current_site()
+        message = (
+            f"Device {device} is out of memory, so the {format_size(size)} asked for at "
+            f"{site or 'an unknown line'} is on the host. Kernels reach it 15 to 50 times more "
+            f"slowly, until it is freed or restore() is called. Up to "
+            f"{format_size(self.overflow_limit)} may overflow, with no further warning."
+        )
+        warnings.warn_explicit(message, RuntimeWarning, *(site[:2] if site else ("<unknown>", 0)))

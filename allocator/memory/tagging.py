@@ -1,0 +1,27 @@
+"""`allocator.tagged`."""
+
+from collections.abc import Iterator
+
+from allocator.memory._tags import enter_tag, leave_tag
+from allocator.support._signals import uninterrupted_context
+
+
+def checked_tag(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a tag must be a string, got {name!r}")
+    if not name:
+        raise ValueError("a tag must not be empty")
+    return "".join(name)  # A member of an enum becomes plain text, which a snapshot can hold.
+
+
+@uninterrupted_context
+def tagged(name: str) -> Iterator[None]:
+    """In this block, allocate from pages that belong to the tag, which `offload` can move.
+
+    The innermost tag counts. It is local to the thread or task.
+    """
+    token = enter_tag(checked_tag(name))
+    try:
+        yield
+    finally:
+        leave_tag(token)

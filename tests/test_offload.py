@@ -1,0 +1,478 @@
+"""`offload` and `restore`, and the lending of idle scratch."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import allocator
+from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.memory.sources import migration
+from allocator.runtime import runtime_of
+from tests.interrupts import Interrupter
+from tests.rigs import HostRig, KiB, MiB, cache_of
+
+SIZE = 8 * MiB
+
+
+@pytest.fixture
+def pool(rig, cp):
+    return rig.current_pool()
+
+
+def tagged(rig, pool, tag, value, size=SIZE):
+    with allocator.tagged(tag):
+        return rig.filled(pool, size, value)
+
+
+def captured(rig, pool, x, pool_id=None, size=SIZE):
+    """A graph, and the block in which it leaves x + 3."""
+    with allocator.capture(pool_id) as graph:
+        y = rig.chain(pool, x, size)
+    return graph, y
+
+
+def test_a_tag_leaves_and_returns_with_its_contents(rig, pool):
+    with rig.new_stream():
+        rig.stall()  # The fills are still queued.
+        blocks = [tagged(rig, pool, "a", n + 1, size) for n, size in enumerate([100, MiB, SIZE])]
+    other, plain = tagged(rig, pool, "b", 9), rig.filled(pool, SIZE, 9)
+    before = pool.stats()
+
+    assert pool.offload("a") == before.by_tag["a"].reserved_bytes == 10 * MiB
+    stats = pool.stats()
+    assert stats.host_bytes == stats.by_tag["a"].host_bytes == 10 * MiB
+    assert stats.reserved_bytes == before.reserved_bytes - 10 * MiB
+    assert stats.allocated_bytes == 2 * SIZE
+    assert rig.holds(rig.plus(pool, blocks[2], SIZE, 1), SIZE, 4)
+    assert pool.offload("a") == 0
+    rig.fill(blocks[1].ptr, MiB, 7)
+
+    assert (pool.restore("a"), pool.restore("a")) == (10 * MiB, 0)
+    assert (pool.stats().host_bytes, pool.stats().allocated_bytes) == (0, before.allocated_bytes)
+    assert all(map(rig.holds, blocks, [100, MiB, SIZE], [1, 7, 3]))
+    assert rig.all_hold([other, plain], SIZE, 9)
+
+
+def test_idle_pages_are_released_and_not_copied(rig, pool):
+    kept = tagged(rig, pool, "a", 1)
+    tagged(rig, pool, "a", 2, 4 * SIZE)
+    assert pool.offload("a") == 5 * SIZE
+    assert pool.stats().peak_host_bytes == kept.mem.size
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_new_arrays_of_an_offloaded_tag_are_on_the_host(rig, pool, is_new):
+    pool.set_limit(SIZE)
+    first = None if is_new else [tagged(rig, pool, "cold", 1, 100) for _ in range(2)]
+    pool.offload("cold")
+    blocks = [tagged(rig, pool, "cold", 2, size) for size in (100, 4 * SIZE)]
+    assert (pool.stats().reserved_bytes, pool.stats().overflow_bytes) == (0, 0)
+    assert rig.all_hold(blocks, 100, 2)
+    del blocks, first
+    assert pool.stats().host_bytes == 0
+    pool.restore("cold")
+    assert tagged(rig, pool, "cold", 1).ptr
+    assert pool.stats().reserved_bytes == SIZE
+
+
+def test_with_no_tag_all_that_can_move_does(rig, pool):
+    x, small, mine = rig.filled(pool, SIZE, 1), rig.filled(pool, 100, 5), tagged(rig, pool, "a", 6)
+    pool_id = allocator.new_pool_id()
+    graphs = [captured(rig, pool, x, each) for each in (None, pool_id, pool_id)]
+    pool.malloc(5 * SIZE)
+    before = pool.total_bytes()
+    freed = pool.offload()
+    assert pool.total_bytes() == before - freed
+    assert not any(chunk.paged for chunk in pool.snapshot().chunks)
+    assert rig.growth == "chunks" or pool.total_bytes() == 0
+
+    for value in (1, 11):
+        for graph, _ in graphs:
+            graph.launch()
+        assert rig.all_hold([y for _, y in graphs], SIZE, value + 3)
+        assert rig.holds(small, 100, 5)
+        assert rig.holds(mine, SIZE, 6)
+        allocated = pool.stats().allocated_bytes
+        new = pool.malloc(512)
+        assert pool.stats().allocated_bytes == allocated + new.mem.size
+        del new
+        pool.restore()
+        rig.fill(x.ptr, SIZE, 11)
+    assert pool.stats().host_bytes == 0
+
+
+@pytest.mark.growth("virtual")
+def test_pages_that_have_moved_between_addresses_can_leave(rig, cp):
+    pool, blocks = rig.current_pool(release="before_growth"), []
+    for number in range(1, 8):
+        blocks = [*blocks[-1:], rig.filled(pool, number * SIZE, number)]
+    assert pool.stats().page_moves
+    pool.offload()
+    pool.restore()
+    assert all(map(rig.holds, blocks, [6 * SIZE, 7 * SIZE], [6, 7]))
+    blocks.clear()
+    calls = pool.stats().driver_allocs
+    assert pool.malloc(7 * SIZE).ptr
+    assert pool.stats().driver_allocs == calls
+
+
+def test_with_too_little_room_a_restore_loses_nothing(rig, pool):
+    pool.set_limit(3 * SIZE)
+    blocks = [tagged(rig, pool, "a", 1) for _ in range(2)]
+    pool.offload("a")
+    filler = pool.malloc(2 * SIZE)
+    with pytest.raises(allocator.OutOfMemoryError, match="nothing is lost"):
+        pool.restore("a")
+    assert pool.stats().host_bytes == 2 * SIZE
+    assert rig.all_hold(blocks, SIZE, 1)
+    del filler  # The idle chunk is released to make room.
+    assert pool.restore("a") == 2 * SIZE
+    assert rig.all_hold(blocks, SIZE, 1)
+
+
+def test_a_host_with_too_little_room_refuses():
+    rig = HostRig(SimulatedBackend(host_capacity=SIZE))
+    block = tagged(rig, pool := rig.pool(), "a", 1)
+    with pytest.raises(allocator.OutOfMemoryError, match="needs that much on the host"):
+        pool.offload("a")
+    assert (pool.stats().host_bytes, rig.holds(block, SIZE, 1)) == (0, True)
+    pool.offload("b")
+    with pytest.raises(allocator.OutOfMemoryError, match="'b' is offloaded"):
+        tagged(rig, pool, "b", 1)
+
+
+def test_every_device_is_covered():
+    rig, blocks = HostRig(SimulatedBackend(device_count=2)), []
+    pool = rig.pool()
+    for device in range(2):
+        with rig.backend.device(device):
+            blocks.append(tagged(rig, pool, "a", 1))
+    assert pool.offload("a") == pool.restore("a") == 2 * SIZE
+
+
+@pytest.mark.parametrize("action", ["offload", "restore"])
+def test_they_are_refused_during_a_capture(rig, xp, action):
+    call, x = getattr(pool := rig.pools[0], action), xp.asarray(np.ones(4))
+    with allocator.capture() as graph:
+        y = xp.add(x, x)
+        with pytest.raises(RuntimeError, match="during a capture"):
+            call()
+        with pytest.raises(RuntimeError, match="during a capture"), ThreadPoolExecutor() as other:
+            other.submit(call).result()
+    with pytest.raises(RuntimeError, match="during a capture"):
+        rig.captured(call)
+    with pytest.raises(RuntimeError, match="inside a graphed function"):
+        allocator.graphed(call)()
+    graph.launch()
+    assert (xp.asnumpy(y) == 2).all()
+    assert pool.stats().peak_host_bytes == 0
+
+
+@pytest.mark.parametrize("how", ["graph", "pooled graph", "function", "scan"])
+def test_other_threads_launches_are_held_back(rig, xp, how):
+    """Without that, one would fault between an unmap and a map, or its write would be lost."""
+    pool, stop, count = rig.pools[0], threading.Event(), 0
+    with allocator.tagged("a"):
+        x = xp.asarray(np.zeros(MiB // 4, "i"))
+    rig.synchronize()
+
+    def step(*_):
+        xp.add(x, np.int32(1), out=x)
+        return None, None
+
+    if "graph" in how:
+        with allocator.capture(allocator.new_pool_id() if "pooled" in how else None) as graph:
+            step()
+    launch = {
+        "function": allocator.graphed(step),
+        "scan": lambda: allocator.scan(step, None, length=1),
+    }
+    launch = launch.get(how) or graph.launch
+
+    def keep_launching():
+        nonlocal count
+        with rig.new_stream() as stream:
+            while not stop.is_set():
+                launch()
+                stream.synchronize() if rig.name == "cuda" and count % 16 == 0 else time.sleep(0)
+                count += 1
+
+    pages = runtime_of(pool).backend.pages
+    finish = pages.finish_copies
+    pages.finish_copies = lambda device: (finish(device), time.sleep(0.003), rig.synchronize())
+    with ThreadPoolExecutor(1) as other:
+        running = other.submit(keep_launching)
+        try:
+            assert rig.eventually(lambda: count > 5)
+            for _ in range(5):
+                assert pool.offload("a") == pool.restore("a") == 2 * MiB
+        finally:
+            stop.set()
+            del pages.finish_copies
+        running.result()
+    rig.synchronize()
+    assert (xp.asnumpy(x) == count).all()
+
+
+def test_a_held_back_launch_that_another_is_waiting_for_is_let_through(host, cp):
+    pool, inside = host.current_pool(), threading.Event()
+    graph, _ = captured(host, pool, host.filled(pool, SIZE, 1))
+
+    def waits_for_a_helper():
+        inside.set()
+        time.sleep(0.02)
+        threads.submit(graph.launch).result(timeout=8)
+
+    with ThreadPoolExecutor(2) as threads:
+        running = threads.submit(allocator.graphed(waits_for_a_helper))
+        inside.wait()
+        pool.offload("a")
+        assert running.result() is None
+
+
+@pytest.mark.parametrize("action", ["offload", "restore"])
+def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatch, action):
+    monkeypatch.setattr(migration, "_BATCH", 2 * MiB)
+    blocks, interrupter = [tagged(rig, pool, "a", 1, 3 * MiB) for _ in range(4)], Interrupter()
+    graph, y = captured(rig, pool, blocks[0], size=3 * MiB)
+    stopped_part_way = False
+    while True:
+        pool.restore() if action == "offload" else pool.offload("a")
+        if not interrupter.run(lambda: getattr(pool, action)("a")):
+            break
+        stopped_part_way |= 0 < pool.stats().host_bytes < 12 * MiB
+        graph.launch()
+        assert rig.all_hold(blocks, 3 * MiB, 1)
+        assert rig.holds(y, 3 * MiB, 4)
+        pool.check()
+    assert stopped_part_way
+
+
+def test_a_discard_keeps_no_copy(rig, pool):
+    cache = tagged(rig, pool, "cache", 1, SIZE - KiB)
+    assert (pool.offload("cache", discard=True), pool.offload("cache")) == (SIZE, 0)
+    stats = pool.stats()
+    assert (stats.peak_host_bytes, stats.reserved_bytes, stats.discarded_bytes) == (0, 0, SIZE)
+    new = tagged(rig, pool, "cache", 2, 512)  # It must not get the rest of a discarded page.
+    pool.restore("cache")
+    rig.fill(cache.ptr, SIZE - KiB, 3)
+    assert (rig.holds(cache, SIZE - KiB, 3), rig.holds(new, 512, 2)) == (True, True)
+    pool.offload("cache")
+    pool.offload("cache", discard=True)
+    assert pool.stats().host_bytes == 0
+    del cache, new
+    assert (pool.stats().discarded_bytes, pool.restore()) == (0, 0)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("what", ["input", "output", "input, before the capture"])
+def test_a_launch_on_discarded_memory_raises(rig, pool, pooled, what):
+    pool_id = allocator.new_pool_id() if pooled else None
+    x = tagged(rig, pool, "input", 1)
+    unrelated, z = captured(rig, pool, rig.filled(pool, SIZE, 1), pool_id)
+    tag, is_early = what.split(",")[0], "before" in what
+    if is_early:
+        pool.offload(tag, discard=True)
+    with allocator.tagged("output"):
+        graph, y = captured(rig, pool, x, pool_id)
+    if not is_early:
+        graph.launch()
+        pool.offload(tag, discard=True)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"restore\('{tag}'\)"):
+            graph.launch()
+    unrelated.launch()
+    pool.restore(tag)
+    rig.fill(x.ptr, SIZE, 5)
+    graph.launch()
+    assert (rig.holds(y, SIZE, 8), rig.holds(z, SIZE, 4)) == (True, True)
+
+
+@pytest.mark.parametrize("how", ["argument", "global", "attribute", "xs", "init"])
+def test_a_function_on_discarded_memory_raises_and_later_replays(rig, xp, how):
+    pool, other = rig.pools[0], xp.asarray(np.ones((4, 4)))
+    with allocator.tagged("cache"):
+        cache = xp.asarray(np.ones((4, 4)))
+
+    class Model:
+        @allocator.graphed
+        def step(self):
+            return xp.add(self.cache, self.cache)
+
+    (model := Model()).cache = cache
+    fast = allocator.graphed(lambda x: xp.add(x, cache if how == "global" else x))
+    call = {
+        "argument": lambda: fast(cache),
+        "global": lambda: fast(other),
+        "attribute": model.step,
+        "xs": lambda: allocator.scan(lambda _, x: (None, xp.add(x, x)), None, cache)[1],
+        "init": lambda: allocator.scan(lambda c, _: (xp.add(c, other), None), cache, length=1)[0],
+    }[how]
+    for _ in range(3):
+        call()
+    captures = fast.stats().captures
+    pool.offload("cache", discard=True)
+    with pytest.raises(RuntimeError, match="discard=True"):
+        call()
+    pool.restore()
+    xp.multiply(other, other, out=cache)
+    assert (xp.asnumpy(call()) == 2).all()
+    assert fast.stats().captures == captures
+
+
+def test_a_discard_keeps_what_only_a_graph_holds(rig, xp):
+    """Nobody could fill its constants again, or an input that has been dropped."""
+    with allocator.tagged("a"):
+        dropped = xp.asarray(np.full(MiB, 2.0))
+        with allocator.capture() as graph:
+            y = xp.add(xp.asarray(np.full(MiB, 5.0)), dropped)
+    del dropped
+    rig.pools[0].offload("a", discard=True)
+    bystander = tagged(rig, rig.pools[0], "b", 0, 4 * SIZE)
+    rig.pools[0].restore("a")
+    graph.launch()
+    assert (xp.asnumpy(y) == 7).all()
+    assert bystander.ptr
+
+
+def test_a_function_replays_on_the_host_and_back(rig, xp):
+    with allocator.tagged("model"):
+        weights = xp.asarray(np.full(MiB, 2.0))
+    fast = allocator.graphed(lambda x: xp.add(xp.multiply(x, weights), xp.multiply(x, x)))
+    x, pool = xp.asarray(np.full(MiB, 3.0)), rig.pools[0]
+    for move in [tuple] * 3 + [lambda: pool.offload("model"), pool.offload, pool.restore] * 2:
+        move()
+        assert (xp.asnumpy(fast(x)) == 15).all()
+    assert fast.stats().captures == 1
+
+
+@pytest.mark.parametrize(("tag", "discard"), [(3, False), ("", False), ("a", "yes")])
+def test_bad_arguments_are_refused(host, tag, discard):
+    with pytest.raises((TypeError, ValueError), match=r"tag|discard"):
+        host.pool().offload(tag, discard=discard)
+
+
+def test_a_real_device_that_is_full_overflows_offloads_and_restores(rig, cp):
+    pool = rig.current_pool(overflow="1GiB")
+    backend, kept = cache_of(pool).backend, tagged(rig, pool, "a", 1, 256 * MiB)
+    rig.synchronize()
+    taken = [(backend.allocate(0, size := backend.free_memory(0) - 64 * MiB), size)]
+    try:
+        with pytest.warns(RuntimeWarning, match="is on the host"):
+            blocks = [rig.filled(pool, size, 2) for size in [MiB] * 100 + [128 * MiB]]
+        assert rig.all_hold(blocks, MiB, 2)
+        assert pool.offload("a") == 256 * MiB
+        assert backend.free_memory(0) >= 250 * MiB
+        taken.append((backend.allocate(0, 128 * MiB), 128 * MiB))
+        with pytest.raises(allocator.OutOfMemoryError):
+            pool.restore("a")
+        assert rig.holds(kept, 256 * MiB, 1)
+    finally:
+        for each in taken:
+            backend.release(0, *each)
+    pool.restore()
+    assert rig.holds(kept, 256 * MiB, 1)
+    assert rig.all_hold(blocks, MiB, 2)
+
+
+# Lending
+
+
+def test_a_function_s_scratch_and_an_eager_array_take_turns(rig, xp):
+    pool = rig.current_pool(limit="128MiB")
+    x = xp.asarray(np.ones((1, 4 * KiB), "b"))
+    column = xp.asarray(np.ones((8 * KiB, 1), "b"))
+
+    @allocator.graphed
+    def fast(x):
+        a, b = xp.add(x, column), xp.multiply(x, column)
+        return xp.max(xp.add(a, b), axis=0)
+
+    for _ in range(5):
+        assert (xp.asnumpy(fast(x)) == 3).all()
+        assert rig.holds(rig.filled(pool, 100 * MiB, 7), 100 * MiB, 7)
+    assert (fast.stats().captures, fast.stats().replays) == (1, 3)
+    held = rig.filled(pool, 100 * MiB, 7)
+    with pytest.raises(allocator.OutOfMemoryError, match="was lent"):
+        fast(x)
+    assert rig.holds(held, 100 * MiB, 7)
+    del held
+    assert (xp.asnumpy(fast(x)) == 3).all()
+    assert fast.stats().captures == 1
+
+
+@pytest.fixture
+def lender(rig, pool):
+    """A pooled graph with its result, under a limit that has room for its scratch and no more."""
+    graph, y = captured(rig, pool, rig.filled(pool, SIZE, 1), allocator.new_pool_id())
+    rig.synchronize()
+    pool.trim()
+    pool.set_limit(pool.total_bytes())
+    assert graph.shared_bytes == SIZE
+    return graph, y
+
+
+def test_scratch_is_not_lent_while_a_launch_is_in_flight(rig, pool, lender):
+    graph, y = lender
+    with rig.new_stream() as stream:
+        rig.stall(200)
+        graph.launch(stream)
+    block = rig.filled(pool, SIZE, 7)
+    assert (rig.holds(y, SIZE, 4), rig.holds(block, SIZE, 7)) == (True, True)
+    assert pool.stats().frozen_bytes_by_pool == {graph.pool_id: SIZE}  # Its dropped input.
+
+
+def test_nothing_is_lent_in_vain(rig, pool, lender):
+    with pytest.raises(allocator.OutOfMemoryError):
+        pool.malloc(2 * SIZE)
+    assert pool.total_bytes() == pool.get_limit()
+
+
+def test_scratch_is_not_lent_during_its_function_s_eager_call(rig, xp):
+    pool, x, crowd = rig.pools[0], xp.asarray(np.ones(SIZE, "b")), []
+
+    @allocator.eager
+    def greedy():
+        if crowd:
+            pool.set_limit(pool.total_bytes())
+            with suppress(allocator.OutOfMemoryError):
+                while True:
+                    crowd.append(rig.filled(pool, SIZE, 7))
+
+    @allocator.graphed
+    def fast(x):
+        temporary = xp.add(x, x)
+        greedy()
+        return xp.add(temporary, x)
+
+    for _ in range(3):
+        fast(x)
+    crowd.append(None)
+    assert (xp.asnumpy(fast(x)) == 3).all()
+
+
+def test_a_small_graph_runs_while_its_pool_s_scratch_is_lent(rig, pool):
+    x, pool_id = rig.filled(pool, 4 * SIZE, 1), allocator.new_pool_id()
+    large, big = captured(rig, pool, x, pool_id, 4 * SIZE)
+    pool.trim()
+    pool.set_limit(pool.total_bytes())
+    held = pool.malloc(2 * SIZE)
+    small, y = captured(rig, pool, x, pool_id, 2 * MiB)
+    small.launch()
+    with pytest.raises(allocator.OutOfMemoryError):
+        large.launch()
+    del held
+    pool.set_limit(pool.get_limit() + SIZE)
+    large.launch()
+    assert (rig.holds(y, 2 * MiB, 4), rig.holds(big, 4 * SIZE, 4)) == (True, True)
+
+
+def test_a_graph_whose_scratch_is_lent_can_be_closed(rig, pool, lender):
+    held = pool.malloc(SIZE)
+    lender[0].close()
+    pool.trim()
+    assert pool.total_bytes() == held.mem.size + lender[1].mem.size
