@@ -107,6 +107,12 @@ def test_ipc_from_pages_is_refused_clearly(connect):
         manager.get_ipc_handle(manager.memalloc(KiB))
 
 
+def test_ipc_from_a_tag_is_refused_clearly(connect):
+    manager, _ = connect()
+    with allocator.tagged("a"), pytest.raises(RuntimeError, match="CUDA IPC needs"):
+        manager.get_ipc_handle(manager.memalloc(KiB))
+
+
 def test_numba_accepts_it_and_finds_it_by_name(monkeypatch):
     monkeypatch.setattr(driver, "_memory_manager", None)
     monkeypatch.setattr(driver.config, "CUDA_MEMORY_MANAGER", "allocator")

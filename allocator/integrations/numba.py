@@ -86,8 +86,12 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         return driver.MemoryInfo(free=min(cached + unreserved, total), total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
-        if self._open()[0].settings.growth == "virtual":
+        if (cache := self._open()[0]).settings.growth == "virtual":
             raise RuntimeError('CUDA IPC needs growth="chunks", and this allocator is "virtual"')
+        with cache.lock:
+            is_paged = cache.inventory.chunk_at(int(memory.handle)) in cache.ranges.by_chunk
+        if is_paged:
+            raise RuntimeError("CUDA IPC needs an array that has no tag and has not overflowed")
         return super().get_ipc_handle(memory)
 
     @uninterrupted
