@@ -155,7 +155,7 @@ class Allocator(Dispatcher):
         """
         tag = None if tag is None else checked_tag(tag)
         restored = sum(offloading.restore(cache, tag) for cache in self._runtime.open_caches())
-        self._offloaded_tags.discard(tag) if tag else self._offloaded_tags.clear()
+        self._offloaded_tags -= {tag} if tag else set(self._offloaded_tags)
         return restored
 
     def stats(self, device: SupportsIndex | None = None) -> Stats:

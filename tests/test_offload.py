@@ -10,7 +10,7 @@ import pytest
 
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
-from allocator.memory.sources import migration
+from allocator.memory import relocation
 from allocator.runtime import runtime_of
 from tests.interrupts import Interrupter
 from tests.rigs import HostRig, KiB, MiB, cache_of
@@ -236,7 +236,7 @@ def test_a_held_back_launch_that_another_is_waiting_for_is_let_through(host, cp)
 
 @pytest.mark.parametrize("action", ["offload", "restore"])
 def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatch, action):
-    monkeypatch.setattr(migration, "_BATCH", 2 * MiB)
+    monkeypatch.setattr(relocation, "_GROUP", 4 * MiB)
     blocks, interrupter = [tagged(rig, pool, "a", 1, 3 * MiB) for _ in range(4)], Interrupter()
     graph, y = captured(rig, pool, blocks[0], size=3 * MiB)
     stopped_part_way = False
@@ -250,6 +250,46 @@ def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatc
         assert rig.holds(y, 3 * MiB, 4)
         pool.check()
     assert stopped_part_way
+
+
+def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
+    monkeypatch.setattr(relocation, "_GROUP", 4 * MiB)
+    monkeypatch.setattr("allocator.memory.sources.migration._BATCH", 2 * MiB)
+    blocks, runs = [tagged(rig, pool, "a", 0, 2 * MiB) for _ in range(5)], []
+
+    def handler():
+        for block in blocks:
+            rig.add(block.ptr, block.ptr, 2 * MiB, 1)
+        runs.append(None)
+
+    monkeypatch.setattr(relocation, "run_handlers", handler)
+    pool.offload("a")
+    pool.restore("a")
+    assert rig.all_hold(blocks, 2 * MiB, len(runs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured_on", ["device", "host"])
+def test_copy_and_memset_nodes_follow_their_memory(cp, growth, captured_on):
+    pool = allocator.install(growth=growth)
+    with allocator.tagged("a"):
+        a = cp.ones(MiB, "f")
+    with allocator.tagged("b"):
+        b = cp.ones(MiB, "f")
+    if captured_on == "host":
+        pool.offload()
+    with allocator.capture() as graph:
+        a.data.memset_async(0, a.nbytes)
+        a += 3
+        b[...] = a
+        result = b.copy() + 1
+    for tag in ("a", "b", None):
+        for move in (pool.restore, pool.offload):
+            move(tag)
+            b.set(np.zeros(MiB, "f"))
+            graph.launch()
+            assert (b.get() == 3).all()
+            assert float(result.min()) == float(result.max()) == 4
 
 
 def test_a_discard_keeps_no_copy(rig, pool):

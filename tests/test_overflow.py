@@ -28,8 +28,7 @@ def filler(rig, pool):
 
 def test_one_warning_names_the_line_and_the_cost(rig, pool, filler):
     with pytest.warns(RuntimeWarning) as caught:
-        line, first = sys._getframe().f_lineno, pool.malloc(8 * MiB)
-        second = pool.malloc(8 * MiB)
+        line, first, second = sys._getframe().f_lineno, pool.malloc(8 * MiB), pool.malloc(8 * MiB)
     (warning,) = caught
     assert (warning.filename, warning.lineno) == (__file__, line)
     assert all(text in str(warning.message) for text in (f":{line} ", "8.00 MiB", "slowly"))
@@ -123,7 +122,7 @@ def test_host_pages_do_not_go_while_a_kernel_uses_them(rig, pool, filler):
 
 
 def test_idle_host_pages_go_back_by_themselves(rig, pool, filler, monkeypatch):
-    monkeypatch.setattr("allocator.memory.sources.zoned._HOST_KEPT_FOR", 0.05)
+    monkeypatch.setattr("allocator.memory.idle_host._KEPT_FOR", 0.05)
     pool.malloc(8 * MiB)
     inventory = cache_of(pool).inventory
     assert inventory.host_bytes == 8 * MiB
@@ -163,8 +162,7 @@ def test_it_never_pins_all_that_the_host_has():
     rig = HostRig(SimulatedBackend(capacity=GiB, host_capacity=2 * GiB))
     pool, blocks = rig.pool(overflow="1TiB"), []
     with pytest.raises(allocator.OutOfMemoryError, match="The host can spare"):
-        for _ in range(100):
-            blocks.append(pool.malloc(64 * MiB))
+        blocks.extend(pool.malloc(64 * MiB) for _ in range(100))
     assert 1.5 * GiB < rig.backend.host.used <= 1.9 * GiB
 
 

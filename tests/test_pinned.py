@@ -143,6 +143,19 @@ def test_an_upload_works_while_explicit_arrays_fill_the_pool(rig, cp, install, c
     assert kept.ptr
 
 
+@pytest.mark.parametrize("mode", ["relaxed", "global"])
+def test_growing_and_trimming_spare_a_capture(rig, cp, install, mode):
+    pinned, pool = install("8MiB"), cp.get_default_memory_pool()
+    x = rig.filled(pool, MiB, 1)
+    with allocator.capture(mode=mode) as graph:
+        for size in (5, 6, 7):
+            cp.cuda.alloc_pinned_memory(size * MiB)
+        y = rig.chain(pool, x, MiB)
+        assert pinned.trim() >= 7 * MiB
+    graph.launch()
+    assert rig.holds(y, MiB, 4)
+
+
 @pytest.mark.gpu
 def test_cupy_s_own_uploads_share_the_pool(cp):
     import cupyx

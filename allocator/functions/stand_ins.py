@@ -19,6 +19,7 @@ from allocator.functions._signature import misalignment, overlaps
 from allocator.graphs.strides import span_of
 from allocator.heap import SizeClass
 from allocator.memory.cache import Cache
+from allocator.memory.obtaining import obtain_pages
 from allocator.memory.sources.records import Range, Role
 from allocator.memory.zones import Zone
 from allocator.support.sizes import KiB, MiB, round_up
@@ -62,8 +63,8 @@ class StandIns:
                 size = origin + max(end for _, end in spans) - first + _MARGIN
         self._block, self._span = None, None
         if size > _MOST_IN_A_BLOCK and cache.ranges.page_size:
-            self._span = cache.obtain_pages(
-                partial(self._map, size), lambda: cache.ranges.page_size
+            self._span = obtain_pages(
+                cache, partial(self._map, size), lambda: cache.ranges.page_size
             )
         elif size:
             self._block = alloc(size)

@@ -15,6 +15,7 @@ from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
+from allocator.memory.obtaining import obtain_pages
 from allocator.memory.zones import Location, Zone
 
 
@@ -116,7 +117,7 @@ class CaptureMemory:
                 cache.inventory.counters.cache_misses += pointer is not None
             return pointer
 
-        return self._cache.obtain_pages(grow, lambda: requested)
+        return obtain_pages(self._cache, grow, lambda: requested)
 
     # Frees while the capture is open
 
@@ -184,7 +185,9 @@ class CaptureMemory:
             return sum(span.pages[at].size for span, at in scratch.shared_survivors())
 
         try:
-            self._cache.obtain_pages(partial(scratch.make_private, self.capture.running_on), needed)
+            obtain_pages(
+                self._cache, partial(scratch.make_private, self.capture.running_on), needed
+            )
         finally:
             with self._cache.lock:
                 scratch.offer()

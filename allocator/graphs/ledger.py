@@ -255,8 +255,19 @@ class Ledger:
 
     # Memory that has left the device
 
-    def lend_scratch(self, location: Location = Location.DEVICE) -> bool:
-        return lending.lend(self._cache, self._pools, location)
+    def lend_scratch(self, requested: int) -> bool:
+        heap = self._heap
+        with self._lock, suppress(DeviceFull):
+            pages = [page for page in self.shared_pages() if page.location is Location.DEVICE]
+            unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
+            if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
+                return lending.lend(self._cache, self._pools, Location.DEVICE)
+        return False
+
+    def drop_scratch(self, location: Location) -> None:
+        """Lend all of every pool's that is in this location."""
+        while lending.lend(self._cache, self._pools, location):
+            pass
 
     def shared_pages(self) -> set[Page]:
         scratches = [*(each.scratch for each in list(self.entries.values())), *self._retiring]

@@ -9,11 +9,12 @@ from allocator.graphs._gate import gate
 from allocator.graphs.registry import registry
 from allocator.graphs.scratch import Pools
 from allocator.memory.cache import Cache
+from allocator.memory.obtaining import obtain_pages
 from allocator.memory.sources.records import Page
 from allocator.memory.zones import Location, Zone
 
 
-def lend(cache: Cache, pools: Pools, location: Location = Location.DEVICE) -> bool:
+def lend(cache: Cache, pools: Pools, location: Location) -> bool:
     """Release one pool's pages in this location, and say whether any pool had some to spare.
 
     DeviceFull says that the device could not be waited for.
@@ -41,7 +42,7 @@ def take_back(cache: Cache, pages: Collection[Page]) -> bool:
         size = sum(page.size for page in pages if page.location is Location.LENT)
     if size:
         purpose = "That is a graph's scratch, which was lent. It can run once there is room."
-        cache.obtain_pages(partial(_back, cache, pages), lambda: size, purpose)
+        obtain_pages(cache, partial(_back, cache, pages), lambda: size, purpose)
     return all(page.location is Location.DEVICE for page in pages)
 
 

@@ -27,7 +27,8 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
         before = cache.heap.reserved
         if tag is None:
             cache.trim(whatever_the_policy=True)
-            _drop_scratch(cache, Location.DEVICE, Location.HOST)
+            ledger.drop_scratch(Location.DEVICE)
+            ledger.drop_scratch(Location.HOST)
         relocation.release_idle()
         tags = {tag} if tag else {span.zone.tag for span in cache.ranges.by_chunk.values()}
         try:
@@ -57,7 +58,7 @@ def restore(cache: Cache, tag: str | None) -> int:
             if desperate:
                 cache.make_room()
             if tag is None:
-                _drop_scratch(cache, Location.HOST)
+                ledger_of(cache).drop_scratch(Location.HOST)
             restored = relocation.restore()
             if not cache.zones.any_discarded:
                 have_discarded.discard(id(cache))
@@ -82,12 +83,6 @@ def refuse_discarded(arrays: Iterable[Array], function: str) -> None:
                 span = cache.ranges.by_chunk.get(cache.inventory.chunk_at(block.address))
                 if span and span.zone.location is Location.DISCARDED:
                     raise discarded_error(f"{function} was given", span.zone)
-
-
-def _drop_scratch(cache: Cache, *locations: Location) -> None:
-    for location in locations:
-        while ledger_of(cache).lend_scratch(location):
-            pass
 
 
 @contextmanager

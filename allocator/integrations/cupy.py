@@ -92,10 +92,12 @@ def uninstall() -> None:
 
         cupy.cuda.set_allocator(_installed.old_allocator)
         set_default_pool(_installed.old_pool)
-        if isinstance(cupy.get_default_pinned_memory_pool(), PinnedPool):
+        if isinstance(pinned := cupy.get_default_pinned_memory_pool(), PinnedPool):
             set_pinned_pool(_installed.old_pinned_pool, None)
         pool, _installed = _installed.pool, None
     _trim(pool, has_gpu=False)
+    if isinstance(pinned, PinnedPool):
+        pinned.trim()
 
 
 @uninterrupted

@@ -9,7 +9,7 @@ cdef object variable = ContextVar("tag", default=None)
 
 
 cdef class Tag:
-    """It outlives its `with` block if a task was started there, which keeps a copy of the context."""
+    """It outlives its `with` block if a task was started there, with a copy of the context."""
 
     cdef object name
 

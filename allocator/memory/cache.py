@@ -23,13 +23,11 @@ from allocator.memory._tags import current_tag
 from allocator.memory.deferred import DeferredFrees
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.host_budget import HostBudget
+from allocator.memory.idle_host import IdleHost
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy import POLICIES
 from allocator.memory.recovery import Attempt, Collections, Recovery, Result
 from allocator.memory.settings import Settings
-from allocator.memory.sources.base import Source
-from allocator.memory.sources.chunks import ChunkSource, SubPageSource
-from allocator.memory.sources.pages import PageSource
 from allocator.memory.sources.ranges import Ranges
 from allocator.memory.sources.records import Page, Role
 from allocator.memory.sources.retired import Retired
@@ -37,7 +35,7 @@ from allocator.memory.sources.zoned import Zones
 from allocator.memory.stats import Stats, measure
 from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
-from allocator.memory.zones import MAIN, Location, Zone
+from allocator.memory.zones import MAIN, Location
 from allocator.support._gc_lock import GcPausingLock
 from allocator.support._signals import interruptibly, uninterrupted
 from allocator.support.sizes import LARGEST_SIZE, format_size
@@ -63,8 +61,8 @@ class GraphMemory(Protocol):
     def wait_for_dropped(self) -> None:
         """Wait for the last launches of the graphs that the program has dropped."""
 
-    def lend_scratch(self) -> bool:
-        """Release one pool's scratch until its next launch. False if no pool has any to lend."""
+    def lend_scratch(self, requested: int) -> bool:
+        """Release one pool's scratch until its next launch. False if that cannot help."""
 
     def shared_pages(self) -> set[Page]:
         """The pools' scratch."""
@@ -109,16 +107,8 @@ class Cache(FastPath):
         self.ranges = Ranges(backend, device, inventory)
         self.retired = Retired(self.ranges)
         self._policy = policy = policy_type(inventory, self.streams)
-        self._sources: list[Source]
-        """Those of the main zone, in order of preference. The last one takes chunks."""
-        if settings.growth == "virtual":
-            pages = PageSource(self.ranges, inventory, policy, self.streams, MAIN)
-            self._sources = [pages, SubPageSource(backend, device, inventory, policy)]
-        else:
-            self._sources = [ChunkSource(backend, device, inventory, policy)]
-        self.zones = Zones(
-            backend, self.lock, self.ranges, inventory, policy, self.streams, self.zone_numbers
-        )
+        self.zones = Zones(backend, self.ranges, inventory, policy, self.streams, self.zone_numbers)
+        self.idle_host = IdleHost(backend, device, self.lock, heap, self.zones, self.streams)
         if host.overflow_limit:
             self.require_host_pages("overflow")
         self._collections = Collections()
@@ -179,13 +169,14 @@ class Cache(FastPath):
                 # 3. Release what dead graphs and other tags left idle, which this cannot use.
                 self.release_retired(self.inventory.tuning.least_retired)
                 if zone.on_device and (zone is not MAIN or self.heap.zoned_free):
-                    self._shed_other_zones(request)
+                    self.zones.shed_for(request)
                 # 4. Split a chunk that the heap kept whole, if a new one would be no better.
                 if policy.should_split(request) and (pointer := self._take_cached(request)):
                     return pointer
                 # 5. Grow. The source first releases or moves what the policy tells it to.
                 policy.note_growth(request)
-                source = next(source for source in self._sources_of(zone) if source.ready)
+                sources = self.zones.main if zone is MAIN else self.zones.sources_of(zone)
+                source = next(source for source in sources if source.ready)
                 if pointer := self._grow(source.grow, request):
                     return pointer
         # 6. Memory has run out.
@@ -197,17 +188,6 @@ class Cache(FastPath):
             return self.recover(requested, on_host, purpose=purpose)
         return self.recover(requested, partial(self._allocate_at_any_cost, request), on_host)
 
-    def _sources_of(self, zone: Zone) -> list[Source]:
-        return self._sources if zone is MAIN else [self.zones.source(zone)]
-
-    def _shed_other_zones(self, request: Request) -> None:
-        own, is_due = request.zone, self._policy.should_shed_other_zones(request)
-        is_wanted = (is_due or self.zones.are_many) and self._policy.may_release
-        if is_wanted and self.streams.becomes_idle():
-            self.zones.release(lambda zone: zone is not own, optional=True)
-            for source in reversed(self._sources) if is_due and own is not MAIN else ():
-                source.shed(optional=True)
-
     def _allocate_at_any_cost(self, request: Request) -> MemoryPointer | None:
         """Take other streams' memory, release idle chunks, and accept any block that fits."""
         with self.lock:
@@ -217,10 +197,8 @@ class Cache(FastPath):
             if pointer := self._take_cached(request, Fit.SNUG):
                 return pointer
             if self._policy.may_release:
-                self.zones.release(lambda zone: zone.on_device and zone is not request.zone)
-                for source in self._sources[-1:] if request.zone is MAIN else self._sources[::-1]:
-                    source.release()
-            for source in self._sources_of(request.zone):
+                self.zones.release_for(request.zone)
+            for source in self.zones.sources_of(request.zone):
                 pointer = self._grow(source.grow_at_any_cost, request) if source.ready else None
                 if pointer := pointer or self._take_cached(request, Fit.ANY):
                     return pointer
@@ -231,23 +209,21 @@ class Cache(FastPath):
         with self.lock:
             if self.ranges.changing:
                 return None
-            request = request._replace(
-                zone=(zone := self.zones.get(request.zone.tag, Location.HOST))
-            )
-            source = self.zones.source(zone)
+            zone = self.zones.get(request.zone.tag, Location.HOST)
+            request, (source,) = request._replace(zone=zone), self.zones.sources_of(zone)
             self.poll()
             if not (pointer := self._take_cached(request)) and self._policy.should_wait(request):
                 self.streams.clean(optional=True)
             if pointer := pointer or self._take_cached(request) or self._grow(source.grow, request):
                 return pointer
             self._reclaim(request)
-            self.zones.release(lambda other: not other.on_device and other is not zone)
+            self.zones.release_for(zone)
             pointer = self._take_cached(request, Fit.ANY)
             return pointer or self._grow(source.grow_at_any_cost, request)
 
     def _without_waiting(self, request: Request) -> MemoryPointer | None:
         """Memory has not run out while any block fits, or the driver has just enough."""
-        source = next(source for source in self._sources_of(request.zone) if source.ready)
+        source = next(source for source in self.zones.sources_of(request.zone) if source.ready)
         return self._take_cached(request, Fit.ANY) or self._grow(source.grow_at_any_cost, request)
 
     def _take_cached(self, request: Request, fit: Fit = Fit.SPLIT) -> MemoryPointer | None:
@@ -256,9 +232,8 @@ class Cache(FastPath):
         pointer = self.take(arena, requested, fit, zone)
         if pointer or size > heap.free_in(zone) + arena.frozen * arena.owned_bytes:
             return pointer
-        return (
-            self.take(arena, requested, fit, zone) if heap.join_clean(arena, size, zone) else None
-        )
+        joined = heap.join_clean(arena, size, zone)
+        return self.take(arena, requested, fit, zone) if joined else None
 
     def _grow(self, grow: Callable[[Request], bool], request: Request) -> MemoryPointer | None:
         pointer = None
@@ -274,7 +249,7 @@ class Cache(FastPath):
         nobody = Arena(self.heap, State.FROZEN)  # What a source adds for it is left clean.
         sizes = self.settings.small_preallocate, self.settings.preallocate
         for large, size in zip((False, True), sizes, strict=True):
-            if size and not self._sources[0].preallocate(Request(nobody, 0, size, large, 0)):
+            if size and not self.zones.main[0].preallocate(Request(nobody, 0, size, large, 0)):
                 raise self.failure(size)
 
     # Running out of memory
@@ -313,37 +288,9 @@ class Cache(FastPath):
         return result
 
     def _with_lent_scratch(self, requested: int, attempt: Attempt[Result]) -> Result | None:
-        """Nothing is lent for a request that would fail all the same."""
-        while not (result := attempt()):
-            with self.lock:
-                pages = [p for p in self.graphs.shared_pages() if p.location is Location.DEVICE]
-                unused = sum(page.size for page in pages) + self.heap.free + self.heap.zoned_free
-                is_enough = self.heap.reserved - unused + requested <= self.inventory.ceiling
-            with suppress(DeviceFull):
-                if is_enough and self.graphs.lend_scratch():
-                    continue
-            break
+        while not (result := attempt()) and self.graphs.lend_scratch(requested):
+            pass
         return result
-
-    def obtain_pages(
-        self, make: Callable[[Zone], Result | None], needed: Callable[[], int], purpose: str = ""
-    ) -> Result:
-        """Call `make`, which creates pages as for a zone, until it succeeds. It gets the lock."""
-
-        def attempt(location: Location) -> Result | None:
-            with self.lock:
-                if location is Location.DEVICE:
-                    self.make_room()
-                    return make(MAIN)
-                self.zones.release_host(optional=False)
-                return make(self.zones.get(None, location))
-
-        with self.lock:
-            if result := make(MAIN):
-                return result
-            size = needed()
-        on_device, on_host = partial(attempt, Location.DEVICE), partial(attempt, Location.HOST)
-        return self.recover(size, on_device, on_host, purpose)
 
     def make_room(self) -> None:
         """Wait for everything pending, and release what is idle. The caller holds the lock."""
@@ -422,10 +369,10 @@ class Cache(FastPath):
         if self.deferred.fences:
             self.deferred.poll(briefly=briefly)
         if self._policy.releases_after_free:
-            self._shed(optional=False)
+            self.zones.shed(optional=False)
         self.ranges.release_unmapped()
         if self.ranges.has_left_device:
-            self.zones.watch_host()
+            self.idle_host.poll()
 
     def collect_frees(self) -> None:
         for drain in self._free_queues:
@@ -457,9 +404,9 @@ class Cache(FastPath):
                 if self._policy.may_release or whatever_the_policy:
                     self._release()
                     self._release_retired(0)
-                self.zones.release_host(optional=False)
+                self.idle_host.release(optional=False)
             elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
-                self._release(arena)
+                self.zones.release_main(arena)
             return max(before - self.heap.reserved, 0)
 
     @uninterrupted
@@ -493,26 +440,13 @@ class Cache(FastPath):
             wait = partial(self.streams.wait_for_device, optional=least > 0)
             self.retired.release(wait, least)
 
-    def _release(self, arena: Arena | None = None) -> None:
-        # Chunks go first. Releasing pages makes every idle block clean, and so usable by `arena`.
-        for source in reversed(self._sources):
-            source.release(arena)
-        if arena is None:
-            self.zones.release(lambda zone: zone.on_device)
-
-    def page_source(self, zone: Zone) -> PageSource | None:
-        """That of a zone which has ranges. The caller holds the lock."""
-        found = self._sources[0] if zone is MAIN else self.zones.sources.get(zone)
-        return found if isinstance(found, PageSource) else None
+    def _release(self) -> None:
+        self.zones.release_main()
+        self.zones.release(lambda zone: zone.on_device)
 
     def _shed_if_idle(self) -> None:
         if self.streams.becomes_idle():
-            self._shed(optional=True)
-
-    def _shed(self, *, optional: bool) -> None:
-        zoned = [source for zone, source in self.zones.sources.items() if zone.on_device]
-        for source in (*reversed(self._sources), *zoned):
-            source.shed(optional=optional)
+            self.zones.shed(optional=True)
 
     # Figures
 
@@ -539,8 +473,7 @@ class Cache(FastPath):
         self.graphs.catch_up()
         with self.lock:
             self.poll()
-            if self.zones.host_may_have_idle:
-                self.zones.release_host(optional=True)
+            self.idle_host.release(optional=True)
             counters, rows, events = survey(self.heap, with_events)
             counters |= vars(self.inventory.counters) | self.inventory.limits()
             tags = self.zones.tags_by_number()
@@ -562,11 +495,10 @@ class Cache(FastPath):
         """The first broken invariant, or None."""
         with self.lock:
             self.poll()
-            sources = *self._sources, *self.zones.sources.values()
             return (
                 self.heap.audit()
                 or self.inventory.audit(self.ranges.count_on_device())
                 or self.ranges.audit()
                 or self.retired.audit()
-                or next(filter(None, (source.audit() for source in sources)), None)
+                or self.zones.audit()
             )

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from allocator.backends.base import DeviceFull
 from allocator.heap import BlockInfo
 from allocator.memory.cache import Cache
-from allocator.memory.sources.migration import migrate
+from allocator.memory.sources.migration import batches, migrate
 from allocator.memory.sources.records import Page, Range, Role
 from allocator.memory.zones import MAIN, Location, Zone
 from allocator.support._signals import run_handlers
+from allocator.support.sizes import GiB
+
+_GROUP = 4 * GiB
 
 
 class Relocation:
@@ -45,7 +48,7 @@ class Relocation:
             pages = self._pages(spans, Location.DEVICE)
             spares = self._spares(pages, Location.HOST)
             self._leave_device(spans, Location.HOST)
-            migrate(self._ranges, self._cache.backend.pages, pages, spares)
+            self._migrate(pages, spares)
 
     def discard(self, keep: Iterable[BlockInfo]) -> None:
         """The pages under the blocks to keep go to the host instead."""
@@ -57,7 +60,7 @@ class Relocation:
             pages = [page for page in self._pages(spans, Location.DEVICE) if page in kept]
             spares = self._spares(pages, Location.HOST)
             self._leave_device(spans, Location.DISCARDED)
-            migrate(self._ranges, self._cache.backend.pages, pages, spares)
+            self._migrate(pages, spares)
             for page in self._pages(spans, Location.DEVICE, Location.HOST):
                 if page not in kept:
                     self._ranges.drop_backing(page, Location.DISCARDED)
@@ -71,8 +74,9 @@ class Relocation:
         with self._ranges.change():
             pages = self._pages(self._spans(), Location.HOST, Location.DISCARDED)
             spares = self._spares(pages, Location.DEVICE)
-            migrate(self._ranges, self._cache.backend.pages, pages, spares)
+            self._migrate(pages, spares)
             self._assign(away, Location.DEVICE)
+        self._cache.zones.release(lambda zone: self.covers(zone) and not zone.on_device)
         return sum(page.size for page in pages)
 
     def _spans(self) -> list[Range]:
@@ -82,6 +86,14 @@ class Relocation:
         shared = () if self._tag is None else self._cache.graphs.shared_pages()
         pages = dict.fromkeys(page for span in spans for page in span.pages.values())
         return [page for page in pages if page.location in locations and page not in shared]
+
+    def _migrate(self, pages: list[Page], spares: list[Page]) -> None:
+        """Signal handlers run only between groups, where what they launch cannot be lost."""
+        for group in batches(list(zip(pages, spares, strict=True)), _GROUP):
+            self._cache.streams.wait_for_device()
+            pairs = [(page, spare) for page, spare in group if page.mappings]
+            migrate(self._ranges, self._cache.backend.pages, pairs)
+            run_handlers()
 
     def _spares(self, pages: list[Page], location: Location) -> list[Page]:
         inventory, spares = self._cache.inventory, []
@@ -102,8 +114,7 @@ class Relocation:
         """Wait for the device, and leave each page of growth mapped at one address only."""
         self._cache.streams.wait_for_device()
         for zone in {span.zone for span in spans}:
-            if source := self._cache.page_source(zone):
-                source.let_go_of_ranges()
+            self._cache.zones.let_go_of_ranges(zone)
 
     def _assign(self, spans: list[Range], location: Location) -> None:
         cache = self._cache
@@ -115,5 +126,5 @@ class Relocation:
             if zone.tag is None and zone.on_device and cache.settings.growth == "virtual":
                 zone = MAIN
             elif span.role is Role.GROWTH:
-                cache.zones.source(zone)
+                cache.zones.sources_of(zone)  # A source is what releases a zone's idle pages.
             self._ranges.set_zone(span, zone)

@@ -5,30 +5,32 @@ from collections.abc import Iterator
 from allocator.backends.base import Pages
 from allocator.memory.sources.ranges import Ranges
 from allocator.memory.sources.records import Page
-from allocator.support._signals import run_handlers
 from allocator.support.sizes import MiB
 
-_BATCH = 256 * MiB
+_BATCH = 128 * MiB
 
 _Batch = list[tuple[Page, Page]]
 """Pages, each with the spare page whose backing it is to get."""
 
 
-def migrate(ranges: Ranges, driver: Pages, pages: list[Page], spares: list[Page]) -> None:
+def migrate(ranges: Ranges, driver: Pages, pairs: _Batch) -> None:
     """No kernel may use the pages meanwhile. Call this inside `Ranges.change`.
 
     A page changes its backing only once its copy has ended, so it is whole whenever this stops.
     The driver's calls for one batch are made while the next is being copied.
     """
     copied: _Batch = []
-    for page, spare in zip(pages, spares, strict=True):
-        copied.append((page, spare)) if page.location.has_memory else ranges.exchange(page, spare)
+    for page, spare in pairs:
+        if page.location.has_memory:
+            copied.append((page, spare))
+        else:
+            ranges.exchange(page, spare)
     if not copied:
         return
     window = _Window(driver, ranges.device, sum(page.size for page, _ in copied))
     try:
         previous: _Batch = []
-        for batch in (*_batches(copied), []):
+        for batch in (*batches(copied, _BATCH), []):
             targets = window.show([spare for _, spare in batch])
             driver.finish_copies(ranges.device)
             spans = [(to, p.home, p.size) for to, (p, _) in zip(targets, batch, strict=True)]
@@ -37,16 +39,15 @@ def migrate(ranges: Ranges, driver: Pages, pages: list[Page], spares: list[Page]
                 window.hide_oldest()
                 ranges.exchange(page, spare)
             previous = batch
-            run_handlers()
     finally:
         window.close()
 
 
-def _batches(pairs: _Batch) -> Iterator[_Batch]:
+def batches(pairs: _Batch, least: int) -> Iterator[_Batch]:
     start = size = 0
     for end, (page, _) in enumerate(pairs, start=1):
         size += page.size
-        if size >= _BATCH or end == len(pairs):
+        if size >= least or end == len(pairs):
             yield pairs[start:end]
             start, size = end, 0
 

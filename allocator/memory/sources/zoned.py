@@ -1,24 +1,21 @@
-"""The zones of one device other than the main one, with a source of pages for each."""
+"""The zones of one device, and the sources that serve each."""
 
 import itertools
-import time
-import weakref
 from collections.abc import Callable
 from functools import partial
 
-from allocator.backends.base import Backend, DeviceBusy
-from allocator.heap import ZONES
-from allocator.memory.inventory import Inventory
+from allocator.backends.base import Backend
+from allocator.heap import ZONES, Arena
+from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import Policy
+from allocator.memory.sources.base import Source
+from allocator.memory.sources.chunks import ChunkSource, SubPageSource
 from allocator.memory.sources.pages import PageSource
 from allocator.memory.sources.ranges import Ranges
 from allocator.memory.streams import Streams
 from allocator.memory.zones import MAIN, Location, Zone
-from allocator.support._gc_lock import GcPausingLock
 from allocator.support.finalizers import WeakTable
 
-_HOST_KEPT_FOR = 1.0  # seconds
-"""Host pages are slow to make, and one spike allocates many times, so idle ones stay this long."""
 _FEW_SOURCES = 16
 
 
@@ -31,33 +28,34 @@ class Zones:
     def __init__(
         self,
         backend: Backend,
-        lock: GcPausingLock,
         ranges: Ranges,
         inventory: Inventory,
         policy: Policy,
         streams: Streams,
         numbers_for_hits: dict[str, int],
     ) -> None:
-        self.sources: dict[Zone, PageSource] = {}
-        self._backend = backend
-        self._lock = lock
-        self._ranges = ranges
-        self._heap = inventory.heap
-        self._offloaded = inventory.host.offloaded_tags
-        self._streams = streams
         self._new_source = partial(PageSource, ranges, inventory, policy, streams)
+        chunks = backend, ranges.device, inventory, policy
+        is_virtual = inventory.settings.growth == "virtual"
+        self.main: list[Source] = (
+            [self._new_source(MAIN), SubPageSource(*chunks)]
+            if is_virtual
+            else [ChunkSource(*chunks)]
+        )
+        """The main zone's sources, in order of preference. The last one takes chunks."""
+        self._others: dict[Zone, PageSource] = {}
+        self._ranges = ranges
+        self._policy = policy
+        self._streams = streams
+        self._offloaded = inventory.host.offloaded_tags
         self._numbers_for_hits = numbers_for_hits
         self._zones = WeakTable[Zone]()
         self._sweep_at = _FEW_SOURCES
-        self._host_used_at = 0.0
-        self._host_released_at = 0
-        """The heap's `off_device_idlings` when the host's zones last had no idle page."""
-        self._is_watching = False
 
     def get(self, tag: str | None, location: Location) -> Zone:
         """With no tag and on the device, this is not the main zone, and it serves no request."""
         if (zone := self._zones.get((tag, location))) is None:
-            taken = {each.number for each in self.all()}
+            taken = {each.number for each in self._zones.values()}
             numbers = itertools.count(2 if location is Location.DEVICE else 1, 2)
             if (number := next(n for n in numbers if n not in taken)) >= ZONES:
                 raise RuntimeError(f"no more than {ZONES // 2 - 1:,} tags can have memory at once")
@@ -73,82 +71,72 @@ class Zones:
             device = self._ranges.device
             raise RuntimeError(f"device {device} cannot map pages, which allocator.tagged needs")
         zone = self.get(tag, Location.HOST if tag in self._offloaded else Location.DEVICE)
-        self.source(zone)  # This keeps the zone, and so its number, until the hits are forgotten.
+        self.sources_of(zone)  # They keep the zone, and so its number, until hits are forgotten.
         if zone.on_device:
             self._numbers_for_hits[tag] = zone.number
         return zone
-
-    def all(self) -> list[Zone]:
-        return self._zones.values()
-
-    @property
-    def any_discarded(self) -> bool:
-        return any(zone.location is Location.DISCARDED for zone in self.all())
-
-    def tags_by_number(self) -> dict[int, str | None]:
-        return {zone.number: zone.tag for zone in self.all()}
-
-    def source(self, zone: Zone) -> PageSource:
-        if zone not in self.sources:
-            self.sources[zone] = self._new_source(zone)
-        if not zone.on_device:
-            self._host_used_at = time.monotonic()
-        return self.sources[zone]
 
     def forget_hits(self) -> None:
         """Send each tag's next request down the slow path, which finds its zone afresh."""
         self._numbers_for_hits.clear()
 
     @property
-    def are_many(self) -> bool:
-        """Whether a release is due, since a program with a tag for each task leaves each a page."""
-        return len(self.sources) >= self._sweep_at
+    def any_discarded(self) -> bool:
+        return any(zone.location is Location.DISCARDED for zone in self._zones.values())
+
+    def tags_by_number(self) -> dict[int, str | None]:
+        return {zone.number: zone.tag for zone in self._zones.values()}
+
+    def sources_of(self, zone: Zone) -> list[Source]:
+        if zone is not MAIN and zone not in self._others:
+            self._others[zone] = self._new_source(zone)
+        return self.main if zone is MAIN else [self._others[zone]]
+
+    def let_go_of_ranges(self, zone: Zone) -> None:
+        """Allow the zone's ranges to leave it. The device has just been waited for."""
+        if isinstance(source := self.sources_of(zone)[0], PageSource):
+            source.let_go_of_ranges()
+
+    # Giving idle memory back
+
+    def release_main(self, arena: Arena | None = None) -> None:
+        # Chunks go first. Releasing pages makes every idle block clean, and so usable by `arena`.
+        for source in reversed(self.main):
+            source.release(arena)
 
     def release(self, among: Callable[[Zone], bool], *, optional: bool = False) -> bool:
-        """Give back the idle pages of these zones, and say whether the device allowed it."""
-        for zone in [*filter(among, self.sources)]:
-            if not (source := self.sources[zone]).release_all(optional=optional):
+        """For these of the other zones. False says that the device was too busy."""
+        for zone, source in [each for each in self._others.items() if among(each[0])]:
+            if not source.release_all(optional=optional):
                 return False
             if source.is_empty:
-                del self.sources[zone]
+                del self._others[zone]
                 self.forget_hits()
-        self._sweep_at = 2 * len(self.sources) + _FEW_SOURCES
+        self._sweep_at = 2 * len(self._others) + _FEW_SOURCES
         return True
 
-    # Idle host pages
+    def release_for(self, zone: Zone) -> None:
+        """Memory has run out in this zone, so all goes that it cannot use or move."""
+        self.release(lambda other: other.on_device == zone.on_device and other is not zone)
+        if zone is MAIN:
+            self.main[-1].release()
+        elif zone.on_device:
+            self.release_main()
 
-    @property
-    def host_may_have_idle(self) -> bool:
-        return self._heap.off_device_idlings != self._host_released_at
+    def shed(self, *, optional: bool) -> None:
+        others = [source for zone, source in self._others.items() if zone.on_device]
+        for source in (*reversed(self.main), *others):
+            source.shed(optional=optional)
 
-    def release_host(self, *, optional: bool) -> None:
-        if self._ranges.changing or not self._ranges.has_left_device:
-            return
-        is_clean = not self._heap.quarantined or self._streams.clean(optional=optional)
-        if is_clean and self.release(lambda zone: not zone.on_device, optional=optional):
-            self._host_released_at = self._heap.off_device_idlings
+    def shed_for(self, request: Request) -> None:
+        """Release other zones' idle memory before the request's grows, if that is worth a wait."""
+        own, is_due = request.zone, self._policy.should_shed_other_zones(request)
+        are_many = len(self._others) >= self._sweep_at  # A tag for each task leaves each a page.
+        if (is_due or are_many) and self._policy.may_release and self._streams.becomes_idle():
+            self.release(lambda zone: zone is not own, optional=True)
+            for source in reversed(self.main) if is_due and own is not MAIN else ():
+                source.shed(optional=True)
 
-    def watch_host(self) -> None:
-        """Once the spike has passed every request may be a hit, so the backend has to call back."""
-        if not self._is_watching and self.host_may_have_idle:
-            self._is_watching = True
-            self._backend.when_idle(self._ranges.device, partial(_when_idle, weakref.ref(self)))
-
-    def release_host_if_due(self) -> None:
-        """DeviceBusy asks the backend to try again."""
-        is_due = time.monotonic() - self._host_used_at >= _HOST_KEPT_FOR
-        if not (is_due and self._lock.acquire_if_free()):
-            raise DeviceBusy
-        try:
-            self._is_watching = False  # If the driver fails, the next poll asks again.
-            self.release_host(optional=True)
-            if self.host_may_have_idle:
-                self._is_watching = True
-                raise DeviceBusy
-        finally:
-            self._lock.release()
-
-
-def _when_idle(reference: "weakref.ref[Zones]") -> None:
-    if zones := reference():
-        zones.release_host_if_due()
+    def audit(self) -> str | None:
+        problems = (source.audit() for source in (*self.main, *self._others.values()))
+        return next(filter(None, problems), None)
