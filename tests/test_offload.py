@@ -125,8 +125,9 @@ def test_with_too_little_room_a_restore_loses_nothing(rig, pool):
     blocks = [tagged(rig, pool, "a", 1) for _ in range(2)]
     pool.offload("a")
     filler = pool.malloc(2 * SIZE)
-    with pytest.raises(allocator.OutOfMemoryError, match="nothing is lost"):
+    with pytest.raises(allocator.OutOfMemoryError, match="nothing is lost") as caught:
         pool.restore("a")
+    assert "overflow" not in str(caught.value)
     assert pool.stats().host_bytes == 2 * SIZE
     assert rig.all_hold(blocks, SIZE, 1)
     del filler  # The idle chunk is released to make room.
@@ -364,19 +365,49 @@ def test_a_function_on_discarded_memory_raises_and_later_replays(rig, xp, how):
     assert fast.stats().captures == captures
 
 
-def test_a_discard_keeps_what_only_a_graph_holds(rig, xp):
+@pytest.mark.parametrize("how", ["dropped", "kept", "kept in a list"])
+@pytest.mark.parametrize("tag", ["a", None])
+def test_a_discard_keeps_what_only_a_graph_holds(rig, xp, how, tag):
     """Nobody could fill its constants again, or an input that has been dropped."""
+    pool, y = rig.pools[0], xp.asarray(np.zeros(MiB))
     with allocator.tagged("a"):
-        dropped = xp.asarray(np.full(MiB, 2.0))
-        with allocator.capture() as graph:
-            y = xp.add(xp.asarray(np.full(MiB, 5.0)), dropped)
-    del dropped
-    rig.pools[0].offload("a", discard=True)
-    bystander = tagged(rig, rig.pools[0], "b", 0, 4 * SIZE)
-    rig.pools[0].restore("a")
+        x = xp.asarray(np.full(MiB, 2.0))
+    with allocator.capture() as graph:
+        xp.add(xp.asarray(np.full(MiB, 5.0)), x, out=y)
+    graph.keep({"dropped": None, "kept": x, "kept in a list": [x]}[how])
+    del x
+    pool.offload(tag, discard=True)
+    bystander = tagged(rig, pool, "b", 0, 4 * SIZE)
+    if tag:  # Nothing that it uses was discarded.
+        graph.launch()
+    pool.restore(tag)
     graph.launch()
     assert (xp.asnumpy(y) == 7).all()
     assert bystander.ptr
+
+
+def test_a_function_s_own_memory_is_not_discarded_with_its_caller_s_tag(rig, xp):
+    x = xp.asarray(np.ones((4, 4)))
+    fast = allocator.graphed(lambda x, t: xp.add(xp.add(x, xp.asarray([1.0])), t), dynamic=("t",))
+
+    def body(carry, row):
+        return None, xp.add(xp.add(row, row), row)
+
+    def both():
+        return fast(x, 1.0), allocator.scan(body, None, x)[1]
+
+    with allocator.tagged("cache"):
+        for _ in range(3):
+            both()
+    rig.pools[0].offload("cache", discard=True)
+    assert rig.pools[0].stats().host_bytes == 0
+    assert all((xp.asnumpy(each) == 3).all() for each in both())
+
+
+def test_running_out_of_memory_can_offload_the_request_s_own_tag(rig, cp):
+    pool = rig.pool(limit=SIZE, on_out_of_memory=lambda _: pool.offload("a"))
+    blocks = [tagged(rig, pool, "a", 1) for _ in range(2)]
+    assert (pool.stats().host_bytes, rig.all_hold(blocks, SIZE, 1)) == (2 * SIZE, True)
 
 
 def test_a_function_replays_on_the_host_and_back(rig, xp):

@@ -65,6 +65,33 @@ def test_a_tag_is_local_to_its_task(rig, pool):
     assert len(blocks) == 4
 
 
+def test_generators_can_leave_their_blocks_in_any_order_and_on_any_thread(rig, pool):
+    def suspended():
+        with allocator.tagged("generator"):
+            yield
+
+    next(first := suspended())
+    next(second := suspended())
+    with allocator.tagged("outer"), ThreadPoolExecutor(1) as other:
+        first.close()
+        other.submit(second.close).result()
+        blocks = [pool.malloc(1)]
+    blocks.append(pool.malloc(10))
+    assert live(pool) == {"outer": 1, None: 10}
+
+
+def test_it_decorates_only_a_function_that_runs_when_called(host):
+    async def coroutine():
+        pass
+
+    pool = host.pool()
+    block = allocator.tagged("a")(pool.malloc)(1)
+    assert live(pool) == {"a": 1}
+    assert block.ptr
+    with pytest.raises(TypeError, match="`with` block"):
+        allocator.tagged("a")(coroutine)
+
+
 @pytest.mark.parametrize("name", [None, 3, b"a", ""])
 def test_a_bad_name_is_refused(name):
     with pytest.raises((TypeError, ValueError), match="a tag must"), allocator.tagged(name):

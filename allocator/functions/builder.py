@@ -1,7 +1,7 @@
 """Captures a function in segments, and runs each that an eager call needs."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -38,7 +38,9 @@ from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import PooledLifetime
+from allocator.memory._tags import current_tag
 from allocator.memory.cache import Cache
+from allocator.memory.tagging import untagged
 from allocator.support._signals import interruptibly
 
 WORTH_SHEDDING = 8
@@ -99,6 +101,7 @@ class Builder:
         self.program = Program(cache, order, self.capture)
         self.history = History()
         self._has_shed = dry
+        self._callers_tag = current_tag()
         self.arguments: Signature
         self.stand_ins: StandIns
         self.views: MovingViews
@@ -230,7 +233,10 @@ class Builder:
                 self._has_shed = True
                 with self.outside():
                     self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
-        frontier, pointer = self._api.frontier(stream), serve(requested + 1)
+        # The graph serves callers under any tag, and each replay's results get their caller's.
+        is_callers = self._callers_tag and current_tag() == self._callers_tag
+        with untagged() if is_callers else nullcontext():
+            frontier, pointer = self._api.frontier(stream), serve(requested + 1)
         if self._api.device_of(stream) == self.cache.device:
             self.history.add(
                 range(pointer.ptr, pointer.ptr + pointer.mem.size), requested, frontier

@@ -19,6 +19,7 @@ from allocator.functions.recipe import Arguments, Exchanged
 from allocator.functions.scalars import Trace, number_of, value_of
 from allocator.functions.trees import Structure, unflatten
 from allocator.graphs.capture import Capture
+from allocator.memory.tagging import untagged
 from allocator.support.patches import assigned
 
 _WORD, _WORDS_IN_TABLE = 8, 64
@@ -167,7 +168,8 @@ class DynamicOperands(Operands):
         tables, builder = self.inputs.tables, self._builder
         with builder.outside():
             if self._used + len(words) > _WORDS_IN_TABLE or self._used * _WORD % alignment:
-                self._table, self._used = alloc(_WORD * max(len(words), _WORDS_IN_TABLE)), 0
+                with untagged():
+                    self._table, self._used = alloc(_WORD * max(len(words), _WORDS_IN_TABLE)), 0
                 builder.capture.keep(self._table)
                 tables.append((self._table.ptr, []))
             pointer = MemoryPointer(self._table.mem, _WORD * self._used)

@@ -20,6 +20,7 @@ from allocator.functions.recipe import Arguments
 from allocator.functions.replay import Replay
 from allocator.functions.slices import Slices
 from allocator.functions.trees import Structure, unflatten
+from allocator.memory.tagging import untagged
 from allocator.support._signals import interruptibly
 
 
@@ -132,7 +133,7 @@ class Step(Call):
         carry, body, invariants = [*args[0]], self._body.rebound(args[1:end]), args[end:]
         moving = self._moving()
         width = max((slices.cursor_width(len(each.shape)) for each in moving), default=1)
-        with builder.outside():
+        with builder.outside(), untagged():
             self._table = table = ndarray((len(moving), width), np.int64)
             if not builder.dry:
                 self._aim(table)

@@ -13,7 +13,6 @@ from allocator.backends.base import Array, Span
 from allocator.backends.cupy_types import alloc, ndarray
 from allocator.graphs.strides import Layout, layout_of, span_of
 from allocator.memory._fast_path import block_of, cache_of
-from allocator.memory._tags import current_tag
 from allocator.memory.cache import Cache
 from allocator.memory.tagging import tagged
 
@@ -91,8 +90,7 @@ def _inner_tag(memory: Any) -> str | None:
     if not isinstance(cache := cache_of(memory), Cache):
         return None
     zone = cache.heap.block(block_of(memory)).zone
-    tag = cache.zones.tags_by_number().get(zone) if zone else None
-    return None if tag == current_tag() else tag
+    return cache.zones.tags_by_number().get(zone) if zone else None
 
 
 def _alloc_in(tag: str, size: int) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from allocator.backends import base, cupy_types, open_captures, stream_refs
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
@@ -175,6 +175,15 @@ class Capture(Launchable):
                 thing, (cupy_types.ndarray, cupy_types.MemoryPointer, LaunchOrder)
             )
             (self.lifetime.kept if harmless else self._resources)[id(thing)] = thing
+
+    def kept_addresses(self) -> Iterator[int]:
+        """Those of the kept arrays and pointers, alone or in a list, tuple or dict."""
+        for thing in (*self.lifetime.kept.values(), *self._resources.values()):
+            things: Any = thing.values() if isinstance(thing, dict) else thing
+            for each in things if isinstance(thing, (list, tuple, dict)) else [thing]:
+                pointer = each.data if isinstance(each, cupy_types.ndarray) else each
+                if isinstance(pointer, cupy_types.MemoryPointer):
+                    yield pointer.ptr
 
     @uninterrupted
     def prepare_launch(self) -> bool:

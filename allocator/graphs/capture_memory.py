@@ -16,7 +16,7 @@ from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 from allocator.memory.obtaining import obtain_pages
-from allocator.memory.zones import Location, Zone
+from allocator.memory.zones import Zone
 
 
 class Footprint(NamedTuple):
@@ -205,14 +205,12 @@ class CaptureMemory:
             )
 
     def uses_discarded(self) -> Zone | None:
-        """A discarded zone that the graph can touch. The caller holds the lock."""
-        own, heap = {arena.number for arena in self.arenas}, self._heap
-        chunks = {self._cache.inventory.chunk_at(heap.block(b).address) for b in self.frozen}
+        """The zone of a discarded page that the graph can touch. The caller holds the lock."""
+        own = {arena.number for arena in self.arenas}
         for span in self._cache.ranges.by_chunk.values():
-            if span.zone.location is Location.DISCARDED and (
-                span.chunk in chunks or any(b.arena in own for b in heap.blocks(span.chunk))
-            ):
-                return span.zone
+            for block in self._heap.blocks(span.chunk) if span.zone.is_discarded else ():
+                if (block.arena in own or block.id in self.frozen) and span.has_discarded(block):
+                    return span.zone
         return None
 
     def holds(self, address: int) -> bool:

@@ -281,10 +281,12 @@ class Ledger:
                 raise discarded_error("the graph uses", zone)
         return not memory.scratch or lending.take_back(self._cache, memory.scratch.borrowed)
 
-    def held_only_by_graphs(self) -> list[BlockInfo]:
-        """The frozen blocks whose arrays are gone, such as a graph's constants."""
+    def held_by_graphs(self) -> list[BlockInfo]:
+        """The blocks that nobody may be able to fill again: dropped ones, and those from `keep`."""
         frozen = {block for memory in self.entries.values() for block in memory.frozen}
-        return [*map(self._heap.block, filter(self._cache.deferred.is_freed, frozen))]
+        kept = [address for capture in self.entries for address in capture.kept_addresses()]
+        blocks = {*filter(self._cache.deferred.is_freed, frozen)}
+        return [*map(self._heap.block, blocks | self._cache.inventory.locate(kept)[0])]
 
     # Figures
 

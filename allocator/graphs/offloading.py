@@ -13,7 +13,6 @@ from allocator.memory.cache import Cache
 from allocator.memory.relocation import Relocation
 from allocator.memory.zones import Location
 from allocator.support.finalizers import WeakTable
-from allocator.support.sizes import format_size
 
 have_discarded = WeakTable[Cache]()
 """The caches that may have discarded pages."""
@@ -35,7 +34,7 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
             if discard:
                 have_discarded.add(cache)
                 gate.note_change()
-                relocation.discard(keep=ledger.held_only_by_graphs())
+                relocation.discard(keep=ledger.held_by_graphs())
             else:
                 relocation.offload()
         finally:
@@ -44,8 +43,7 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
         return before - cache.heap.reserved
     with cache.lock:
         size = relocation.bytes_in(Location.DEVICE)
-    spare = format_size(cache.inventory.host.spare)
-    raise cache.failure(size, f"offload() needs that much on the host, which can spare {spare}.")
+    raise cache.host_failure(size, "offload() needs that much on the host")
 
 
 def restore(cache: Cache, tag: str | None) -> int:
@@ -81,7 +79,7 @@ def refuse_discarded(arrays: Iterable[Array], function: str) -> None:
         with cache.lock:
             for block in map(cache.heap.block, cache.inventory.locate(addresses)[0]):
                 span = cache.ranges.by_chunk.get(cache.inventory.chunk_at(block.address))
-                if span and span.zone.location is Location.DISCARDED:
+                if span and span.has_discarded(block):
                     raise discarded_error(f"{function} was given", span.zone)
 
 

@@ -8,6 +8,7 @@ from allocator.backends.base import Graphs, Stream
 from allocator.graphs.capture import Capture, capture_on
 from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.memory.cache import Cache
+from allocator.memory.tagging import untagged
 
 _ADDRESSES = range(1 << 32, 1 << 57)
 
@@ -30,7 +31,7 @@ def capture_upload(
                 copies.store(target, np.frombuffer(data, "q").tolist())
         elif data:
             with lend_stream(cache) as aside:
-                with using(cache, capture.running_on or aside):
+                with using(cache, capture.running_on or aside), untagged():
                     held = copies.upload(np.frombuffer(data, "B"))
                 if capture.running_on is None:  # It may be launched on any stream.
                     aside.synchronize()

@@ -5,13 +5,14 @@ from cpython.contextvars cimport get_value
 
 from contextvars import ContextVar
 
-cdef object variable = ContextVar("tag", default=None)
+cdef object variable = ContextVar("tags", default=())  # The open blocks' tags, outermost first.
 
 
 cdef class Tag:
     """It outlives its `with` block if a task was started there, with a copy of the context."""
 
     cdef object name
+    cdef bint is_abandoned  # Its block was left in another context, as a generator's can be.
 
     def __cinit__(self, name):
         global tags_alive
@@ -25,14 +26,22 @@ cdef class Tag:
 
 cpdef object current_tag():
     """Its name, or None."""
-    tag = get_value(variable) if tags_alive else None
-    return None if tag is None else (<Tag>tag).name
+    if tags_alive:
+        for tag in reversed(<tuple>get_value(variable)):
+            if not (<Tag>tag).is_abandoned:
+                return (<Tag>tag).name
+    return None
 
 
 def enter_tag(name):
-    """Returns the token for `leave_tag`."""
-    return variable.set(Tag(name))
+    """Returns what to pass to `leave_tag`. A name of None hides the outer tags."""
+    tag = Tag(name)
+    variable.set((*variable.get(), tag))
+    return tag
 
 
-def leave_tag(token):
-    variable.reset(token)
+def leave_tag(Tag tag not None):
+    """Generators can leave their blocks in any order."""
+    tags = variable.get()
+    tag.is_abandoned = tag not in tags
+    variable.set(tuple([each for each in tags if each is not tag]))

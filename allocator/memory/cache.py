@@ -21,7 +21,7 @@ from allocator.memory import tuning
 from allocator.memory._fast_path import FastPath
 from allocator.memory._tags import current_tag
 from allocator.memory.deferred import DeferredFrees
-from allocator.memory.errors import OutOfMemoryError
+from allocator.memory.errors import HostFullError, OutOfMemoryError
 from allocator.memory.host_budget import HostBudget
 from allocator.memory.idle_host import IdleHost
 from allocator.memory.inventory import Inventory, Request
@@ -182,15 +182,19 @@ class Cache(FastPath):
         # 6. Memory has run out.
         request = request._replace(repeats=0)
         on_host = partial(self._allocate_on_host, request)
-        if not zone.on_device:
-            spare = format_size(self.inventory.host.spare)
-            purpose = f"Its tag {zone.tag!r} is offloaded, and the host can spare only {spare}."
-            return self.recover(requested, on_host, purpose=purpose)
-        return self.recover(requested, partial(self._allocate_at_any_cost, request), on_host)
+        if zone.on_device:
+            return self.recover(requested, partial(self._allocate_at_any_cost, request), on_host)
+        if pointer := on_host() or self._collections.make(
+            on_host, self.backend.graphs, self.device
+        ):
+            return pointer
+        raise self.host_failure(requested, f"Its tag {zone.tag!r} is offloaded")
 
     def _allocate_at_any_cost(self, request: Request) -> MemoryPointer | None:
         """Take other streams' memory, release idle chunks, and accept any block that fits."""
         with self.lock:
+            if request.zone.tag in self.inventory.host.offloaded_tags:  # As by `on_out_of_memory`.
+                return self._allocate_on_host(request)
             if not self.streams.becomes_idle() and (pointer := self._without_waiting(request)):
                 return pointer
             self._reclaim(request)
@@ -250,7 +254,7 @@ class Cache(FastPath):
         sizes = self.settings.small_preallocate, self.settings.preallocate
         for large, size in zip((False, True), sizes, strict=True):
             if size and not self.zones.main[0].preallocate(Request(nobody, 0, size, large, 0)):
-                raise self.failure(size)
+                raise self._failure(size)
 
     # Running out of memory
 
@@ -264,28 +268,31 @@ class Cache(FastPath):
         """Repeat the attempt while ever more is done to free memory, or raise OutOfMemoryError.
 
         Args:
-            on_host: The last attempt of all, which is made if `overflow` is set.
+            on_host: The last attempt of all, which is made if `overflow` is set. Without one this
+                is no request for new memory, and a recorder does not hear of its failure.
             purpose: A sentence for the error.
         """
         self.inventory.counters.retries += 1
         host, could_fit = self.inventory.host, requested <= self.inventory.ceiling
-        on_host = on_host if host.overflow_limit else None
         if self._policy.may_release:
             attempt = partial(self._with_lent_scratch, requested, attempt)
         result = attempt()
         # In a spike every request comes here, and a collection can take longer than its kernel.
-        is_spike = on_host and self.heap.free_off_device >= requested
+        is_spike = host.overflow_limit and on_host and self.heap.free_off_device >= requested
         if not result and not (is_spike and self._collections.were_lately_in_vain):
             result = self._collections.make(attempt, self.backend.graphs, self.device)
         recovery = self._recovery() or Recovery()
         result = result or recovery.call_back(attempt, requested, self.heap)
         if not result and could_fit:
             result = recovery.await_frees(attempt, self.heap)
-        if not result and on_host and (result := on_host()):
+        if not result and on_host and host.overflow_limit and (result := on_host()):
             host.warn_of_overflow(self.device, requested)
-        if not result:
-            raise self.failure(requested, purpose)
-        return result
+        if result:
+            return result
+        if on_host:
+            raise self._failure(requested, f"{purpose} {host.describe()}".strip())
+        self.inventory.counters.failures += 1
+        raise OutOfMemoryError(requested, self.stats(), self.settings.growth, purpose)
 
     def _with_lent_scratch(self, requested: int, attempt: Attempt[Result]) -> Result | None:
         while not (result := attempt()) and self.graphs.lend_scratch(requested):
@@ -310,17 +317,19 @@ class Cache(FastPath):
             self.streams.clean()
         self.release_retired()
 
-    def failure(self, requested: int, purpose: str = "") -> OutOfMemoryError:
+    def host_failure(self, size: int, cause: str) -> OutOfMemoryError:
+        self.inventory.counters.failures += 1
+        spare = format_size(self.inventory.host.spare)
+        return HostFullError(size, self.stats(), f"{cause}, and the host can spare only {spare}.")
+
+    def _failure(self, requested: int, note: str = "") -> OutOfMemoryError:
         """Count and record a request that cannot be served, and return its error."""
         self.inventory.counters.failures += 1
         stream = self.backend.current_stream(self.device).ptr
         site = self._find_site() if self._find_site else 0
         free = self.backend.free_memory(self.device)
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
-        stats, host = self.stats(), self.inventory.host
-        if host.overflow_limit:
-            purpose = f"{purpose} {host.describe()}".strip()
-        error = OutOfMemoryError(requested, stats, self.settings.growth, purpose)
+        error = OutOfMemoryError(requested, self.stats(), self.settings.growth, note)
         if self._on_failure:
             interruptibly(self._on_failure)
         return error

@@ -26,6 +26,20 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
         return type(self), (self.size, self.stats, self._growth, self._note), self.__dict__
 
 
+class HostFullError(OutOfMemoryError):
+    """The host has no room for offloaded memory."""
+
+    def __init__(self, size: int, stats: Stats, note: str) -> None:
+        super().__init__(size, stats, note=note)
+        self.args = (
+            f"Out of host memory allocating {size:,} bytes ({format_size(size)}) for device "
+            f"{stats.device}, which has {format_size(stats.host_bytes)} there.\n{note}",
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.size, self.stats, self._note)
+
+
 class PinnedLimitError(OutOfMemoryError, cupy_types.CUDARuntimeError):
     """The pinned pool has no room.
 
@@ -77,10 +91,6 @@ def _remedies(size: int, stats: Stats, growth: Growth) -> list[str]:
         remedies.append("making long-lived arrays before temporaries, so that they strand less")
     if stats.free_bytes - stats.stranded_bytes >= shortfall:
         remedies.append('a release setting other than "never"')
-    if not stats.overflow_limit_bytes:
-        remedies.append('overflow="8GiB" or the like, which goes on slowly in host memory')
-    elif stats.overflow_bytes + size > stats.overflow_limit_bytes:
-        remedies.append(f"an overflow of at least {format_size(stats.overflow_bytes + size)}")
     if stats.frozen_bytes:
         remedies.append("closing graphs, or capturing them with one pool id")
     if stats.allocated_bytes:

@@ -54,10 +54,13 @@ class HostBudget:
             self.overflowed -= size * is_overflow
 
     def describe(self) -> str:
-        """For the error of a request that the host could not serve either."""
-        used, limit = format_size(self.overflowed), format_size(self.overflow_limit)
-        budget = f"Overflow holds {used} of its budget of {limit}. " if self.overflow_limit else ""
-        return f"{budget}The host can spare {format_size(self.spare)}."
+        """For the error of a request that could have overflowed."""
+        if not self.overflow_limit:
+            return 'With a budget such as overflow="8GiB", it would have gone to host memory.'
+        return (
+            f"Overflow holds {format_size(self.overflowed)} of its budget of "
+            f"{format_size(self.overflow_limit)}. The host can spare {format_size(self.spare)}."
+        )
 
     def warn_of_overflow(self, device: int, size: int) -> None:
         if self._has_warned:

@@ -43,7 +43,7 @@ class Relocation:
 
     def offload(self) -> None:
         """DeviceFull says that the host has no room, and that nothing has moved."""
-        spans = [span for span in self._spans() if span.zone.location is not Location.DISCARDED]
+        spans = [span for span in self._spans() if not span.zone.is_discarded]
         with self._ranges.change():
             pages = self._pages(spans, Location.DEVICE)
             spares = self._spares(pages, Location.HOST)

@@ -1,6 +1,7 @@
 """`allocator.tagged`."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from allocator.memory._tags import enter_tag, leave_tag
 from allocator.support._signals import uninterrupted_context
@@ -20,8 +21,18 @@ def tagged(name: str) -> Iterator[None]:
 
     The innermost tag counts. It is local to the thread or task.
     """
-    token = enter_tag(checked_tag(name))
+    yield from _under(checked_tag(name))
+
+
+@contextmanager
+def untagged() -> Iterator[None]:
+    """For this package's own memory, which must not move or be discarded with the caller's tag."""
+    yield from _under(None)
+
+
+def _under(name: str | None) -> Iterator[None]:
+    tag = enter_tag(name)
     try:
         yield
     finally:
-        leave_tag(token)
+        leave_tag(tag)

@@ -34,6 +34,10 @@ class Zone:
     def __post_init__(self) -> None:
         object.__setattr__(self, "on_device", self.location is Location.DEVICE)
 
+    @property
+    def is_discarded(self) -> bool:
+        return self.location is Location.DISCARDED
+
 
 MAIN = Zone(None, Location.DEVICE, 0)
 """Where requests with no tag are served. Only this zone has chunks."""

@@ -14,6 +14,7 @@ from cpython.version cimport PY_VERSION_HEX
 
 import contextlib
 import functools
+import inspect
 import os
 import warnings
 
@@ -202,6 +203,12 @@ cdef class _Context:
 
     def __call__(self, function):
         """As a decorator, it makes a context for each call."""
+        kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any([is_kind(function) for is_kind in kinds]):
+            raise TypeError(
+                f"the body of {function.__name__} runs only after the call has returned, so use a "
+                "`with` block inside it in place of this decorator")
+
         def decorated(*args, **kwargs):
             with _Context(self.make):
                 result = function(*args, **kwargs)

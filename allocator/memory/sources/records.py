@@ -83,6 +83,9 @@ class Range:
                 break
             yield offset, size
 
+    def has_discarded(self, block: BlockInfo) -> bool:
+        return any(self.pages[at].location is Location.DISCARDED for at, _ in self.overlaps(block))
+
 
 Place = tuple[Range, int]
 """A range, and an offset in it."""

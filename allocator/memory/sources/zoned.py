@@ -82,7 +82,7 @@ class Zones:
 
     @property
     def any_discarded(self) -> bool:
-        return any(zone.location is Location.DISCARDED for zone in self._zones.values())
+        return any(zone.is_discarded for zone in self._zones.values())
 
     def tags_by_number(self) -> dict[int, str | None]:
         return {zone.number: zone.tag for zone in self._zones.values()}
