@@ -9,7 +9,7 @@ import pytest
 
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
-from allocator.support.host_memory import read_host_figures
+from allocator.support.host_memory import memory_nodes, read_host_figures
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of, driver_calls, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Device . is out of memory")
@@ -206,6 +206,12 @@ def test_the_host_is_within_a_container_s_limit(tmp_path, groups, files, expecte
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value * KiB if isinstance(value, int) else value}\n")
     assert read_host_figures(tmp_path) == tuple(size * KiB for size in expected)
+
+
+def test_only_nodes_with_memory_are_used(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/status").write_text("Name:\tjob\nMems_allowed:\t00000001,00000006\n")
+    assert memory_nodes(tmp_path) == [1, 2, 32]
 
 
 @pytest.mark.parametrize("value", [True, -1, "lots", 0.5, "101%"])

@@ -1,5 +1,6 @@
 """How much memory the host has for this process, within the limits of its control groups."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,13 @@ def read_host_figures(root: Path = Path("/")) -> HostFigures:
     kibibytes = _numbers(root / "proc/meminfo")
     host = HostFigures(kibibytes["MemTotal:"] << 10, kibibytes["MemAvailable:"] << 10)
     return HostFigures(*map(min, zip(host, *_groups(root), strict=True)))
+
+
+def memory_nodes(root: Path = Path("/")) -> list[int]:
+    """The NUMA nodes that have memory which this process may use."""
+    found = re.search(r"^Mems_allowed:(.*)", (root / "proc/self/status").read_text(), re.MULTILINE)
+    mask = int(found[1].replace(",", ""), 16) if found else 1
+    return [node for node in range(mask.bit_length()) if mask >> node & 1]
 
 
 def _groups(root: Path) -> Iterator[HostFigures]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,6 +10,7 @@ from cuda.bindings import driver
 from allocator.backends.base import PER_THREAD, DeviceFull, Span
 from allocator.backends.cuda.contexts import relaxed_in_primary
 from allocator.backends.cuda.driver import call, checked
+from allocator.support.host_memory import memory_nodes
 from allocator.support.sizes import GiB, round_up
 
 _ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -50,9 +50,9 @@ def _properties(device: int) -> Any:
 def _host_properties(device: int) -> list[Any]:
     """For each NUMA node that can make pages for the device, the nearest first."""
     status, nearest = driver.cuDeviceGetAttribute(_NEAREST_NODE, device)
-    others = [int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")]
     usable, size = [], _page_size(device)
-    for node in dict.fromkeys([max(nearest, 0), *sorted(others)] if size and not status else ()):
+    # Some drivers crash when they are asked for a node that has no memory.
+    for node in sorted(memory_nodes(), key=lambda n: n != nearest) if size and not status else ():
         # Drivers before 12.9 have no attribute that says whether this works.
         status, page = driver.cuMemCreate(size, properties := _pinned_at(_ON_HOST, node), 0)
         if not status:
