@@ -263,6 +263,18 @@ def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
             rig.add(block.ptr, block.ptr, 2 * MiB, 1)
         runs.append(None)
 
+    pages = runtime_of(pool).backend.pages
+    start, finish = pages.start_copies, pages.finish_copies
+
+    def finish_and_run(device):
+        """Queued work runs between a page's copy and its exchange."""
+        finish(device)
+        rig.synchronize() if started else None
+        started.clear()
+
+    started = []
+    monkeypatch.setattr(pages, "start_copies", lambda *a: (start(*a), started.append(True)))
+    monkeypatch.setattr(pages, "finish_copies", finish_and_run)
     monkeypatch.setattr(relocation, "run_handlers", handler)
     pool.offload("a")
     pool.restore("a")
@@ -490,9 +502,10 @@ def lender(rig, pool):
 def test_scratch_is_not_lent_while_a_launch_is_in_flight(rig, pool, lender):
     graph, y = lender
     with rig.new_stream() as stream:
-        rig.stall(200)
+        (timer := threading.Timer(0.6, rig.spin())).start()  # That outlasts any optional wait.
         graph.launch(stream)
     block = rig.filled(pool, SIZE, 7)
+    timer.join()
     assert (rig.holds(y, SIZE, 4), rig.holds(block, SIZE, 7)) == (True, True)
     assert pool.stats().frozen_bytes_by_pool == {graph.pool_id: SIZE}  # Its dropped input.
 
