@@ -145,7 +145,7 @@ class CudaPages:
     def start_copies(self, device: int, spans: list[Span]) -> None:
         with relaxed_in_primary(device):
             for span in spans:
-                checked(driver.cuMemcpyDtoDAsync, *span, PER_THREAD)
+                checked(driver.cuMemcpyAsync, *span, PER_THREAD)
 
     def finish_copies(self, device: int) -> None:
         with relaxed_in_primary(device):
