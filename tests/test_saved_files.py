@@ -41,3 +41,11 @@ def test_pickles_of_stats_and_an_error_from_the_first_release():
     assert (type(error), error.size, error.stats) == (allocator.OutOfMemoryError, 16 * MiB, stats)
     assert "raising the limit to 20.02 MiB" in str(error)
     assert pickle.loads(pickle.dumps(stats)) == stats
+    assert (stats.host_bytes, stats.by_tag[None].reserved_bytes) == (0, stats.reserved_bytes)
+    assert "reserved" in str(stats)
+
+
+def test_a_pickled_chunk_from_the_first_release_has_no_tag():
+    saved = b"callocator.diagnostics.parts\nChunk\n)\x81](K\x00K\x01\x88\x89)eb."
+    chunk = pickle.loads(b"\x80\x02" + saved)
+    assert (chunk.size, chunk.large, chunk.tag, chunk.location) == (1, True, None, "device")

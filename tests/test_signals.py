@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 
 import allocator
+from allocator.integrations.staging import Staging
+from allocator.memory._tags import current_tag
+from allocator.runtime import runtime_of
 from allocator.support._signals import interruptibly, uninterrupted
 from tests.arrays import arrays_for
 from tests.interrupts import Interrupter
@@ -92,6 +95,57 @@ def captured(w):
 def pooled_capture(w):
     w.kept = captured(w)
     return lambda: captured(w)
+
+
+@operation
+def tagging(w):
+    def run():
+        with allocator.tagged("a"):
+            w.pool.malloc(SIZE)
+
+    def has_ended():
+        assert current_tag() is None
+
+    w.checks.append(has_ended)
+    return run
+
+
+@operation
+def overflowing(w):
+    pool = w.rig.pool(limit=SIZE, overflow=8 * SIZE)
+    with pytest.warns(RuntimeWarning):
+        pool.malloc(2 * SIZE)
+    pool.trim()
+    return lambda: (pool.malloc(2 * SIZE).ptr, pool.trim())
+
+
+@operation
+def lending_and_taking_back(w):
+    graph, result = captured(w)
+    w.pool.trim()
+    w.pool.set_limit(w.pool.total_bytes())
+
+    def still_replays():
+        w.pool.set_limit("128MiB")
+        graph.launch()
+        assert (w.xp.asnumpy(result) == 3).all()
+
+    w.checks.append(still_replays)
+    return lambda: (w.pool.malloc(SIZE).ptr, graph.launch())
+
+
+@operation
+def staged_upload(w):
+    staging = Staging(runtime_of(w.pool), MiB)
+
+    def is_empty():
+        w.rig.synchronize()
+        gc.collect()
+        staging.pool.trim()
+        assert staging.pool.total_bytes() == 0
+
+    w.checks.append(is_empty)
+    return lambda: staging.upload(np.ones(SIZE, "b"), None, "K", False)
 
 
 @operation
