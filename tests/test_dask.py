@@ -45,7 +45,7 @@ def threads(cp):
 @pytest.mark.filterwarnings("ignore:backend=.host")
 def test_every_worker_gets_its_own_late_joiners_included(backend):
     with distributed.LocalCluster(n_workers=1, **LOCAL) as cluster, cluster.get_client() as client:
-        client.register_plugin(allocator.DaskPlugin(backend=backend, limit="64MiB"))
+        client.register_plugin(allocator.DaskPlugin(backend=backend, limit="64MiB", pinned=0))
         cluster.scale(2)
         client.wait_for_workers(2, timeout=120)
         sizes = dict(zip(client.nthreads(), (MiB, 5 * MiB), strict=True))

@@ -555,6 +555,23 @@ def test_a_small_graph_runs_while_its_pool_s_scratch_is_lent(rig, pool):
     assert (rig.holds(y, 2 * MiB, 4), rig.holds(big, 4 * SIZE, 4)) == (True, True)
 
 
+def test_a_graph_is_rebound_while_its_scratch_is_lent_but_not_to_discarded_memory(rig, xp):
+    pool, old = rig.pools[0], xp.asarray(np.ones(SIZE, "b"))
+    with allocator.tagged("new"):
+        new = xp.asarray(np.ones(SIZE, "b"))
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        y = xp.add(xp.add(old, old).copy() if rig.name == "cuda" else xp.add(old, old), old)
+    pool.offload("new", discard=True)
+    with pytest.raises(RuntimeError, match="rebind was given"):
+        graph.rebind(old, new)
+    pool.restore()
+    xp.add(old, old, out=new)
+    pool.offload()
+    graph.rebind(old, new)
+    graph.launch()
+    assert (xp.asnumpy(y) == 6).all()
+
+
 def test_a_graph_whose_scratch_is_lent_can_be_closed(rig, pool, lender):
     held = pool.malloc(SIZE)
     lender[0].close()

@@ -15,7 +15,7 @@ from allocator.functions.buffers import load_into
 from allocator.functions.capture_errors import this_thread
 from allocator.functions.scalars import is_scalar, value_of
 from allocator.functions.trees import Structure, leaves_like
-from allocator.graphs.offloading import refuse_discarded
+from allocator.graphs.discarded import refuse_discarded
 from allocator.graphs.strides import layout_of, span_of
 
 _WORD = 8

@@ -25,7 +25,7 @@ from allocator.functions.first_runs import Findings, inlining
 from allocator.functions.plans import Plans, gathering
 from allocator.functions.replay import Replay
 from allocator.functions.store import Entry, Store
-from allocator.graphs.offloading import have_discarded, refuse_discarded
+from allocator.graphs.discarded import have_discarded, refuse_discarded
 from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
 from allocator.support.call_sites import users_stack_level

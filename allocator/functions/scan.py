@@ -21,7 +21,7 @@ from allocator.functions.trees import Structure, leaves_like, leaves_of
 from allocator.graphs import capturing
 from allocator.graphs._gate import gated
 from allocator.graphs.capturing_streams import lend_stream
-from allocator.graphs.offloading import refuse_discarded
+from allocator.graphs.discarded import refuse_discarded
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime

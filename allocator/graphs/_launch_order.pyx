@@ -61,12 +61,16 @@ cdef class LaunchOrder:
 
     cpdef hold(self, stream):
         """Reserve the pool for this thread and stream, until `release`."""
-        if not self._acquire(False):
-            interruptibly(self._acquire)  # Its holder may be running the user's code.
+        self.lock()
         self._take_over(stream)
 
+    cpdef lock(self):
+        """Keep other threads' launches out, and the scratch from being lent, until `unlock`."""
+        if not self._acquire(False):
+            interruptibly(self._acquire)  # Its holder may be running the user's code.
+
     def lock_if_unused(self):
-        """Keep launches out until `unlock`, unless one is being made, even by this thread."""
+        """The same unless a launch is being made, even by this thread."""
         if not self._acquire(False):
             return False
         if self._held:

@@ -1,14 +1,16 @@
 """The graph that `capture` yields."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from allocator.backends.base import PER_THREAD, Array, Reading, Stream
-from allocator.graphs._gate import gate
+from allocator.graphs._gate import gate, gated
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
+from allocator.graphs.discarded import refuse_discarded
 from allocator.graphs.held_arrays import HeldArrays
 from allocator.graphs.launch_streams import LaunchStreams
 from allocator.graphs.ledger import ledger_of
@@ -84,6 +86,7 @@ class Graph:
         gate.launch(self._capture, order, tracked, stream)
 
     @uninterrupted
+    @gated
     def rebind(self, old: Array, new: Array) -> None:
         """Make later launches use `new` wherever they used `old` or a view of it.
 
@@ -96,7 +99,8 @@ class Graph:
         check_pair(old, new, min(cache.settings.alignment, _DRIVER_ALIGNMENT))
         if not old.size:
             return
-        with self._rebinding, api.relaxed(self._device):
+        refuse_discarded([new], "rebind")
+        with self._with_memory(), self._rebinding, api.relaxed(self._device):
             tracked, streams = self._tracked, self._streams
             if tracked is None or streams is None:
                 raise self._error("be rebound")
@@ -118,7 +122,6 @@ class Graph:
                 self._held.outlast(tracked.end)
             for use in moving:
                 use.address += distance
-            capture.checked_at = 0  # `new` may have been discarded.
             ledgers = [ledger_of(each) for each in capture.caches]
             if all(ledger.freeze(capture, Reading({new.data.ptr})) for ledger in ledgers):
                 self._held.add(new)
@@ -158,6 +161,16 @@ class Graph:
         if self._tracked is not None:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
+
+    @contextmanager
+    def _with_memory(self) -> Iterator[None]:
+        """The driver checks the addresses in a graph's nodes, so they must all be mapped."""
+        with ExitStack() as stack:
+            if order := self._order:
+                order.lock()
+                stack.callback(order.unlock)
+            self._capture.check_memory()
+            yield
 
     def _footprint(self) -> Footprint:
         memory = ledger_of(cache).entries.get(self._capture) if (cache := self._cache) else None

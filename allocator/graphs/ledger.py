@@ -15,13 +15,14 @@ from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs import after_work, lending
 from allocator.graphs.capture import Capture, capture_on, reap, registry
 from allocator.graphs.capture_memory import Branch, CaptureMemory
+from allocator.graphs.discarded import discarded_error
 from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory._tags import current_tag
 from allocator.memory.cache import Cache
 from allocator.memory.sources.records import Page
-from allocator.memory.zones import Location, Zone
+from allocator.memory.zones import Location
 from allocator.support._signals import uninterrupted_context
 
 _BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
@@ -309,14 +310,6 @@ class Ledger:
             + sum(page.size for page in pages if page.location is Location.DEVICE)
             - sum(size for page, size in busy if page.location is Location.DEVICE)
         )
-
-
-def discarded_error(user: str, zone: Zone) -> RuntimeError:
-    tag = "" if zone.tag is None else repr(zone.tag)
-    return RuntimeError(
-        f"{user} memory that offload({tag}{tag and ', '}discard=True) has discarded. Call "
-        f"restore({tag}) first, and then fill its arrays again."
-    )
 
 
 def ledger_of(cache: Cache) -> Ledger:

@@ -1,21 +1,18 @@
 """`Allocator.offload` and `restore`, as far as they concern graphs and other threads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from allocator.backends import open_captures
-from allocator.backends.base import Array, DeviceFull
+from allocator.backends.base import DeviceFull
 from allocator.graphs._gate import gate
 from allocator.graphs.capturing import is_capturing_here
-from allocator.graphs.ledger import discarded_error, ledger_of
+from allocator.graphs.discarded import have_discarded
+from allocator.graphs.ledger import ledger_of
 from allocator.memory.cache import Cache
 from allocator.memory.relocation import Relocation
 from allocator.memory.zones import Location
-from allocator.support.finalizers import WeakTable
-
-have_discarded = WeakTable[Cache]()
-"""The caches that may have discarded pages."""
 
 
 def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
@@ -69,18 +66,6 @@ def restore(cache: Cache, tag: str | None) -> int:
         purpose = "restore() needs that much at once. Nothing has moved, and nothing is lost."
         cache.recover(size, partial(attempt, desperate=True), purpose=purpose)
     return restored
-
-
-def refuse_discarded(arrays: Iterable[Array], function: str) -> None:
-    """A kernel would fault on such an array."""
-    caches = [cache for cache in have_discarded.values() if cache.zones.any_discarded]
-    addresses = [array.data.ptr for array in arrays if array.size] if caches else []
-    for cache in caches:
-        with cache.lock:
-            for block in map(cache.heap.block, cache.inventory.locate(addresses)[0]):
-                span = cache.ranges.by_chunk.get(cache.inventory.chunk_at(block.address))
-                if span and span.has_discarded(block):
-                    raise discarded_error(f"{function} was given", span.zone)
 
 
 @contextmanager

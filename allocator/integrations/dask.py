@@ -11,6 +11,7 @@ from allocator.integrations.cupy import install, uninstall
 from allocator.integrations.extras import require
 from allocator.memory.settings import one_of
 from allocator.memory.stats import Stats
+from allocator.support.sizes import parse_size
 
 distributed = require("distributed", extra="dask")
 
@@ -41,6 +42,8 @@ class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
         # Dask only logs a late joiner's error, so mistakes are caught here, where no GPU is needed.
         one_of("backend", options.get("backend", "cuda"), ("cuda", "host"))
         trial: dict[str, Any] = {"limit": 0} | options | {"backend": "host"}
+        if (pinned := trial.pop("pinned", None)) is not None:
+            parse_size("pinned", pinned)
         with suppress(MemoryError):
             Allocator(**trial)
         self._options = options
