@@ -251,6 +251,21 @@ def test_it_works_in_a_capture(rig, pool, how):
     assert rig.holds(y, 8 * MiB, 8)
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("last", ["graph", "result"])
+def test_a_dead_graph_s_host_pages_go_back(rig, pool, pooled, last):
+    x = rig.filled(pool, 32 * MiB, 1)
+    with allocator.capture(allocator.new_pool_id() if pooled else None) as graph:
+        held = {"graph": graph, "result": rig.chain(pool, x, 8 * MiB)}
+    graph.launch()
+    del graph
+    held = held[last]
+    rig.synchronize()
+    assert pool.stats().host_bytes >= 8 * MiB
+    del held
+    assert rig.eventually(lambda: rig.synchronize() or not pool.stats().host_bytes)
+
+
 def test_a_graphed_function_is_captured_on_a_full_device_and_returns_to_it(rig, xp):
     pool = rig.current_pool(limit="64MiB", overflow="128MiB")
     x = xp.asarray(np.ones(8 * MiB, "b"))

@@ -295,18 +295,24 @@ class Ledger:
         pools = defaultdict(list)
         for capture, memory in list(self.entries.items()):
             pools[capture.pool_id].append(memory)
-        return {pool_id: size for pool_id in pools if (size := self._frozen_by(pools[pool_id]))}
+        stragglers = self._cache.ranges.stragglers() if pools else []
+        sizes = {pool_id: self._frozen_by(each, stragglers) for pool_id, each in pools.items()}
+        return {pool_id: size for pool_id, size in sizes.items() if size}
 
-    def _frozen_by(self, memories: list[CaptureMemory]) -> int:
+    def _frozen_by(
+        self, memories: list[CaptureMemory], stragglers: list[tuple[BlockInfo, int]]
+    ) -> int:
         """Their freed older blocks, idle private blocks and idle scratch, each counted once."""
         ranges, is_freed = self._cache.ranges, self._cache.deferred.is_freed
         blocks = {block for memory in memories for block in memory.frozen if is_freed(block)}
         spans = [span for each in memories if each.scratch for span in each.scratch.spans]
+        arenas = {branch.private.number for each in memories for branch in each.branches}
         pages = {page for span in spans for page in span.pages.values()}
         busy = [(s.pages[at], size) for s in spans for at, size in ranges.busy_bytes(s).items()]
         return (
             sum(block.size for block in map(self._heap.block, blocks) if block.on_device)
             + sum(branch.private.idle_on_device for each in memories for branch in each.branches)
+            + sum(n for b, n in stragglers if (b.id in blocks if b.id else b.arena in arenas))
             + sum(page.size for page in pages if page.location is Location.DEVICE)
             - sum(size for page, size in busy if page.location is Location.DEVICE)
         )

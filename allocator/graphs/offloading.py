@@ -63,7 +63,7 @@ def restore(cache: Cache, tag: str | None) -> int:
     if not attempt(desperate=False):
         with cache.lock:
             size = relocation.bytes_in(Location.HOST, Location.DISCARDED)
-        purpose = "restore() needs that much at once. Nothing has moved, and nothing is lost."
+        purpose = "restore() needs that much at once. It stays where it is, and nothing is lost."
         cache.recover(size, partial(attempt, desperate=True), purpose=purpose)
     return restored
 

@@ -108,7 +108,9 @@ class Cache(FastPath):
         self.retired = Retired(self.ranges)
         self._policy = policy = policy_type(inventory, self.streams)
         self.zones = Zones(backend, self.ranges, inventory, policy, self.streams, self.zone_numbers)
-        self.idle_host = IdleHost(backend, device, self.lock, heap, self.zones, self.streams)
+        self.idle_host = IdleHost(
+            backend, device, self.lock, heap, self.zones, self.retired, self.streams
+        )
         if host.overflow_limit:
             self.require_host_pages("overflow")
         self._collections = Collections()

@@ -2,10 +2,12 @@
 
 import time
 import weakref
+from contextlib import suppress
 from functools import partial
 
-from allocator.backends.base import Backend, DeviceBusy
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull
 from allocator.heap import Heap
+from allocator.memory.sources.retired import Retired
 from allocator.memory.sources.zoned import Zones
 from allocator.memory.streams import Streams
 from allocator.support._gc_lock import GcPausingLock
@@ -24,30 +26,39 @@ class IdleHost:
         lock: GcPausingLock,
         heap: Heap,
         zones: Zones,
+        retired: Retired,
         streams: Streams,
     ) -> None:
         self._when_idle = partial(backend.when_idle, device, partial(_call_back, weakref.ref(self)))
         self._lock = lock
         self._heap = heap
         self._zones = zones
+        self._retired = retired
         self._streams = streams
         self._released_at = self._seen = 0
-        """The heap's `off_device_idlings` after the last release, and at the last poll."""
+        """The idlings after the last release, and at the last poll."""
         self._due_at = 0.0
         self._is_watching = False
 
+    @property
+    def _idlings(self) -> int:
+        return self._heap.off_device_idlings + self._retired.off_device_idlings
+
     def release(self, *, optional: bool) -> None:
         heap = self._heap
-        if heap.off_device_idlings == self._released_at:
+        if self._idlings == self._released_at:
             return
         is_clean = not heap.quarantined or self._streams.clean(optional=optional)
         if is_clean and self._zones.release(lambda zone: not zone.on_device, optional=optional):
-            self._released_at = self._seen = heap.off_device_idlings
+            with suppress(DeviceBusy, DeviceFull):
+                wait = partial(self._streams.wait_for_device, optional=optional)
+                self._retired.release_off_device(wait)
+                self._released_at = self._seen = self._idlings
 
     def poll(self) -> None:
         """Once the spike has passed every request may be a hit, so the backend has to call back."""
-        if self._heap.off_device_idlings != self._seen:
-            self._seen, self._due_at = self._heap.off_device_idlings, time.monotonic() + _KEPT_FOR
+        if self._idlings != self._seen:
+            self._seen, self._due_at = self._idlings, time.monotonic() + _KEPT_FOR
             if not self._is_watching:
                 self._is_watching = True
                 self._when_idle()
@@ -59,7 +70,7 @@ class IdleHost:
         try:
             self._is_watching = False
             self.release(optional=True)
-            if self._heap.off_device_idlings != self._released_at:
+            if self._idlings != self._released_at:
                 self._is_watching = True
                 raise DeviceBusy
         finally:

@@ -67,8 +67,6 @@ class Relocation:
 
     def restore(self) -> int:
         """Returns the bytes. DeviceFull says that there is no room, and that nothing has moved."""
-        if not (self._cache.inventory.host_bytes or self._ranges.has_left_device):
-            return 0
         self.release_idle()
         self._settle(away := [span for span in self._spans() if not span.zone.on_device])
         with self._ranges.change():

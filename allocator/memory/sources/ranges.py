@@ -213,6 +213,18 @@ class Ranges:
             if page.mappings and page.location is not Location.LENT
         ]
 
+    def stragglers(self) -> list[tuple[BlockInfo, int]]:
+        """The blocks that a stopped move has left partly on the device, with their bytes there."""
+        return [
+            (block, size)
+            for span in self.by_role[Role.GROWTH]
+            if not span.zone.on_device
+            and any(page.location is Location.DEVICE for page in span.pages.values())
+            for block in self._heap.blocks(span.chunk)
+            for offset, size in span.overlaps(block)
+            if span.pages[offset].location is Location.DEVICE
+        ]
+
     def count_on_device(self) -> int:
         return sum(page.location is Location.DEVICE for page in self.pages)
 

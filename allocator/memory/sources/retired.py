@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from allocator.heap import BlockInfo
 from allocator.memory.sources.ranges import Ranges
-from allocator.memory.sources.records import Range, Role
+from allocator.memory.sources.records import Place, Range, Role
 from allocator.memory.zones import Location
 
 
@@ -13,6 +13,8 @@ class Retired:
     """Keeps running totals, since every miss asks for them. The caller holds the cache's lock."""
 
     def __init__(self, ranges: Ranges) -> None:
+        self.off_device_idlings = 0
+        """How often a page that is not on the device has become idle."""
         self._ranges = ranges
         self._busy: dict[Range, Counter[int]] = {}
         """The bytes of busy blocks in each page, by offset."""
@@ -57,13 +59,18 @@ class Retired:
 
     def release(self, wait_for_device: Callable[[], None], least: int) -> None:
         """Release the idle pages, if they come to `least` bytes."""
-        if self._idle and self._idle_bytes >= least:
-            idle = list(self._idle.items())
+        self._release([*self._idle] if self._idle_bytes >= least else [], wait_for_device)
+
+    def release_off_device(self, wait_for_device: Callable[[], None]) -> None:
+        idle = [(s, at) for s, at in self._idle if s.pages[at].location is not Location.DEVICE]
+        self._release(idle, wait_for_device)
+
+    def _release(self, idle: list[Place], wait_for_device: Callable[[], None]) -> None:
+        if idle:
             wait_for_device()
-            for (span, offset), size in idle:
+            for span, offset in idle:
                 self._ranges.unmap(span, offset)
-                del self._idle[span, offset]
-                self._idle_bytes -= size
+                self._idle_bytes -= (size := self._idle.pop((span, offset)))
                 self._free_bytes -= size
                 self._empty += [] if span.pages else [span]
             self._ranges.release_unmapped()
@@ -85,3 +92,4 @@ class Retired:
         if not self._busy[span][offset]:
             self._idle[span, offset] = size = span.pages[offset].size
             self._idle_bytes += size
+            self.off_device_idlings += span.pages[offset].location is not Location.DEVICE
