@@ -53,7 +53,22 @@ STRUCTS = {
         "QqqQ",
         lambda x, out: (out, 512, 512, x),
     ),
+    "like an indexer": (
+        "long long size, rows, cols; float* in; float* out;",
+        "qqqQQ",
+        lambda x, out: (N, 512, 512, x, out),
+    ),
 }
+
+
+def test_a_stale_address_in_an_indexer_gets_no_warning(cp, cuda):
+    """CuPy leaves the second half of an indexer uninitialised."""
+    launch = copier(cp, "long long size, rows, cols; float* stale; float* out;", "qqqQQ", "1")
+    foreign, out = cp.cuda.Memory(MiB), cp.zeros(N, "f")
+    with allocator.capture():
+        launch(N, 512, 512, foreign.ptr, out)
+    with pytest.warns(RuntimeWarning, match="did not hand out"), allocator.capture():
+        launch(N + 1, 512, 512, foreign.ptr, out)
 
 
 @pytest.mark.parametrize("name", STRUCTS)

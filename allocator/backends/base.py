@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, NoReturn, Protocol
@@ -120,6 +120,8 @@ class Reading(NamedTuple):
     uses: Sequence[Use] = ()
     textures: Sequence[tuple[int, int]] = ()
     """With the uses, the start and end of the memory that they may read through textures."""
+    doubtful: Set[int] = frozenset()
+    """The addresses that were seen only in bytes which CuPy may have left uninitialised."""
 
     @property
     def complete(self) -> bool:

@@ -338,7 +338,8 @@ class Capture(Launchable):
     def _read(self, source: SourceGraph) -> tuple[Reading, set[int]]:
         """Read every node. Also returns the addresses that are the program's, not a library's."""
         reading, segment = self.api.read(self.nodes_in(source)), self.segment
-        return reading, reading.addresses.difference(segment.library_addresses if segment else ())
+        library = segment.library_addresses if segment else ()
+        return reading, reading.addresses.difference(library, reading.doubtful)
 
     def _abandon(self) -> None:
         reading = Reading(set(), "its capture was not ended by end_capture")

@@ -70,6 +70,19 @@ cdef int add_addresses(set found, const char* data, size_t size, size_t step) ex
     return 0
 
 
+cdef bint is_indexer(const char* data, size_t size) noexcept:
+    """CuPy's CIndexer is a size, a shape, and as many words again of whatever was in its heap."""
+    cdef uint64_t word, product = 1
+    cdef size_t axis
+    if size < 24 or size % 16 != 8:
+        return False
+    for axis in range(size // 16):
+        memcpy(&word, data + 8 + 8 * axis, 8)
+        product *= word
+    memcpy(&word, data, 8)
+    return word == product
+
+
 cdef bytes packed_arguments(KernelParams* params):
     """Those of a kernel that was launched with one buffer in place of a list."""
     cdef char* buffer = NULL
@@ -164,20 +177,22 @@ cdef class NodeWalker:
         """A programmatic edge counts too: its kernel waits before it touches the other's data."""
         return self.handles("cuGraphNodeGetDependencies", node, self.get_edges)
 
-    def walk(self, nodes, set found, list leaves):
+    def walk(self, nodes, set found, list leaves, set doubtful=None):
         """Add the nodes' possible addresses to `found`. A RuntimeError says why it stopped short.
 
         Unless it is None, `leaves` gets each kernel, copy and memset as (node, kind, arguments).
+        Unless it is None, `doubtful` gets those in an argument with an indexer's layout instead.
         """
         cdef char[512] raw
         cdef uintptr_t child = 0
         cdef int kind = 0
         layouts = {}
+        doubtful = found if doubtful is None else doubtful
         for node in nodes:
             arguments = None if leaves is None else []
             self.value("cuGraphNodeGetType", node, &kind)
             if kind == KERNEL:
-                self.read_kernel(node, found, arguments, layouts)
+                self.read_kernel(node, found, doubtful, arguments, layouts)
             elif kind == MEMCPY or kind == MEMSET:
                 memset(raw, 0, sizeof(raw))
                 self.value("cuGraphMemcpyNodeGetParams" if kind == MEMCPY
@@ -185,13 +200,14 @@ cdef class NodeWalker:
                 add_addresses(found, raw, sizeof(raw), 8)
             elif kind == CHILD_GRAPH:
                 self.value("cuGraphChildGraphNodeGetGraph", node, &child)
-                self.walk(self.nodes(child), found, leaves)
+                self.walk(self.nodes(child), found, leaves, doubtful)
             elif kind > MEM_FREE:
                 raise RuntimeError(f"a node of CUgraphNodeType {kind} cannot be read")
             if leaves is not None and kind <= MEMSET:
                 leaves.append((node, kind, arguments))
 
-    cdef object read_kernel(self, uintptr_t node, set found, list arguments, dict layouts):
+    cdef object read_kernel(self, uintptr_t node, set found, set doubtful, list arguments,
+                            dict layouts):
         cdef KernelParams params
         cdef size_t i, length
         memset(&params, 0, sizeof(params))
@@ -204,7 +220,8 @@ cdef class NodeWalker:
         if key not in layouts:
             layouts[key] = self.layout(&params)
         for i, length in enumerate(<list>layouts[key]):
-            add_addresses(found, params.arguments[i], length, 1)
+            add_addresses(doubtful if is_indexer(params.arguments[i], length) else found,
+                          params.arguments[i], length, 1)
             if arguments is not None:
                 arguments.append(params.arguments[i][:length])
 

@@ -78,13 +78,15 @@ class CudaGraphs:
         return self._walker.frontier(stream.ptr)
 
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
-        addresses, leaves = set[int](), list[Leaf]()
+        addresses, doubtful, leaves = set[int](), set[int](), list[Leaf]()
         try:
-            self._walker.walk(nodes, addresses, leaves if with_uses else None)
+            self._walker.walk(nodes, addresses, leaves if with_uses else None, doubtful)
         except RuntimeError as error:
-            return Reading(addresses, str(error))
+            return Reading(addresses | doubtful, str(error))
+        doubtful -= addresses
+        addresses |= doubtful
         uses = [use for leaf in leaves for use in uses_in(*leaf, addresses)]
-        return Reading(addresses, None, uses, textures_in(leaves))
+        return Reading(addresses, None, uses, textures_in(leaves), doubtful)
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
