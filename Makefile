@@ -39,7 +39,7 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info
 	find allocator -name '*.so' -delete
 
-$(READY): pyproject.toml setup.py $(CYTHON) $(wildcard allocator/*/*.h)
+$(READY): pyproject.toml setup.py $(CYTHON) $(shell find allocator -name '*.h')
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[cuda$(CUDA),test,lint]' $(TOOLKIT:%='%')
+	$(BIN)/python -m pip install --quiet --editable '.[cuda$(CUDA),rmm$(CUDA),test,lint]' $(TOOLKIT:%='%')
 	touch $@

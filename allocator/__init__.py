@@ -24,6 +24,7 @@ from allocator.graphs.capturing import capture, new_pool_id, teardown
 from allocator.graphs.graph import Graph
 from allocator.graphs.ledger import persistent
 from allocator.integrations.cupy import install, uninstall
+from allocator.integrations.sharing.handle import SharedArray, share
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.stats import Stats, Usage
 from allocator.memory.tagging import tagged
@@ -33,6 +34,7 @@ __all__ = [
     "Graph",
     "OutOfMemoryError",
     "Recorder",
+    "SharedArray",
     "Snapshot",
     "Stats",
     "Usage",
@@ -45,6 +47,7 @@ __all__ = [
     "new_pool_id",
     "persistent",
     "scan",
+    "share",
     "tagged",
     "teardown",
     "uninstall",
@@ -65,12 +68,14 @@ if _typing.TYPE_CHECKING:
     from allocator.integrations.dask import DaskPlugin as DaskPlugin
     from allocator.integrations.dask import dask_stats as dask_stats
     from allocator.integrations.numba import install_numba as install_numba
+    from allocator.integrations.rmm import install_rmm as install_rmm
     from allocator.integrations.torch import install_torch as install_torch
 else:
     _LAZY = {
         "DaskPlugin": "dask",
         "dask_stats": "dask",
         "install_numba": "numba",
+        "install_rmm": "rmm",
         "install_torch": "torch",
         "_numba_memory_manager": "numba",  # for NUMBA_CUDA_MEMORY_MANAGER=allocator
     }

@@ -24,6 +24,7 @@ from allocator.memory.cache import Cache
 from allocator.memory.host_budget import HostBudget
 from allocator.memory.recovery import Recovery
 from allocator.memory.settings import Growth, Release, parse_settings, seconds
+from allocator.memory.sources.upstream import Upstream, UpstreamFunction
 from allocator.memory.stats import Stats
 from allocator.memory.tagging import checked_tag
 from allocator.runtime import Runtime
@@ -45,6 +46,7 @@ class Allocator(Dispatcher):
             no limit.
         overflow: A budget of host memory, which serves a request when all else has failed. A
             percentage is of the host's memory.
+        upstream: A CuPy allocator that supplies the chunks, as for `cupy.cuda.MemoryPool`.
         release: When idle memory goes back to the driver.
         chunk_size: The least growth. None adapts, and 0 grows by exactly the request.
         small_chunk_size: The same for small blocks. None follows `chunk_size`.
@@ -70,6 +72,7 @@ class Allocator(Dispatcher):
         growth: Growth = "chunks",
         limit: SizeLike | None = None,
         overflow: SizeLike | None = None,
+        upstream: UpstreamFunction | None = None,
         release: Release = "adaptive",
         chunk_size: SizeLike | None = None,
         small_chunk_size: SizeLike | None = None,
@@ -85,6 +88,14 @@ class Allocator(Dispatcher):
     ) -> None:
         if on_out_of_memory is not None and not callable(on_out_of_memory):
             raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
+        if upstream is not None and not callable(upstream):
+            raise TypeError(
+                f"upstream must be a CuPy allocator, such as a pool's malloc, got {upstream!r}"
+            )
+        if upstream is not None and growth == "virtual":
+            raise ValueError(
+                'upstream needs growth="chunks": virtual growth maps the driver\'s own pages'
+            )
         if not isinstance(watch_captures, bool):
             raise TypeError(f"watch_captures must be True or False, got {watch_captures!r}")
         recovery = Recovery(on_out_of_memory, seconds("wait", wait))
@@ -108,13 +119,15 @@ class Allocator(Dispatcher):
         def make_cache(device: int) -> Cache:
             settings = settings_for(devices.total_memory(device))
             settings.overflow = host.overflow_limit
-            cache = Cache(devices, device, settings, recovery, host, Ledger)
+            settings.has_upstream = upstream is not None
+            supplier = None if upstream is None else Upstream(devices, upstream, settings.alignment)
+            cache = Cache(devices, device, settings, recovery, host, Ledger, supplier)
             if watch_captures:
                 watch(cache)
             return cache
 
         self._offloaded_tags = host.offloaded_tags
-        self._runtime = Runtime(devices, make_cache, watch_captures)
+        self._runtime = Runtime(devices, make_cache, watch_captures, upstream)
         super().__init__(self._runtime)
         if watch_captures:
             intercept(devices.graphs)
@@ -160,7 +173,7 @@ class Allocator(Dispatcher):
 
     def stats(self, device: SupportsIndex | None = None) -> Stats:
         """The figures for one device, by default the current one. They print as a table."""
-        return self._cache(device).stats()
+        return self._read(device).stats()
 
     def reset_peak_stats(self, device: SupportsIndex | None = None) -> None:
         """Set the peaks to the current values."""
@@ -168,7 +181,7 @@ class Allocator(Dispatcher):
 
     def snapshot(self, device: SupportsIndex | None = None) -> Snapshot:
         """Every chunk and block of one device, with the latest events if they are recorded."""
-        return take_snapshot(self._cache(device))
+        return take_snapshot(self._read(device))
 
     def record_events(
         self,
@@ -227,16 +240,16 @@ class Allocator(Dispatcher):
 
     def used_bytes(self) -> int:
         """The bytes on the current device that are reserved and not free."""
-        reserved, free = self._cache(None).totals()
+        reserved, free = self._read(None).totals()
         return reserved - free
 
     def free_bytes(self) -> int:
         """The bytes on the current device that are reserved and free."""
-        return self._cache(None).totals()[1]
+        return self._read(None).totals()[1]
 
     def total_bytes(self) -> int:
         """The bytes reserved on the current device."""
-        return self._cache(None).totals()[0]
+        return self._read(None).totals()[0]
 
     def set_limit(
         self, size: SizeLike | float | None = None, fraction: float | None = None
@@ -259,6 +272,10 @@ class Allocator(Dispatcher):
     def get_limit(self) -> int:
         """The current device's cap in bytes, or 0."""
         return self._cache(None).settings.limit
+
+    def _read(self, device: object) -> Cache:
+        self._runtime.before_reading()
+        return self._cache(device)
 
     def _cache(self, device: object) -> Cache:
         if device is None:

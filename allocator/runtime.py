@@ -29,10 +29,17 @@ class Runtime:
     """A backend, and a cache for each device that has been used."""
 
     def __init__(
-        self, backend: Backend, make_cache: Callable[[int], Cache], watch_captures: bool
+        self,
+        backend: Backend,
+        make_cache: Callable[[int], Cache],
+        watch_captures: bool,
+        upstream: object = None,
     ) -> None:
         self.backend = backend
         self.watch_captures = watch_captures
+        self.upstream = upstream
+        self.before_reading: Callable[[], object] = tuple
+        """Called before a user is given its figures."""
         self.caches: list[Cache | None] = [None] * backend.device_count
         """By device. The fast path reads this list."""
         self._make_cache = make_cache
@@ -65,10 +72,14 @@ class Runtime:
         for cache in self.open_caches():
             cache.trim()
 
+    @property
+    def is_observed(self) -> bool:
+        return self._observer is not None and self._observer.active
+
     def observe(self, make: Callable[[], AnyObserver]) -> AnyObserver:
         """Make an observer, unless one is active, and attach it to present and future caches."""
         with self._opening:
-            if self._observer and self._observer.active:
+            if self.is_observed:
                 raise RuntimeError("events are already being recorded: stop() that recorder first")
             self._observer = observer = make()
             for cache in self.open_caches():
@@ -77,6 +88,10 @@ class Runtime:
 
 
 _runtimes = WeakTable[Runtime]()
+
+
+def every_cache() -> list[Cache]:
+    return [cache for runtime in _runtimes.values() for cache in runtime.open_caches()]
 
 
 @uninterrupted
@@ -110,6 +125,7 @@ def current_runtime() -> Runtime:
         require_cupy("A capture")
         raise RuntimeError(
             "CuPy is not using this allocator, so a graph's memory would not be protected. Call "
-            "allocator.install(), or cupy.cuda.set_allocator(allocator.Allocator().malloc), first."
+            "allocator.install(), or cupy.cuda.set_allocator(allocator.Allocator().malloc), first. "
+            "If cuDF or cuML has given CuPy RMM's allocator, call allocator.install_rmm()."
         )
     return runtime_of(found)

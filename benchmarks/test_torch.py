@@ -36,3 +36,26 @@ def test_training_with_cupy_preprocessing(figures):
         assert run["losses"] == theirs["losses"]
         assert run["peak"] < theirs["peak"]
         assert run["step"] <= 1.03 * theirs["step"]
+
+
+CALLS = """
+    import json, sys, timeit
+    import torch, allocator
+
+    if sys.argv[1] == "ours":
+        allocator.install_torch()
+    kept = [torch.empty(100, device="cuda") for _ in range(100_000)]
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x + 1
+    calls = {"memory_allocated": torch.cuda.memory_allocated, "replay": graph.replay}
+    best = {name: min(timeit.repeat(call, number=200, repeat=9)) for name, call in calls.items()}
+    print(json.dumps({name: seconds / 200 * 1e6 for name, seconds in best.items()}))
+"""
+
+
+def test_statistics_are_cheap_enough_for_every_step(figures):
+    rows = figures["A call, beside 100,000 live tensors (µs)"]
+    for name in ("PyTorch", "ours"):
+        rows[name] = json.loads(run_python(CALLS, name))
+    assert rows["ours"]["memory_allocated"] <= 2 * rows["PyTorch"]["memory_allocated"]

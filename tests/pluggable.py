@@ -3,12 +3,22 @@
 import ctypes
 import itertools
 import subprocess
+import warnings
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 from allocator.backends.simulator.streams import SimulatedStream
 from allocator.integrations import torch as integration
+
+PRIVATE_FUNCTIONS = [
+    *("_cuda_memoryStats", "_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
+    *("_accelerator_getDeviceStats", "_accelerator_resetPeakStats", "_cuda_getMemoryFraction"),
+    *("_accelerator_resetAccumulatedStats", "_cuda_memorySnapshot", "_cuda_isHistoryEnabled"),
+    *("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"),
+    "_cuda_attach_out_of_memory_observer",
+]
 
 
 def build(folder):
@@ -89,13 +99,49 @@ class Torch:
         ]
 
         class CUDAGraph:
-            def capture_begin(self):
+            def capture_begin(self, pool=None):
+                self._pool = pool or (next(numbers), 0)
                 rig.current_stream().begin_capture.__wrapped__(rig.current_stream())
 
             def capture_end(self):
-                self.replay = SimulatedStream.end_capture.__wrapped__(rig.current_stream()).launch
+                self._graph = SimulatedStream.end_capture.__wrapped__(rig.current_stream())
+
+            def instantiate(self):
+                pass
+
+            def replay(self):
+                self._graph.launch(rig.current_stream())
+
+            def reset(self):
+                self._graph = None
+
+            def pool(self):
+                return self._pool
+
+            def raw_cuda_graph_exec(self):
+                return self._graph
+
+        class Graph(CUDAGraph):
+            """That of `torch.accelerator`, which is given its pool as it is made."""
+
+            def __init__(self, pool=None):
+                self.graph_pool = pool
+
+            def capture_begin(self):
+                originals["capture_begin"](self, self.graph_pool)
+
+        numbers, originals = itertools.count(1), dict(vars(CUDAGraph))
+        for name in ("capture_end", "instantiate", "replay", "reset", "pool"):
+            setattr(Graph, name, originals[name])
+
+        def _record_memory_history_impl(
+            enabled, context, stacks, max_entries, device, clear_history
+        ):
+            pass
 
         class Stream:
+            cuda_stream = stream_id = None
+
             def __new__(cls, device, priority):
                 return self._describe(self.stream(device))
 
@@ -106,14 +152,24 @@ class Torch:
         self.cuda = SimpleNamespace(
             CUDAGraph=CUDAGraph,
             Stream=Stream,
-            current_stream=lambda: self._describe(rig.current_stream()),
+            current_stream=lambda device: self._describe(rig.current_stream()),
+            graph_pool_handle=lambda: (0, next(numbers)),
+            memory=SimpleNamespace(_record_memory_history_impl=_record_memory_history_impl),
         )
+        self.accelerator = SimpleNamespace(Graph=Graph)
         self._C = SimpleNamespace(
             __file__=library,
             _cuda_customAllocator=self._custom_allocator,
             _cuda_changeCurrentAllocator=lambda _: None,
+            _dynamo=SimpleNamespace(eval_frame=SimpleNamespace(set_eval_frame=bool)),
+            **dict.fromkeys(PRIVATE_FUNCTIONS, print),
         )
-        integration._connect(self, pool, self.handles)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "allocator: the use of c10::")
+            client = integration._connect(self, pool, self.handles)
+        # The rest need PyTorch's own libraries and modules.
+        with mock.patch.multiple(integration, patch_allocator=id, patch_compiler=id):
+            integration._patch(self, pool, client)
 
     def stream(self, device=0):
         return next(self._turns[device])

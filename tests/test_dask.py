@@ -72,6 +72,44 @@ def test_a_dask_array_of_cupy_arrays(cp, growth):
         assert all(stats.allocs for stats in allocator.dask_stats(client).values())
 
 
+@pytest.mark.gpu
+def test_a_job_that_needs_overflow_to_finish(cp, growth):
+    import dask.array
+
+    def job(client, **options):
+        client.register_plugin(allocator.DaskPlugin(growth=growth, limit="256MiB", **options))
+        x = dask.array.ones((8192, 8192), chunks=1024).map_blocks(cp.asarray).persist()
+        distributed.wait(x)
+        return float((x + x.T * 2).sum().compute())
+
+    with distributed.LocalCluster(n_workers=1, **LOCAL) as cluster, cluster.get_client() as client:
+        with pytest.raises(allocator.OutOfMemoryError):
+            job(client)
+        assert job(client, overflow="2GiB") == 3 * 8192 * 8192
+        (stats,) = allocator.dask_stats(client).values()
+        assert stats.peak_reserved_bytes <= 256 * MiB <= stats.peak_host_bytes
+
+
+@pytest.mark.filterwarnings("ignore:backend=.host", "ignore:Device 0 is out of memory")
+def test_the_scheduler_hears_of_each_worker_s_memory(threads):
+    def metrics():
+        for worker in threads.cluster.workers.values():
+            threads.sync(worker.heartbeat)
+        states = threads.cluster.scheduler.workers.values()
+        return [{k: v for k, v in s.metrics.items() if k.startswith("allocator")} for s in states]
+
+    options = {"backend": "host", "limit": "8MiB", "overflow": "64MiB", "chunk_size": "8MiB"}
+    threads.register_plugin(allocator.DaskPlugin(**options))
+    arrays = []
+    for size in (16 * MiB, 2 * MiB):
+        arrays.append(threads.submit(hold, size))
+        distributed.wait(arrays)
+    found = {"used": 2 * MiB, "reserved": 8 * MiB, "host": 16 * MiB}
+    assert metrics() == [{f"allocator_{name}_bytes": size for name, size in found.items()}] * 2
+    threads.unregister_worker_plugin("allocator")
+    assert metrics() == [{}, {}]
+
+
 @pytest.mark.filterwarnings("ignore:backend=.host")
 def test_workers_in_one_process_share_one_until_the_last_leaves(threads):
     for limit in (8 * MiB, 16 * MiB):

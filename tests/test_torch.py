@@ -1,10 +1,15 @@
 """PyTorch itself, on a GPU. Its allocator is set once, so each test has a process of its own."""
 
 import importlib.util
+import json
+import subprocess
+import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.commands import ROOT
 from tests.rigs import run_python
 
 pytestmark = [
@@ -177,3 +182,133 @@ def test_it_is_too_late_once_pytorch_has_used_the_gpu():
         print(int(kept + 1))
     """
     assert run_python(source) == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "needs"),
+    [
+        ("compiled", "triton"),
+        ("hugging_face", "accelerate"),
+        ("lightning", "lightning"),
+        ("graphs", "torch"),
+    ],
+)
+def test_a_program_gives_what_it_does_under_pytorch_s_own_allocator(name, needs):
+    def run_under(mode):
+        command = [sys.executable, "-m", "tests.torch_programs", name, mode]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, f"{mode}: {done.stderr[-3000:]}"
+        return json.loads(done.stdout)
+
+    if not importlib.util.find_spec(needs):
+        pytest.skip(f"needs {needs}")
+    with ThreadPoolExecutor() as threads:
+        (expected, _), *ours = threads.map(run_under, ["own", "chunks", "virtual"])
+    for result, warned in ours:
+        assert result == pytest.approx(expected, rel=1e-3)  # cuDNN's choice varies from run to run.
+        assert ["without CUDA graphs" in each for each in warned] == [True] * (name == "compiled")
+
+
+def test_statistics_in_every_form(run):
+    source = """
+        for module in (torch.cuda, torch.accelerator):
+            module.empty_cache()
+            module.reset_peak_memory_stats()
+            module.reset_accumulated_memory_stats()
+            kept, array = full(1, 8 * MiB), cp.ones(MiB, "f")
+            full(1, 64 * MiB)
+            print(module.memory_allocated() // MiB, module.max_memory_allocated() // MiB)
+            assert module.memory_reserved() == pool.total_bytes() >= 76 * MiB
+            assert module.memory_stats()["allocation.all.freed"] == 1
+            del kept, array
+            module.empty_cache()
+            assert module.memory_reserved() == 0 < module.max_memory_reserved()
+        assert " 77824 KiB |" in torch.cuda.memory_summary(), torch.cuda.memory_summary()
+        torch.cuda.set_per_process_memory_fraction(0.25)
+        print(torch.cuda.get_per_process_memory_fraction())
+        empty = [torch.cuda.caching_allocator_alloc(0) for _ in range(2)]
+        [*map(torch.cuda.caching_allocator_delete, empty)]
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            kept = torch.empty(MiB, device="cuda")
+        print(sum(each.self_device_memory_usage for each in profile.key_averages()) // MiB)
+    """
+    assert run(source) == ["12", "76", "12", "76", "0.25", "4"]
+
+
+def test_cudnn_tries_its_algorithms_within_the_limit(run):
+    source = """
+        import warnings
+        warnings.simplefilter("error", RuntimeWarning)
+        layer, x = torch.nn.Conv2d(64, 64, 5).cuda(), torch.randn(32, 64, 96, 96, device="cuda")
+        expected = layer(x).sum().item()
+        torch.backends.cudnn.benchmark = True
+        kept = full(1, 500 * MiB)
+        layer(x[:31]).sum().backward()
+        print(layer(x).sum().item() == pytest.approx(expected, rel=1e-2))
+    """
+    assert run(source) == ["True"]
+
+
+def test_history_opens_in_both_viewers(run, tmp_path):
+    source = f"""
+        torch.cuda.memory._record_memory_history()
+        def make():
+            return full(1, 32 * MiB)
+        kept = make()
+        full(2)
+        torch.cuda.memory._dump_snapshot("{tmp_path}/dump.pickle")
+        from torch.cuda._memory_viz import segsum, trace_plot
+        assert segsum(torch.cuda.memory._snapshot()) and trace_plot(torch.cuda.memory._snapshot())
+        assert sum(s["total_size"] for s in torch.cuda.memory_snapshot()) == pool.total_bytes()
+        torch.cuda.memory._record_memory_history(None)
+        loaded = allocator.load_snapshot("{tmp_path}/dump.pickle")
+        (block,) = [each for each in loaded.blocks if each.requested]
+        print([frame.name for frame in block.frames][:2])
+    """
+    assert "".join(run(source)) == "['full','make']"
+
+
+def test_graphs_in_one_pool_share_scratch_in_any_order(run):
+    source = """
+        x, graphs, outputs = full(1, 64 * MiB), [], []
+        holder = torch.cuda.MemPool()
+        for first in (None, holder.id):
+            graphs.clear(), outputs.clear()
+            for k in range(1, 9):
+                graphs.append(torch.cuda.CUDAGraph())
+                with torch.cuda.graph(graphs[-1], pool=graphs[0].pool() if k > 1 else first):
+                    outputs.append((x * 2 + x * k)[::16].clone())
+            with torch.cuda.use_mem_pool(holder):
+                for graph in reversed(graphs):
+                    with torch.cuda.stream(torch.cuda.Stream()):
+                        graph.replay()
+            torch.cuda.synchronize()
+            print([{int(y.min()), int(y.max())} for y in outputs] == [{k} for k in range(3, 11)])
+            pool.trim()
+            print(pool.total_bytes() < 330 * MiB)
+        lent = full(0, 850 * MiB)
+        del lent
+        x.fill_(2)
+        graphs[0].replay()
+        print(int(outputs[0].max()))
+    """
+    assert run(source) == ["True"] * 4 + ["6"]
+
+
+def test_what_cannot_work_names_the_way_out(run):
+    source = """
+        from multiprocessing.reduction import ForkingPickler
+        import torch.multiprocessing
+        from tests.readers import Reader
+        from tests.rigs import CudaRig
+
+        with pytest.raises(RuntimeError, match=r"cupy-allocator.*allocator.share"):
+            ForkingPickler.dumps(full(1))
+        with pytest.raises(RuntimeError, match=r"cupy-allocator.*upstream"):
+            torch.cuda.MemPool(torch._C._cuda_getAllocator())
+        (reader := Reader(CudaRig())).open(allocator.share(full(3)[5:]))
+        bystanders = [full(7) for _ in range(4)]
+        print(int(reader.extremes()[0][1]))
+        reader.exit()
+    """
+    assert run(source) == ["3"]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, NoReturn, Protocol
 
 from allocator.backends._end_flag import EndFlag
 from allocator.backends._locator import Locator
+from allocator.backends.exports import Exports
 from allocator.support.host_memory import HostFigures
 
 Node = NewType("Node", object)
@@ -402,7 +403,17 @@ class Copies(Protocol):
         """Move on each cursor of a table, in which they are `width` words apart."""
 
 
-class Backend(Protocol):
+class Supplier(Protocol):
+    """Where chunks come from."""
+
+    def allocate(self, device: int, size: int) -> int:
+        """The address of memory that no queued work can touch."""
+
+    def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
+        """Return memory once all queued work has ended. It raises as `wait_for_device` does."""
+
+
+class Backend(Supplier, Protocol):
     """One kind of device. Every method works under any current device, and spares open captures."""
 
     device_count: int
@@ -422,7 +433,13 @@ class Backend(Protocol):
     @property
     def host(self) -> Host: ...
 
+    @property
+    def exports(self) -> Exports: ...
+
     def current_device(self) -> int: ...
+
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        """A context in which the device's primary context is current, and captures are spared."""
 
     def context_id(self, device: int) -> int:
         """Tells apart the contexts that can be current on the current device, which this is."""
@@ -430,12 +447,6 @@ class Backend(Protocol):
     def total_memory(self, device: int) -> int: ...
 
     def free_memory(self, device: int) -> int: ...
-
-    def allocate(self, device: int, size: int) -> int:
-        """The address of new memory."""
-
-    def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
-        """Return memory once all queued work has ended. It raises as `wait_for_device` does."""
 
     def wait_for_device(self, device: int, *, if_idle: bool = False) -> None:
         """Wait until all queued work has ended. DeviceFull means that it cannot be done now.
@@ -487,3 +498,15 @@ class Backend(Protocol):
 
     def as_fence(self, device: int, event: Event) -> Fence:
         """A fence at an event from `Stream.record`."""
+
+
+@contextmanager
+def using_stream(backend: Backend, device: int, stream: Stream) -> Iterator[None]:
+    """CuPy's `with stream` forgets a stream that `use()` had made current. This restores it."""
+    previous = backend.current_stream(device)
+    try:
+        with stream:
+            yield
+    finally:
+        if backend.current_stream(device) is not previous:
+            previous.use()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol, cast
@@ -158,7 +158,8 @@ class Capture(Launchable):
     def dead(self) -> bool:
         """Whether its memory can thaw. No capture dies in the middle of a change of state."""
         settled = self.state in (CaptureState.CAPTURED, CaptureState.FAILED, CaptureState.ADOPTED)
-        return (settled or self._may_vanish) and self.lifetime.ended
+        # A pool's scratch is given up only by closing the capture.
+        return (settled or (self._may_vanish and not self.pool_id)) and self.lifetime.ended
 
     @property
     def concurrency(self) -> Concurrency | None:
@@ -166,8 +167,8 @@ class Capture(Launchable):
 
     @property
     def _may_vanish(self) -> bool:
-        """Others can end an open capture unseen, but only we begin and end one with a pool."""
-        return self.state is CaptureState.OPEN and self.pool_id is None
+        """Others can end an open capture unseen, unless it is one of ours with a pool."""
+        return self.state is CaptureState.OPEN and not (self.is_own and self.pool_id)
 
     def keep(self, thing: object) -> None:
         if thing is not None and not self.dead:
@@ -190,6 +191,16 @@ class Capture(Launchable):
         """`check_memory` calls this, after pages have lost their memory. The pool is held."""
         verdicts = [_participant(cache).prepare_launch(self) for cache in list(self.caches)]
         return all(verdicts)
+
+    @contextmanager
+    def holding_memory(self, order: LaunchOrder | None) -> Iterator[None]:
+        """In the block, all that the graph uses is mapped. The caller is inside the gate."""
+        with ExitStack() as stack:
+            if order:
+                order.lock()
+                stack.callback(order.unlock)
+            self.check_memory()
+            yield
 
     # Changes of state
 

@@ -46,7 +46,8 @@ class CaptureMemory:
 
     def __init__(self, capture: Capture, cache: Cache, pools: Pools) -> None:
         self.capture = capture
-        pool_id = capture.pool_id if cache.ranges.page_size else None
+        can_share = cache.ranges.page_size and not cache.settings.has_upstream
+        pool_id = capture.pool_id if can_share else None
         self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
         self.branches: list[Branch] = []
         self.by_stream: dict[Hashable, Branch] = {}

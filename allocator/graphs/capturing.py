@@ -52,6 +52,9 @@ def capture(
     if stream is not None and stream.ptr in (0, 1):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare(cache, pool_id, cache.backend.current_stream(cache.device), stream)
+    if pool_id and cache.settings.has_upstream:
+        message = "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
+        registry.warn_once("upstream", message)
     lifetime = TrackedLifetime(api, cache.device)
     capture = Capture(lifetime, pool_id, is_own=True)
     # The order must last as long as the graph's launches do, and they can outlast the graph.

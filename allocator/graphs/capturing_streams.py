@@ -1,9 +1,9 @@
 """The streams on which this package captures."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-from allocator.backends.base import Stream
+from allocator.backends.base import Stream, using_stream
 from allocator.graphs.registry import registry
 from allocator.memory.cache import Cache
 
@@ -21,13 +21,5 @@ def lend_stream(cache: Cache) -> Iterator[Stream]:
             spare.append(stream)
 
 
-@contextmanager
-def using(cache: Cache, stream: Stream) -> Iterator[None]:
-    """CuPy's `with stream` forgets a stream that `use()` had made current. This restores it."""
-    previous = cache.backend.current_stream(cache.device)
-    try:
-        with stream:
-            yield
-    finally:
-        if cache.backend.current_stream(cache.device) is not previous:
-            previous.use()
+def using(cache: Cache, stream: Stream) -> AbstractContextManager[None]:
+    return using_stream(cache.backend, cache.device, stream)

@@ -1,8 +1,7 @@
 """The graph that `capture` yields."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 from allocator.backends.base import PER_THREAD, Array, Reading, Stream
@@ -100,7 +99,8 @@ class Graph:
         if not old.size:
             return
         refuse_discarded([new], "rebind")
-        with self._with_memory(), self._rebinding, api.relaxed(self._device):
+        # The driver checks the addresses in a graph's nodes, so they must all be mapped.
+        with capture.holding_memory(self._order), self._rebinding, api.relaxed(self._device):
             tracked, streams = self._tracked, self._streams
             if tracked is None or streams is None:
                 raise self._error("be rebound")
@@ -161,16 +161,6 @@ class Graph:
         if self._tracked is not None:
             with suppress(RuntimeError):  # As in a forked child.
                 self.close()
-
-    @contextmanager
-    def _with_memory(self) -> Iterator[None]:
-        """The driver checks the addresses in a graph's nodes, so they must all be mapped."""
-        with ExitStack() as stack:
-            if order := self._order:
-                order.lock()
-                stack.callback(order.unlock)
-            self._capture.check_memory()
-            yield
 
     def _footprint(self) -> Footprint:
         memory = ledger_of(cache).entries.get(self._capture) if (cache := self._cache) else None

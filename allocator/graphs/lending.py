@@ -23,7 +23,8 @@ def lend(cache: Cache, pools: Pools, location: Location) -> bool:
         for pool_id, pool in list(pools.items()) if not cache.ranges.changing else ():
             pages = [page for page in pool.offered if page.location is location]
             order = registry.orders.get((id(cache.backend.graphs), cache.device, pool_id))
-            if pages and not pool.capturing and order and order.lock_if_unused():
+            can_lend = pages and not pool.capturing
+            if can_lend and order and not order.misses_launches and order.lock_if_unused():
                 try:
                     _release(cache, pages, optional=False)
                     return True

@@ -84,6 +84,27 @@ cdef struct Counters:
     uint64_t allocs
     uint64_t frees
 
+# What `_tallies` counts, each for every size and, if it is of blocks, for two groups of sizes.
+cdef enum Measure:
+    ALLOCATIONS
+    ALLOCATED_BYTES
+    REQUESTED_BYTES
+    SEGMENTS
+    RESERVED_BYTES
+    MEASURES
+
+cdef enum:
+    EVERY_SIZE = 0
+    SMALL_SIZES = 1
+    OTHER_SIZES = 2
+    SIZE_GROUPS = 3
+
+cdef struct Tally:
+    int64_t current
+    int64_t peak
+    int64_t allocated
+    int64_t freed
+
 # When a snug fit refuses to split an idle chunk or headroom. `Tuning` explains each rule.
 cdef struct SplitRules:
     uint64_t whole_above  # never, up to this size
@@ -116,6 +137,7 @@ cdef struct Core:
     SplitRules rules
     Counters counters
     Log log
+    Tally* tallies  # NULL, or by measure and then by group of sizes
     Chunk* chunks
     uint64_t* free_by_zone
     uint32_t zone_slots
@@ -203,7 +225,8 @@ cdef inline unsigned long stamped_thread(const Block* block) noexcept nogil:
     return <unsigned long>block.right << 32 | block.parent
 
 
-# These two take the lock themselves.
+# These three take the lock themselves.
+cdef bint change_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil
 cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested, Fit fit,
                    Grant* grant) noexcept nogil
 cdef bint deallocate(Core* core, uint32_t b) noexcept nogil
@@ -221,6 +244,8 @@ cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address
                    uint32_t target) noexcept nogil
 cdef uint64_t idle_before(Core* core, uint32_t chunk, uint64_t address,
                           uint32_t arena) noexcept nogil
+cdef void tally(Core* core, Measure measure, int group, int64_t change) noexcept nogil
+cdef void tally_block(Core* core, const Block* block, int64_t sign) noexcept nogil
 cdef void add_reserved(Core* core, int64_t size) noexcept nogil
 cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil
 cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil

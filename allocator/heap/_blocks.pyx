@@ -113,11 +113,34 @@ cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
         block.state = state
 
 
+cdef void tally(Core* core, Measure measure, int group, int64_t change) noexcept nogil:
+    cdef Tally* figures = &core.tallies[<int>measure * SIZE_GROUPS + group]
+    figures.current += change
+    figures.peak = max(figures.peak, figures.current)
+    figures.allocated += max(change, 0)
+    figures.freed += max(-change, 0)
+
+
+cdef void tally_block(Core* core, const Block* block, int64_t sign) noexcept nogil:
+    cdef int[2] groups
+    cdef int group
+    groups[0] = EVERY_SIZE
+    groups[1] = OTHER_SIZES if block.size > core.small_threshold else SMALL_SIZES
+    if block.zone & 1:
+        return
+    for group in groups:
+        tally(core, ALLOCATIONS, group, sign)
+        tally(core, ALLOCATED_BYTES, group, sign * block.size)
+        tally(core, REQUESTED_BYTES, group, sign * block.requested)
+
+
 cdef inline void count_request(Core* core, const Block* block, int64_t sign) noexcept nogil:
     """Count an allocated block's request, or with a sign of -1 cease to."""
     cdef Counters* counters = counters_of(core, block)
     counters.requested += sign * block.requested
     counters.large_allocated += sign * block.size if block.size_class else 0
+    if core.tallies:
+        tally_block(core, block, sign)
     if sign > 0:
         counters.peak_requested = max(counters.peak_requested, counters.requested)
         counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
@@ -268,6 +291,16 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     return not deferred
 
 
+cdef bint change_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
+    """Choose where an allocated block goes at its free. False if it is a graph's, and must stay."""
+    lock(&core.lock)
+    cdef bint can_change = core.arenas[core.blocks[b].arena].state == FREE
+    if can_change:
+        set_arena(core, b, arena)
+    unlock(&core.lock)
+    return can_change
+
+
 cdef int open_arena(Core* core, State state) noexcept nogil:
     """The number of a new arena, or -1 if the host is out of memory."""
     cdef uint32_t arena = core.first_vacant_arena
@@ -410,6 +443,9 @@ cdef bint set_zone(Core* core, uint32_t chunk, uint32_t zone) noexcept nogil:
 cdef void add_reserved(Core* core, int64_t size) noexcept nogil:
     core.counters.reserved += size
     core.counters.peak_reserved = max(core.counters.peak_reserved, core.counters.reserved)
+    if core.tallies:
+        tally(core, SEGMENTS, EVERY_SIZE, 1 if size > 0 else -1)
+        tally(core, RESERVED_BYTES, EVERY_SIZE, size)
 
 
 cdef inline uint64_t distance(const Block* block, uint64_t address) noexcept nogil:
@@ -504,7 +540,7 @@ cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
         drop_block(core, b)
         b = after
     if not core.chunks[chunk].is_range:
-        core.counters.reserved -= core.chunks[chunk].size
+        add_reserved(core, -<int64_t>core.chunks[chunk].size)
     core.chunks[chunk] = Chunk(0, 0, 0, False)
     core.first_vacant_chunk = min(core.first_vacant_chunk, chunk)
 
@@ -516,6 +552,7 @@ cdef void destroy(Core* core) noexcept nogil:
     free(core.arenas)
     free(core.chunks)
     free(core.free_by_zone)
+    free(core.tallies)
     free(core.blocks)
     free(core.log.ring)
     free(core.log.spool)

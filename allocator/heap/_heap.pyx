@@ -603,7 +603,10 @@ cdef class Heap:
         unlock(&self.core.lock)
 
     def reset_peaks(self):
+        cdef int i
         lock(&self.core.lock)
+        for i in range(<int>_blocks.MEASURES * _blocks.SIZE_GROUPS if self.core.tallies else 0):
+            self.core.tallies[i].peak = self.core.tallies[i].current
         self.core.counters.peak_requested = self.core.counters.requested
         self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]
         self.core.counters.peak_reserved = self.core.counters.reserved

@@ -1,13 +1,16 @@
 """Makes an allocator CuPy's own, default pool included, and undoes that."""
 
+import atexit
+import os
 import threading
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from allocator.backends.cupy_internals.default_pool import set_default_pool
+from allocator.backends.cupy_internals.default_pool import has_temporary_allocator, set_default_pool
 from allocator.backends.cupy_internals.pinned import set_pinned_pool
-from allocator.backends.cupy_types import current_allocator, require_cupy
+from allocator.backends.cupy_types import current_allocator, get_allocator, require_cupy
 from allocator.backends.select import why_no_gpu
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.facade import Allocator
@@ -15,6 +18,7 @@ from allocator.integrations.staging import Staging
 from allocator.memory.pinned import PinnedPool
 from allocator.runtime import runtime_of
 from allocator.support._signals import uninterrupted
+from allocator.support.call_sites import users_stack_level
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 
@@ -26,6 +30,8 @@ class _Installation:
     old_allocator: Any
     old_pool: Any
     old_pinned_pool: Any
+    has_warned: bool = False
+    process: int = field(default_factory=os.getpid)
 
 
 _lock = threading.RLock()
@@ -70,7 +76,8 @@ def _replace_with(pool: Allocator, staging: Staging | None) -> _Installation:
         replaced = _Installation(pool, cupy.cuda.get_allocator(), *pools)
         cupy.cuda.set_allocator(pool.malloc)
         set_default_pool(pool)  # CuPy trims only this pool when cuFFT runs out of memory.
-        _installed = replace(_installed or replaced, pool=pool)
+        _installed = replace(_installed or replaced, pool=pool, has_warned=False)
+        runtime_of(pool).before_reading = partial(_warn_if_displaced, id(pool))
         if staging:
             set_pinned_pool(staging.pool, staging.upload)
         elif isinstance(replaced.old_pinned_pool, PinnedPool):
@@ -100,11 +107,45 @@ def uninstall() -> None:
         pinned.trim()
 
 
+def _warn_if_displaced(reader: int | None = None) -> None:
+    """`reader` is the id of the allocator whose figures are being read, or None at exit.
+
+    The displacement itself is too early to tell, since `install_rmm()` may be about to follow it.
+    """
+    installed = _installed
+    if installed is None or installed.has_warned or reader not in (None, id(installed.pool)):
+        return
+    if current_allocator() is installed.pool or has_temporary_allocator():
+        return
+    if reader is None and installed.process != os.getpid():
+        return
+    installed.has_warned, other = True, get_allocator()
+    module, name = getattr(other, "__module__", None), getattr(other, "__qualname__", None)
+    remedy = "Call cupy.cuda.set_allocator(pool.malloc) to undo that."
+    if str(module).startswith("rmm."):
+        remedy = (
+            "Importing cuDF or cuML does that. Call allocator.install_rmm() to share with them."
+        )
+    message = (
+        f"allocator.install() has been displaced: CuPy's allocator is now "
+        f"{f'{module}.{name}' if module and name else name or other}. What that does not take from "
+        f"this allocator is outside its limit and statistics. {remedy}"
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=users_stack_level())
+
+
+atexit.register(_warn_if_displaced)
+
+
 @uninterrupted
 def shared_pool(pool: object, library: str) -> Allocator:
     """The allocator for another library: `pool`, or else CuPy's, which is installed if need be."""
     if pool is None:
         with _lock:
+            if _installed and not isinstance(current_allocator(), Allocator):
+                import cupy
+
+                cupy.cuda.set_allocator(_installed.pool.malloc)  # `import cudf` displaces it.
             pool = found if isinstance(found := current_allocator(), Allocator) else install()
     if not isinstance(pool, Allocator):
         raise TypeError(f"pool must be an Allocator, got {pool!r}")

@@ -2,18 +2,22 @@
 
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from allocator.facade import Allocator
 from allocator.integrations.cupy import install, uninstall
 from allocator.integrations.extras import require
+from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.memory.stats import Stats
+from allocator.runtime import runtime_of
 from allocator.support.sizes import parse_size
 
-distributed = require("distributed", extra="dask")
+distributed = require("distributed", extra="[dask]")
 
 
 @dataclass
@@ -24,6 +28,13 @@ class _Installation:
     pool: Allocator
     workers: set[str] = field(default_factory=set)
 
+
+# The event loop reads these at each heartbeat, so they take no lock and open no device.
+_METRICS: dict[str, Callable[[Cache], int]] = {
+    "allocator_used_bytes": lambda c: c.heap.reserved - c.heap.free - c.heap.zoned_free,
+    "allocator_reserved_bytes": lambda c: c.heap.reserved,
+    "allocator_host_bytes": lambda c: c.inventory.host_bytes,
+}
 
 _lock = threading.Lock()
 _installed: _Installation | None = None
@@ -44,6 +55,8 @@ class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
         trial: dict[str, Any] = {"limit": 0} | options | {"backend": "host"}
         if (pinned := trial.pop("pinned", None)) is not None:
             parse_size("pinned", pinned)
+        if trial.get("upstream") is not None:
+            trial |= {"preallocate": 0, "small_preallocate": 0}  # It must not be called here.
         with suppress(MemoryError):
             Allocator(**trial)
         self._options = options
@@ -60,15 +73,24 @@ class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
                     self._error = error
                     raise
             _installed.workers.add(worker.id)
+            for name, read in _METRICS.items():
+                worker.metrics[name] = partial(_metric, read)
 
     def teardown(self, worker: Any) -> None:
         global _installed
         with _lock:
             if _installed is not None and _installed.token == self._token:
                 _installed.workers.discard(worker.id)
+                for name in _METRICS:
+                    worker.metrics.pop(name, None)
                 if not _installed.workers:
                     _installed = None
                     uninstall()
+
+
+def _metric(read: Callable[[Cache], int], worker: Any) -> int:
+    installed = _installed
+    return sum(map(read, runtime_of(installed.pool).open_caches())) if installed else 0
 
 
 def dask_stats(client: Any, device: int | None = None) -> Any:

@@ -8,5 +8,5 @@ def require(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        remedy = f"Install this package with the extra [{extra}]."
+        remedy = f"Install this package with the extra {extra}."
         raise ImportError(f"{module} could not be imported ({error}). {remedy}") from error

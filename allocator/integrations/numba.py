@@ -15,7 +15,7 @@ from allocator.memory.cache import Cache
 from allocator.runtime import runtime_of
 from allocator.support._signals import finalizer, uninterrupted, uninterrupted_context
 
-driver = require("numba.cuda.cudadrv.driver", extra="numba")
+driver = require("numba.cuda.cudadrv.driver", extra="[numba]")
 
 _lock = threading.RLock()
 _pool: Allocator | None = None
@@ -82,7 +82,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         cache, _ = self._open()
         _, cached = cache.totals()
         unreserved = min(cache.backend.free_memory(cache.device), cache.inventory.room)
-        total = cache.inventory.ceiling
+        total = min(cache.inventory.ceiling, cache.settings.capacity)
         return driver.MemoryInfo(free=min(cached + unreserved, total), total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:

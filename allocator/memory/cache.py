@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from allocator.backends import stream_refs
-from allocator.backends.base import PER_THREAD, Backend, DeviceBusy, DeviceFull, Stream
+from allocator.backends.base import PER_THREAD, Backend, DeviceBusy, DeviceFull, Stream, Supplier
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.heap import Arena, BlockId, Fit, Heap, State, _journal
 from allocator.heap._survey import survey
@@ -86,6 +86,7 @@ class Cache(FastPath):
         recovery: Recovery,
         host: HostBudget,
         make_graphs: Callable[[Cache], GraphMemory],
+        supplier: Supplier | None = None,
     ) -> None:
         policy_type = POLICIES[settings.release]
         heap = Heap(
@@ -107,7 +108,15 @@ class Cache(FastPath):
         self.ranges = Ranges(backend, device, inventory)
         self.retired = Retired(self.ranges)
         self._policy = policy = policy_type(inventory, self.streams)
-        self.zones = Zones(backend, self.ranges, inventory, policy, self.streams, self.zone_numbers)
+        self.zones = Zones(
+            backend,
+            supplier or backend,
+            self.ranges,
+            inventory,
+            policy,
+            self.streams,
+            self.zone_numbers,
+        )
         self.idle_host = IdleHost(
             backend, device, self.lock, heap, self.zones, self.retired, self.streams
         )
@@ -294,7 +303,7 @@ class Cache(FastPath):
         if on_host:
             raise self._failure(requested, f"{purpose} {host.describe()}".strip())
         self.inventory.counters.failures += 1
-        raise OutOfMemoryError(requested, self.stats(), self.settings.growth, purpose)
+        raise OutOfMemoryError(requested, self.stats(), self.settings.supply, purpose)
 
     def _with_lent_scratch(self, requested: int, attempt: Attempt[Result]) -> Result | None:
         while not (result := attempt()) and self.graphs.lend_scratch(requested):
@@ -331,7 +340,7 @@ class Cache(FastPath):
         site = self._find_site() if self._find_site else 0
         free = self.backend.free_memory(self.device)
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
-        error = OutOfMemoryError(requested, self.stats(), self.settings.growth, note)
+        error = OutOfMemoryError(requested, self.stats(), self.settings.supply, note)
         if self._on_failure:
             interruptibly(self._on_failure)
         return error

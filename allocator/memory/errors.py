@@ -3,11 +3,11 @@
 from typing import Any
 
 from allocator.backends import cupy_types
-from allocator.memory.settings import Growth
+from allocator.memory.settings import Supply
 from allocator.memory.stats import Stats
 from allocator.support.sizes import format_size
 
-_NO_MEMORY = 2  # cudaErrorMemoryAllocation
+NO_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class OutOfMemoryError(cupy_types.OutOfMemoryError):
@@ -15,7 +15,7 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
 
     __module__ = "allocator"
 
-    def __init__(self, size: int, stats: Stats, growth: Growth = "chunks", note: str = "") -> None:
+    def __init__(self, size: int, stats: Stats, growth: Supply = "chunks", note: str = "") -> None:
         super().__init__(size, stats.reserved_bytes, stats.limit_bytes)
         self.size = size
         self.stats = stats
@@ -47,7 +47,7 @@ class PinnedLimitError(OutOfMemoryError, cupy_types.CUDARuntimeError):
     """
 
     def __init__(self, size: int, stats: Stats, host_spare: int) -> None:
-        self.size, self.stats, self.status, self._host_spare = size, stats, _NO_MEMORY, host_spare
+        self.size, self.stats, self.status, self._host_spare = size, stats, NO_MEMORY, host_spare
         limit, live = stats.limit_bytes, stats.allocated_bytes
         if (limit and size <= limit - stats.reserved_bytes) or not limit:
             cause = f"The host can spare only {format_size(host_spare)}."
@@ -63,7 +63,7 @@ class PinnedLimitError(OutOfMemoryError, cupy_types.CUDARuntimeError):
         return type(self), (self.size, self.stats, self._host_spare)
 
 
-def _explain(size: int, stats: Stats, growth: Growth, note: str) -> str:
+def _explain(size: int, stats: Stats, growth: Supply, note: str) -> str:
     limit = f"limit {format_size(stats.limit_bytes)}" if stats.limit_bytes else "no limit"
     return (
         f"Out of memory allocating {size:,} bytes ({format_size(size)}) on device {stats.device}.\n"
@@ -76,12 +76,14 @@ def _explain(size: int, stats: Stats, growth: Growth, note: str) -> str:
     )
 
 
-def _remedies(size: int, stats: Stats, growth: Growth) -> list[str]:
+def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
     remedies = []
     over_limit = stats.reserved_bytes + size - stats.limit_bytes if stats.limit_bytes else 0
     if over_limit > 0:
         needed = format_size(stats.reserved_bytes + size)
         remedies.append(f"raising the limit to {needed} (set_limit, CUPY_GPU_MEMORY_LIMIT)")
+    elif growth == "upstream":
+        remedies.append("giving the upstream more memory")
     else:
         remedies.append("freeing what other libraries and processes hold on this device")
     shortfall = over_limit if over_limit > 0 else size

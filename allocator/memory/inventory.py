@@ -12,6 +12,7 @@ from allocator.memory.host_budget import HostBudget
 from allocator.memory.settings import Settings
 from allocator.memory.tuning import Tuning
 from allocator.memory.zones import MAIN, Zone
+from allocator.support.sizes import LARGEST_SIZE
 
 
 class Request(NamedTuple):
@@ -74,8 +75,12 @@ class Inventory:
         self.by_address: SortedDict[int, int] = SortedDict()
         """The heap's number for each chunk and each range, by its first address."""
         self.chunks_released = 0
-        self.headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
-        """What the driver should keep for libraries' handles, kernels' code and graphs."""
+        headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
+        self.headroom = 0 if settings.has_upstream else headroom
+        """What the driver should keep for libraries' handles, kernels' code and graphs.
+
+        An upstream may be a pool, which gives the driver nothing back.
+        """
         self._free_on_device = free_on_device
 
     @property
@@ -85,7 +90,9 @@ class Inventory:
     @property
     def ceiling(self) -> int:
         """The most that may be reserved, if nobody else is using the device."""
-        return min(self.settings.limit or self.settings.capacity, self.settings.capacity)
+        # Managed memory can exceed the device's.
+        most = LARGEST_SIZE if self.settings.has_upstream else self.settings.capacity
+        return min(self.settings.limit or most, most)
 
     @property
     def room(self) -> int:

@@ -73,7 +73,9 @@ class Relocation:
             pages = self._pages(self._spans(), Location.HOST, Location.DISCARDED)
             spares = self._spares(pages, Location.DEVICE)
             self._migrate(pages, spares)
-            self._assign(away, Location.DEVICE)
+            staying = [span for span in away if self._has_host_pages(span)]
+            self._assign(staying, Location.HOST)
+            self._assign([span for span in away if span not in staying], Location.DEVICE)
         self._cache.zones.release(lambda zone: self.covers(zone) and not zone.on_device)
         return sum(page.size for page in pages)
 
@@ -81,9 +83,10 @@ class Relocation:
         return [span for span in self._ranges.by_chunk.values() if self.covers(span.zone)]
 
     def _pages(self, spans: list[Range], *locations: Location) -> list[Page]:
-        shared = () if self._tag is None else self._cache.graphs.shared_pages()
-        pages = dict.fromkeys(page for span in spans for page in span.pages.values())
-        return [page for page in pages if page.location in locations and page not in shared]
+        """Those that can move."""
+        scratch = () if self._tag is None else self._cache.graphs.shared_pages()
+        pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
+        return [page for page in pages if page.location in locations and page not in scratch]
 
     def _migrate(self, pages: list[Page], spares: list[Page]) -> None:
         """Signal handlers run only between groups, where what they launch cannot be lost."""
@@ -126,3 +129,8 @@ class Relocation:
             elif span.role is Role.GROWTH:
                 cache.zones.sources_of(zone)  # A source is what releases a zone's idle pages.
             self._ranges.set_zone(span, zone)
+
+    def _has_host_pages(self, span: Range) -> bool:
+        """After a restore, those are the ones that were shared as it began."""
+        scratch = self._cache.graphs.shared_pages() if span.role is not Role.GROWTH else ()
+        return any(p.location is Location.HOST and p not in scratch for p in span.pages.values())

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 from allocator.support.sizes import Size, in_bytes, parse_size
 
 Growth = Literal["chunks", "virtual"]
+Supply = Growth | Literal["upstream"]
 Release = Literal["adaptive", "on_demand", "before_growth", "after_free", "never"]
 Choice = TypeVar("Choice")
 
@@ -30,10 +31,16 @@ class Settings:
     small_chunk_size: int | None
     small_preallocate: int
     overflow: int = 0
+    has_upstream: bool = False
+
+    @property
+    def supply(self) -> Supply:
+        return "upstream" if self.has_upstream else self.growth
 
     def as_options(self) -> dict[str, Any]:
-        """The keywords that would make an allocator with these settings."""
-        return {name: value for name, value in vars(self).items() if name != "capacity"}
+        """The keywords that would make an allocator with these settings, on the driver's memory."""
+        left_out = "capacity", "has_upstream"
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
 
 def one_of(name: str, value: Choice, choices: tuple[Choice, ...]) -> Choice:

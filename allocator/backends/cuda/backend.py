@@ -15,6 +15,7 @@ from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
 from allocator.backends.cuda.copies import CudaCopies
 from allocator.backends.cuda.driver import address_of, call, stream_functions
+from allocator.backends.cuda.exports import CudaExports
 from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
 from allocator.backends.cuda.host import CudaHost
@@ -64,10 +65,13 @@ class CudaBackend:
         self.graphs = cuda_graphs()
         activity()
         self.pages = CudaPages(self.graphs.note_address)
+        self.exports = CudaExports(self.pages)
         self.copies = CudaCopies(self.device_count)
 
     def current_device(self) -> int:
         return int(runtime.getDevice())
+
+    on_device = staticmethod(relaxed_in_primary)
 
     def context_id(self, device: int) -> int:
         status, found = driver.cuCtxGetId(0)

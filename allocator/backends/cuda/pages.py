@@ -18,6 +18,8 @@ _ON_HOST = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
 _NEAREST_NODE = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
 _SUPPORTED = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 _RDMA = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+_EXPORTS = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+AS_FILE = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _SMALLEST = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
 
 # Left to itself, the driver starts at 0x3_0200_0000. Small numbers that lie side by side in a
@@ -32,8 +34,10 @@ def is_reserved(address: int) -> bool:
     return any(0 <= address - start < size for start, size in _reserved.copy().items())
 
 
-def _pinned_at(kind: Any, number: int) -> Any:
+def _pinned_at(kind: Any, number: int, can_export: bool) -> Any:
     properties = driver.CUmemAllocationProp()
+    if can_export:
+        properties.requestedHandleTypes = AS_FILE
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type, properties.location.id = kind, number
     return properties
@@ -41,7 +45,7 @@ def _pinned_at(kind: Any, number: int) -> Any:
 
 @cache
 def _properties(device: int) -> Any:
-    properties = _pinned_at(_ON_DEVICE, device)
+    properties = _pinned_at(_ON_DEVICE, device, call(driver.cuDeviceGetAttribute, _EXPORTS, device))
     properties.allocFlags.gpuDirectRDMACapable = call(driver.cuDeviceGetAttribute, _RDMA, device)
     return properties
 
@@ -54,11 +58,13 @@ def _host_properties(device: int) -> list[Any]:
     # Some drivers crash when they are asked for a node that has no memory.
     for node in sorted(memory_nodes(), key=lambda n: n != nearest) if size and not status else ():
         # Drivers before 12.9 have no attribute that says whether this works.
-        status, page = driver.cuMemCreate(size, properties := _pinned_at(_ON_HOST, node), 0)
-        if not status:
-            call(driver.cuMemRelease, page)
-        if not status or status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            usable.append(properties)
+        for properties in (_pinned_at(_ON_HOST, node, exports) for exports in (True, False)):
+            status, page = driver.cuMemCreate(size, properties, 0)
+            if not status:
+                call(driver.cuMemRelease, page)
+            if not status or status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                usable.append(properties)
+                break
     return usable
 
 

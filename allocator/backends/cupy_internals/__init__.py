@@ -59,6 +59,10 @@ class Internal(Enum):
         "the replacement of cupy._default_memory_pool",
         "CuPy does not trim this allocator when cuFFT runs out of memory",
     )
+    THREAD_ALLOCATOR = (  # default_pool.py
+        "the use of cupy.cuda.memory._get_thread_local_allocator",
+        "reading the statistics inside using_allocator warns that install() has been displaced",
+    )
     PINNED_POOL = (  # pinned.py
         "the replacement of cupy._default_pinned_memory_pool, and the patch of cupy._core.array",
         "an upload that is larger than the pinned pool is not staged, and CuPy warns of that",

@@ -11,6 +11,7 @@ from allocator.backends._locator import Locator
 from allocator.backends.base import DeviceBusy, DeviceFull, Event, Fence, Stream
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.copies import SimulatedCopies
+from allocator.backends.simulator.exports import SimulatedExports
 from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
 from allocator.backends.simulator.host import SimulatedHost
 from allocator.backends.simulator.pages import SimulatedPages
@@ -54,6 +55,7 @@ class SimulatedBackend:
         self.graphs = SIMULATED_GRAPHS
         self.host = SimulatedHost(host_capacity)
         self.pages = SimulatedPages(self._devices, self.host)
+        self.exports = SimulatedExports(self.pages)
         self.copies = SimulatedCopies(partial(_current_stream, self._devices, self._current))
         self.locator = Locator(partial(_locate, self._devices, self._current))
 
@@ -65,6 +67,8 @@ class SimulatedBackend:
             yield
         finally:
             self._current.number = previous
+
+    on_device = device
 
     def new_stream(self) -> SimulatedStream:
         return SimulatedStream(self._devices[self._current.number])
@@ -89,7 +93,8 @@ class SimulatedBackend:
 
     def allocate(self, device: int, size: int) -> int:
         with self._devices[device].taking(size):
-            return memory.allocate(size)
+            self.exports.chunks[address := memory.allocate(size)] = size
+            return address
 
     def release(self, device: int, address: int, size: int, *, if_idle: bool = False) -> None:
         with self._lock:
@@ -97,6 +102,7 @@ class SimulatedBackend:
                 raise DeviceBusy
             self._devices[device].synchronize()
             memory.release(address, size)
+            self.exports.forget(address)
             self._devices[device].used -= size
 
     def wait_for_device(self, device: int, *, if_idle: bool = False) -> None:

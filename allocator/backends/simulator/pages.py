@@ -25,7 +25,7 @@ class SimulatedPages:
         self._length = 0
 
     @cached_property
-    def _file(self) -> int:
+    def file(self) -> int:
         file = memory.new_file()
         when_dropped(self, os.close, file)
         return file
@@ -53,7 +53,7 @@ class SimulatedPages:
 
     def destroy(self, device: int, page: int, size: int) -> None:
         with self._devices[device].running:
-            memory.discard(self._file, page, size)
+            memory.discard(self.file, page, size)
             (self._host if page in self._on_host else self._devices[device]).used -= size
             self._on_host.discard(page)
 
@@ -61,7 +61,7 @@ class SimulatedPages:
         end = address
         try:
             for page, size in pages:
-                memory.map_file(end, size, self._file, page)
+                memory.map_file(end, size, self.file, page)
                 end += size
         except BaseException:
             memory.reserve(sum(size for _, size in pages), address)
@@ -78,6 +78,6 @@ class SimulatedPages:
             ctypes.memmove(*span)
 
     def _extend_file(self, size: int) -> int:
-        os.ftruncate(self._file, self._length + size)
+        os.ftruncate(self.file, self._length + size)
         self._length += size
         return self._length - size

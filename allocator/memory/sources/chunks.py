@@ -1,9 +1,9 @@
-"""Takes chunks from the driver and gives them back."""
+"""Takes chunks from the driver, or from an upstream, and gives them back."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 
-from allocator.backends.base import Backend, DeviceBusy, DeviceFull
+from allocator.backends.base import Backend, DeviceBusy, DeviceFull, Supplier
 from allocator.backends.cupy_internals import memory_hooks
 from allocator.heap import Arena
 from allocator.memory.inventory import Chunk, Inventory, Request
@@ -13,17 +13,25 @@ from allocator.support.sizes import DRIVER_PAGE, round_up
 
 
 class ChunkSource:
-    """The `Source` for `growth="chunks"`, which makes one cudaMalloc call for each chunk."""
+    """The `Source` for `growth="chunks"`, which makes one call to its supplier for each chunk."""
 
     ready = True
 
-    def __init__(self, backend: Backend, device: int, inventory: Inventory, policy: Policy) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        supplier: Supplier,
+        device: int,
+        inventory: Inventory,
+        policy: Policy,
+    ) -> None:
         self._backend = backend
+        self._supplier = supplier
         self._device = device
         self._inventory = inventory
         self._policy = policy
         # Every array holds its cache, so this runs after the last of them has gone.
-        when_dropped(self, _release_all, backend, device, inventory.chunks)
+        when_dropped(self, _release_all, backend, supplier, device, inventory.chunks)
 
     def preallocate(self, request: Request) -> bool:
         return self._add(request, request.size, made_for=0)
@@ -53,7 +61,7 @@ class ChunkSource:
             return False
 
         def take() -> int:
-            address = self._backend.allocate(self._device, size)
+            address = self._supplier.allocate(self._device, size)
             try:
                 if address % alignment:
                     message = f"the driver gave {address:#x}, which does not meet {alignment=}"
@@ -61,7 +69,7 @@ class ChunkSource:
                 owner = None if request.arena.frozen else request.arena
                 self._register(Chunk(0, address, size, request.large, made_for), owner)
             except (MemoryError, RuntimeError):
-                self._backend.release(self._device, address, size)
+                self._supplier.release(self._device, address, size)
                 raise
             self._inventory.counters.driver_allocs += 1
             return address
@@ -84,7 +92,7 @@ class ChunkSource:
                 continue  # Another thread has just allocated from it.
             del inventory.chunks[chunk.number], inventory.by_address[chunk.address]
             try:
-                self._backend.release(self._device, chunk.address, chunk.size, if_idle=if_idle)
+                self._supplier.release(self._device, chunk.address, chunk.size, if_idle=if_idle)
             except (RuntimeError, DeviceBusy, DeviceFull) as error:
                 # Which stream used it last is forgotten, so it waits in an arena of its own.
                 self._register(chunk, Arena(inventory.heap))
@@ -103,11 +111,13 @@ class SubPageSource(ChunkSource):
         return fits and self._add(request, request.size, request.size)
 
 
-def _release_all(backend: Backend, device: int, chunks: dict[int, Chunk]) -> None:
+def _release_all(
+    backend: Backend, supplier: Supplier, device: int, chunks: dict[int, Chunk]
+) -> None:
     def release() -> None:
         for number, chunk in list(chunks.items()):
             with suppress(RuntimeError):  # A broken context has lost the memory anyway.
-                backend.release(device, chunk.address, chunk.size, if_idle=True)
+                supplier.release(device, chunk.address, chunk.size, if_idle=True)
             del chunks[number]
 
     if chunks:

@@ -41,6 +41,8 @@ class Page:
     serial: int
     mappings: dict[tuple[Range, int], None] = field(default_factory=dict)
     """The (range, offset) of each. Reports count the page at the last, which is its home."""
+    shares: set[str] = field(default_factory=set)
+    """The keys of its arrays that other processes may have open. They keep its backing in place."""
 
     @property
     def location(self) -> Location:
@@ -77,7 +79,11 @@ class Range:
 
     def overlaps(self, block: BlockInfo) -> Iterator[tuple[int, int]]:
         """The offset of each page under a block, with the bytes that they share."""
-        start, end = block.address - self.address, block.address - self.address + block.size
+        return self.between(block.address, block.address + block.size)
+
+    def between(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The same for the bytes from one address up to another."""
+        start, end = start - self.address, end - self.address
         for offset in self.pages.irange(maximum=end - 1, reverse=True):
             if (size := min(end, offset + self.pages[offset].size) - max(start, offset)) <= 0:
                 break

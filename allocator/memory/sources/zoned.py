@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from allocator.backends.base import Backend
+from allocator.backends.base import Backend, Supplier
 from allocator.heap import ZONES, Arena
 from allocator.memory.inventory import Inventory, Request
 from allocator.memory.policy.base import Policy
@@ -28,6 +28,7 @@ class Zones:
     def __init__(
         self,
         backend: Backend,
+        supplier: Supplier,
         ranges: Ranges,
         inventory: Inventory,
         policy: Policy,
@@ -35,7 +36,7 @@ class Zones:
         numbers_for_hits: dict[str, int],
     ) -> None:
         self._new_source = partial(PageSource, ranges, inventory, policy, streams)
-        chunks = backend, ranges.device, inventory, policy
+        chunks = backend, supplier, ranges.device, inventory, policy
         is_virtual = inventory.settings.growth == "virtual"
         self.main: list[Source] = (
             [self._new_source(MAIN), SubPageSource(*chunks)]

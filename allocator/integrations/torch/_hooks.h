@@ -1,4 +1,4 @@
-// The C++ in PyTorch's hooks: a table that cannot throw, and the functions that must.
+// The C++ in PyTorch's hooks: the functions that throw, and those that call its own.
 
 #include <cxxabi.h>
 
@@ -7,29 +7,6 @@
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
-#include <unordered_map>
-
-template <typename Value>
-class Table {
-  std::unordered_map<uint64_t, Value> map;
-
- public:
-  bool add(uint64_t key, const Value& value) noexcept {
-    try {
-      map[key] = value;
-      return true;
-    } catch (const std::bad_alloc&) {
-      return false;
-    }
-  }
-
-  Value* find(uint64_t key) noexcept {
-    auto found = map.find(key);
-    return found == map.end() ? nullptr : &found->second;
-  }
-
-  void remove(uint64_t key) noexcept { map.erase(key); }
-};
 
 // What a hook has to report once it has let go of the GIL and of every lock.
 struct Failure {
@@ -68,6 +45,24 @@ static uintptr_t error_constructor, out_of_memory_type;
                    [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
 }
 
+// The addresses of c10::memoryProfilingEnabled and c10::reportMemoryUsageToProfiler, or 0.
+static uintptr_t is_profiling, report_usage;
+
+static bool profiler_listens() {
+  return is_profiling && reinterpret_cast<bool (*)()>(is_profiling)();
+}
+
+static void tell_profiler(void* address, int64_t change, size_t allocated, size_t reserved,
+                          int number) {
+  struct Device {
+    int8_t type, index;
+  };
+  const int8_t cuda = 1;
+  using Report = void (*)(void*, int64_t, size_t, size_t, Device);
+  reinterpret_cast<Report>(report_usage)(address, change, allocated, reserved,
+                                         {cuda, static_cast<int8_t>(number)});
+}
+
 static void throw_if_failed(const Failure& failure) {
   if (failure.message.empty()) return;
 #if _GLIBCXX_USE_CXX11_ABI
@@ -81,6 +76,7 @@ static void throw_if_failed(const Failure& failure) {
 static void* (*try_alloc)(size_t, int, uintptr_t, Failure*);
 static void (*try_record_stream)(uintptr_t, uintptr_t, Failure*);
 static void (*try_set_fraction)(double, int, Failure*);
+static size_t (*try_largest_block)(int, Failure*);
 
 static void* alloc_hook(size_t size, int device, void* stream) {
   Failure failure;
@@ -100,4 +96,43 @@ static void set_fraction_hook(double fraction, int device) {
   Failure failure;
   try_set_fraction(fraction, device, &failure);
   throw_if_failed(failure);
+}
+
+// The rest stand in for virtual methods of PyTorch's pluggable allocator.
+
+static void cache_info_method(void*, signed char device, size_t* largest) {
+  Failure failure;
+  size_t found = try_largest_block(device, &failure);
+  throw_if_failed(failure);
+  if (found > *largest) *largest = found;
+}
+
+// PyTorch's own allocator accepts the null pointer that an empty request gave, and this one throws.
+static uintptr_t raw_delete;
+
+static void raw_delete_method(void* self, void* address) {
+  if (address) reinterpret_cast<decltype(&raw_delete_method)>(raw_delete)(self, address);
+}
+
+// The caller cleans up the arguments, so a function that only throws can replace any method.
+[[noreturn]] static void refuse(const char* what, const char* remedy) {
+  throw std::runtime_error(std::string("cupy-allocator: ") + what +
+                           " after allocator.install_torch(). " + remedy);
+}
+
+static void refuse_ipc() {
+  refuse("PyTorch cannot pass a CUDA tensor between processes",
+         "Send allocator.share(tensor), and call torch.from_dlpack(handle.open()) in the other "
+         "process. Or send tensor.cpu().");
+}
+
+static void refuse_checkpoints() {
+  refuse("a memory pool's state cannot be saved or restored, as CUDA graph trees need,",
+         "Use torch.cuda.graph, or leave out install_torch().");
+}
+
+static void refuse_inspection() {
+  refuse("PyTorch's C++ code cannot inspect or observe the allocator",
+         "Use torch.cuda.memory_stats(), pool.snapshot() or pool.record_events(), or leave out "
+         "install_torch().");
 }

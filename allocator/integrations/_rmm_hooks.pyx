@@ -1,0 +1,90 @@
+# distutils: language = c++
+# cython: binding=False
+"""The callbacks of RMM's `CallbackMemoryResource`, as Python objects and as C functions.
+
+RMM calls a Python callback through a C function of its own, which takes the GIL. The C functions
+here take its place, and call it only for what needs Python. It also throws RMM's exceptions.
+"""
+
+from cpython.exc cimport PyErr_SetInterrupt
+from libc.stdint cimport uint64_t, uintptr_t
+
+from allocator.integrations._leases cimport Borrower, Request, free
+from allocator.support._signals cimport (
+    enter, enter_finalizer, leave_finalizer, leave_without_raising,
+)
+
+cdef extern from "_rmm_hooks.h" nogil:
+    uintptr_t rmm_allocate, rmm_deallocate
+    uint64_t (*try_allocate)(size_t, uintptr_t, void*) noexcept nogil
+    bint (*try_deallocate)(uint64_t, uintptr_t, void*) noexcept nogil
+    void* allocate_hook(size_t, void*, void*)
+    void deallocate_hook(void*, size_t, void*, void*)
+    bint has_missed, was_counted
+    uint64_t repeats
+
+
+cdef class Callback:
+    """RMM passes its address to the C function."""
+
+    cdef Borrower borrower
+    cdef int device
+
+    def __init__(self, Borrower borrower not None, int device):
+        self.borrower, self.device = borrower, device
+
+
+cdef class Allocate(Callback):
+    def __call__(self, size_t size, stream):
+        global has_missed
+        cdef Request request = Request(size, self.device, 0, was_counted, repeats)
+        cdef bint was_tried = has_missed
+        has_missed = False
+        request.handle = stream.__cuda_stream__()[1]
+        cdef uint64_t address = 0 if was_tried or not size else self.borrower.hit(&request)
+        if address or not size:
+            return address
+        cdef bint entered = enter()
+        try:
+            return self.borrower.miss(&request)
+        except KeyboardInterrupt:
+            PyErr_SetInterrupt()  # RMM turns it into a RuntimeError.
+            raise
+        finally:
+            leave_without_raising(entered)
+
+
+cdef class Deallocate(Callback):
+    def __call__(self, uint64_t address, size, stream):
+        cdef uintptr_t handle = stream.__cuda_stream__()[1]
+        if self.borrower.free_on(address, handle):
+            return
+        cdef bint entered = enter_finalizer()
+        try:
+            self.borrower.client.quarantine(address, self.device)
+            free(address)
+        finally:
+            leave_finalizer(entered)
+
+
+cdef uint64_t hit(size_t size, uintptr_t handle, void* callback) noexcept nogil:
+    global has_missed, was_counted, repeats
+    cdef Request request = Request(size, (<Callback>callback).device, handle, False, 0)
+    cdef uint64_t address = (<Callback>callback).borrower.hit(&request)
+    if not address:
+        has_missed, was_counted, repeats = True, request.was_counted, request.repeats
+    return address
+
+
+cdef bint free_on(uint64_t address, uintptr_t handle, void* callback) noexcept nogil:
+    return (<Callback>callback).borrower.free_on(address, handle)
+
+
+def in_place_of(uintptr_t allocate, uintptr_t deallocate):
+    """Given the addresses of RMM's two C functions, return those of their replacements."""
+    global rmm_allocate, rmm_deallocate
+    rmm_allocate, rmm_deallocate = allocate, deallocate
+    return <uintptr_t>allocate_hook, <uintptr_t>deallocate_hook
+
+
+try_allocate, try_deallocate = hit, free_on

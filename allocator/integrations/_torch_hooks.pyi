@@ -1,3 +1,0 @@
-def connect(
-    new_client: object, functions: tuple[int, int, int], error_symbols: tuple[int, int]
-) -> dict[str, int]: ...

@@ -1,0 +1,95 @@
+"""Makes PyTorch allocate from the same memory as CuPy."""
+
+import threading
+from typing import Any
+
+from allocator.backends.base import Handles
+from allocator.facade import Allocator
+from allocator.integrations._leases import Borrower
+from allocator.integrations.cupy import shared_pool
+from allocator.integrations.extras import require
+from allocator.integrations.torch import _hooks
+from allocator.integrations.torch.client import TorchClient
+from allocator.integrations.torch.compiler import patch_compiler
+from allocator.integrations.torch.graphs import GraphWatcher, patch_mem_pool
+from allocator.integrations.torch.history import History
+from allocator.integrations.torch.patches import Patch
+from allocator.integrations.torch.statistics import Statistics
+from allocator.integrations.torch.vtable import patch_allocator
+from allocator.runtime import runtime_of
+from allocator.support._signals import uninterrupted
+
+_ERROR_CONSTRUCTOR = (
+    "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+)
+_OUT_OF_MEMORY_TYPE = "_ZTIN3c1016OutOfMemoryErrorE"
+_IS_PROFILING = "_ZN3c1022memoryProfilingEnabledEv"
+_REPORT_USAGE = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+
+_lock = threading.Lock()
+_installed: Allocator | None = None
+
+
+def install_torch(pool: Allocator | None = None) -> Allocator:
+    """Make PyTorch allocate from `pool` for the rest of the process, and return the pool.
+
+    The default is the allocator that CuPy is using, or else a new one from `install()`. Call this
+    before PyTorch first uses the GPU.
+    """
+    return _install(require("torch", extra="[torch]"), pool)
+
+
+@uninterrupted
+def _install(torch: Any, pool: Allocator | None) -> Allocator:
+    global _installed
+    with _lock:
+        if _installed is not None:
+            if pool not in (None, _installed):
+                raise RuntimeError("PyTorch already has an allocator, and cannot change it again")
+            return _installed
+        if not hasattr(torch._C, "_cuda_customAllocator") or not torch.version.cuda:
+            raise RuntimeError(f"PyTorch {torch.__version__} was built without CUDA")
+        if torch.cuda.is_initialized():
+            raise RuntimeError(
+                "PyTorch has already used the GPU, and keeps its own allocator from then on. Call "
+                "install_torch() before the first CUDA tensor, stream or device query."
+            )
+        pool = shared_pool(pool, "PyTorch")
+        from allocator.backends.cuda.handles import CudaHandles
+
+        client = _connect(torch, pool, CudaHandles())
+        _installed = pool
+        _patch(torch, pool, client)
+        return pool
+
+
+def _connect(torch: Any, pool: Allocator, handles: Handles) -> TorchClient:
+    client = TorchClient(torch, runtime_of(pool), handles)
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    set_tracer = getattr(frames, "set_eval_frame", None)
+    hooks = _hooks.connect(
+        Borrower(client, handles.functions()),
+        Patch.OUT_OF_MEMORY.symbols(torch, _ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE),
+        Patch.PROFILER.symbols(torch, _IS_PROFILING, _REPORT_USAGE),
+        set_tracer if Patch.TRACING.fits(set_tracer) else bool,
+    )
+    pluggable = torch._C._cuda_customAllocator(hooks["alloc"], hooks["free"])
+    # PyTorch ignores each of these calls unless it has a function for it.
+    pluggable.set_record_stream_fn(hooks["record_stream"])
+    pluggable.set_reset_fn(hooks["reset"])
+    pluggable.set_memory_fraction_fn(hooks["set_fraction"])
+    torch._C._cuda_changeCurrentAllocator(pluggable)
+    return client
+
+
+def _patch(torch: Any, pool: Allocator, client: TorchClient) -> None:
+    """Give back what PyTorch turns off under a pluggable allocator."""
+    client.watch_streams()
+    graphs = GraphWatcher(client)
+    if client.runtime.watch_captures:
+        graphs.patch(torch)
+    patch_allocator(torch)
+    Statistics(client.runtime).patch(torch)
+    History(pool, client, graphs.pool_id_of).patch(torch)
+    patch_mem_pool(torch)
+    patch_compiler(torch)

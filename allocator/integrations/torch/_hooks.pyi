@@ -1,0 +1,9 @@
+from allocator.integrations._leases import Borrower
+
+def connect(
+    borrower: Borrower,
+    error_symbols: tuple[int, ...],
+    profiler_symbols: tuple[int, ...],
+    set_eval_frame: object,
+) -> dict[str, int]: ...
+def methods(original_raw_delete: int) -> dict[str, int]: ...

@@ -1,0 +1,30 @@
+"""Asks the dynamic linker what is at an address."""
+
+import ctypes
+import os
+from ctypes import c_char_p, c_void_p
+from typing import NamedTuple
+
+_WITH_SYMBOL_ENTRY = 1  # RTLD_DL_SYMENT
+
+
+class Symbol(NamedTuple):
+    """The name is mangled. It is empty, and the size 0, for what is not exported."""
+
+    file: str
+    name: str
+    size: int
+
+
+class _Place(ctypes.Structure):
+    """Dl_info."""
+
+    _fields_ = ("file", c_char_p), ("base", c_void_p), ("name", c_char_p), ("start", c_void_p)
+
+
+def symbol_at(address: int | None) -> Symbol:
+    place, entry = _Place(), ctypes.POINTER(ctypes.c_uint64 * 3)()  # An Elf64_Sym ends in the size.
+    find = ctypes.CDLL("libdl.so.2").dladdr1
+    find(c_void_p(address), ctypes.byref(place), ctypes.byref(entry), _WITH_SYMBOL_ENTRY)
+    file, name = os.fsdecode(place.file or b""), os.fsdecode(place.name or b"")
+    return Symbol(file, name, entry.contents[2] if entry else 0)
