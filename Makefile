@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo test bench lint packages sanitize clean
+.PHONY: demo test bench lint wheel packages sanitize clean
 
 demo: $(READY)
 	$(BIN)/python -m allocator demo
@@ -28,6 +28,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/mypy
+
+# The wheel is built from the sdist, so nothing that is lying in the checkout gets into it.
+wheel:
+	$(PYTHON) -m venv --clear build/wheel
+	build/wheel/bin/python -m pip install --quiet auditwheel build patchelf
+	build/wheel/bin/python -m build --outdir build/wheel/dist
+	PATH="$(abspath build/wheel/bin):$$PATH" auditwheel repair --strip -w dist build/wheel/dist/*.whl
 
 packages:
 	$(PYTHON) tools/check_packages.py

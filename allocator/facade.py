@@ -41,7 +41,7 @@ class Allocator(Dispatcher):
     Args:
         backend: "cuda", or "host" to run without a GPU.
         growth: "chunks", or "virtual" for pages that move to where they are needed. That hardly
-            fragments, but CUDA IPC needs chunks.
+            fragments, but cudaIpcGetMemHandle needs chunks.
         limit: A cap on each device's reserved bytes. None reads CUPY_GPU_MEMORY_LIMIT, and 0 is
             no limit.
         overflow: A budget of host memory, which serves a request when all else has failed. A

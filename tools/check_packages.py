@@ -1,7 +1,8 @@
 """Installs the last commit from a git URL and from a wheel, and runs each outside the checkout.
 
-The wheel is built from the sdist, just as installing the sdist would do.
-Neither environment has CuPy, so this also shows that the package works without it.
+The wheel is built from the sdist, just as installing the sdist would do. It is installed and run
+with no compiler on the path. Neither environment has CuPy, so this also shows that the package
+works without it.
 """
 
 import os
@@ -17,22 +18,22 @@ ROOT = Path(__file__).resolve().parent.parent
 ENV = os.environ | {"CFLAGS": "-O0", "CXXFLAGS": "-O0"}
 
 
-def run(*command: str | Path, cwd: Path) -> str:
-    done = subprocess.run(command, cwd=cwd, env=ENV, text=True, capture_output=True, check=False)
+def run(*command: str | Path, cwd: Path, env: dict[str, str] = ENV) -> str:
+    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, check=False)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
-def check(name: str, requirement: str | Path, folder: Path) -> None:
+def check(name: str, requirement: str | Path, folder: Path, env: dict[str, str] = ENV) -> None:
     venv.create(folder / name, with_pip=True)
     scripts = folder / name / "bin"
-    run(scripts / "python", "-m", "pip", "install", requirement, cwd=folder)
-    output = run(scripts / "allocator", "demo", cwd=folder)
+    run(scripts / "python", "-m", "pip", "install", requirement, cwd=folder, env=env)
+    output = run(scripts / "allocator", "demo", cwd=folder, env=env)
     if "default policy" not in output:
         sys.exit(f"the demo from the {name} printed:\n{output}")
     sample = ROOT / "tests/samples/torch_mlp.pickle"
-    run(scripts / "allocator", "report", sample, "-o", f"{name}.html", cwd=folder)
+    run(scripts / "allocator", "report", sample, "-o", f"{name}.html", cwd=folder, env=env)
     print(f"{name}: installs and runs")
 
 
@@ -41,11 +42,9 @@ def main() -> None:
         folder = Path(name)
         from_git = threads.submit(check, "git", f"git+{ROOT.as_uri()}", folder)
         run("git", "clone", ROOT, "clone", cwd=folder)
-        venv.create(folder / "builder", with_pip=True)
-        python = folder / "builder/bin/python"
-        run(python, "-m", "pip", "install", "build", cwd=folder)
-        run(python, "-m", "build", "--outdir", "dist", "clone", cwd=folder)
-        check("wheel", next(folder.glob("dist/*.whl")), folder)
+        run("make", "wheel", f"PYTHON={sys.executable}", cwd=folder / "clone")
+        (wheel,) = folder.glob("clone/dist/*manylinux*.whl")
+        check("wheel", wheel, folder, ENV | {"PATH": str(folder / "wheel/bin")})
         from_git.result()
 
 

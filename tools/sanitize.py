@@ -21,6 +21,7 @@ TESTS = (
     "graphed",
     "no_waiting",
     "recording",
+    "rmm",
     "rmm_logs",
     "snapshots",
     "soak",
