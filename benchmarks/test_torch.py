@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.peers import NAMES
+from tests.rigs import run_python
 
 MODES, ROUNDS = ("separate", "chunks", "virtual"), 2
 

@@ -76,6 +76,12 @@ def _(cp, monkeypatch):
     assert kind._matmul_dispatch is len
 
 
+@misfit(Internal.THREAD_ALLOCATOR)
+def _(cp, monkeypatch):
+    monkeypatch.delattr(cp.cuda.memory, "_get_thread_local_allocator")
+    assert not default_pool.has_temporary_allocator()
+
+
 @misfit(Internal.UPLOADS)
 def _(cp, monkeypatch):
     monkeypatch.setattr(uploads, "MemoryPointer", object)

@@ -200,7 +200,8 @@ PROGRAM = """
     fast = allocator.graphed(lambda x: cp.sort(x * 2)[::-1].cumsum())
     with cp.cuda.Stream(non_blocking=True):
         x = cp.arange(1 << 21)
-        print({int(fast(x)[-1]) for _ in range(4)} == {int((x * 2).sum())}, fast.stats().replays > 0)
+        results = {int(fast(x)[-1]) for _ in range(4)}
+        print(results == {int((x * 2).sum())}, fast.stats().replays > 0)
     if held:
         assert pool.total_bytes() <= held() <= pool.total_bytes() + (1 << 16)
         try:
