@@ -11,6 +11,7 @@ from typing import Any, Literal, SupportsIndex
 from allocator.backends.base import Stream
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.select import open_backend
+from allocator.debug.cache import DebugCache
 from allocator.diagnostics.files import PathLike
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
@@ -61,6 +62,7 @@ class Allocator(Dispatcher):
         wait: Seconds to wait for other threads to free memory before giving up.
         watch_captures: Wrap CuPy's capture methods, so that a graph freezes the older arrays that
             it uses. Without that, only what is allocated during a capture is frozen.
+        debug: Catch writes outside arrays and to freed ones, and fill new and freed ones with NaN.
     """
 
     __module__ = "allocator"
@@ -85,6 +87,7 @@ class Allocator(Dispatcher):
         on_out_of_memory: Callable[[int], object] | None = None,
         wait: float = 0,
         watch_captures: bool = True,
+        debug: bool = False,
     ) -> None:
         if on_out_of_memory is not None and not callable(on_out_of_memory):
             raise TypeError(f"on_out_of_memory must be callable, got {on_out_of_memory!r}")
@@ -96,8 +99,9 @@ class Allocator(Dispatcher):
             raise ValueError(
                 'upstream needs growth="chunks": virtual growth maps the driver\'s own pages'
             )
-        if not isinstance(watch_captures, bool):
-            raise TypeError(f"watch_captures must be True or False, got {watch_captures!r}")
+        for name, flag in {"watch_captures": watch_captures, "debug": debug}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
         recovery = Recovery(on_out_of_memory, seconds("wait", wait))
         budget = parse_size("overflow", 0 if overflow is None else overflow)
         settings_for = parse_settings(
@@ -119,9 +123,10 @@ class Allocator(Dispatcher):
         def make_cache(device: int) -> Cache:
             settings = settings_for(devices.total_memory(device))
             settings.overflow = host.overflow_limit
-            settings.has_upstream = upstream is not None
+            settings.has_upstream, settings.debug = upstream is not None, debug
             supplier = None if upstream is None else Upstream(devices, upstream, settings.alignment)
-            cache = Cache(devices, device, settings, recovery, host, Ledger, supplier)
+            kind = DebugCache if debug else Cache
+            cache = kind(devices, device, settings, recovery, host, Ledger, supplier)
             if watch_captures:
                 watch(cache)
             return cache
@@ -216,10 +221,15 @@ class Allocator(Dispatcher):
             cache.record_stream(block, stream)
 
     def check(self) -> None:
-        """Verify every internal invariant, and raise AssertionError at the first broken one."""
+        """Verify every internal invariant, and raise AssertionError at the first broken one.
+
+        With `debug`, this also waits for the device, and checks every guard and freed block.
+        """
         for cache in self._runtime.open_caches():
             if problem := cache.audit():
                 raise AssertionError(f"device {cache.device}: {problem}")
+            if isinstance(cache, DebugCache):
+                cache.check_memory()
 
     def free_all_blocks(self, stream: Stream | None = None) -> None:
         """Release the current device's idle chunks, or only those cached for `stream`."""

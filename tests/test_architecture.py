@@ -17,7 +17,7 @@ PACKAGE = ROOT / "allocator"
 MANUAL = (ROOT / "docs/architecture.md").read_text()
 LAYERS = [
     *("__main__", "__init__", "cli", "report", "replay", "integrations", "functions", "facade"),
-    *("diagnostics", "graphs", "runtime", "memory", "heap", "backends", "support"),
+    *("diagnostics", "debug", "graphs", "runtime", "memory", "heap", "backends", "support"),
 ]
 SOURCES = sorted(p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyi", ".pyx", ".pxd"))
 IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?(c?)import (\([^)]*\)|.*)", re.MULTILINE)

@@ -44,6 +44,22 @@ def test_it_is_installed_afresh_for_each_test(run, processes):
     assert "allocator (virtual): 3 allocations in 3 of 4 tests\n" in output
 
 
+@pytest.mark.parametrize("ending", ["", "with pytest.raises(Exception): cupy.ndarray(1)"])
+def test_a_misuse_of_memory_fails_the_test_that_made_it(run, tmp_path, ending):
+    (tmp_path / "test_suite.py").write_text(
+        "import ctypes, cupy, pytest\n"
+        "@pytest.mark.parametrize('size', [8, 9, 7])\n"
+        "def test_fill(size):\n"
+        "    ctypes.memset((x := cupy.ndarray(1)).data.ptr, 0, size)\n"
+        f"    if size == 9:\n        {ending or 'pass'}\n"
+    )
+    status, output = run("--allocator-backend=host", "--allocator-debug")
+    assert status == 1
+    assert "ERROR test_suite.py::test_fill[9]" in output
+    assert "3 passed" in output
+    assert "1 error" in output
+
+
 def test_a_run_that_never_reached_it_fails(run):
     status, output = run("--allocator-backend=host", "-k", "nothing")
     assert status == 1

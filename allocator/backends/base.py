@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NewType, NoReturn, Protocol
 from allocator.backends._end_flag import EndFlag
 from allocator.backends._locator import Locator
 from allocator.backends.exports import Exports
+from allocator.backends.patterns import Damage, Patterns
 from allocator.support.host_memory import HostFigures
 
 Node = NewType("Node", object)
@@ -478,6 +479,9 @@ class Backend(Supplier, Protocol):
 
     def new_stream(self) -> Stream:
         """A non-blocking stream on the current device."""
+
+    def new_patterns(self, device: int, before: int, damage: Damage) -> Patterns:
+        """For arrays that have `before` guard bytes before them. This may wait for the device."""
 
     def new_event(self) -> Event | None:
         """Something to pass to `Stream.record`, which makes its own if this is None."""

@@ -236,6 +236,8 @@ class Builder:
         # The graph serves callers under any tag, and each replay's results get their caller's.
         is_callers = self._callers_tag and current_tag() == self._callers_tag
         with untagged() if is_callers else nullcontext():
+            if self.cache.guard:  # The results then stay between their guards, and are copied out.
+                return serve(requested)
             frontier, pointer = self._api.frontier(stream), serve(requested + 1)
         if self._api.device_of(stream) == self.cache.device:
             self.history.add(

@@ -126,6 +126,8 @@ class Capture(Launchable):
         self.supervisor: Supervisor | None = None
         self.segment: _Segment | None = None
         self.caches: list[Cache] = []
+        self.before_end: list[Callable[[Stream], None]] = []
+        """Each may add last nodes to the graph, a segment or a body, on the stream that ends it."""
         self.graph_id = next(_graph_ids)
         self.site = current_site()
         self.thread = threading.get_ident()
@@ -229,6 +231,7 @@ class Capture(Launchable):
         self, stream: Stream, end_capture: Callable[[], Executable], *, warn_of_foreign: bool
     ) -> Executable:
         """Call `end_capture`, and freeze what the graph can touch."""
+        self.add_last_nodes(stream)
         self.state = CaptureState.ENDING
         try:
             executable = self.lifetime.instantiate(stream, end_capture)
@@ -253,6 +256,8 @@ class Capture(Launchable):
 
     def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, Reading]:
         """End a segment. The caller must not replay one that could not be read completely."""
+        if self.segment and (origin := self.segment.origin.stream):
+            self.add_last_nodes(origin)
         executable = end_capture()
         self.state = CaptureState.ENDING
         reading, own = self._read(executable.graph)
@@ -295,11 +300,16 @@ class Capture(Launchable):
         self._adopted_on = None
         with self.api.relaxed(self.lifetime.device):
             self.lifetime.kept.clear()
+            self.before_end.clear()
             objects, self._resources = list(self._resources.values()), {}
             self.api.drop_when_idle(self.lifetime.device, objects)
             self.caches.clear()
 
     # While it is open
+
+    def add_last_nodes(self, stream: Stream) -> None:
+        for add in self.before_end:
+            add(stream)
 
     def note_stream(self, stream: Stream) -> None:
         """Note that `stream` is in the capture, which has forked unless that stream began it."""

@@ -30,6 +30,7 @@ def capturing_body(
     bodies.open.append((stream, parts))
     try:
         yield stream, parts
+        capture.add_last_nodes(stream)
         parts.append(capture.api.conditionals.end_capture(stream))
     except BaseException:
         with suppress(RuntimeError):

@@ -51,6 +51,7 @@ class ForeignGraph:
             if capture.is_followed and source is None:
                 capture.abort()  # The capture is invalid, so `end` will raise.
             elif capture.is_followed and source is not None:
+                capture.add_last_nodes(self._stream)
                 capture.end_with(source)
                 when_dropped(self, capture.lifetime.note_dropped)
         finally:

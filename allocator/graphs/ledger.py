@@ -138,6 +138,11 @@ class Ledger:
     def _index(self, memory: CaptureMemory, branch: Branch) -> None:
         self._branches |= {arena.number: (memory, branch) for arena in branch.arenas}
 
+    def capture_with(self, arena: Arena) -> Capture | None:
+        """The open capture whose arena this is."""
+        found = self._branches.get(arena.number)
+        return found[0].capture if found else None
+
     def freed(self, block: BlockId, thread: int) -> None:
         owner, branch = self._branches.get(self._heap.block(block).arena, (None, None))
         if owner and branch:

@@ -36,6 +36,7 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
                 relocation.offload()
         finally:
             cache.zones.forget_hits()
+            cache.forget_discarded()
         cache.inventory.host.offloaded_tags.update(filter(None, tags))
         return before - cache.heap.reserved
     with cache.lock:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import pytest
 
 from allocator.backends.cupy_internals.default_pool import set_default_pool
+from allocator.debug.cache import findings_in
 from allocator.integrations.cupy import install, uninstall
 from allocator.memory.settings import Growth
 from allocator.runtime import runtime_of
@@ -17,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("allocator")
     group.addoption("--allocator-growth", choices=get_args(Growth), default="chunks")
     group.addoption("--allocator-backend", choices=["cuda", "host"], default="cuda")
+    group.addoption("--allocator-debug", action="store_true", help="Catch misuse of GPU memory.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -32,8 +34,9 @@ class _Run:
 
     def __init__(self, config: pytest.Config) -> None:
         self._growth = config.getoption("allocator_growth")
-        self._pool = install(backend=config.getoption("allocator_backend"), growth=self._growth)
-        self._counted = 0
+        options = {name: config.getoption(f"allocator_{name}") for name in ("backend", "debug")}
+        self._pool = install(growth=self._growth, **options)
+        self._counted = self._findings = 0
         self._allocs: list[int] = []
         """For each test. Reports carry the counts, since tests may run in other processes."""
 
@@ -47,11 +50,16 @@ class _Run:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
-        yield
-        self._pool.check()
-        total = sum(cache.stats().allocs for cache in runtime_of(self._pool).open_caches())
-        item.user_properties.append((_PROPERTY, total - self._counted))
-        self._counted = total
+        runtime, before = runtime_of(self._pool), self._findings
+        try:
+            yield
+            self._pool.check()
+        finally:
+            total = sum(cache.stats().allocs for cache in runtime.open_caches())
+            item.user_properties.append((_PROPERTY, total - self._counted))
+            self._counted, self._findings = total, findings_in(runtime.open_caches())
+        if self._findings > before:
+            pytest.fail("the allocator found a misuse of memory during this test", pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "teardown":

@@ -14,7 +14,8 @@ def detach(memory: object) -> None: ...
 
 class FastPath:
     _find_site: Callable[[], int] | None
-    def __init__(self, heap: Heap, device: int) -> None: ...
+    def __init__(self, heap: Heap, device: int, guard: int = 0) -> None: ...
+    guard: Final[int]
     heap: Final[Heap]
     device: Final[int]
     arenas: Final[dict[int, Arena]]

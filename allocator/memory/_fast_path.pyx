@@ -261,6 +261,7 @@ cdef class FastPath:
 
     cdef readonly Heap heap
     cdef readonly int device
+    cdef readonly uint64_t guard  # The bytes before each array. With any, there are no hits.
     cdef readonly dict arenas  # by stream id
     cdef readonly dict zone_numbers  # by tag, for those whose hits are served on the device
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
@@ -269,9 +270,9 @@ cdef class FastPath:
     cdef uint64_t last_stream
     cdef Core* core
 
-    def __init__(self, Heap heap not None, int device):
+    def __init__(self, Heap heap not None, int device, uint64_t guard=0):
         self.heap, self.core = heap, &heap.core
-        self.device = device
+        self.device, self.guard = device, guard
         self.arenas, self.zone_numbers = {}, {}
         self.free_queue = deque()
 
@@ -283,6 +284,8 @@ cdef class FastPath:
         grant.site = self.call_site()
         if requested >> 63 or not allocate(self.core, arena.number, zone, requested, fit, &grant):
             return None
+        if self.guard:
+            grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
     def null_pointer(self):
@@ -299,7 +302,7 @@ cdef class FastPath:
         cdef PyObject* arena
         if self.last_arena is None or self.last_stream != stream:
             arena = PyDict_GetItemWithError(self.arenas, stream)
-            if not arena:
+            if not arena or self.guard:
                 return False
             self.last_arena = <Arena?>arena
             self.last_stream = stream
@@ -317,7 +320,7 @@ cdef class FastPath:
     cdef void defer(self, uint32_t block) noexcept:
         if not Py_IsFinalizing():
             self.free_queue.append((block, <unsigned long>PyThread_get_thread_ident()))
-            self.on_deferred_free()
+            self.on_deferred_free(block)
 
 
 cpdef object checked_size(size):

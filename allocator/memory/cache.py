@@ -91,12 +91,12 @@ class Cache(FastPath):
         policy_type = POLICIES[settings.release]
         heap = Heap(
             alignment=settings.alignment,
-            padding=min(settings.padding, settings.capacity),
+            padding=min(settings.padding, settings.capacity) + 2 * settings.guard,
             small_threshold=settings.small_threshold,
-            always_defer=policy_type.releases_after_free,
+            always_defer=policy_type.releases_after_free or settings.debug,
             short_loop=tuning.TUNING.short_loop,
         )
-        super().__init__(heap, device)
+        super().__init__(heap, device, settings.guard)
         self.backend = backend
         self.settings = settings
         self.lock = GcPausingLock()
@@ -369,7 +369,7 @@ class Cache(FastPath):
         """Call `drain` before each poll, to move frees made without the GIL to `free_queue`."""
         self._free_queues = self._free_queues | {drain}
 
-    def on_deferred_free(self) -> None:
+    def on_deferred_free(self, block: BlockId) -> None:
         """Called by a free that has added to `free_queue`, on any thread and at any moment."""
         if os.getpid() == self._process and self.lock.acquire_if_free():
             try:
@@ -416,9 +416,7 @@ class Cache(FastPath):
                 with suppress(DeviceFull):
                     self.backend.finish_postponed(self.device)
                 self.poll()
-                self.deferred.wait_for_peers()
-                if self.heap.quarantined:
-                    self.streams.clean()
+                self.settle_freed()
                 self._policy.forget()
                 stream_refs.let_go()
                 if self._policy.may_release or whatever_the_policy:
@@ -428,6 +426,15 @@ class Cache(FastPath):
             elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
                 self.zones.release_main(arena)
             return max(before - self.heap.reserved, 0)
+
+    def settle_freed(self) -> None:
+        """Wait for the freed blocks that no poll would make idle. The caller holds the lock."""
+        self.deferred.wait_for_peers()
+        if self.heap.quarantined:
+            self.streams.clean()
+
+    def forget_discarded(self) -> None:
+        """Pages have just been discarded, which matters to a cache that reads its blocks."""
 
     @uninterrupted
     def trim_stream(self, stream: Stream) -> None:

@@ -32,6 +32,12 @@ class Settings:
     small_preallocate: int
     overflow: int = 0
     has_upstream: bool = False
+    debug: bool = False
+
+    @property
+    def guard(self) -> int:
+        """The least bytes on either side of each array."""
+        return max(self.alignment, 256) if self.debug else 0
 
     @property
     def supply(self) -> Supply:
@@ -39,7 +45,7 @@ class Settings:
 
     def as_options(self) -> dict[str, Any]:
         """The keywords that would make an allocator with these settings, on the driver's memory."""
-        left_out = "capacity", "has_upstream"
+        left_out = "capacity", "has_upstream", "debug"
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
 

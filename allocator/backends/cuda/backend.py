@@ -20,9 +20,11 @@ from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
 from allocator.backends.cuda.host import CudaHost
 from allocator.backends.cuda.pages import CudaPages
+from allocator.backends.cuda.patterns import CudaPatterns
 from allocator.backends.cupy_internals.libraries import handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.backends.cupy_internals.streams import current_stream_function, stream_storage
+from allocator.backends.patterns import Damage
 
 _wrap_library_handles = cache(handles.install)
 
@@ -110,6 +112,9 @@ class CudaBackend:
 
     def new_stream(self) -> Stream:
         return cast(Stream, cupy.cuda.Stream(non_blocking=True))
+
+    def new_patterns(self, device: int, before: int, damage: Damage) -> CudaPatterns:
+        return CudaPatterns(device, before, damage, _is_reachable)
 
     def new_event(self) -> Event:
         return cast(Event, cupy.cuda.Event(disable_timing=True))

@@ -9,12 +9,14 @@ from typing import cast
 from allocator.backends import open_captures
 from allocator.backends._locator import Locator
 from allocator.backends.base import DeviceBusy, DeviceFull, Event, Fence, Stream
+from allocator.backends.patterns import Damage
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.copies import SimulatedCopies
 from allocator.backends.simulator.exports import SimulatedExports
 from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
 from allocator.backends.simulator.host import SimulatedHost
 from allocator.backends.simulator.pages import SimulatedPages
+from allocator.backends.simulator.patterns import SimulatedPatterns
 from allocator.backends.simulator.streams import (
     SimulatedDevice,
     SimulatedEvent,
@@ -72,6 +74,9 @@ class SimulatedBackend:
 
     def new_stream(self) -> SimulatedStream:
         return SimulatedStream(self._devices[self._current.number])
+
+    def new_patterns(self, device: int, before: int, damage: Damage) -> SimulatedPatterns:
+        return SimulatedPatterns(before, damage)
 
     def new_event(self) -> None:
         return None

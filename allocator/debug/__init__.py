@@ -1,0 +1,1 @@
+"""The debug mode: guard bytes, poison, and a quarantine for freed blocks."""
