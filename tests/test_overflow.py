@@ -371,3 +371,19 @@ def test_it_serves_numba(growth):
         assert pool.stats().host_bytes == 0
     """
     run_python(source, growth)
+
+
+def test_scratch_returns_in_a_process_that_has_never_lent_or_discarded(cp):
+    source = """
+        import warnings, allocator
+        from tests.rigs import HostRig, MiB
+        warnings.simplefilter("ignore")
+        pool = (rig := HostRig()).current_pool(limit="64MiB", overflow="128MiB")
+        filler = pool.malloc(64 * MiB)
+        with allocator.capture(allocator.new_pool_id()) as graph:
+            rig.filled(pool, 8 * MiB, 1)
+        del filler
+        graph.launch()
+        print(pool.stats().host_bytes)
+    """
+    assert run_python(source) == "0\n"

@@ -15,6 +15,7 @@ from itertools import groupby
 from sortedcontainers import SortedSet
 
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
+from allocator.graphs._gate import gate
 from allocator.heap import Arena, BlockInfo, SizeClass
 from allocator.memory.cache import Cache
 from allocator.memory.sources.records import Backing, Page, Place, Range, Role
@@ -125,6 +126,8 @@ class Scratch:
         self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
         self._pool.offered.update(self.borrowed)
         self._pool.capturing.discard(self)
+        if any(page.location is Location.HOST for page in self.borrowed):
+            gate.note_change()  # Each launch then looks for room on the device.
         for span in self.spans:
             if any(p.location is Location.HOST for p in {*span.pages.values()} - self.borrowed):
                 self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
