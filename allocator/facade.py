@@ -3,6 +3,7 @@
 import math
 import operator
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -13,6 +14,7 @@ from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.select import open_backend
 from allocator.debug.cache import DebugCache
 from allocator.diagnostics.files import PathLike
+from allocator.diagnostics.holders import describe_holders
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
@@ -127,6 +129,7 @@ class Allocator(Dispatcher):
             supplier = None if upstream is None else Upstream(devices, upstream, settings.alignment)
             kind = DebugCache if debug else Cache
             cache = kind(devices, device, settings, recovery, host, Ledger, supplier)
+            cache.describe_holders = partial(describe_holders, weakref.ref(cache))
             if watch_captures:
                 watch(cache)
             return cache

@@ -61,6 +61,32 @@ def test_short_runs_beside_every_peer(figures, name):
     known_miss(measure(figures, name, SHORT_STEPS[name], others), target=1.03, tolerated=1.25)
 
 
+@pytest.mark.parametrize("name", STEPS)
+def test_the_debug_mode_finds_nothing_in_three_times_the_time(figures, name):
+    import cupy
+
+    def run_in(pool):
+        with cupy.cuda.using_allocator(pool.malloc):
+            elapsed, results = run(name, steps)
+        assert_identical(results, expected)
+        pool.check()
+        pool.trim()
+        return elapsed
+
+    steps = (STEPS | SHORT_STEPS)[name]
+    _, expected = with_peer(CUPY, lambda _: run(name, steps))
+    rounds = [
+        [run_in(allocator.Allocator(debug=on)) for on in (False, True)] for _ in range(ROUNDS)
+    ]
+    plain, debug = map(median, zip(*rounds, strict=True))
+    figures["The debug mode (ms, median)"][name] = {
+        "off": plain,
+        "on": debug,
+        "ratio": debug / plain,
+    }
+    assert debug <= 3 * plain
+
+
 @pytest.mark.parametrize("name", ["tables", "images"])
 def test_a_limit_that_only_virtual_growth_meets(figures, name):
     import cupy

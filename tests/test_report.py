@@ -1,8 +1,11 @@
 """The report's diagnosis, and the page in a real browser."""
 
+import inspect
 import random
+import re
 import shutil
 import sys
+import textwrap
 from types import SimpleNamespace
 
 import pytest
@@ -39,8 +42,9 @@ def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
     pool = host.pool(limit="100MiB", release="on_demand")
     text = at_failure(pool, tmp_path, program)
     first = program.__code__.co_firstlineno
-    assert f"asking for 70.00 MiB at {__file__}:{first + 3} in program." in text
-    assert f"{__file__}:{first + 2} in program stranded the most: its 2.00 MiB kept 58" in text
+    assert f"test_report.py:{first + 3} in program." in text.splitlines()[1]
+    assert text.splitlines()[0].endswith('could not be used: try release="adaptive".')
+    assert f"test_report.py:{first + 2} in program stranded the most: its 2.00 MiB kept 58" in text
     assert 'gets past that request with release="adaptive"' in text
 
 
@@ -67,7 +71,7 @@ def test_it_blames_the_caller_of_a_library_that_is_outside_site_packages(
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(__path__=["/opt/torch"]))
     pool, code = host.pool(limit="1MiB"), compile("malloc(1 << 30)", "/opt/torch/nn.py", "eval")
     text = at_failure(pool, tmp_path, lambda: eval(code, {"malloc": pool.malloc}))
-    assert f"asking for 1.00 GiB at {__file__}:" in text
+    assert re.search(r"asking for 1.00 GiB at \S*test_report.py:", text)
 
 
 @pytest.mark.growth("chunks")
@@ -159,6 +163,40 @@ def test_the_samples_in_a_browser(opened, sample):
     page.set_viewport_size({"width": 420, "height": 800})
     page.mouse.move(0, 0)
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_the_chart_stacks_call_sites_and_zooms(opened, host, tmp_path):
+    def program(pool, MiB):
+        constant = pool.malloc(30 * MiB)
+        return constant, [pool.malloc(MiB) for _ in range(20)]
+
+    pool, path = host.pool(), "/a/very/long/path" * 9 + "/project/job.py"
+    exec(compile(textwrap.dedent(inspect.getsource(program)), path, "exec"), names := {})
+    with pool.record_events(call_sites=True):
+        _kept = names["program"](pool, MiB)
+        pool.snapshot().save(tmp_path / "s.pickle")
+    page = opened(tmp_path / "s.pickle")
+    svg, labels = page.locator("#timeline svg"), page.locator(".chart .x")
+    svg.scroll_into_view_if_needed()
+    x, y, width, _ = svg.bounding_box().values()
+    page.mouse.move(x + width - 2, y + 9)
+    total, *sites = page.inner_text("#tip").splitlines()
+    assert "50.00 MiB live" in total
+    assert [re.sub(r"…/[a-z/]{,34}/project/| in .*", "", each) for each in sites] == [
+        "20.00 MiB: job.py:3",
+        "30.00 MiB: job.py:2",
+    ]
+    whole = svg.get_attribute("viewBox"), labels.all_inner_texts()
+    page.mouse.down()
+    page.mouse.move(x + 0.75 * width, y + 9)
+    page.mouse.up()
+    left, _, shown, _ = map(float, svg.get_attribute("viewBox").split())
+    assert (left, shown) == pytest.approx((750_000, 250_000), rel=0.02)
+    assert labels.all_inner_texts() != whole[1]
+    page.mouse.wheel(0, -100)
+    page.wait_for_function(f"() => document.querySelector('svg').viewBox.baseVal.width < {shown}")
+    page.click("#reset")
+    assert (svg.get_attribute("viewBox"), labels.all_inner_texts()) == whole
 
 
 def test_graphs_and_markup_in_a_browser(opened, host, cp, tmp_path):

@@ -221,7 +221,7 @@ def test_loading_runs_no_code(tmp_path, monkeypatch, protocol):
         (b"\x80\x04})" + b"\x85" * 500_000 + b"Ns.", "not a plain value"),
         (TORCH_SAMPLE.read_bytes()[:-50], "cut off"),
         (gzip.compress(TORCH_SAMPLE.read_bytes())[:-500], "cut off"),
-        ([1, 2], "snapshot is a list, not a dict"),
+        ([1, 2], "[0] is 1, not a dict"),
         ({"device_traces": []}, "no 'segments'"),
     ],
     ids=["memo", "length", "deep key", "cut", "cut gzip", "list", "no segments"],

@@ -16,7 +16,10 @@ class Program:
         self.target = target
         self._arguments = arguments
         self._is_module = is_module
-        self._remains: object = None
+        self.status: int | str | None = None
+        self.variables: dict[str, object] = {}
+        """Its globals. They stay alive, so that a snapshot shows their arrays."""
+        self._error: BaseException | None = None
         folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
         sys.path[:1] = [folder] + [path for path in sys.path[:1] if _is_library(path)]
         if not is_module:
@@ -25,21 +28,29 @@ class Program:
             raise ValueError(f"there is no module named {target!r}")
 
     def run(self) -> int | str | None:
-        """Its exit status. Its variables stay alive, so that a snapshot shows their arrays."""
+        """Its exit status."""
         sys.argv = [self.target, *self._arguments]
         try:
             if self._is_module:
-                self._remains = runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+                self.variables = runpy.run_module(self.target, run_name="__main__", alter_sys=True)
             else:
-                self._remains = runpy.run_path(self.target, run_name="__main__")
-        except SystemExit as error:
-            self._remains = error
-            return error.code
+                self.variables = runpy.run_path(self.target, run_name="__main__")
+            self.status = 0
         except BaseException as error:
-            self._remains = error.with_traceback(_its_own(error.__traceback__))
-            sys.excepthook(type(error), error, error.__traceback__)
-            return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-        return 0
+            self._error = error.with_traceback(_its_own(error.__traceback__))
+            self.variables = error.__traceback__.tb_frame.f_globals if error.__traceback__ else {}
+            if isinstance(error, SystemExit):
+                self.status = error.code or 0
+            else:
+                self.status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+                sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+                sys.excepthook(type(error), error, error.__traceback__)
+        return self.status
+
+    def let_go(self) -> None:
+        """Left to the collector, a file that it never closed could lose its buffer."""
+        self.variables, self._error = {}, None
+        sys.last_value = sys.last_traceback = None
 
 
 def _is_library(path: str) -> bool:

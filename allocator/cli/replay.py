@@ -1,17 +1,20 @@
 """The `replay` command."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from allocator.cli.options import Device, DeviceMemory, Input, device_bytes, with_settings
 from allocator.cli.terminal import OUT_OF_MEMORY, plain_errors, progress_bar, say
-from allocator.diagnostics.files import BadInput
+from allocator.diagnostics.files import BadInput, Warn
 from allocator.diagnostics.loading import load
 from allocator.diagnostics.snapshot import Snapshot
+from allocator.diagnostics.trace import Trace
 from allocator.replay.player import Options, Player
-from allocator.replay.policies import VARIANTS, smallest_limit
+from allocator.replay.policies import VARIANTS, recorded_ceiling, smallest_limit
 from allocator.support import tables
 from allocator.support.sizes import format_size
 
@@ -38,24 +41,24 @@ def replay(
     """Replay a trace without a GPU, under any settings."""
     notes: list[str] = []
     with plain_errors(), progress_bar() as progress:
-        capacity = device_bytes(device_memory)
-        trace = load(file, device, notes.append, progress)
+        capacity = ceiling = device_bytes(device_memory)
+        trace, counts = load(file, device, notes.append, progress), None
         if isinstance(trace, Snapshot):
-            snapshot, trace = trace, trace._trace(with_earlier=include_earlier)
-            if not len(trace.events) and snapshot.stats.requested_bytes:
-                raise BadInput(
-                    f"{file}: it has no events. Record some, or pass --include-earlier to replay "
-                    "its live blocks."
-                )
-            if older := snapshot._trace(with_earlier=True).allocations - trace.allocations:
-                notes.append(
-                    f"it starts in mid-run, and {older:,} older blocks are left out (see "
-                    "--include-earlier)"
-                )
-        player = Player(trace, capacity, retry_failures, progress)
-        result = _result(player, settings, min_limit)
+            if retry_failures and not capacity:
+                ceiling = recorded_ceiling(trace, with_limit="limit" not in settings)
+            # A failure is the same only beside the blocks that were live then.
+            include_earlier |= ceiling != capacity
+            trace, counts = _requests(file, trace, include_earlier, notes.append)
+        if retry_failures and len(trace.failures) and not (ceiling or "limit" in settings):
+            notes.append(
+                "it does not say how much memory there was at its failure, so give --device-memory"
+            )
+        player = Player(trace, ceiling, retry_failures, progress)
+        roomy = replace(player, device_memory=capacity) if min_limit else None
+        result = _result(player, settings, roomy) | {"counts": counts}
+        result["device_memory_is_recorded"] = ceiling != capacity
         if compare:
-            result["policies"] = [_result(player, {**settings, **p}, min_limit) for p in VARIANTS]
+            result["policies"] = [_result(player, {**settings, **p}, roomy) for p in VARIANTS]
     for note in notes:
         say(f"warning: {file}: {note}")
     print(json.dumps(result | {"warnings": notes}, indent=2) if as_json else _as_text(result))
@@ -64,12 +67,40 @@ def replay(
         raise typer.Exit(OUT_OF_MEMORY)
 
 
-def _result(player: Player, options: Options, min_limit: bool) -> dict[str, Any]:
+def _requests(file: Path, snapshot: Snapshot, with_earlier: bool, warn: Warn) -> tuple[Trace, str]:
+    """What to replay, and a sentence on what that counts."""
+    traced, whole = snapshot._trace(with_earlier=False), snapshot._trace(with_earlier=True)
+    if not with_earlier and not len(traced.events) and snapshot.stats.requested_bytes:
+        raise BadInput(
+            f"{file}: it has no events. Record some, or pass --include-earlier to replay its live "
+            "blocks."
+        )
+    if not whole.earlier:
+        return whole, "Every block was allocated during the events."
+    if with_earlier:
+        return whole, (
+            f"This counts {whole.earlier:,} blocks that are older than the events, as report does. "
+            f"Without --include-earlier, or a recorded failure to retry, the peak is "
+            f"{format_size(traced.peak_live)} live."
+        )
+    warn(
+        f"it starts in mid-run, and {whole.earlier:,} older blocks are left out (see "
+        "--include-earlier)"
+    )
+    return traced, (
+        "This counts only the blocks that were allocated during the events. With "
+        f"--include-earlier, as in report, the peak is {format_size(whole.peak_live)} live."
+    )
+
+
+def _result(player: Player, options: Options, roomy: Player | None) -> dict[str, Any]:
+    """`roomy` looks for the smallest limit, if that is wanted."""
     policy = {name: options.get(name, default) for name, default in VARIANTS[0].items()}
     outcome = player.play(options, f"Replaying ({', '.join(policy.values())})")
     return {
         **policy,
         "limit": outcome.stats.limit_bytes,
+        "device_memory": player.capacity,
         "events": len(player.trace.events),
         "recorded_failures": len(player.trace.failures),
         "finished": outcome.finished,
@@ -79,7 +110,7 @@ def _result(player: Player, options: Options, min_limit: bool) -> dict[str, Any]
         "peak_reserved": outcome.stats.peak_reserved_bytes,
         "driver_calls": outcome.stats.driver_calls,
         "device_waits": outcome.stats.device_waits,
-        **({"min_limit": smallest_limit(player, options)} if min_limit else {}),
+        **({"min_limit": smallest_limit(roomy, options)} if roomy else {}),
     }
 
 
@@ -100,9 +131,11 @@ def _cells(result: dict[str, Any]) -> dict[str, str]:
 
 def _as_text(result: dict[str, Any]) -> str:
     facts = {"events": f"{result['events']:,}", "peak live": format_size(result["peak_live"])}
+    origin = "as recorded" if result["device_memory_is_recorded"] else "in the replay"
+    facts[f"device memory, {origin}"] = format_size(result["device_memory"])
     if result["recorded_failures"]:
         facts["failures in the trace"] = f"{result['recorded_failures']:,}"
     shown = [[list(pair) for pair in (facts | _cells(result)).items()]]
     if rows := [_cells(each) for each in result.get("policies", ())]:
         shown.append([list(rows[0]), *(list(row.values()) for row in rows)])
-    return tables.as_text(shown)
+    return "\n".join(filter(None, [tables.as_text(shown), result["counts"]]))

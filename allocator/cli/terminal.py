@@ -11,7 +11,7 @@ from rich.progress import Progress as Bar
 
 from allocator.diagnostics.files import Progress, quietly
 
-OUT_OF_MEMORY, BAD_INPUT = 1, 2
+OUT_OF_MEMORY, MISUSE, BAD_INPUT = 1, 1, 2
 _PATIENCE, _PERIOD = 0.3, 0.1
 
 

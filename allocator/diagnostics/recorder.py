@@ -5,10 +5,12 @@ import operator
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import SupportsIndex
 
 from allocator.diagnostics.files import PathLike, writable
+from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.log_streamer import Streamer
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
@@ -104,7 +106,7 @@ class Recorder:
     def _failed(self, cache: Cache) -> None:
         try:
             if self._on_oom:
-                self._on_oom(take_snapshot(cache))
+                self._on_oom(replace(take_snapshot(cache), holders=find_holders(cache)))
         except Exception as error:  # Callers catch the error that is on its way, and not this.
             message = f"the snapshot on running out of memory was not written: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

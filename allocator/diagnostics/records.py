@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from allocator.support.call_sites import Frame, Stack, blame
+from allocator.support.sizes import format_size
 
 BlockState = Literal["free", "allocated", "pending", "frozen"]
 STATES: tuple[BlockState, ...] = ("free", "allocated", "pending", "frozen")
@@ -11,6 +12,13 @@ STATES: tuple[BlockState, ...] = ("free", "allocated", "pending", "frozen")
 ChunkLocation = Literal["device", "host", "discarded"]
 LOCATIONS: tuple[ChunkLocation, ...] = ("device", "host", "discarded")
 """In the order of `Location`."""
+HolderKind = Literal["variable", "cache", "traceback", "history"]
+REMEDIES: dict[HolderKind, str] = {
+    "variable": "",
+    "cache": "Bound the cache, or clear it.",
+    "traceback": "Drop the exception, or keep only its text.",
+    "history": "Run %reset -f out, and end such cells with a semicolon.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,3 +82,29 @@ class GraphInfo:
     private_bytes: int
     shared_bytes: int
     referenced_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A variable or container of the program's, and the live arrays that it keeps."""
+
+    name: str
+    kind: HolderKind
+    size: int
+    arrays: int
+    behind_views: int
+    """The part of `size` that only views of under half of an array keep."""
+    in_views: int
+    """The bytes of those views' own elements."""
+    site: Frame | None
+    """Where most of it was allocated."""
+
+    def __str__(self) -> str:
+        count = f"{self.arrays:,} array{'s' * (self.arrays != 1)}"
+        text = f"{format_size(self.size)} in {count} is held by {self.name}."
+        if 2 * self.behind_views > self.size:
+            text += (
+                f" Those are views of only {format_size(self.in_views)}, which keep their whole "
+                "arrays alive: keep a .copy() of each."
+            )
+        return f"{text} {REMEDIES[self.kind]}".rstrip()

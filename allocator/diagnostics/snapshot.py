@@ -13,7 +13,7 @@ import numpy as np
 from allocator.diagnostics.files import PathLike, packed_for, replacing
 from allocator.diagnostics.formats import torch_writer
 from allocator.diagnostics.formats.rmm_writer import LogWriter
-from allocator.diagnostics.records import Block, Chunk, GraphInfo
+from allocator.diagnostics.records import Block, Chunk, GraphInfo, Holder
 from allocator.diagnostics.trace import Trace, pair
 from allocator.diagnostics.why_kept import all_kept, one_kept
 from allocator.heap.events import EVENT, Action, Events
@@ -36,6 +36,8 @@ class Snapshot:
     _stacks: Sequence[Stack] = ((),)
     off_device: tuple[Chunk, ...] = ()
     """The chunks that are on the host or were discarded."""
+    holders: tuple[Holder, ...] = ()
+    """If it was taken as memory ran out, the variables that held the most."""
 
     @property
     def device(self) -> int:
@@ -65,7 +67,7 @@ class Snapshot:
     def to_dict(self) -> dict[str, Any]:
         """Plain data in the form of a PyTorch snapshot, for `torch.cuda._memory_viz`."""
         parts = self.stats, (*self.chunks, *self.off_device), self.graphs, self.settings
-        return torch_writer.to_dict(*parts, self._events, self._stacks)
+        return torch_writer.to_dict(*parts, self.holders, self._events, self._stacks)
 
     def save(self, path: PathLike) -> None:
         """Write a pickle that `load_snapshot` and PyTorch's viewers read."""
@@ -109,4 +111,4 @@ class Snapshot:
         earlier = np.concatenate([np.array(rows, EVENT), orphans])
         earlier["action"] = Action.ALLOCATE
         earlier["time"] = self._events["time"][0] if len(self._events) else 0
-        return Trace(pair(np.concatenate([earlier, self._events]))[0], stacks)
+        return Trace(pair(np.concatenate([earlier, self._events]))[0], stacks, len(earlier))

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from allocator.diagnostics.files import BadInput
 from allocator.heap.events import Action, Events
-from allocator.support.call_sites import Stack
+from allocator.support.call_sites import Frame, Stack, blame
 
 MOST_EVENTS = 20_000_000
 MOST_LIVE = 16 << 40
+REQUESTS = Action.ALLOCATE, Action.FREE, Action.DEFER, Action.FAIL
 
 
 class Contradiction(BadInput):
@@ -31,11 +32,26 @@ class Trace:
     """Only ALLOCATE, FREE and FAIL."""
     stacks: Sequence[Stack]
     """By an event's `site`."""
+    earlier: int = 0
+    """So many of the first events stand for blocks that are older than the recording."""
 
     @cached_property
     def live(self) -> NDArray[np.int64]:
         """The requested bytes that are live after each event."""
         return np.cumsum(change_in_live(self.events))
+
+    @cached_property
+    def blamed(self) -> tuple[list[Frame | None], NDArray[np.intp]]:
+        """Call sites, and for each event the number of the one that made its request."""
+        events, site = self.events, self.events["site"].copy()
+        order = np.flatnonzero(events["action"] != Action.FAIL)
+        order = order[np.argsort(events["address"][order], kind="stable")]
+        frees = np.flatnonzero(events["action"][order] == Action.FREE)
+        site[order[frees]] = site[order[frees - 1]]
+        numbers: dict[Frame | None, int] = {}
+        used, which = np.unique(site, return_inverse=True)
+        table = [numbers.setdefault(blame(self.stacks[each]), len(numbers)) for each in used]
+        return [*numbers], np.array(table, np.intp)[which]
 
     @property
     def peak_live(self) -> int:
@@ -70,7 +86,7 @@ def pair(events: Events) -> tuple[Events, Events]:
 
     A free's size may be 0 for unknown.
     """
-    kept = np.isin(events["action"], (Action.ALLOCATE, Action.FREE, Action.DEFER, Action.FAIL))
+    kept = np.isin(events["action"], REQUESTS)
     places, events = np.flatnonzero(kept), events[kept]
     action, address, size = events["action"], events["address"], events["size"]
     action[action == Action.DEFER] = Action.FREE

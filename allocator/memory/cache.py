@@ -125,6 +125,7 @@ class Cache(FastPath):
         self._collections = Collections()
         # The user's callback may hold arrays, and the collector cannot see that they hold this.
         self._recovery = weakref.ref(recovery)
+        self.describe_holders: Callable[[OutOfMemoryError], str] | None = None
         self._on_failure: Callback | None = None
         self._free_queues: set[Callback] = set()
         self._process = os.getpid()
@@ -341,6 +342,7 @@ class Cache(FastPath):
         free = self.backend.free_memory(self.device)
         _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
         error = OutOfMemoryError(requested, self.stats(), self.settings.supply, note)
+        error._describe_holders = self.describe_holders
         if self._on_failure:
             interruptibly(self._on_failure)
         return error

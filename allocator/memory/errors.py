@@ -1,5 +1,6 @@
 """The errors for running out of memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 from allocator.backends import cupy_types
@@ -14,6 +15,8 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
     """No memory could be found for `size` bytes. `stats` is the device's state at that moment."""
 
     __module__ = "allocator"
+    _describe_holders: Callable[["OutOfMemoryError"], str] | None = None
+    _holders = ""
 
     def __init__(self, size: int, stats: Stats, growth: Supply = "chunks", note: str = "") -> None:
         super().__init__(size, stats.reserved_bytes, stats.limit_bytes)
@@ -22,8 +25,16 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
         self.args = (_explain(size, stats, growth, note),)
         self._growth, self._note = growth, note
 
+    def __str__(self) -> str:
+        """The search for the arrays' holders is made only now, so that a retry does not pay."""
+        if self._describe_holders and not self._holders:
+            self._holders = self._describe_holders(self)
+        return super().__str__() + self._holders
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.size, self.stats, self._growth, self._note), self.__dict__
+        str(self)
+        state = self.__dict__ | {"_describe_holders": None}
+        return type(self), (self.size, self.stats, self._growth, self._note), state
 
 
 class HostFullError(OutOfMemoryError):
@@ -81,7 +92,10 @@ def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
     over_limit = stats.reserved_bytes + size - stats.limit_bytes if stats.limit_bytes else 0
     if over_limit > 0:
         needed = format_size(stats.reserved_bytes + size)
-        remedies.append(f"raising the limit to {needed} (set_limit, CUPY_GPU_MEMORY_LIMIT)")
+        remedies.append(
+            f"raising the limit to {needed} for this request alone, and more for any that follow "
+            "(set_limit, CUPY_GPU_MEMORY_LIMIT)"
+        )
     elif growth == "upstream":
         remedies.append("giving the upstream more memory")
     else:

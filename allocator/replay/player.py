@@ -88,7 +88,7 @@ class Player:
         except OutOfMemoryError as error:
             if observer:
                 observer.snapshot = run.snapshot()
-            return Outcome(error.stats, run.position, str(error))
+            return Outcome(error.stats, run.position, error.args[0])
         return Outcome(run.pool.stats(), None)
 
 

@@ -4,12 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-import numpy as np
-
 from allocator.diagnostics.records import Block, Chunk
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.trace import Trace
-from allocator.support.call_sites import Frame, blame
+from allocator.support.call_sites import Frame
 
 
 @dataclass
@@ -43,17 +40,6 @@ def shares(snapshot: Snapshot) -> list[Share]:
         for size, keepers in _strandings(chunk):
             for block in keepers:
                 share_of(block).stranded += size / len(keepers)
-    return _named(found)
-
-
-def shares_at_peak(trace: Trace) -> list[Share]:
-    found: defaultdict[Frame | None, Share] = defaultdict(Share)
-    live = trace.live_after(int(trace.live.argmax()))
-    sites, which, counts = np.unique(live["site"], return_inverse=True, return_counts=True)
-    for site, count, size in zip(sites, counts, np.bincount(which, live["size"]), strict=True):
-        share = found[blame(trace.stacks[site])]
-        share.blocks += int(count)
-        share.live += int(size)
     return _named(found)
 
 

@@ -7,11 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocator.diagnostics.files import Progress
+from allocator.diagnostics.records import Holder
+from allocator.diagnostics.rewind import rewound
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.trace import Trace, history
+from allocator.diagnostics.trace import REQUESTS, Trace, history
 from allocator.heap.events import Action, Events
 from allocator.replay.player import Observer, Options, Player
+from allocator.replay.policies import recorded_ceiling
 from allocator.support.call_sites import Stack
+
+_NEAR_THE_PEAK = 0.95
 
 
 class Timeline(NamedTuple):
@@ -20,12 +25,15 @@ class Timeline(NamedTuple):
     time: NDArray[np.int64]
     live: NDArray[np.int64]
     reserved: NDArray[np.int64]
+    requests: NDArray[np.int64]
+    """How many of the trace's events have happened."""
     failures: NDArray[np.intp]
 
 
 class Failure(NamedTuple):
     """A request that ran out of memory, and the state in which it did."""
 
+    event: int
     size: int
     frames: Stack
     live: int
@@ -35,6 +43,8 @@ class Failure(NamedTuple):
     requests: Trace
     """Everything up to it, and it."""
     in_replay: bool = False
+    is_whole: bool = False
+    """Whether `requests` are those of a job that finished."""
 
 
 @dataclass(frozen=True)
@@ -42,34 +52,58 @@ class Case:
     """All that one report is about."""
 
     snapshot: Snapshot
+    """Memory at the failure, or else at the peak."""
     moment: str
-    """When the snapshot is from."""
+    final: Snapshot
+    """The one that was really taken, from which the first may have been rebuilt."""
     timeline: Timeline
     player: Player
     options: Options
     failure: Failure | None
     replayed: bool
 
+    @property
+    def trace(self) -> Trace:
+        return self.player.trace
+
+    @property
+    def is_pytorchs(self) -> bool:
+        return not (self.replayed or self.final.settings)
+
+    @property
+    def frozen_bytes(self) -> int:
+        """A replay has no graphs."""
+        return 0 if self.replayed else self.snapshot.stats.frozen_bytes
+
+    @property
+    def holders(self) -> tuple[Holder, ...]:
+        """Those at the end explain an earlier moment only if most of its memory was still live."""
+        is_alike = 2 * self.final.stats.requested_bytes >= self.snapshot.stats.requested_bytes
+        return self.final.holders if is_alike else ()
+
 
 def from_snapshot(
     snapshot: Snapshot, options: Options, device_memory: int | None, progress: Progress
 ) -> Case:
     """`options` replace the snapshot's own in the replays behind the advice."""
-    events, trace = snapshot._events, snapshot._trace(with_earlier=True)
-    live, reserved = history(events, snapshot._live_bytes(), snapshot.stats.reserved_bytes)
+    events, trace, stats = snapshot._events, snapshot._trace(with_earlier=True), snapshot.stats
+    live, reserved = history(events, snapshot._live_bytes(), stats.reserved_bytes)
+    requests = trace.earlier + np.cumsum(np.append(0, np.isin(events["action"], REQUESTS)))
     failures = np.flatnonzero(events["action"] == Action.FAIL)
-    failure = None
+    count, moment, failure = len(events), "when the snapshot was taken", None
     if len(failures):
-        available = int(reserved[failures[-1]]) + int(events["address"][failures[-1]])
-        limit = snapshot.stats.limit_bytes
-        is_limit = 0 < limit <= available
-        failure = _failure(trace, trace.failures[-1], limit if is_limit else available, is_limit)
-        if not is_limit and available >= int(reserved[failures[-1]]) + 2 * failure.size:
-            failure = failure._replace(ceiling=None)  # A cap that the file does not record.
+        count, moment = int(failures[-1]) + 1, "when memory ran out"
+        ceiling = recorded_ceiling(snapshot)
+        failure = _failure(trace, trace.failures[-1], ceiling, ceiling == stats.limit_bytes)
+    elif live[-1] + stats.frozen_bytes < _NEAR_THE_PEAK * live.max():
+        is_the_peak = stats.peak_requested_bytes * _NEAR_THE_PEAK <= live.max()
+        count = int(live.argmax())
+        moment = "at the peak of live memory" if is_the_peak else "at the peak of the latest events"
     return Case(
+        snapshot if count == len(events) else rewound(snapshot, count),
+        moment,
         snapshot,
-        "when memory ran out" if len(events) - 1 in failures else "when the snapshot was taken",
-        Timeline(_times(events), live, reserved, failures),
+        Timeline(_times(events), live, reserved, requests, failures),
         Player(trace, device_memory, progress=progress),
         {**snapshot.settings, **options},
         failure,
@@ -93,22 +127,27 @@ def from_trace(
     reserved = np.append(0, np.frombuffer(observer.reserved, np.int64))
     if outcome.failed_at is not None:
         moment, reserved = "when memory ran out", np.append(reserved, outcome.stats.reserved_bytes)
+        is_whole = bool(
+            (trace.events["action"][max(failures, default=0) :] == Action.ALLOCATE).any()
+        )
         failures = np.append(failures[failures < outcome.failed_at], outcome.failed_at)
         failure = _failure(trace, outcome.failed_at, limit or player.capacity, limit > 0)
-        failure = failure._replace(requests=trace, in_replay=True)
+        failure = failure._replace(requests=trace, in_replay=True, is_whole=is_whole)
     elif failure and (limit or device_memory):
         failure = failure._replace(ceiling=limit or device_memory, is_limit=limit > 0)
-    live = np.append(0, trace.live)[: len(reserved)]
+    requests = np.arange(len(reserved))
     if failure and failure.in_replay:
-        live[-1] = failure.live
-    timeline = Timeline(_times(trace.events)[: len(reserved)], live, reserved, failures)
-    return Case(observer.snapshot, moment, timeline, player, options, failure, replayed=True)
+        requests[-1] -= 1
+    live, times = np.append(0, trace.live)[requests], _times(trace.events)[: len(reserved)]
+    timeline, shown = Timeline(times, live, reserved, requests, failures), observer.snapshot
+    return Case(shown, moment, shown, timeline, player, options, failure, replayed=True)
 
 
 def _failure(trace: Trace, at: int | np.intp, ceiling: int | None, is_limit: bool) -> Failure:
     event, before = trace.events[at], trace.events[:at]
     events = np.append(before[before["action"] != Action.FAIL], event)
     return Failure(
+        int(at),
         int(event["size"]),
         trace.stacks[event["site"]],
         int(trace.live[at - 1]) if at else 0,
@@ -120,4 +159,6 @@ def _failure(trace: Trace, at: int | np.intp, ceiling: int | None, is_limit: boo
 
 def _times(events: Events) -> NDArray[np.int64]:
     time = np.maximum.accumulate(events["time"]) if len(events) else np.zeros(0, np.int64)
+    if len(events) > 1 and events["action"][-1] == Action.FAIL:
+        time[-1] = time[-2]  # The attempts to find room can take longer than all the rest.
     return np.append(0, time - time[:1])

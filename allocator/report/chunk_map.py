@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from allocator.diagnostics.records import Block, Chunk
 from allocator.memory.stats import stream_name
-from allocator.report.diagnosis import site_name
+from allocator.report.wording import site_name
 from allocator.support.sizes import format_size
 
 _MOST_BARS = 150

@@ -13,7 +13,8 @@ from allocator.report import chart
 from allocator.report.blame import shares
 from allocator.report.case import Case
 from allocator.report.chunk_map import chunk_map
-from allocator.report.diagnosis import Diagnosis, diagnose, site_name
+from allocator.report.diagnosis import Diagnosis, diagnose
+from allocator.report.wording import site_name
 from allocator.support.sizes import format_size
 
 _MOST_ROWS = 15
@@ -28,7 +29,7 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
     for graph in sorted(snapshot.graphs, key=lambda graph: -graph.private_bytes)[:_MOST_GRAPHS]:
         pools[graph.pool_id].append(graph)
     stranders = sorted((s for s in by_site if s.stranded >= 1), key=lambda s: -s.stranded)
-    script = _asset("hover.js")
+    script = _asset("page.js")
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -39,9 +40,8 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
         case=case,
         stats=snapshot.stats,
         diagnosis=diagnosis,
-        chart=chart.chart(case.timeline, snapshot.stats.limit_bytes),
-        columns=chart.COLUMNS,
-        height=chart.HEIGHT,
+        chart=chart.chart(case.timeline, case.trace, snapshot.stats.limit_bytes),
+        width=chart.WIDTH,
         maps={
             kind: chunk_map([chunk for chunk in snapshot.chunks if chunk.large == large])
             for kind, large in (("Large", True), ("Small", False))
@@ -49,7 +49,7 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
         tags=_tags(snapshot.stats),
         pools=sorted(pools.items(), key=lambda item: item[0] or 0),
         graphs_left_out=max(len(snapshot.graphs) - _MOST_GRAPHS, 0),
-        holders=by_site[:_MOST_ROWS],
+        largest=by_site[:_MOST_ROWS],
         stranders=stranders[:_MOST_ROWS],
         style=_asset("page.css"),
         script=script,

@@ -22,7 +22,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def is_pickle(source: Source) -> bool:
-    return source.head.startswith((b"\x80", b"}q\x00", b"(dp0\n"))
+    return source.head.startswith((b"\x80", b"}q\x00", b"]q\x00", b"(dp0\n", b"(lp0\n"))
 
 
 def load(source: Source) -> object:

@@ -7,22 +7,33 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from allocator.diagnostics.files import BadInput, Progress, Source, Warn, quote
 from allocator.diagnostics.formats import safe_pickle
 from allocator.diagnostics.formats.safe_pickle import Fields
-from allocator.diagnostics.formats.torch_writer import ACTIONS, EXTRA, VERSION
-from allocator.diagnostics.records import LOCATIONS, STATES, Block, BlockState, Chunk, GraphInfo
+from allocator.diagnostics.formats.torch_writer import ACTIONS, EXTRA, HIDDEN, VERSION
+from allocator.diagnostics.layout import stats_of, torch_page_size, with_stranding
+from allocator.diagnostics.records import (
+    LOCATIONS,
+    REMEDIES,
+    STATES,
+    Block,
+    BlockState,
+    Chunk,
+    GraphInfo,
+    Holder,
+)
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import MOST_EVENTS, MOST_LIVE, Contradiction, history
-from allocator.heap.events import EVENT, NO_STREAM, Action, Events
+from allocator.heap.events import EVENT, Action, Events
 from allocator.memory.settings import parse_settings
-from allocator.memory.stats import COUNTERS, Stats, measure
-from allocator.memory.survey import ROW
+from allocator.memory.stats import COUNTERS, Stats
 from allocator.support.call_sites import Frame, Stack
 
 MOST_BLOCKS = 5_000_000
 _ACTIONS = {name: action for action, name in ACTIONS.items()} | {"free": Action.FREE}
+_ACTIONS |= {HIDDEN + name: action for action, name in ACTIONS.items()}
 _STATES: dict[str, BlockState] = {
     "active_allocated": "allocated",
     "active_pending_free": "pending",
@@ -32,7 +43,8 @@ _STATES: dict[str, BlockState] = {
 
 
 def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Progress) -> Snapshot:
-    top = Fields(safe_pickle.load(source), "snapshot")
+    loaded = safe_pickle.load(source)
+    top = Fields({"segments": loaded} if isinstance(loaded, list) else loaded, "snapshot")
     extra = top.child(EXTRA) if EXTRA in top.values else None
     if extra and extra.number("version") > VERSION:
         warn("a later release wrote it, so only what PyTorch's format holds is read")
@@ -53,6 +65,9 @@ def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Prog
         top.refuse("its segments hold more than the limit of 16 TiB")
     place = f"snapshot['device_traces'][{device}]"
     events = reader.events(traces[device] if device < len(traces) else [], place, progress)
+    if not extra and (missing := _skipped(events, chunks)):
+        warn(f"it was recorded without its {missing} events, so only its segments are read")
+        events = events[events["action"] >= Action.FAIL]
     snapshot = Snapshot(
         _stats(device, chunks, events, extra),
         tuple(chunk for chunk in chunks if chunk.location == "device"),
@@ -61,6 +76,7 @@ def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Prog
         events,
         reader.stacks,
         tuple(chunk for chunk in chunks if chunk.location != "device"),
+        tuple(map(reader.holder, extra.children("holders", []))) if extra else (),
     )
     with_earlier = False
     try:
@@ -115,12 +131,12 @@ class _Reader:
             end += blocks[-1].size
         if end - address != segment.number("total_size") or not blocks:
             segment.refuse(f"its blocks add up to {end - address} bytes, not to its total_size")
-        if not self._ours and any(block.state != "free" for block in blocks):
-            blocks = [replace(b, stranded=b.size) if b.state == "free" else b for b in blocks]
         large = segment.get("segment_type", str, "large") != "small"
         paged = segment.get("is_expandable", bool, False)
         chunk = Chunk(address, end - address, large, paged, tuple(blocks))
-        if not (self._ours and EXTRA in segment.values):
+        if not self._ours:
+            return with_stranding(chunk, torch_page_size(chunk))
+        if EXTRA not in segment.values:
             return chunk
         extra = segment.child(EXTRA)
         tag = None if extra.values.get("tag") is None else extra.get("tag", str) or None
@@ -164,6 +180,17 @@ class _Reader:
             *(fields.number(f"{name}_bytes") for name in ("private", "shared", "referenced")),
         )
 
+    def holder(self, fields: Fields) -> Holder:
+        return Holder(
+            fields.get("name", str),
+            fields.choice("kind", {kind: kind for kind in REMEDIES}),
+            fields.number("size"),
+            fields.number("arrays"),
+            fields.number("behind_views"),
+            fields.number("in_views"),
+            next(iter(self.stacks[self._site(fields, "site")]), None),
+        )
+
     def events(self, entries: object, place: str, progress: Progress) -> Events:
         if not isinstance(entries, list):
             raise BadInput(f"{place} is {quote(entries)}, not a list")
@@ -171,6 +198,8 @@ class _Reader:
             raise BadInput(f"{place} has more than the limit of {MOST_EVENTS:,} events")
         events = np.fromiter(self._events(entries, place, progress), EVENT)
         action, address = events["action"], events["address"]
+        if not self._ours:
+            action[_unrequested(events)] = Action.FREE
         settles_next = (action[:-1] == Action.DEFER) & (action[1:] == Action.SETTLE)
         at_once = np.flatnonzero(settles_next & (np.diff(address) == 0))
         action[at_once] = Action.FREE
@@ -185,7 +214,7 @@ class _Reader:
                 progress("Reading", position / len(entries))
             fields = Fields(entry, f"{place}[{position}]")
             action = _ACTIONS.get(fields.get("action", str))
-            if action is None:
+            if action is None or EXTRA in fields.values:
                 continue  # A marker, such as "snapshot".
             failed = action == Action.FAIL
             size = fields.number("size") if failed else fields.number("size", most=MOST_LIVE)
@@ -216,26 +245,38 @@ class _Reader:
         return self._frames_by_id.setdefault(id(entry), frame)
 
 
+def _unrequested(events: Events) -> NDArray[np.intp]:
+    """The completions of frees whose requests `skip_actions` left out."""
+    action, address = events["action"], events["address"]
+    if not (action == Action.DEFER).any():
+        return np.flatnonzero(action == Action.SETTLE)
+    order = np.flatnonzero(action < Action.FAIL)
+    order = order[np.argsort(address[order], kind="stable")]
+    earlier, later = order[:-1], order[1:]
+    follows_allocation = (address[earlier] == address[later]) & (action[earlier] == Action.ALLOCATE)
+    found: NDArray[np.intp] = later[follows_allocation & (action[later] == Action.SETTLE)]
+    return found
+
+
+def _skipped(events: Events, chunks: tuple[Chunk, ...]) -> str | None:
+    """The kind of event that `skip_actions` left out, if the rest make no sense without it."""
+    requests = events[events["action"] < Action.SETTLE]
+    made, addresses = requests["action"] == Action.ALLOCATE, requests["address"].tolist()
+    live = {block.address for chunk in chunks for block in chunk.blocks if block.requested}
+    has_repeats = len({*addresses}) < len(addresses)
+    if made.all() and (has_repeats or not live.issuperset(addresses)):
+        return "free"
+    return "alloc" if not made.any() and has_repeats else None
+
+
 def _stats(device: int, chunks: tuple[Chunk, ...], events: Events, extra: Fields | None) -> Stats:
-    blocks = [(block, chunk) for chunk in chunks for block in chunk.blocks]
-    rows = np.zeros(len(blocks), ROW)
-    for name in ("size", "requested", "stranded"):
-        rows[name] = [getattr(block, name) for block, _ in blocks]
-    rows["state"] = [STATES.index(block.state) for block, _ in blocks]
-    rows["stream"] = [NO_STREAM if block.stream is None else block.stream for block, _ in blocks]
-    rows["pool"] = [block.pool_id or 0 for block, _ in blocks]
-    rows["large"] = [chunk.large for _, chunk in blocks]
-    rows["location"] = [LOCATIONS.index(chunk.location) for _, chunk in blocks]
-    zones = {tag: zone for zone, tag in enumerate({chunk.tag for chunk in chunks})}
-    rows["zone"] = [zones[chunk.tag] for _, chunk in blocks]
-    tags = {zone: tag for tag, zone in zones.items()}
     if extra:
         saved = extra.child("counters")
         pools = extra.children("frozen_by_pool")
         frozen = {pool.optional_number("pool_id"): pool.number("size") for pool in pools}
         counters = {name: saved.number(name, 0) for name in COUNTERS}
-        return measure(device, rows, counters, frozen, tags)
-    stats = measure(device, rows, {}, {}, tags)
+        return stats_of(device, chunks, counters, frozen)
+    stats = stats_of(device, chunks, {}, {})
     live, reserved = history(events, stats.requested_bytes, stats.reserved_bytes)
     return replace(
         stats,

@@ -5,13 +5,16 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from allocator.diagnostics.records import Block, Chunk, GraphInfo
+from allocator.diagnostics.formats.viewer_history import Audience, for_the_viewer
+from allocator.diagnostics.records import Block, Chunk, GraphInfo, Holder
 from allocator.heap.events import Action, Events
 from allocator.memory.stats import COUNTERS, Stats
 from allocator.support.call_sites import Stack
 
 EXTRA = "cupy_allocator"
 VERSION = 1
+HIDDEN = f"{EXTRA}:"
+"""Before an action, this makes the viewer list it and do nothing."""
 ACTIONS = {
     Action.ALLOCATE: "alloc",
     Action.DEFER: "free_requested",
@@ -31,13 +34,20 @@ def to_dict(
     chunks: Sequence[Chunk],
     graphs: Sequence[GraphInfo],
     settings: Mapping[str, Any],
+    holders: Sequence[Holder],
     events: Events,
     stacks: Sequence[Stack],
 ) -> dict[str, Any]:
     frames: _Frames = cache(lambda stack: [frame._asdict() for frame in stack])
+    on_device = [chunk for chunk in chunks if chunk.location == "device"]
+    history = _events(on_device, events, stacks, frames)
+
+    def with_site(record: GraphInfo | Holder) -> dict[str, Any]:
+        return asdict(record) | {"site": frames((record.site,) if record.site else ())}
+
     return {
-        "segments": [_segment(c, stats.device, frames) for c in chunks if c.location == "device"],
-        "device_traces": [*([] for _ in range(stats.device)), _events(events, stacks, frames)],
+        "segments": [_segment(chunk, stats.device, frames) for chunk in on_device],
+        "device_traces": [*([] for _ in range(stats.device)), history],
         EXTRA: {
             "version": VERSION,
             "device": stats.device,
@@ -50,10 +60,8 @@ def to_dict(
                 {"pool_id": pool_id, "size": size}
                 for pool_id, size in stats.frozen_bytes_by_pool.items()
             ],
-            "graphs": [
-                asdict(graph) | {"site": frames((graph.site,) if graph.site else ())}
-                for graph in graphs
-            ],
+            "graphs": [*map(with_site, graphs)],
+            "holders": [*map(with_site, holders)],
         },
     }
 
@@ -66,7 +74,7 @@ def _segment(chunk: Chunk, device: int, frames: _Frames) -> dict[str, Any]:
         "device": device,
         "address": chunk.address,
         "total_size": chunk.size,
-        "stream": next(streams, 0),
+        "stream": 0 if chunk.paged else next(streams, 0),  # The viewer joins only equal streams.
         "allocated_size": chunk.bytes_in("allocated"),
         "active_size": sum(block["size"] for block in blocks if block["state"] != "inactive"),
         "requested_size": sum(b.requested for b in chunk.blocks if b.state == "allocated"),
@@ -98,17 +106,19 @@ def _block(block: Block, frames: _Frames) -> dict[str, Any]:
     }
 
 
-def _events(events: Events, stacks: Sequence[Stack], frames: _Frames) -> list[dict[str, Any]]:
-    by_site = cache(lambda site: frames(stacks[site]))
-    return [
-        {
-            "action": ACTIONS[part],
-            "device_free" if action == Action.FAIL else "addr": address,
-            "size": size,
-            "stream": max(stream, 0),
-            "time_us": time,
-            "frames": by_site(site),
-        }
-        for time, address, size, stream, _, site, action in events.tolist()
-        for part in ((Action.DEFER, Action.SETTLE) if action == Action.FREE else (action,))
-    ]
+def _events(
+    chunks: Sequence[Chunk], events: Events, stacks: Sequence[Stack], frames: _Frames
+) -> list[dict[str, Any]]:
+    by_site, entries = cache(lambda site: frames(stacks[site])), []
+    for (time, address, size, stream, _, site, action), audience in for_the_viewer(chunks, events):
+        for part in (Action.DEFER, Action.SETTLE) if action == Action.FREE else (Action(action),):
+            entry = {
+                "action": HIDDEN + ACTIONS[part] if audience is Audience.READER else ACTIONS[part],
+                "device_free" if action == Action.FAIL else "addr": address,
+                "size": size,
+                "stream": max(stream, 0),
+                "time_us": time,
+                "frames": by_site(site),
+            }
+            entries.append(entry | {EXTRA: "for show"} if audience is Audience.VIEWER else entry)
+    return entries

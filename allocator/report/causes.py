@@ -1,0 +1,141 @@
+"""Chooses the one cause that the report leads with, and says what to do about it."""
+
+from typing import NamedTuple
+
+from allocator.diagnostics.records import REMEDIES, Holder
+from allocator.report import trends
+from allocator.report.case import Case, Failure
+from allocator.report.trends import Growth
+from allocator.report.wording import counted, site_name
+from allocator.support.sizes import GiB, format_size
+
+_LARGE_SHARE, _NOTICEABLE_SHARE, _LEAST_SHARE = 0.2, 0.1, 0.01
+"""Of the live bytes."""
+
+
+class Trend(NamedTuple):
+    """What the requests up to a failure say about the ones that would have followed."""
+
+    growth: Growth | None = None
+    is_rising: bool = False
+    spike_above: int | None = None
+    """If it was a spike, what the job usually needs."""
+
+
+def trend_at(case: Case, failure: Failure) -> Trend:
+    trace, need = case.trace, failure.live + failure.size
+    growth = trends.growth_at(trace, failure.event)
+    shortfall = need - (failure.ceiling or need)
+    # Growth is the cause if it made the difference, or if it is more than what lay unused.
+    least = min(
+        abs(shortfall) or need, need * (_NOTICEABLE_SHARE if shortfall > 0 else _LEAST_SHARE)
+    )
+    if growth and growth.total >= least:
+        return Trend(growth, is_rising=True)
+    if trends.is_rising_at(trace, failure.event, need):
+        return Trend(is_rising=True)
+    usual = trends.usual_peak_before(trace, failure.event, need)
+    is_lasting = failure.in_replay and not trends.is_seldom_above(trace, failure.ceiling or 0)
+    return Trend(spike_above=None if is_lasting else usual)
+
+
+def growth_to_peak(case: Case) -> Growth | None:
+    """That which went on for much of a job that did not fail."""
+    trace = case.trace
+    growth = trends.growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
+    if growth and growth.total >= _NOTICEABLE_SHARE * trace.peak_live:
+        return growth if peak - growth.first >= len(trace.events) / 4 else None
+    return None
+
+
+def describe_growth(growth: Growth, holders: tuple[Holder, ...]) -> str:
+    who = site_name(growth.site) if growth.site else "live memory"
+    keepers = [each.name for each in holders if each.site and each.site == growth.site]
+    return (
+        f"{who} grows by {format_size(growth.per_step)} a step, "
+        f"{format_size(growth.total)} in {counted(growth.steps, 'step')}"
+        + "".join(f", kept by {name}" for name in keepers[:1])
+    )
+
+
+def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
+    """A clause about arrays that the program need not keep, with its remedy."""
+    holders = case.holders
+    views = max(holders, key=lambda holder: holder.behind_views, default=None)
+    if views and sum(h.behind_views - h.in_views for h in holders) >= _LARGE_SHARE * live:
+        site = f" from {site_name(views.site)}" if views.site else ""
+        return (
+            f"views keep their whole arrays alive: {views.name} holds "
+            f"{format_size(views.behind_views)}{site} for only {format_size(views.in_views)} of "
+            "views, so keep a .copy() of each view instead"
+        )
+    for holder in holders:
+        is_growing = growth and growth.site and holder.site == growth.site
+        is_suspect = holder.kind != "cache" or case.failure or is_growing
+        size = sum(each.size for each in holders if each.kind == holder.kind)
+        is_large = size >= _LARGE_SHARE * live and not (growth and growth.total > 2 * size)
+        if (remedy := REMEDIES[holder.kind]) and is_suspect and (is_large or is_growing):
+            return (
+                f"{format_size(holder.size)} in {counted(holder.arrays, 'array')} is held by "
+                f"{holder.name}: {remedy[0].lower()}{remedy[1:-1]}"
+            )
+    if growth:
+        return (
+            f"{describe_growth(growth, holders)}: drop what each step leaves, or move it "
+            "to the host"
+        )
+    return None
+
+
+def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) -> str:
+    """A clause. `saved_by` are the settings under which a replay got past the failure."""
+    need, ceiling = failure.live + failure.size, failure.ceiling
+    frozen, stats = case.frozen_bytes, case.snapshot.stats
+    if needless := needless_memory(case, failure.live, trend.growth):
+        return needless
+    if ceiling and need <= ceiling < need + frozen:
+        return (
+            f"graphs had frozen {format_size(frozen)}: close those that are no longer needed, or "
+            "capture them with one pool id"
+        )
+    if trend.is_rising:
+        return (
+            f"each step needs more than the last, and this one {format_size(need)}: bound what "
+            "sets the arrays' sizes, or work in smaller batches"
+        )
+    if saved_by:
+        return (
+            f"{format_size(stats.free_bytes)} of free memory could not be used: try {saved_by[0]}"
+        )
+    if trend.spike_above is not None:
+        return (
+            f"of a spike to at least {format_size(need)}, from a usual "
+            f"{format_size(trend.spike_above)}: set {overflow_for(case, failure)}, so that the "
+            "spike goes on in host memory"
+        )
+    if ceiling and need <= ceiling:
+        return (
+            f"{format_size(stats.stranded_bytes)} of free memory was stranded beside live arrays: "
+            "make long-lived arrays before temporaries"
+        )
+    if ceiling is None:
+        return (
+            f"{format_size(need)} was needed at once, and the file does not say how much there was"
+        )
+    largest = "".join(f", starting with {holder.name}" for holder in case.holders[:1])
+    if failure.size > ceiling:
+        return (
+            f"one array of {format_size(failure.size)} can never fit: check its shape, or split it"
+        )
+    return (
+        f"{format_size(need)} was needed at once, and there was {format_size(ceiling)}: work in "
+        f"smaller batches, or keep fewer arrays alive{largest}"
+    )
+
+
+def overflow_for(case: Case, failure: Failure) -> str:
+    """A budget costs nothing until it is used, and a trace may not show the top of the spike."""
+    need = case.trace.peak_live if failure.in_replay else failure.live + failure.size
+    least = max(need - (failure.ceiling or failure.live), 0) + failure.size
+    least += case.final.stats.overflow_limit_bytes
+    return f'overflow="{1 << ((4 * least - 1) // GiB).bit_length()}GiB"'

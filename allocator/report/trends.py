@@ -1,0 +1,106 @@
+"""Finds how live memory was changing as a trace reached some event: growing, rising, or a spike."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocator.diagnostics.trace import Trace, change_in_live
+from allocator.heap.events import Action
+from allocator.support.call_sites import Frame
+
+_FEWEST_STEPS = 4
+_MOST_SITES = 20
+_OUTLIER = 2
+"""A request that is this many times any like it is no part of the loop before it."""
+_USUAL = 0.8
+"""A spike is one if what came before it stayed under this share of it."""
+
+
+class Growth(NamedTuple):
+    """A call site whose live bytes kept rising."""
+
+    site: Frame | None
+    per_step: int
+    steps: int
+    total: int
+    first: int
+    """The event of its first step."""
+
+
+def growth_at(trace: Trace, moment: int) -> Growth | None:
+    """The site that had grown the most, of those that were still growing at that request."""
+    sites, numbers = trace.blamed
+    changes, numbers = change_in_live(trace.events[: moment + 1]), numbers[: moment + 1]
+    requests = trace.events["action"][: moment + 1] != Action.FREE
+    held = np.bincount(numbers, changes)
+    found = []
+    for number in np.argsort(-held)[:_MOST_SITES]:
+        own = numbers == number
+        growth = _growth_of(sites[number], own, changes, requests, trace.earlier)
+        if growth and _is_like_earlier_ones(trace, growth.first, moment):
+            found.append(growth)
+    return max(found, key=lambda growth: growth.total, default=None)
+
+
+def _growth_of(
+    site: Frame | None,
+    own: NDArray[np.bool_],
+    changes: NDArray[np.int64],
+    requests: NDArray[np.bool_],
+    start: int,
+) -> Growth | None:
+    """A step is a rise below which the site's live bytes never fell again."""
+    events = np.flatnonzero(own & (changes != 0))
+    live = np.cumsum(changes[events])
+    rises = np.diff(np.minimum.accumulate(live[::-1])[::-1], prepend=0)
+    places = np.flatnonzero((rises > 0) & (events >= start))
+    # Rises with no other site's request between them are one step, if that leaves enough steps.
+    _, firsts = np.unique(np.cumsum(requests & ~own)[events[places]], return_index=True)
+    firsts = firsts if len(firsts) >= _FEWEST_STEPS else np.arange(len(places))
+    if len(firsts) < _FEWEST_STEPS:
+        return None
+    # The first step may begin with a large array, and the last may hold temporaries.
+    sizes = np.add.reduceat(rises[places], firsts)[1:-1]
+    usual = np.median(sizes)
+    per_step = int(usual if (sizes == usual).mean() > 0.8 else sizes.mean())
+    total, steps = per_step * len(firsts), events[places[firsts]]
+    gaps = np.diff(np.cumsum(requests)[np.append(steps, len(own) - 1)])
+    early, _, late = np.array_split(live[places[0] :], 3)
+    is_steady = late.mean() - early.mean() > 0.4 * total
+    has_fallen_before = live[: places[0]].max(initial=0) > live[places[0]] + total / 2
+    if not is_steady or has_fallen_before or gaps[-1] > 2 * gaps[:-1].max():
+        return None
+    return Growth(site, per_step, len(steps), total, int(steps[0]))
+
+
+def _is_like_earlier_ones(trace: Trace, first: int, moment: int) -> bool:
+    """Whether the request belongs to the loop that has run since the first event."""
+    events, numbers = trace.events[first:moment], trace.blamed[1]
+    alike = (numbers[first:moment] == numbers[moment]) & (events["action"] == Action.ALLOCATE)
+    return bool(trace.events["size"][moment] <= _OUTLIER * events["size"][alike].max(initial=0))
+
+
+def is_rising_at(trace: Trace, moment: int, need: int) -> bool:
+    """Whether the peak kept being passed, as by temporaries that are larger at each step."""
+    made = np.flatnonzero(trace.events["action"][:moment] == Action.ALLOCATE)[trace.earlier :]
+    if len(made) < 2 * _FEWEST_STEPS or not _is_like_earlier_ones(trace, int(made[0]), moment):
+        return False
+    quarters = [made[len(made) * quarter // 4 - 1] for quarter in (1, 2, 3)]
+    peaks = np.append(np.maximum.accumulate(trace.live[:moment])[quarters], need)
+    return bool((np.diff(peaks) > 0.005 * need).all())
+
+
+def usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
+    """If the need at that event is a spike, the peak of the steps before it."""
+    if not len(live := trace.live[trace.earlier : moment]):
+        return None
+    calm = trace.earlier + int(np.flatnonzero(live <= np.median(live))[-1]) + 1
+    frees = (trace.events["action"][:calm] == Action.FREE).sum()
+    usual = int(trace.live[:calm].max())
+    return usual if frees >= _FEWEST_STEPS and usual <= _USUAL * need else None
+
+
+def is_seldom_above(trace: Trace, ceiling: int) -> bool:
+    made = trace.events["action"] == Action.ALLOCATE
+    return bool((trace.live[made] > ceiling).mean() <= 0.25)

@@ -1,0 +1,241 @@
+"""Whole jobs under `allocator run`: the report's first sentence names the real cause."""
+
+import html
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+import allocator
+from tests.commands import ROOT, invoke, spawn, write_log
+from tests.rigs import MiB
+
+PRELUDE = "import cupy, functools, types; new = lambda n: cupy.ndarray(int(n * 2**20), 'b')"
+
+
+@pytest.fixture
+def run(cp, tmp_path):
+    """Returns the diagnosis on stderr, which the page must have too. Line 1 is the prelude."""
+
+    def run(source, status=1):
+        (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(source))
+        flags = "--backend=host", "--limit=600MiB", "--report", tmp_path / "r.html"
+        done = spawn("run", *flags, tmp_path / "job.py")
+        assert done.returncode == status, done.stderr
+        lines = done.stderr.partition("allocator: device 0")[2].splitlines()[1:-1]
+        page = html.unescape((tmp_path / "r.html").read_text())
+        assert [line for line in lines if line.removeprefix("warning: ") not in page] == []
+        return lines
+
+    return run
+
+
+ENDLESS = {
+    "views": (
+        """
+        def main(crops):
+            while True:
+                image = cupy.ndarray((2048, 2048), "f")
+                crops.append(image[:64, :64])
+        main([])
+        """,
+        [
+            "views keep their whole arrays",
+            "`crops` in main() holds 576.00 MiB",
+            "576.00 KiB",
+            "copy()",
+        ],
+    ),
+    "views in records": (
+        """
+        state = types.SimpleNamespace(rows={})
+        for i in range(999):
+            state.rows[i] = {"first": cupy.ndarray((500, 8192), "f")[0].reshape(2, -1).T}
+        """,
+        ["views keep", "`state.rows`", ".copy()"],
+    ),
+    "growth beside a constant": (
+        """
+        table, states = new(500), []
+        while True:
+            temporary = cupy.ndarray(30 << 20, "b")
+            states.append(cupy.ndarray(3 << 20, "b"))
+        """,
+        ["job.py:5 in <module> grows by 3.00 MiB a step", "`states`"],
+    ),
+    "growth by two arrays a step": (
+        """
+        table, states = new(500), []
+        while True:
+            new(9)
+            states.append((cupy.ndarray(1 << 20, "b"), cupy.ndarray(1 << 20, "b")))
+        """,
+        ["job.py:5 in <module> grows by 2.00 MiB a step"],
+    ),
+    "growth by replacement": (
+        """
+        table, history = new(400), new(1)
+        while True:
+            history = cupy.ndarray(history.size + (2 << 20), "b")
+        """,
+        ["job.py:4 in <module> grows by 2.00 MiB a step", "`history`"],
+    ),
+    "growing temporaries": (
+        """
+        for n in range(1, 999):
+            pair = None
+            pair = new(3 * n), new(3 * n)
+        """,
+        ["each step needs more than the last"],
+    ),
+    "lru_cache": (
+        """
+        kernel = functools.lru_cache(None)(new)
+        for n in range(10, 999):
+            kernel(n)
+        """,
+        ["the cache of `kernel`: bound the cache"],
+    ),
+    "a cache in a class": (
+        """
+        class Loader:
+            _cache = {}
+        for n in range(999):
+            Loader._cache[n, n] = new(20)
+        """,
+        ["held by `Loader._cache`: bound the cache"],
+    ),
+    "tracebacks": (
+        """
+        def attempt():
+            big = new(25)
+            raise ValueError
+        errors = []
+        while True:
+            try:
+                attempt()
+            except ValueError as error:
+                errors.append(error)
+        """,
+        ["arrays is held by `big` in attempt(), a dead frame in the traceback of `errors[…]`"],
+    ),
+    "a notebook": (
+        """
+        Out = _oh = {}
+        for n in range(999):
+            _ = Out[n] = globals()[f"_{n}"] = new(50)
+        """,
+        ["600.00 MiB in 12 arrays is held by the session's output history", "%reset -f out"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_a_job_that_no_setting_would_save(run, name):
+    source, expected = ENDLESS[name]
+    first, *rest = run(source)
+    assert [text for text in expected if text not in first] == [], first
+    assert "still growing" in rest[-1]
+    assert not [line for line in (first, *rest) if '="' in line]
+
+
+SPIKE = """
+    weights = new(200)
+    for step in range(100):
+        n = 250 if step == 70 else 60 + step % 7
+        pair = None
+        pair = new(n), new(n)
+"""
+
+
+def test_the_advice_for_a_spike_lets_the_job_finish(run, tmp_path):
+    first = run(SPIKE)[0]
+    assert "a spike to at least 700.00 MiB, from a usual 332.00 MiB" in first
+    budget = first.split('overflow="')[1].split('"')[0]
+    flags = "--backend=host", "--limit=600MiB", f"--overflow={budget}"
+    assert spawn("run", *flags, tmp_path / "job.py").returncode == 0
+
+
+def test_a_model_that_is_built_first_is_no_leak(run):
+    first = run("\nlayers = [new(10) for _ in range(50)]\ncupy.ndarray(200 << 20, 'b')")[0]
+    assert "700.00 MiB was needed at once" in first
+    assert "starting with `layers`" in first
+
+
+def test_the_peak_is_the_real_one(run):
+    source = """
+        for n in (100, 60, 126, 90, 126):
+            blocks = [new(n) for _ in range(4)]
+            del blocks
+    """
+    first, second, *_ = run(source, status=0)
+    assert first.startswith("At its peak, 504.00 MiB was reserved for 504.00 MiB")
+    assert second.startswith("At the peak of live memory, 504.00 MiB was reserved: 504.00 MiB live")
+
+
+def test_a_job_that_caught_the_error_is_shown_at_the_failure(run):
+    source = """
+        def attempt():
+            kept = new(500)
+            new(200)
+        try:
+            attempt()
+        except MemoryError:
+            pass
+    """
+    text = "\n".join(run(source, status=0))
+    assert "500.00 MiB in 1 array is held by `kept` in attempt()" in text
+    assert "caught that error" in text
+
+
+@pytest.mark.parametrize(
+    ("waiting", "status"),
+    [
+        ("time.sleep(60)", -signal.SIGTERM),
+        ("libc.pthread_mutex_lock(never), libc.pthread_mutex_lock(never)", -signal.SIGTERM),
+        ("signal.signal(15, lambda *_: sys.exit(5)); time.sleep(60)", 5),
+    ],
+    ids=["in Python", "in a call that never returns", "with its own handler"],
+)
+def test_sigterm_leaves_the_report_and_the_status(cp, tmp_path, waiting, status):
+    (tmp_path / "job.py").write_text(
+        f"{PRELUDE}\nimport ctypes, multiprocessing, signal, sys, time\n"
+        "libc, never = ctypes.CDLL(None), ctypes.create_string_buffer(64)\n"
+        "child = multiprocessing.get_context('fork').Process(target=time.sleep, args=[60])\n"
+        "kept = new(7); child.start(); time.sleep(0.1); child.terminate(); child.join()\n"
+        f"print(child.exitcode, flush=True); {waiting}\n"
+    )
+    files = {name: tmp_path / f"out.{name}" for name in ("report", "snapshot", "trace")}
+    flags = [f"--{name}={path}" for name, path in files.items()]
+    command = [sys.executable, "-m", "allocator", "run", "--backend=host", *flags]
+    with subprocess.Popen([*command, tmp_path / "job.py"], cwd=ROOT, stdout=-1, text=True) as job:
+        assert job.stdout.readline() == "-15\n"
+        time.sleep(0.2)
+        job.terminate()
+        assert job.wait(30) == status
+    assert "7.00 MiB in 1 array is held by `kept`" in files["report"].read_text()
+    assert allocator.load_snapshot(files["snapshot"]).stats.requested_bytes == 7 * MiB
+    assert str(7 * MiB) in files["trace"].read_text()
+
+
+def report_of(tmp_path, steps, *flags):
+    log = write_log(tmp_path / "log.csv", *steps)
+    return invoke("report", log, "-o", tmp_path / "r.html", *flags).stdout
+
+
+def test_a_whole_trace_does_show_what_would_finish(tmp_path):
+    text = report_of(tmp_path, [(n, 4 * MiB) for n in range(40)], "--limit=100MiB")
+    assert "live memory grows by 4.00 MiB a step" in text.splitlines()[0]
+    assert 'A replay finishes with limit="16' in text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sizes_that_only_vary_are_not_called_growth(tmp_path, seed):
+    chance, steps = random.Random(seed), []
+    for step in range(200):
+        steps += [(step, chance.randint(1, 50) * MiB), *([step - 3] if step >= 3 else [])]
+    assert "grows by" not in report_of(tmp_path, steps)
