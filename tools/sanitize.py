@@ -16,6 +16,7 @@ FLAGS = "-O1 -g1 -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=a
 # These reach the compiled code that runs without a GPU, in a fraction of the whole suite's time.
 TESTS = (
     "best_fit",
+    "debug",
     "drop_in",
     "freezing",
     "graphed",
@@ -30,7 +31,7 @@ TESTS = (
     "torch_hooks",
     "virtual",
 )
-SLOW = "damage or notices_a_fault"
+SLOW = "damage or notices_a_fault or run_ends"
 
 
 def runtime(name: str) -> str:
