@@ -76,18 +76,22 @@ def test_a_dask_array_of_cupy_arrays(cp, growth):
 def test_a_job_that_needs_overflow_to_finish(cp, growth):
     import dask.array
 
-    def job(client, **options):
-        client.register_plugin(allocator.DaskPlugin(growth=growth, limit="256MiB", **options))
-        x = dask.array.ones((8192, 8192), chunks=1024).map_blocks(cp.asarray).persist()
-        distributed.wait(x)
-        return float((x + x.T * 2).sum().compute())
+    def job(**options):
+        """Each has a cluster of its own, since a scheduler remembers which tasks have failed."""
+        with (
+            distributed.LocalCluster(n_workers=1, **LOCAL) as cluster,
+            cluster.get_client() as client,
+        ):
+            client.register_plugin(allocator.DaskPlugin(growth=growth, limit="256MiB", **options))
+            x = dask.array.ones((8192, 8192), chunks=1024).map_blocks(cp.asarray).persist()
+            distributed.wait(x)
+            return float((x + x.T * 2).sum().compute()), *allocator.dask_stats(client).values()
 
-    with distributed.LocalCluster(n_workers=1, **LOCAL) as cluster, cluster.get_client() as client:
-        with pytest.raises(allocator.OutOfMemoryError):
-            job(client)
-        assert job(client, overflow="2GiB") == 3 * 8192 * 8192
-        (stats,) = allocator.dask_stats(client).values()
-        assert stats.peak_reserved_bytes <= 256 * MiB <= stats.peak_host_bytes
+    with pytest.raises(allocator.OutOfMemoryError):
+        job()
+    total, stats = job(overflow="2GiB")
+    assert total == 3 * 8192 * 8192
+    assert stats.peak_reserved_bytes <= 256 * MiB <= stats.peak_host_bytes
 
 
 @pytest.mark.filterwarnings("ignore:backend=.host", "ignore:Device 0 is out of memory")

@@ -109,6 +109,12 @@ def test_a_missing_record_stream_is_found(rig, pool, size, is_recorded):
         assert "record_stream" in text
 
 
+def test_each_of_many_freed_arrays_is_checked_whole(rig, pool):
+    addresses = [pool.malloc(1000 + number).ptr for number in range(40)]
+    rig.fill(addresses[21] + 1020, 1, 0)
+    assert "after it was freed, at byte 1,020 of its 1,021." in finding(pool)
+
+
 def test_a_recorded_stream_still_reads_its_data(rig, pool):
     block, other = rig.filled(pool, KiB, 5), rig.new_stream()
     rig.synchronize()

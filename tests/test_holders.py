@@ -77,6 +77,7 @@ def test_a_view_is_not_blamed_while_its_base_is_kept_out_of_sight(new):
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(view.base))  # as compiled code might keep it
     assert "views" not in message(new)
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(view.base))
+    holders._paid_off_at = 0
     assert "views of only 10 B" in message(new)
 
 

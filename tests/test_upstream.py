@@ -36,6 +36,7 @@ class Counting:
             raise self._cp.cuda.memory.OutOfMemoryError(size, self.bytes, self._most)
         self.calls += 1
         self.streams.append(self._rig.current_stream())
+        self._rig.stall(0)  # as a stream-ordered upstream may queue work
         start, owner = self._backend.allocate(0, size + self._offset), set()
         self.live[address := start + self._offset] = size
         weakref.finalize(owner, self._free, start, address).atexit = False

@@ -15,7 +15,10 @@ from typing import Any, NewType, Protocol
 Guarded = NewType("Guarded", bytes)
 """An array and its guards, as the kernel takes them. No walk of a graph sees an address in it."""
 Launch = tuple[int, Guarded, Sequence[Guarded]]
-"""Tasks, the array that they are for, and others whose guards are checked too."""
+"""Tasks, the array that they are for, and others whose guards are checked too.
+
+With `CHECK_ARRAY` the others are checked whole, each by one block of threads.
+"""
 
 MOST_OTHERS = 15
 NUMBERS, OFFSET_BITS, SLOTS = 1 << 24, 40, 1021

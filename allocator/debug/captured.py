@@ -11,7 +11,7 @@ from sortedcontainers import SortedDict
 
 from allocator.backends.base import Stream
 from allocator.backends.patterns import Launch, Patterns, Task
-from allocator.debug.findings import Allocation, Findings, checks_of_guards
+from allocator.debug.findings import Allocation, Findings, checks_of
 from allocator.graphs.capture import Capture
 from allocator.heap import BlockInfo
 from allocator.support._gc_lock import GcPausingLock
@@ -66,7 +66,7 @@ class CapturedArrays:
     def _checks(self, addresses: list[int], body: object) -> list[Launch]:
         """Another body's arrays are left out, since that one may never have run."""
         found = [self._unchecked[address] for address in addresses]
-        return checks_of_guards([array for array, _, its_own in found if its_own is body])
+        return checks_of([array for array, _, its_own in found if its_own is body])
 
     def _add_nodes(self, stream: Stream, launches: list[Launch]) -> None:
         with self._api.confining(None):  # They are no work of the function's.

@@ -91,8 +91,8 @@ class Findings:
         )
 
 
-def checks_of_guards(allocations: Sequence[Allocation]) -> list[Launch]:
+def checks_of(allocations: Sequence[Allocation], tasks: int = Task.CHECK_GUARDS) -> list[Launch]:
     """The fewest launches that check them all."""
     arrays, step = [each.guarded for each in allocations], 1 + MOST_OTHERS
     starts = range(0, len(arrays), step)
-    return [(Task.CHECK_GUARDS, arrays[at], arrays[at + 1 : at + step]) for at in starts]
+    return [(tasks, arrays[at], arrays[at + 1 : at + step]) for at in starts]

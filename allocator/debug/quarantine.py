@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 from allocator.backends.base import Backend, DeviceBusy, DeviceFull
 from allocator.backends.patterns import Patterns, Task
-from allocator.debug.findings import Allocation, Findings, checks_of_guards
+from allocator.debug.findings import Allocation, Findings, checks_of
 from allocator.heap import BlockId
 from allocator.memory.deferred import DeferredFrees
 from allocator.memory.inventory import Inventory
 from allocator.memory.streams import Streams
-from allocator.support.sizes import GiB
+from allocator.support.sizes import GiB, KiB
 
 _MOST_BYTES, _SHARE_OF_CEILING, _MOST_BLOCKS = GiB, 16, 4096
+_SMALL = 64 * KiB
+"""Arrays up to this size share a launch as they are checked."""
 _POISON = Task.CHECK_GUARDS + Task.FILL_ARRAY
 _VERIFY = Task.CHECK_GUARDS + Task.CHECK_ARRAY
 
@@ -85,7 +87,7 @@ class Quarantine(DeferredFrees):
         entries = list(self._entries)
         self._streams.wait_for_device()
         self._verify(entries)
-        self._patterns.run(checks_of_guards([*self.arrays.values()]))
+        self._patterns.run(checks_of([*self.arrays.values()]))
 
     def forget(self, blocks: set[BlockId]) -> None:
         """These have lost their memory."""
@@ -117,9 +119,11 @@ class Quarantine(DeferredFrees):
             return False
 
     def _verify(self, entries: list[_Entry]) -> None:
-        poisoned = [(_VERIFY, each.allocation.guarded, ()) for each in entries if each.is_poisoned]
-        others = [each.allocation for each in entries if not each.is_poisoned]
-        self._patterns.run([*poisoned, *checks_of_guards(others)])
+        poisoned = [each.allocation for each in entries if each.is_poisoned]
+        launches = checks_of([each for each in poisoned if each.size <= _SMALL], _VERIFY)
+        launches += [(_VERIFY, each.guarded, ()) for each in poisoned if each.size > _SMALL]
+        launches += checks_of([each.allocation for each in entries if not each.is_poisoned])
+        self._patterns.run(launches)
 
     def _release(self, entries: list[_Entry]) -> None:
         self._verify(entries)

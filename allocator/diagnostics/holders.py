@@ -28,18 +28,20 @@ from allocator.heap import State
 from allocator.memory.cache import Cache
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.survey import Rows
+from allocator.support._gc_lock import GcPausingLock
 from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import blame, is_ours, is_users_code, is_users_module, sites
 
-_SECONDS_FOR_VARIABLES, _SECONDS_FOR_OTHERS = 0.15, 0.05
+_SECONDS_FOR_VARIABLES, _SECONDS_FOR_OTHERS = 0.15, 0.04
 _CREDIT, _SHARE_OF_TIME = 5, 0.02
 """Searches may run ahead of their share by what they earn in so many seconds."""
 _MOST_HOLDERS, _MOST_IN_A_MESSAGE = 10, 3
-_LEAST_SHARE, _MOSTLY = 0.02, 0.8
+_LEAST_SHARE = 0.02
 _OUTPUT_HISTORY = re.compile(r"Out|_oh|_\d+|_{1,3}")
 _CACHE = re.compile("cache|memo(?!ry)", re.IGNORECASE)
 _MODULE_TABLES = "_modules", "_parameters", "_buffers"  # of a torch.nn.Module
 
+_lock = GcPausingLock()
 _paid_off_at = 0.0
 
 
@@ -71,7 +73,9 @@ def find_holders(
     if _paid_off_at - start > _CREDIT and not is_last:
         return ()
     try:
-        return _holders(_search(_live_rows(cache), error, main or {}))
+        rows = _live_rows(cache)
+        with _lock:  # It pauses the collector, one of whose runs could take all the time.
+            return _holders(_search(cache, rows, error, main or {}))
     except Exception:  # No object of the program's may hide the error that is being explained.
         return ()
     finally:
@@ -94,30 +98,39 @@ def _live_rows(cache: Cache) -> Rows:
         return live
 
 
-def _search(rows: Rows, error: BaseException | None, main: dict[str, object]) -> list[_Held]:
-    """A variable of the user's is the best name, so libraries' are tried last, and only at need."""
+def _search(
+    cache: Cache, rows: Rows, error: BaseException | None, main: dict[str, object]
+) -> list[_Held]:
+    walk, held = Walk(cache, int(rows["size"].sum())), list[_Held]()
+    for stage, roots in enumerate(_roots(walk, error, main)):
+        found = len(walk.found)
+        walk.visit(roots, _SECONDS_FOR_OTHERS if stage else _SECONDS_FOR_VARIABLES)
+        held = _match(rows, walk) if len(walk.found) > found else held
+        if sum(each.row["size"] for each in held) >= (1 - _LEAST_SHARE) * rows["size"].sum():
+            break
+    return held
+
+
+def _roots(walk: Walk, error: BaseException | None, main: dict[str, object]) -> Iterator[Roots]:
+    """In stages, those that make the best names first."""
     frames = [*frames_of(error and error.__traceback__)][::-1]
     frames += [each for frame in sys._current_frames().values() for each in _stack(frame)]
-    frames = [frame for frame in frames if not is_ours(frame.f_code.co_filename)]
-    spaces = {id(f.f_globals): f.f_globals for f in frames if is_users_code(f.f_code.co_filename)}
-    spaces[id(main)] = main
-    modules = [m for m in sys.modules.copy().items() if type(m[1]) is ModuleType]
-    spaces |= {id(vars(m)): vars(m) for name, m in modules if is_users_module(name)}
-    variables = [root for space in spaces.values() for root in _globals_in(space)]
-    history = [root for root in variables if root[0].kind == "history"]
-    history += [(Path(None, "_", "history"), vars(builtins).get("_"))]
-    own = [r for f in frames if is_users_code(f.f_code.co_filename) for r in variables_in(f)]
-
-    walk = Walk()
-    walk.visit([*(r for r in variables if r[0].kind != "history"), *own], _SECONDS_FOR_VARIABLES)
-    walk.visit([*history, *_exceptions(error)], _SECONDS_FOR_OTHERS)
-    walk.visit(walk.tracebacks, _SECONDS_FOR_OTHERS)
-    held = _match(rows, walk)
-    if sum(each.row["requested"] for each in held) < _MOSTLY * rows["requested"].sum():
-        walk.visit((root for frame in frames for root in variables_in(frame)), _SECONDS_FOR_OTHERS)
-        walk.visit((root for _, m in modules for root in _globals_in(vars(m))), _SECONDS_FOR_OTHERS)
-        held = _match(rows, walk)
-    return held
+    # With this frame among them, the list would be a cycle that kept the program's arrays.
+    frames = [each for each in frames if not is_ours(each.f_code.co_filename)]
+    own = [frame for frame in frames if is_users_code(frame.f_code.co_filename)]
+    script = getattr(sys.modules.get("__main__"), "__dict__", {})
+    spaces = {id(each): each for each in (main, script, *(frame.f_globals for frame in own))}
+    near = [root for space in spaces.values() for root in _globals_in(space)]
+    history = [root for root in near if root[0].kind == "history"]
+    near = [root for root in near if root[0].kind != "history"]
+    yield [*near, *(root for frame in own for root in variables_in(frame))]
+    modules = [pair for pair in sys.modules.copy().items() if type(pair[1]) is ModuleType]
+    users = (vars(m) for name, m in modules if id(vars(m)) not in spaces and is_users_module(name))
+    yield (root for space in users for root in _globals_in(space))
+    yield [*history, (Path(None, "_", "history"), vars(builtins).get("_")), *_exceptions(error)]
+    yield walk.tracebacks
+    yield (root for frame in frames for root in variables_in(frame))
+    yield (root for _, module in modules for root in _globals_in(vars(module)))
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import MemoryPointer, ndarray
 from allocator.diagnostics.records import HolderKind
+from allocator.memory._fast_path import cache_of
 from allocator.support.call_sites import is_ours, is_users_module
 
 _AT_A_TIME = 256
@@ -57,7 +58,11 @@ Roots = Iterable[tuple[Path, object]]
 class Walk:
     """It is breadth first, so each array gets one of its shortest names."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: object, enough: float) -> None:
+        """It ends early once CuPy's arrays account for enough of this cache's bytes."""
+        self.missing = enough
+        self._cache = cache
+        self._blocks: set[int] = set()
         self.found: list[Found] = []
         self.tracebacks: list[tuple[Path, object]] = []
         """The variables of the frames that exceptions keep, for the caller to walk later."""
@@ -66,7 +71,7 @@ class Walk:
 
     def visit(self, roots: Roots, seconds: float) -> None:
         deadline, queue = time.monotonic() + seconds, deque([iter(roots)])
-        while queue and time.monotonic() < deadline:
+        while queue and self.missing > 0 and time.monotonic() < deadline:
             children = queue.popleft()
             with suppress(RuntimeError):  # Another thread has changed the container.
                 some = list(islice(children, _AT_A_TIME))
@@ -77,10 +82,17 @@ class Walk:
                 queue.extend([children] if len(some) == _AT_A_TIME else [])
         self.is_complete &= not queue
 
+    def _count(self, array: Any) -> None:
+        memory = array.data.mem if issubclass(type(array), ndarray) else None
+        if memory and cache_of(memory) is self._cache and memory.ptr not in self._blocks:
+            self._blocks.add(memory.ptr)
+            self.missing -= memory.size
+
     def _children(self, path: Path, thing: Any) -> Iterator[tuple[Path, object]]:
         kind = type(thing)
         if span := _span_of(thing):
             self.found.append(Found(thing, *span, path))
+            self._count(thing)
             if _is_tensor(thing) and thing.is_leaf:
                 yield Path(path, Attribute("grad")), thing.grad
             return

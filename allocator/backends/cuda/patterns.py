@@ -71,7 +71,8 @@ extern "C" __global__ void patterns(Launch launch) {
     if (blockIdx.x ? blockIdx.x <= launch.others : launch.tasks & (FILL_GUARDS | CHECK_GUARDS)) {
         bool fills = !blockIdx.x && launch.tasks & FILL_GUARDS;
         visit(launch, own, -launch.before, 0, fills);
-        visit(launch, own, own.size, own.size + own.after, fills);
+        Word from = blockIdx.x && launch.tasks & CHECK_ARRAY ? 0 : own.size;
+        visit(launch, own, from, own.size + own.after, fills);
     }
     if (!(launch.tasks & (FILL_ARRAY | CHECK_ARRAY))) return;
     uint4* start = (uint4*)-array.negated_address;

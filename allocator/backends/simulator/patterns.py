@@ -46,7 +46,7 @@ def _kernel(
     damage: Damage, before: int, tasks: int, array: Guarded, others: Sequence[Guarded]
 ) -> None:
     for other in others:
-        _kernel(damage, before, Task.CHECK_GUARDS, other, ())
+        _kernel(damage, before, Task.CHECK_GUARDS + (tasks & Task.CHECK_ARRAY), other, ())
     negated, size, after, number = LAYOUT.unpack(array)
     guards = Task.FILL_GUARDS, Task.CHECK_GUARDS
     parts = (-before, before, *guards), (0, size, Task.FILL_ARRAY, Task.CHECK_ARRAY)

@@ -1,5 +1,6 @@
 """Has the recorder and snapshots stand behind PyTorch's functions for its memory history."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class History:
         self._options: tuple[int, bool] | None = None
         self._is_enabled = False
         self._has_traces = True
+        self._most_entries = sys.maxsize
         self._skipped: Sequence[str] = ()
 
     def patch(self, torch: Any) -> None:
@@ -62,6 +64,7 @@ class History:
             self._recorder = self._pool.record_events(max_events=events, call_sites=options[1])
         self._options, self._is_enabled = options, bool(enabled)
         self._has_traces = enabled != "state"
+        self._most_entries = max(max_entries, 1) if self._recorder else sys.maxsize
         self._skipped = next((each for each in others if isinstance(each, list)), ())
 
     def record_by_flags(
@@ -88,7 +91,8 @@ class History:
         traces: list[list[object]] = [[] for _ in self._client.runtime.caches]
         for device, part in parts.items() if self._has_traces else ():
             events = part["device_traces"][device]
-            traces[device] = [each for each in events if each["action"] not in self._skipped]
+            events = [each for each in events if each["action"] not in self._skipped]
+            traces[device] = events[-self._most_entries :]  # Each of our frees is two of them.
         snapshot: dict[str, Any] = {"segments": segments, "device_traces": traces}
         snapshot |= {"allocator_settings": {}, "external_annotations": []}
         if len(parts) == 1:  # The extra keys describe one device.

@@ -75,7 +75,8 @@ class Upstream:
 
     @contextmanager
     def _on_own_stream(self, device: int) -> Iterator[Stream]:
-        with self._backend.on_device(device):
+        # In a graphed function, work on another stream would be refused as the function's own.
+        with self._backend.graphs.confining(None), self._backend.on_device(device):
             self._stream = self._stream or self._backend.new_stream()
             with using_stream(self._backend, device, self._stream):
                 yield self._stream
