@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import allocator
 from allocator.graphs.registry import registry
+from tests import pluggable
 from tests.arrays import arrays_for
 from tests.rigs import CudaRig, HostRig
 
@@ -59,6 +60,17 @@ def xp(rig, cp):
     """Array functions for the rig's backend, with `rig.pools[0]` as CuPy's allocator."""
     rig.current_pool()
     return arrays_for(rig, cp)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return pluggable.build(tmp_path_factory.mktemp("pluggable"))
+
+
+@pytest.fixture
+def connect(library, host):
+    """Makes a stand-in for PyTorch, over a new allocator on the host backend."""
+    return lambda **options: pluggable.Torch(library, host, host.pool(**options))
 
 
 @pytest.fixture

@@ -225,6 +225,21 @@ def test_functions_loops_and_branches_give_their_results(rig, xp, pool):
     assert fast.stats().replays
 
 
+def test_a_body_that_was_given_up_is_not_checked(rig, xp, pool):
+    def give_up(x):
+        xp.add(x, 1)
+        raise KeyError
+
+    x, flag = xp.asarray(np.ones(9)), xp.asarray(np.True_)
+    allocator.cond(flag, xp.negative, xp.positive, x)  # This loads the kernels.
+    with allocator.capture() as graph:
+        with pytest.raises(KeyError):
+            allocator.cond(flag, give_up, xp.positive, x)
+        y = allocator.cond(flag, xp.negative, xp.positive, x)
+    graph.launch()
+    assert (xp.asnumpy(y) == -1).all()
+
+
 def test_an_overrun_that_only_a_replay_makes_is_found(rig, cp, xp, pool):
     @allocator.graphed
     def step(x):

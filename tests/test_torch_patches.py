@@ -19,16 +19,6 @@ from tests.rigs import KiB, MiB
 SIZE = 4 * MiB
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    return pluggable.build(tmp_path_factory.mktemp("pluggable"))
-
-
-@pytest.fixture
-def connect(library, host):
-    return lambda **options: pluggable.Torch(library, host, host.pool(**options))
-
-
 @pytest.fixture
 def torch(connect):
     return connect()

@@ -77,8 +77,10 @@ def test_a_chunk_goes_back_only_once_queued_work_has_ended(rig, cp):
         block = rig.filled(pool, SIZE, 1)
         rig.stall()
         rig.expect(block.ptr, SIZE, 1)
+        checked = rig.current_stream().record()
         del block
     pool.trim()
+    assert rig.is_done(checked)
     assert inner.used_bytes() == 0
     with rig.new_stream() as other:
         next_user = rig.filled(pool, SIZE, 2)
