@@ -298,6 +298,7 @@ CAUGHT = "try:\n    cupy.ndarray(1)\nexcept Exception as error:\n    print(error
     [
         (OVERRUN.format(40), 0),
         (OVERRUN.format(44), 1),
+        (OVERRUN.format(40) + "at = x.data.ptr; del x; ctypes.memset(at, 0, 1)", 1),
         (OVERRUN.format(44) + CAUGHT, 1),
         (OVERRUN.format(44) + "raise SystemExit(7)", 7),
     ],

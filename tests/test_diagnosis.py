@@ -28,7 +28,7 @@ def run(cp, tmp_path):
         assert done.returncode == status, done.stderr
         lines = done.stderr.partition("allocator: device 0")[2].splitlines()[1:-1]
         page = html.unescape((tmp_path / "r.html").read_text())
-        assert [line for line in lines if line.removeprefix("warning: ") not in page] == []
+        assert [line for line in lines if line not in page] == []
         return lines
 
     return run
@@ -83,6 +83,30 @@ ENDLESS = {
             history = cupy.ndarray(history.size + (2 << 20), "b")
         """,
         ["job.py:4 in <module> grows by 2.00 MiB a step", "`history`"],
+    ),
+    "growth through a helper, beside a cache and a view": (
+        """
+        weights, log = new(100), []
+        (table := functools.lru_cache(1)(new))(150)
+        header = cupy.ndarray(130 << 20, "b")[:8]
+        while True:
+            temporary = new(40)
+            log.append(new(2))
+        """,
+        ["job.py:7 in <module>, grows by 2.00 MiB a step", "kept by `log`"],
+    ),
+    "growth with retries": (
+        """
+        out = []
+        while True:
+            for attempt in range(3):
+                try:
+                    out.append(new(30))
+                    break
+                except MemoryError:
+                    assert attempt < 2
+        """,
+        ["grows by 30.00 MiB a step", "kept by `out`"],
     ),
     "growing temporaries": (
         """
@@ -160,6 +184,18 @@ def test_the_advice_for_a_spike_lets_the_job_finish(run, tmp_path):
     assert spawn("run", *flags, tmp_path / "job.py").returncode == 0
 
 
+@pytest.mark.parametrize(("size", "cause"), [(45, "a spike to"), (2**20, "can never fit")])
+def test_one_large_batch_through_many_layers(run, size, cause):
+    source = f"""
+        weights = new(200)
+        for size in [10] * 40 + [{size}]:
+            activations = []
+            for layer in range(12):
+                activations.append(new(size))
+    """
+    assert cause in run(source)[0]
+
+
 def test_a_model_that_is_built_first_is_no_leak(run):
     first = run("\nlayers = [new(10) for _ in range(50)]\ncupy.ndarray(200 << 20, 'b')")[0]
     assert "700.00 MiB was needed at once" in first
@@ -189,7 +225,7 @@ def test_a_job_that_caught_the_error_is_shown_at_the_failure(run):
     """
     text = "\n".join(run(source, status=0))
     assert "500.00 MiB in 1 array is held by `kept` in attempt()" in text
-    assert "caught that error" in text
+    assert text.startswith("The job caught an error and went on")
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def generator(kept):
         (lambda x: collections.deque([x]), "`holder`"),
         (lambda x: Slotted({Hostile(): Hostile(), 1: x}), "`holder.field`"),
         (lambda x: {"plan_cache": {1: x}}, "`holder['plan_cache']`"),
+        (lambda x: list(x.reshape(4, -1)), "`holder`"),
         (closure, "`holder.kept`"),
         (generator, "`holder.kept`"),
         (lambda x: x.data, "`holder`"),

@@ -104,15 +104,16 @@ class Ending:
         if not (self._report or self._at_failure):
             return
         capacity = self._runtime.cache(self._snapshot.device).settings.capacity
-        has_recovered = self._at_failure and self._program.status == 0
-        notes = ["the program caught that error, and went on"] if has_recovered else []
         with progress_bar() as progress:
             case = from_snapshot(self._snapshot, {}, capacity, progress)
+            if self._at_failure and not isinstance(getattr(sys, "last_value", None), MemoryError):
+                later = self._pool.stats(self._snapshot.device).allocs - self._snapshot.stats.allocs
+                case = replace(case, was_caught=later > 0 or self._program.status == 0)
             if self._report:
-                diagnosis = write_report(case, self._program.target, notes, self._report)
+                diagnosis = write_report(case, self._program.target, [], self._report)
             else:
                 diagnosis = diagnose(case, shares(case.snapshot))
-        say("\n".join([str(diagnosis), *(f"warning: {note}" for note in notes)]))
+        say(str(diagnosis))
         if self._report:
             say(f"Wrote {self._report}")
 

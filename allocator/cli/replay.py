@@ -45,7 +45,8 @@ def replay(
         trace, counts = load(file, device, notes.append, progress), None
         if isinstance(trace, Snapshot):
             if retry_failures and not capacity:
-                ceiling = recorded_ceiling(trace, with_limit="limit" not in settings)
+                ceiling = recorded_ceiling(trace, with_limit=False)
+                settings = {"limit": trace.stats.limit_bytes, **settings} if ceiling else settings
             # A failure is the same only beside the blocks that were live then.
             include_earlier |= ceiling != capacity
             trace, counts = _requests(file, trace, include_earlier, notes.append)
@@ -133,6 +134,8 @@ def _as_text(result: dict[str, Any]) -> str:
     facts = {"events": f"{result['events']:,}", "peak live": format_size(result["peak_live"])}
     origin = "as recorded" if result["device_memory_is_recorded"] else "in the replay"
     facts[f"device memory, {origin}"] = format_size(result["device_memory"])
+    if result["limit"]:
+        facts["limit"] = format_size(result["limit"])
     if result["recorded_failures"]:
         facts["failures in the trace"] = f"{result['recorded_failures']:,}"
     shown = [[list(pair) for pair in (facts | _cells(result)).items()]]

@@ -46,10 +46,10 @@ _paid_off_at = 0.0
 
 
 class _Held(NamedTuple):
-    """A live block, with the array that covers the most of it."""
+    """A live block, with the container whose arrays cover the most of it."""
 
     row: np.void
-    path: Path
+    holder: tuple[str, HolderKind]
     in_views: int | None
     """If only small views keep it, their bytes."""
 
@@ -168,8 +168,10 @@ def _match(rows: Rows, walk: Walk) -> list[_Held]:
     for number, arrays in by_block.items():
         size = sum({(each.address, each.size): each.size for each in arrays}.values())
         is_view = 2 * size < rows[number]["requested"] and _are_alone(arrays, walk.is_complete)
-        widest = max(arrays, key=lambda each: each.size)
-        held.append(_Held(rows[number], widest.path, size if is_view else None))
+        covered = Counter[tuple[str, HolderKind]]()
+        for each in arrays:
+            covered[_container_of(each.path)] += each.size
+        held.append(_Held(rows[number], covered.most_common(1)[0][0], size if is_view else None))
     return held
 
 
@@ -185,7 +187,7 @@ def _are_alone(views: list[Found], is_complete: bool) -> bool:
 def _holders(held: list[_Held]) -> tuple[Holder, ...]:
     groups = defaultdict(list)
     for each in held:
-        groups[_container_of(each.path)].append(each)
+        groups[each.holder].append(each)
     found = [_holder(name, kind, group) for (name, kind), group in groups.items()]
     least = _LEAST_SHARE * sum(holder.size for holder in found)
     found.sort(key=lambda holder: -holder.size)

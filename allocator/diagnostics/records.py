@@ -16,7 +16,7 @@ HolderKind = Literal["variable", "cache", "traceback", "history"]
 REMEDIES: dict[HolderKind, str] = {
     "variable": "",
     "cache": "Bound the cache, or clear it.",
-    "traceback": "Drop the exception, or keep only its text.",
+    "traceback": "Keep only the exception's text, and retry after the except block, not in it.",
     "history": "Run %reset -f out, and end such cells with a semicolon.",
 }
 

@@ -41,15 +41,20 @@ class Trace:
         return np.cumsum(change_in_live(self.events))
 
     @cached_property
-    def blamed(self) -> tuple[list[Frame | None], NDArray[np.intp]]:
-        """Call sites, and for each event the number of the one that made its request."""
-        events, site = self.events, self.events["site"].copy()
+    def origins(self) -> NDArray[np.intp]:
+        """For each event the number of the stack that made its request. A free has its block's."""
+        events, site = self.events, self.events["site"].astype(np.intp)
         order = np.flatnonzero(events["action"] != Action.FAIL)
         order = order[np.argsort(events["address"][order], kind="stable")]
         frees = np.flatnonzero(events["action"][order] == Action.FREE)
         site[order[frees]] = site[order[frees - 1]]
+        return site
+
+    @cached_property
+    def blamed(self) -> tuple[list[Frame | None], NDArray[np.intp]]:
+        """Call sites, and for each event the number of its origin's."""
         numbers: dict[Frame | None, int] = {}
-        used, which = np.unique(site, return_inverse=True)
+        used, which = np.unique(self.origins, return_inverse=True)
         table = [numbers.setdefault(blame(self.stacks[each]), len(numbers)) for each in used]
         return [*numbers], np.array(table, np.intp)[which]
 

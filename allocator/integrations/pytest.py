@@ -22,6 +22,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.option.help:
+        return
     try:
         config.pluginmanager.register(_Run(config))
     except (ImportError, RuntimeError) as error:

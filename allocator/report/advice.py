@@ -61,7 +61,7 @@ def after_failure(case: Case, failure: Failure, trend: Trend, saved: list[str]) 
             yield f"That does not fit on a device of {format_size(player.capacity)}."
         elif limit + frozen > (ceiling or 0):
             yield f"A replay {goal} with {_as_limit(limit + frozen)}."
-    if not failure.is_whole and need > player.trace.peak_live:
+    if not (failure.is_whole or case.was_caught) and need > player.trace.peak_live:
         yield (
             "The job had never needed that much, and its trace ends there. So that is the least "
             "that it needs, and the trace cannot show that it would finish."

@@ -61,6 +61,8 @@ class Case:
     options: Options
     failure: Failure | None
     replayed: bool
+    was_caught: bool = False
+    """Whether the program went on after the failure."""
 
     @property
     def trace(self) -> Trace:
@@ -108,6 +110,7 @@ def from_snapshot(
         {**snapshot.settings, **options},
         failure,
         replayed=False,
+        was_caught=bool(failure and (events["action"][count:] == Action.ALLOCATE).any()),
     )
 
 

@@ -7,10 +7,13 @@ from allocator.report import trends
 from allocator.report.case import Case, Failure
 from allocator.report.trends import Growth
 from allocator.report.wording import counted, site_name
-from allocator.support.sizes import GiB, format_size
+from allocator.support.sizes import GiB, MiB, format_size
 
 _LARGE_SHARE, _NOTICEABLE_SHARE, _LEAST_SHARE = 0.2, 0.1, 0.01
 """Of the live bytes."""
+_LEAST_GROWTH = 16 * MiB
+_ABSURD = 4
+"""One array of this many times all the memory is taken for a mistake, and not for a spike."""
 
 
 class Trend(NamedTuple):
@@ -24,7 +27,10 @@ class Trend(NamedTuple):
 
 def trend_at(case: Case, failure: Failure) -> Trend:
     trace, need = case.trace, failure.live + failure.size
-    growth = trends.growth_at(trace, failure.event)
+    # A program that catches the error goes on at about the same level, and grows no more.
+    alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
+    first = int(alike.min(initial=failure.event))
+    growth = trends.growth_at(trace, failure.event) or trends.growth_at(trace, first)
     shortfall = need - (failure.ceiling or need)
     # Growth is the cause if it made the difference, or if it is more than what lay unused.
     least = min(
@@ -43,47 +49,57 @@ def growth_to_peak(case: Case) -> Growth | None:
     """That which went on for much of a job that did not fail."""
     trace = case.trace
     growth = trends.growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
-    if growth and growth.total >= _NOTICEABLE_SHARE * trace.peak_live:
+    if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
         return growth if peak - growth.first >= len(trace.events) / 4 else None
     return None
 
 
 def describe_growth(growth: Growth, holders: tuple[Holder, ...]) -> str:
     who = site_name(growth.site) if growth.site else "live memory"
-    keepers = [each.name for each in holders if each.site and each.site == growth.site]
+    who += f", called from {site_name(growth.caller)}," if growth.caller else ""
+    keeper = _keeper_of(growth, holders)
     return (
         f"{who} grows by {format_size(growth.per_step)} a step, "
         f"{format_size(growth.total)} in {counted(growth.steps, 'step')}"
-        + "".join(f", kept by {name}" for name in keepers[:1])
+        + (f", kept by {keeper.name}" if keeper else "")
     )
 
 
+def _keeper_of(growth: Growth, holders: tuple[Holder, ...]) -> Holder | None:
+    """That which has about as much from the same site."""
+    alike = [each for each in holders if each.site == growth.site and each.size > growth.total / 2]
+    return min(alike, key=lambda holder: abs(holder.size - growth.total), default=None)
+
+
 def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
-    """A clause about arrays that the program need not keep, with its remedy."""
-    holders = case.holders
+    """A clause about arrays that the program need not keep, with its remedy.
+
+    Beside a line that grows, mending a holder that does not would only put the failure off.
+    """
+    holders, keeper = case.holders, growth and _keeper_of(growth, case.holders)
+    if growth:
+        holders = tuple(h for h in holders if h is keeper or 2 * h.arrays > growth.steps)
     views = max(holders, key=lambda holder: holder.behind_views, default=None)
-    if views and sum(h.behind_views - h.in_views for h in holders) >= _LARGE_SHARE * live:
+    least = min(_LARGE_SHARE * live, growth.total / 2 if growth else live)
+    if views and sum(each.behind_views - each.in_views for each in holders) >= least:
         site = f" from {site_name(views.site)}" if views.site else ""
         return (
             f"views keep their whole arrays alive: {views.name} holds "
             f"{format_size(views.behind_views)}{site} for only {format_size(views.in_views)} of "
-            "views, so keep a .copy() of each view instead"
+            "views, so give it a .copy() of each view instead"
         )
     for holder in holders:
-        is_growing = growth and growth.site and holder.site == growth.site
-        is_suspect = holder.kind != "cache" or case.failure or is_growing
+        is_suspect = holder.kind != "cache" or case.failure or holder is keeper
         size = sum(each.size for each in holders if each.kind == holder.kind)
-        is_large = size >= _LARGE_SHARE * live and not (growth and growth.total > 2 * size)
-        if (remedy := REMEDIES[holder.kind]) and is_suspect and (is_large or is_growing):
+        if (remedy := REMEDIES[holder.kind]) and is_suspect and size >= least:
             return (
                 f"{format_size(holder.size)} in {counted(holder.arrays, 'array')} is held by "
                 f"{holder.name}: {remedy[0].lower()}{remedy[1:-1]}"
             )
     if growth:
-        return (
-            f"{describe_growth(growth, holders)}: drop what each step leaves, or move it "
-            "to the host"
-        )
+        doubt = "" if case.failure else "if that is not meant, "
+        remedy = "drop what each step leaves, or move it to the host"
+        return f"{describe_growth(growth, holders)}: {doubt}{remedy}"
     return None
 
 
@@ -107,7 +123,7 @@ def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) ->
         return (
             f"{format_size(stats.free_bytes)} of free memory could not be used: try {saved_by[0]}"
         )
-    if trend.spike_above is not None:
+    if trend.spike_above is not None and failure.size < _ABSURD * (ceiling or failure.size):
         return (
             f"of a spike to at least {format_size(need)}, from a usual "
             f"{format_size(trend.spike_above)}: set {overflow_for(case, failure)}, so that the "
@@ -116,7 +132,7 @@ def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) ->
     if ceiling and need <= ceiling:
         return (
             f"{format_size(stats.stranded_bytes)} of free memory was stranded beside live arrays: "
-            "make long-lived arrays before temporaries"
+            "make long-lived arrays before temporaries, or copy them once those are gone"
         )
     if ceiling is None:
         return (

@@ -1,6 +1,7 @@
 """Says in plain words why memory ran out or where it went, and what would help."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from allocator.report import advice, causes
@@ -62,8 +63,9 @@ def _of_failure(case: Case, failure: Failure, shares: list[Share]) -> Diagnosis:
     site = f" at {site_name(blame(failure.frames))}" if failure.frames else ""
     where = " in the replay," if failure.in_replay else ""
     request = f"Memory ran out{where} asking for {format_size(failure.size)}{site}."
+    outcome = "caught an error and went on, but had run" if case.was_caught else "ran"
     return Diagnosis(
-        f"The job ran out of memory because {cause}.",
+        f"The job {outcome} out of memory because {cause}.",
         [request, *_findings(case, shares, trend.growth, cause)],
         [*advice.after_failure(case, failure, trend, saved_by)],
     )
@@ -71,8 +73,9 @@ def _of_failure(case: Case, failure: Failure, shares: list[Share]) -> Diagnosis:
 
 def _findings(case: Case, shares: list[Share], growth: Growth | None, cause: str) -> list[str]:
     """What the cause has said already is left out."""
+    when = "" if case.snapshot is case.final else "At the end, "
     holders = [
-        str(each)
+        when + str(each if case.failure or each.kind != "cache" else replace(each, kind="variable"))
         for each in case.holders[:_MOST_HOLDERS]
         if not (each.name in cause and format_size(each.size) in cause)
     ]
@@ -154,4 +157,8 @@ def _what_is_counted(case: Case) -> Iterator[str]:
             f"{counted(case.trace.earlier, 'block')} older than the events, as allocator replay "
             "--include-earlier does. Without that flag it leaves them out, and gives "
             f"{format_size(case.final._trace(with_earlier=False).peak_live)}."
+            + (
+                " More events, as by --max-events, would show how those came to be."
+                * (not case.is_pytorchs)
+            )
         )

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from allocator.diagnostics.trace import Trace, change_in_live
 from allocator.heap.events import Action
-from allocator.support.call_sites import Frame
+from allocator.support.call_sites import Frame, blame
 
 _FEWEST_STEPS = 4
 _MOST_SITES = 20
@@ -26,18 +26,37 @@ class Growth(NamedTuple):
     total: int
     first: int
     """The event of its first step."""
+    caller: Frame | None = None
+    """The line that called the site's function, if other lines call that too."""
 
 
 def growth_at(trace: Trace, moment: int) -> Growth | None:
-    """The site that had grown the most, of those that were still growing at that request."""
-    sites, numbers = trace.blamed
+    """What had grown the most, of all that was still growing at that request.
+
+    That is one stack, unless a site grew far more through several.
+    """
+    by_site = _largest_growth(trace, moment, trace.blamed[1])
+    by_stack = _largest_growth(trace, moment, trace.origins)
+    if not by_stack or (by_site and by_site.total > 1.5 * by_stack.total):
+        return by_site
+    origins, sites = trace.origins, trace.blamed[1]
+    own = trace.stacks[origins[by_stack.first]]
+    others = [trace.stacks[each] for each in np.unique(origins[sites == sites[by_stack.first]])]
+    for depth in range(own.index(by_stack.site) + 1, len(own)) if by_stack.site else ():
+        if any(other[: depth + 1] != own[: depth + 1] for other in others):
+            return by_stack._replace(caller=blame(own[depth:]))
+    return by_stack
+
+
+def _largest_growth(trace: Trace, moment: int, numbers: NDArray[np.intp]) -> Growth | None:
+    """Events with one number count together."""
     changes, numbers = change_in_live(trace.events[: moment + 1]), numbers[: moment + 1]
-    requests = trace.events["action"][: moment + 1] != Action.FREE
-    held = np.bincount(numbers, changes)
+    made = trace.events["action"][: moment + 1] == Action.ALLOCATE
     found = []
-    for number in np.argsort(-held)[:_MOST_SITES]:
+    for number in np.argsort(-np.bincount(numbers, changes))[:_MOST_SITES]:
         own = numbers == number
-        growth = _growth_of(sites[number], own, changes, requests, trace.earlier)
+        site = blame(trace.stacks[trace.origins[own.argmax()]])
+        growth = _growth_of(site, own, changes, made, trace.earlier)
         if growth and _is_like_earlier_ones(trace, growth.first, moment):
             found.append(growth)
     return max(found, key=lambda growth: growth.total, default=None)
@@ -68,7 +87,9 @@ def _growth_of(
     gaps = np.diff(np.cumsum(requests)[np.append(steps, len(own) - 1)])
     early, _, late = np.array_split(live[places[0] :], 3)
     is_steady = late.mean() - early.mean() > 0.4 * total
-    has_fallen_before = live[: places[0]].max(initial=0) > live[places[0]] + total / 2
+    # A forward pass keeps an array for each layer, but has held as many before and let them go.
+    counts = np.cumsum(np.sign(changes[events]))
+    has_fallen_before = counts[: places[0]].max(initial=0) - counts[places[0]] > len(steps) / 2
     if not is_steady or has_fallen_before or gaps[-1] > 2 * gaps[:-1].max():
         return None
     return Growth(site, per_step, len(steps), total, int(steps[0]))

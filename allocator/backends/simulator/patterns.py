@@ -32,9 +32,13 @@ class SimulatedPatterns:
             self._kernel(*launch)
 
     def queue(self, stream: Stream, stream_id: int, tasks: int, array: Guarded) -> bool:
-        if is_reachable := not simulated(stream).capture:
-            self.capture(stream, tasks, array)
-        return is_reachable
+        if simulated(stream).capture:
+            return False
+        was_idle = simulated(stream).done
+        self.capture(stream, tasks, array)
+        if was_idle:  # A program that writes from the host never waits for a stream.
+            stream.synchronize()
+        return True
 
     def capture(
         self, stream: Stream, tasks: int, array: Guarded, others: Sequence[Guarded] = ()
