@@ -73,6 +73,11 @@ def test_the_holder_is_named(new, wrap, name):
     del holder
 
 
+def test_the_container_with_the_most_of_a_block_is_named(new):
+    _last = (_parts := [Slotted(row) for row in new(40).reshape(10, -1)])[-1].field
+    assert "is held by `_parts`" in message(new)
+
+
 def test_a_view_is_not_blamed_while_its_base_is_kept_out_of_sight(new):
     view = new(40)[:10]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(view.base))  # as compiled code might keep it

@@ -83,10 +83,11 @@ class Walk:
         self.is_complete &= not queue
 
     def _count(self, array: Any) -> None:
-        memory = array.data.mem if issubclass(type(array), ndarray) else None
-        if memory and cache_of(memory) is self._cache and memory.ptr not in self._blocks:
-            self._blocks.add(memory.ptr)
-            self.missing -= memory.size
+        """A small view does not count, since another variable may hold far more of its block."""
+        if issubclass(type(array), ndarray) and cache_of(memory := array.data.mem) is self._cache:
+            is_new = 2 * array.nbytes >= memory.size and memory.ptr not in self._blocks
+            self._blocks |= {memory.ptr} if is_new else set()
+            self.missing -= is_new * memory.size
 
     def _children(self, path: Path, thing: Any) -> Iterator[tuple[Path, object]]:
         kind = type(thing)

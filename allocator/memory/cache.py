@@ -302,7 +302,7 @@ class Cache(FastPath):
         if result:
             return result
         if on_host:
-            raise self._failure(requested, f"{purpose} {host.describe()}".strip())
+            raise self._failure(requested, f"{purpose} {host.describe(requested)}".strip())
         self.inventory.counters.failures += 1
         raise OutOfMemoryError(requested, self.stats(), self.settings.supply, purpose)
 

@@ -53,10 +53,12 @@ class HostBudget:
             self._pinned -= size
             self.overflowed -= size * is_overflow
 
-    def describe(self) -> str:
+    def describe(self, size: int) -> str:
         """For the error of a request that could have overflowed."""
         if not self.overflow_limit:
-            return 'With a budget such as overflow="8GiB", it would have gone to host memory.'
+            budget = f'overflow="{max(8, 1 << (size // GiB).bit_length())}GiB"'
+            fits = size <= self.spare
+            return f"With a budget such as {budget}, it would have gone to host memory." * fits
         return (
             f"Overflow holds {format_size(self.overflowed)} of its budget of "
             f"{format_size(self.overflow_limit)}. The host can spare {format_size(self.spare)}."
