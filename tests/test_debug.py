@@ -9,10 +9,13 @@ import pytest
 
 import allocator
 from allocator.backends.patterns import pattern_of
+from allocator.backends.simulator.patterns import SimulatedPatterns
 from allocator.debug import quarantine
 from allocator.debug.findings import MemoryMisuseError
+from allocator.diagnostics.loading import load
+from allocator.replay.player import Player
 from tests.arrays import arrays_for
-from tests.commands import spawn
+from tests.commands import ROOT, spawn
 from tests.rigs import KiB, MiB, run_python
 
 
@@ -147,6 +150,14 @@ def test_the_quarantine_is_bounded_and_checks_what_leaves(rig, monkeypatch):
     rig.fill(pool.malloc(100).ptr, 1, 0)
     with pytest.raises(MemoryMisuseError, match="after it was freed"):
         all(pool.malloc(100) for _ in range(70))
+
+
+def test_the_quarantine_does_not_make_the_cache_thrash(monkeypatch):
+    for name in ("run", "queue"):  # A replay's addresses have no memory.
+        monkeypatch.setattr(SimulatedPatterns, name, lambda *_: True)
+    player = Player(load(ROOT / "benchmarks/traces/cupy_images.csv.gz", None, print))
+    plain, debug = (player.play({"debug": on}).stats.driver_calls for on in (False, True))
+    assert debug <= plain
 
 
 def test_the_quarantine_gives_way(rig):

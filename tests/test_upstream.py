@@ -190,6 +190,7 @@ PROGRAM = """
         import rmm
         from rmm.allocators.cupy import rmm_cupy_allocator as upstream
 
+        rmm.set_logging_level(rmm.level_enum.off)  # It logs each request that it refuses.
         resource = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), "64MiB", "512MiB")
         rmm.mr.set_current_device_resource(counted := rmm.mr.StatisticsResourceAdaptor(resource))
         odd = rmm.DeviceBuffer(size=1)

@@ -3,9 +3,10 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import typer
@@ -49,7 +50,12 @@ class Ending:
     def finish(self, *, is_terminated: bool = False) -> None:
         if os.getpid() != self._process:
             return
-        steps = [self._summarise, self._stop, self._save, self._diagnose]
+        steps: list[Callable[[], None]] = [
+            self._summarise,
+            self._stop,
+            partial(self._diagnose, is_terminated),
+            self._save,
+        ]
         for step in steps if is_terminated else [self._check, *steps]:
             with suppress(typer.Exit), plain_errors(RuntimeError):
                 step()
@@ -100,12 +106,13 @@ class Ending:
         if self._saved:
             self._snapshot.save(self._saved)
 
-    def _diagnose(self) -> None:
+    def _diagnose(self, is_terminated: bool) -> None:
         if not (self._report or self._at_failure):
             return
         capacity = self._runtime.cache(self._snapshot.device).settings.capacity
         with progress_bar() as progress:
             case = from_snapshot(self._snapshot, {}, capacity, progress)
+            case = replace(case, was_stopped=is_terminated)
             if self._at_failure and not isinstance(getattr(sys, "last_value", None), MemoryError):
                 later = self._pool.stats(self._snapshot.device).allocs - self._snapshot.stats.allocs
                 case = replace(case, was_caught=later > 0 or self._program.status == 0)

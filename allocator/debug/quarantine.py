@@ -57,6 +57,9 @@ class Quarantine(DeferredFrees):
     def shrink(self) -> None:
         """If it is over its bounds, let the older half go, unless the device stays busy."""
         most = min(self._inventory.ceiling // _SHARE_OF_CEILING, _MOST_BYTES)
+        # With no room for it, the policy would release the blocks that leave, and then miss.
+        room = 2 * min(self._bytes, most)
+        self._inventory.extra_demand = max(self._inventory.extra_demand, room)
         if self._bytes <= most and len(self._entries) <= _MOST_BLOCKS:
             return
         leaving, size, count = [], self._bytes, len(self._entries)

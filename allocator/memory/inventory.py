@@ -69,6 +69,8 @@ class Inventory:
         self.tuning = tuning
         self.host = host
         self.host_bytes = 0
+        self.extra_demand = 0
+        """What the policy should allow for beside live blocks: the debug mode's quarantine."""
         self.counters = Counters()
         self.chunks: dict[int, Chunk] = {}
         """By the heap's number for each."""

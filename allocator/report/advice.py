@@ -83,6 +83,9 @@ def after_success(case: Case, live: int, reserved: int) -> Iterator[str]:
     unpooled = sum(graph.pool_id is None for graph in case.final.graphs)
     if unpooled > 1 and stats.frozen_bytes >= WORTH_SAYING * stats.reserved_bytes:
         yield f"{unpooled} graphs have no pool id. With one id, they would share their scratch."
+    if case.was_stopped:  # Replays could also outlast the time that a scheduler leaves.
+        yield "The job was stopped, so its trace cannot show what settings it would finish with."
+        return
     if reserved - live < max(WORTH_SAYING * live, _LEAST_WASTE):
         yield "Little is wasted, so only smaller or fewer arrays would need much less."
         return

@@ -63,6 +63,8 @@ class Case:
     replayed: bool
     was_caught: bool = False
     """Whether the program went on after the failure."""
+    was_stopped: bool = False
+    """Whether a signal ended the program."""
 
     @property
     def trace(self) -> Trace:

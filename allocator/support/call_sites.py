@@ -58,21 +58,17 @@ def users_stack_level() -> int:
 
 def current_site() -> Frame | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_OURS):
+    while frame and (code := frame.f_code).co_filename != _RUNNER:
+        if is_users_code(code.co_filename):  # One usually is, which saves making the whole stack.
+            return Frame(code.co_filename, frame.f_lineno or 0, code.co_name)
         frame = frame.f_back
-    if frame and _is_users(frame.f_code.co_filename):  # As it usually is, which saves the walk.
-        return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 
 @lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
-    foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
-    return not (foreign or filename.startswith(_library_folders()))
-
-
 def is_users_code(filename: str) -> bool:
-    return _is_users(filename) and not is_ours(filename)
+    foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
+    return not (foreign or filename.startswith((_OURS, *_library_folders())))
 
 
 def is_users_module(name: str) -> bool:

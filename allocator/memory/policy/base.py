@@ -154,7 +154,8 @@ class Policy:
         return self._heap.unfrozen + (0 if zone is MAIN else self._heap.free_in(zone.number))
 
     def _demand(self, request: Request) -> int:
-        return max(self._heap.demand, self._heap.allocated + request.size)
+        live = max(self._heap.demand, self._heap.allocated + request.size)
+        return live + self._inventory.extra_demand
 
     def _budget(self, request: Request) -> int:
         """The reserved bytes, frozen ones aside, past which growth should reuse idle memory."""
