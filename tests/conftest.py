@@ -25,6 +25,12 @@ def _checked(rig, growth):
     rig.pools.clear()
 
 
+def pytest_collection_finish():
+    """Running out of memory collects garbage, which would walk pytest's objects each time."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_generate_tests(metafunc):
     """A test with a rig runs in both growth modes, unless it is marked for one."""
     if "growth" in metafunc.fixturenames:
