@@ -126,6 +126,16 @@ def test_a_program_s_own_locals_are_left_whole(new):
     assert variables["array"] is array
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 13), reason="exec no longer adds to a function's locals"
+)
+def test_a_variable_from_exec_survives_the_search(new):
+    _kept = new(40)
+    exec("setting = 5")
+    assert "is held by" in message(new)
+    assert locals()["setting"] == 5
+
+
 def test_a_retry_makes_no_search_and_printing_gets_a_share_of_the_time(new, monkeypatch):
     clock, searches = [time.monotonic()], []
 

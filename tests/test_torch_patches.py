@@ -107,6 +107,14 @@ def test_history_goes_through_the_recorder(torch, tmp_path):
         assert (own.active, actions(snapshot(None))) == (True, ["alloc"])
 
 
+def test_max_entries_bounds_the_history(torch):
+    torch._C._cuda_record_memory_history("all", "all", "all", 4, False, False, False, [])
+    for _ in range(5):
+        torch.free(torch.empty(SIZE))
+    expected = ["free_completed", "alloc", "free_requested", "free_completed"]
+    assert actions(torch._C._cuda_memorySnapshot(None)) == expected
+
+
 def test_an_observer_hears_of_running_out(connect):
     torch, heard = connect(limit=SIZE), []
     torch._C._cuda_attach_out_of_memory_observer(lambda *arguments: heard.append(arguments[:3]))

@@ -3,10 +3,12 @@
 import functools
 import gc
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from inspect import CO_OPTIMIZED, isfunction
 from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -170,16 +172,20 @@ def local_variables(frame: FrameType) -> list[tuple[str, object]]:
     """Before Python 3.13, reading them leaves a copy on the frame, which would keep them alive."""
     if is_ours(frame.f_code.co_filename):
         return []
-    alone, variables = {0: 0}, frame.f_locals
-    found, is_copy = [*variables.items()], frame.f_code.co_flags & 1 and type(variables) is dict
-    if is_copy and not frame.f_trace and sys.getrefcount(variables) <= sys.getrefcount(alone) + 1:
-        variables.clear()
+    alone, variables, code = {0: 0}, frame.f_locals, frame.f_code
+    found = [*variables.items()]
+    is_copy = code.co_flags & CO_OPTIMIZED and type(variables) is dict
+    # Python writes the copy back after a hook, and the program may be holding it from `locals()`.
+    has_hook = frame.f_trace or any(map(isfunction, (sys.getprofile(), threading.getprofile())))
+    if is_copy and not has_hook and sys.getrefcount(variables) <= sys.getrefcount(alone) + 1:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)  # What `exec` has put there exists nowhere else.
     return found
 
 
 def variables_in(frame: FrameType, kind: HolderKind = "variable", suffix: str = "") -> Roots:
     """Not a module's, which are its globals."""
-    if not frame.f_code.co_flags & 1:  # CO_OPTIMIZED
+    if not frame.f_code.co_flags & CO_OPTIMIZED:
         return []
     place = f" in {frame.f_code.co_name}(){suffix}"
     return [(Path(None, name, kind, place), value) for name, value in local_variables(frame)]
