@@ -22,6 +22,8 @@ With `CHECK_ARRAY` the others are checked whole, each by one block of threads.
 
 MOST_OTHERS = 15
 NUMBERS, OFFSET_BITS, SLOTS = 1 << 24, 40, 1021
+PATTERNS = 126
+"""More would take the word's low half out of the NaNs, or make a byte of it 255."""
 LAYOUT = struct.Struct("qQQQ")
 
 
@@ -40,7 +42,7 @@ def guarded(address: int, size: int, after: int, number: int) -> Guarded:
 
 
 def pattern_of(number: int) -> int:
-    return 0x7FF57F81 + number % 126
+    return 0x7FF57F81 + number % PATTERNS
 
 
 class Damage:

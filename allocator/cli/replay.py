@@ -14,7 +14,7 @@ from allocator.diagnostics.loading import load
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import Trace
 from allocator.replay.player import Options, Player
-from allocator.replay.policies import VARIANTS, recorded_ceiling, smallest_limit
+from allocator.replay.policies import VARIANTS, smallest_limit
 from allocator.support import tables
 from allocator.support.sizes import format_size
 
@@ -45,7 +45,7 @@ def replay(
         trace, counts = load(file, device, notes.append, progress), None
         if isinstance(trace, Snapshot):
             if retry_failures and not capacity:
-                ceiling = recorded_ceiling(trace, with_limit=False)
+                ceiling = trace._ceiling(with_limit=False)
                 settings = {"limit": trace.stats.limit_bytes, **settings} if ceiling else settings
             # A failure is the same only beside the blocks that were live then.
             include_earlier |= ceiling != capacity

@@ -14,7 +14,7 @@ from allocator.diagnostics.files import PathLike, packed_for, replacing
 from allocator.diagnostics.formats import torch_writer
 from allocator.diagnostics.formats.rmm_writer import LogWriter
 from allocator.diagnostics.records import Block, Chunk, GraphInfo, Holder
-from allocator.diagnostics.trace import Trace, pair
+from allocator.diagnostics.trace import Trace, history, pair
 from allocator.diagnostics.why_kept import all_kept, one_kept
 from allocator.heap.events import EVENT, Action, Events
 from allocator.memory.stats import Stats
@@ -94,6 +94,18 @@ class Snapshot:
         """What the live arrays asked for, wherever they are."""
         away = [block for chunk in self.off_device for block in chunk.blocks]
         return self.stats.requested_bytes + sum(b.requested for b in away if b.state == "allocated")
+
+    def _ceiling(self, *, with_limit: bool = True) -> int | None:
+        """The most that its allocator could have had at its last failure, if that is recorded."""
+        events, stats = self._events, self.stats
+        if not len(failures := np.flatnonzero(events["action"] == Action.FAIL)):
+            return None
+        _, free, size, *_ = events[failures[-1]].tolist()
+        available = int(history(events, 0, stats.reserved_bytes)[1][failures[-1]] + free)
+        if 0 < stats.limit_bytes <= available:
+            return stats.limit_bytes if with_limit else available
+        # With that much free, the request met a cap that the file does not record.
+        return available if free < 2 * size and available > 0 else None
 
     def _trace(self, *, with_earlier: bool) -> Trace:
         requests, orphans = pair(self._events)

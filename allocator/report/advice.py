@@ -6,7 +6,7 @@ from dataclasses import replace
 from allocator.replay.player import Options, Outcome, Player
 from allocator.replay.policies import VARIANTS, smallest_limit
 from allocator.report.case import Case, Failure
-from allocator.report.causes import Trend
+from allocator.report.trends import Trend
 from allocator.report.wording import counted
 from allocator.support.sizes import MiB, format_size, round_up
 

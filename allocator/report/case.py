@@ -13,7 +13,6 @@ from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import REQUESTS, Trace, history
 from allocator.heap.events import Action, Events
 from allocator.replay.player import Observer, Options, Player
-from allocator.replay.policies import recorded_ceiling
 from allocator.support.call_sites import Stack
 
 _NEAR_THE_PEAK = 0.95
@@ -97,7 +96,7 @@ def from_snapshot(
     count, moment, failure = len(events), "when the snapshot was taken", None
     if len(failures):
         count, moment = int(failures[-1]) + 1, "when memory ran out"
-        ceiling = recorded_ceiling(snapshot)
+        ceiling = snapshot._ceiling()
         failure = _failure(trace, trace.failures[-1], ceiling, ceiling == stats.limit_bytes)
     elif live[-1] + stats.frozen_bytes < _NEAR_THE_PEAK * live.max():
         is_the_peak = stats.peak_requested_bytes * _NEAR_THE_PEAK <= live.max()

@@ -1,57 +1,15 @@
 """Chooses the one cause that the report leads with, and says what to do about it."""
 
-from typing import NamedTuple
-
 from allocator.diagnostics.records import REMEDIES, Holder
-from allocator.report import trends
 from allocator.report.case import Case, Failure
-from allocator.report.trends import Growth
+from allocator.report.trends import Growth, Trend
 from allocator.report.wording import counted, site_name
-from allocator.support.sizes import GiB, MiB, format_size
+from allocator.support.sizes import GiB, format_size
 
-_LARGE_SHARE, _NOTICEABLE_SHARE, _LEAST_SHARE = 0.2, 0.1, 0.01
+_LARGE_SHARE = 0.2
 """Of the live bytes."""
-_LEAST_GROWTH = 16 * MiB
 _ABSURD = 4
 """One array of this many times all the memory is taken for a mistake, and not for a spike."""
-
-
-class Trend(NamedTuple):
-    """What the requests up to a failure say about the ones that would have followed."""
-
-    growth: Growth | None = None
-    is_rising: bool = False
-    spike_above: int | None = None
-    """If it was a spike, what the job usually needs."""
-
-
-def trend_at(case: Case, failure: Failure) -> Trend:
-    trace, need = case.trace, failure.live + failure.size
-    # A program that catches the error goes on at about the same level, and grows no more.
-    alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
-    first = int(alike.min(initial=failure.event))
-    growth = trends.growth_at(trace, failure.event) or trends.growth_at(trace, first)
-    shortfall = need - (failure.ceiling or need)
-    # Growth is the cause if it made the difference, or if it is more than what lay unused.
-    least = min(
-        abs(shortfall) or need, need * (_NOTICEABLE_SHARE if shortfall > 0 else _LEAST_SHARE)
-    )
-    if growth and growth.total >= least:
-        return Trend(growth, is_rising=True)
-    if trends.is_rising_at(trace, failure.event, need):
-        return Trend(is_rising=True)
-    usual = trends.usual_peak_before(trace, failure.event, need)
-    is_lasting = failure.in_replay and not trends.is_seldom_above(trace, failure.ceiling or 0)
-    return Trend(spike_above=None if is_lasting else usual)
-
-
-def growth_to_peak(case: Case) -> Growth | None:
-    """That which went on for much of a job that did not fail."""
-    trace = case.trace
-    growth = trends.growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
-    if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
-        return growth if peak - growth.first >= len(trace.events) / 4 else None
-    return None
 
 
 def describe_growth(growth: Growth, holders: tuple[Holder, ...]) -> str:

@@ -8,7 +8,7 @@ from allocator.report import advice, causes
 from allocator.report.advice import WORTH_SAYING
 from allocator.report.blame import Share
 from allocator.report.case import Case, Failure
-from allocator.report.trends import Growth
+from allocator.report.trends import Growth, growth_to_peak, trend_at
 from allocator.report.wording import counted, site_name
 from allocator.support.call_sites import blame
 from allocator.support.sizes import format_size
@@ -48,7 +48,7 @@ def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
             f"arrays ({reserved / live:.2f} times)."
         )
         tips = [*advice.after_success(case, live, reserved)]
-    cause = causes.needless_memory(case, live, growth := causes.growth_to_peak(case))
+    cause = causes.needless_memory(case, live, growth := growth_to_peak(case))
     findings = _findings(case, shares, growth, cause or "")
     if cause:
         return Diagnosis(f"Memory is high because {cause}.", [peak, *findings], tips)
@@ -56,7 +56,7 @@ def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
 
 
 def _of_failure(case: Case, failure: Failure, shares: list[Share]) -> Diagnosis:
-    trend = causes.trend_at(case, failure)
+    trend = trend_at(case, failure)
     is_provable = failure.is_whole or not trend.is_rising
     saved_by = advice.settings_that_get_past(case, failure) if is_provable else []
     cause = causes.cause_of(case, failure, trend, saved_by)

@@ -7,8 +7,13 @@ from numpy.typing import NDArray
 
 from allocator.diagnostics.trace import Trace, change_in_live
 from allocator.heap.events import Action
+from allocator.report.case import Case, Failure
 from allocator.support.call_sites import Frame, blame
+from allocator.support.sizes import MiB
 
+_NOTICEABLE_SHARE, _LEAST_SHARE = 0.1, 0.01
+"""Of the live bytes."""
+_LEAST_GROWTH = 16 * MiB
 _FEWEST_STEPS = 4
 _MOST_SITES = 20
 _OUTLIER = 2
@@ -30,7 +35,45 @@ class Growth(NamedTuple):
     """The line that called the site's function, if other lines call that too."""
 
 
-def growth_at(trace: Trace, moment: int) -> Growth | None:
+class Trend(NamedTuple):
+    """What the requests up to a failure say about the ones that would have followed."""
+
+    growth: Growth | None = None
+    is_rising: bool = False
+    spike_above: int | None = None
+    """If it was a spike, what the job usually needs."""
+
+
+def trend_at(case: Case, failure: Failure) -> Trend:
+    trace, need = case.trace, failure.live + failure.size
+    # A program that catches the error goes on at about the same level, and grows no more.
+    alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
+    first = int(alike.min(initial=failure.event))
+    growth = _growth_at(trace, failure.event) or _growth_at(trace, first)
+    shortfall = need - (failure.ceiling or need)
+    # Growth is the cause if it made the difference, or if it is more than what lay unused.
+    least = min(
+        abs(shortfall) or need, need * (_NOTICEABLE_SHARE if shortfall > 0 else _LEAST_SHARE)
+    )
+    if growth and growth.total >= least:
+        return Trend(growth, is_rising=True)
+    if _is_rising_at(trace, failure.event, need):
+        return Trend(is_rising=True)
+    usual = _usual_peak_before(trace, failure.event, need)
+    is_lasting = failure.in_replay and not _is_seldom_above(trace, failure.ceiling or 0)
+    return Trend(spike_above=None if is_lasting else usual)
+
+
+def growth_to_peak(case: Case) -> Growth | None:
+    """That which went on for much of a job that did not fail."""
+    trace = case.trace
+    growth = _growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
+    if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
+        return growth if peak - growth.first >= len(trace.events) / 4 else None
+    return None
+
+
+def _growth_at(trace: Trace, moment: int) -> Growth | None:
     """What had grown the most, of all that was still growing at that request.
 
     That is one stack, unless a site grew far more through several.
@@ -102,7 +145,7 @@ def _is_like_earlier_ones(trace: Trace, first: int, moment: int) -> bool:
     return bool(trace.events["size"][moment] <= _OUTLIER * events["size"][alike].max(initial=0))
 
 
-def is_rising_at(trace: Trace, moment: int, need: int) -> bool:
+def _is_rising_at(trace: Trace, moment: int, need: int) -> bool:
     """Whether the peak kept being passed, as by temporaries that are larger at each step."""
     made = np.flatnonzero(trace.events["action"][:moment] == Action.ALLOCATE)[trace.earlier :]
     if len(made) < 2 * _FEWEST_STEPS or not _is_like_earlier_ones(trace, int(made[0]), moment):
@@ -112,7 +155,7 @@ def is_rising_at(trace: Trace, moment: int, need: int) -> bool:
     return bool((np.diff(peaks) > 0.005 * need).all())
 
 
-def usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
+def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
     """If the need at that event is a spike, the peak of the steps before it."""
     if not len(live := trace.live[trace.earlier : moment]):
         return None
@@ -122,6 +165,6 @@ def usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
     return usual if frees >= _FEWEST_STEPS and usual <= _USUAL * need else None
 
 
-def is_seldom_above(trace: Trace, ceiling: int) -> bool:
+def _is_seldom_above(trace: Trace, ceiling: int) -> bool:
     made = trace.events["action"] == Action.ALLOCATE
     return bool((trace.live[made] > ceiling).mean() <= 0.25)

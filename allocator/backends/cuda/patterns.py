@@ -15,6 +15,7 @@ from allocator.backends.patterns import (
     LAYOUT,
     MOST_OTHERS,
     OFFSET_BITS,
+    PATTERNS,
     SLOTS,
     Damage,
     Guarded,
@@ -31,6 +32,7 @@ _CONSTANTS = {
     **{task.name: task.value for task in Task},
     "MOST_OTHERS": MOST_OTHERS,
     "OFFSET_BITS": OFFSET_BITS,
+    "PATTERNS": PATTERNS,
     "SLOTS": SLOTS,
     "FIRST_PATTERN": pattern_of(0),
 }
@@ -40,7 +42,9 @@ typedef long long Word;
 struct Guarded { Word negated_address, size, after, number; };
 struct Launch { Word negated_table, before, tasks, others; Guarded each[1 + MOST_OTHERS]; };
 
-__device__ unsigned pattern_of(Guarded array) { return FIRST_PATTERN + (int)array.number % 126; }
+__device__ unsigned pattern_of(Guarded array) {
+    return FIRST_PATTERN + (int)array.number % PATTERNS;
+}
 
 __device__ unsigned char expected(Guarded array, Word at) {
     return pattern_of(array) >> 8 * ((at < array.size ? at : at - array.size) & 3);
