@@ -11,6 +11,7 @@ import allocator
 from allocator.backends.patterns import pattern_of
 from allocator.backends.simulator.patterns import SimulatedPatterns
 from allocator.debug import quarantine
+from allocator.debug.cache import DebugCache
 from allocator.debug.findings import MemoryMisuseError
 from allocator.diagnostics.loading import load
 from allocator.replay.player import Player
@@ -112,10 +113,43 @@ def test_a_missing_record_stream_is_found(rig, pool, size, is_recorded):
         assert "record_stream" in text
 
 
-def test_each_of_many_freed_arrays_is_checked_whole(rig, pool):
-    addresses = [pool.malloc(1000 + number).ptr for number in range(40)]
-    rig.fill(addresses[21] + 1020, 1, 0)
-    assert "after it was freed, at byte 1,020 of its 1,021." in finding(pool)
+@pytest.mark.parametrize(("size", "offset"), [(1021, 1020), (3 * MiB + 5, 2 * MiB + 9)])
+def test_each_of_many_freed_arrays_is_checked_whole(rig, pool, size, offset):
+    addresses = [pool.malloc(size if number == 21 else 1000 + number).ptr for number in range(40)]
+    rig.fill(addresses[21] + offset, 1, 0)
+    assert f"after it was freed, at byte {offset:,} of its {size:,}." in finding(pool)
+
+
+@pytest.mark.parametrize("dropped", [slice(0, None), slice(0, 30), slice(5, 35), slice(10, None)])
+def test_an_old_array_is_watched_again_once_newer_ones_are_gone(rig, pool, dropped):
+    old, newer = pool.malloc(100), [pool.malloc(100) for _ in range(40)]
+    del newer[dropped]
+    rig.fill(old.ptr, 101, 0)
+    rig.synchronize()
+    with pytest.raises(MemoryMisuseError, match=f"{old.ptr:#x}"):
+        pool.malloc(100)
+
+
+def test_hits_and_plain_frees_run_no_slow_path(rig, pool, monkeypatch):
+    pool.malloc(100)
+    polls = []
+    monkeypatch.setattr(DebugCache, "poll", lambda *_, **__: polls.append(1))
+    for _ in range(50):
+        rig.filled(pool, 100, 1)
+    monkeypatch.undo()
+    assert not polls
+    assert pool.stats().pending_bytes == 51 * 1536
+
+
+def test_a_graph_keeps_a_freed_array_that_it_still_names(rig, pool):
+    address = pool.malloc(KiB).ptr
+    with allocator.capture() as graph:
+        rig.fill(address, KiB, 1)
+    graph.launch()
+    assert "after it was freed" in finding(pool)
+    graph.close()
+    pool.trim()
+    assert pool.total_bytes() == 0
 
 
 def test_a_recorded_stream_still_reads_its_data(rig, pool):

@@ -17,7 +17,7 @@ Guarded = NewType("Guarded", bytes)
 Launch = tuple[int, Guarded, Sequence[Guarded]]
 """Tasks, the array that they are for, and others whose guards are checked too.
 
-With `CHECK_ARRAY` the others are checked whole, each by one block of threads.
+With `CHECK_ARRAY` the others are checked whole.
 """
 
 MOST_OTHERS = 15
@@ -25,6 +25,7 @@ NUMBERS, OFFSET_BITS, SLOTS = 1 << 24, 40, 1021
 PATTERNS = 126
 """More would take the word's low half out of the NaNs, or make a byte of it 255."""
 LAYOUT = struct.Struct("qQQQ")
+"""Of a `Guarded`: the negated address, the size, the second guard's size, and a number above 0."""
 
 
 class Task(IntEnum):
@@ -34,11 +35,6 @@ class Task(IntEnum):
     CHECK_GUARDS = 2
     FILL_ARRAY = 4
     CHECK_ARRAY = 8
-
-
-def guarded(address: int, size: int, after: int, number: int) -> Guarded:
-    """`after` is the size of the second guard. The number is from 1 up to `NUMBERS`."""
-    return Guarded(LAYOUT.pack(-address, size, after, number))
 
 
 def pattern_of(number: int) -> int:

@@ -4,30 +4,26 @@ import atexit
 import os
 import sys
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
-from allocator.backends.base import LEGACY, DeviceFull, Stream
+from allocator.backends.base import DeviceFull
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.backends.patterns import MOST_OTHERS, Damage, Task
+from allocator.backends.patterns import Damage
+from allocator.debug._arrays import Allocation, GuardedArrays
+from allocator.debug._shortcuts import Shortcuts
 from allocator.debug.captured import CapturedArrays
-from allocator.debug.findings import Allocation, Findings, MemoryMisuseError
+from allocator.debug.findings import Findings, MemoryMisuseError
 from allocator.debug.quarantine import Quarantine
 from allocator.graphs.capture import Capture
 from allocator.graphs.ledger import ledger_of
-from allocator.heap import Arena, BlockId, BlockInfo, Fit
-from allocator.memory._fast_path import block_of
+from allocator.heap import Arena, BlockId, Fit
 from allocator.memory.cache import Cache
 from allocator.support._signals import uninterrupted
-from allocator.support.call_sites import current_site
 from allocator.support.finalizers import WeakTable, when_dropped
-
-_LONGEST_GUARD = 8192
-_FILL = Task.FILL_GUARDS + Task.FILL_ARRAY
 
 
 class DebugCache(Cache):
-    """Every allocation comes through `take`, and every free through `on_deferred_free`."""
+    """Every allocation comes through `miss`, and every free through `on_deferred_free`."""
 
     deferred: Quarantine
 
@@ -38,16 +34,21 @@ class DebugCache(Cache):
             damage = Damage(table := backend.host.allocate(Damage.SIZE), self.guard)
         release = backend.host.release
         when_dropped(self, backend.when_idle, device, lambda: release(table, Damage.SIZE))
-        self.findings = Findings(damage, device)
-        self._patterns = backend.new_patterns(device, self.guard, damage)
+        launcher = backend.new_patterns(device, self.guard, damage)
+        self.arrays = GuardedArrays(backend, self.heap, device, launcher)
+        self.findings = Findings(damage, device, self.arrays.by_number)
         self._captures = WeakTable[CapturedArrays]()
         """By graph id."""
         self._captured = dict[BlockId, Allocation]()
         """The live arrays of captures."""
         self.deferred = Quarantine(
-            backend, device, self.inventory, self.streams, self._patterns, self.findings
+            backend, device, self.inventory, self.streams, self.arrays, self.findings
         )
+        self._shortcuts = Shortcuts(self, self.deferred.users)
         _caches.add(self)
+
+    def miss(self, requested: int, stream_id: int | None, repeats: int | None) -> MemoryPointer:
+        return self._shortcuts.allocate(self, requested, stream_id, repeats)
 
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
         with self.lock:
@@ -65,22 +66,18 @@ class DebugCache(Cache):
         with self.lock:
             if (pointer := super().take(arena, requested, fit, zone)) is None:
                 return None
-            block = self.heap.block(block_of(pointer.mem))
-            stream = self.backend.current_stream(self.device)
-            after = min(block.address + block.size - pointer.ptr - requested, _LONGEST_GUARD)
-            handle = handle if (handle := stream.ptr) > LEGACY else 0
-            array = self.findings.add(pointer.ptr, requested, after, handle)
-            self._captured.pop(block.id, None)
+            array = self.arrays.add(pointer)
             if capture := ledger_of(self).capture_with(arena):
-                self._guard_in(capture, array, block, stream)
+                self._guard_in(capture, array)
             else:
-                self._guard(array, block, stream)
+                self.arrays.guard(array)
             return pointer
 
     def on_deferred_free(self, block: BlockId) -> None:
-        if array := self.deferred.arrays.get(block) or self._captured.pop(block, None):
-            array.is_freed, array.freed_at = True, current_site()
-        super().on_deferred_free(block)
+        if not self._shortcuts.free(block):
+            if (array := self._captured.pop(block, None)) and block not in self.arrays.live:
+                array.note_free()
+            super().on_deferred_free(block)
 
     def settle_freed(self) -> None:
         with suppress(DeviceFull):
@@ -100,26 +97,16 @@ class DebugCache(Cache):
                 self.deferred.check()
             self.findings.raise_any()
 
-    def _guard(self, array: Allocation, block: BlockInfo, stream: Stream) -> None:
-        """This waits for the fill, since a program may use a new array on any stream at once."""
-        latest = islice(reversed(self.deferred.arrays.values()), MOST_OTHERS)
-        self._patterns.run([(_FILL, array.guarded, [each.guarded for each in latest])])
-        device, stream_id = self.backend.locator()
-        if device == self.device and stream_id is not None:
-            array.stream, array.stream_id, array.arena = stream, stream_id, block.arena
-        self.deferred.arrays[block.id] = array
-
-    def _guard_in(
-        self, capture: Capture, array: Allocation, block: BlockInfo, stream: Stream
-    ) -> None:
+    def _guard_in(self, capture: Capture, array: Allocation) -> None:
         if (arrays := self._captures.get(capture.graph_id)) is None:
-            arrays = CapturedArrays(capture, self._patterns, self.findings, self.lock)
+            arrays = CapturedArrays(capture, self.arrays.launcher, self.findings, self.lock)
             self._captures[capture.graph_id] = arrays
             capture.before_end.append(arrays.add_last_nodes)
-        array.is_captured, self._captured[block.id] = True, array
-        self.heap.defer_free(block.id)
+        array.is_captured, self._captured[array.block] = True, array
+        self.heap.defer_free(array.block)
+        stream = self.backend.current_stream(self.device)
         # A graphed function copies an eager call's results into such arrays before the launch.
-        arrays.add(array, block, stream, poison=capture.supervisor is None)
+        arrays.add(array, self.heap.block(array.block), stream, poison=capture.supervisor is None)
 
 
 _caches = WeakTable[DebugCache]()

@@ -11,7 +11,8 @@ from sortedcontainers import SortedDict
 
 from allocator.backends.base import Stream
 from allocator.backends.patterns import Launch, Patterns, Task
-from allocator.debug.findings import Allocation, Findings, checks_of
+from allocator.debug._arrays import Allocation
+from allocator.debug.findings import Findings, checks_of
 from allocator.graphs.capture import Capture
 from allocator.heap import BlockInfo
 from allocator.support._gc_lock import GcPausingLock

@@ -1,13 +1,11 @@
-"""The records of guarded arrays, and what the user is told when one has been damaged."""
+"""What the user is told when a guarded array has been damaged."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
-from allocator.backends.base import Stream
-from allocator.backends.patterns import MOST_OTHERS, NUMBERS, Damage, Guarded, Launch, Task, guarded
+from allocator.backends.patterns import MOST_OTHERS, Damage, Launch, Task
+from allocator.debug._arrays import Allocation
 from allocator.memory.stats import stream_name
-from allocator.support.call_sites import Frame, current_site
 
 _MOST_SHOWN = 5
 
@@ -16,45 +14,17 @@ class MemoryMisuseError(RuntimeError, AssertionError):
     """The program has written outside an array, or to one that it had freed."""
 
 
-@dataclass(eq=False, slots=True)
-class Allocation:
-    """One guarded array."""
-
-    number: int
-    address: int
-    size: int
-    guarded: Guarded
-    handle: int
-    allocated_at: Frame | None
-    freed_at: Frame | None = None
-    is_freed: bool = False
-    is_captured: bool = False
-    stream: Stream | None = None
-    """The one on which it can be poisoned, with the next two fields."""
-    stream_id: int = 0
-    arena: int = 0
-    reported: set[str] = field(default_factory=set)
-
-
 class Findings:
     """One device's. The caller holds the cache's lock."""
 
-    def __init__(self, damage: Damage, device: int) -> None:
+    def __init__(self, damage: Damage, device: int, known: dict[int, Allocation]) -> None:
         self.count = 0
         self.retiring = deque[Iterable[Allocation]]()
         """Those on which no kernel will report again. Any thread may add to this."""
         self._damage = damage
         self._device = device
-        self._known: dict[int, Allocation] = {}
-        self._last_number = 0
+        self._known = known
         self._unraised: list[str] = []
-
-    def add(self, address: int, size: int, after: int, handle: int) -> Allocation:
-        while (number := self._last_number % (NUMBERS - 1) + 1) in self._known:
-            self._last_number = number
-        self._last_number, array = number, guarded(address, size, after, number)
-        self._known[number] = Allocation(number, address, size, array, handle, current_site())
-        return self._known[number]
 
     def raise_any(self) -> None:
         """Each finding is raised once."""
@@ -77,9 +47,10 @@ class Findings:
             hint = " If another stream still uses an array, call record_stream before dropping it."
         else:
             where, hint = f"{'before the start' if offset < 0 else 'past the end'} of an array", ""
-        if where in array.reported:
+        part = 1 << (offset >= 0) + (offset >= array.size)
+        if array.reported & part:
             return
-        array.reported.add(where)
+        array.reported |= part
         end = f"freed at {array.freed_at or 'a line that was not seen'}"
         end = f"was {end}" if array.is_freed else "is still live"
         self.count += 1

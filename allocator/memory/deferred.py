@@ -14,7 +14,7 @@ _StreamOnDevice = tuple[int, int]
 
 
 @dataclass
-class _Users:
+class Users:
     """What may still touch one block. It settles once it is freed and the three counts are 0."""
 
     streams: dict[_StreamOnDevice, Stream] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class DeferredFrees:
         self._backend = backend
         self._device = device
         self._heap = heap
-        self._users: dict[BlockId, _Users] = {}
+        self.users: dict[BlockId, Users] = {}
         self.fences = OrderedDict[_StreamOnDevice, deque[tuple[Fence, BlockId]]]()
         self.unfenced: dict[int, list[BlockId]] = {}
         """By peer device, the blocks that one of its streams uses but could take no fence for."""
@@ -50,11 +50,11 @@ class DeferredFrees:
         self._users_of(block).quarantine = True
 
     def is_recorded(self, block: BlockId) -> bool:
-        users = self._users.get(block)
+        users = self.users.get(block)
         return users is not None and bool(users.streams or users.quarantine)
 
     def is_freed(self, block: BlockId) -> bool:
-        return block in self._users and self._users[block].freed
+        return block in self.users and self.users[block].freed
 
     def report_settling(self, block: BlockId, to: Callable[[BlockInfo], None]) -> None:
         """Have the block become idle only under the cache's lock, and say when it does."""
@@ -100,7 +100,7 @@ class DeferredFrees:
         while fences and (entry := fences[0])[0].done():
             if fences and fences[0] is entry:  # A finalizer may have polled meanwhile.
                 fences.popleft()
-                self._users[entry[1]].fences -= 1
+                self.users[entry[1]].fences -= 1
                 self._settle(entry[1])
                 settled = True
         if not self.fences.get(stream):
@@ -120,21 +120,21 @@ class DeferredFrees:
             with suppress(DeviceBusy, DeviceFull):
                 self._backend.wait_for_device(device, if_idle=optional)
                 for block in self.unfenced.pop(device):
-                    self._users[block].fences -= 1
+                    self.users[block].fences -= 1
                     self._settle(block)
 
-    def _users_of(self, block: BlockId) -> _Users:
-        if block not in self._users:
+    def _users_of(self, block: BlockId) -> Users:
+        if block not in self.users:
             self._heap.defer_free(block)
-            self._users[block] = _Users()
-        return self._users[block]
+            self.users[block] = Users()
+        return self.users[block]
 
     def _settle(self, block: BlockId) -> None:
-        users = self._users[block]
+        users = self.users[block]
         if users.fences or users.captures or users.graphs:
             self._heap.count_as(block, State.FROZEN if users.graphs else State.PENDING)
         else:
-            del self._users[block]
+            del self.users[block]
             if users.on_settling:
                 users.on_settling(self._heap.block(block))
             self._heap.settle(block, quarantine=users.quarantine)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 MOST_FRAMES = 32
 _MOST_SITES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_RUNNER = runpy.run_path.__code__.co_filename
+RUNNER = runpy.run_path.__code__.co_filename
 _NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
 _LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
 _GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
@@ -37,7 +37,7 @@ Stack = tuple[Frame, ...]
 def _callers() -> tuple[tuple[str, int, str], ...]:
     frame: FrameType | None = sys._getframe(1)
     found: list[tuple[str, int, str]] = []
-    while frame and len(found) < MOST_FRAMES and (code := frame.f_code).co_filename != _RUNNER:
+    while frame and len(found) < MOST_FRAMES and (code := frame.f_code).co_filename != RUNNER:
         if not code.co_filename.startswith(_OURS):
             found.append((code.co_filename, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
@@ -57,11 +57,6 @@ def users_stack_level() -> int:
 
 
 def current_site() -> Frame | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (code := frame.f_code).co_filename != _RUNNER:
-        if is_users_code(code.co_filename):  # One usually is, which saves making the whole stack.
-            return Frame(code.co_filename, frame.f_lineno or 0, code.co_name)
-        frame = frame.f_back
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 

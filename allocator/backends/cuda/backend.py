@@ -114,7 +114,7 @@ class CudaBackend:
         return cast(Stream, cupy.cuda.Stream(non_blocking=True))
 
     def new_patterns(self, device: int, before: int, damage: Damage) -> CudaPatterns:
-        return CudaPatterns(device, before, damage, _is_reachable)
+        return CudaPatterns(device, before, damage)
 
     def new_event(self) -> Event:
         return cast(Event, cupy.cuda.Event(disable_timing=True))
