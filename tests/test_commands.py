@@ -116,6 +116,18 @@ def test_run_is_transparent(run, tmp_path, target):
     assert done.stderr.startswith("allocator: device 0: peak 3.00 MiB live")
 
 
+@pytest.mark.parametrize("has_used_gpu", [False, True])
+def test_run_says_that_it_did_not_see_pytorch(run, has_used_gpu):
+    source = f"""
+        import types
+        sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: {has_used_gpu})
+    """
+    said = run(source, "--report", "r.html", "job.py").stderr
+    assert ("allocator.install_torch()" in said) == has_used_gpu
+    assert "No array was ever live." in said
+    assert "use allocator run" not in said
+
+
 def test_run_explains_a_program_that_ran_out(run, tmp_path):
     source = """
         os.chdir("/")

@@ -101,6 +101,16 @@ def test_the_error_explains_itself_and_loses_nothing(rig):
     assert placement(pool, 4 * MiB)
 
 
+@pytest.mark.growth("chunks")
+def test_virtual_growth_is_not_suggested_for_holes_smaller_than_a_page(rig):
+    pool = rig.pool(limit="32MiB", small_chunk_size="8MiB")
+    blocks = [pool.malloc(MiB) for _ in range(32)]
+    del blocks[::2]
+    with pytest.raises(allocator.OutOfMemoryError, match="16.00 MiB is stranded") as caught:
+        pool.malloc(8 * MiB)
+    assert "growth=" not in str(caught.value)
+
+
 def test_the_error_is_cupys_and_pickles(host, cp):
     with pytest.raises(cp.cuda.memory.OutOfMemoryError) as caught:
         host.pool(limit=512).malloc(1024)

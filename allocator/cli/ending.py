@@ -20,6 +20,7 @@ from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
+from allocator.integrations import torch
 from allocator.memory.stats import Stats
 from allocator.report.blame import shares
 from allocator.report.case import from_snapshot
@@ -86,6 +87,11 @@ class Ending:
             say("allocator: nothing was allocated")
         if current_allocator() is not self._pool:
             say("allocator: the program gave CuPy another allocator, whose memory is not counted")
+        if torch.is_on_its_own():
+            say(
+                "allocator: PyTorch used its own allocator, whose memory is not counted. Begin the "
+                "program with allocator.install_torch() to cover its tensors"
+            )
 
     def _stop(self) -> None:
         if self.recorder:

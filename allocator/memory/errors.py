@@ -6,7 +6,7 @@ from typing import Any
 from allocator.backends import cupy_types
 from allocator.memory.settings import Supply
 from allocator.memory.stats import Stats
-from allocator.support.sizes import format_size
+from allocator.support.sizes import DRIVER_PAGE, format_size
 
 NO_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -102,7 +102,9 @@ def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
         remedies.append("freeing what other libraries and processes hold on this device")
     shortfall = over_limit if over_limit > 0 else size
     if stats.stranded_bytes >= shortfall:
-        if growth == "chunks":
+        holes = stats.free_histogram.items()
+        in_small_holes = sum(least * count for least, count in holes if least < DRIVER_PAGE)
+        if growth == "chunks" and stats.stranded_bytes - in_small_holes >= shortfall:
             remedies.insert(0, 'growth="virtual", which can use stranded memory')
         remedies.append("making long-lived arrays before temporaries, so that they strand less")
     if stats.free_bytes - stats.stranded_bytes >= shortfall:

@@ -130,7 +130,7 @@ def _who_is_to_blame(case: Case, shares: list[Share]) -> Iterator[str]:
             f"{site_name(worst.site)} stranded the most: its {format_size(worst.live + worst.held)}"
             f" kept {format_size(int(worst.stranded))} of free memory from being released."
         )
-    if not named and not case.trace.events["site"].any():
+    if not named and case.trace.peak_live and not case.trace.events["site"].any():
         yield (
             "No call sites were recorded. To see which lines are to blame, use allocator run "
             "--report, or record_events(call_sites=True)."

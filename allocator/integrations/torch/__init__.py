@@ -1,5 +1,6 @@
 """Makes PyTorch allocate from the same memory as CuPy."""
 
+import sys
 import threading
 from typing import Any
 
@@ -37,6 +38,12 @@ def install_torch(pool: Allocator | None = None) -> Allocator:
     before PyTorch first uses the GPU.
     """
     return _install(require("torch", extra="[torch]"), pool)
+
+
+def is_on_its_own() -> bool:
+    """Whether PyTorch has used the GPU without `install_torch`."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(_installed is None and cuda and cuda.is_initialized())
 
 
 @uninterrupted
