@@ -187,7 +187,7 @@ def test_the_quarantine_is_bounded_and_checks_what_leaves(rig, monkeypatch):
 
 
 def test_the_quarantine_does_not_make_the_cache_thrash(monkeypatch):
-    for name in ("run", "queue"):  # A replay's addresses have no memory.
+    for name in ("start", "run", "queue"):  # A replay's addresses have no memory.
         monkeypatch.setattr(SimulatedPatterns, name, lambda *_: True)
     player = Player(load(ROOT / "benchmarks/traces/cupy_images.csv.gz", None, print))
     plain, debug = (player.play({"debug": on}).stats.driver_calls for on in (False, True))

@@ -68,8 +68,11 @@ class Patterns(Protocol):
 
     damage: Damage
 
+    def start(self, tasks: int, array: Guarded, others: Sequence[Guarded]) -> None:
+        """Launch on a stream that has no other work."""
+
     def run(self, launches: Sequence[Launch]) -> None:
-        """Make these launches on a stream that has no other work, and wait for them."""
+        """Start these, and wait for all that were started."""
 
     def queue(self, stream: Any, stream_id: int, tasks: int, array: Guarded) -> bool:
         """Launch on the stream that had this id. False says that it cannot safely be reached."""

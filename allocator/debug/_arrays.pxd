@@ -1,15 +1,16 @@
+cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from allocator.heap._heap cimport Heap
 
 
+@cython.no_gc
 cdef class Allocation:
     cdef readonly object block
     cdef readonly int64_t number, address, size
     cdef readonly uint64_t handle
     cdef readonly bytes guarded
-    cdef readonly bint is_freed, is_poisoned
-    cdef public bint is_captured
+    cdef readonly bint is_captured, is_freed, is_poisoned
     cdef public int reported  # The caller's flags for the findings that have been made in it.
     cdef object stream  # The one on which it can be poisoned, with the next two fields.
     cdef object stream_id
@@ -33,8 +34,9 @@ cdef class GuardedArrays:
     cdef int device
     cdef int64_t last_number
 
-    cpdef Allocation add(self, pointer)
-    cpdef guard(self, Allocation array)
+    cpdef guard(self, pointer)
+    cdef Allocation lay_out(self, pointer)
+    cdef note_origin(self, Allocation array, stream)
     cpdef Allocation remove(self, block)
     cpdef quarantine(self, block, bint may_poison)
     cdef bint poison(self, Allocation array) except -1

@@ -1,6 +1,7 @@
 # cython: binding=False
 """The records of guarded arrays, and the steps that each takes at its allocation and its free."""
 
+cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -38,6 +39,7 @@ cdef tuple users_site():
     return tuple(current_site() or ()) if innermost else ()
 
 
+@cython.no_gc
 cdef class Allocation:
     """One guarded array."""
 
@@ -61,8 +63,38 @@ cdef class GuardedArrays:
         self.heap, self.device, self.launcher = heap, device, launcher
         self.by_number, self.live, self.quarantined = {}, {}, OrderedDict()
 
-    cpdef Allocation add(self, pointer):
-        """Make the record of a block that was just taken for the current stream."""
+    def add_captured(self, pointer):
+        """Make the record of a block that was just taken for a capture, whose graph guards it."""
+        cdef Allocation array = self.lay_out(pointer)
+        self.note_origin(array, self.current_stream(self.device))
+        array.is_captured = True
+        return array
+
+    cpdef guard(self, pointer):
+        """Fill a new block and wait, since a program may use it on any stream at once."""
+        cdef Allocation array = self.lay_out(pointer)
+        if array.block in self.live:
+            raise AssertionError(f"block {array.block} was reused before its quarantine")
+        cdef list latest = []
+        cdef void* other = self.newest
+        while other and len(latest) < MOST_OTHERS:
+            latest.append((<Allocation>other).guarded)
+            other = (<Allocation>other).older
+        self.launcher.start(FILL, array.guarded, latest)
+        try:  # The kernel takes about as long as this does.
+            stream = self.current_stream(self.device)
+            self.note_origin(array, stream)
+            device, array.stream_id = self.locator()
+            if device == self.device and array.stream_id is not None:
+                array.stream = stream
+            self.live[array.block] = array
+            if self.newest:
+                (<Allocation>self.newest).newer = <void*>array
+            array.older, self.newest = self.newest, <void*>array
+        finally:
+            self.launcher.run(())
+
+    cdef Allocation lay_out(self, pointer):
         cdef Allocation array = Allocation.__new__(Allocation)
         memory = pointer.mem
         array.block, array.address, array.size = block_of(memory), memory.ptr, memory.size
@@ -73,33 +105,16 @@ cdef class GuardedArrays:
             if self.last_number not in self.by_number:
                 break
         array.number, array.arena = self.last_number, block.arena
-        array._allocated_at = users_site()
-        cdef uint64_t handle = self.current_stream(self.device).ptr
-        array.handle = handle if handle > LEGACY else 0
         cdef int64_t after = block.address + block.size - array.address - array.size
         after = min(after, <int64_t>LONGEST_GUARD)
         cdef int64_t[4] words = [-array.address, array.size, after, array.number]
         array.guarded = PyBytes_FromStringAndSize(<char*>words, sizeof(words))
-        self.by_number[array.number] = array
         return array
 
-    cpdef guard(self, Allocation array):
-        """Fill it and wait, since a program may use a new array on any stream at once."""
-        if array.block in self.live:
-            raise AssertionError(f"block {array.block} was reused before its quarantine")
-        cdef list latest = []
-        cdef void* other = self.newest
-        while other and len(latest) < MOST_OTHERS:
-            latest.append((<Allocation>other).guarded)
-            other = (<Allocation>other).older
-        self.launcher.run([(FILL, array.guarded, latest)])
-        device, array.stream_id = self.locator()
-        if device == self.device and array.stream_id is not None:
-            array.stream = self.current_stream(self.device)
-        self.live[array.block] = array
-        if self.newest:
-            (<Allocation>self.newest).newer = <void*>array
-        array.older, self.newest = self.newest, <void*>array
+    cdef note_origin(self, Allocation array, stream):
+        cdef uint64_t handle = stream.ptr
+        array.handle, array._allocated_at = handle if handle > LEGACY else 0, users_site()
+        self.by_number[array.number] = array
 
     cpdef Allocation remove(self, block):
         """Stop checking a live array."""

@@ -57,7 +57,7 @@ cdef class Shortcuts:
                 repeats = self.heap.note_request(arena, self.heap.rounded(requested))
                 pointer = take(cache, arena, requested, LOOSE if repeats else SNUG)
             if pointer is not None:
-                self.arrays.guard(self.arrays.add(pointer))
+                self.arrays.guard(pointer)
         if pointer is None:
             return slow_path(cache, requested, stream_id, repeats)
         if self.is_damaged[0]:

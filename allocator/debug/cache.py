@@ -66,11 +66,10 @@ class DebugCache(Cache):
         with self.lock:
             if (pointer := super().take(arena, requested, fit, zone)) is None:
                 return None
-            array = self.arrays.add(pointer)
             if capture := ledger_of(self).capture_with(arena):
-                self._guard_in(capture, array)
+                self._guard_in(capture, self.arrays.add_captured(pointer))
             else:
-                self.arrays.guard(array)
+                self.arrays.guard(pointer)
             return pointer
 
     def on_deferred_free(self, block: BlockId) -> None:
@@ -102,7 +101,7 @@ class DebugCache(Cache):
             arrays = CapturedArrays(capture, self.arrays.launcher, self.findings, self.lock)
             self._captures[capture.graph_id] = arrays
             capture.before_end.append(arrays.add_last_nodes)
-        array.is_captured, self._captured[array.block] = True, array
+        self._captured[array.block] = array
         self.heap.defer_free(array.block)
         stream = self.backend.current_stream(self.device)
         # A graphed function copies an eager call's results into such arrays before the launch.

@@ -55,6 +55,10 @@ cdef class PatternLauncher:
         self.kernel, self.own_stream = kernel, stream
         self.argument.negated_table, self.argument.before = -table, before
 
+    def start(self, tasks, array, others):
+        with self.relaxed:
+            self.launch(self.own_stream, tasks, array, others)
+
     def run(self, launches):
         cdef int status
         with self.relaxed:

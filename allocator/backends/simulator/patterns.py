@@ -21,14 +21,19 @@ from allocator.backends.simulator.streams import simulated
 
 
 class SimulatedPatterns:
-    """Its own stream's work runs at once, and leaves every other stream's queued."""
+    """Its own stream's work runs when it is waited for, and leaves every other stream's queued."""
 
     def __init__(self, before: int, damage: Damage) -> None:
         self.damage = damage
         self._kernel = partial(_kernel, damage, before)
+        self._started: list[Launch] = []
+
+    def start(self, tasks: int, array: Guarded, others: Sequence[Guarded]) -> None:
+        self._started.append((tasks, array, others))
 
     def run(self, launches: Sequence[Launch]) -> None:
-        for launch in launches:
+        started, self._started = self._started, []
+        for launch in (*started, *launches):
             self._kernel(*launch)
 
     def queue(self, stream: Stream, stream_id: int, tasks: int, array: Guarded) -> bool:
