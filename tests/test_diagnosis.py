@@ -202,6 +202,89 @@ def test_a_model_that_is_built_first_is_no_leak(run):
     assert "starting with `layers`" in first
 
 
+LIBRARY = """
+    def in_torch(path, source):
+        exec(compile(source, f"/lib/site-packages/torch/{path}.py", "exec"), globals())
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("optim/adam", "the optimizer's first step did not"), ("autograd/graph", "first backward")],
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_layers_of_a_first_training_step_are_no_leak(run, path, cause, is_first):
+    source = f"""
+    in_torch("{path}", "def step(): state.extend(cupy.ndarray(8 << 20, 'b') for _ in range(n))")
+    weights, state, n = new(300), [], {99 if is_first else 1}
+    while True:
+        new(3)
+        step()
+    """
+    first = run(LIBRARY + source)[0]
+    assert (cause if is_first else "grows by 8.00 MiB a step") in first
+
+
+def test_a_backward_pass_is_blamed_on_the_line_that_waits_for_it(run):
+    source = """
+    import _thread, sys, time
+    sys.modules["torch"], kept = types.ModuleType("torch"), []
+    work = kept.extend, (map(cupy.get_default_memory_pool().malloc, [50 << 20] * 2),)
+    in_torch("autograd/graph", "def backward():\\n _thread.start_new_thread(*work)\\n"
+             " while len(kept) < 2: time.sleep(0.01)")
+    backward()
+    """
+    said = "\n".join(run(LIBRARY + source, status=0))
+    assert "job.py:10 in <module> held the most: 100.00 MiB" in said
+
+
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_what_a_module_makes_and_no_variable_holds_is_put_down_to_autograd(run, is_hidden):
+    keep = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(" if is_hidden else "kept.append(("
+    source = f"""
+    import ctypes
+    in_torch("nn/linear", "def forward(): return cupy.ndarray(8 << 20, 'b')")
+    weights, kept = new(100), []
+    while True:
+        {keep}forward()))
+    """
+    first = run(LIBRARY + source)[0]
+    assert "grows by 8.00 MiB a step" in first
+    assert ("torch.no_grad()" in first) == is_hidden
+
+
+@pytest.mark.parametrize(("sizes", "need"), [([55], 605), ([130, 110, 95, 85, 20], 680)])
+def test_one_long_pass_has_no_steps_however_often_it_is_tried(run, sizes, need):
+    lines = "".join(f"; a{n} = cupy.ndarray(size << 20, 'b')" for n in range(3))
+    layers = "\n        ".join(f"pass{lines.replace('; a', f'; a{n}')}" for n in range(4))
+    source = f"""
+    def attempt(size):
+        {layers}
+    for size in {sizes}:
+        try:
+            attempt(size)
+        except MemoryError:
+            pass
+        cupy.get_default_memory_pool().free_all_blocks()
+    """
+    assert f"{need}.00 MiB was needed at once" in run(source, status=0)[0]
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_graphs_that_share_no_pool_explain_a_high_peak(run, shares):
+    source = f"""
+    import allocator
+    graphs, pool_id = [], allocator.new_pool_id()
+    for _ in range(5):
+        with allocator.capture({"pool_id" if shares else "allocator.new_pool_id()"}) as graph:
+            new(80)
+        graphs.append(graph)
+    """
+    first, *rest = run(source, status=0)
+    assert ("because graphs had frozen 400.00 MiB" in first) != shares
+    assert not [line for line in rest if '="' in line]
+
+
 def test_the_peak_is_the_real_one(run):
     source = """
         for n in (100, 60, 126, 90, 126):

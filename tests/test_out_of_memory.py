@@ -106,7 +106,7 @@ def test_virtual_growth_is_not_suggested_for_holes_smaller_than_a_page(rig):
     pool = rig.pool(limit="32MiB", small_chunk_size="8MiB")
     blocks = [pool.malloc(MiB) for _ in range(32)]
     del blocks[::2]
-    with pytest.raises(allocator.OutOfMemoryError, match="16.00 MiB is stranded") as caught:
+    with pytest.raises(allocator.OutOfMemoryError, match=r"16\.00 MiB is stranded") as caught:
         pool.malloc(8 * MiB)
     assert "growth=" not in str(caught.value)
 

@@ -82,13 +82,20 @@ def test_it_says_when_enough_was_free_but_in_pieces(host, tmp_path):
     assert "Enough was free in all, but the largest free block was only 4.00 MiB." in text
 
 
-def test_advice_on_a_snapshot_with_no_events(host, cp, tmp_path):
+def test_advice_on_a_snapshot_with_no_events(host, tmp_path):
+    pool = host.pool(preallocate="200MiB")
+    _kept = pool.malloc(60 * MiB)
+    pool.snapshot().save(tmp_path / "s.pickle")
+    assert "Record events with the snapshot" in report(tmp_path / "s.pickle", tmp_path)
+
+
+def test_graphs_with_no_pool_id_are_pointed_out(host, cp, tmp_path):
     pool = host.current_pool()
     graphs = [host.captured(lambda: pool.malloc(60 * MiB).ptr) for _ in range(3)]
     pool.snapshot().save(tmp_path / "s.pickle")
     text = report(tmp_path / "s.pickle", tmp_path)
     assert f"{len(graphs)} graphs have no pool id" in text
-    assert "Record events with the snapshot" in text
+    assert text.startswith("Memory is high because graphs had frozen 180.00 MiB")
 
 
 def test_it_blames_graphs(host, cp, tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.commands import ROOT
+from tests.commands import ROOT, spawn
 from tests.rigs import run_python
 
 pytestmark = [
@@ -171,6 +172,60 @@ def test_dlpack_keeps_memory_alive_both_ways(run):
         print(pool.used_bytes())
     """
     assert run(source) == ["1", "2", "0"]
+
+
+JOBS = {
+    "optimizer": (
+        "model = layers(20); optimizer = torch.optim.Adam(model.parameters())",
+        "model(new(8)).sum().backward(); optimizer.step()",
+        ["the optimizer's first step did not fit"],
+    ),
+    "backward": (
+        "model = layers(40)",
+        "model(new(8)).sum().backward()",
+        ["the first backward pass did not fit", "MiB at job.py:5 in <module>"],
+    ),
+    "autograd": (
+        "model, total = layers(2), 0",
+        "total = total + model(new(1024)).square().sum()",
+        ["grows by", "torch.no_grad()"],
+    ),
+    "views": (
+        "firsts = []",
+        "firsts.append(new(4096)[0])",
+        ["`firsts` holds", "give it a .clone() of each view"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_diagnosis_of_a_training_job(tmp_path, name):
+    start, step, expected = JOBS[name]
+    (tmp_path / "job.py").write_text(
+        "import allocator, torch; allocator.install_torch(); torch.set_default_device('cuda')\n"
+        "new = lambda rows: torch.ones(rows, 2048); from torch.nn import Linear, Sequential\n"
+        f"layers = lambda n: Sequential(*(Linear(2048, 2048) for _ in range(n))); {start}\n"
+        f"for _ in range(999):\n    {step}\n"
+    )
+    done = spawn("run", "--limit=1GiB", "--report", tmp_path / "r.html", tmp_path / "job.py")
+    said = re.sub(r"\S*job\.py", "job.py", done.stderr.partition("The job ran out")[2])
+    assert [text for text in expected if text not in said] == [], done.stderr
+
+
+def test_the_debug_mode_covers_tensors():
+    source = """
+        import allocator, cupy, pytest, torch
+        pool = allocator.install_torch(allocator.install(debug=True))
+        assert torch.empty(9, device="cuda", dtype=torch.bfloat16).isnan().all()
+        x = torch.ones(10, device="cuda", requires_grad=True)
+        (x * x).sum().backward()
+        pool.check()
+        cupy.cuda.runtime.memset(x.grad.data_ptr(), 0, 44)
+        with pytest.raises(AssertionError, match="byte 40 of its 40.*:6 in <module>"):
+            pool.check()
+        print(int(x.sum()))
+    """
+    assert run_python(source).split() == ["10"]
 
 
 def test_it_is_too_late_once_pytorch_has_used_the_gpu():

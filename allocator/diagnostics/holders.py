@@ -21,6 +21,7 @@ from allocator.diagnostics.references import (
     Roots,
     Walk,
     frames_of,
+    is_tensor,
     name_of,
     variables_in,
 )
@@ -52,6 +53,7 @@ class _Held(NamedTuple):
     holder: tuple[str, HolderKind]
     in_views: int | None
     """If only small views keep it, their bytes."""
+    is_tensor: bool
 
 
 def find_holders(
@@ -171,7 +173,8 @@ def _match(rows: Rows, walk: Walk) -> list[_Held]:
         covered = Counter[tuple[str, HolderKind]]()
         for each in arrays:
             covered[_container_of(each.path)] += each.size
-        held.append(_Held(rows[number], covered.most_common(1)[0][0], size if is_view else None))
+        holder, in_views = covered.most_common(1)[0][0], size if is_view else None
+        held.append(_Held(rows[number], holder, in_views, is_tensor(arrays[0].array)))
     return held
 
 
@@ -223,7 +226,8 @@ def _holder(name: str, kind: HolderKind, group: list[_Held]) -> Holder:
     by_site = Counter[int]()
     for each in group:
         by_site[int(each.row["site"])] += int(each.row["requested"])
-    views = [(int(row["requested"]), size) for row, _, size in group if size is not None]
+    views = [(int(row["requested"]), size) for row, _, size, _ in group if size is not None]
     behind, shown = map(sum, zip(*views, (0, 0), strict=True))
     site = blame(sites.stacks[by_site.most_common(1)[0][0]])
-    return Holder(name, kind, by_site.total(), len(group), behind, shown, site)
+    are_tensors = all(each.is_tensor for each in group)
+    return Holder(name, kind, by_site.total(), len(group), behind, shown, site, are_tensors)

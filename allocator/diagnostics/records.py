@@ -98,6 +98,11 @@ class Holder:
     """The bytes of those views' own elements."""
     site: Frame | None
     """Where most of it was allocated."""
+    are_tensors: bool = False
+
+    @property
+    def copy_call(self) -> str:
+        return ".clone()" if self.are_tensors else ".copy()"
 
     def __str__(self) -> str:
         count = f"{self.arrays:,} array{'s' * (self.arrays != 1)}"
@@ -105,6 +110,6 @@ class Holder:
         if 2 * self.behind_views > self.size:
             text += (
                 f" Those are views of only {format_size(self.in_views)}, which keep their whole "
-                "arrays alive: keep a .copy() of each."
+                f"arrays alive: keep a {self.copy_call} of each."
             )
         return f"{text} {REMEDIES[self.kind]}".rstrip()

@@ -96,7 +96,7 @@ class Walk:
         if span := _span_of(thing):
             self.found.append(Found(thing, *span, path))
             self._count(thing)
-            if _is_tensor(thing) and thing.is_leaf:
+            if is_tensor(thing) and thing.is_leaf:
                 yield Path(path, Attribute("grad")), thing.grad
             return
         if issubclass(kind, ModuleType) or str(kind.__module__).startswith(_SHELLS):
@@ -149,7 +149,7 @@ def _attributes(path: Path, pairs: Iterable[tuple[object, object]]) -> Roots:
     return [(Path(path, Attribute(name)), value) for name, value in pairs if type(name) is str]
 
 
-def _is_tensor(thing: object) -> bool:
+def is_tensor(thing: object) -> bool:
     """A subclass other than `Parameter` may run code at every attribute."""
     kind = type(thing)
     return kind.__name__ in ("Tensor", "Parameter") and str(kind.__module__).startswith("torch")
@@ -161,7 +161,7 @@ def _span_of(thing: Any) -> tuple[int, int] | None:
         return thing.data.ptr, thing.nbytes
     if issubclass(kind, MemoryPointer):
         return thing.ptr, thing.mem.size
-    if _is_tensor(thing):
+    if is_tensor(thing):
         is_dense = thing.is_cuda and str(thing.layout) == "torch.strided"
         return (thing.data_ptr(), thing.nbytes) if is_dense else (0, 0)
     is_rmms = kind.__name__ == "DeviceBuffer" and str(kind.__module__).startswith("rmm")

@@ -86,6 +86,9 @@ def after_success(case: Case, live: int, reserved: int) -> Iterator[str]:
     if case.was_stopped:  # Replays could also outlast the time that a scheduler leaves.
         yield "The job was stopped, so its trace cannot show what settings it would finish with."
         return
+    if case.frozen_bytes >= max(WORTH_SAYING * reserved, _LEAST_WASTE):
+        yield "A replay has no graphs, so it cannot show what other settings would need."
+        return
     if reserved - live < max(WORTH_SAYING * live, _LEAST_WASTE):
         yield "Little is wasted, so only smaller or fewer arrays would need much less."
         return

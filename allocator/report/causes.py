@@ -1,15 +1,27 @@
 """Chooses the one cause that the report leads with, and says what to do about it."""
 
+import re
+
 from allocator.diagnostics.records import REMEDIES, Holder
 from allocator.report.case import Case, Failure
-from allocator.report.trends import Growth, Trend
+from allocator.report.trends import Growth, Stage, Trend, passes_through
 from allocator.report.wording import counted, site_name
-from allocator.support.sizes import GiB, format_size
+from allocator.support.sizes import GiB, MiB, format_size
 
 _LARGE_SHARE = 0.2
 """Of the live bytes."""
+_LEAST_FROZEN = 16 * MiB
+_NEARLY_FULL = 0.9
+"""Past this share of the memory, a job that was still rising gains little by stranding less."""
 _ABSURD = 4
 """One array of this many times all the memory is taken for a mistake, and not for a spike."""
+_IN_A_MODULE = re.compile(r"torch[/\\]nn[/\\]")
+_TOO_LARGE: dict[Stage, str] = {
+    "backward": "the first backward pass did not fit beside the model and its activations: use a "
+    "smaller batch or model, lower precision, or activation checkpointing",
+    "optimizer": "the optimizer's first step did not fit beside the model and its gradients: use a "
+    "smaller model, lower precision, or an optimizer that keeps less state",
+}
 
 
 def describe_growth(growth: Growth, holders: tuple[Holder, ...]) -> str:
@@ -44,7 +56,7 @@ def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
         return (
             f"views keep their whole arrays alive: {views.name} holds "
             f"{format_size(views.behind_views)}{site} for only {format_size(views.in_views)} of "
-            "views, so give it a .copy() of each view instead"
+            f"views, so give it a {views.copy_call} of each view instead"
         )
     for holder in holders:
         is_suspect = holder.kind != "cache" or case.failure or holder is keeper
@@ -57,8 +69,35 @@ def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
     if growth:
         doubt = "" if case.failure else "if that is not meant, "
         remedy = "drop what each step leaves, or move it to the host"
+        if _is_kept_by_autograd(case, growth):
+            remedy = (
+                "look for a kept loss or output, since autograd's graph probably holds it, and "
+                "use .item(), .detach() or torch.no_grad()"
+            )
         return f"{describe_growth(growth, holders)}: {doubt}{remedy}"
     return None
+
+
+def _is_kept_by_autograd(case: Case, growth: Growth) -> bool:
+    """A module made it, and the search found variables that hold far less."""
+    trace, found = case.trace, sum(holder.size for holder in case.holders)
+    is_a_modules = passes_through(trace.stacks[trace.origins[growth.first]], _IN_A_MODULE)
+    return is_a_modules and 0 < found < growth.total / 2
+
+
+def frozen_apart(case: Case) -> str | None:
+    """A clause, for a job that had enough memory, if much of it went to graphs that share none."""
+    stats, graphs = case.final.stats, case.final.graphs
+    pools = {(graph.pool_id, graph.pool_id is None and graph.id) for graph in graphs}
+    is_large = stats.frozen_bytes >= max(_LARGE_SHARE * stats.peak_reserved_bytes, _LEAST_FROZEN)
+    return _frozen(stats.frozen_bytes) if is_large and len(pools) > 1 else None
+
+
+def _frozen(size: int) -> str:
+    return (
+        f"graphs had frozen {format_size(size)}: close those that are no longer needed, or "
+        "capture them with one pool id"
+    )
 
 
 def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) -> str:
@@ -68,11 +107,10 @@ def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) ->
     if needless := needless_memory(case, failure.live, trend.growth):
         return needless
     if ceiling and need <= ceiling < need + frozen:
-        return (
-            f"graphs had frozen {format_size(frozen)}: close those that are no longer needed, or "
-            "capture them with one pool id"
-        )
-    if trend.is_rising:
+        return _frozen(frozen)
+    if trend.first_of:
+        return _TOO_LARGE[trend.first_of]
+    if trend.has_steps:
         return (
             f"each step needs more than the last, and this one {format_size(need)}: bound what "
             "sets the arrays' sizes, or work in smaller batches"
@@ -87,7 +125,7 @@ def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) ->
             f"{format_size(trend.spike_above)}: set {overflow_for(case, failure)}, so that the "
             "spike goes on in host memory"
         )
-    if ceiling and need <= ceiling:
+    if ceiling and need <= ceiling * (_NEARLY_FULL if trend.is_rising else 1):
         return (
             f"{format_size(stats.stranded_bytes)} of free memory was stranded beside live arrays: "
             "make long-lived arrays before temporaries, or copy them once those are gone"

@@ -49,6 +49,7 @@ def diagnose(case: Case, shares: list[Share]) -> Diagnosis:
         )
         tips = [*advice.after_success(case, live, reserved)]
     cause = causes.needless_memory(case, live, growth := growth_to_peak(case))
+    cause = cause or causes.frozen_apart(case)
     findings = _findings(case, shares, growth, cause or "")
     if cause:
         return Diagnosis(f"Memory is high because {cause}.", [peak, *findings], tips)
@@ -138,7 +139,7 @@ def _who_is_to_blame(case: Case, shares: list[Share]) -> Iterator[str]:
 
 
 def _what_is_counted(case: Case) -> Iterator[str]:
-    if case.is_pytorchs and len(case.trace.events):
+    if case.is_pytorchs and len(case.final._events):
         ours = [
             case.player.play({**case.options, "growth": growth, "limit": 0}).stats
             for growth in ("chunks", "virtual")

@@ -1,6 +1,7 @@
 """Finds how live memory was changing as a trace reached some event: growing, rising, or a spike."""
 
-from typing import NamedTuple
+import re
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from allocator.diagnostics.trace import Trace, change_in_live
 from allocator.heap.events import Action
 from allocator.report.case import Case, Failure
-from allocator.support.call_sites import Frame, blame
+from allocator.support.call_sites import IN_BACKWARD, Frame, Stack, blame
 from allocator.support.sizes import MiB
 
 _NOTICEABLE_SHARE, _LEAST_SHARE = 0.1, 0.01
@@ -20,6 +21,12 @@ _OUTLIER = 2
 """A request that is this many times any like it is no part of the loop before it."""
 _USUAL = 0.8
 """A spike is one if what came before it stayed under this share of it."""
+
+Stage = Literal["backward", "optimizer"]
+_STAGES: dict[Stage, re.Pattern[str]] = {
+    "backward": IN_BACKWARD,
+    "optimizer": re.compile(r"torch[/\\]optim[/\\]"),
+}
 
 
 class Growth(NamedTuple):
@@ -42,10 +49,16 @@ class Trend(NamedTuple):
     is_rising: bool = False
     spike_above: int | None = None
     """If it was a spike, what the job usually needs."""
+    has_steps: bool = False
+    """Whether memory fell back between its rising peaks, which it does not in one long pass."""
+    first_of: Stage | None = None
+    """The part of a PyTorch training step that was running for the first time."""
 
 
 def trend_at(case: Case, failure: Failure) -> Trend:
     trace, need = case.trace, failure.live + failure.size
+    if stage := _first_stage(trace, failure.event):  # Each layer would look like a step.
+        return Trend(is_rising=True, first_of=stage)
     # A program that catches the error goes on at about the same level, and grows no more.
     alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
     first = int(alike.min(initial=failure.event))
@@ -58,7 +71,7 @@ def trend_at(case: Case, failure: Failure) -> Trend:
     if growth and growth.total >= least:
         return Trend(growth, is_rising=True)
     if _is_rising_at(trace, failure.event, need):
-        return Trend(is_rising=True)
+        return Trend(is_rising=True, has_steps=_falls_back(trace, failure.event))
     usual = _usual_peak_before(trace, failure.event, need)
     is_lasting = failure.in_replay and not _is_seldom_above(trace, failure.ceiling or 0)
     return Trend(spike_above=None if is_lasting else usual)
@@ -153,6 +166,34 @@ def _is_rising_at(trace: Trace, moment: int, need: int) -> bool:
     quarters = [made[len(made) * quarter // 4 - 1] for quarter in (1, 2, 3)]
     peaks = np.append(np.maximum.accumulate(trace.live[:moment])[quarters], need)
     return bool((np.diff(peaks) > 0.005 * need).all())
+
+
+def _falls_back(trace: Trace, moment: int) -> bool:
+    """Whether memory was ever lower in the last quarter than at its peak in the first half.
+
+    Only the latest attempt counts, since a program that catches the error begins again.
+    """
+    made = np.flatnonzero(trace.events["action"][:moment] == Action.ALLOCATE)
+    start = trace.failures[trace.failures < made[-1]].max(initial=trace.earlier)
+    if len(made := made[made >= start]) < 2 * _FEWEST_STEPS:
+        return False
+    lowest = trace.live[made[3 * len(made) // 4 - 1] : moment].min()
+    return bool(lowest < trace.live[made[: len(made) // 2]].max())
+
+
+def _first_stage(trace: Trace, moment: int) -> Stage | None:
+    """That which made this request, and has made every one since its first."""
+    events = trace.events[: moment + 1]
+    numbers = events["site"][events["action"] != Action.FREE]
+    for stage, pattern in _STAGES.items():
+        own = [n for n in np.unique(numbers) if passes_through(trace.stacks[n], pattern)]
+        if (inside := np.isin(numbers, own))[inside.argmax() :].all():
+            return stage
+    return None
+
+
+def passes_through(stack: Stack, filenames: re.Pattern[str]) -> bool:
+    return any(filenames.search(frame.filename) for frame in stack)
 
 
 def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:

@@ -16,6 +16,7 @@ RUNNER = runpy.run_path.__code__.co_filename
 _NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
 _LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
 _GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
+IN_BACKWARD = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)\.py$")
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
 
@@ -35,7 +36,17 @@ Stack = tuple[Frame, ...]
 
 
 def _callers() -> tuple[tuple[str, int, str], ...]:
-    frame: FrameType | None = sys._getframe(1)
+    return _outside_ours(sys._getframe(1)) or _outside_ours(_waiting_for_autograd())
+
+
+def _waiting_for_autograd() -> FrameType | None:
+    """PyTorch runs a backward pass on a thread with no Python frames, while its caller waits."""
+    frames = sys._current_frames().values() if "torch" in sys.modules else ()
+    waiting = [frame for frame in frames if IN_BACKWARD.search(frame.f_code.co_filename)]
+    return waiting[0] if len(waiting) == 1 else None
+
+
+def _outside_ours(frame: FrameType | None) -> tuple[tuple[str, int, str], ...]:
     found: list[tuple[str, int, str]] = []
     while frame and len(found) < MOST_FRAMES and (code := frame.f_code).co_filename != RUNNER:
         if not code.co_filename.startswith(_OURS):

@@ -189,6 +189,7 @@ class _Reader:
             fields.number("behind_views"),
             fields.number("in_views"),
             next(iter(self.stacks[self._site(fields, "site")]), None),
+            fields.get("are_tensors", bool, False),
         )
 
     def events(self, entries: object, place: str, progress: Progress) -> Events:
