@@ -238,19 +238,39 @@ def test_a_backward_pass_is_blamed_on_the_line_that_waits_for_it(run):
     assert "job.py:10 in <module> held the most: 100.00 MiB" in said
 
 
-@pytest.mark.parametrize("is_hidden", [True, False])
-def test_what_a_module_makes_and_no_variable_holds_is_put_down_to_autograd(run, is_hidden):
+@pytest.mark.parametrize(
+    ("is_hidden", "between", "remedy"),
+    [
+        (True, "new(1)", "use .item(), .detach() or torch.no_grad()."),
+        (True, "pass", "torch.no_grad() or activation checkpointing."),
+        (False, "pass", "or move it to the host."),
+    ],
+)
+def test_what_a_module_makes_and_no_variable_holds(run, is_hidden, between, remedy):
     keep = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(" if is_hidden else "kept.append(("
     source = f"""
     import ctypes
     in_torch("nn/linear", "def forward(): return cupy.ndarray(8 << 20, 'b')")
     weights, kept = new(100), []
     while True:
-        {keep}forward()))
+        {keep}forward())); {between}
     """
     first = run(LIBRARY + source)[0]
     assert "grows by 8.00 MiB a step" in first
-    assert ("torch.no_grad()" in first) == is_hidden
+    assert first.endswith(remedy)
+
+
+@pytest.mark.parametrize(("backward", "is_leak"), [("activations.pop()", False), ("pass", True)])
+def test_what_a_later_pass_uses_up_is_no_leak(run, backward, is_leak):
+    source = f"""
+        activations = [cupy.ndarray(20 << 20, "b") for layer in range(21)]
+        activations.pop()
+        for layer in range(12):
+            new(1)
+            {backward}
+        del activations
+    """
+    assert ("grows by 20.00 MiB" in run(source, status=0)[0]) == is_leak
 
 
 @pytest.mark.parametrize(("sizes", "need"), [([55], 605), ([130, 110, 95, 85, 20], 680)])

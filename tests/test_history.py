@@ -193,3 +193,20 @@ def test_undoing_events_gives_the_memory_as_it_was(host):
             assert getattr(rebuilt.stats, f"{name}_bytes") == getattr(then.stats, f"{name}_bytes")
         busy = [[(b.address, b.site) for b in s.blocks if b.requested] for s in (rebuilt, then)]
         assert busy[0] == busy[1]
+
+
+def test_a_backward_pass_with_only_cpp_frames_is_named_by_its_node(tmp_path):
+    names = (
+        "torch::unwind::unwind()",
+        "torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)",
+        "torch::autograd::Engine::thread_main(std::shared_ptr<torch::autograd::GraphTask> const&)",
+    )
+    frames = [{"filename": "??", "line": 0, "name": name} for name in names]
+    live = segment(*[MiB] * 6)
+    live["blocks"] = [b | {"frames": frames} for b in live["blocks"]]
+    events = [event("alloc", n * MiB, MiB) for n in range(6)]
+    events.append({"action": "oom", "size": MiB, "device_free": 0})
+    data = {"segments": [live], "device_traces": [[each | {"frames": frames} for each in events]]}
+    text = report(saved(tmp_path, data))
+    assert "because the first backward pass did not fit" in text
+    assert "torch::autograd::generated::MmBackward0::apply held the most" in text

@@ -2,7 +2,10 @@
 
 import re
 
+import numpy as np
+
 from allocator.diagnostics.records import REMEDIES, Holder
+from allocator.heap.events import Action
 from allocator.report.case import Case, Failure
 from allocator.report.trends import Growth, Stage, Trend, passes_through
 from allocator.report.wording import counted, site_name
@@ -69,13 +72,27 @@ def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
     if growth:
         doubt = "" if case.failure else "if that is not meant, "
         remedy = "drop what each step leaves, or move it to the host"
-        if _is_kept_by_autograd(case, growth):
+        if not keeper and _is_all_in_modules(case, growth):
+            remedy += (
+                ", unless the steps are a model's layers, which need a smaller batch, "
+                "torch.no_grad() or activation checkpointing"
+            )
+        elif _is_kept_by_autograd(case, growth):
             remedy = (
                 "look for a kept loss or output, since autograd's graph probably holds it, and "
                 "use .item(), .detach() or torch.no_grad()"
             )
         return f"{describe_growth(growth, holders)}: {doubt}{remedy}"
     return None
+
+
+def _is_all_in_modules(case: Case, growth: Growth) -> bool:
+    """Stacks cannot tell one forward pass from many, if nothing is allocated between them."""
+    trace = case.trace
+    end = case.failure.event if case.failure else int(trace.live.argmax())
+    events = trace.events[growth.first : end + 1]
+    sites = np.unique(events["site"][events["action"] != Action.FREE])
+    return all(passes_through(trace.stacks[site], _IN_A_MODULE) for site in sites)
 
 
 def _is_kept_by_autograd(case: Case, growth: Growth) -> bool:

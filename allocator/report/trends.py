@@ -82,8 +82,18 @@ def growth_to_peak(case: Case) -> Growth | None:
     trace = case.trace
     growth = _growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
     if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
-        return growth if peak - growth.first >= len(trace.events) / 4 else None
+        is_long = peak - growth.first >= len(trace.events) / 4
+        return growth if is_long and not _is_used_up(trace, growth, peak) else None
     return None
+
+
+def _is_used_up(trace: Trace, growth: Growth, peak: int) -> bool:
+    """Whether the job worked on and let most of it go, as a backward pass does with activations."""
+    numbers, made = trace.blamed[1], np.flatnonzero(trace.events["action"] == Action.ALLOCATE)
+    during, after = ((made >= growth.first) & (made <= peak)).sum(), (made > peak).sum()
+    later = slice(peak + 1, made[-1])
+    own = change_in_live(trace.events)[later][numbers[later] == numbers[growth.first]]
+    return bool(4 * after >= during and np.cumsum(own).min(initial=0) < -growth.total / 2)
 
 
 def _growth_at(trace: Trace, moment: int) -> Growth | None:
@@ -192,8 +202,8 @@ def _first_stage(trace: Trace, moment: int) -> Stage | None:
     return None
 
 
-def passes_through(stack: Stack, filenames: re.Pattern[str]) -> bool:
-    return any(filenames.search(frame.filename) for frame in stack)
+def passes_through(stack: Stack, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(frame.filename) or pattern.search(frame.name) for frame in stack)
 
 
 def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:

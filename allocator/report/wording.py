@@ -9,6 +9,8 @@ def site_name(site: Frame | None) -> str:
     """A long path keeps its last folders, or an installed file's those within its package."""
     if site is None:
         return "not recorded"
+    if not site.line and "::" in site.name:  # A C++ function, whose parameters only add length.
+        return site.name.replace("(anonymous namespace)", "").partition("(")[0][:_LONGEST_NAME]
     path = site.filename.rpartition("-packages/")[2]
     while len(path) > _LONGEST_PATH and "/" in path:
         path = path.partition("/")[2]

@@ -16,7 +16,9 @@ RUNNER = runpy.run_path.__code__.co_filename
 _NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
 _LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
 _GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
-IN_BACKWARD = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)\.py$")
+IN_BACKWARD = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)\.py$|^torch::autograd::Engine::")
+"""It matches a Python frame's file, or a C++ frame's name."""
+_AUTOGRAD_NODE = re.compile(r"^torch::autograd::[\w:]+::apply\(")
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
 
@@ -98,7 +100,9 @@ def blame(stack: Stack) -> Frame | None:
         for frame in python:
             if not foreign.search(frame.filename) and not frame.filename.startswith(folders):
                 return frame
-    return next(iter(python or stack), None)
+    # A C++ stack begins in the unwinder. In a backward pass, its autograd node says the most.
+    nodes = [frame for frame in stack if _AUTOGRAD_NODE.search(frame.name)]
+    return next(iter(python or nodes or stack), None)
 
 
 def _library_folders() -> tuple[str, ...]:
