@@ -10,6 +10,8 @@ import pytest
 from benchmarks.peers import NAMES
 from tests.rigs import run_python
 
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif("PyTorch" not in NAMES, reason="needs PyTorch")]
+
 MODES, ROUNDS = ("separate", "chunks", "virtual"), 2
 
 
@@ -19,8 +21,6 @@ def train(mode):
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif("PyTorch" not in NAMES, reason="needs PyTorch")
 def test_training_with_cupy_preprocessing(figures):
     rounds = [{mode: train(mode) for mode in MODES} for _ in range(ROUNDS)]
     best = {
