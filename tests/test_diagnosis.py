@@ -227,12 +227,13 @@ def test_the_layers_of_a_first_training_step_are_no_leak(run, path, cause, is_fi
 
 def test_a_backward_pass_is_blamed_on_the_line_that_waits_for_it(run):
     source = """
-    import _thread, sys, time
+    import _thread, gc, sys, time; gc.disable()
     sys.modules["torch"], kept = types.ModuleType("torch"), []
     work = kept.extend, (map(cupy.get_default_memory_pool().malloc, [50 << 20] * 2),)
-    in_torch("autograd/graph", "def backward():\\n _thread.start_new_thread(*work)\\n"
+    in_torch("autograd/graph", "def backward(loss):\\n _thread.start_new_thread(*work)\\n"
              " while len(kept) < 2: time.sleep(0.01)")
-    backward()
+    backward(new(7))
+    assert cupy.get_default_memory_pool().used_bytes() == 100 << 20, "a frame was kept"
     """
     said = "\n".join(run(LIBRARY + source, status=0))
     assert "job.py:10 in <module> held the most: 100.00 MiB" in said

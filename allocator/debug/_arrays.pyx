@@ -14,10 +14,8 @@ from collections import OrderedDict
 from allocator.backends import patterns
 from allocator.backends.patterns import Task
 from allocator.memory._fast_path import block_of
+from allocator.support._frames import innermost
 from allocator.support.call_sites import RUNNER, Frame, current_site, is_users_code
-
-cdef extern from "Python.h":
-    void* PyEval_GetFrame()
 
 cdef enum:
     LEGACY = 1
@@ -29,14 +27,8 @@ cdef int64_t NUMBERS = patterns.NUMBERS
 
 
 cdef tuple users_site():
-    """The fields of `current_site()`, found without making the whole stack."""
-    cdef void* innermost = PyEval_GetFrame()
-    frame = <object>innermost if innermost else None
-    while frame is not None and (filename := frame.f_code.co_filename) != RUNNER:
-        if is_users_code(filename):
-            return filename, frame.f_lineno or 0, frame.f_code.co_name
-        frame = frame.f_back
-    return tuple(current_site() or ()) if innermost else ()
+    """The fields of `current_site()`, which usually need no call of Python."""
+    return innermost(is_users_code, RUNNER) or tuple(current_site() or ())
 
 
 @cython.no_gc

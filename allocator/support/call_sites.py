@@ -9,6 +9,8 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
+from allocator.support._frames import innermost
+
 MOST_FRAMES = 32
 _MOST_SITES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -43,8 +45,14 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
 
 def _waiting_for_autograd() -> FrameType | None:
     """PyTorch runs a backward pass on a thread with no Python frames, while its caller waits."""
-    frames = sys._current_frames().values() if "torch" in sys.modules else ()
-    waiting = [frame for frame in frames if IN_BACKWARD.search(frame.f_code.co_filename)]
+    if "torch" not in sys.modules:
+        return None
+    # A variable for all the frames would make a cycle with this one, and keep the others' tensors.
+    waiting = [
+        frame
+        for frame in sys._current_frames().values()
+        if IN_BACKWARD.search(frame.f_code.co_filename)
+    ]
     return waiting[0] if len(waiting) == 1 else None
 
 
@@ -70,6 +78,8 @@ def users_stack_level() -> int:
 
 
 def current_site() -> Frame | None:
+    if found := innermost(is_users_code, RUNNER):  # As usual, which saves making the whole stack.
+        return Frame(*found)
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def innermost(is_wanted: Callable[[str], bool], last_file: str) -> tuple[str, int, str] | None: ...
