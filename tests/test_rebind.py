@@ -161,7 +161,9 @@ def test_an_array_from_another_pool_goes_at_once_if_no_launch_is_queued(rig, xp,
         xp.add(x, 1)
     for value in range(10):
         with cp.cuda.using_allocator(other.malloc):
-            graph.rebind(x, x := full(value))
+            new = full(value)
+        rig.synchronize()  # A busy stream could be running a launch, for all that `rebind` knows.
+        graph.rebind(x, x := new)
         held.append(weakref.ref(x))
         graph.launch()
         rig.synchronize()

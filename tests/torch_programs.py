@@ -64,6 +64,7 @@ def lightning(folder):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
+    torch.backends.cudnn.allow_tf32 = False  # In TF32, the algorithms that it picks differ by 0.1%.
     logging.disable(logging.WARNING)
     losses, logger = [], pl.loggers.CSVLogger(folder)
     options = {"max_epochs": 1, "log_every_n_steps": 1, "enable_progress_bar": False}
