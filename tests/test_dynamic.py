@@ -193,6 +193,30 @@ def test_writing_to_a_numpy_argument_raises(cp, source):
         fast(np.ones(3)), fast(np.ones(3))
 
 
+WRITES = [
+    "host[1] = 2",
+    "host[1:][:1] = 2",
+    "host += 1",
+    "view = host.T; view *= 2",
+    "host **= 2",
+    "host.fill(0)",
+    "host.sort()",
+    "np.copyto(host, 1)",
+    "np.put(host, [0], 1)",
+    "np.add(host, 1, out=host)",
+    "np.add.at(host, [0], 1)",
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_numpy_argument_raises_in_an_eager_call_too(cp, xp, write):
+    exec(f"def plain(batch):\n    host = batch['x']\n    {write}", names := {"np": np})
+    before = dict(vars(cp.ndarray))
+    with pytest.raises(RuntimeError, match="writes to its dynamic argument batch"):
+        graphed(names["plain"], dynamic="batch")({"x": np.ones(3)})  # The warm-up is eager.
+    assert dict(vars(cp.ndarray)) == before
+
+
 def test_a_large_numpy_argument_that_is_not_declared_is_neither_stale_nor_hashed(xp):
     fast, host = graphed(lambda host: xp.sum(xp.asarray(host))), np.zeros(2 * MiB)
     with pytest.warns(RuntimeWarning, match="runs eagerly.*host.*dynamic"):

@@ -42,7 +42,7 @@ class Separated:
     def run(self, fn: Callable[..., Any]) -> Any:
         """Call it with the values themselves: eagerly, or inline in another function."""
         leaves = leaves_of((self.args, self.kwargs)) if self.uploaded else []
-        arrays = [each for each in leaves if id(each) in self.uploaded]
+        arrays = [(each, self.uploaded[id(each)]) for each in leaves if id(each) in self.uploaded]
         with standing_for_numpy(arrays) if arrays else nullcontext():
             return self.call(partial(interruptibly, fn), (*self.args,), self.kwargs, self.scalars)
 

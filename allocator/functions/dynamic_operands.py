@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from allocator.backends.base import Array, Copies, Graphs, Node, Use
-from allocator.backends.cupy_internals.scalar_operands import Operands, accepting
+from allocator.backends.cupy_internals.scalar_operands import Operands, accepting, lost_write
 from allocator.backends.cupy_types import MemoryPointer, alloc, ndarray
 from allocator.functions._signature import flatten
 from allocator.functions.capture_errors import NotCapturable, Unfit
@@ -151,10 +151,7 @@ class DynamicOperands(Operands):
                 uses = api.read([node], with_uses=True).uses
                 output = _output_of(uses)
                 if output and (name := self._name_at(output)):
-                    raise NotCapturable(
-                        f"{self._builder.name} writes to its dynamic argument {name}, of which it "
-                        "has only a copy on the device. Return the result, or pass a CuPy array."
-                    )
+                    raise NotCapturable(lost_write(self._builder.name, name))
                 if output and self._views.root_of(output)[0] in met:
                     return "one operation writes to an array, and reads it at a dynamic index"
         return None

@@ -1,14 +1,18 @@
 """Lets a scalar that lies in device memory take the place of a Python or NumPy one in CuPy."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
 from allocator.support.patches import assigned, patched, redirected
+
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE = "sort", "partition", "put", *(f"__i{name}__" for name in _OPERATORS.split())
 
 
 class Operands:
@@ -35,8 +39,8 @@ class _Thread(threading.local):
     """`operands` is None in every other thread, for which the patches change nothing."""
 
     operands: Operands | None = None
-    uploaded: tuple[object, ...] = ()
-    """The memory of arrays that stand for NumPy ones, where `operands` does not know of them."""
+    uploaded: Mapping[object, str] = MappingProxyType({})
+    """By its memory, the name of each array that stands for a NumPy one, unknown to `operands`."""
 
 
 _this_thread = _Thread()
@@ -63,14 +67,46 @@ def accepting(operands: Operands) -> Iterator[None]:
 
 
 @contextmanager
-def standing_for_numpy(arrays: Sequence[Array]) -> Iterator[None]:
-    """In the block, `cupy.asarray` of one of these gives a new array, as of a NumPy one."""
-    memories = *_this_thread.uploaded, *(each.data.mem for each in arrays)
+def standing_for_numpy(arrays: Sequence[tuple[Array, str]]) -> Iterator[None]:
+    """In the block, `cupy.asarray` of one of these gives a new array, as of a NumPy one.
+
+    A write to one would never reach the NumPy array, so it raises an error with the array's name.
+    """
+    names = {**_this_thread.uploaded, **{array.data.mem: name for array, name in arrays}}
+    hooks = {**dict.fromkeys(_IN_PLACE, _in_place), "__array_ufunc__": _numpy_ufunc}
     with (
         accepting(_this_thread.operands or Operands()),
-        assigned(_this_thread, "uploaded", memories),
+        assigned(_this_thread, "uploaded", names),
+        ExitStack() as patches,
     ):
+        for method, hook in hooks.items():
+            patches.enter_context(patched(ndarray, method, partial(_wrap, hook)))
         yield
+
+
+def _refuse_write(array: object) -> None:
+    if isinstance(array, ndarray) and (name := _this_thread.uploaded.get(array.data.mem)):
+        raise RuntimeError(lost_write("the function", name))
+
+
+def lost_write(function: str, argument: str) -> str:
+    return (
+        f"{function} writes to its dynamic argument {argument}, of which it has only a copy on the "
+        "device. Return the result, or pass a CuPy array."
+    )
+
+
+def _in_place(_: Operands, original: Any, array: Array, *args: Any, **kwargs: Any) -> Any:
+    _refuse_write(array)
+    return original(array, *args, **kwargs)
+
+
+def _numpy_ufunc(
+    _: Operands, original: Any, array: Array, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
+) -> Any:
+    for target in inputs[:1] if method == "at" else kwargs.get("out", ()):
+        _refuse_write(target)
+    return original(array, ufunc, method, *inputs, **kwargs)
 
 
 def _wrap(hook: Any, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +127,7 @@ def _getitem(operands: Operands, original: Any, array: Array, key: Any) -> Any:
 
 
 def _setitem(operands: Operands, original: Any, array: Array, key: Any, value: Any) -> None:
+    _refuse_write(array)
     array, key = operands.resolve(array, key)
     original(array, key, _or_device(operands, _apart_from(operands, array, value), array.dtype))
 
@@ -109,6 +146,7 @@ def _apart_from(operands: Operands, target: Array, value: Any) -> Any:
 
 
 def _fill(operands: Operands, original: Any, array: Array, value: Any) -> None:
+    _refuse_write(array)
     if (scalar := operands.on_device(value, array.dtype)) is None:
         original(array, value)
     else:
@@ -134,4 +172,5 @@ def _full(operands: Operands, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _copyto(operands: Operands, original: Any, dst: Array, src: Any, *args: Any, **kw: Any) -> None:
+    _refuse_write(dst)
     original(dst, _or_device(operands, src, getattr(dst, "dtype", None)), *args, **kw)
