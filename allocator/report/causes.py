@@ -1,13 +1,9 @@
 """Chooses the one cause that the report leads with, and says what to do about it."""
 
-import re
-
-import numpy as np
-
 from allocator.diagnostics.records import REMEDIES, Holder
-from allocator.heap.events import Action
+from allocator.report import training
 from allocator.report.case import Case, Failure
-from allocator.report.trends import Growth, Stage, Trend, passes_through
+from allocator.report.trends import Growth, Trend
 from allocator.report.wording import counted, site_name
 from allocator.support.sizes import GiB, MiB, format_size
 
@@ -18,13 +14,6 @@ _NEARLY_FULL = 0.9
 """Past this share of the memory, a job that was still rising gains little by stranding less."""
 _ABSURD = 4
 """One array of this many times all the memory is taken for a mistake, and not for a spike."""
-_IN_A_MODULE = re.compile(r"torch[/\\]nn[/\\]")
-_TOO_LARGE: dict[Stage, str] = {
-    "backward": "the first backward pass did not fit beside the model and its activations: use a "
-    "smaller batch or model, lower precision, or activation checkpointing",
-    "optimizer": "the optimizer's first step did not fit beside the model and its gradients: use a "
-    "smaller model, lower precision, or an optimizer that keeps less state",
-}
 
 
 def describe_growth(growth: Growth, holders: tuple[Holder, ...]) -> str:
@@ -72,34 +61,18 @@ def needless_memory(case: Case, live: int, growth: Growth | None) -> str | None:
     if growth:
         doubt = "" if case.failure else "if that is not meant, "
         remedy = "drop what each step leaves, or move it to the host"
-        if not keeper and _is_all_in_modules(case, growth):
+        if not keeper and training.may_be_layers(case, growth.first):
             remedy += (
                 ", unless the steps are a model's layers, which need a smaller batch, "
                 "torch.no_grad() or activation checkpointing"
             )
-        elif _is_kept_by_autograd(case, growth):
+        elif training.is_kept_by_autograd(case, growth.first, growth.total):
             remedy = (
                 "look for a kept loss or output, since autograd's graph probably holds it, and "
                 "use .item(), .detach() or torch.no_grad()"
             )
         return f"{describe_growth(growth, holders)}: {doubt}{remedy}"
     return None
-
-
-def _is_all_in_modules(case: Case, growth: Growth) -> bool:
-    """Stacks cannot tell one forward pass from many, if nothing is allocated between them."""
-    trace = case.trace
-    end = case.failure.event if case.failure else int(trace.live.argmax())
-    events = trace.events[growth.first : end + 1]
-    sites = np.unique(events["site"][events["action"] != Action.FREE])
-    return all(passes_through(trace.stacks[site], _IN_A_MODULE) for site in sites)
-
-
-def _is_kept_by_autograd(case: Case, growth: Growth) -> bool:
-    """A module made it, and the search found variables that hold far less."""
-    trace, found = case.trace, sum(holder.size for holder in case.holders)
-    is_a_modules = passes_through(trace.stacks[trace.origins[growth.first]], _IN_A_MODULE)
-    return is_a_modules and 0 < found < growth.total / 2
 
 
 def frozen_apart(case: Case) -> str | None:
@@ -125,8 +98,8 @@ def cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) ->
         return needless
     if ceiling and need <= ceiling < need + frozen:
         return _frozen(frozen)
-    if trend.first_of:
-        return _TOO_LARGE[trend.first_of]
+    if trend.too_large:
+        return trend.too_large
     if trend.has_steps:
         return (
             f"each step needs more than the last, and this one {format_size(need)}: bound what "

@@ -1,15 +1,15 @@
 """Finds how live memory was changing as a trace reached some event: growing, rising, or a spike."""
 
-import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allocator.diagnostics.trace import Trace, change_in_live
 from allocator.heap.events import Action
+from allocator.report import training
 from allocator.report.case import Case, Failure
-from allocator.support.call_sites import IN_BACKWARD, Frame, Stack, blame
+from allocator.support.call_sites import Frame, blame
 from allocator.support.sizes import MiB
 
 _NOTICEABLE_SHARE, _LEAST_SHARE = 0.1, 0.01
@@ -21,12 +21,6 @@ _OUTLIER = 2
 """A request that is this many times any like it is no part of the loop before it."""
 _USUAL = 0.8
 """A spike is one if what came before it stayed under this share of it."""
-
-Stage = Literal["backward", "optimizer"]
-_STAGES: dict[Stage, re.Pattern[str]] = {
-    "backward": IN_BACKWARD,
-    "optimizer": re.compile(r"torch[/\\]optim[/\\]"),
-}
 
 
 class Growth(NamedTuple):
@@ -51,14 +45,14 @@ class Trend(NamedTuple):
     """If it was a spike, what the job usually needs."""
     has_steps: bool = False
     """Whether memory fell back between its rising peaks, which it does not in one long pass."""
-    first_of: Stage | None = None
-    """The part of a PyTorch training step that was running for the first time."""
+    too_large: str | None = None
+    """A clause, if part of a PyTorch training step failed the first time that it ran."""
 
 
 def trend_at(case: Case, failure: Failure) -> Trend:
     trace, need = case.trace, failure.live + failure.size
-    if stage := _first_stage(trace, failure.event):  # Each layer would look like a step.
-        return Trend(is_rising=True, first_of=stage)
+    if clause := training.too_large(trace, failure.event):  # Each layer would look like a step.
+        return Trend(is_rising=True, too_large=clause)
     # A program that catches the error goes on at about the same level, and grows no more.
     alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
     first = int(alike.min(initial=failure.event))
@@ -189,21 +183,6 @@ def _falls_back(trace: Trace, moment: int) -> bool:
         return False
     lowest = trace.live[made[3 * len(made) // 4 - 1] : moment].min()
     return bool(lowest < trace.live[made[: len(made) // 2]].max())
-
-
-def _first_stage(trace: Trace, moment: int) -> Stage | None:
-    """That which made this request, and has made every one since its first."""
-    events = trace.events[: moment + 1]
-    numbers = events["site"][events["action"] != Action.FREE]
-    for stage, pattern in _STAGES.items():
-        own = [n for n in np.unique(numbers) if passes_through(trace.stacks[n], pattern)]
-        if (inside := np.isin(numbers, own))[inside.argmax() :].all():
-            return stage
-    return None
-
-
-def passes_through(stack: Stack, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(frame.filename) or pattern.search(frame.name) for frame in stack)
 
 
 def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
