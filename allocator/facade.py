@@ -26,11 +26,11 @@ from allocator.memory._fast_path import Dispatcher, block_of, cache_of
 from allocator.memory.cache import Cache
 from allocator.memory.host_budget import HostBudget
 from allocator.memory.recovery import Recovery
-from allocator.memory.settings import Growth, Release, parse_settings, seconds
+from allocator.memory.settings import Growth, Release, parse_alignment, parse_settings, seconds
 from allocator.memory.sources.upstream import Upstream, UpstreamFunction
 from allocator.memory.stats import Stats
 from allocator.memory.tagging import checked_tag
-from allocator.runtime import Runtime
+from allocator.runtime import Runtime, preallocates_at_once
 from allocator.support._signals import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
@@ -135,11 +135,12 @@ class Allocator(Dispatcher):
             return cache
 
         self._offloaded_tags = host.offloaded_tags
-        self._runtime = Runtime(devices, make_cache, watch_captures, upstream)
+        aligned_to = parse_alignment(alignment)
+        self._runtime = Runtime(devices, make_cache, watch_captures, aligned_to, upstream)
         super().__init__(self._runtime)
         if watch_captures:
             intercept(devices.graphs)
-        if preallocate or small_preallocate:
+        if (preallocate or small_preallocate) and preallocates_at_once.get():
             self._cache(None)
 
     def trim(self, device: SupportsIndex | None = None) -> int:
@@ -154,7 +155,7 @@ class Allocator(Dispatcher):
         """Move a tag's memory to the host at the same addresses, and return the device bytes freed.
 
         Arrays and graphs stay usable, and the tag's new arrays are made on the host. This waits
-        for each device, and no other thread may launch work on that memory meanwhile.
+        for each device, and other threads wait while pages move.
 
         Args:
             tag: None moves every page, trims, and drops the pools' scratch. Chunks cannot move.
@@ -172,7 +173,7 @@ class Allocator(Dispatcher):
         """Bring a tag's memory, or all, back to its devices, and return how many bytes that was.
 
         That includes what has overflowed. With too little room it raises OutOfMemoryError, and
-        loses nothing. It waits, and restricts other threads, as `offload` does.
+        loses nothing. It waits, and pauses other threads, as `offload` does.
         """
         tag = None if tag is None else checked_tag(tag)
         restored = sum(offloading.restore(cache, tag) for cache in self._runtime.open_caches())

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
 from allocator.backends.base import Backend
@@ -11,6 +12,9 @@ from allocator.memory._fast_path import Dispatcher
 from allocator.memory.cache import Cache
 from allocator.support._signals import uninterrupted
 from allocator.support.finalizers import WeakTable
+
+preallocates_at_once = ContextVar("preallocates_at_once", default=True)
+"""Otherwise a new allocator preallocates on the current device only at its first use."""
 
 
 class Observer(Protocol):
@@ -33,15 +37,17 @@ class Runtime:
         backend: Backend,
         make_cache: Callable[[int], Cache],
         watch_captures: bool,
+        alignment: int,
         upstream: object = None,
     ) -> None:
         self.backend = backend
         self.watch_captures = watch_captures
+        self.alignment = alignment
         self.upstream = upstream
         self.before_reading: Callable[[], object] = tuple
         """Called before a user is given its figures."""
-        self.caches: list[Cache | None] = [None] * backend.device_count
-        """By device. The fast path reads this list."""
+        self.caches: list[Cache | None] = []
+        """By device, and empty until the first opens. The fast path reads this list."""
         self._make_cache = make_cache
         self._opening = threading.RLock()
         self._observer: Observer | None = None
@@ -50,14 +56,20 @@ class Runtime:
 
     def cache(self, device: int | None = None) -> Cache:
         """The cache of a device, by default the current one. It opens at its first use."""
+        count = self.backend.device_count
         number = self.backend.current_device() if device is None else device
-        if not 0 <= number < len(self.caches):
-            raise ValueError(f"device must be from 0 to {len(self.caches) - 1}, got {number}")
-        return self.caches[number] or self._open(number)
+        if not 0 <= number < count:
+            raise ValueError(f"device must be from 0 to {count - 1}, got {number}")
+        return self.cache_if_open(number) or self._open(number)
+
+    def cache_if_open(self, device: int) -> Cache | None:
+        return self.caches[device] if self.caches else None
 
     @uninterrupted
     def _open(self, number: int) -> Cache:
         with self._opening:
+            if not self.caches:
+                self.caches += [None] * self.backend.device_count
             if not (cache := self.caches[number]):
                 cache = self._make_cache(number)
                 if self._observer and self._observer.active:
@@ -100,7 +112,7 @@ def _make_room_for_library(failed: bool) -> bool:
 
     Only a failure is worth a full trim, and then the result says whether to try again.
     """
-    caches = [each.caches[each.backend.current_device()] for each in _runtimes.values()]
+    caches = [each.cache_if_open(each.backend.current_device()) for each in _runtimes.values()]
     idle = [cache for cache in caches if cache and cache.heap.reserved > cache.heap.allocated]
     if failed:
         return sum(cache.trim() for cache in idle) > 0

@@ -15,6 +15,7 @@ from allocator.backends.cupy_internals import (
     default_pool,
     graph_drops,
     memory_hooks,
+    peer_copies,
     pinned,
     random_state,
     stream_lives,
@@ -64,8 +65,45 @@ def _(cp, monkeypatch):
     from allocator.backends.cupy_internals.libraries.routines import Library
 
     module = types.SimpleNamespace(__file__=None, sgemm=len)
-    Library(module, "cublas").wrap("sgemm", None, None)
+    Library(module, "cublas", "noSuchPrefix").wrap("sgemm", None, None)
     assert module.sgemm is len
+
+
+@misfit(Internal.LIBRARY_REFUSALS)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals.libraries import refusals
+
+    module = types.SimpleNamespace(sgemm=lambda: None)
+    monkeypatch.setattr(refusals, "when_any_is_loaded", lambda wrap: wrap("cublas", module))
+    refusals.install({})
+
+
+@misfit(Internal.TEXTURE_FINALIZERS)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals import finalizers
+
+    kind = type("TextureObject", (), {"ptr": 0, "__del__": lambda self: None})
+    monkeypatch.setattr(finalizers, "_WITH_HANDLES", (kind,))
+    monkeypatch.setattr(finalizers, "_watch_pinned", id)
+    finalizers.install()
+
+
+@misfit(Internal.PINNED_FINALIZERS)
+def _(cp, monkeypatch):
+    from allocator.backends.cupy_internals import finalizers
+
+    monkeypatch.delattr("cupy.cuda.pinned_memory.PooledPinnedMemory")
+    before = dict(vars(cp.cuda.PinnedMemory))
+    finalizers.install()
+    assert vars(cp.cuda.PinnedMemory) == before
+
+
+@misfit(Internal.PEER_COPIES)
+def _(cp, monkeypatch):
+    monkeypatch.setattr(peer_copies, "MemoryPointer", object)
+    before = dict(vars(cp.ndarray))
+    peer_copies._wrap.__wrapped__()
+    assert vars(cp.ndarray) == before
 
 
 @misfit(Internal.SPARSE_PRODUCTS)
@@ -208,26 +246,3 @@ def test_memory_objects_with_another_layout_are_made_by_their_constructors(cp):
     message, *rest = output.splitlines()
     assert all(part in message for part in Internal.MEMORY_LAYOUT.value)
     assert rest == ["constructed", "1024"]
-
-
-def test_the_installed_cupy_fits_what_can_be_checked_without_a_gpu(cp):
-    output = run_python("""
-        import warnings, cupy
-        warnings.simplefilter("error", RuntimeWarning), warnings.simplefilter("error", UserWarning)
-        from allocator.backends.cupy_internals import (
-            array_argument, default_pool, graph_drops, memory_hooks, random_state, stream_lives,
-            streams)
-        from allocator.backends.cupy_internals.libraries import ADAPTERS, handles
-        stream_lives.watch(None, None, None)
-        handles.install(None)
-        streams.wrap_methods(
-            cupy.cuda.Stream, dict.fromkeys(["begin_capture", "end_capture", "wait_event"]))
-        for adapter in ADAPTERS:
-            adapter.install(None)
-        random_state.before_each_draw(None)
-        default_pool.set_default_pool(object())
-        memory_hooks.current()
-        array_argument.reach_of(bytes(8))
-        print(graph_drops.watch(cupy.cuda.Graph, 0), bool(streams.current_stream_function()))
-    """)
-    assert output == "True True\n"

@@ -6,7 +6,7 @@ import pytest
 
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
-from tests.rigs import HostRig, MiB, placement
+from tests.rigs import HostRig, MiB, cache_of, placement
 
 SIZE = 4 * MiB
 
@@ -133,3 +133,99 @@ def test_each_device_has_its_own_figures(two):
         block = pool.malloc(4096)
     assert [pool.stats(n).allocated_bytes for n in (0, 1)] == [0, block.mem.size]
     assert pool.snapshot(1).blocks[0].address == block.ptr
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_launch_under_another_device_uses_its_own_null_stream(two, cp, is_pooled, is_given):
+    pool, null = two.current_pool(), two.current_stream()
+    source = two.filled(pool, SIZE, 0)
+    with allocator.capture(allocator.new_pool_id() if is_pooled else None) as graph:
+        output = two.chain(pool, source, SIZE)
+    for value in (10, 20):
+        two.fill(source.ptr, SIZE, value)
+        with two.backend.device(1):
+            graph.launch(null if is_given else None)
+            assert two.current_stream().done
+        assert two.holds(output, SIZE, value + 3)
+
+
+def test_a_pooled_graph_refuses_another_devices_stream(two, cp):
+    pool = two.current_pool()
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        two.filled(pool, SIZE, 1)
+    with two.backend.device(1), pytest.raises(ValueError, match="stream is on device 1"):
+        graph.launch(two.new_stream())
+
+
+@pytest.mark.parametrize("kind", ["does not name its device", "is capturing"])
+def test_a_peers_stream_is_waited_for_on_its_own_device(two, kind):
+    pool = two.pool()
+    block = two.filled(pool, SIZE, 1)
+    two.synchronize()
+    with two.backend.device(1), two.new_stream() as peer_stream:
+        two.expect(block.ptr, SIZE, 1)
+    if kind == "is capturing":
+        peer_stream.begin_capture()
+    else:
+        peer_stream.names_its_device = False
+    pool.record_stream(block, peer_stream)
+    del block
+    cache_of(pool).streams.clean()
+    others = [two.filled(pool, SIZE, 2) for _ in range(4)]
+    two.current_stream().synchronize()
+    if kind == "is capturing":
+        peer_stream.end_capture()
+    del others
+    pool.trim()
+    assert (two.mismatches(), pool.total_bytes()) == (0, 0)
+
+
+def adding_on_device_1(rig, pool):
+    with rig.backend.device(1):
+        far = rig.filled(pool, SIZE, 0)
+
+    def add():
+        with rig.backend.device(1):
+            rig.add(far.ptr, far.ptr, SIZE, 1)
+
+    return far, add
+
+
+@pytest.mark.parametrize("how", ["graphed", "scan", "after a cut"])
+def test_work_on_another_device_is_refused_and_does_not_run(two, cp, how):
+    far, add = adding_on_device_1(two, two.current_pool())
+
+    def step(carry=None, _=None):
+        if how == "after a cut":
+            allocator.eager(tuple)()
+        add()
+        return carry, None
+
+    fast = allocator.graphed(step)
+    with pytest.raises(RuntimeError, match=r"queues work on another device.*allocator\.eager"):
+        allocator.scan(step, None, length=5) if how == "scan" else (fast(), fast())
+    assert two.holds(far, SIZE, 1)
+    add()
+    assert two.holds(far, SIZE, 2)
+
+
+def test_work_on_another_device_in_an_eager_call_is_repeated(two, cp):
+    far, add = adding_on_device_1(two, two.current_pool())
+    fast = allocator.graphed(lambda: allocator.eager(add)())
+    for _ in range(5):
+        fast()
+    assert fast.stats().replays == 3
+    assert two.holds(far, SIZE, 5)
+
+
+def test_a_launch_that_fails_on_another_device_names_its_line(two, cp):
+    def step():
+        with two.backend.device(1):
+            if two.current_stream().device.number != 1:  # As the driver finds.
+                raise RuntimeError("CUDA_ERROR_INVALID_HANDLE: invalid resource handle")
+
+    two.current_pool()
+    fast = allocator.graphed(step)
+    with pytest.raises(RuntimeError, match=r"test_devices\.py:\d+ in step .* another device"):
+        fast(), fast()

@@ -229,16 +229,17 @@ def test_the_compiled_locator_against_a_scripted_driver():
         ctypes.PYFUNCTYPE(integer, handle, ctypes.POINTER(ctypes.c_uint64))(stream_id),
     ]
     get_stream, get_device, *others = [ctypes.cast(f, ctypes.c_void_p).value for f in functions]
-    addresses = None, get_device, others
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, handle)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
-    locate = CudaLocator(lambda: (7, 7), new_capsule(get_stream, b"intptr_t (int)", 0), *addresses)
+    locate = CudaLocator(lambda: (7, 7), others)
+    assert locate() == (7, 7)
+    locate.connect(new_capsule(get_stream, b"intptr_t (int)", 0), None, get_device)
 
     _, legacy = locate()
     state["handle"] = 1
     assert locate() == (1, legacy)
-    without_capsule, first = CudaLocator(lambda: (7, 7), None, *addresses), locate.context()
+    without_capsule, first = CudaLocator(lambda: (7, 7), others), locate.context()
     assert (without_capsule(), without_capsule.context()) == ((7, 7), first)
     state["context"] = (0, 0x900)
     assert (locate(), without_capsule.context()) == ((1, legacy + 0x200), first + 0x200)
@@ -251,7 +252,7 @@ def test_the_compiled_locator_against_a_scripted_driver():
     state["device"] = (201, 0)
     assert locate() == (7, 7)
     with pytest.raises(ValueError, match="PyCapsule"):
-        CudaLocator(None, new_capsule(get_stream, b"int (void)", 0), *addresses)
+        locate.connect(new_capsule(get_stream, b"int (void)", 0), None, get_device)
 
 
 def test_the_locator_asks_cupy_only_when_the_threads_entry_has_changed():
@@ -275,7 +276,9 @@ def test_the_locator_asks_cupy_only_when_the_threads_entry_has_changed():
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, word)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
-    locate = CudaLocator(None, new_capsule(first, b"intptr_t (int)", 0), local, 0, others)
+    (locate := CudaLocator(None, others)).connect(
+        new_capsule(first, b"intptr_t (int)", 0), local, 0
+    )
     assert locate() == (0, 0x1001)
     local.tls[0][0] = 0x2000
     assert locate() == (0, 0x2001)

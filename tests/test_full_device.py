@@ -3,7 +3,7 @@
 import gc
 import threading
 from contextlib import suppress
-from types import SimpleNamespace
+from types import ModuleType
 
 import pytest
 
@@ -208,7 +208,8 @@ def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, mon
             raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
         return "handle"
 
-    pool, future = host.pool(), SimpleNamespace(create=create)
+    pool, future = host.pool(), ModuleType("cupy_backends.cuda.libs.future")
+    future.create = create
     monkeypatch.setattr(handles, "_CONSTRUCTORS", {"future": ["create"]})
     handles.install(_make_room_for_library)
     monkeypatch.setattr("cupy_backends.cuda.libs.future", future, raising=False)  # As import does.

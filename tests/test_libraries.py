@@ -326,3 +326,88 @@ def test_rebinding_reaches_a_solver_in_a_body(cp):
         graph.launch()
         assert_allclose(y.get(), shrink(cp, python_loop, a, x, 0.5).get())
         graph.rebind(a, a := n * cp.eye(9) + 0.01)
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc"])
+@pytest.mark.parametrize(
+    ("shape", "entries"), [((64, 64), 20_000), ((3000, 70), 9000), ((5, 4), 0)]
+)
+def test_a_sparse_matrix_with_repeated_entries(cp, shape, entries, kind, dtype):
+    from cupyx.scipy import sparse
+
+    def make():
+        places = [rng.integers(0, length, entries).astype("i") for length in shape]
+        data = (rng.normal(size=(entries, 2)) @ [1, 1j if dtype in "FD" else 0]).astype(dtype)
+        np.add.at(dense := np.zeros(shape, dtype), (*places,), data)
+        if kind == "coo":
+            return sparse.coo_matrix((cp.asarray(data), (*map(cp.asarray, places),)), shape), dense
+        major, minor = places if kind == "csr" else reversed(places)
+        order = np.argsort(major)
+        starts = np.searchsorted(major[order], np.arange(shape[kind == "csc"] + 1)).astype("i")
+        parts = [cp.asarray(each) for each in (data[order], minor[order], starts)]
+        return getattr(sparse, f"{kind}_matrix")((*parts,), shape), dense
+
+    def plain(m, a, b):
+        return m @ a[:, 0], m @ a, m.T @ b[:, 1], b.T @ m
+
+    rng, fast = np.random.default_rng(0), graphed(plain)
+    for _ in range(5):
+        (matrix, dense), a, b = make(), rng.random((shape[1], 7), "f"), rng.random((shape[0], 3))
+        arguments = matrix, cp.asarray(a), cp.asarray(b)
+        cp.cuda.Device().synchronize()  # A process's first capture is put off on a busy device.
+        found = fast(*arguments)
+        for ours, expected in zip(found, plain(dense, a, b), strict=True):
+            assert_allclose(ours.get(), expected, 1e-3, 1e-3, strict=True)
+    assert fast.stats().replays == 3
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_canonical_matrix_gives_the_eager_bits_though_it_was_never_asked(cp, is_argument):
+    from cupyx.scipy import sparse
+
+    known, v = sparse.random(500, 500, 0.3, "csr", "f"), cp.random.random(500, "f")
+    known.sum_duplicates()
+    outer = sparse.csr_matrix((known.data, known.indices, known.indptr), known.shape)
+    fast = graphed(lambda m, v: (outer if m is None else m) @ v)
+    for n in range(6):
+        found = fast(outer if is_argument else None, v + n)
+        assert_array_equal(found.get(), (known @ (v + n)).get())
+    assert fast.stats().replays >= 3
+
+
+@pytest.mark.parametrize("how", ["graphed", "scan", "caught", "capture", "begin_capture"])
+def test_a_product_of_two_sparse_matrices_is_refused(cp, how):
+    from cupyx.scipy import sparse
+
+    def plain(x):
+        try:
+            return (m @ m) @ x
+        except Exception:
+            if how != "caught":
+                raise
+            return x
+
+    m, x = sparse.random(64, 64, 0.1, "csr"), cp.ones(64)
+    expected, fast = plain(x), graphed(plain)
+
+    def capture():
+        if how == "scan":
+            return allocator.scan(lambda x, _: (plain(x), None), x, length=5)
+        if how == "capture":
+            with allocator.capture():
+                return plain(x)
+        if how == "begin_capture":
+            with cp.cuda.Stream(non_blocking=True) as stream:
+                stream.begin_capture()
+                try:
+                    return plain(x)
+                finally:
+                    stream.end_capture()
+        return fast(x), fast(x)
+
+    with pytest.raises(RuntimeError, match=r"cusparse\.spGEMM\w+ is not supported during capture"):
+        capture()
+    wrapped = graphed(lambda x: allocator.eager(plain)(x + 1))
+    for _ in range(4):
+        assert_allclose(wrapped(x - 1).get(), expected.get())

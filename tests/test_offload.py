@@ -11,7 +11,6 @@ import pytest
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.memory import relocation
-from allocator.runtime import runtime_of
 from tests.interrupts import Interrupter
 from tests.rigs import HostRig, KiB, MiB, cache_of
 
@@ -202,9 +201,9 @@ def test_other_threads_launches_are_held_back(rig, xp, how):
                 stream.synchronize() if rig.name == "cuda" and count % 16 == 0 else time.sleep(0)
                 count += 1
 
-    pages = runtime_of(pool).backend.pages
-    finish = pages.finish_copies
-    pages.finish_copies = lambda device: (finish(device), time.sleep(0.003), rig.synchronize())
+    if rig.name == "host":  # Queued work runs between a page's copy and its exchange.
+        finish = (pages := rig.backend.pages).finish_copies
+        pages.finish_copies = lambda device: (finish(device), time.sleep(0.003), rig.synchronize())
     with ThreadPoolExecutor(1) as other:
         running = other.submit(keep_launching)
         try:
@@ -213,7 +212,6 @@ def test_other_threads_launches_are_held_back(rig, xp, how):
                 assert pool.offload("a") == pool.restore("a") == 2 * MiB
         finally:
             stop.set()
-            del pages.finish_copies
         running.result()
     rig.synchronize()
     assert (xp.asnumpy(x) == count).all()
@@ -263,18 +261,17 @@ def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
             rig.add(block.ptr, block.ptr, 2 * MiB, 1)
         runs.append(None)
 
-    pages = runtime_of(pool).backend.pages
-    start, finish = pages.start_copies, pages.finish_copies
-
     def finish_and_run(device):
         """Queued work runs between a page's copy and its exchange."""
         finish(device)
         rig.synchronize() if started else None
         started.clear()
 
-    started = []
-    monkeypatch.setattr(pages, "start_copies", lambda *a: (start(*a), started.append(True)))
-    monkeypatch.setattr(pages, "finish_copies", finish_and_run)
+    if rig.name == "host":
+        pages, started = rig.backend.pages, []
+        start, finish = pages.start_copies, pages.finish_copies
+        monkeypatch.setattr(pages, "start_copies", lambda *a: (start(*a), started.append(True)))
+        monkeypatch.setattr(pages, "finish_copies", finish_and_run)
     monkeypatch.setattr(relocation, "run_handlers", handler)
     pool.offload("a")
     pool.restore("a")

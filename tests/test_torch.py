@@ -341,13 +341,69 @@ def test_graphs_in_one_pool_share_scratch_in_any_order(run):
             print([{int(y.min()), int(y.max())} for y in outputs] == [{k} for k in range(3, 11)])
             pool.trim()
             print(pool.total_bytes() < 330 * MiB)
-        lent = full(0, 850 * MiB)
-        del lent
+        with pytest.raises(torch.OutOfMemoryError):  # PyTorch's pools lend no scratch.
+            full(0, 850 * MiB)
         x.fill_(2)
         graphs[0].replay()
         print(int(outputs[0].max()))
     """
     assert run(source) == ["True"] * 4 + ["6"]
+
+
+@pytest.mark.parametrize("dropped", ["in the capture", "afterwards"])
+def test_an_output_is_read_by_its_address_after_a_request_that_found_no_room(run, dropped):
+    source = f"""
+        x, graph = full(1, 64 * MiB), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x.repeat(4) + 1
+            memory = cp.cuda.UnownedMemory(y.data_ptr(), y.nbytes, None, 0)
+            if {dropped == "in the capture"}:
+                del y
+        y = None
+        view = cp.ndarray(64 * MiB, "f", cp.cuda.MemoryPointer(memory, 0))
+        graph.replay()
+        with pytest.raises(torch.OutOfMemoryError):
+            full(0, 800 * MiB)
+        for step in (torch.cuda.empty_cache, pool.offload, pool.restore):
+            step()
+            print(int(view.min()), int(view.max()))
+    """
+    assert run(source) == ["2"] * 6
+
+
+def test_symmetric_memory_and_a_pool_in_a_capture(run):
+    source = """
+        import torch.distributed._symmetric_memory as symmetric
+        x = symmetric.empty(1024, device="cuda").fill_(2)
+        holder, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=holder.id), torch.cuda.use_mem_pool(holder):
+            y = full(1) + 1
+        graph.replay()
+        print(int(x.sum()), int(y[0]), isinstance(holder, torch.cuda.MemPool))
+    """
+    assert run(source) == ["2048", "2", "True"]
+
+
+def test_a_copy_between_devices_that_are_not_peers_takes_the_peer_call(run):
+    """With one GPU, the device that the method is told of does not exist. Only that call minds."""
+    source = """
+        import ctypes
+        from ctypes import c_bool, c_int, c_size_t, c_void_p
+        from allocator.integrations.torch import vtable
+        from allocator.support.symbols import symbol_at
+
+        current = c_void_p.in_dll(ctypes.CDLL(torch._C.__file__), vtable._CURRENT).value
+        original = ctypes.c_char.in_dll(ctypes.CDLL(torch._C.__file__), f"_ZTVN{vtable._CLASS}E")
+        slots = (c_void_p * 60).from_address(ctypes.addressof(original) + 16)
+        number = next(n for n in range(60) if symbol_at(slots[n]).name.endswith(vtable._COPY))
+        method = (c_void_p * 60).from_address(c_void_p.from_address(current).value)[number]
+        types = c_void_p, c_void_p, c_int, c_void_p, c_int, c_size_t, c_void_p, c_bool
+        copy = ctypes.CFUNCTYPE(c_int, *types)(method)
+        x, y = full(1), full(2)
+        print(copy(current, x.data_ptr(), 0, y.data_ptr(), 63, 4, None, True), int(x[0]))
+        print(copy(current, x.data_ptr(), 0, y.data_ptr(), 63, 4, None, False))
+    """
+    assert run(source) == ["0", "2", "101"]  # cudaErrorInvalidDevice
 
 
 def test_what_cannot_work_names_the_way_out(run):

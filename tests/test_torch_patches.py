@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.integrations.torch.graphs import GraphWatcher, patch_mem_pool
+from allocator.integrations.torch.graphs import GraphWatcher
 from allocator.integrations.torch.history import History
+from allocator.integrations.torch.mem_pool import patch_mem_pool
 from allocator.integrations.torch.statistics import Statistics
 from allocator.integrations.torch.vtable import patch_allocator
 from allocator.runtime import runtime_of
@@ -172,20 +173,25 @@ def test_a_replay_follows_the_last_one_in_its_pool(host, torch):
     assert host.mismatches() == 0
 
 
-@pytest.mark.parametrize("is_exposed", [False, True])
-def test_scratch_is_lent_unless_a_raw_handle_could_launch_it(host, connect, is_exposed):
+def test_an_output_that_is_held_by_its_address_survives_a_request_that_finds_no_room(host, connect):
     torch = connect(limit=24 * SIZE)
-    graph, y = captured(host, torch, torch.full(SIZE, 0), 1)
-    torch.free(torch.empty(16 * SIZE))
-    if is_exposed:
-        raw = graph.raw_cuda_graph_exec()
-        with pytest.raises(RuntimeError, match="out of memory"):
-            torch.empty(16 * SIZE)
-        raw.launch(host.current_stream())
-    else:
-        graph.replay()
+    graph, x = torch.cuda.CUDAGraph(), torch.full(SIZE, 0)
+    with torch.stream():
+        graph.capture_begin()
+        host.add(y := torch.empty(16 * SIZE), x, SIZE, 3)
+        torch.free(y)
+        graph.capture_end()
+    graph.replay()
+    with pytest.raises(RuntimeError, match="out of memory"):
+        torch.empty(16 * SIZE)
     host.expect(y, SIZE, 3)
+    for move in (torch.pool.offload, torch.pool.restore):
+        move()
+        host.expect(y, SIZE, 3)
+    graph.raw_cuda_graph_exec().launch(host.current_stream())
     assert host.mismatches() == 0
+    graph.reset()
+    assert torch.empty(16 * SIZE)
 
 
 def test_a_capture_that_is_ended_unseen_does_not_hold_up_frees(host, torch):

@@ -199,6 +199,7 @@ def fake_driver(cp, monkeypatch):
     }
     monkeypatch.setattr(cuda_pages, "call", lambda f, *arguments: fakes[f.__name__](*arguments))
     monkeypatch.setattr(cuda_pages, "relaxed_in_primary", nullcontext)
+    monkeypatch.setattr(cuda_pages, "are_peers", cuda_pages.are_peers.__wrapped__)
     monkeypatch.setattr(cuda_pages, "_access", cuda_pages._access.__wrapped__)
     return seen
 

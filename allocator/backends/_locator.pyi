@@ -8,11 +8,5 @@ class Locator:
     def context(self) -> int: ...
 
 class CudaLocator(Locator):
-    def __init__(
-        self,
-        ask: _Ask,
-        get_stream: object,
-        thread_local: object,
-        get_device: int,
-        functions: tuple[int, int, int],
-    ) -> None: ...
+    def __init__(self, ask: _Ask, functions: tuple[int, int, int]) -> None: ...
+    def connect(self, get_stream: object, thread_local: object, get_device: int) -> None: ...

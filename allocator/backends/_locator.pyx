@@ -63,13 +63,16 @@ cdef class CudaLocator(Locator):
     cdef object entry
     cdef intptr_t handle
 
-    def __init__(self, ask, get_stream, thread_local, uintptr_t get_device, functions):
-        """The second and third are CuPy's, or None. `get_device` is 0 where there is one device."""
-        self.ask, self.thread_local = ask, thread_local
+    def __init__(self, ask, functions):
+        """Until `connect`, every call goes to the Python function."""
+        self.ask = ask
+        self.driver = stream_functions(functions[0], functions[1], functions[2])
+
+    def connect(self, get_stream, thread_local, uintptr_t get_device):
+        """The first two are CuPy's, or None. `get_device` is 0 where there is one device."""
+        self.thread_local, self.get_device = thread_local, <GetDevice>get_device
         if get_stream is not None:
             self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
-        self.get_device = <GetDevice>get_device
-        self.driver = stream_functions(functions[0], functions[1], functions[2])
 
     cpdef size_t context(self) noexcept:
         cdef uint64_t number = 0

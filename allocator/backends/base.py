@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, NoReturn, Protocol
@@ -35,6 +35,20 @@ class DeviceFull(Exception):
 
 class DeviceBusy(Exception):
     """A call that was to be made only on an idle device has been left undone."""
+
+
+def no_gpu(cause: object) -> RuntimeError:
+    return RuntimeError(
+        f"no usable GPU was found ({cause}). Install an NVIDIA driver for CuPy's CUDA version and "
+        'check CUDA_VISIBLE_DEVICES, or use Allocator(backend="host") to run without one.'
+    )
+
+
+class Pointer(Protocol):
+    """The part of `cupy.cuda.MemoryPointer` that a copy between devices needs."""
+
+    ptr: int
+    device_id: int
 
 
 class Event(Protocol):
@@ -98,6 +112,8 @@ class LibraryHooks(NamedTuple):
     captured under equal keys are on one stream, and never run at once."""
     is_watched: Callable[[object], bool]
     """Whether a memory object is a live block of an allocator that watches captures."""
+    open_captures: Sized
+    """Empty unless a capture that was seen to begin is open, on any thread."""
 
 
 @dataclass(eq=False, slots=True)
@@ -121,9 +137,13 @@ class Reading(NamedTuple):
     """Why the walk stopped short, if it did. The nodes may then touch any memory."""
     uses: Sequence[Use] = ()
     textures: Sequence[tuple[int, int]] = ()
-    """With the uses, the start and end of the memory that they may read through textures."""
+    """The start and end of the linear memory that they may read through textures."""
     doubtful: Set[int] = frozenset()
     """The addresses that were seen only in bytes which CuPy may have left uninitialised."""
+    handles: Set[int] = frozenset()
+    """Those of the textures, surfaces and CUDA arrays that they may use."""
+    collective: Set[int] | None = None
+    """The addresses that are given to collectives, such as NCCL's. None if there is none."""
 
     @property
     def complete(self) -> bool:
@@ -229,7 +249,10 @@ class Graphs(Protocol):
         """The capture's (id, graph); (0, None) once it is invalid; None if there is none."""
 
     def device_of(self, stream: Stream) -> int:
-        """The stream's device, or the current one if it has none. A TypeError if not a stream."""
+        """The stream's device, or the current one if that is unknown. TypeError if not a stream."""
+
+    def knows_device_of(self, stream: Stream) -> bool:
+        """False for another library's stream that did not say which device it is on."""
 
     def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
         """A context for a call by which the stream may begin or join a capture."""
@@ -245,6 +268,15 @@ class Graphs(Protocol):
 
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
         """Walk the nodes and their child graphs. Listing the uses is far slower."""
+
+    def every_handle(self) -> set[int]:
+        """What `Reading.handles` could have, for a graph that cannot be read. This is slow."""
+
+    def collectives_register(self) -> bool:
+        """Whether the program has asked for captured collectives to register their buffers.
+
+        A registration is of physical memory, so the pages behind those buffers must never change.
+        """
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         """Add to all of these addresses or none, in the executable's later launches.
@@ -284,6 +316,15 @@ class Graphs(Protocol):
 
     def is_device_memory(self, address: int) -> bool: ...
 
+    def is_pinned(self, address: int) -> bool: ...
+
+    def guard_captures(self, open_captures: Sized) -> None:
+        """Apply the patches that every capture needs, which a program without any never pays for.
+
+        Unsafe library calls are then refused, and dying objects are offered to `host_objects`. Only
+        one thread may call this at a time.
+        """
+
     def owns_handle(self, stream: Stream) -> bool:
         """Whether the object keeps its handle alive, and it means the same on every thread."""
 
@@ -320,11 +361,34 @@ class Handles(Protocol):
         """`lasting` says that the handle is never destroyed, so that it can be queried later."""
 
 
+class Mover(Protocol):
+    """Maps and copies one device's pages, while no other thread can use them.
+
+    A GPU's keeps other threads out by holding the GIL. So its caller must be compiled, and run no
+    Python between `pause_others` and its last call.
+    """
+
+    def pause_others(self, seconds: float) -> str | None:
+        """Wait for other threads to stop and for all devices to be idle, or say what did not."""
+
+    def map(self, address: int, pages: list[tuple[int, int]]) -> None:
+        """Map every (page, size), one after another, or none."""
+
+    def unmap(self, address: int, size: int) -> None: ...
+
+    def start_copies(self, spans: list[Span]) -> None: ...
+
+    def finish_copies(self) -> None: ...
+
+
 class Pages(Protocol):
     """Physical pages, which can be mapped at several addresses at once."""
 
     def page_size(self, device: int) -> int:
         """The smallest, of which every page is a multiple. 0 if the device cannot map pages."""
+
+    def are_all_peers(self, device: int) -> bool:
+        """Whether every other device can reach this one's memory, and be reached by it."""
 
     def reserve(self, device: int, size: int) -> int: ...
 
@@ -345,11 +409,8 @@ class Pages(Protocol):
     def unmap(self, device: int, address: int, size: int) -> None:
         """Unmap one page. This does not wait for queued work."""
 
-    def start_copies(self, device: int, spans: list[Span]) -> None:
-        """They follow none of the program's work. No capture may be open."""
-
-    def finish_copies(self, device: int) -> None:
-        """Wait for those that this thread has started."""
+    def mover(self, device: int) -> AbstractContextManager[Mover]:
+        """The calls by which pages change their backing. No capture may be open."""
 
 
 class Host(Protocol):
@@ -382,6 +443,12 @@ class Copies(Protocol):
 
     def copy(self, target: Array, source: Array) -> None:
         """They have one shape and dtype, and do not overlap."""
+
+    def needs_peer_copy(self, target: Pointer, source: Pointer) -> bool:
+        """Whether a plain copy would fail: one is in a page, and their devices are not peers."""
+
+    def peer_copy(self, target: Pointer, source: Pointer, size: int, stream: Stream | None) -> None:
+        """Copy by the call that is given both devices, which works between any two."""
 
     def upload(self, data: Any) -> Array:
         """A new array like a NumPy array, which may change as soon as this returns."""
@@ -417,10 +484,15 @@ class Supplier(Protocol):
 class Backend(Supplier, Protocol):
     """One kind of device. Every method works under any current device, and spares open captures."""
 
-    device_count: int
-    locator: Locator
     is_timed: bool
     """Whether the time of its calls is real. Otherwise it must not sway a replay."""
+
+    @property
+    def locator(self) -> Locator: ...
+
+    @property
+    def device_count(self) -> int:
+        """Asking this starts CUDA, which building a backend does not."""
 
     @property
     def graphs(self) -> Graphs: ...
@@ -438,6 +510,9 @@ class Backend(Supplier, Protocol):
     def exports(self) -> Exports: ...
 
     def current_device(self) -> int: ...
+
+    def devices_in_use(self) -> list[int]:
+        """Those that have a context. Touching another would create one, at some 500 MiB."""
 
     def on_device(self, device: int) -> AbstractContextManager[object]:
         """A context in which the device's primary context is current, and captures are spared."""
@@ -487,6 +562,9 @@ class Backend(Supplier, Protocol):
         """Something to pass to `Stream.record`, which makes its own if this is None."""
 
     def current_stream(self, device: int) -> Stream: ...
+
+    def stream_for_peer(self, device: int, stream: Stream) -> Stream:
+        """An object that can be made current on this device, for a stream that is another's."""
 
     def stream_id(self, device: int, stream: Stream) -> int | None:
         """A number that no other stream ever has, or None while the stream is capturing.

@@ -1,6 +1,6 @@
 """Opens a backend by name, or says why it cannot be had."""
 
-from allocator.backends.base import Backend
+from allocator.backends.base import Backend, no_gpu
 from allocator.backends.cupy_types import require_cupy
 from allocator.backends.simulator.backend import SimulatedBackend
 
@@ -20,31 +20,25 @@ def open_backend(name: object) -> Backend:
             "this CuPy is built for ROCm, which is not supported. The allocator works only with "
             "NVIDIA's GPUs, so keep CuPy's own pool."
         )
-    try:
-        cupy.cuda.runtime.getDeviceCount()
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"no usable GPU was found ({error}). Install an NVIDIA driver for CuPy's CUDA version "
-            'and check CUDA_VISIBLE_DEVICES, or use Allocator(backend="host") to run without one.'
-        ) from error
     if tuple(map(int, cupy.__version__.split(".")[:2])) < (14, 1):
         raise ImportError(
             f"CuPy {cupy.__version__} can sort wrongly when memory runs out. Install 14.1 or later."
         )
     try:
         from allocator.backends.cuda.backend import CudaBackend
+        from allocator.backends.cuda.driver import require_driver
     except ImportError as error:
         raise ImportError(
             f'backend="cuda" needs cuda-bindings ({error}). Install this package with the extra '
             "for your CUDA version, [cuda12] or [cuda13]."
         ) from error
+    require_driver()
     return CudaBackend()
 
 
 def why_no_gpu() -> str | None:
-    """The reason that the CUDA backend cannot be used, or None if it can."""
+    """The reason that the CUDA backend cannot be used, or None if it can. This starts CUDA."""
     try:
-        open_backend("cuda")
+        return None if open_backend("cuda").device_count else str(no_gpu("there is no device"))
     except (ImportError, RuntimeError) as error:
         return str(error)
-    return None

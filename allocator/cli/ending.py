@@ -29,6 +29,14 @@ from allocator.report.page import write_report
 from allocator.runtime import runtime_of
 from allocator.support.sizes import format_size
 
+_READ_AT_IMPORT = (
+    "CUPY_ACCELERATORS",
+    "CUPY_CUDA_ARRAY_INTERFACE_SYNC",
+    "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM",
+    "CUPY_ENABLE_UMP",
+)
+"""CuPy reads these as it is imported, which is before the program starts."""
+
 
 class Ending:
     """A step that fails says why, and changes neither the others nor the exit status."""
@@ -44,6 +52,7 @@ class Ending:
         self._saved = saved
         self._at_failure: Snapshot | None = None
         self._process = os.getpid()
+        self._environment = {name: os.environ.get(name) for name in _READ_AT_IMPORT}
 
     def failed(self, snapshot: Snapshot) -> None:
         self._at_failure = snapshot
@@ -87,6 +96,9 @@ class Ending:
             say("allocator: nothing was allocated")
         if current_allocator() is not self._pool:
             say("allocator: the program gave CuPy another allocator, whose memory is not counted")
+        for name, value in self._environment.items():
+            if os.environ.get(name) != value:
+                say(f"allocator: the program set {name} too late for CuPy. Set it in the shell")
         if torch.is_on_its_own():
             say(
                 "allocator: PyTorch used its own allocator, whose memory is not counted. Begin the "

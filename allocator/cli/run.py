@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +17,7 @@ from allocator.cli.termination import before_termination
 from allocator.diagnostics.recorder import Recorder
 from allocator.integrations.cupy import install
 from allocator.replay.player import Options
-from allocator.runtime import runtime_of
+from allocator.runtime import preallocates_at_once, runtime_of
 
 
 @with_settings
@@ -54,7 +55,10 @@ def run(
         script = None if is_module else command[0]
         trace, report, snapshot = outputs(script, trace=trace, report=report, snapshot=snapshot)
         program = Program(command[0], command[1:], is_module)
-        pool = install(backend=backend, overflow=overflow, debug=debug, **settings)
+        # The program may choose its devices, or fork, before it uses CUDA.
+        context = copy_context()
+        context.run(preallocates_at_once.set, False)
+        pool = context.run(install, backend=backend, overflow=overflow, debug=debug, **settings)
         ending = Ending(pool, program, report, snapshot)
         if trace or report or snapshot:
             looks = bool(report or snapshot)

@@ -58,7 +58,8 @@ class Recorder:
 
     @property
     def active(self) -> bool:
-        return self._last is None
+        """A forked child records nothing."""
+        return self._last is None and os.getpid() == self._process
 
     def snapshot(self, device: int | None = None) -> Snapshot:
         """The memory and the latest events: now, or once stopped, at the stop.

@@ -9,7 +9,7 @@ from allocator.backends.base import Array, DeviceFull, Executable, Node, Patchab
 from allocator.backends.cupy_internals import random_state, uploads
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.functions import aliases, capture_errors
+from allocator.functions import aliases, capture_errors, other_devices
 from allocator.functions._signature import Signature
 from allocator.functions.capture_errors import (
     Aliased,
@@ -100,6 +100,7 @@ class Builder:
         self.trace = Trace(scalars)
         self.program = Program(cache, order, self.capture)
         self.history = History()
+        self._other_devices = other_devices.OtherDevices(cache)
         self._has_shed = dry
         self._callers_tag = current_tag()
         self.arguments: Signature
@@ -139,7 +140,11 @@ class Builder:
         if not self.dry:
             capturing.prepare(self.cache, self.capture.pool_id)
         self.capture.keep(self.program.order)
-        with closing(self.views), lend_stream(self.cache) as self.capturing:
+        with (
+            closing(self.views),
+            lend_stream(self.cache) as self.capturing,
+            self._other_devices.diverted(),
+        ):
             self.confinement = Confinement(self._api, self.capturing, self.name)
             try:
                 with using(self.cache, self.capturing):
@@ -173,6 +178,9 @@ class Builder:
             if error is self.escaped or isinstance(error, NotCapturable):
                 raise
             self.confinement.raise_if_refused()
+            if self._other_devices.explains(error):
+                site, problem = capture_errors.site_of(error), other_devices.PROBLEM
+                raise NotCapturable.at(site, problem, self.name, other_devices.REMEDY) from error
             invalid = self._api.capture_of(self.capturing) == (0, None)
             if invalid or capture_errors.is_about_capture(error):
                 raise capture_errors.not_capturable(error, self.name) from error
@@ -189,7 +197,11 @@ class Builder:
     @contextmanager
     def outside(self) -> Iterator[None]:
         """Work in this block runs now, and is not captured."""
-        with self._api.confining(None), using(self.cache, self.stream):
+        with (
+            self._api.confining(None),
+            self._other_devices.restored(),
+            using(self.cache, self.stream),
+        ):
             yield
 
     def writer(self) -> Writer:
@@ -262,6 +274,7 @@ class Builder:
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
         self.capture.begin(self.capturing, begin, self.cache)
+        self._other_devices.begin_segment()
 
     def note_return(self) -> None:
         """An eager call has returned, and its results are in the capture."""
@@ -280,6 +293,8 @@ class Builder:
 
     def _end_segment(self, outputs: Outputs | None) -> Segment | None:
         side_streams = self.confinement.check()
+        if self._other_devices.end_segment():
+            raise NotCapturable.at(None, other_devices.PROBLEM, self.name, other_devices.REMEDY)
         for (name, before), (_, now) in zip(
             self._numbers, self.surroundings.numbers_in_use(), strict=True
         ):
@@ -324,6 +339,8 @@ class Builder:
                 return first_output + output[0], output[1]
             return self.views.locate(address)
 
+        if reading.collective is not None and self._api.collectives_register():
+            self._give_up("NCCL has registered its buffers", "Unset NCCL_GRAPH_REGISTER.")
         if (obstacle := reading.obstacle) is None:
             try:
                 return self._api.patchable(graph, locate, self.capture.bodies.graphs)
@@ -376,6 +393,7 @@ class Builder:
 
     def _abort(self) -> None:
         def end() -> None:
+            self._other_devices.end_segment()
             with suppress(RuntimeError):
                 if self._api.capture_of(self.capturing):
                     unwrapped(self.capturing, "end_capture")()

@@ -79,9 +79,14 @@ class NotCapturable(RuntimeError):
 
 
 def not_capturable(error: BaseException, name: str) -> NotCapturable:
+    return NotCapturable.at(site_of(error), error, name)
+
+
+def site_of(error: BaseException) -> Frame | None:
+    """The user's line at which the error was raised."""
     frames = traceback.extract_tb(error.__traceback__)
     stack = tuple(Frame(each.filename, each.lineno or 0, each.name) for each in reversed(frames))
-    return NotCapturable.at(users_frame(stack), error, name)
+    return users_frame(stack)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -5,7 +5,6 @@ from allocator.backends.base import Backend, Fence, Graphs, Stream
 def is_lasting(api: Graphs, stream: Stream) -> bool: ...
 
 class LaunchOrder:
-    misses_launches: bool
     def __init__(
         self, backend: Backend, device: int, wait_for_device: Callable[[], None]
     ) -> None: ...

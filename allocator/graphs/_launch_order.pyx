@@ -29,7 +29,6 @@ cdef class LaunchOrder:
     cdef size_t _context  # The null stream is another stream in each.
     cdef bint _launched, _held, _unrecorded, _event_is_lent
     cdef long _launches_to_record, _left_to_record
-    cdef public bint misses_launches  # Another library has handed out a graph's raw handle.
 
     def __init__(self, backend, device, wait_for_device):
         self._backend, self._device, self._wait_for_device = backend, device, wait_for_device

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol, cast
 
-from allocator.backends import base, cupy_types, open_captures, stream_refs
+from allocator.backends import base, cupy_types, host_objects, open_captures, stream_refs
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
 from allocator.graphs._gate import Launchable
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.concurrency import Concurrency, walk_back
 from allocator.graphs.conditional_bodies import ConditionalBodies
-from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime
+from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime, open_graph
 from allocator.memory.cache import Cache
 from allocator.support._signals import uninterrupted
 from allocator.support.call_sites import current_site
@@ -114,7 +114,9 @@ class Capture(Launchable):
         running_on: Stream | None = None,
         *,
         is_own: bool = False,
+        lends_scratch: bool = True,
     ) -> None:
+        self.lends_scratch = lends_scratch
         self.is_own = is_own
         """Whether this package began it. Any other keeps CuPy's refusals."""
         self.bodies = ConditionalBodies()
@@ -134,6 +136,7 @@ class Capture(Launchable):
         self._ids: list[int] = []
         self._resources: dict[int, object] = {}
         """Kept objects that may wait for the device as they die, as an FFT plan does."""
+        self._holder = host_objects.Holder()
         self._adopted_on: stream_refs.StreamRef | None = None
         open_captures.known.add(self)
 
@@ -214,6 +217,9 @@ class Capture(Launchable):
             stale._abandon()
         registry.open[key] = registry.by_serial[self.lifetime.serial] = self
         try:
+            with registry.lock:
+                self.api.guard_captures(registry.open)
+            self._holder.open()
             for cache in (*registry.caches(self.api, registry.watchers), *also, *self.caches):
                 _participant(cache).enter(self)
             with self.api.entering_capture(stream):
@@ -263,7 +269,7 @@ class Capture(Launchable):
         reading, own = self._read(executable.graph)
         if self.supervisor:
             real = itertools.filterfalse(self.supervisor.is_stand_in, reading.addresses)
-            reading = Reading(set(real), reading.obstacle)
+            reading = reading._replace(addresses=set(real))
         foreign = self._freeze(reading, for_good=False)
         self.state = CaptureState.CUT
         if reading.complete:
@@ -301,7 +307,7 @@ class Capture(Launchable):
         with self.api.relaxed(self.lifetime.device):
             self.lifetime.kept.clear()
             self.before_end.clear()
-            objects, self._resources = list(self._resources.values()), {}
+            objects, self._resources = [*self._resources.values(), *self._holder.let_go()], {}
             self.api.drop_when_idle(self.lifetime.device, objects)
             self.caches.clear()
 
@@ -338,6 +344,18 @@ class Capture(Launchable):
             with suppress(RuntimeError):
                 added = walk_back(self.api, self.api.frontier(stream), before)
                 self.note_library_addresses(self.api.read(added).addresses.difference(arguments))
+
+    def drop_unused_host_objects(self) -> None:
+        """Read the nodes so far, so as not to hold all that has died until the capture's end.
+
+        Only its own thread can do that. The nodes of a body may be in no graph that it can see.
+        """
+        segment = self.segment if self.state is CaptureState.OPEN else None
+        if segment and self.thread == threading.get_ident() and not self.bodies.streams:
+            origin = segment.origin.stream
+            if origin and (source := open_graph(self.api, origin)) is not None:
+                reading = self.api.read(self.nodes_in(source))
+                self._hold_host_objects(reading, reading.addresses, is_last=False)
 
     def note_library_addresses(self, addresses: set[int]) -> None:
         if segment := self.segment:
@@ -399,10 +417,22 @@ class Capture(Launchable):
                     _participant(cache).leave(self, for_good=for_good)
             except BaseException as error:
                 errors.append(error)
+        self._hold_host_objects(reading or Reading(set()), foreign, is_last=True)
         if errors:
             del errors[1:]
             raise errors.pop()  # Left in the list, it would form a cycle that holds arrays.
         return foreign
+
+    def _hold_host_objects(self, reading: Reading, foreign: set[int], *, is_last: bool) -> None:
+        """Keep the textures and the pinned memory that were read, and let the others go."""
+        handles = reading.handles if reading.complete else self.api.every_handle()
+        names = [*handles, *filter(self.api.is_pinned, foreign)]
+        self._holder.note_reading(names, is_complete=reading.complete)
+        if is_last:
+            self._holder.close()
+        if unused := self._holder.take_unused():
+            with self.api.relaxed(self.lifetime.device):
+                unused.clear()
 
     def _drop_segment(self) -> None:
         segment, self.segment = self.segment, None

@@ -1,6 +1,6 @@
 """The memory of one capture on one device: what it allocates, and the older blocks it freezes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +16,7 @@ from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 from allocator.memory.obtaining import obtain_pages
+from allocator.memory.sources.records import Page
 from allocator.memory.zones import Zone
 
 
@@ -41,19 +42,39 @@ class Branch:
         return [self.private, self.scratch] if self.scratch else [self.private]
 
 
+def why_unshared(cache: Cache) -> str | None:
+    """Why the graphs of a pool cannot share their scratch on this device, if they cannot."""
+    if cache.settings.has_upstream:
+        return "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
+    if not cache.ranges.page_size:
+        return (
+            f"Device {cache.device} cannot map pages, so graphs do not share memory. If more than "
+            "nine GPUs are visible, try fewer."
+        )
+    if cache.backend.graphs.collectives_register():
+        return (
+            "Graphs share no scratch, since that replaces pages which NCCL may have registered. "
+            "Unset NCCL_GRAPH_REGISTER, or set it to 0."
+        )
+    return None
+
+
 class CaptureMemory:
     """A ledger's entry for one capture. The caller holds the cache's lock, unless a method says."""
 
     def __init__(self, capture: Capture, cache: Cache, pools: Pools) -> None:
         self.capture = capture
-        can_share = cache.ranges.page_size and not cache.settings.has_upstream
-        pool_id = capture.pool_id if can_share else None
+        pool_id = None if not capture.pool_id or why_unshared(cache) else capture.pool_id
         self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
+        if self.scratch and not capture.lends_scratch:
+            self.scratch.keep_in_place()
         self.branches: list[Branch] = []
         self.by_stream: dict[Hashable, Branch] = {}
         """The branches that can still allocate."""
         self.frozen: set[BlockId] = set()
         """The blocks outside its own arenas that the graph can touch."""
+        self._given_to_collectives: set[BlockId] | None = None
+        """None unless the graph has a collective."""
         self.segment_number = 0
         """How many captures and segments its cache had seen begin, its own latest included."""
         self._unread: set[BlockId] = set()
@@ -149,13 +170,25 @@ class CaptureMemory:
 
     def freeze(self, reading: Reading) -> set[int]:
         """Freeze the older blocks that were read, and return the addresses in no chunk or range."""
-        blocks, foreign = self._cache.inventory.locate(reading.addresses)
+        self._note_collectives(reading)
+        textured = {start for start, _ in reading.textures}
+        blocks, foreign = self._cache.inventory.locate(reading.addresses | textured)
         own = {arena.number for arena in self.arenas}
         for block in blocks if reading.complete else self._cache.inventory.busy_blocks():
             with suppress(ValueError):  # It was the graph's own, and has just been freed.
                 if self._heap.block(block).arena not in own:
                     self.freeze_block(block)
         return set(foreign)
+
+    def _note_collectives(self, reading: Reading) -> None:
+        """A graph that cannot be read may have one too."""
+        if self.scratch and (reading.collective is not None or not reading.complete):
+            self.scratch.keep_in_place()
+        if reading.collective is not None or (
+            not reading.complete and self.capture.api.collectives_register()
+        ):
+            blocks, _ = self._cache.inventory.locate(reading.collective or ())
+            self._given_to_collectives = blocks | (self._given_to_collectives or set())
 
     def freeze_block(self, block: BlockId) -> None:
         if block not in self.frozen:
@@ -213,6 +246,22 @@ class CaptureMemory:
                 if (block.arena in own or block.id in self.frozen) and span.has_discarded(block):
                     return span.zone
         return None
+
+    def registered_pages(self) -> Iterator[Page]:
+        """The pages that the graph's collectives may have registered. The caller holds the lock.
+
+        A temporary leaves no record of its size, so all of the graph's own memory counts. Where
+        they are known to register, so does all that it freezes: a kernel may not name its buffers.
+        """
+        if (blocks := self._given_to_collectives) is None:
+            return
+        if self.capture.api.collectives_register():
+            blocks = self.frozen
+        own = {arena.number for arena in self.arenas}
+        for span in self._cache.ranges.by_chunk.values():
+            for block in self._heap.blocks(span.chunk):
+                if block.arena in own or block.id in blocks:
+                    yield from (span.pages[offset] for offset, _ in span.overlaps(block))
 
     def holds(self, address: int) -> bool:
         """Whether the graph can have an array at this address, or it is not this cache's."""

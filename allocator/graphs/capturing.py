@@ -11,6 +11,7 @@ from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture, registry
+from allocator.graphs.capture_memory import why_unshared
 from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.graphs.graph import Graph
 from allocator.graphs.lifetimes import TrackedLifetime
@@ -52,9 +53,8 @@ def capture(
     if stream is not None and stream.ptr in (0, 1):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare(cache, pool_id, cache.backend.current_stream(cache.device), stream)
-    if pool_id and cache.settings.has_upstream:
-        message = "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
-        registry.warn_once("upstream", message)
+    if pool_id and (reason := why_unshared(cache)):
+        registry.warn_once("unshared", reason)
     lifetime = TrackedLifetime(api, cache.device)
     capture = Capture(lifetime, pool_id, is_own=True)
     # The order must last as long as the graph's launches do, and they can outlast the graph.
@@ -114,9 +114,8 @@ def prepare(cache: Cache, pool_id: int | None, *streams: Stream | None) -> None:
     """Call this before each capture. Neither this thread nor `streams` may be capturing."""
     if any(map(cache.backend.graphs.capture_of, filter(None, streams))) or is_capturing_here():
         raise RuntimeError("captures cannot be nested: one is already open")
-    if pool_id and not cache.ranges.page_size:
-        message = f"Device {cache.device} cannot map pages, so graphs do not share memory."
-        registry.warn_once("no pages", message)
+    if pool_id and not cache.settings.has_upstream and (reason := why_unshared(cache)):
+        registry.warn_once("unshared", reason)
     registry.captured_on.add(cache)
 
 

@@ -35,7 +35,8 @@ class ForeignGraph:
         self._stream = stream
         self._order = order_for(cache, pool_id)
         self._has_peers = cache.backend.device_count > 1
-        self._capture = Capture(UserObjectLifetime(cache.backend.graphs, cache.device), pool_id)
+        lifetime = UserObjectLifetime(cache.backend.graphs, cache.device)
+        self._capture = Capture(lifetime, pool_id, lends_scratch=False)
         self._capture.keep(self._order)
         self._capture.begin(stream, begin, cache)
 
@@ -72,8 +73,3 @@ class ForeignGraph:
         """The driver checks the addresses in a graph's nodes as it instantiates them."""
         with self._capture.holding_memory(self._order):
             return action()
-
-    def expect_unseen_launches(self) -> None:
-        """Never lend the pool's scratch again, since nothing would take it back for those."""
-        self._order.misses_launches = True
-        self.with_memory(tuple)

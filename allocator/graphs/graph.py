@@ -34,7 +34,9 @@ class Graph:
         self._tracked: Tracked | None = None
         self._order = order
         self._current_stream = cache.backend.current_stream
+        self._backend = cache.backend
         self._device = cache.device
+        self._has_peers = cache.backend.device_count > 1
         self._context = cache.backend.locator.context
         self._last_launch: tuple[Stream | None, int | None] = None, None
         """Its stream, with its context if that is a default stream."""
@@ -72,17 +74,20 @@ class Graph:
         return self._footprint().referenced
 
     def launch(self, stream: Stream | None = None) -> None:
-        """Queue the graph on a stream, by default the current one. This does not block."""
+        """Queue the graph on a stream, by default its device's current one. This does not block."""
         order = self._order  # `_discard` clears this last, so it must be read first.
         tracked = self._tracked
         if tracked is None:
             raise self._error("be launched")
+        if self._has_peers and self._backend.current_device() != self._device:
+            with self._backend.on_device(self._device):  # Handle 0 means this one's null stream.
+                return self.launch(stream)
         if stream is None:
             stream = self._current_stream(self._device)
         last_stream, context = self._last_launch
         if stream is not last_stream or (context is not None and context != self._context()):
             self._note(stream)
-        gate.launch(self._capture, order, tracked, stream)
+        return gate.launch(self._capture, order, tracked, stream)
 
     @uninterrupted
     @gated
@@ -169,8 +174,11 @@ class Graph:
     @uninterrupted
     def _note(self, stream: Stream) -> None:
         api = self._capture.api
-        if not isinstance(stream, api.stream_type):
-            api.device_of(stream)  # This raises if it is no stream at all.
+        if self._has_peers or not isinstance(stream, api.stream_type):
+            device = api.device_of(stream)  # This raises if it is no stream at all.
+            if device != self._device and self._order and stream.ptr > PER_THREAD:
+                home = f"the graph's pool is on device {self._device}"
+                raise ValueError(f"stream is on device {device}, but {home}")
         if (streams := self._streams) is not None:
             streams.add(stream, context := self._context())
             self._last_launch = stream, context if stream.ptr <= PER_THREAD else None

@@ -31,7 +31,8 @@ def intercept(api: Graphs) -> None:
             "wait_event": partial(_wait_event, api),
         }
         wrap_methods(api.stream_type, hooks)
-        api.watch_libraries(LibraryHooks(partial(_library_call, api), _order_key, _is_watched))
+        in_call = partial(_library_call, api)
+        api.watch_libraries(LibraryHooks(in_call, _order_key, _is_watched, registry.open))
 
 
 def watch(cache: Cache) -> None:

@@ -279,13 +279,18 @@ class Ledger:
         scratches = [*(each.scratch for each in list(self.entries.values())), *self._retiring]
         return {page for each in scratches if each for page in each.borrowed}
 
+    def registered_pages(self) -> set[Page]:
+        return {page for each in list(self.entries.values()) for page in each.registered_pages()}
+
     def prepare_launch(self, capture: Capture) -> bool:
         if (memory := self.entries.get(capture)) is None:
             return True
         with self._lock:
             if self._cache.zones.any_discarded and (zone := memory.uses_discarded()):
                 raise discarded_error("the graph uses", zone)
-        return not memory.scratch or lending.take_back(self._cache, memory.scratch.borrowed)
+        if memory.scratch is None or not memory.scratch.can_be_lent:
+            return True
+        return lending.take_back(self._cache, memory.scratch.borrowed)
 
     def held_by_graphs(self) -> list[BlockInfo]:
         """The blocks that nobody may be able to fill again: dropped ones, and those from `keep`."""

@@ -1,4 +1,9 @@
-"""Lends the pools' scratch, which holds nothing between launches, and takes it back for one."""
+"""Lends the pools' scratch, which holds nothing between launches, and takes it back for one.
+
+Two kinds of pool lend nothing. PyTorch's users read a graph's results by their addresses after the
+tensors are gone, and launch graphs by their raw handles. And a collective may have registered its
+pool's pages.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,8 +28,8 @@ def lend(cache: Cache, pools: Pools, location: Location) -> bool:
         for pool_id, pool in list(pools.items()) if not cache.ranges.changing else ():
             pages = [page for page in pool.offered if page.location is location]
             order = registry.orders.get((id(cache.backend.graphs), cache.device, pool_id))
-            can_lend = pages and not pool.capturing
-            if can_lend and order and not order.misses_launches and order.lock_if_unused():
+            can_lend = pages and not pool.capturing and not pool.in_place
+            if can_lend and order and order.lock_if_unused():
                 try:
                     _release(cache, pages, optional=False)
                     return True

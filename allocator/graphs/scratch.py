@@ -34,6 +34,9 @@ class Pool:
     users: int = 0
     capturing: "set[Scratch]" = field(default_factory=set)
     """While there are any it lends nothing, since their graphs would need that back at once."""
+    in_place: "set[Scratch]" = field(default_factory=set)
+    """Those of its graphs whose memory is used behind the allocator's back. While there are any, it
+    lends nothing."""
 
 
 Pools = dict[int, Pool]
@@ -56,6 +59,14 @@ class Scratch:
         self._pool.users += 1
         self._pool.capturing.add(self)
         self._latest: dict[tuple[Arena, Zone], Range] = {}
+
+    @property
+    def can_be_lent(self) -> bool:
+        return not self._pool.in_place
+
+    def keep_in_place(self) -> None:
+        """Lend none of the pool's pages for as long as this graph lives."""
+        self._pool.in_place.add(self)
 
     def grow(self, arena: Arena, size: int, zone: Zone, source: Zone) -> bool:
         """Map enough for the arena to have an idle block of `size`. False if there is no room."""
@@ -145,6 +156,7 @@ class Scratch:
                     if not page.mappings:
                         self._pool.offered.discard(page)
             self._cache.retired.add(self.spans.pop())
+        self._pool.in_place.discard(self)
         self._pool.users -= 1
         if not self._pool.users:
             del self._pools[self._pool_id]

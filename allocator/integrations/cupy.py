@@ -53,7 +53,7 @@ def install(*, pinned: SizeLike | None = None, **options: Any) -> Allocator:
     require_cupy("install()")
     if limit is not None:
         staging = Staging(runtime, in_bytes(limit, runtime.backend.host.figures().total))
-    has_gpu = why_no_gpu() is None
+    has_gpu = not isinstance(runtime.backend, SimulatedBackend) or why_no_gpu() is None
     if has_gpu and options.get("backend") == "host":
         message = 'backend="host" gives CuPy host memory, which its kernels cannot use'
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import pytest
 
 from allocator.backends.cupy_internals.default_pool import set_default_pool
+from allocator.backends.select import why_no_gpu
 from allocator.debug.cache import findings_in
 from allocator.integrations.cupy import install, uninstall
 from allocator.memory.settings import Growth
@@ -37,6 +38,8 @@ class _Run:
     def __init__(self, config: pytest.Config) -> None:
         self._growth = config.getoption("allocator_growth")
         options = {name: config.getoption(f"allocator_{name}") for name in ("backend", "debug")}
+        if options["backend"] == "cuda" and (reason := why_no_gpu()):
+            raise RuntimeError(reason)
         self._pool = install(growth=self._growth, **options)
         self._counted = self._findings = 0
         self._allocs: list[int] = []

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,28 @@ def install_rmm(pool: Allocator | None = None) -> Allocator:
     return _install(require("rmm", extra="[rmm12] or [rmm13]"), pool)
 
 
+@contextmanager
+def serving_rmm(pool: Allocator) -> Iterator[None]:
+    """`install_rmm` for the length of the block, if RMM is there and can use this allocator."""
+    with ExitStack() as undo:
+        with suppress(ImportError, ValueError):
+            rmm = require("rmm", extra="[rmm12] or [rmm13]")
+            devices = range(runtime_of(pool).backend.device_count)
+            previous = [*map(rmm.mr.get_per_device_resource, devices)]
+            _install(rmm, pool)
+            undo.callback(_uninstall, rmm, pool, previous)
+        yield
+
+
+@uninterrupted
+def _uninstall(rmm: Any, pool: Allocator, resources: list[Any]) -> None:
+    with _lock:
+        if _installed and _installed.pool is pool:
+            _disconnect(rmm)
+            for device, resource in enumerate(resources):
+                rmm.mr.set_per_device_resource(device, resource)
+
+
 @uninterrupted
 def _install(rmm: Any, pool: Allocator | None) -> Allocator:
     with _lock:
@@ -58,16 +81,16 @@ def _connect(rmm: Any, pool: Allocator, handles: Handles) -> None:
     from rmm.allocators.cupy import rmm_cupy_allocator
 
     runtime = runtime_of(pool)
-    settings = runtime.cache().settings
-    if settings.alignment < _ALIGNMENT:
-        raise ValueError(f"RMM needs an alignment of {_ALIGNMENT}, not {settings.alignment}")
+    if runtime.alignment < _ALIGNMENT:
+        raise ValueError(f"RMM needs an alignment of {_ALIGNMENT}, not {runtime.alignment}")
     if runtime.upstream is rmm_cupy_allocator:
         raise ValueError("RMM cannot allocate from an allocator whose upstream is RMM")
     if _installed and _installed.pool is pool:
         resources = _installed.resources
     else:
         borrower = Borrower(Client(runtime, handles), handles.functions())
-        resources = [new_resource(rmm, borrower, device) for device in range(len(runtime.caches))]
+        devices = range(runtime.backend.device_count)
+        resources = [new_resource(rmm, borrower, device) for device in devices]
     for device, resource in enumerate(resources):
         rmm.mr.set_per_device_resource(device, resource)
     _disconnect(rmm)

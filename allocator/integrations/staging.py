@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from allocator.backends import host_objects
 from allocator.backends.base import Array, DeviceFull, Event, Fence
 from allocator.backends.cupy_internals.pinned import drop_finished_uploads
 from allocator.backends.cupy_types import ndarray
+from allocator.graphs.capture import registry
 from allocator.memory.pinned import PinnedPool
 from allocator.runtime import Runtime
 from allocator.support._signals import run_handlers, uninterrupted
@@ -106,15 +108,23 @@ class _CopiesUnderWay:
     def __init__(self, runtime: Runtime) -> None:
         self.blocks: dict[Fence, object] = {}
         self._backend = runtime.backend
-        self._caches = runtime.caches
+        self._runtime = runtime
 
     def finish(self, wait: bool) -> None:
-        """Drop the blocks of copies that have ended, CuPy's own included."""
+        """Drop the blocks of copies and of dead graphs that have ended, CuPy's own included."""
         backend = self._backend
-        for device, cache in enumerate(self._caches) if wait else ():
-            if cache or device == backend.current_device():
+        if wait:
+            for capture in list(registry.open.values()):
+                capture.drop_unused_host_objects()
+            for device in {backend.current_device(), *backend.devices_in_use()}:
                 with suppress(DeviceFull):
                     backend.wait_for_device(device)
+        if host_objects.holders:
+            self._runtime.cache().totals()  # This notices the graphs that have died.
+        if wait:
+            for device in backend.devices_in_use():
+                with suppress(DeviceFull):
+                    backend.finish_postponed(device)
         for fence in list(self.blocks):
             if fence.done():
                 self.blocks.pop(fence, None)

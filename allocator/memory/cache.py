@@ -41,6 +41,8 @@ from allocator.support._signals import interruptibly, uninterrupted
 from allocator.support.sizes import LARGEST_SIZE, format_size
 
 Callback = Callable[[], object]
+_NO_FENCE = -1
+"""This is no stream's id, so a block that is recorded under it needs a wait for the device."""
 
 
 class GraphMemory(Protocol):
@@ -66,6 +68,9 @@ class GraphMemory(Protocol):
 
     def shared_pages(self) -> set[Page]:
         """The pools' scratch."""
+
+    def registered_pages(self) -> set[Page]:
+        """Those that a graph's collective may have registered, whose backing must not change."""
 
     def frozen_by_pool(self) -> dict[int | None, int]: ...
 
@@ -351,12 +356,21 @@ class Cache(FastPath):
 
     @uninterrupted
     def record_stream(self, block: BlockId, stream: Stream) -> None:
-        device = self.backend.graphs.device_of(stream)
-        # Any number that is no stream's id will do for one that can take no fence.
-        stream_id = self.backend.stream_id(device, stream) if self._is_alive(device, stream) else -1
+        backend = self.backend
+        device = backend.graphs.device_of(stream)
+        is_unknown = backend.device_count > 1 and not backend.graphs.knows_device_of(stream)
+        if is_unknown and len(used := backend.devices_in_use()) > 1:
+            # Asking the driver could crash, since the stream may be gone. So all are waited for.
+            with self.lock:
+                for each in used:
+                    self.deferred.record_stream(block, each, _NO_FENCE, stream)
+            return None
+        is_alive = self._is_alive(device, stream)
+        stream_id = backend.stream_id(device, stream) if is_alive else _NO_FENCE
         with self.lock:
-            if stream_id is None:
+            if stream_id is None and device == self.device:
                 return self.deferred.quarantine(block)
+            stream_id = _NO_FENCE if stream_id is None else stream_id
             arena = self.arenas.get(stream_id) if device == self.device else None
             if arena is None or self.heap.block(block).arena != arena.number:
                 self.deferred.record_stream(block, device, stream_id, stream)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends import cupy_types
+from allocator.backends import cupy_types, host_objects
 from allocator.backends.base import Backend, DeviceFull
-from allocator.heap import LARGEST_CHUNK, BlockId, Heap
+from allocator.heap import LARGEST_CHUNK, BlockId, Heap, State
 from allocator.heap._survey import survey
 from allocator.memory._fast_path import checked_size
 from allocator.memory.errors import PinnedLimitError
@@ -30,9 +30,12 @@ _SPARE_SHARE_OF_ROOM = 1 / 16
 class PinnedPool:
     """CuPy keeps a block alive until its copy has ended, so a freed one can be reused at once.
 
+    The exception is a block that a graph uses, which stays frozen until that graph is gone.
+
     Args:
         limit: A cap on the reserved bytes, or 0.
-        finish_copies: Drops the blocks of copies that have ended. With True it first waits for all.
+        finish_copies: Drops the blocks of copies and graphs that have ended. With True it first
+            waits for the device.
     """
 
     def __init__(self, backend: Backend, limit: int, finish_copies: Callable[[bool], None]) -> None:
@@ -51,7 +54,7 @@ class PinnedPool:
 
     @property
     def unused_limit(self) -> int:
-        return (self._limit or LARGEST_CHUNK) - self._heap.allocated
+        return (self._limit or LARGEST_CHUNK) - (self._heap.reserved - self._heap.free)
 
     @uninterrupted
     def malloc(self, size: int) -> Any:
@@ -79,7 +82,9 @@ class PinnedPool:
     @uninterrupted
     def trim(self) -> int:
         """Wait for the device, give back every idle chunk, and say how many bytes that was."""
-        self._finish_copies(self._heap.allocated > 0)
+        if not self._heap.reserved:
+            return 0
+        self._finish_copies(self._heap.reserved > self._heap.free)
         with self._lock:
             before = self._heap.reserved
             self._release_idle()
@@ -101,7 +106,8 @@ class PinnedPool:
         return self.stats().free_blocks
 
     def used_bytes(self) -> int:
-        return self.stats().allocated_bytes
+        stats = self.stats()
+        return stats.reserved_bytes - stats.free_bytes
 
     def free_bytes(self) -> int:
         return self.stats().free_bytes
@@ -146,13 +152,24 @@ class _Memory(cupy_types.PinnedMemory):  # type: ignore[misc]
     def __init__(self, pool: PinnedPool, heap: Heap, block: BlockId) -> None:
         self.ptr, self.size = heap.block(block)[1:3] if block else (0, 0)
         self._pool, self._heap, self._block = pool, heap, block
+        self._birth = host_objects.now()
 
     def free(self) -> None:
+        addresses, heap = range(self.ptr, self.ptr + self.size), self._heap
         block, self._block, self.ptr, self.size = self._block, BlockId(0), 0, 0
-        if block:
-            self._heap.deallocate(block)
+        if block and host_objects.holders:
+            heap.defer_free(block)
+            heap.deallocate(block)
+            heap.count_as(block, State.FROZEN)
+            thaw = host_objects.Release(partial(self._thaw, block))
+            host_objects.hold(thaw, addresses, self._birth)
+        elif block:
+            heap.deallocate(block)
 
     __del__ = finalizer(free)
+
+    def _thaw(self, block: BlockId) -> None:
+        self._heap.settle(block)
 
 
 def _release_all(backend: Backend, chunks: dict[int, tuple[int, int]]) -> None:

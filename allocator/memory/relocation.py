@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from allocator.backends.base import DeviceFull
 from allocator.heap import BlockInfo
 from allocator.memory.cache import Cache
-from allocator.memory.sources.migration import batches, migrate
+from allocator.memory.sources.migration import batches, check_that_others_pause, migrate
 from allocator.memory.sources.records import Page, Range, Role
 from allocator.memory.zones import MAIN, Location, Zone
 from allocator.support._signals import run_handlers
@@ -84,16 +84,18 @@ class Relocation:
 
     def _pages(self, spans: list[Range], *locations: Location) -> list[Page]:
         """Those that can move."""
-        scratch = () if self._tag is None else self._cache.graphs.shared_pages()
+        staying = self._cache.graphs.registered_pages()
+        if self._tag is not None:
+            staying |= self._cache.graphs.shared_pages()
         pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
-        return [page for page in pages if page.location in locations and page not in scratch]
+        return [page for page in pages if page.location in locations and page not in staying]
 
     def _migrate(self, pages: list[Page], spares: list[Page]) -> None:
-        """Signal handlers run only between groups, where what they launch cannot be lost."""
+        """Other threads and signal handlers run only between groups."""
         for group in batches(list(zip(pages, spares, strict=True)), _GROUP):
             self._cache.streams.wait_for_device()
             pairs = [(page, spare) for page, spare in group if page.mappings]
-            migrate(self._ranges, self._cache.backend.pages, pairs)
+            migrate(self._ranges, self._cache.backend, pairs)
             run_handlers()
 
     def _spares(self, pages: list[Page], location: Location) -> list[Page]:
@@ -101,6 +103,8 @@ class Relocation:
         room = inventory.available if location is Location.DEVICE else inventory.host.spare
         if sum(page.size for page in pages) > room:
             raise DeviceFull
+        if any(page.location.has_memory for page in pages):
+            check_that_others_pause(self._cache.backend, self._cache.device)
         for page in pages:
             spares.append(self._ranges.create_one(page.size, location))
             run_handlers()
@@ -131,6 +135,6 @@ class Relocation:
             self._ranges.set_zone(span, zone)
 
     def _has_host_pages(self, span: Range) -> bool:
-        """After a restore, those are the ones that were shared as it began."""
+        """After a restore, those are the ones that were shared or registered as it began."""
         scratch = self._cache.graphs.shared_pages() if span.role is not Role.GROWTH else ()
         return any(p.location is Location.HOST and p not in scratch for p in span.pages.values())

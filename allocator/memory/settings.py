@@ -69,7 +69,7 @@ def _limit(limit: object) -> Size:
     return parse_size("CUPY_GPU_MEMORY_LIMIT", os.environ.get("CUPY_GPU_MEMORY_LIMIT") or 0)
 
 
-def _alignment(value: object) -> int:
+def parse_alignment(value: object) -> int:
     alignment = parse_size("alignment", value)
     if not isinstance(alignment, int) or alignment not in (1 << n for n in range(6, 13)):
         raise ValueError(f"alignment must be a power of two from 64 to 4096, got {value!r}")
@@ -83,7 +83,7 @@ def parse_settings(
     one_of("growth", growth, get_args(Growth))
     one_of("release", release, get_args(Release))
     parsed_limit = _limit(limit)
-    parsed_alignment = _alignment(alignment)
+    parsed_alignment = parse_alignment(alignment)
     parsed = {
         name: parse_size(name, value)
         for name, value in sizes.items()
@@ -96,7 +96,8 @@ def parse_settings(
         return Settings(
             capacity=capacity,
             growth=growth,
-            limit=in_bytes(parsed_limit, capacity),
+            # Like CuPy's pool, this heeds a variable that is set before the device's first use.
+            limit=in_bytes(_limit(limit) or parsed_limit, capacity),
             release=release,
             alignment=parsed_alignment,
             padding=size["padding"],

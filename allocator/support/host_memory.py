@@ -1,11 +1,18 @@
-"""How much memory the host has for this process, within the limits of its control groups."""
+"""How much memory the host has for this process, within the limits of its control groups.
+
+On Grace, a GPU's own memory can be a NUMA node, and the kernel's totals then include it. Such a
+node has no CPU, so only the nodes that have one count as the host.
+"""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+_NODES = "sys/devices/system/node"
+_AVAILABLE = "MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"
 _VERSIONS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -23,14 +30,36 @@ class HostFigures(NamedTuple):
 def read_host_figures(root: Path = Path("/")) -> HostFigures:
     kibibytes = _numbers(root / "proc/meminfo")
     host = HostFigures(kibibytes["MemTotal:"] << 10, kibibytes["MemAvailable:"] << 10)
-    return HostFigures(*map(min, zip(host, *_groups(root), strict=True)))
+    return HostFigures(*map(min, zip(host, *_without_gpus(root), *_groups(root), strict=True)))
 
 
 def memory_nodes(root: Path = Path("/")) -> list[int]:
-    """The NUMA nodes that have memory which this process may use."""
+    """The host's NUMA nodes that have memory which this process may use."""
     found = re.search(r"^Mems_allowed:(.*)", (root / "proc/self/status").read_text(), re.MULTILINE)
     mask = int(found[1].replace(",", ""), 16) if found else 1
-    return [node for node in range(mask.bit_length()) if mask >> node & 1]
+    allowed = {node for node in range(mask.bit_length()) if mask >> node & 1}
+    return sorted(allowed & (_nodes(root, "has_cpu") or allowed))
+
+
+def _nodes(root: Path, state: str) -> set[int]:
+    """Those in a list such as "0-1,4". A kernel without NUMA has none."""
+    with suppress(OSError):
+        spans = re.findall(r"(\d+)(?:-(\d+))?", (root / _NODES / state).read_text())
+        return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
+    return set()
+
+
+def _without_gpus(root: Path) -> Iterator[HostFigures]:
+    """The figures of the nodes that have a CPU, if any other has memory."""
+    with_memory, with_cpu = _nodes(root, "has_memory"), _nodes(root, "has_cpu")
+    if with_memory - with_cpu and (nodes := with_memory & with_cpu):
+        kibibytes = Counter[str]()
+        for node in nodes:
+            text = (root / _NODES / f"node{node}/meminfo").read_text()
+            for name, value in re.findall(r"(\S+:) +(\d+)", text):  # "Node 0 MemFree: 1024 kB"
+                kibibytes[name] += int(value)
+        available = sum(kibibytes[name] for name in _AVAILABLE)
+        yield HostFigures(kibibytes["MemTotal:"] << 10, available << 10)
 
 
 def _groups(root: Path) -> Iterator[HostFigures]:

@@ -1,5 +1,7 @@
 """Replaces attributes and functions for the length of a block."""
 
+import ctypes
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -68,6 +70,12 @@ def redirected(function: Any, wrap: Callable[[Any], object]) -> AbstractContextM
 
     is_simple = type(function) is FunctionType and not function.__closure__
     return _shared((id(function), "__code__"), apply) if is_simple else nullcontext()
+
+
+def set_on_compiled_class(kind: type, name: str, value: object) -> None:
+    """Set an attribute for good on a class that refuses `setattr`. Only Python's callers see it."""
+    gc.get_referents(kind.__dict__)[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def _forward(*args: Any, _redirected_to: Callable[..., Any], **kwargs: Any) -> Any:

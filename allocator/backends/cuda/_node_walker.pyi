@@ -4,6 +4,14 @@ from allocator.backends.base import Node, SourceGraph
 
 _Leaf = tuple[Node, int, list[bytes]]
 
+class Scan:
+    addresses: set[int]
+    doubtful: set[int]
+    arrays: set[int]
+    collective: set[int] | None
+    leaves: list[_Leaf]
+    def __init__(self, *, with_leaves: bool = False) -> None: ...
+
 class NodeWalker:
     def __init__(self, address_of: Callable[[str, int], int]) -> None: ...
     functions: dict[str, int]
@@ -13,10 +21,5 @@ class NodeWalker:
     def nodes(self, graph: SourceGraph) -> list[Node]: ...
     def count_nodes(self, graph: SourceGraph) -> int: ...
     def dependencies(self, node: Node) -> list[Node]: ...
-    def walk(
-        self,
-        nodes: Iterable[Node],
-        found: set[int],
-        leaves: list[_Leaf] | None,
-        doubtful: set[int] | None = None,
-    ) -> None: ...
+    def walk(self, nodes: Iterable[Node], scan: Scan) -> None: ...
+    def textures(self, scan: Scan) -> tuple[set[int], list[tuple[int, int]]]: ...

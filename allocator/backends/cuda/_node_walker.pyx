@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memset, strstr
 
 ctypedef int (*GetCaptureInfo)(uintptr_t, int*, uint64_t*, uintptr_t*, uintptr_t**,
                                size_t*) noexcept nogil
@@ -21,6 +21,30 @@ cdef struct KernelParams:
     void** extra
     uintptr_t kernel
     uintptr_t context
+
+# One side of a CUDA_MEMCPY3D, which begins with its source and then its target.
+cdef struct CopySide:
+    size_t position[4]
+    int memory_type
+    uintptr_t host, device, array, reserved
+    size_t pitch, height
+
+# CUDA_RESOURCE_DESC. The sizes are (bytes) for linear memory, and (width, height, pitch) for rows.
+cdef struct Resource:
+    int kind
+    uint64_t address
+    unsigned format, channels
+    size_t sizes[3]
+    char reserved[128]
+
+ctypedef int (*GetResource)(Resource*, uint64_t) noexcept nogil
+ctypedef int (*GetName)(const char**, uintptr_t) noexcept nogil
+
+cdef enum:
+    CUDA_ARRAY = 3  # CUmemorytype
+    LINEAR = 2  # CUresourcetype
+    PITCH_2D = 3
+    RECENT_WORDS = 64
 
 cdef enum:
     INVALID_VALUE = 1
@@ -41,9 +65,10 @@ cdef enum:
 FUNCTIONS = [(name, 12000) for name in (
     "cuStreamGetCaptureInfo", "cuGraphGetNodes", "cuGraphNodeGetDependencies", "cuGraphNodeGetType",
     "cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams",
-    "cuGraphChildGraphNodeGetGraph",
+    "cuGraphChildGraphNodeGetGraph", "cuTexObjectGetResourceDesc", "cuSurfObjectGetResourceDesc",
 )]
 FUNCTIONS += [("cuFuncGetParamInfo", 12040), ("cuKernelGetParamInfo", 12040)]
+FUNCTIONS += [("cuFuncGetName", 12030), ("cuKernelGetName", 12030)]
 # The older forms of these two fail on an edge with data, as a programmatic dependent launch makes.
 WITH_EDGE_DATA = [("cuStreamGetCaptureInfo", 12030), ("cuGraphNodeGetDependencies", 12030)]
 
@@ -94,6 +119,38 @@ cdef bytes packed_arguments(KernelParams* params):
             size = (<size_t*>params.extra[i + 1])[0]
         i += 2
     return buffer[:size] if buffer else b""
+
+
+cdef class Scan:
+    """What walks over some nodes have found."""
+
+    cdef readonly set addresses  # The words that could be addresses.
+    cdef readonly set doubtful  # Those in an argument that has an indexer's layout.
+    cdef readonly set arrays  # The handles of the CUDA arrays that copies use.
+    cdef readonly set collective  # The collectives' addresses, or None if there is no such kernel.
+    cdef readonly list leaves  # Each kernel, copy and memset as (node, kind, arguments), if wanted.
+    cdef set small_words  # These could be the handles of textures or surfaces.
+    cdef uint64_t recent[RECENT_WORDS]  # Most small words repeat, and this saves adding them again.
+    cdef dict kernels  # By function, its parameters' sizes and whether it is a collective.
+
+    def __init__(self, *, bint with_leaves=False):
+        self.addresses, self.doubtful, self.arrays, self.small_words = set(), set(), set(), set()
+        self.leaves, self.kernels = [] if with_leaves else None, {}
+
+    cdef int add_argument(self, const char* data, size_t size, bint is_collective) except -1:
+        cdef uint64_t word
+        cdef size_t i = 0
+        add_addresses(self.doubtful if is_indexer(data, size) else self.addresses, data, size, 1)
+        if is_collective:
+            add_addresses(self.collective, data, size, 1)
+        # No argument can be left out: a struct that ends with a handle can look like an array.
+        while i + 8 <= size:
+            memcpy(&word, data + i, 8)
+            if word and not word >> 32 and self.recent[word % (RECENT_WORDS - 3)] != word:
+                self.recent[word % (RECENT_WORDS - 3)] = word
+                self.small_words.add(word)
+            i += 1
+        return 0
 
 
 cdef class NodeWalker:
@@ -177,53 +234,82 @@ cdef class NodeWalker:
         """A programmatic edge counts too: its kernel waits before it touches the other's data."""
         return self.handles("cuGraphNodeGetDependencies", node, self.get_edges)
 
-    def walk(self, nodes, set found, list leaves, set doubtful=None):
-        """Add the nodes' possible addresses to `found`. A RuntimeError says why it stopped short.
-
-        Unless it is None, `leaves` gets each kernel, copy and memset as (node, kind, arguments).
-        Unless it is None, `doubtful` gets those in an argument with an indexer's layout instead.
-        """
-        cdef char[512] raw
+    def walk(self, nodes, Scan scan not None):
+        """Add what the nodes name to the scan. A RuntimeError says why it stopped short."""
+        cdef uint64_t[64] raw
+        cdef CopySide* sides = <CopySide*>raw
         cdef uintptr_t child = 0
-        cdef int kind = 0
-        layouts = {}
-        doubtful = found if doubtful is None else doubtful
+        cdef int side, kind = 0
         for node in nodes:
-            arguments = None if leaves is None else []
+            arguments = None if scan.leaves is None else []
             self.value("cuGraphNodeGetType", node, &kind)
             if kind == KERNEL:
-                self.read_kernel(node, found, doubtful, arguments, layouts)
+                self.read_kernel(node, scan, arguments)
             elif kind == MEMCPY or kind == MEMSET:
                 memset(raw, 0, sizeof(raw))
                 self.value("cuGraphMemcpyNodeGetParams" if kind == MEMCPY
                            else "cuGraphMemsetNodeGetParams", node, raw)
-                add_addresses(found, raw, sizeof(raw), 8)
+                add_addresses(scan.addresses, <char*>raw, sizeof(raw), 8)
+                for side in range(2):
+                    if kind == MEMCPY and sides[side].memory_type == CUDA_ARRAY:
+                        scan.arrays.add(sides[side].array)
             elif kind == CHILD_GRAPH:
                 self.value("cuGraphChildGraphNodeGetGraph", node, &child)
-                self.walk(self.nodes(child), found, leaves, doubtful)
+                self.walk(self.nodes(child), scan)
             elif kind > MEM_FREE:
                 raise RuntimeError(f"a node of CUgraphNodeType {kind} cannot be read")
-            if leaves is not None and kind <= MEMSET:
-                leaves.append((node, kind, arguments))
+            if scan.leaves is not None and kind <= MEMSET:
+                scan.leaves.append((node, kind, arguments))
 
-    cdef object read_kernel(self, uintptr_t node, set found, set doubtful, list arguments,
-                            dict layouts):
+    def textures(self, Scan scan not None):
+        """The live textures and surfaces that the kernels may be given, and the memory behind them.
+
+        That is a set of handles, and a list with the start and end of each that is linear memory. A
+        handle is a small number, so any bytes that happen to equal one count too.
+        """
+        cdef GetResource get_texture = <GetResource>self.function("cuTexObjectGetResourceDesc")
+        cdef GetResource get_surface = <GetResource>self.function("cuSurfObjectGetResourceDesc")
+        cdef Resource found
+        cdef uint64_t word
+        handles, spans = set(), []
+        for word in scan.small_words:
+            if not get_surface(&found, word):
+                handles.add(word)
+            if not get_texture(&found, word):
+                handles.add(word)
+                if found.kind == LINEAR:
+                    spans.append((found.address, found.address + found.sizes[0]))
+                elif found.kind == PITCH_2D:
+                    spans.append((found.address, found.address + found.sizes[1] * found.sizes[2]))
+        return handles, spans
+
+    cdef object read_kernel(self, uintptr_t node, Scan scan, list arguments):
         cdef KernelParams params
         cdef size_t i, length
         memset(&params, 0, sizeof(params))
         self.value("cuGraphKernelNodeGetParams", node, &params)
+        key = params.function or params.kernel
+        if key not in scan.kernels:
+            sizes = self.layout(&params) if params.arguments else None
+            scan.kernels[key] = sizes, self.is_collective(&params)
+        sizes, is_collective = <tuple>scan.kernels[key]
+        if is_collective and scan.collective is None:
+            scan.collective = set()
         if not params.arguments:
             packed = packed_arguments(&params)
-            add_addresses(found, packed, len(packed), 1)
+            scan.add_argument(packed, len(packed), is_collective)
             return arguments is None or arguments.append(packed)
-        key = params.function or params.kernel
-        if key not in layouts:
-            layouts[key] = self.layout(&params)
-        for i, length in enumerate(<list>layouts[key]):
-            add_addresses(doubtful if is_indexer(params.arguments[i], length) else found,
-                          params.arguments[i], length, 1)
+        for i, length in enumerate(<list>sizes or self.layout(&params)):
+            scan.add_argument(params.arguments[i], length, is_collective)
             if arguments is not None:
                 arguments.append(params.arguments[i][:length])
+
+    cdef bint is_collective(self, KernelParams* params) except -1:
+        """NCCL and NVSHMEM put their own names in those of their kernels."""
+        cdef str function = "cuFuncGetName" if params.function else "cuKernelGetName"
+        cdef const char* name = NULL
+        check((<GetName>self.function(function))(&name, params.function or params.kernel), function)
+        return strstr(name, b"nccl") != NULL or strstr(name, b"nvshmem") != NULL
 
     cdef list layout(self, KernelParams* params):
         """The size of each of the kernel's parameters."""

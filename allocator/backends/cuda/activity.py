@@ -2,7 +2,8 @@
 
 Those are the legacy stream, which answers for every blocking stream, each stream that CuPy has
 made, and those of PyTorch. The driver can answer for all streams at once only by waiting, or by
-cuCtxRecordEvent, and that invalidates every open capture. Safety never rests on the answer.
+cuCtxRecordEvent, and that invalidates every open capture. Safety never rests on the answer
+alone, since `waits` also frees a byte.
 """
 
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cuda.bindings import driver
 
@@ -29,7 +30,7 @@ from allocator.support._signals import uninterrupted
 class _BeforeCapture(NamedTuple):
     """The work that a stream had queued as it entered a capture. It can gain no more until out."""
 
-    fence: Fence
+    fence: CudaFence
     blocking: bool
     """If so, the fence also follows the legacy stream, which can gain no more either."""
 
@@ -115,19 +116,25 @@ class Activity:
                     fences.append(self._fence(context, LEGACY))
         return fences
 
-    def all_known_work(self, context: Context) -> list[Fence] | None:
-        """Fences for a caller that is about to wait. None if a capture hides the legacy stream."""
+    def all_known_work(self, context: Context) -> tuple[list[CudaFence], bool]:
+        """Fences for a caller that is about to wait, and whether they cover the legacy stream.
+
+        They do not while a capture hides it.
+        """
         with relaxed_in(context):
-            if self._probe.survey([LEGACY])[1] or self._probe.entering:
-                return None
-            busy, _ = self._probe.survey(context.streams)
-            return [*_orphans_of(context), *(self._fence(context, h) for h in (LEGACY, *busy))]
+            legacy_is_busy, hidden = self._probe.survey([LEGACY])
+            is_covered = not (hidden or self._probe.entering)
+            busy, capturing = self._probe.survey(context.streams)
+            earlier = filter(None, map(self._before_capture.get, (*busy, *capturing)))
+            fences = [*_orphans_of(context), *(each.fence for each in earlier)]
+            fences += [self._fence(context, handle) for handle in (*legacy_is_busy, *busy)]
+            return fences, is_covered
 
     def _home_of(self, handle: int) -> Context | None:
         """A stream that died with its context leaves its handle here."""
         return context if (context := self._homes.get(handle)) and context.alive else None
 
-    def _fence(self, context: Context, handle: int) -> Fence:
+    def _fence(self, context: Context, handle: int) -> CudaFence:
         return CudaFence(context, partial(self._probe.record, context.streams, handle))
 
     def _has_other_blocking_streams(self) -> bool:
@@ -154,9 +161,9 @@ class Activity:
             context.streams.pop(handle, None)
 
 
-def _orphans_of(context: Context, most: int | None = None) -> list[Fence]:
+def _orphans_of(context: Context, most: int | None = None) -> list[CudaFence]:
     """Forget those that have ended, of the `most` oldest, and return the rest of those."""
-    fences = list(islice(context.orphans, most))
+    fences = cast(list[CudaFence], list(islice(context.orphans, most)))
     running = [fence for fence in fences if not fence.done()]
     for fence in set(fences).difference(running):
         context.orphans.pop(fence, None)

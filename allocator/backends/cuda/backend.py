@@ -1,20 +1,20 @@
 """A GPU, through CuPy's runtime calls and the driver calls that CuPy lacks."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.backends._locator import CudaLocator, Locator
-from allocator.backends.base import LEGACY, PER_THREAD, Event, Fence, Stream
+from allocator.backends._locator import CudaLocator
+from allocator.backends.base import LEGACY, PER_THREAD, Event, Fence, Stream, no_gpu
 from allocator.backends.cuda import contexts, postponed, waits
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
 from allocator.backends.cuda.copies import CudaCopies
-from allocator.backends.cuda.driver import address_of, call, stream_functions
+from allocator.backends.cuda.driver import address_of, call, devices_in_use, stream_functions
 from allocator.backends.cuda.exports import CudaExports
 from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
@@ -23,7 +23,11 @@ from allocator.backends.cuda.pages import CudaPages
 from allocator.backends.cuda.patterns import CudaPatterns
 from allocator.backends.cupy_internals.libraries import handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
-from allocator.backends.cupy_internals.streams import current_stream_function, stream_storage
+from allocator.backends.cupy_internals.streams import (
+    current_stream_function,
+    external_stream,
+    stream_storage,
+)
 from allocator.backends.patterns import Damage
 
 _wrap_library_handles = cache(handles.install)
@@ -43,36 +47,55 @@ def _is_reachable(stream: Stream, stream_id: int) -> bool:
     return not waits.is_capturing(stream.ptr) and _stream_id(stream.ptr) == stream_id
 
 
+@cache
+def count_devices() -> int:
+    """This starts CUDA, which fixes the visible devices and leaves a forked child without any."""
+    try:
+        return int(runtime.getDeviceCount())
+    except RuntimeError as error:
+        raise no_gpu(error) from error
+
+
 def _locate() -> tuple[int, int | None]:
+    count_devices()
     device = runtime.getDevice()
     with relaxed_on(device):
         return device, _stream_id(cupy.cuda.get_current_stream(device).ptr)
 
 
-def _locator(device_count: int) -> Locator:
-    get_device = address_of("cuCtxGetDevice") if device_count > 1 else 0
-    get_stream = current_stream_function()
-    return CudaLocator(_locate, get_stream, stream_storage(), get_device, stream_functions())
-
-
 class CudaBackend:
-    """`Backend` for CUDA."""
+    """`Backend` for CUDA. Building one does not start CUDA, and the first use of a device does."""
 
     is_timed = True
     host = CudaHost()
 
     def __init__(self) -> None:
-        self.device_count: int = runtime.getDeviceCount()
-        self.locator = _locator(self.device_count)
+        self.locator = CudaLocator(_locate, stream_functions())
         self.graphs = cuda_graphs()
         activity()
         self.pages = CudaPages(self.graphs.note_address)
         self.exports = CudaExports(self.pages)
-        self.copies = CudaCopies(self.device_count)
+        if devices_in_use():  # CUDA has started, so the first allocation need not do this.
+            self.device_count = self._connect()
+
+    @cached_property
+    def device_count(self) -> int:
+        return self._connect()
+
+    def _connect(self) -> int:
+        count = count_devices()
+        get_device = address_of("cuCtxGetDevice") if count > 1 else 0
+        self.locator.connect(current_stream_function(), stream_storage(), get_device)
+        return count
+
+    @cached_property
+    def copies(self) -> CudaCopies:
+        return CudaCopies(self.device_count)
 
     def current_device(self) -> int:
         return int(runtime.getDevice())
 
+    devices_in_use = staticmethod(devices_in_use)
     on_device = staticmethod(relaxed_in_primary)
 
     def context_id(self, device: int) -> int:
@@ -120,6 +143,9 @@ class CudaBackend:
         return cast(Event, cupy.cuda.Event(disable_timing=True))
 
     current_stream = staticmethod(cupy.cuda.get_current_stream)  # Every launch calls this.
+
+    def stream_for_peer(self, device: int, stream: Stream) -> Stream:
+        return external_stream(stream.ptr, device)
 
     def stream_id(self, device: int, stream: Stream) -> int | None:
         with relaxed_on(device):

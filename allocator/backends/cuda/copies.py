@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from allocator.backends.base import Array
-from allocator.backends.cuda import contexts
+from allocator.backends.base import Array, Pointer, Stream
+from allocator.backends.cuda import contexts, pages
 from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.driver import address_of
@@ -151,6 +151,17 @@ class CudaCopies(SpanCopier):
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)
+
+    def needs_peer_copy(self, target: Pointer, source: Pointer) -> bool:
+        devices = target.device_id, source.device_id
+        if pages.are_peers(*devices) and pages.are_peers(*reversed(devices)):
+            return False
+        return pages.is_reserved(target.ptr) or pages.is_reserved(source.ptr)
+
+    def peer_copy(self, target: Pointer, source: Pointer, size: int, stream: Stream | None) -> None:
+        handle = (stream or cupy.cuda.get_current_stream()).ptr
+        ends = target.ptr, target.device_id, source.ptr, source.device_id
+        runtime.memcpyPeerAsync(*ends, size, handle)
 
     def upload(self, data: Any) -> Array:
         is_pinned = data.size and self.is_pinned(data.ctypes.data)

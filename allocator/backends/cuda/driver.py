@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
-from cupy.cuda import runtime
 
-from allocator.backends.base import DeviceFull
+from allocator.backends.base import DeviceFull, no_gpu
 
 # Asking for one version fixes each function's signature, whichever driver answers.
 _API_VERSION = 12000
@@ -28,6 +27,14 @@ def call(
 
 checked = partial(call, full=RuntimeError)
 """The same where the caller cannot recover from a full device."""
+
+
+def require_driver() -> None:
+    """Raise unless there is one. Unlike any call to CUDA's runtime, this does not start CUDA."""
+    try:
+        checked(driver.cuDriverGetVersion)
+    except RuntimeError as error:
+        raise no_gpu("no driver could be loaded") from error
 
 
 def address_of(name: str, since: int = _API_VERSION) -> int:
@@ -64,6 +71,7 @@ def stream_functions() -> tuple[int, int, int]:
 
 
 def devices_in_use() -> list[int]:
-    """The devices that have a context. Touching another would create one, at some 500 MiB."""
-    devices = range(runtime.getDeviceCount())
+    """The devices that have a context. This neither creates one nor starts CUDA."""
+    status, count = driver.cuDeviceGetCount()
+    devices = range(0 if status else count)
     return [device for device in devices if call(driver.cuDevicePrimaryCtxGetState, device)[1]]

@@ -66,10 +66,10 @@ def _is_harmless(caller: FrameType) -> bool:
     return asks_by_name and "hasattr" in code.co_names and "getattr" not in code.co_names
 
 
-def _torch_stream() -> int | None:
+def _torch_stream(device: int | None = None) -> int | None:
     cuda: Any = sys.modules.get("torch.cuda")
     in_use = getattr(cuda, "is_initialized", bool)()
-    return int(cuda.current_stream().cuda_stream) if in_use else None
+    return int(cuda.current_stream(device).cuda_stream) if in_use else None
 
 
 @cache
@@ -86,10 +86,11 @@ def _torch_mode() -> Callable[[NodeWalker], AbstractContextManager[object]]:
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             devices = [getattr(each, "device", each) for each in leaves((args, kwargs))]
-            on_gpu = any(isinstance(d, torch.device) and d.type == "cuda" for d in devices)
-            if on_gpu and not getattr(op, "is_view", False):
-                what = "PyTorch queues it on a stream of its own"
-                _require_capture(self._walker, _torch_stream(), what)
+            gpus = {d.index for d in devices if isinstance(d, torch.device) and d.type == "cuda"}
+            if not getattr(op, "is_view", False):
+                for gpu in gpus:
+                    what = "PyTorch queues it on a stream of its own"
+                    _require_capture(self._walker, _torch_stream(gpu), what)
             return op(*args, **(kwargs or {}))
 
     return Mode

@@ -9,6 +9,7 @@ from allocator.backends.cuda.contexts import relaxed_in_primary
 from allocator.backends.cuda.driver import checked
 from allocator.backends.cuda.pages import AS_FILE, CudaPages
 from allocator.backends.exports import Export
+from allocator.backends.page_trial import PageFlags, unexportable
 
 _HANDLE_SIZE = 64  # CU_IPC_HANDLE_SIZE
 _LAZY_PEER_ACCESS = 1
@@ -32,6 +33,8 @@ class CudaExports:
         return int(start), Export(int(size), ctypes.string_at(handle.getPtr(), _HANDLE_SIZE).hex())
 
     def export_page(self, device: int, page: int, size: int) -> Export:
+        if not (self._pages.flags(device) or PageFlags()).exports:
+            raise unexportable(device)
         with relaxed_in_primary(device):
             file = int(checked(driver.cuMemExportToShareableHandle, page, AS_FILE, 0))
         os.set_inheritable(file, False)

@@ -37,6 +37,11 @@ class CudaFence:
         with relaxed_in(self._context):
             return not driver.cuEventQuery(self._event)[0]
 
+    def wait(self) -> None:
+        if self._context.alive:
+            with relaxed_in(self._context):
+                checked(driver.cuEventSynchronize, self._event)
+
     @classmethod
     def on(cls, context: Context, handle: int) -> "CudaFence":
         """For a stream that the caller knows to be alive."""

@@ -1,7 +1,8 @@
 """Reads CUDA's captures, and learns when their graphs have ended."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -14,15 +15,15 @@ from allocator.backends import base, open_captures
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.cuda import contexts, escapes, pages, postponed
-from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda._node_walker import NodeWalker, Scan
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.conditionals import CudaConditionals
 from allocator.backends.cuda.contexts import relaxed_on
 from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.patching import patchable
-from allocator.backends.cuda.uses import Leaf, repoint, textures_in, uses_in
-from allocator.backends.cupy_internals import graph_drops
+from allocator.backends.cuda.uses import repoint, uses_in
+from allocator.backends.cupy_internals import finalizers, graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
 from allocator.backends.cupy_internals.libraries import (
     ADAPTERS,
@@ -30,11 +31,13 @@ from allocator.backends.cupy_internals.libraries import (
     cusolver,
     cusparse,
     cuts,
+    refusals,
 )
-from allocator.backends.cupy_internals.stream_lives import keeps_handle
+from allocator.backends.cupy_internals.stream_lives import device_behind, keeps_handle
 from allocator.support._signals import uninterrupted
 
-_DEVICE_OR_MANAGED = (2, 3)
+_ON_HOST, _DEVICE_OR_MANAGED = 1, (2, 3)
+_NCCL_REGISTERS = "NCCL_GRAPH_REGISTER"
 _NO_DESTRUCTOR_SYNC = _MOVE = 1
 _MOST_OWN_STREAMS = 8
 
@@ -55,6 +58,10 @@ class CudaGraphs:
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
         self.note_address, self.functions = walker.note_address, walker.functions
         self.count_nodes, self.relaxed = walker.count_nodes, relaxed_on
+        self._is_guarded = False
+        # NCCL reads this once, at its first captured collective. By default it would register the
+        # buffers, and a pooled capture replaces the pages under its outputs as it ends.
+        os.environ.setdefault(_NCCL_REGISTERS, "0")
 
     def capture_of(self, stream: Stream) -> tuple[int, SourceGraph | None] | None:
         try:
@@ -69,7 +76,11 @@ class CudaGraphs:
                 f"stream must be a CuPy stream, got {stream!r}. Wrap another library's stream "
                 "with cupy.cuda.Stream.from_external."
             )
-        return int(cupy.cuda.runtime.getDevice()) if stream.device_id < 0 else int(stream.device_id)
+        device = device_behind(stream)
+        return int(cupy.cuda.runtime.getDevice()) if device is None else device
+
+    def knows_device_of(self, stream: Stream) -> bool:
+        return stream.ptr <= base.PER_THREAD or device_behind(stream) is not None
 
     def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
         return activity().entering_capture(stream.ptr)
@@ -78,15 +89,21 @@ class CudaGraphs:
         return self._walker.frontier(stream.ptr)
 
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
-        addresses, doubtful, leaves = set[int](), set[int](), list[Leaf]()
+        scan = Scan(with_leaves=with_uses)
         try:
-            self._walker.walk(nodes, addresses, leaves if with_uses else None, doubtful)
+            self._walker.walk(nodes, scan)
         except RuntimeError as error:
-            return Reading(addresses | doubtful, str(error))
-        doubtful -= addresses
-        addresses |= doubtful
-        uses = [use for leaf in leaves for use in uses_in(*leaf, addresses)]
-        return Reading(addresses, None, uses, textures_in(leaves), doubtful)
+            return Reading(scan.addresses | scan.doubtful, str(error))
+        addresses, doubtful = scan.addresses | scan.doubtful, scan.doubtful - scan.addresses
+        uses = [use for leaf in scan.leaves or () for use in uses_in(*leaf, addresses)]
+        handles, textures = self._walker.textures(scan)
+        handles |= scan.arrays
+        return Reading(addresses, None, uses, textures, doubtful, handles, scan.collective)
+
+    every_handle = staticmethod(finalizers.every_handle)
+
+    def collectives_register(self) -> bool:
+        return os.environ.get(_NCCL_REGISTERS) != "0"
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
@@ -148,6 +165,15 @@ class CudaGraphs:
         """A host page at a device address counts too, though the driver calls it host memory."""
         kind = cupy.cuda.runtime.pointerGetAttributes(address).type
         return kind in _DEVICE_OR_MANAGED or (kind != 0 and pages.is_reserved(address))
+
+    def is_pinned(self, address: int) -> bool:
+        return bool(cupy.cuda.runtime.pointerGetAttributes(address).type == _ON_HOST)
+
+    def guard_captures(self, open_captures: Sized) -> None:
+        if not self._is_guarded:
+            self._is_guarded = True
+            refusals.install(open_captures)
+            finalizers.install()
 
     def owns_handle(self, stream: Stream) -> bool:
         return stream.ptr > base.PER_THREAD and keeps_handle(stream)

@@ -1,15 +1,19 @@
 """Pages on a GPU, through the driver's virtual memory calls."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, ClassVar
 
 from cuda.bindings import driver
 
-from allocator.backends.base import PER_THREAD, DeviceFull, Span
+from allocator.backends.base import DeviceFull, Mover
+from allocator.backends.cuda import contexts
+from allocator.backends.cuda._page_mover import PageMover
 from allocator.backends.cuda.contexts import relaxed_in_primary
-from allocator.backends.cuda.driver import call, checked
+from allocator.backends.cuda.driver import address_of, call, devices_in_use
+from allocator.backends.cuda.fences import new_event
+from allocator.backends.page_trial import PageFlags, usable_flags
 from allocator.support.host_memory import memory_nodes
 from allocator.support.sizes import GiB, round_up
 
@@ -34,38 +38,25 @@ def is_reserved(address: int) -> bool:
     return any(0 <= address - start < size for start, size in _reserved.copy().items())
 
 
-def _pinned_at(kind: Any, number: int, can_export: bool) -> Any:
+@cache
+def _properties(kind: Any, number: int, flags: PageFlags) -> Any:
     properties = driver.CUmemAllocationProp()
-    if can_export:
+    if flags.exports:
         properties.requestedHandleTypes = AS_FILE
+    properties.allocFlags.gpuDirectRDMACapable = int(flags.rdma)
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type, properties.location.id = kind, number
     return properties
 
 
-@cache
-def _properties(device: int) -> Any:
-    properties = _pinned_at(_ON_DEVICE, device, call(driver.cuDeviceGetAttribute, _EXPORTS, device))
-    properties.allocFlags.gpuDirectRDMACapable = call(driver.cuDeviceGetAttribute, _RDMA, device)
-    return properties
+def _create(kind: Any, number: int, size: int, flags: PageFlags) -> int:
+    """`number` is that of a device, or of one of the host's NUMA nodes."""
+    return int(call(driver.cuMemCreate, size, _properties(kind, number, flags), 0))
 
 
 @cache
-def _host_properties(device: int) -> list[Any]:
-    """For each NUMA node that can make pages for the device, the nearest first."""
-    status, nearest = driver.cuDeviceGetAttribute(_NEAREST_NODE, device)
-    usable, size = [], _page_size(device)
-    # Some drivers crash when they are asked for a node that has no memory.
-    for node in sorted(memory_nodes(), key=lambda n: n != nearest) if size and not status else ():
-        # Drivers before 12.9 have no attribute that says whether this works.
-        for properties in (_pinned_at(_ON_HOST, node, exports) for exports in (True, False)):
-            status, page = driver.cuMemCreate(size, properties, 0)
-            if not status:
-                call(driver.cuMemRelease, page)
-            if not status or status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                usable.append(properties)
-                break
-    return usable
+def are_peers(user: int, owner: int) -> bool:
+    return user == owner or bool(call(driver.cuDeviceCanAccessPeer, user, owner))
 
 
 @cache
@@ -73,7 +64,7 @@ def _access(device: int) -> list[Any]:
     """CuPy turns peer access on wherever it can, when first needed, but that misses pages."""
     grants = []
     for user in range(call(driver.cuDeviceGetCount)):
-        if user == device or call(driver.cuDeviceCanAccessPeer, user, device):
+        if are_peers(user, device):
             grants.append(driver.CUmemAccessDesc())
             grants[-1].location.type, grants[-1].location.id = _ON_DEVICE, user
             grants[-1].flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -81,19 +72,42 @@ def _access(device: int) -> list[Any]:
 
 
 @cache
-def _page_size(device: int) -> int:
+def _granularity(device: int) -> int:
     if not call(driver.cuDeviceGetAttribute, _SUPPORTED, device):
         return 0
-    return int(call(driver.cuMemGetAllocationGranularity, _properties(device), _SMALLEST))
+    plain = _properties(_ON_DEVICE, device, PageFlags())
+    return int(call(driver.cuMemGetAllocationGranularity, plain, _SMALLEST))
 
 
 class CudaPages:
     """`Pages` for CUDA."""
 
-    page_size = staticmethod(_page_size)
+    _flags: ClassVar[dict[int, PageFlags | None]] = {}
+    """By device, once a page has been tried there."""
+    _host_nodes: ClassVar[dict[int, list[tuple[int, PageFlags]]]] = {}
 
     def __init__(self, note_address: Callable[[int], None]) -> None:
         self._note_address = note_address
+
+    def page_size(self, device: int) -> int:
+        with suppress(DeviceFull):  # The next page to be made finds out instead.
+            if _granularity(device) and self.flags(device) is None:
+                return 0
+        return _granularity(device)
+
+    def flags(self, device: int) -> PageFlags | None:
+        """Those with which the device's pages are made, or None if none can be mapped."""
+        if device not in self._flags:
+            size, get = _granularity(device), partial(call, driver.cuDeviceGetAttribute)
+            advertised = PageFlags(bool(get(_RDMA, device)), bool(get(_EXPORTS, device)))
+            with relaxed_in_primary(device):
+                create = partial(_create, _ON_DEVICE, device, size)
+                self._flags[device] = usable_flags(self, device, size, advertised, create)
+        return self._flags[device]
+
+    def are_all_peers(self, device: int) -> bool:
+        others = range(call(driver.cuDeviceGetCount))
+        return all(are_peers(device, other) and are_peers(other, device) for other in others)
 
     def reserve(self, device: int, size: int) -> int:
         global _next_offset
@@ -112,18 +126,19 @@ class CudaPages:
         _reserved.pop(address, None)
 
     def create(self, device: int, size: int) -> int:
+        if (flags := self.flags(device)) is None:
+            raise RuntimeError(f"device {device} offers pages, but cannot map them")
         with relaxed_in_primary(device):
-            return int(call(driver.cuMemCreate, size, _properties(device), 0))
+            return _create(_ON_DEVICE, device, size, flags)
 
     def has_host_pages(self, device: int) -> bool:
-        with relaxed_in_primary(device):
-            return bool(_host_properties(device))
+        return bool(self._usable_nodes(device))
 
     def create_on_host(self, device: int, size: int) -> int:
         with relaxed_in_primary(device):
-            for properties in _host_properties(device):
+            for node, flags in self._usable_nodes(device):
                 with suppress(DeviceFull):
-                    return int(call(driver.cuMemCreate, size, properties, 0))
+                    return _create(_ON_HOST, node, size, flags)
         raise DeviceFull
 
     def destroy(self, device: int, page: int, size: int) -> None:
@@ -148,11 +163,40 @@ class CudaPages:
         with relaxed_in_primary(device):
             call(driver.cuMemUnmap, address, size)
 
-    def start_copies(self, device: int, spans: list[Span]) -> None:
-        with relaxed_in_primary(device):
-            for span in spans:
-                checked(driver.cuMemcpyAsync, *span, PER_THREAD)
+    @contextmanager
+    def mover(self, device: int) -> Iterator[Mover]:
+        """A peer's kernels can touch the pages too, so the mover waits for every context."""
+        events: dict[contexts.Context, int] = {}
+        try:
+            for each in {device, *devices_in_use()}:
+                for context in {contexts.primary(each), *contexts.known_on(each)}:
+                    with contexts.relaxed_in(context):
+                        spare = context.spare_events
+                        events[context] = spare.pop() if spare else new_event()
+            users = [grant.location.id for grant in _access(device)]
+            handles = [(context.handle, event) for context, event in events.items()]
+            with relaxed_in_primary(device):
+                yield PageMover(address_of, users, handles)
+        finally:
+            for context, event in events.items():
+                context.spare_events.append(event)
 
-    def finish_copies(self, device: int) -> None:
-        with relaxed_in_primary(device):
-            checked(driver.cuStreamSynchronize, PER_THREAD)
+    def _usable_nodes(self, device: int) -> list[tuple[int, PageFlags]]:
+        """Each NUMA node that can make pages for the device, the nearest first.
+
+        Drivers before 12.9 have no attribute that says whether this works.
+        """
+        if device not in self._host_nodes:
+            status, nearest = driver.cuDeviceGetAttribute(_NEAREST_NODE, device)
+            size, usable = self.page_size(device), []
+            # Some drivers crash when they are asked for a node that has no memory.
+            nodes = memory_nodes() if size and not status else []
+            for node in sorted(nodes, key=lambda node: node != nearest):
+                flags: PageFlags | None = PageFlags(exports=True)
+                create = partial(_create, _ON_HOST, node, size)
+                with suppress(DeviceFull), relaxed_in_primary(device):
+                    flags = usable_flags(self, device, size, PageFlags(exports=True), create)
+                if flags is not None:
+                    usable.append((node, flags))
+            self._host_nodes[device] = usable
+        return self._host_nodes[device]

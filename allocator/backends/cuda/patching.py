@@ -16,11 +16,11 @@ from cupy.cuda import runtime
 
 from allocator.backends.base import Bodies, Locate, Node, Patchable, SourceGraph, leaf_nodes
 from allocator.backends.cuda._node_patcher import NodePatcher
-from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda._node_walker import NodeWalker, Scan
 from allocator.backends.cuda.copies import row_kernel
 from allocator.backends.cuda.driver import address_of, call_as_of, checked
 from allocator.backends.cuda.executables import Reinstantiated, Uninstantiated
-from allocator.backends.cuda.uses import KINDS, KernelArguments, Leaf, add_kernel, textures_in
+from allocator.backends.cuda.uses import KINDS, KernelArguments, add_kernel
 
 _DEVICE_MEMORY = 2
 _function = cache(address_of)
@@ -29,14 +29,16 @@ _function = cache(address_of)
 def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodies) -> Patchable:
     slots, kept = array("q"), []
     replaced: dict[SourceGraph, dict[Node, Node]] = defaultdict(dict)
-    kernels: list[Leaf] = []
+    textures: list[tuple[int, int]] = []
     for position, graph, outer in list(leaf_nodes(walker.nodes, executable.graph, bodies)):
-        addresses, leaves = set[int](), list[Leaf]()
-        walker.walk([outer], addresses, leaves)
-        kernels += leaves
+        walker.walk([outer], scan := Scan(with_leaves=True))
+        addresses = scan.addresses | scan.doubtful
+        textures += walker.textures(scan)[1]
+        if any(KINDS[kind] == "Memcpy" and _is_pageable(node) for node, kind, _ in scan.leaves):
+            raise RuntimeError("it copies to or from host memory that is not pinned")
         if not any(locate(position, address) for address in addresses):
             continue
-        for node, kind, arguments in leaves:
+        for node, kind, arguments in scan.leaves:
             if KINDS[kind] != "Kernel":
                 if node != outer:
                     raise RuntimeError("a child graph has a copy or a memset")
@@ -52,7 +54,7 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodie
                     for place in _places_of(address, copied):
                         slots.extend((node, params.getPtr(), place, *target))  # type: ignore[arg-type]
     last = walker.count_nodes(executable.graph)
-    if slots and any(locate(last, start) for start, _ in textures_in(kernels)):
+    if slots and any(locate(last, start) for start, _ in textures):
         raise RuntimeError("a kernel reads an argument or a result through a texture object")
     for graph, nodes in replaced.items():
         _rewire(walker, graph, nodes)
@@ -88,6 +90,13 @@ def _as_copy(node: Node) -> tuple[str, list[int]]:
             raise RuntimeError("it has a copy that is 3-D, or leaves this device and pinned memory")
         sides.append((address + y * pitch + x, pitch))
     return "copy_rows", [*sides[0], copy.WidthInBytes, copy.Height, *sides[1]]
+
+
+def _is_pageable(node: Node) -> bool:
+    """Nothing can tell when such memory is freed, and an eager copy of it waits for the stream."""
+    copy = checked(driver.cuGraphMemcpyNodeGetParams, node)
+    addresses = [int(each) for each in (copy.srcHost, copy.srcDevice, copy.dstHost, copy.dstDevice)]
+    return not all(runtime.pointerGetAttributes(each).type for each in addresses if each)
 
 
 def _as_fill(node: Node) -> tuple[str, list[int]]:

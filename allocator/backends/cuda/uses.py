@@ -1,7 +1,6 @@
 """Finds where in a node's parameters each address is, with how far it reaches, and changes it."""
 
 import ctypes
-import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends.base import Executable, Node, SourceGraph, Use
-from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda._node_walker import NodeWalker, Scan
 from allocator.backends.cuda.driver import checked
 from allocator.backends.cuda.executables import Reinstantiated
 from allocator.backends.cupy_internals.array_argument import reach_of
@@ -21,7 +20,6 @@ Leaf = tuple[Node, int, list[bytes]]
 
 KINDS = ("Kernel", "Memcpy", "Memset")
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
-_SMALL_WORD = re.compile(rb"(?=(.{4})\0{4})", re.DOTALL)  # At any offset.
 
 
 def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) -> Iterator[Use]:
@@ -51,26 +49,6 @@ def uses_in(node: Node, kind: int, arguments: list[bytes], addresses: set[int]) 
         fill = checked(driver.cuGraphMemsetNodeGetParams, node)
         length = (fill.height - 1) * fill.pitch + fill.width * fill.elementSize
         yield Use(node, "dst", int(fill.dst), (0, length))
-
-
-def textures_in(leaves: list[Leaf]) -> list[tuple[int, int]]:
-    """The start and end of the linear memory of each texture object that a kernel may be given.
-
-    Its handle is a small number, so any bytes that happen to equal one count too. No argument can
-    be left out: a struct that ends with a handle can have the layout of an array.
-    """
-    distinct = {each for _, _, arguments in leaves for each in arguments}
-    words = {word for each in distinct for word in _SMALL_WORD.findall(each)}
-    spans = []
-    for word in filter(None, (int.from_bytes(each, "little") for each in words)):
-        status, found = driver.cuTexObjectGetResourceDesc(word)
-        if not status and found.resType == driver.CUresourcetype.CU_RESOURCE_TYPE_LINEAR:
-            start = int(found.res.linear.devPtr)
-            spans.append((start, start + found.res.linear.sizeInBytes))
-        elif not status and found.resType == driver.CUresourcetype.CU_RESOURCE_TYPE_PITCH2D:
-            start, rows = int(found.res.pitch2D.devPtr), found.res.pitch2D
-            spans.append((start, start + rows.height * rows.pitchInBytes))
-    return spans
 
 
 def _words_of(argument: bytes) -> Iterator[tuple[int, int]]:
@@ -103,9 +81,8 @@ def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: 
 
 
 def _shift(walker: NodeWalker, node: Node, slots: list[Any], distance: int) -> None:
-    leaves: list[Leaf] = []
-    walker.walk([node], set(), leaves)
-    ((_, kind, arguments),) = leaves
+    walker.walk([node], scan := Scan(with_leaves=True))
+    ((_, kind, arguments),) = scan.leaves
     params = checked(getattr(driver, f"cuGraph{KINDS[kind]}NodeGetParams"), node)
     if KINDS[kind] == "Kernel":
         copied = KernelArguments(params, arguments, packed=not params.kernelParams)

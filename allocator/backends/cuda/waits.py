@@ -2,6 +2,8 @@
 
 cudaDeviceSynchronize invalidates every open capture, in any mode and on any thread, including those
 we have not heard of. cudaFree waits for the same work and spares them, so a wait frees one byte.
+CUDA only says that it may wait, and it misses a green context's legacy stream. So the known streams
+are waited for first, by events, and cudaFree is relied on only for the others.
 """
 
 import time
@@ -66,6 +68,8 @@ def release(device: int, address: int, size: int, *, if_idle: bool = False) -> N
     for context in contexts.known_on(device):
         if context is not home:
             _wait_in(context, if_idle)
+    if not if_idle:
+        _outwait_known_streams(home)
     with relaxed_in(home):
         _free(device, address, if_idle)
 
@@ -77,22 +81,18 @@ def _free(device: int, address: int, if_idle: bool) -> None:
     runtime.free(address)
 
 
-def _outwait_known_streams(context: Context, if_idle: bool) -> None:
-    """cudaFree does not wait for the legacy stream of a green context."""
-    if if_idle:
-        if not activity().is_idle_in(context):
-            raise DeviceBusy
-        return
-    if (fences := activity().all_known_work(context)) is None:
-        raise DeviceFull
-    while not all(fence.done() for fence in fences):
-        time.sleep(_LONGEST_SLEEP)
+def _outwait_known_streams(context: Context) -> None:
+    fences, cover_legacy_stream = activity().all_known_work(context)
+    if not cover_legacy_stream and context is not contexts.primary(context.device):
+        raise DeviceFull  # It may be a green context.
+    for fence in fences:
+        fence.wait()
 
 
 def _wait_in(context: Context, if_idle: bool) -> None:
     device = context.device
-    if context is not contexts.primary(device):
-        _outwait_known_streams(context, if_idle)
+    if not if_idle:
+        _outwait_known_streams(context)
     with relaxed_in(context):
         try:
             token = _tokens.pop(context.id, None) or malloc(1)

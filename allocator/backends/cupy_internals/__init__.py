@@ -24,11 +24,15 @@ class Internal(Enum):
         "idle memory fills the device",
     )
     LIBRARY_ROUTINES = (  # libraries/routines.py
-        "the patch of a library's routines, and the use of the C functions that they link to",
+        "the patch of a library's routines, and the use of the C functions behind them",
         "they cannot be captured. Wrap such calls in allocator.eager",
     )
+    LIBRARY_REFUSALS = (  # libraries/refusals.py
+        "the patch that refuses a library's other routines in a capture",
+        "one may run outside the capture, and be missing from replays. Wrap it in allocator.eager",
+    )
     SPARSE_PRODUCTS = (  # libraries/cusparse.py
-        "the patch of the sparse matrices' _matmul_dispatch, and the use of _from_parts",
+        "the patch of the sparse matrices' products, and the use of their private flag and parts",
         "a product can be captured only if its matrix is CSR or CSC, and known to be canonical",
     )
     UPLOADS = (  # uploads.py
@@ -38,6 +42,18 @@ class Internal(Enum):
     GRAPH_DEALLOCATOR = (  # graph_drops.py
         "the patch of Graph's deallocator",
         "dropping a graph can invalidate a capture that is open in a strict mode",
+    )
+    TEXTURE_FINALIZERS = (  # finalizers.py
+        "the finalizer for textures, surfaces and CUDA arrays",
+        "graphs cannot hold them. Keep each alive yourself",
+    )
+    PINNED_FINALIZERS = (  # finalizers.py
+        "the patch of the constructors and finalizers of pinned memory",
+        "graphs cannot hold arrays from CuPy's pinned pool. Keep each alive yourself",
+    )
+    PEER_COPIES = (  # peer_copies.py
+        "the patch of the copies between devices",
+        "copying a paged array between devices that are not peers raises. Copy it through the host",
     )
     FFT_FUNCTIONS = (  # libraries/cufft.py
         "the patch of _exec_fft, _exec_fftn, get_plan_cache and _use_nvmath in CuPy's _fft modules",

@@ -1,8 +1,8 @@
-"""Steps in as CuPy's Graph dies, which is whenever its last reference goes.
+"""Steps in as one of CuPy's compiled objects dies. They take no weak reference and no `__del__`.
 
-Destroying an executable graph invalidates a strict capture that is open, and ends the chance to
-wait for its launches. The type takes no weak reference and cannot be made as a subclass, which
-leaves its deallocator.
+Destroying a Graph invalidates a strict capture that is open, and ends the chance to wait for its
+launches, so its deallocator is wrapped. A texture may have to outlive its last reference, so its
+class is given a finalizer, which can keep it alive.
 """
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
@@ -12,6 +12,10 @@ from libc.stdint cimport uintptr_t
 from allocator.support._signals cimport enter_finalizer, leave_finalizer
 
 cdef extern from "Python.h":
+    """
+    #define finalizer_slot(type) (&((PyTypeObject *)(type))->tp_finalize)
+    """
+    void* finalizer_slot(object)
     bint PyObject_IS_GC(PyObject*)
     void PyObject_GC_UnTrack(void*)
 
@@ -24,6 +28,7 @@ cdef enum:
 cdef Dealloc original = NULL
 cdef ExchangeMode exchange_mode = NULL
 cdef dict callbacks = {}
+cdef dict finalizers = {}  # by type
 cdef object is_finalizing
 from sys import is_finalizing
 
@@ -81,3 +86,32 @@ def before_deallocation(instance, callback):
     It is given a list of the objects that the instance refers to.
     """
     callbacks[id(instance)] = callback
+
+
+cdef void call_finalizer(instance) noexcept:
+    if is_finalizing():
+        return
+    cdef bint entered = enter_finalizer()
+    try:
+        for kind in type(instance).__mro__:
+            if kind in finalizers:
+                finalizers[kind](instance)
+    finally:
+        leave_finalizer(entered)
+
+
+cdef void finalize(PyObject* instance) noexcept:
+    cdef PyObject* kind
+    cdef PyObject* error
+    cdef PyObject* traceback
+    PyErr_Fetch(&kind, &error, &traceback)
+    call_finalizer(<object>instance)
+    PyErr_Restore(kind, error, traceback)
+
+
+def add_finalizer(type kind not None, callback):
+    """Call back once with each instance that is about to die. A class that has its own keeps it."""
+    cdef Dealloc* slot = <Dealloc*>finalizer_slot(kind)
+    if slot[0] == NULL or slot[0] == finalize:
+        slot[0] = finalize
+        finalizers[kind] = callback

@@ -40,6 +40,16 @@ def keeps_handle(stream: object) -> bool:
     return is_lasting(owner) or keeps_handle(owner)
 
 
+def device_behind(stream: Any) -> int | None:
+    """The stream's device, if it or its owner says. `Stream.from_external` leaves it unset."""
+    while stream is not None:
+        for name in ("device_id", "device_index"):  # CuPy's, and PyTorch's
+            if isinstance(device := getattr(stream, name, None), int) and device >= 0:
+                return device
+        stream = getattr(stream, _OWNER, None)
+    return None
+
+
 def note_context(stream: Any, context: object) -> None:
     """The stream's handle is dead once `context.alive` is false, and may then name another."""
     setattr(stream, _CONTEXT, context)

@@ -15,9 +15,11 @@ from allocator.backends.simulator.copies import SimulatedCopies
 from allocator.backends.simulator.exports import SimulatedExports
 from allocator.backends.simulator.graphs import SIMULATED_GRAPHS
 from allocator.backends.simulator.host import SimulatedHost
+from allocator.backends.simulator.machine import Machine
 from allocator.backends.simulator.pages import SimulatedPages
 from allocator.backends.simulator.patterns import SimulatedPatterns
 from allocator.backends.simulator.streams import (
+    PeerStream,
     SimulatedDevice,
     SimulatedEvent,
     SimulatedStream,
@@ -32,8 +34,8 @@ class _CurrentDevice(threading.local):
     number = 0
 
 
-def _current_stream(devices: list[SimulatedDevice], current: _CurrentDevice) -> SimulatedStream:
-    return devices[current.number].current_stream()
+def _current_device(devices: list[SimulatedDevice], current: _CurrentDevice) -> SimulatedDevice:
+    return devices[current.number]
 
 
 def _locate(devices: list[SimulatedDevice], current: _CurrentDevice) -> tuple[int, int | None]:
@@ -48,17 +50,26 @@ class SimulatedBackend:
     is_timed = False
 
     def __init__(
-        self, *, device_count: int = 1, capacity: int = 80 << 30, host_capacity: int | None = None
+        self,
+        *,
+        device_count: int = 1,
+        capacity: int = 80 << 30,
+        host_capacity: int | None = None,
+        machine: Machine | None = None,
     ) -> None:
         self.device_count = device_count
         self._lock = GcPausingLock()
-        self._devices = [SimulatedDevice(n, capacity, self._lock) for n in range(device_count)]
         self._current = _CurrentDevice()
+        self._devices: list[SimulatedDevice] = []
+        here = partial(_current_device, self._devices, self._current)
+        self._devices += [
+            SimulatedDevice(n, capacity, self._lock, here) for n in range(device_count)
+        ]
         self.graphs = SIMULATED_GRAPHS
         self.host = SimulatedHost(host_capacity)
-        self.pages = SimulatedPages(self._devices, self.host)
+        self.pages = SimulatedPages(self._devices, self.host, machine or Machine())
         self.exports = SimulatedExports(self.pages)
-        self.copies = SimulatedCopies(partial(_current_stream, self._devices, self._current))
+        self.copies = SimulatedCopies(here, self.pages)
         self.locator = Locator(partial(_locate, self._devices, self._current))
 
     @contextmanager
@@ -86,6 +97,9 @@ class SimulatedBackend:
 
     def current_device(self) -> int:
         return self._current.number
+
+    def devices_in_use(self) -> list[int]:
+        return [*range(self.device_count)]
 
     def context_id(self, device: int) -> int:
         return device
@@ -148,6 +162,9 @@ class SimulatedBackend:
     def current_stream(self, device: int) -> SimulatedStream:
         return self._devices[device].current_stream()
 
+    def stream_for_peer(self, device: int, stream: Stream) -> Stream:
+        return cast(Stream, PeerStream(self._devices[device], simulated(stream)))
+
     def stream_id(self, device: int, stream: Stream) -> int | None:
         return None if simulated(stream).capture else simulated(stream).id
 
@@ -155,7 +172,9 @@ class SimulatedBackend:
         return self.stream_id(device, stream) == stream_id and simulated(stream).done
 
     def fence(self, device: int, stream: Stream, stream_id: int) -> Fence | None:
-        return simulated(stream).record() if self.stream_id(device, stream) == stream_id else None
+        if simulated(stream).device.number != device:
+            return None  # An event and the stream that records it must be of one device.
+        return simulated(stream).mark() if self.stream_id(device, stream) == stream_id else None
 
     def as_fence(self, device: int, event: Event) -> Fence:
         return cast(SimulatedEvent, event)

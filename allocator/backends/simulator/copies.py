@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from allocator.backends.base import Array, Event, Span, Stream
+from allocator.backends.base import Array, Event, Pointer, Span, Stream
 from allocator.backends.cupy_types import ndarray
-from allocator.backends.simulator.streams import SimulatedStream, simulated
+from allocator.backends.simulator.pages import SimulatedPages
+from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream, simulated
 
 
 def view(
@@ -36,8 +37,11 @@ def viewer(array: Array) -> Callable[[int], NDArray[Any]]:
 class SimulatedCopies:
     """`Copies` for the simulator."""
 
-    def __init__(self, current_stream: Callable[[], SimulatedStream]) -> None:
-        self._current_stream = current_stream
+    def __init__(
+        self, current_device: Callable[[], SimulatedDevice], pages: SimulatedPages
+    ) -> None:
+        self._current_device = current_device
+        self._pages = pages
         self._loaded_on: set[int] = set()
 
     def is_loaded(self) -> bool:
@@ -55,6 +59,16 @@ class SimulatedCopies:
         to, of = viewer(target), viewer(source)
         if target.size:
             self._launch(lambda a, b: np.copyto(to(a), of(b)), target.data.ptr, source.data.ptr)
+
+    def needs_peer_copy(self, target: Pointer, source: Pointer) -> bool:
+        if target.device_id == source.device_id or self._pages.machine.has_peer_access:
+            return False
+        return self._pages.is_reserved(target.ptr) or self._pages.is_reserved(source.ptr)
+
+    def peer_copy(self, target: Pointer, source: Pointer, size: int, stream: Stream | None) -> None:
+        simulated(stream or self._current_stream()).launch(
+            ctypes.memmove, target.ptr, source.ptr, size
+        )
 
     def upload(self, data: Any) -> Array:
         array, staged = ndarray(data.shape, data.dtype), data.copy()
@@ -86,6 +100,9 @@ class SimulatedCopies:
 
     def advance(self, table: int, cursors: int, width: int) -> None:
         self._launch(_advance, table, cursors, width)
+
+    def _current_stream(self) -> SimulatedStream:
+        return self._current_device().current_stream()
 
     def _launch(self, kernel: Callable[..., object], *arguments: int) -> None:
         self._current_stream().launch(kernel, *arguments)

@@ -5,6 +5,7 @@ import itertools
 from allocator.backends._locator import Locator
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.backends.simulator.host import SimulatedHost
+from allocator.backends.simulator.machine import Machine
 from allocator.backends.simulator.pages import SimulatedPages
 from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream
 
@@ -15,7 +16,7 @@ class DryPages(SimulatedPages):
     """Pages that are only counted."""
 
     def __init__(self, devices: list[SimulatedDevice], host: SimulatedHost) -> None:
-        super().__init__(devices, host)
+        super().__init__(devices, host, Machine())
         self._next_address = 1 << 40
         self._handles = itertools.count()
 

@@ -5,6 +5,7 @@ import os
 from typing import cast
 
 from allocator.backends.exports import Export
+from allocator.backends.page_trial import PageFlags, unexportable
 from allocator.backends.simulator import memory
 from allocator.backends.simulator.pages import SimulatedPages
 
@@ -39,6 +40,8 @@ class SimulatedExports:
         return start, Export(size, "0", os.dup(self._files[start]))
 
     def export_page(self, device: int, page: int, size: int) -> Export:
+        if not (self._pages.flags(device) or PageFlags()).exports:
+            raise unexportable(device)
         return Export(size, str(page), os.dup(self._pages.file))
 
     def open_chunk(self, device: int, export: Export) -> int:

@@ -1,12 +1,13 @@
 """Reads the simulator's captures, and learns when their graphs have ended."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
 from allocator.backends import base, confinements
 from allocator.backends._end_flag import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
+from allocator.backends.simulator import host
 from allocator.backends.simulator.capture import Kernel, SimulatedSource
 from allocator.backends.simulator.conditionals import SimulatedConditionals
 from allocator.backends.simulator.streams import SimulatedGraph, SimulatedStream, simulated
@@ -49,7 +50,10 @@ class SimulatedGraphs:
     def device_of(self, stream: object) -> int:
         if not isinstance(stream, SimulatedStream):
             raise TypeError(f"stream must be a stream of the host backend, got {stream!r}")
-        return stream.device.number
+        return (stream.device if stream.names_its_device else stream.device.current_device()).number
+
+    def knows_device_of(self, stream: Stream) -> bool:
+        return simulated(stream).names_its_device
 
     def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
         return nullcontext()
@@ -68,13 +72,22 @@ class SimulatedGraphs:
 
     def read(self, nodes: Iterable[Node], *, with_uses: bool = False) -> Reading:
         addresses, uses = set[int](), []
+        collective: set[int] | None = None
         for node in cast(Iterable[Kernel], nodes):
             if node.opaque:
                 return Reading(addresses, "an opaque node cannot be read")
             addresses.update(node.arguments)
+            if "nccl" in getattr(node.function, "__name__", ""):
+                collective = {*(collective or ()), *node.arguments}
             if with_uses:
                 uses += [Use(Node(node), *each, None) for each in enumerate(node.arguments)]
-        return Reading(addresses, None, uses)
+        return Reading(addresses, None, uses, collective=collective)
+
+    def every_handle(self) -> set[int]:
+        return set()
+
+    def collectives_register(self) -> bool:
+        return False
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         for use in uses:
@@ -120,6 +133,11 @@ class SimulatedGraphs:
 
     def is_device_memory(self, address: int) -> bool:
         return False
+
+    is_pinned = staticmethod(host.is_pinned)
+
+    def guard_captures(self, open_captures: Sized) -> None:
+        """The simulator has no libraries, and no textures."""
 
     def owns_handle(self, stream: Stream) -> bool:
         return True

@@ -7,6 +7,13 @@ from allocator.backends.base import DeviceFull
 from allocator.backends.simulator import memory
 from allocator.support.host_memory import HostFigures, read_host_figures
 
+_pinned: dict[int, int] = {}
+"""The size of each allocation of any simulated host, by its address."""
+
+
+def is_pinned(address: int) -> bool:
+    return any(0 <= address - start < size for start, size in _pinned.copy().items())
+
 
 class SimulatedHost:
     """`Host` for the simulator."""
@@ -29,8 +36,10 @@ class SimulatedHost:
 
     def allocate(self, size: int) -> int:
         with self.taking(size):
-            return memory.allocate(size)
+            _pinned[address := memory.allocate(size)] = size
+            return address
 
     def release(self, address: int, size: int) -> None:
         memory.release(address, size)
+        del _pinned[address]
         self.used -= size

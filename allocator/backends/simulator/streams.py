@@ -29,8 +29,15 @@ _ids = itertools.count(3)  # CUDA gives 0, 1 and 2 special meanings.
 class SimulatedDevice:
     """The streams of one device that have work queued, which outlives a dropped stream."""
 
-    def __init__(self, number: int, capacity: int, running: GcPausingLock) -> None:
+    def __init__(
+        self,
+        number: int,
+        capacity: int,
+        running: GcPausingLock,
+        current_device: Callable[[], SimulatedDevice],
+    ) -> None:
         self.number = number
+        self.current_device = current_device
         self.capacity = capacity
         self.running = running
         self.used = 0
@@ -94,21 +101,21 @@ class Queue:
         self.id = next(_ids)
         self.queued = 0
         self.finished = 0
-        self._device = device
+        self.device = device
         self._work: deque[Callable[[], object]] = deque()
 
     def push(self, work: Callable[[], object]) -> None:
-        with self._device.running:
+        with self.device.running:
             self._work.append(work)
             self.queued += 1
-            self._device.busy[self.id] = self
+            self.device.busy[self.id] = self
 
     def run_until(self, position: int) -> None:
-        with self._device.running:
+        with self.device.running:
             while self.finished < position and self._work:
                 work = self._work.popleft()
                 if not self._work:
-                    del self._device.busy[self.id]
+                    del self.device.busy[self.id]
                 try:
                     work()
                 finally:
@@ -120,6 +127,7 @@ class SimulatedEvent:
 
     def __init__(self, queue: Queue, stream: SimulatedStream | None = None) -> None:
         self.capture, self.frontier = (stream.capture, stream.frontier) if stream else (None, [])
+        self.device = queue.device
         self._queue = queue
         self._position = queue.queued
 
@@ -145,6 +153,8 @@ class SimulatedStream:
         self._queue = Queue(device)
         self.id = self._queue.id
         self.ptr = 0 if default else self.id
+        self.names_its_device = True
+        """A stream that CuPy has wrapped for another library may not."""
         self.frontier: list[Kernel] = []
         self._capture: SimulatedCapture | None = None
 
@@ -159,6 +169,11 @@ class SimulatedStream:
         self.device.current.stack[-1:] = [self]
 
     @property
+    def in_effect(self) -> SimulatedStream:
+        """As in CUDA, handle 0 is the null stream of whichever device is current."""
+        return self if self.ptr else self.device.current_device().default_stream
+
+    @property
     def capture(self) -> SimulatedCapture | None:
         if self._capture and not self._capture.source:
             self._capture, self.frontier = None, []
@@ -166,7 +181,11 @@ class SimulatedStream:
 
     def launch(self, kernel: Callable[..., object], *arguments: int, opaque: bool = False) -> None:
         """Queue `kernel(*arguments)`. As on a GPU, an address does not keep its memory alive."""
-        if confinement := confinements.this_thread.current:
+        confinement, here = confinements.this_thread.current, self.device.current_device()
+        if confinement and simulated(confinement.origin).device is not here:
+            # CuPy finds the current stream of the current device in C, where nothing sees it.
+            confinement = None if self is here.current_stream() else confinement
+        if confinement:
             confinement.note_use(self)
         if capture := self.capture:
             self.frontier = [capture.add(Kernel(kernel, [*arguments], self.frontier, opaque))]
@@ -181,8 +200,14 @@ class SimulatedStream:
         self.launch(flag.wait)
         self.launch(partial(self.device.awaited.remove, flag))
 
-    def record(self, event: object = None) -> SimulatedEvent:
+    def mark(self) -> SimulatedEvent:
+        """An event on this very stream, whichever device is current."""
         return SimulatedEvent(self._queue, self)
+
+    def record(self, event: SimulatedEvent | None = None) -> SimulatedEvent:
+        if event and event.device.number != self.in_effect.device.number:
+            raise RuntimeError("an event and the stream that records it must be of one device")
+        return self.in_effect.mark()
 
     def wait_event(self, event: SimulatedEvent) -> None:
         if event.capture or self.capture:
@@ -191,14 +216,14 @@ class SimulatedStream:
             self._capture = event.capture
             self.frontier = list(dict.fromkeys(self.frontier + event.frontier))
         else:
-            self._queue.push(event.synchronize)
+            self.in_effect._queue.push(event.synchronize)
 
     @property
     def done(self) -> bool:
-        return self.record().done()
+        return self.mark().done()
 
     def synchronize(self) -> None:
-        self.record().synchronize()
+        self.mark().synchronize()
 
     def advance(self, steps: int) -> None:
         """Run only so many queued kernels, which leaves a launch half done."""
@@ -221,6 +246,19 @@ def simulated(stream: Stream) -> SimulatedStream:
     return cast(SimulatedStream, stream)
 
 
+class PeerStream:
+    """Makes a stream current on another device than its own."""
+
+    def __init__(self, device: SimulatedDevice, stream: SimulatedStream) -> None:
+        self._stack, self._stream = device.current.stack, stream
+
+    def __enter__(self) -> None:
+        self._stack.append(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.pop()
+
+
 @dataclass(eq=False)
 class SimulatedGraph:
     """The counterpart of `cupy.cuda.Graph`."""
@@ -232,7 +270,7 @@ class SimulatedGraph:
 
     @uninterrupted
     def launch(self, stream: SimulatedStream | None = None) -> None:
-        stream = stream or self.device.current_stream()
+        stream = (stream or self.device.current_device().current_stream()).in_effect
         if stream.capture:
             stream.synchronize()
         for step in self.graph.steps():

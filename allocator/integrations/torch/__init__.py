@@ -12,8 +12,9 @@ from allocator.integrations.extras import require
 from allocator.integrations.torch import _hooks
 from allocator.integrations.torch.client import TorchClient
 from allocator.integrations.torch.compiler import patch_compiler
-from allocator.integrations.torch.graphs import GraphWatcher, patch_mem_pool
+from allocator.integrations.torch.graphs import GraphWatcher
 from allocator.integrations.torch.history import History
+from allocator.integrations.torch.mem_pool import patch_mem_pool
 from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import Statistics
 from allocator.integrations.torch.vtable import patch_allocator

@@ -114,6 +114,19 @@ static void raw_delete_method(void* self, void* address) {
   if (address) reinterpret_cast<decltype(&raw_delete_method)>(raw_delete)(self, address);
 }
 
+// Without peer access, PyTorch's plain copy fails on mapped pages. cudaMemcpyPeerAsync does not.
+static uintptr_t plain_copy, peer_copy;
+
+static int copy_between_devices(void* self, void* target, int target_device, const void* source,
+                                int source_device, size_t size, void* stream, bool are_peers) {
+  if (are_peers || target_device == source_device)
+    return reinterpret_cast<decltype(&copy_between_devices)>(plain_copy)(
+        self, target, target_device, source, source_device, size, stream, are_peers);
+  using PeerCopy = int (*)(void*, int, const void*, int, size_t, void*);
+  return reinterpret_cast<PeerCopy>(peer_copy)(target, target_device, source, source_device, size,
+                                               stream);
+}
+
 // The caller cleans up the arguments, so a function that only throws can replace any method.
 [[noreturn]] static void refuse(const char* what, const char* remedy) {
   throw std::runtime_error(std::string("cupy-allocator: ") + what +

@@ -26,6 +26,7 @@ cdef extern from "_hooks.h" nogil:
         void set(const char*, bint)
 
     uintptr_t error_constructor, out_of_memory_type, is_profiling, report_usage, raw_delete
+    uintptr_t plain_copy, peer_copy
     bint profiler_listens()
     void tell_profiler(void*, int64_t, size_t, size_t, int)
     void* (*try_alloc)(size_t, int, uintptr_t, Failure*) noexcept nogil
@@ -37,6 +38,7 @@ cdef extern from "_hooks.h" nogil:
     void set_fraction_hook(double, int)
     void cache_info_method(void*, signed char, size_t*)
     void raw_delete_method(void*, void*)
+    int copy_between_devices(void*, void*, int, const void*, int, size_t, void*, bint)
     void refuse_ipc()
     void refuse_checkpoints()
     void refuse_inspection()
@@ -180,6 +182,13 @@ def methods(uintptr_t original_raw_delete):
         "refuse_checkpoints": <uintptr_t>refuse_checkpoints,
         "refuse_inspection": <uintptr_t>refuse_inspection,
     }
+
+
+def copy_method(uintptr_t original, uintptr_t memcpy_peer_async):
+    """The address of what replaces the allocator's memcpyAsync in its vtable."""
+    global plain_copy, peer_copy
+    plain_copy, peer_copy = original, memcpy_peer_async
+    return <uintptr_t>copy_between_devices
 
 
 try_alloc, try_record_stream, try_set_fraction = alloc, record_stream, set_fraction

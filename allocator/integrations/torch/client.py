@@ -43,7 +43,7 @@ class TorchClient(Client):
         """A tensor from DLPack may be CuPy's block, which counts too, or nobody's."""
         caches = self.runtime.open_caches()
         # PyTorch does not say whose stream it is, and only its own handles tell.
-        devices = [cache.device for cache in caches]
+        devices = self.runtime.backend.devices_in_use()
         devices = [each for each in devices if handle in self._own(each, handle)] or devices
         for cache in caches:
             with cache.lock:

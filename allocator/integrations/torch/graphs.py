@@ -14,7 +14,6 @@ from allocator.support._signals import uninterrupted
 from allocator.support.finalizers import WeakTable
 
 _METHODS = "capture_begin", "capture_end", "replay", "reset", "instantiate", "pool"
-_RAW_HANDLES = "raw_cuda_graph", "raw_cuda_graph_exec"
 
 _Method = Callable[..., Any]
 
@@ -55,7 +54,6 @@ class GraphWatcher:
             "reset": _reset,
             "instantiate": _instantiate,
         }
-        hooks |= {name: _give_raw_handle for name in _RAW_HANDLES if name in vars(kind)}
         for name, hook in hooks.items():
             setattr(kind, name, _wrapper(getattr(kind, name), hook))
 
@@ -107,41 +105,3 @@ def _reset(graph: Any, reset: Callable[[], None]) -> None:
 def _instantiate(graph: Any, instantiate: Callable[[], Any]) -> Any:
     followed = _followed(graph)
     return followed.with_memory(instantiate) if followed else instantiate()
-
-
-def _give_raw_handle(graph: Any, get: Callable[[], int]) -> int:
-    handle = get()
-    if followed := _followed(graph):
-        followed.expect_unseen_launches()
-    return handle
-
-
-class MemPool:
-    """Stands in for `torch.cuda.MemPool`. Graphs that are given its id share their scratch."""
-
-    def __init__(self, torch: Any) -> None:
-        self.id = torch.cuda.graph_pool_handle()
-        self._torch = torch
-
-    def use_count(self) -> int:
-        return 1
-
-    def snapshot(self, include_traces: bool = True) -> Any:
-        return self._torch.cuda.memory_snapshot(self.id, include_traces=include_traces)
-
-
-def patch_mem_pool(torch: Any) -> None:
-    """A pluggable allocator cannot make PyTorch's own, and ignores `use_mem_pool`."""
-    kind = getattr(torch.cuda, "MemPool", None)
-
-    def __new__(_: type, allocator: object = None, *args: object, **kwargs: object) -> MemPool:
-        if allocator is not None:
-            raise RuntimeError(
-                "cupy-allocator: a MemPool cannot have an allocator of its own after "
-                "allocator.install_torch(). Take all memory from there with "
-                "allocator.install(upstream=...), or leave out install_torch()."
-            )
-        return MemPool(torch)
-
-    if kind and Patch.MEM_POOL.fits(parameters_of(kind.__init__)[1:2] == ["allocator"]):
-        kind.__new__ = staticmethod(__new__)

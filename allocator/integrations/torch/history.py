@@ -88,7 +88,7 @@ class History:
         if which and any(which[:2]):
             wanted = 0, self._pool_id_of(which[:2])
             segments = [each for each in segments if each["segment_pool_id"] == wanted]
-        traces: list[list[object]] = [[] for _ in self._client.runtime.caches]
+        traces: list[list[object]] = [[] for _ in range(self._client.runtime.backend.device_count)]
         for device, part in parts.items() if self._has_traces else ():
             events = part["device_traces"][device]
             events = [each for each in events if each["action"] not in self._skipped]

@@ -49,7 +49,15 @@ class Patch(Enum):
         "the patch of a graph class",
         "its graphs freeze only what they allocate, and share no scratch. Keep their inputs alive",
     )
-    MEM_POOL = ("the patch of torch.cuda.MemPool", "making one raises")  # graphs.py
+    MEM_POOL = ("the patch of torch.cuda.MemPool", "making one raises")  # mem_pool.py
+    SYMMETRIC_MEMORY = (  # mem_pool.py
+        "the patch that keeps symmetric memory out of a MemPool",
+        "symmetric_memory.empty() raises. Set TORCH_SYMMMEM_IMPLICIT_POOL=0",
+    )
+    PEER_COPIES = (  # vtable.py
+        "the patch of the pluggable allocator's copy between devices",
+        "copying a paged tensor between devices that are not peers raises. Copy it by the host",
+    )
     GRAPH_TREES = (  # compiler.py
         "the patch that turns off torch.compile's CUDA graphs",
         'mode="reduce-overhead" raises. Use the default mode',

@@ -89,8 +89,8 @@ class Statistics:
         return min(round(settings.limit / settings.capacity, 9), 1.0) if settings.limit else 1.0
 
     def _cache(self, device: int) -> Cache | None:
-        if not 0 <= device < len(self._runtime.caches):
+        if not 0 <= device < self._runtime.backend.device_count:
             raise RuntimeError(f"Invalid device argument {device}")
-        if cache := self._runtime.caches[device]:
+        if cache := self._runtime.cache_if_open(device):
             start_tallies(cache)
         return cache

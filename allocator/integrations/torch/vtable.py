@@ -20,6 +20,7 @@ _CUDA = 1  # c10::DeviceType
 _HEADER = 2  # The words before the first method: an offset, and the type's description.
 
 _RAW_DELETE = "10raw_deleteEPv"
+_COPY = "11memcpyAsyncEPviPKvimP11CUstream_stb"
 _BY_SIGNATURE = {"9cacheInfoEaPm": "cache_info", _RAW_DELETE: "raw_delete"}
 _REFUSALS = {
     "refuse_ipc": "shareIpcHandle|getIpcDevPtr",
@@ -35,14 +36,16 @@ def patch_allocator(torch: Any) -> None:
     current, vtable = Patch.METHODS.symbols(torch, _CURRENT, f"_ZTVN{_CLASS}E")
     if not (allocator := current and c_void_p.from_address(current).value):
         return
-    _replace_methods(c_void_p.from_address(allocator), vtable)
+    # This is the copy of CUDA's runtime that PyTorch links to, and keeps its errors in.
+    (peer_copy,) = Patch.PEER_COPIES.symbols(torch, "cudaMemcpyPeerAsync")
+    _replace_methods(c_void_p.from_address(allocator), vtable, peer_copy)
     # Changing the allocator leaves PyTorch's own, unused, as the one that generic code finds.
     if set_allocator := Patch.DEVICE_ALLOCATOR.symbols(torch, _SET_ALLOCATOR)[0]:
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_int8, c_void_p, ctypes.c_uint8)
         prototype(set_allocator)(_CUDA, allocator, 0)
 
 
-def _replace_methods(pointer: c_void_p, vtable: int) -> None:
+def _replace_methods(pointer: c_void_p, vtable: int, peer_copy: int) -> None:
     word = ctypes.sizeof(c_void_p)
     slots = [*(c_void_p * (symbol_at(vtable).size // word)).from_address(vtable)]
     names = [symbol_at(slot).name.partition(_CLASS)[2] for slot in slots]
@@ -50,6 +53,8 @@ def _replace_methods(pointer: c_void_p, vtable: int) -> None:
     if not Patch.METHODS.fits(is_whole):
         return
     methods = _hooks.methods(slots[names.index(_RAW_DELETE)])
+    if Patch.PEER_COPIES.fits(_COPY in names) and peer_copy:
+        slots[names.index(_COPY)] = _hooks.copy_method(slots[names.index(_COPY)], peer_copy)
     for number, name in enumerate(names):
         refusals = (key for key, known in _REFUSALS.items() if re.match(rf"\d+({known})[BE]", name))
         if replacement := _BY_SIGNATURE.get(name) or next(refusals, None):

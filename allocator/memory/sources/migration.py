@@ -1,24 +1,36 @@
-"""Moves pages between the device and the host, at the same addresses and with their contents."""
+"""Moves pages between the device and the host, at the same addresses and with their contents.
 
-from collections.abc import Iterator
+Other threads may be using the pages, so they are paused for the length of a move. Their queued work
+may in turn be waiting for one of them. So a pause that does not come soon is called off, to let
+them run, and the next try waits twice as long.
+"""
 
-from allocator.backends.base import Pages
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from allocator.backends.base import Backend, Mover
+from allocator.memory.sources import _remapping
 from allocator.memory.sources.ranges import Ranges
 from allocator.memory.sources.records import Page
+from allocator.support._signals import interruptibly
 from allocator.support.sizes import MiB
 
 _BATCH = 128 * MiB
+_FIRST_PATIENCE, _RESPITE = 0.04, 0.01  # seconds
+_MOST_FOR_A_THREAD, _MOST_FOR_THE_DEVICE = 5, 60  # seconds, in the last try
 
 _Batch = list[tuple[Page, Page]]
 """Pages, each with the spare page whose backing it is to get."""
 
 
-def migrate(ranges: Ranges, driver: Pages, pairs: _Batch) -> None:
-    """No kernel may use the pages meanwhile. Call this inside `Ranges.change`.
+def check_that_others_pause(backend: Backend, device: int) -> None:
+    """Raise now what `migrate` would raise after the caller had begun to change things."""
+    _with_others_paused(backend, device, lambda mover, seconds: mover.pause_others(seconds))
 
-    A page changes its backing only once its copy has ended, so it is whole whenever this stops.
-    The driver's calls for one batch are made while the next is being copied.
-    """
+
+def migrate(ranges: Ranges, backend: Backend, pairs: _Batch) -> None:
+    """Give each page its spare's backing. Call this inside `Ranges.change`."""
     copied: _Batch = []
     for page, spare in pairs:
         if page.location.has_memory:
@@ -27,20 +39,46 @@ def migrate(ranges: Ranges, driver: Pages, pairs: _Batch) -> None:
             ranges.exchange(page, spare)
     if not copied:
         return
-    window = _Window(driver, ranges.device, sum(page.size for page, _ in copied))
+    size = sum(page.size for page, _ in copied)
+    window = backend.pages.reserve(ranges.device, size)
     try:
-        previous: _Batch = []
-        for batch in (*batches(copied, _BATCH), []):
-            targets = window.show([spare for _, spare in batch])
-            driver.finish_copies(ranges.device)
-            spans = [(to, p.home, p.size) for to, (p, _) in zip(targets, batch, strict=True)]
-            driver.start_copies(ranges.device, spans)
-            for page, spare in previous:
-                window.hide_oldest()
-                ranges.exchange(page, spare)
-            previous = batch
+        _with_others_paused(backend, ranges.device, partial(_move, ranges, window, copied))
     finally:
-        window.close()
+        backend.pages.unreserve(ranges.device, window, size)
+
+
+def _move(ranges: Ranges, window: int, pairs: _Batch, mover: Mover, patience: float) -> str | None:
+    pairs = [(page, spare) for page, spare in pairs if page.mappings]  # A handler may have run.
+    moves = [
+        [(p.addresses, p.size, p.backing.handle, spare.backing.handle) for p, spare in batch]
+        for batch in batches(pairs, _BATCH)
+    ]
+    moved: list[tuple[list[int], int, int, int]] = []
+    try:
+        return _remapping.move(mover, patience, window, moves, moved)
+    finally:
+        for page, spare in pairs[: len(moved)]:
+            ranges.note_exchange(page, spare)
+
+
+def _with_others_paused(
+    backend: Backend, device: int, attempt: Callable[[Mover, float], str | None]
+) -> None:
+    """`attempt` is given its patience, and returns what did not pause within that, or None."""
+    patience = _FIRST_PATIENCE
+    while True:
+        with backend.pages.mover(device) as mover:
+            if (obstacle := attempt(mover, patience)) is None:
+                return
+        is_idle = backend.await_idle(device, 0)
+        if patience > (_MOST_FOR_A_THREAD if is_idle else _MOST_FOR_THE_DEVICE):
+            raise RuntimeError(
+                f"memory cannot be moved while other threads may be using it, and {obstacle} has "
+                f"not paused in {patience:.0f} s. Every array is whole. Stop that work, and try "
+                "again."
+            )
+        interruptibly(time.sleep, _RESPITE)
+        patience *= 2
 
 
 def batches(pairs: _Batch, least: int) -> Iterator[_Batch]:
@@ -50,35 +88,3 @@ def batches(pairs: _Batch, least: int) -> Iterator[_Batch]:
         if size >= least or end == len(pairs):
             yield pairs[start:end]
             start, size = end, 0
-
-
-class _Window:
-    """Addresses at which spare pages are mapped while they are being filled."""
-
-    def __init__(self, driver: Pages, device: int, size: int) -> None:
-        self._driver, self._device, self._size = driver, device, size
-        self._start = self._end = driver.reserve(device, size)
-        self._mapped: list[tuple[int, int]] = []
-
-    def show(self, pages: list[Page]) -> list[int]:
-        """Map them after the last, and return their addresses."""
-        addresses = []
-        if pages:
-            self._driver.map(self._device, self._end, [(p.backing.handle, p.size) for p in pages])
-        for page in pages:
-            addresses.append(self._end)
-            self._mapped.append((self._end, page.size))
-            self._end += page.size
-        return addresses
-
-    def hide_oldest(self) -> None:
-        self._driver.unmap(self._device, *self._mapped[0])
-        del self._mapped[0]
-
-    def close(self) -> None:
-        try:
-            self._driver.finish_copies(self._device)
-        finally:
-            while self._mapped:
-                self.hide_oldest()
-            self._driver.unreserve(self._device, self._start, self._size)

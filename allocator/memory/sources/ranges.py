@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 
 from allocator.backends.base import Backend, DeviceFull
+from allocator.backends.cupy_internals import peer_copies
 from allocator.heap import Arena, BlockInfo, SizeClass, State, _journal
 from allocator.heap.events import NO_STREAM, Action
 from allocator.memory.inventory import Inventory
+from allocator.memory.sources._remapping import remap
 from allocator.memory.sources.records import Backing, Page, Range, Role
 from allocator.memory.survey import MappedPage
 from allocator.memory.zones import MAIN, Location, Zone
@@ -20,8 +23,6 @@ class Ranges:
 
     def __init__(self, backend: Backend, device: int, inventory: Inventory) -> None:
         self.device = device
-        self.page_size = backend.pages.page_size(device)
-        """The smallest, of which the others are multiples. 0 if the device cannot map pages."""
         self.holes = Arena(inventory.heap, State.VACANT)
         """The arena of the addresses that have no page in use."""
         self.changing = False
@@ -31,10 +32,22 @@ class Ranges:
         self.by_role: dict[Role, dict[Range, None]] = {role: {} for role in Role}
         self.by_chunk: dict[int, Range] = {}
         self._driver = backend.pages
+        self._copies = backend.copies
         self._inventory = inventory
         self._heap = inventory.heap
         self._unmapped: set[Page] = set()
         when_dropped(self, _release_all, backend, device, self.by_role, self.pages)
+
+    @cached_property
+    def page_size(self) -> int:
+        """The smallest, of which the others are multiples. 0 if the device cannot map pages.
+
+        Finding that out takes a trial, which a program that only has chunks never makes.
+        """
+        size = self._driver.page_size(self.device)
+        if size and not self._driver.are_all_peers(self.device):
+            peer_copies.install(self._copies)
+        return size
 
     @contextmanager
     def change(self) -> Iterator[None]:
@@ -139,15 +152,13 @@ class Ranges:
 
         The spare page gets the old backing. No kernel may be using those addresses.
         """
-        done: list[int] = []
-        try:
-            for span, offset in page.mappings:
-                self._remap(span.address + offset, page.size, page.backing, spare.backing)
-                done.append(span.address + offset)
-        except BaseException:
-            for address in done:
-                self._remap(address, page.size, spare.backing, page.backing)
-            raise
+        calls = partial(self._driver.map, self.device), partial(self._driver.unmap, self.device)
+        old, new = (p.backing.handle if p.location.has_memory else None for p in (page, spare))
+        remap(*calls, page.addresses, page.size, old, new)
+        self.note_exchange(page, spare)
+
+    def note_exchange(self, page: Page, spare: Page) -> None:
+        """The spare page's backing has been mapped at all of the page's addresses."""
         self._record(Action.UNMAP, page)
         page.backing, spare.backing = spare.backing, page.backing
         self._record(Action.MAP, page)
@@ -253,17 +264,6 @@ class Ranges:
             offset += page.size
             self._record(Action.MAP, page)
             self._unmapped.discard(page)
-
-    def _remap(self, address: int, size: int, old: Backing, new: Backing) -> None:
-        if old.location.has_memory:
-            self._driver.unmap(self.device, address, size)
-        try:
-            if new.location.has_memory:
-                self._driver.map(self.device, address, [(new.handle, size)])
-        except BaseException:
-            if old.location.has_memory:
-                self._driver.map(self.device, address, [(old.handle, size)])
-            raise
 
     def _add(self, backing: Backing, size: int) -> Page:
         page = Page(backing, size, self._inventory.counters.driver_allocs)

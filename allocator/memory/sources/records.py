@@ -53,6 +53,10 @@ class Page:
         return next(reversed(self.mappings))
 
     @property
+    def addresses(self) -> list[int]:
+        return [span.address + offset for span, offset in self.mappings]
+
+    @property
     def home(self) -> int:
         span, offset = self.place
         return span.address + offset

@@ -18,7 +18,7 @@ _RETURNING = "i[sdcz]am(ax|in)|(s|d|sc|dz)(asum|nrm2)|[sdcz]dot[uc]?"
 """These write their result to the host, unless the handle's pointer mode says otherwise."""
 _OTHERS = (
     "[sdcz](axpy|[sd]?scal|gemv|ger[uc]?|sbmv|syrk|geam|dgmm|tpttr|trttp|get(rf|rs|ri)Batched"
-    "|trsm(Batched)?|gemm(Batched|StridedBatched|Ex)?)|gemm(StridedBatched)?Ex"
+    "|trsm(Batched)?|gemm(Batched|StridedBatched|Ex)?)|gemm(Batched|StridedBatched)?Ex"
 )
 _COMPUTE_TYPES = {0: "32F", 4: "32F", 1: "64F", 5: "64F", 2: "16F", 10: "32I"}
 """By the cudaDataType that CuPy may pass in place of each, which only the C++ header converts."""
@@ -27,7 +27,7 @@ _PEDANTIC_MATH = 2
 
 def install(hooks: LibraryHooks) -> None:
     def wrap(module: Any) -> None:
-        library = Library(module, "cublas")
+        library = Library(module, "cublas", prefix="cublas")
         library.wrap(_RETURNING, hooks, partial(_run_if_on_device, library, hooks))
         library.wrap(_OTHERS, hooks, partial(_run, library, hooks))
 

@@ -6,7 +6,6 @@ work area holds nothing between calls, and cuFFT lets that change before each.
 
 import ctypes
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,6 +16,7 @@ import cupy
 from allocator.backends.base import LibraryHooks
 from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import uninterrupted
+from allocator.support.patches import set_on_compiled_class
 
 _MODULE = "cupy.cuda.cufft"
 
@@ -52,6 +52,8 @@ class Plans:
         def fft(plan: Any, a: Any, out: Any, direction: int) -> None:
             address = a.data.ptr if isinstance(a, cupy.ndarray) else 0
             call = self._hooks.in_call(cupy.cuda.get_current_stream(), [address])
+            if call and getattr(plan, "gpus", None):
+                raise NotImplementedError("an FFT on several GPUs is not supported during capture")
             with call or nullcontext([]) as needed:
                 needed.append(plan)
                 # Graphs that share a plan may run side by side, so each gets an area of its own.
@@ -60,8 +62,7 @@ class Plans:
                     run(plan, a, out, direction)
 
         if self._classes.setdefault(kind, fft) is fft:  # Another thread may be doing the same.
-            gc.get_referents(kind.__dict__)[0]["fft"] = fft  # A compiled class refuses setattr.
-            ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+            set_on_compiled_class(kind, "fft", fft)
 
     def _can_lend(self, plan: Any) -> bool:
         return bool((memory := _memory_of(plan)) and memory.size and _set_work_area())

@@ -51,7 +51,7 @@ def destroy_spare_handles() -> None:
 
 def install(hooks: LibraryHooks) -> None:
     def wrap(module: Any) -> None:
-        library = Library(module, "cusolverDn")
+        library = Library(module, "cusolver", prefix="cusolverDn")
         library.wrap(_ROUTINES, hooks, partial(_run, library))
 
     when_loaded("cusolver", wrap)

@@ -1,7 +1,9 @@
 """The adapter for cuSPARSE's products of a sparse matrix and a dense vector or matrix.
 
-CuPy allocates their workspaces itself. But before a product it asks the device whether the matrix
-is sorted and free of duplicates, and makes it so. The product needs neither, so that is left out.
+cuSPARSE needs a canonical matrix: sorted, with no repeated index. Before a product CuPy asks the
+device whether that is so, and if not sums the duplicates, and neither step can be captured. So a
+captured product goes to cuSPARSE only if the matrix is known to be canonical. Any other goes to the
+kernel in `sparse_kernel`. CuPy allocates cuSPARSE's workspaces itself.
 """
 
 import functools
@@ -15,15 +17,16 @@ import cupy
 
 from allocator.backends.base import LibraryHooks
 from allocator.backends.cupy_internals import Internal
+from allocator.backends.cupy_internals.libraries import sparse_kernel
 from allocator.backends.cupy_internals.libraries.loading import when_loaded
 from allocator.backends.cupy_internals.libraries.routines import Library, Routine
 from allocator.support.patches import assigned
 
-_PRODUCT = "_matmul_dispatch"
+_IS_CANONICAL = "_has_canonical_format"
 
 
 class _Thread(threading.local):
-    """Whether it is running a function that will be captured."""
+    """Whether this thread is running a graphed function, in its warm-up or its capture."""
 
     is_followed = False
 
@@ -38,7 +41,7 @@ def without_reading_back() -> AbstractContextManager[None]:
 
 def install(hooks: LibraryHooks) -> None:
     def wrap(module: Any) -> None:
-        library = Library(module, "cusparse")
+        library = Library(module, "cusparse", prefix="cusparse")
         library.wrap("spM[VM]", hooks, functools.partial(_run, library))
         sparse = importlib.import_module("cupyx.scipy.sparse")
         _wrap_products([getattr(sparse, f"{name}_matrix") for name in ("csr", "csc", "coo")], hooks)
@@ -46,11 +49,16 @@ def install(hooks: LibraryHooks) -> None:
     when_loaded("cusparse", wrap)
 
 
-def _wrap_products(kinds: list[type], hooks: LibraryHooks) -> None:
-    needed = _PRODUCT, "_from_parts"
-    if Internal.SPARSE_PRODUCTS.fits(all(hasattr(kind, n) for kind in kinds for n in needed)):
-        for owner in {next(c for c in kind.__mro__ if _PRODUCT in vars(c)) for kind in kinds}:
-            setattr(owner, _PRODUCT, _product(getattr(owner, _PRODUCT), hooks))
+def _wrap_products(kinds: list[Any], hooks: LibraryHooks) -> None:
+    name = "__mul__" if cupy.__version__.startswith("14.1.") else "_matmul_dispatch"
+    fits = all(hasattr(kind, name) and hasattr(kind, "_from_parts") for kind in kinds)
+    if Internal.SPARSE_PRODUCTS.fits(fits and _IS_CANONICAL in _names_in_flag(kinds[0])):
+        for owner in {next(c for c in kind.__mro__ if name in vars(c)) for kind in kinds}:
+            setattr(owner, name, _product(getattr(owner, name), hooks))
+
+
+def _names_in_flag(kind: Any) -> tuple[str, ...]:
+    return tuple(kind.has_canonical_format.fget.__code__.co_names)
 
 
 def _run(library: Library, routine: Routine) -> None:
@@ -65,24 +73,30 @@ def _run(library: Library, routine: Routine) -> None:
 def _product(original: Callable[..., Any], hooks: LibraryHooks) -> Callable[..., Any]:
     @functools.wraps(original)
     def product(matrix: Any, other: Any) -> Any:
-        is_adapted = _this_thread.is_followed or hooks.order_key() is not None
-        if is_adapted and isinstance(other, cupy.ndarray) and other.ndim and matrix.ndim == 2:
-            if matrix.format == "coo":
-                return getattr(_compressed(matrix), _PRODUCT)(other)
-            if matrix.format in ("csr", "csc"):
-                parts = map(cupy.ascontiguousarray, (matrix.data, matrix.indices, matrix.indptr))
-                matrix = type(matrix)._from_parts(*parts, matrix.shape, has_canonical_format=True)
-        return original(matrix, other)
+        is_captured = hooks.order_key() is not None
+        if not (is_captured or _this_thread.is_followed) or not _is_adapted(matrix, other):
+            return original(matrix, other)
+        is_canonical: bool | None
+        if matrix.format == "coo":  # Like CuPy, this does not trust such a matrix's flag.
+            is_canonical, plain = False, matrix
+        else:
+            is_canonical = getattr(matrix, _IS_CANONICAL, None)
+            parts = map(cupy.ascontiguousarray, (matrix.data, matrix.indices, matrix.indptr))
+            plain = type(matrix)._from_parts(
+                *parts, matrix.shape, has_canonical_format=is_canonical
+            )
+        if not is_canonical and not sparse_kernel.takes(matrix, other):
+            return original(matrix, other)
+        if is_canonical is None and not is_captured:
+            # The matrix remembers the answer, as after an eager product. The capture may still be
+            # given another one, which has never been asked.
+            sparse_kernel.load(plain, other)
+            setattr(matrix, _IS_CANONICAL, is_canonical := plain.has_canonical_format)
+        return original(plain, other) if is_canonical else sparse_kernel.multiply(plain, other)
 
     return product
 
 
-def _compressed(coo: Any) -> Any:
-    """In CSR form, with any duplicates left in it so that its size does not depend on data."""
-    data, rows, columns, (height, width) = coo.data, coo.row, coo.col, coo.shape
-    if data.size:  # Like CuPy, this does not trust the matrix's flag. It also makes them dense.
-        order = cupy.argsort(rows.astype("q") * width + columns)
-        data, rows, columns = data[order], rows[order], columns[order]
-    starts = cupy.searchsorted(rows, cupy.arange(height + 1, dtype=rows.dtype))
-    parts = data, columns, starts.astype(columns.dtype), coo.shape
-    return coo._csr_container._from_parts(*parts, has_canonical_format=True)
+def _is_adapted(matrix: Any, other: Any) -> bool:
+    is_dense = isinstance(other, cupy.ndarray) and other.ndim in (1, 2)
+    return is_dense and matrix.ndim == 2 and matrix.format in ("csr", "csc", "coo")

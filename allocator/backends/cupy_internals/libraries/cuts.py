@@ -11,6 +11,7 @@ from allocator.support.patches import redirected
 _FUNCTIONS = {
     "cupy.linalg": "eigh eigvalsh eig eigvals svd pinv lstsq matrix_rank cond",
     "cupy.linalg._decomposition": "_qr_batched",
+    "cupyx._texture": "affine_transformation",
     "cupyx.scipy.linalg": "expm lu lu_factor lu_solve",
     "cupyx.scipy.sparse.linalg": "spsolve spsolve_triangular",
 }
@@ -22,6 +23,7 @@ def cutting(run: Callable[..., Any]) -> Iterator[None]:
     with ExitStack() as patches:
         for module, names in _FUNCTIONS.items():
             for name in names.split():
-                if function := getattr(sys.modules.get(module), name, None):
+                if module in sys.modules:
+                    function = getattr(sys.modules[module], name, None)
                     patches.enter_context(redirected(function, partial(partial, run)))
         yield

@@ -8,7 +8,9 @@ from typing import Any
 from allocator.backends.cupy_internals import Internal
 
 _PACKAGE = "cupy_backends.cuda.libs"
-_waiting: dict[Callable[[Any], object], str] = {}
+_Action = Callable[[str, Any], object]
+_actions: list[_Action] = []
+_done: dict[tuple[_Action, str], object] = {}
 
 
 class _Watching(ModuleType):
@@ -16,19 +18,27 @@ class _Watching(ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
-        _run_waiting(self)
+        _run_actions(self)
 
 
 def when_loaded(library: str, action: Callable[[Any], object]) -> None:
     """Call `action` with CuPy's module for the library, now or as soon as that is imported."""
+    when_any_is_loaded(lambda name, module: name == library and action(module))
+
+
+def when_any_is_loaded(action: _Action) -> None:
+    """Call `action` once with the name and module of each library, now or as it is imported."""
     package = importlib.import_module(_PACKAGE)
     if Internal.LIBRARY_LOADER.fits(type(package) in (ModuleType, _Watching)):
         package.__class__ = _Watching
-    _waiting[action] = library
-    _run_waiting(package)
+    _actions.append(action)
+    _run_actions(package)
 
 
-def _run_waiting(package: ModuleType) -> None:
-    for action, library in _waiting.copy().items():
-        if (module := vars(package).get(library)) and _waiting.pop(action, None):
-            action(module)
+def _run_actions(package: ModuleType) -> None:
+    for name, module in vars(package).copy().items():
+        if isinstance(module, ModuleType) and module.__name__ == f"{_PACKAGE}.{name}":
+            for action in _actions.copy():
+                # An action may import another library, and threads may import two at once.
+                if _done.setdefault((action, name), claim := object()) is claim:
+                    action(name, module)

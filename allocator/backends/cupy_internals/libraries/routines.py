@@ -11,9 +11,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import cupy
+from cuda import pathfinder
 
 from allocator.backends.base import LibraryHooks
 from allocator.backends.cupy_internals import Internal
+from allocator.backends.cupy_internals.libraries.refusals import refuse_in_capture
 from allocator.support._signals import uninterrupted
 
 
@@ -31,12 +33,20 @@ class Routine(NamedTuple):
 
 
 class Library:
-    """Functions are looked up through CuPy's module, since a process can have several copies."""
+    """One of CUDA's libraries, and CuPy's module for it.
 
-    def __init__(self, module: Any, prefix: str) -> None:
+    A process can have several copies of a library, and a handle works only with the one that made
+    it. CuPy loads its copy through `cuda.pathfinder`, so that is asked for the same one.
+    """
+
+    def __init__(self, module: Any, name: str, prefix: str) -> None:
         self.module = module
         self._prefix = prefix
-        self._shared_object = ctypes.CDLL(module.__file__)
+        self._shared_object: ctypes.CDLL | None
+        try:
+            self._shared_object = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+        except pathfinder.DynamicLibNotFoundError:
+            self._shared_object = None
 
     def call(self, name: str, *arguments: int) -> None:
         self.module.check_status(self._find(name)(*map(ctypes.c_ssize_t, arguments)))
@@ -44,7 +54,8 @@ class Library:
     def wrap(self, pattern: str, hooks: LibraryHooks, run: Callable[[Routine], Any]) -> None:
         """In this package's captures, `run` takes the place of the routines with such names."""
         names = [name for name in vars(self.module) if re.fullmatch(pattern, name)]
-        if Internal.LIBRARY_ROUTINES.fits(bool(names) and all(map(self._find, names))):
+        found = bool(names) and all(map(self._find, [*names, "setStream"]))
+        if Internal.LIBRARY_ROUTINES.fits(found and hasattr(self.module, "check_status")):
             for name in names:
                 setattr(self.module, name, _wrapper(getattr(self.module, name), name, hooks, run))
 
@@ -67,7 +78,10 @@ def _wrapper(
 
     @functools.wraps(original)
     def routine(*args: Any, **kwargs: Any) -> Any:
-        key = None if kwargs else hooks.order_key()
-        return original(*args, **kwargs) if key is None else captured(key, *args)
+        if hooks.open_captures:
+            if not kwargs and (key := hooks.order_key()) is not None:
+                return captured(key, *args)
+            refuse_in_capture(original)
+        return original(*args, **kwargs)
 
     return routine

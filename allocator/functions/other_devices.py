@@ -1,0 +1,85 @@
+"""Notices work that a graphed function queues on another device, which a replay would omit.
+
+CuPy finds each launch's stream in C, as the current one of the current device, so no patch sees
+such work. Instead, for the length of a capture, every other device's current stream is a decoy: a
+stream of the function's own device, which is in a second capture. A kernel cannot be launched there
+and raises, and a copy or a fill becomes a node of that capture. Nothing runs in either case.
+
+The decoy is not on the other device, since a capture there would disturb the threads that use it.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from allocator.backends.base import Backend, Stream, using_stream
+from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.graphs.capturing import MODES
+from allocator.graphs.capturing_streams import lend_stream
+from allocator.memory.cache import Cache
+
+PROBLEM = "it queues work on another device"
+REMEDY = "Wrap that work in allocator.eager(...), or graph each device's part by itself."
+_WRONG_DEVICE = re.compile("INVALID_(HANDLE|CONTEXT)|InvalidResourceHandle")
+
+
+class OtherDevices:
+    """The current streams of the other devices that are in use, if there are any."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._backend = backend = cache.backend
+        used = backend.devices_in_use() if backend.device_count > 1 else []
+        self._real = {each: backend.current_stream(each) for each in used if each != cache.device}
+        self._decoy: Stream | None = None
+
+    @contextmanager
+    def diverted(self) -> Iterator[None]:
+        """The block captures, and calls `begin_segment` and `end_segment` around each segment."""
+        with ExitStack() as stack:
+            if self._real:
+                self._decoy = decoy = stack.enter_context(lend_stream(self._cache))
+                stack.callback(self.end_segment)
+                for device in self._real:
+                    alias = self._backend.stream_for_peer(device, decoy)
+                    stack.enter_context(_current_on(self._backend, device, alias))
+            yield
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Work in this block runs on the other devices as usual."""
+        with ExitStack() as stack:
+            for device, stream in self._real.items():
+                stack.enter_context(_current_on(self._backend, device, stream))
+            yield
+
+    def begin_segment(self) -> None:
+        if decoy := self._decoy:
+            with self._backend.graphs.entering_capture(decoy):
+                unwrapped(decoy, "begin_capture")(MODES["relaxed"])
+
+    def end_segment(self) -> bool:
+        """Returns whether the decoy was given any work."""
+        api, decoy = self._backend.graphs, self._decoy
+        if decoy is None or api.capture_of(decoy) is None:
+            return False
+        with suppress(RuntimeError):
+            return api.count_nodes(api.conditionals.end_capture(decoy).graph) > 0
+        return True
+
+    def explains(self, error: Exception) -> bool:
+        """Whether this is how a launch on the decoy fails."""
+        return self._decoy is not None and bool(_WRONG_DEVICE.search(str(error)))
+
+
+@contextmanager
+def _current_on(backend: Backend, device: int, stream: Stream) -> Iterator[None]:
+    """Make it a device's current stream, without making that the current device."""
+    context = using_stream(backend, device, stream)
+    with backend.on_device(device):
+        context.__enter__()
+    try:
+        yield
+    finally:
+        with backend.on_device(device):
+            context.__exit__(None, None, None)
