@@ -1,7 +1,9 @@
 """The worker plugin, on real clusters on the loopback interface."""
 
 import asyncio
+import ctypes
 import os
+from unittest import mock
 
 import pytest
 
@@ -167,3 +169,53 @@ def test_a_worker_with_no_allocator_says_why(threads):
 def test_a_bad_option_is_caught_on_the_client(options, error, text):
     with pytest.raises(error, match=text):
         allocator.DaskPlugin(**options)
+
+
+def made_by(library):
+    import cupy
+
+    array = cupy.full(4 * MiB, 3, "B")
+    if library == "numba":
+        from numba import cuda
+
+        return cuda.as_cuda_array(array)
+    if library == "rmm":
+        import rmm
+
+        return rmm.DeviceBuffer(ptr=array.data.ptr, size=array.nbytes)
+    return array.reshape(1024, -1).T
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("library", "has_rmm"),
+    [("cupy", True), ("cupy", False), ("numba", True), ("numba", False), ("rmm", True)],
+)
+def test_arrays_from_other_workers_count(cp, library, has_rmm):
+    pytest.importorskip("rmm" if has_rmm else "numba.cuda")
+    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
+        if not has_rmm:
+            client.run(exec, "import sys; sys.modules['rmm'] = None")
+        client.register_plugin(allocator.DaskPlugin(limit="64MiB"))
+        sender, receiver = client.nthreads()
+        arrays = [client.submit(made_by, library, workers=[sender], pure=False) for _ in range(3)]
+        total = client.submit(
+            lambda *arrays: sum(int(cp.asarray(each).sum()) for each in arrays),
+            *arrays,
+            workers=[receiver],
+        )
+        assert total.result() == 3 * 3 * 4 * MiB
+        assert allocator.dask_stats(client)[receiver].requested_bytes == 3 * 4 * MiB
+
+
+@pytest.mark.filterwarnings("ignore:backend=.host")
+def test_an_array_is_received_into_the_allocators_memory(threads, cp):
+    from distributed.protocol.serialize import dask_deserialize
+
+    threads.register_plugin(allocator.DaskPlugin(backend="host"))
+    header = {"shape": (2, 3), "typestr": "|u1", "strides": (1, 2)}
+    with mock.patch("cupy.asarray", lambda array: array):  # It would ask for the current GPU.
+        array = dask_deserialize.dispatch(cp.ndarray)(header, [memoryview(b"abcdef")])
+    assert (array.shape, array.strides) == ((2, 3), (1, 2))
+    assert ctypes.string_at(array.data.ptr, 6) == b"abcdef"
+    assert {each.requested_bytes for each in allocator.dask_stats(threads).values()} == {6}

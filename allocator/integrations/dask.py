@@ -3,14 +3,16 @@
 import threading
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from allocator.facade import Allocator
 from allocator.integrations.cupy import install, uninstall
+from allocator.integrations.dask_arrivals import receive_arrays
 from allocator.integrations.extras import require
+from allocator.integrations.rmm import serving_rmm
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.memory.stats import Stats
@@ -27,6 +29,7 @@ class _Installation:
     token: uuid.UUID
     pool: Allocator
     workers: set[str] = field(default_factory=set)
+    for_rmm: ExitStack = field(default_factory=ExitStack)
 
 
 # The event loop reads these at each heartbeat, so they take no lock and open no device.
@@ -42,6 +45,8 @@ _installed: _Installation | None = None
 
 class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
     """Calls `install(**options)` on every worker, late joiners included.
+
+    RMM gets the same allocator, and arrays from other workers arrive in its memory.
 
     Give it to `Client.register_plugin`. Registering another replaces it.
     """
@@ -68,13 +73,21 @@ class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
         with _lock:
             if _installed is None or _installed.token != self._token:
                 try:
-                    _installed = _Installation(self._token, install(**self._options))
+                    _installed = self._install()
                 except Exception as error:
                     self._error = error
                     raise
             _installed.workers.add(worker.id)
             for name, read in _METRICS.items():
                 worker.metrics[name] = partial(_metric, read)
+
+    def _install(self) -> _Installation:
+        installation = _Installation(self._token, install(**self._options))
+        if _installed is not None:
+            _installed.for_rmm.close()
+        installation.for_rmm.enter_context(serving_rmm(installation.pool))
+        receive_arrays()
+        return installation
 
     def teardown(self, worker: Any) -> None:
         global _installed
@@ -84,6 +97,7 @@ class DaskPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
                 for name in _METRICS:
                     worker.metrics.pop(name, None)
                 if not _installed.workers:
+                    _installed.for_rmm.close()
                     _installed = None
                     uninstall()
 

@@ -1,0 +1,55 @@
+"""Receives the arrays that other Dask workers send into this allocator's memory.
+
+Dask puts each in one of RMM's buffers, or in one of Numba's where there is no RMM, and so outside
+the worker's limit. The plugin gives RMM the allocator. Numba cannot change its memory manager once
+it has begun, so the functions that make CuPy's and Numba's arrays from bytes are replaced instead.
+Whenever CuPy is not using this allocator, they leave the work to Dask's own.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from allocator.backends.base import Array
+from allocator.backends.cupy_types import ndarray
+from allocator.runtime import Runtime, find_runtime
+from allocator.support.imports import when_imported
+
+_Deserializer = Callable[[dict[str, Any], list[Any]], Any]
+
+
+@functools.cache
+def receive_arrays() -> None:
+    """Dask imports each of these modules when it first meets such an array."""
+    when_imported("distributed.protocol.cupy", lambda module: _replace(module, ndarray))
+    when_imported("distributed.protocol.numba", _replace_for_numba)
+
+
+def _replace_for_numba(module: ModuleType) -> None:
+    _replace(module, module.numba.cuda.devicearray.DeviceNDArray)
+
+
+def _replace(module: ModuleType, kind: type) -> None:
+    original: _Deserializer = module.dask_deserialize.dispatch(kind)
+    from_device: _Deserializer = module.cuda_deserialize.dispatch(kind)
+
+    def deserialize(header: dict[str, Any], frames: list[Any]) -> Any:
+        if (runtime := find_runtime()) is None:
+            return original(header, frames)
+        return from_device(header, [_upload(runtime, frame) for frame in frames])
+
+    module.dask_deserialize.register(kind, deserialize)
+
+
+def _upload(runtime: Runtime, frame: Any) -> Array:
+    """The copy has ended on return, since a task may use the array on any stream."""
+    data = np.frombuffer(frame, np.uint8)
+    array = ndarray(data.shape, data.dtype)
+    if data.size:
+        runtime.backend.copies.upload_span(
+            array.data.ptr, data.ctypes.data, data.size
+        ).synchronize()
+    return array
