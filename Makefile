@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo test bench lint wheel packages sanitize clean
+.PHONY: demo test bench lint fit fit-torch wheel packages sanitize clean
 
 demo: $(READY)
 	$(BIN)/python -m allocator demo
@@ -28,6 +28,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/mypy
+
+# These need no GPU. The first tries the oldest CuPy that is supported, and then the newest.
+fit: $(READY)
+	$(BIN)/python tools/check_fit.py cupy
+
+fit-torch: $(READY)
+	$(BIN)/python tools/check_fit.py torch
 
 # The wheel is built from the sdist, so nothing that is lying in the checkout gets into it.
 wheel:

@@ -1,0 +1,83 @@
+"""Applies every patch to the installed PyTorch, and fails at a misfit.
+
+PyTorch's CUDA build imports without a GPU. This needs a process of its own: `make fit-torch` runs
+it on the newest PyTorch.
+"""
+
+import contextlib
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import allocator
+from allocator.integrations import torch as integration
+from allocator.integrations.torch.patches import Patch
+
+
+def check_statistics_and_history(pool):
+    kept = pool.malloc(4 << 20)
+    with mock.patch("torch.cuda.memory.is_initialized", return_value=True):
+        assert "4096 KiB" in torch.cuda.memory_summary(0)
+    allocated = torch._C._accelerator_getDeviceStats(0)["allocated_bytes"]
+    assert allocated["all"]["current"] == kept.mem.size
+    torch.cuda.memory._record_memory_history(max_entries=100)
+    pool.malloc(100)
+    assert torch.cuda.memory._snapshot()["device_traces"][0][-1]["action"] == "free_completed"
+    torch.cuda.memory._record_memory_history(False)
+    with pytest.raises(RuntimeError, match="cupy-allocator: a memory pool's state"):
+        torch._C._cuda_getCheckpointState(0, (0, 1))
+    torch.cuda.caching_allocator_delete(0)
+
+
+def check_mem_pool():
+    pool = torch.cuda.MemPool()
+    assert isinstance(pool, torch.cuda.MemPool)
+    assert pool.snapshot() == []
+    graphs = torch.cuda.graphs
+    if hasattr(graphs, "_get_pool_id"):  # A graph takes the pool itself from 2.14.
+        assert graphs._get_pool_id(pool) == pool.id
+    for is_capturing in (False, True):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                mock.patch("torch.cuda.is_current_stream_capturing", return_value=is_capturing)
+            )
+            if hasattr(kind := torch.cuda.CUDAGraph, "get_currently_capturing_graph"):
+                graph = SimpleNamespace(_retain_pool=lambda pool: kind._retain_pool(None, pool))
+                stack.enter_context(
+                    mock.patch.object(kind, "get_currently_capturing_graph", return_value=graph)
+                )
+            stack.enter_context(torch.cuda.use_mem_pool(pool, 0))
+
+
+def check_symmetric_memory():
+    import torch.distributed._symmetric_memory as symmetric
+
+    with mock.patch.object(symmetric, "_SymmetricMemory") as compiled:
+        assert symmetric.empty(8, device="cuda:0") is compiled.empty_strided_p2p.return_value
+
+
+def main():
+    assert torch.version.cuda, "this needs a CUDA build of PyTorch"
+    warnings.simplefilter("error", RuntimeWarning)
+    checked, fits, symbols = set(), Patch.fits, Patch.symbols
+    Patch.fits = lambda patch, verdict: checked.add(patch) or fits(patch, verdict)
+    Patch.symbols = lambda patch, *names: checked.add(patch) or symbols(patch, *names)
+    pool = allocator.Allocator(backend="host")
+    handles = SimpleNamespace(functions=lambda: (0, 0, 0))
+    integration._patch(torch, pool, integration._connect(torch, pool, handles))
+    from torch._dynamo.backends import cudagraphs  # noqa: F401
+    from torch._inductor.output_code import CompiledFxGraph
+
+    assert hasattr(CompiledFxGraph.post_compile, "__wrapped__")
+    check_statistics_and_history(pool)
+    check_mem_pool()
+    check_symmetric_memory()
+    assert checked == set(Patch), f"this program must apply these too: {set(Patch) - checked}"
+    print(f"PyTorch {torch.__version__}: every patch fits")
+
+
+if __name__ == "__main__":
+    main()
