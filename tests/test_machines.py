@@ -9,6 +9,7 @@ import allocator
 from allocator.backends.page_trial import PageFlags
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.backends.simulator.machine import Machine
+from allocator.runtime import runtime_of
 from allocator.support.host_memory import memory_nodes, read_host_figures
 from tests.rigs import GiB, HostRig, MiB, run_python
 
@@ -234,3 +235,26 @@ def test_the_decoy_for_another_devices_stream_takes_no_work(cp):
             assert others.explains(caught.value)
         assert cp.cuda.get_current_stream().ptr == 0 and x.all()
     """)
+
+
+@pytest.mark.gpu
+def test_functions_are_captured_beside_the_decoy(cp, monkeypatch):
+    from allocator.functions import other_devices
+
+    def step(x):
+        y = allocator.eager(cp.sort)(x @ x)
+        return allocator.while_loop(lambda y: y.max() > 1, lambda y: y / 2, cp.fft.fft(y).real)
+
+    backend, diverted = runtime_of(allocator.install()).backend, []
+    current = backend.current_stream
+    monkeypatch.setattr(backend, "device_count", 2)
+    monkeypatch.setattr(backend, "devices_in_use", lambda: [0, 1])
+    monkeypatch.setattr(backend, "current_stream", lambda device: current(0))
+    monkeypatch.setattr(other_devices, "_current_on", lambda *a: nullcontext(diverted.append(a)))
+    fast = allocator.graphed(step)
+    for _ in range(6):
+        x = cp.random.random((8, 8))
+        expected = step(x).get()
+        assert (fast(x).get() == expected).all()
+    assert diverted
+    assert fast.stats().replays >= 3

@@ -111,7 +111,7 @@ def test_a_thread_that_never_pauses_is_named_and_nothing_moves(cp, monkeypatch):
 
 BESIDE = """
 import threading, time, cupy as cp, allocator
-pool = allocator.install(growth="virtual")
+pool = allocator.install(growth="virtual", page_size="2MiB")
 {setup}
 stop, steps = threading.Event(), [0]
 def work():
@@ -121,7 +121,7 @@ def work():
 step(), reset()
 (thread := threading.Thread(target=work)).start()
 try:
-    for _ in range(12):
+    for _ in range(20):
         before = steps[0]
         while steps[0] == before and thread.is_alive():
             time.sleep(0.001)
@@ -147,10 +147,10 @@ total = lambda: int(count.min())
 TORCH = """
 import torch
 allocator.install_torch()
-w = torch.zeros(1 << 18, device="cuda", requires_grad=True)
+w = torch.zeros(1 << 24, device="cuda", requires_grad=True)
 def step():
     y = w
-    for _ in range(60):
+    for _ in range(20):
         y = y.clone() + 1
     y.sum().backward()
 reset = lambda: w.grad.zero_()

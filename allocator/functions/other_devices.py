@@ -64,7 +64,8 @@ class OtherDevices:
         if decoy is None or api.capture_of(decoy) is None:
             return False
         with suppress(RuntimeError):
-            return api.count_nodes(api.conditionals.end_capture(decoy).graph) > 0
+            executable = api.conditionals.end_capture(decoy)  # Its graph dies with it.
+            return api.count_nodes(executable.graph) > 0
         return True
 
     def explains(self, error: Exception) -> bool:
