@@ -272,3 +272,52 @@ def test_an_affine_transform_through_a_texture(cp, shape, how):
             found = cp.stack([step(x) for x in xs])
         graph.launch()
     assert_allclose(found.get(), expected.get())
+
+
+@pytest.mark.growth("chunks")
+@pytest.mark.parametrize("kind", ["pointer", "array", "view", "device pointer"])
+def test_a_graphed_function_follows_its_variable_to_other_memory(rig, cp, pool, kind):
+    def make(value):
+        if kind == "device pointer":
+            return rig.filled(pool, SIZE, value)
+        view(pointer := cp.cuda.alloc_pinned_memory(SIZE))[:] = value
+        return {"pointer": pointer, "array": view(pointer), "view": view(pointer)[:]}[kind]
+
+    @allocator.graphed
+    def load():
+        out = cp.ndarray(SIZE, "B")
+        rig.add(out.data.ptr, source.ptr if "pointer" in kind else source.ctypes.data, SIZE, 0)
+        return out
+
+    for value in (1, 2):
+        source = make(value)
+        assert all(rig.holds(load().data, SIZE, value) for _ in range(4))
+    assert load.stats().replays >= 4
+
+
+@pytest.mark.growth("chunks")
+def test_pinned_arguments_with_equal_contents_are_each_written(rig, cp, pool):
+    @allocator.graphed
+    def store(out):
+        rig.add(out.ctypes.data, source.ptr, 64, 0)
+
+    source = rig.filled(pool, 64, 5)
+    outs = [np.frombuffer(cp.cuda.alloc_pinned_memory(64), "B", 64) for _ in range(5)]
+    for out in outs:
+        out[:] = 0
+    with pytest.warns(RuntimeWarning, match="runs eagerly.*(the pinned array|it changes) out"):
+        list(map(store, outs))
+    rig.synchronize()
+    assert_array_equal(outs, 5)
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graphed_function_follows_its_variable_to_another_texture(cp, kind):
+    allocator.install()
+    textures = [texture_of(cp, kind, cp.full((2, 128), value, "f")) for value in (1, 2)]
+    fast = allocator.graphed(lambda: read(cp, kind, textures[0]))
+    for value in (1, 2):
+        assert [float(fast()[0]) for _ in range(4)] == [value] * 4
+        textures.reverse()
+    assert fast.stats().replays >= 4

@@ -15,6 +15,8 @@ UnownedMemory: Any
 PinnedMemory: Any
 PinnedMemoryPointer: Any
 alloc: Callable[[int], Any]
+WITH_HANDLES: tuple[Any, ...] = ()
+"""The classes whose `ptr` is a handle of the driver's, which a graph's nodes can name."""
 
 if TYPE_CHECKING:
     BaseMemory = _stand_ins.BaseMemory
@@ -28,6 +30,9 @@ else:
         from cupy.cuda.memory import OutOfMemoryError
         from cupy.cuda.pinned_memory import PinnedMemory, PinnedMemoryPointer
         from cupy.cuda.runtime import CUDARuntimeError
+        from cupy.cuda.texture import CUDAarray, SurfaceObject, TextureObject
+
+        WITH_HANDLES = TextureObject, SurfaceObject, CUDAarray
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer

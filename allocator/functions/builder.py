@@ -364,7 +364,7 @@ class Builder:
         )
 
     def _check_aliases(self, nodes: list[Node], reading: Reading) -> None:
-        self.touched.add(reading.addresses)
+        self.touched.add([*reading.addresses, *reading.handles])
         arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
         if not (aliased := self.touched.reached(arrays)):
             return

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from allocator.backends.cupy_types import ndarray
 from allocator.functions._attributes import is_container, is_plain, is_tuple
 from allocator.functions._signature import Signature, value_key
@@ -99,6 +101,10 @@ def capture(
     replay.routes = routes if call.watches_surroundings else Routes()
     for name in [routes.replaced(), *(e.name for e in stored if builder.touched.uses(e.value))]:
         builder.refuse(name and f"it reads and replaces {OUTER_ARRAY}: {name}")
+    for node, path in zip(labelled.nodes, labelled.paths, strict=True):
+        # A signature has only the contents of a NumPy array, and another may lie elsewhere.
+        if isinstance(node, np.ndarray) and builder.touched.uses_other(node):
+            builder.refuse(f"its graph has the address of the pinned array {path}")
     if findings.key == arguments.key():
         for before, node, path in zip(arguments.nodes, labelled.nodes, labelled.paths, strict=True):
             if node is not before:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
+from allocator.backends.cupy_types import WITH_HANDLES, MemoryPointer, PinnedMemoryPointer
 from allocator.functions.recipe import Arguments
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
@@ -18,7 +21,7 @@ Step = Callable[[Arguments, list[int], Stream], object]
 
 
 class Touched:
-    """The addresses that a function's graph uses without being passed them.
+    """The addresses and handles that a function's graph uses without being passed them.
 
     With them are the arrays that it names, since it may only ask whether an argument `is` one.
     """
@@ -39,9 +42,23 @@ class Touched:
 
     def uses(self, array: Array) -> bool:
         """Whether its allocation holds one of the addresses."""
-        addresses, start = self._addresses, (memory := array.data.mem).ptr
-        at = bisect_left(addresses, start)
-        return at < len(addresses) and addresses[at] < start + memory.size
+        memory = array.data.mem
+        return self._has_any(memory.ptr, memory.size)
+
+    def uses_other(self, value: Any) -> bool:
+        """The same for a texture, a surface, a CUDA array, a pointer or a pinned NumPy array."""
+        if issubclass(kind := type(value), WITH_HANDLES):
+            return self._has_any(value.ptr, 1)
+        if issubclass(kind, (MemoryPointer, PinnedMemoryPointer)):
+            return self._has_any(value.mem.ptr, value.mem.size)
+        if issubclass(kind, np.ndarray):
+            whole = value.base if isinstance(value.base, np.ndarray) else value
+            return self._has_any(whole.ctypes.data, whole.nbytes)
+        return False
+
+    def _has_any(self, start: int, size: int) -> bool:
+        at = bisect_left(self._addresses, start)
+        return at < len(self._addresses) and self._addresses[at] < start + size
 
     def names(self, array: Array) -> bool:
         return id(array) in self._objects and self._objects[id(array)]() is array

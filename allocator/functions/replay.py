@@ -67,7 +67,8 @@ class Replay:
     def routes_in(self, surroundings: Surroundings) -> Routes:
         """Those to all that it has taken from there."""
         values = [] if self.watched_bytes is None else surroundings.host_values(self.watched_bytes)
-        return surroundings.routes_to(self.touched.uses, self.kept, values)
+        others = filter(self.touched.uses_other, surroundings.reached.values())
+        return surroundings.routes_to(self.touched.uses, [*self.kept, *others], values)
 
     def is_lent(self, array: Array) -> bool:
         return array.data.mem.ptr in self._lent_blocks

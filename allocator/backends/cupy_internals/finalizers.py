@@ -5,18 +5,18 @@ import gc
 import sys
 from typing import Any
 
-from cupy.cuda import pinned_memory, texture
+from cupy.cuda import pinned_memory
 
 from allocator.backends import host_objects
 from allocator.backends.cupy_internals import Internal, _deallocation
+from allocator.backends.cupy_types import WITH_HANDLES
 from allocator.support._signals import finalizer
 
-_WITH_HANDLES = texture.TextureObject, texture.SurfaceObject, texture.CUDAarray
 _BIRTH = "_allocator_birth"
 
 
 def install() -> None:
-    Internal.TEXTURE_FINALIZERS.fits(_watch_handles(_WITH_HANDLES))
+    Internal.TEXTURE_FINALIZERS.fits(_watch_handles(WITH_HANDLES))
     kinds = pinned_memory.PinnedMemory, getattr(pinned_memory, "PooledPinnedMemory", object)
     if Internal.PINNED_FINALIZERS.fits(all("__del__" in vars(kind) for kind in kinds)):
         for kind in kinds:
@@ -24,7 +24,7 @@ def install() -> None:
 
 
 def every_handle() -> set[int]:
-    return {each.ptr for each in gc.get_objects() if issubclass(type(each), _WITH_HANDLES)}
+    return {each.ptr for each in gc.get_objects() if issubclass(type(each), WITH_HANDLES)}
 
 
 def _watch_handles(kinds: tuple[Any, ...]) -> bool:
