@@ -208,6 +208,39 @@ def test_arrays_from_other_workers_count(cp, library, has_rmm):
         assert allocator.dask_stats(client)[receiver].requested_bytes == 3 * 4 * MiB
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("library", "has_rmm"), [("cupy", False), ("numba", True), ("rmm", True)])
+def test_a_task_runs_though_its_inputs_exceed_the_limit(cp, library, has_rmm):
+    pytest.importorskip("rmm" if has_rmm else "numba.cuda")
+    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
+        if not has_rmm:
+            client.run(exec, "import sys; sys.modules['rmm'] = None")
+        client.register_plugin(allocator.DaskPlugin(limit="64MiB"))
+        sender, receiver = client.nthreads()
+        distributed.wait(held := client.submit(hold, 62 * MiB, workers=[receiver]))
+        array = client.submit(made_by, library, workers=[sender])
+        copy = client.submit(lambda x: cp.asarray(x).get(order="A"), array, workers=receiver)
+        assert copy.result(60).sum() == 3 * 4 * MiB
+        assert allocator.dask_stats(client)[receiver].host_bytes >= 4 * MiB
+        del held
+
+
+@pytest.mark.filterwarnings("ignore:backend=.host")
+def test_what_does_not_fit_is_received_into_host_memory(threads, cp):
+    from distributed.protocol import deserialize, serialize
+
+    class Arrival:
+        def __reduce__(self):
+            return hold, (12 * MiB,)
+
+    threads.register_plugin(allocator.DaskPlugin(backend="host", limit="16MiB"))
+    fitting = deserialize(*serialize(Arrival()))
+    with pytest.warns(RuntimeWarning, match="no room for an array that it was sent"):
+        other = deserialize(*serialize(Arrival()))
+    stats = current_allocator().stats()
+    assert (stats.host_bytes, stats.requested_bytes) == (other.nbytes, fitting.nbytes)
+
+
 @pytest.mark.filterwarnings("ignore:backend=.host")
 def test_an_array_is_received_into_the_allocators_memory(threads, cp):
     from distributed.protocol.serialize import dask_deserialize
