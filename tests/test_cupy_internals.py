@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
@@ -83,7 +84,7 @@ def _(cp, monkeypatch):
     from allocator.backends.cupy_internals import finalizers
 
     kind = type("TextureObject", (), {"ptr": 0, "__del__": lambda self: None})
-    monkeypatch.setattr(finalizers, "_WITH_HANDLES", (kind,))
+    monkeypatch.setattr(finalizers, "WITH_HANDLES", (kind,))
     monkeypatch.setattr(finalizers, "_watch_pinned", id)
     finalizers.install()
 
@@ -110,7 +111,8 @@ def _(cp, monkeypatch):
 def _(cp, monkeypatch):
     from allocator.backends.cupy_internals.libraries import cusparse
 
-    cusparse._wrap_products([kind := type("csr_matrix", (), {"_matmul_dispatch": len})], None)
+    kind = type("csr_matrix", (), {"_matmul_dispatch": len})
+    cusparse._wrap_products(None, Mock(csr_matrix=kind, csc_matrix=kind, coo_matrix=kind))
     assert kind._matmul_dispatch is len
 
 

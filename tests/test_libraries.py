@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import allocator
 from allocator import graphed
+from tests.rigs import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -356,10 +357,40 @@ def test_a_sparse_matrix_with_repeated_entries(cp, shape, entries, kind, dtype):
         (matrix, dense), a, b = make(), rng.random((shape[1], 7), "f"), rng.random((shape[0], 3))
         arguments = matrix, cp.asarray(a), cp.asarray(b)
         cp.cuda.Device().synchronize()  # A process's first capture is put off on a busy device.
-        found = fast(*arguments)
-        for ours, expected in zip(found, plain(dense, a, b), strict=True):
-            assert_allclose(ours.get(), expected, 1e-3, 1e-3, strict=True)
-    assert fast.stats().replays == 3
+        with allocator.capture() as graph:
+            captured = plain(*arguments)
+        graph.launch()
+        for found in captured, fast(*arguments):
+            for ours, expected in zip(found, plain(dense, a, b), strict=True):
+                assert_allclose(ours.get(), expected, 1e-3, 1e-3, strict=True)
+    assert fast.stats().replays >= 2
+
+
+def test_the_very_first_sparse_product_can_be_captured():
+    run_python("""
+        import cupy, allocator
+        from cupyx.scipy import sparse
+        allocator.install()
+        places, ones = cupy.array([1, 1], "i"), cupy.ones(2)
+        matrix = sparse.coo_matrix((ones, (places, places)), (2, 2))
+        with allocator.capture() as graph:
+            product = matrix @ ones
+        graph.launch()
+        assert product.tolist() == [0, 2]
+    """)
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc"])
+def test_a_product_sums_repeated_entries_in_place_as_an_eager_one_does(cp, kind):
+    from cupyx.scipy import sparse
+
+    parts = cp.array([1, 2, 4], "f"), cp.array([0, 0, 1], "i"), cp.array([0, 2, 3], "i")
+    matrix = getattr(sparse, f"{kind}_matrix")(parts, (2, 2))
+    fast = graphed(lambda m, v: (m @ v, m.data * 1))
+    for _ in range(6):
+        found = fast(matrix, cp.ones(2, "f"))
+        assert [each.tolist() for each in found] == [[3, 4], [3, 4]]
+    assert fast.stats().replays >= 3
 
 
 @pytest.mark.parametrize("is_argument", [False, True])

@@ -7,7 +7,6 @@ kernel in `sparse_kernel`. CuPy allocates cuSPARSE's workspaces itself.
 """
 
 import functools
-import importlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,6 +19,7 @@ from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries import sparse_kernel
 from allocator.backends.cupy_internals.libraries.loading import when_loaded
 from allocator.backends.cupy_internals.libraries.routines import Library, Routine
+from allocator.support.imports import when_imported
 from allocator.support.patches import assigned
 
 _IS_CANONICAL = "_has_canonical_format"
@@ -43,13 +43,14 @@ def install(hooks: LibraryHooks) -> None:
     def wrap(module: Any) -> None:
         library = Library(module, "cusparse", prefix="cusparse")
         library.wrap("spM[VM]", hooks, functools.partial(_run, library))
-        sparse = importlib.import_module("cupyx.scipy.sparse")
-        _wrap_products([getattr(sparse, f"{name}_matrix") for name in ("csr", "csc", "coo")], hooks)
 
     when_loaded("cusparse", wrap)
+    # A COO matrix can be made, and reach its first product, before CuPy has loaded cuSPARSE.
+    when_imported("cupyx.scipy.sparse", functools.partial(_wrap_products, hooks))
 
 
-def _wrap_products(kinds: list[Any], hooks: LibraryHooks) -> None:
+def _wrap_products(hooks: LibraryHooks, sparse: Any) -> None:
+    kinds = [getattr(sparse, f"{layout}_matrix") for layout in ("csr", "csc", "coo")]
     name = "__mul__" if cupy.__version__.startswith("14.1.") else "_matmul_dispatch"
     fits = all(hasattr(kind, name) and hasattr(kind, "_from_parts") for kind in kinds)
     if Internal.SPARSE_PRODUCTS.fits(fits and _IS_CANONICAL in _names_in_flag(kinds[0])):
@@ -92,6 +93,8 @@ def _product(original: Callable[..., Any], hooks: LibraryHooks) -> Callable[...,
             # given another one, which has never been asked.
             sparse_kernel.load(plain, other)
             setattr(matrix, _IS_CANONICAL, is_canonical := plain.has_canonical_format)
+        if not (is_canonical or is_captured or matrix.format == "coo"):
+            return original(matrix, other)  # CuPy makes it canonical, in place.
         return original(plain, other) if is_canonical else sparse_kernel.multiply(plain, other)
 
     return product
