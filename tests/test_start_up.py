@@ -25,13 +25,14 @@ import cupy
 print(int(cupy.arange(5).sum()))
 """
 FORKS = """
-import multiprocessing, warnings, cupy
+import ctypes, multiprocessing, warnings, cupy
+ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2()  # As torch.cuda.device_count() does.
 warnings.simplefilter("ignore", DeprecationWarning)
 def total(n):
     return int(cupy.arange(n).sum())
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(2) as workers:
-        print(workers.map(total, [5, 6]))
+        print(workers.map_async(total, [5, 6]).get(60))
     print(total(7))
 """
 
@@ -65,8 +66,19 @@ def test_a_script_runs_as_under_plain_python(tmp_path, monkeypatch, source, expe
 
 
 @gpu
-def test_a_program_forks_after_install():
-    source = f"import allocator; allocator.install(pinned=0, limit='50%'){FORKS}"
+@pytest.mark.parametrize(
+    ("library", "call"),
+    [
+        ("cupy", "install(pinned=0, limit='50%')"),
+        ("rmm", "install_rmm()"),
+        ("numba", "install_numba()"),
+        ("torch", "install_torch()"),
+    ],
+)
+def test_a_program_forks_after_install(library, call):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    source = f"import allocator; allocator.{call}{FORKS}"
     assert output_of("-c", source).stdout == "[10, 15]\n21\n"
 
 

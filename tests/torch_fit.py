@@ -35,6 +35,8 @@ def check_statistics_and_history(pool):
 def check_mem_pool():
     pool = torch.cuda.MemPool()
     assert isinstance(pool, torch.cuda.MemPool)
+    for name, member in vars(torch.cuda.MemPool).items():
+        assert name[0] == "_" or isinstance(member, classmethod) or hasattr(pool, name), name
     assert pool.snapshot() == []
     graphs = torch.cuda.graphs
     if hasattr(graphs, "_get_pool_id"):  # A graph takes the pool itself from 2.14.

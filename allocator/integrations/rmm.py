@@ -20,6 +20,7 @@ from allocator.support.call_sites import users_stack_level
 from allocator.support.patches import assigned, redirected
 
 _ALIGNMENT = 256
+_MOST_DEVICES = 64
 
 
 @dataclass
@@ -50,8 +51,7 @@ def serving_rmm(pool: Allocator) -> Iterator[None]:
     with ExitStack() as undo:
         with suppress(ImportError, ValueError):
             rmm = require("rmm", extra="[rmm12] or [rmm13]")
-            devices = range(runtime_of(pool).backend.device_count)
-            previous = [*map(rmm.mr.get_per_device_resource, devices)]
+            previous = [*map(rmm.mr.get_per_device_resource, _possible_devices(pool))]
             _install(rmm, pool)
             undo.callback(_uninstall, rmm, pool, previous)
         yield
@@ -89,8 +89,7 @@ def _connect(rmm: Any, pool: Allocator, handles: Handles) -> None:
         resources = _installed.resources
     else:
         borrower = Borrower(Client(runtime, handles), handles.functions())
-        devices = range(runtime.backend.device_count)
-        resources = [new_resource(rmm, borrower, device) for device in devices]
+        resources = [new_resource(rmm, borrower, device) for device in _possible_devices(pool)]
     for device, resource in enumerate(resources):
         rmm.mr.set_per_device_resource(device, resource)
     _disconnect(rmm)
@@ -101,6 +100,12 @@ def _connect(rmm: Any, pool: Allocator, handles: Handles) -> None:
     rmm_cupy_allocator.__self__ = None
     _installed.patches.enter_context(assigned(rmm_cupy_allocator, "__self__", pool))
     rmm.register_reinitialize_hook(_reinitialized, rmm)
+
+
+def _possible_devices(pool: Allocator) -> range:
+    """Counting the devices would start CUDA, so until it has started RMM is set up for any."""
+    backend = runtime_of(pool).backend
+    return range(backend.device_count if backend.devices_in_use() else _MOST_DEVICES)
 
 
 def _disconnect(rmm: Any) -> None:

@@ -1,8 +1,13 @@
-"""Calls into the CUDA driver through cuda-bindings."""
+"""Calls into the CUDA driver, through cuda-bindings once CUDA has started.
+
+The few calls that can come earlier go through ctypes. The first call through cuda-bindings looks up
+every function of the driver. If the process then uses NVML, as `torch.cuda.device_count()` does,
+and forks, driver 580 crashes in the child.
+"""
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -29,12 +34,25 @@ checked = partial(call, full=RuntimeError)
 """The same where the caller cannot recover from a full device."""
 
 
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _version() -> int:
+    """This is 0 for the toolkit's stub of the driver."""
+    version = ctypes.c_int()
+    return 0 if _library().cuDriverGetVersion(ctypes.byref(version)) else version.value
+
+
 def require_driver() -> None:
     """Raise unless there is one. Unlike any call to CUDA's runtime, this does not start CUDA."""
     try:
-        checked(driver.cuDriverGetVersion)
-    except RuntimeError as error:
+        version = _version()
+    except OSError as error:
         raise no_gpu("no driver could be loaded") from error
+    if version < _API_VERSION:
+        raise no_gpu("the driver is a stub, or is older than CUDA 12")
 
 
 def address_of(name: str, since: int = _API_VERSION) -> int:
@@ -42,9 +60,13 @@ def address_of(name: str, since: int = _API_VERSION) -> int:
 
     That is 0 for a function newer than the driver.
     """
-    if call(driver.cuDriverGetVersion) < since:
+    if _version() < since:
         return 0
-    return int(call(driver.cuGetProcAddress, name.encode(), since, 0)[0])
+    address, no_flags = ctypes.c_uint64(), ctypes.c_uint64()
+    look_up = _library().cuGetProcAddress_v2
+    if status := look_up(name.encode(), ctypes.byref(address), since, no_flags, None):
+        raise RuntimeError(f"cuGetProcAddress failed for {name}: {driver.CUresult(status).name}")
+    return address.value
 
 
 def call_as_of(version: int, name: str, *arguments: Any) -> None:
@@ -72,6 +94,6 @@ def stream_functions() -> tuple[int, int, int]:
 
 def devices_in_use() -> list[int]:
     """The devices that have a context. This neither creates one nor starts CUDA."""
-    status, count = driver.cuDeviceGetCount()
-    devices = range(0 if status else count)
+    count = ctypes.c_int()
+    devices = range(0 if _library().cuDeviceGetCount(ctypes.byref(count)) else count.value)
     return [device for device in devices if call(driver.cuDevicePrimaryCtxGetState, device)[1]]

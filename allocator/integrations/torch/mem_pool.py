@@ -47,17 +47,10 @@ def patch_mem_pool(torch: Any) -> None:
 
     if kind is None:
         return
-    has_all = all(name in dir(MemPool) or name == "id" for name in _instance_names(kind))
-    if Patch.MEM_POOL.fits(parameters_of(kind.__init__)[1:2] == ["allocator"] and has_all):
+    if Patch.MEM_POOL.fits(parameters_of(kind.__init__)[1:2] == ["allocator"]):
         kind.__new__ = staticmethod(__new__)
         _patch_retaining(torch.cuda.CUDAGraph)
         when_imported("torch.distributed._symmetric_memory", _patch_symmetric_memory)
-
-
-def _instance_names(kind: type) -> list[str]:
-    """The public methods and properties that PyTorch's own code may use on a pool."""
-    members = vars(kind).items()
-    return [name for name, each in members if name[0] != "_" and not isinstance(each, classmethod)]
 
 
 def _patch_retaining(graph_kind: Any) -> None:
