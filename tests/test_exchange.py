@@ -52,11 +52,14 @@ def test_another_process_reads_an_array_in_the_middle_of_a_chunk(cp):
     cp.cuda.Device().synchronize()
     pool.trim()
     source = """
-        import sys
+        import ctypes, sys
         import cupy as cp
+        from cuda.bindings import driver
 
         cp.cuda.Device().synchronize()
-        start = cp.cuda.runtime.ipcOpenMemHandle(bytes.fromhex(sys.argv[1]))
+        handle = driver.CUipcMemHandle()  # CuPy 14.3 cannot open one that has a byte over 127.
+        ctypes.memmove(handle.getPtr(), bytes.fromhex(sys.argv[1]), 64)
+        start = int(driver.cuIpcOpenMemHandle(handle, 1)[1])
         memory = cp.cuda.UnownedMemory(start + int(sys.argv[2]), 1000, None)
         print(*set(cp.ndarray(1000, "b", cp.cuda.MemoryPointer(memory, 0)).get().tolist()))
         cp.cuda.runtime.ipcCloseMemHandle(start)

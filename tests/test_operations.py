@@ -46,5 +46,6 @@ def test_an_operation_does_what_the_table_says(cp, source):
             fast(*operands())
         return
     for arguments in [operands() for _ in range(3)]:
-        assert_allclose(fast(*arguments).get(), plain(*arguments).get(), 1e-5, strict=True)
+        # From CuPy 14.3 an eager FFT is nvmath's, which rounds otherwise.
+        assert_allclose(fast(*arguments).get(), plain(*arguments).get(), 1e-5, 2e-6, strict=True)
     assert (fast.stats().replays, fast.stats().cuts) == (2, OUTCOMES[source] == "Cut")

@@ -82,13 +82,15 @@ def is_close(result, expected):
 
 @pytest.mark.gpu
 def test_cached_plans_hold_no_work_area(cp, growth):
+    from cupyx.scipy import fft  # From CuPy 14.3, cupy.fft has nvmath's plans.
+
     pool, cache = allocator.install(growth=growth), cp.fft.config.get_plan_cache()
     cache.clear()
     for shape in [(4, 100_003), (1 << 22,), (300, 1009), (30, 40, 509), (0, 8)] * 2:
         z = signal(cp, *shape)
         for name, x in (("fft", z), ("fftn", z), ("rfft", z.real), ("irfftn", z)):
             if z.size or name == "fft":
-                result, expected = getattr(cp.fft, name)(x), getattr(np.fft, name)(x.get())
+                result, expected = getattr(fft, name)(x), getattr(np.fft, name)(x.get())
                 assert not z.size or is_close(result, expected)
                 cp.full(8 * z.size, np.nan, "F")
         del z, x, result
@@ -100,11 +102,11 @@ def test_cached_plans_hold_no_work_area(cp, growth):
 @pytest.mark.parametrize("axes", [(-1,), (0, 1)])
 def test_plans_that_the_program_holds_work_by_any_route(cp, growth, axes):
     from cupy.cuda import cufft
-    from cupyx.scipy.fft import get_fft_plan
+    from cupyx.scipy.fft import fftn, get_fft_plan
 
     allocator.install(growth=growth)
     z, out = signal(cp, 30, 10_007), cp.empty((30, 10_007), "F")
-    expected = cp.fft.fftn(z, axes=axes).get()
+    expected = fftn(z, axes=axes).get()
     cached, explicit = (
         next(iter(cp.fft.config.get_plan_cache()))[1].plan,
         get_fft_plan(z, None, axes),
@@ -148,6 +150,21 @@ def test_graphs_that_share_a_plan_run_side_by_side(cp, growth, kind):
 
 
 @pytest.mark.gpu
+def test_a_plan_that_a_capture_cannot_make_names_the_remedy(cp):
+    from cupyx.scipy.fft import get_fft_plan
+
+    allocator.install()
+    cp.fft.config.get_plan_cache().clear()
+    z = signal(cp, 2, 100_003)
+    with pytest.raises(RuntimeError, match="get_fft_plan"), allocator.capture():
+        cp.fft.fft(z)
+    with get_fft_plan(z, axes=-1), allocator.capture() as graph:
+        spectrum = cp.fft.fft(z)
+    graph.launch()
+    assert is_close(spectrum, np.fft.fft(z.get()))
+
+
+@pytest.mark.gpu
 def test_running_out_of_memory_evicts_the_cached_plans(cp, growth):
     pool = allocator.install(growth=growth)
     cp.fft.fft(signal(cp, 4, 1009))
@@ -160,12 +177,12 @@ def test_running_out_of_memory_evicts_the_cached_plans(cp, growth):
 @pytest.mark.gpu
 def test_watch_captures_opts_out(growth):
     source = """
-        import sys, cupy as cp, allocator
+        import sys, cupy as cp, cupyx.scipy.fft, allocator
 
         for watching in (False, True, False):
             pool = allocator.install(growth=sys.argv[1], watch_captures=watching)
             cp.fft.config.get_plan_cache().clear()
-            cp.fft.fft(cp.ones(100_003, "F"))
+            cupyx.scipy.fft.fft(cp.ones(100_003, "F"))
             print(pool.used_bytes() > 0, hasattr(cp.fft._fft._exec_fft, "__wrapped__"))
     """
     assert run_python(source, growth) == "True False\nFalse True\nTrue True\n"

@@ -4,6 +4,7 @@ A plan that enters the cache gives up its work area, and `cufft_plans` lends it 
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,11 @@ from allocator.support._signals import interruptibly, uninterrupted
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
 _PLANNERS = (_fft, _fftpack)
+_CANNOT_PLAN = (
+    "cuFFT failed with {}, as it does for some plans that are made during a capture. Make the plan "
+    "first with cupyx.scipy.fft.get_fft_plan and capture inside `with plan:`, or use "
+    "allocator.graphed."
+)
 
 
 class _Thread(threading.local):
@@ -60,8 +66,10 @@ class _PlanCache:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
-    def get(self, key: object) -> object:
+    def get(self, key: tuple[Hashable, ...]) -> object:
         plan = self._cache.get(key)
+        if plan is None and not _this_thread.cache and get_current_stream().is_capturing():
+            plan = self._of_another_stream(key)
         self._plans.watch(plan)
         # Outside a transform it is for get_fft_plan, whose caller may pass the handle to cuFFT.
         return plan if _this_thread.transforming or not borrows(plan) else None
@@ -71,6 +79,12 @@ class _PlanCache:
         self._plans.free_work_area(plan)
         self._cache[key] = plan
         _this_thread.has_cached_plans = True
+
+    def _of_another_stream(self, key: tuple[Hashable, ...]) -> object:
+        """CuPy 14.3 ends a key with its stream. A graph has its own work area, so any plan does."""
+        if not hasattr(key[-1], "ptr"):
+            return None
+        return next((node.plan for other, node in self._cache if other[:-1] == key[:-1]), None)
 
 
 @contextmanager
@@ -83,7 +97,8 @@ def using(resources: Resources) -> Iterator[None]:
 
 
 def evict() -> None:
-    if _this_thread.has_cached_plans:
+    """From CuPy 14.3, nvmath's plans enter the cache without passing through `_PlanCache`."""
+    if _this_thread.has_cached_plans or "cupy.fft._fft_nvmath" in sys.modules:
         config.get_plan_cache().clear()
 
 
@@ -103,6 +118,10 @@ def install(hooks: LibraryHooks) -> None:
             previous, _this_thread.transforming = _this_thread.transforming, True
             try:
                 return interruptibly(transform, *args, **kwargs)
+            except cufft.CuFFTError as error:
+                if _this_thread.cache or not hooks.open_captures:
+                    raise
+                raise RuntimeError(_CANNOT_PLAN.format(error)) from error
             finally:
                 _this_thread.transforming = previous
 
