@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -186,17 +187,23 @@ def made_by(library):
     return array.reshape(1024, -1).T
 
 
+@contextmanager
+def two_workers_of_64_mib(has_rmm):
+    pytest.importorskip("rmm" if has_rmm else "numba.cuda")
+    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
+        if not has_rmm:
+            client.run(exec, "import sys; sys.modules['rmm'] = None")
+        client.register_plugin(allocator.DaskPlugin(limit="64MiB"))
+        yield client
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("library", "has_rmm"),
     [("cupy", True), ("cupy", False), ("numba", True), ("numba", False), ("rmm", True)],
 )
 def test_arrays_from_other_workers_count(cp, library, has_rmm):
-    pytest.importorskip("rmm" if has_rmm else "numba.cuda")
-    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
-        if not has_rmm:
-            client.run(exec, "import sys; sys.modules['rmm'] = None")
-        client.register_plugin(allocator.DaskPlugin(limit="64MiB"))
+    with two_workers_of_64_mib(has_rmm) as client:
         sender, receiver = client.nthreads()
         arrays = [client.submit(made_by, library, workers=[sender], pure=False) for _ in range(3)]
         total = client.submit(
@@ -211,11 +218,7 @@ def test_arrays_from_other_workers_count(cp, library, has_rmm):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("library", "has_rmm"), [("cupy", False), ("numba", True), ("rmm", True)])
 def test_a_task_runs_though_its_inputs_exceed_the_limit(cp, library, has_rmm):
-    pytest.importorskip("rmm" if has_rmm else "numba.cuda")
-    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
-        if not has_rmm:
-            client.run(exec, "import sys; sys.modules['rmm'] = None")
-        client.register_plugin(allocator.DaskPlugin(limit="64MiB"))
+    with two_workers_of_64_mib(has_rmm) as client:
         sender, receiver = client.nthreads()
         distributed.wait(held := client.submit(hold, 62 * MiB, workers=[receiver]))
         array = client.submit(made_by, library, workers=[sender])
