@@ -16,10 +16,11 @@ from allocator.diagnostics.loading import load_snapshot
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
-from allocator.functions.control_flow import cond, while_loop
 from allocator.functions.eager import eager
 from allocator.functions.graphed import graphed
-from allocator.functions.scan import scan
+from allocator.functions.loops.control_flow import cond, while_loop
+from allocator.functions.loops.scan import scan
+from allocator.functions.pure import pure
 from allocator.graphs.capturing import capture, new_pool_id, teardown
 from allocator.graphs.graph import Graph
 from allocator.graphs.ledger import persistent
@@ -46,6 +47,7 @@ __all__ = [
     "load_snapshot",
     "new_pool_id",
     "persistent",
+    "pure",
     "scan",
     "share",
     "tagged",

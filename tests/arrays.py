@@ -4,6 +4,8 @@ import numpy as np
 
 from allocator.backends.cupy_internals import uploads
 from allocator.backends.simulator.copies import viewer
+from allocator.functions.python import trust
+from allocator.functions.python._tracer import untraced
 
 
 class HostArrays:
@@ -81,12 +83,27 @@ def arrays_for(rig, cupy):
     return cupy if rig.name == "cuda" else HostArrays(rig, cupy)
 
 
+class _Counted:
+    def __init__(self, function):
+        self.calls, self._function = 0, function
+
+    def __call__(self, *args, **kwargs):
+        self.calls += 1
+        return self._function(*args, **kwargs)
+
+
 def counted(function):
-    """The function, with `calls` counting how often Python ran it."""
+    """The function, with `calls` counting how often Python ran it. The watch does not see that."""
+    return _Counted(function)
 
-    def wrapper(*args, **kwargs):
-        wrapper.calls += 1
-        return function(*args, **kwargs)
 
-    wrapper.calls = 0
-    return wrapper
+trust.INSTANCES["tests.arrays._Counted"] = ("_function",)
+
+
+def unwatched(function):
+    """A graphed function sees nothing of what this does, so that a test can probe a capture."""
+
+    def call(*args):
+        return untraced(function, *args)
+
+    return call

@@ -16,11 +16,16 @@ import numpy as np
 
 import allocator
 from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.functions.python import trust
 from allocator.memory import patience
 from allocator.runtime import runtime_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 DEADLOCK = 8  # seconds
+
+# The rigs and the host's array functions stand for CuPy, so a graphed function trusts them too.
+trust.LIBRARIES |= {"tests.rigs": True, "tests.arrays": True}
+trust.INSTANCES |= {"tests.rigs": trust.IDENTITY, "tests.arrays": trust.IDENTITY}
 
 
 def _add(target, source, size, amount):

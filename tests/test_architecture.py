@@ -101,7 +101,8 @@ def test_the_private_parts_of_cupy_are_used_in_one_package():
     private = re.compile(r"cupyx?(\.\w+)*(\.| import )_[a-z]|cupy_backends|__pyx_(capi|vtable)")
     users = {path for path in SOURCES if private.search(path.read_text())}
     assert users
-    assert [path for path in users if "cupy_internals" not in path.parts] == []
+    # The table of trusted code names some of CuPy's modules, and imports none of them.
+    assert [path.name for path in users if "cupy_internals" not in path.parts] == ["trust.py"]
 
 
 @pytest.mark.parametrize("size", [1000, 8 * MiB])

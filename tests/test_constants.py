@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import allocator
 from allocator import eager, graphed, scan
+from tests.arrays import unwatched
 from tests.rigs import MiB
 
 
@@ -43,11 +44,11 @@ def test_a_scan_may_upload(xp):
 
 
 @pytest.mark.parametrize("size", [(), 1, 1000, MiB])
-def test_an_upload_that_changes_raises(xp, size):
+def test_an_upload_that_trusted_code_changes_raises(xp, size):
     def step(x):
-        return xp.add(x, xp.asarray(np.random.random(size)))
+        return xp.add(x, xp.asarray(draw(size)))
 
-    fast, x = graphed(step), xp.asarray(0.0)
+    fast, x, draw = graphed(step), xp.asarray(0.0), unwatched(np.random.random)
     fast(x)
     for _ in "ab":
         with pytest.raises(RuntimeError, match=r"\.py:\d+ in .* uploads other data.*\.eager"):
@@ -61,7 +62,7 @@ def test_so_does_one_in_a_branch_that_the_warm_up_skipped(xp):
 
     assert run(lambda: np.array(5.0)) == [0, 0, 5, 5]
     with pytest.raises(RuntimeError, match="uploads other data"):
-        run(lambda: np.array(np.random.rand()))
+        run(unwatched(lambda: np.array(np.random.rand())))
 
 
 def test_an_eager_upload_may_change(xp):

@@ -246,7 +246,7 @@ def test_a_body_that_assigns_an_outer_array_is_left_to_the_host(xp):
         return total
 
     fast = graphed(run)
-    with pytest.warns(RuntimeWarning, match="runs eagerly, because a body assigns to total"):
+    with pytest.warns(RuntimeWarning, match="runs eagerly, because a body changes total"):
         results = [xp.asnumpy(fast(xp.asarray(start))) for start in (0, 3, 9, 1, 2)]
     assert results == [10, 7, 0, 10, 9]
 

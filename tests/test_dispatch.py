@@ -34,9 +34,9 @@ def test_a_changing_position_stops_the_captures_and_is_named(xp, repeats):
     assert ([xp.asnumpy(y).item() for y in results], len(caught)) == (positions, 1)
     assert fast.stats().captures <= (9 if repeats > 1 else 0)
     before = fast.stats().replays
-    for _ in range(100):
+    for _ in range(200):
         fast(x, 1000)
-    assert fast.stats().replays - before > 60
+    assert fast.stats().replays - before > 120
 
 
 def test_as_many_values_as_it_has_graphs_may_take_turns(xp):
@@ -112,7 +112,7 @@ def test_an_inline_body_is_not_captured_at_each_scan(xp, captures, monkeypatch):
 
     zero = xp.asarray(0)
     assert [run(xp.asarray(n), 1) for n in range(8)] == [5 * n + 5 for n in range(8)]
-    assert len(captures) == 2
+    assert len(captures) == 1
     assert run(zero, 2) == 10
     monkeypatch.setitem(globals(), "SCALE", 3)
     assert run(zero, 2) == 30
@@ -149,20 +149,19 @@ def test_the_eager_calls_of_an_inline_body_log_to_its_own_list(xp):
     assert [run() for _ in range(5)] == [[1] * 4] * 5
 
 
-def test_a_body_that_comes_again_keeps_its_graph(xp):
+def test_bodies_of_one_code_share_a_graph_whatever_arrays_they_close_over(xp, captures):
     def make():
         def body(c, _):
-            calls.append(1)
             return xp.add(c, weights[0]), None
 
-        calls, weights = [], [xp.asarray(1)]
-        return body, calls, weights
+        weights = [xp.asarray(1)]
+        return body, weights
 
-    for body, calls, weights in (make(), make()):
+    for body, weights in (make(), make()):
         assert [xp.asnumpy(scan(body, xp.asarray(0), length=4)[0]) for _ in range(3)] == [4] * 3
-        assert len(calls) == 2
         weights[0] = xp.asarray(2)
         assert xp.asnumpy(scan(body, xp.asarray(0), length=4)[0]) == 8
+    assert len(captures) == 1
 
 
 def test_the_graph_of_a_large_inline_body_dies_with_it(rig, xp):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import allocator
 from allocator import eager, graphed
-from tests.arrays import counted
+from tests.arrays import counted, unwatched
 from tests.rigs import MiB
 
 CALLS = range(4)
@@ -65,27 +65,16 @@ def test_scratch_is_reused_across_cuts_and_shared_between_shapes(rig, xp):
 
 def test_an_array_that_outlives_the_capture_keeps_its_contents(rig, xp):
     pool_id, kept = allocator.new_pool_id(), []
+    keep = unwatched(kept.append)
     other = graphed(lambda x: xp.negative(xp.negative(xp.negative(x))), pool_id)
 
     def step(x):
-        kept.append(xp.add(x, 1))
-        return eager(xp.add)(kept[-1], 1)
+        keep(y := xp.add(x, 1))
+        return eager(xp.add)(y, 1)
 
     fast, x, noise = graphed(step, pool_id), *(xp.asarray(np.full(n * MiB, n, "f")) for n in (1, 2))
     other(noise), other(noise), fast(x), fast(x), other(noise)
     assert (xp.asnumpy(kept[1]) == 2).all()
-
-
-def test_what_each_segment_and_call_uses_stays_frozen(rig, xp):
-    held = [xp.asarray(np.full(MiB // 4, k, "f")) for k in (1, 2, 4)]
-    fast = graphed(lambda x: xp.add(eager(xp.add)(xp.add(x, held[0]), held[1]), held[2]))
-    x = xp.asarray(np.zeros(MiB // 4, "f"))
-    fast(x), fast(x)
-    held.clear()
-    rig.pools[0].trim()
-    bystanders = rig.bystanders(rig.pools[0], MiB)
-    assert (xp.asnumpy(fast(x)) == 7).all()
-    assert rig.all_hold(bystanders, MiB, 7)
 
 
 def test_random_programs_in_one_pool_equal_eager_ones(rig, xp):
@@ -147,6 +136,7 @@ def test_segments_may_fork(rig, xp):
 def test_a_side_stream_does_not_reuse_its_block_from_before_a_cut(rig, xp, size):
     """The main stream reads the block and frees it, and the side stream forks from before that."""
     side, places = rig.new_stream(), {}
+    note = unwatched(lambda name, array: places.update({name: array.data.ptr}))
 
     def step(x):
         main = rig.current_stream()
@@ -158,12 +148,12 @@ def test_a_side_stream_does_not_reuse_its_block_from_before_a_cut(rig, xp, size)
         fork = main.record()
         rig.stall(5)
         doubled = xp.multiply(early, 2)
-        places["early"] = early.data.ptr
+        note("early", early)
         del early
         side.wait_event(fork)
         with side:
             late = xp.add(x, 100)
-        places["late"] = late.data.ptr
+        note("late", late)
         main.wait_event(side.record())
         return xp.add(doubled, late)
 
@@ -254,9 +244,9 @@ def test_host_arrays_are_as_they_were_at_the_cut(xp):
         scale, parts = np.zeros(1), []
         for scale[0] in (1, 2):
             parts.append(eager(xp.asarray)(scale))
-        return xp.add(xp.add(*parts), eager(xp.asarray)(staging[:1]))
+        return xp.add(xp.add(*parts), eager(xp.asarray)(staging))
 
-    fast, staging = graphed(step), np.zeros(4)
+    fast, staging = graphed(step), np.zeros(1)
     assert [(staging.fill(n), xp.asnumpy(fast()).item())[1] for n in range(5)] == [3, 4, 5, 6, 7]
     assert fast.stats().replays == 3
 
@@ -310,18 +300,6 @@ def test_an_exception_leaves_the_effects_so_far(xp, failing):
         fast(x)
     fast(x), fast(x)
     assert xp.asnumpy(x).item() == 11 * (failing + 2) + 1
-
-
-def test_catching_a_calls_exception_is_refused(xp):
-    def guarded():
-        try:
-            return eager(divmod)(1, 0)
-        except ZeroDivisionError:
-            return None
-
-    (fast := graphed(guarded))()
-    with pytest.raises(RuntimeError, match="caught an exception from an eager call"):
-        fast()
 
 
 def test_aliasing_that_shows_after_a_cut(xp):

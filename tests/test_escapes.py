@@ -9,6 +9,7 @@ import pytest
 
 import allocator
 from allocator import eager, graphed, scan
+from tests.arrays import unwatched
 from tests.rigs import CudaRig, run_python
 
 pytestmark = pytest.mark.growth("chunks")
@@ -143,10 +144,8 @@ def test_an_array_from_a_worker_thread_is_refused(rig, xp):
         return y
 
     with ThreadPoolExecutor(1) as worker:
-        fast, x = (
-            graphed(lambda x: xp.multiply(worker.submit(work, x).result(), 2)),
-            xp.asarray([0]),
-        )
+        on_worker, x = unwatched(lambda x: worker.submit(work, x).result()), xp.asarray([0])
+        fast = graphed(lambda x: xp.multiply(on_worker(x), 2))
         fast(x)
         with pytest.raises(RuntimeError, match=r"another thread.*allocator\.eager"):
             fast(x)

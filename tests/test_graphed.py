@@ -141,7 +141,7 @@ def test_an_argument_that_is_also_a_global(xp, first_alias):
     after = numbers(3, start=first_alias)
     expected = [2 * (after + 1), 2 * (after + 2), after + 3 + numbers(3), after + 4 + numbers(3)]
     assert_array_equal([xp.asnumpy(each) for each in results], expected)
-    assert fast.stats().eager_calls == 1
+    assert (fast.stats().eager_calls, fast.stats().captures) == (2, 2)
 
 
 @pytest.mark.parametrize("static", [0, "weights", ["weights"]])

@@ -275,18 +275,18 @@ def test_an_affine_transform_through_a_texture(cp, shape, how):
 
 
 @pytest.mark.growth("chunks")
-@pytest.mark.parametrize("kind", ["pointer", "array", "view", "device pointer"])
+@pytest.mark.parametrize("kind", ["device pointer", "pinned pointer"])
 def test_a_graphed_function_follows_its_variable_to_other_memory(rig, cp, pool, kind):
     def make(value):
         if kind == "device pointer":
             return rig.filled(pool, SIZE, value)
         view(pointer := cp.cuda.alloc_pinned_memory(SIZE))[:] = value
-        return {"pointer": pointer, "array": view(pointer), "view": view(pointer)[:]}[kind]
+        return pointer
 
     @allocator.graphed
     def load():
         out = cp.ndarray(SIZE, "B")
-        rig.add(out.data.ptr, source.ptr if "pointer" in kind else source.ctypes.data, SIZE, 0)
+        rig.add(out.data.ptr, source.ptr, SIZE, 0)
         return out
 
     for value in (1, 2):
@@ -298,6 +298,7 @@ def test_a_graphed_function_follows_its_variable_to_other_memory(rig, cp, pool, 
 @pytest.mark.growth("chunks")
 def test_pinned_arguments_with_equal_contents_are_each_written(rig, cp, pool):
     @allocator.graphed
+    @allocator.pure
     def store(out):
         rig.add(out.ctypes.data, source.ptr, 64, 0)
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from allocator import eager, graphed, scan
+from allocator import eager, graphed, pure, scan
 from allocator.backends.simulator.copies import view
+from tests.arrays import unwatched
 from tests.rigs import MiB
 
 
@@ -36,6 +37,7 @@ def test_a_kernel_that_is_told_the_leading_dimension(rig, xp, cp):
     def on_host(address):
         view(address, (64, 16), "f", (1024, 4))[...] += 1
 
+    @pure
     def bump(block):
         assert block.strides == (1024, 4)
         if rig.name == "cuda":
@@ -43,7 +45,7 @@ def test_a_kernel_that_is_told_the_leading_dimension(rig, xp, cp):
         else:
             rig.current_stream().launch(on_host, block.data.ptr)
 
-    fast, table = graphed(bump), xp.asarray(np.zeros((64, 256), "f"))
+    fast, table = graphed(lambda block: bump(block)), xp.asarray(np.zeros((64, 256), "f"))
     for column in (0, 64, 128, 0):
         fast(table[:, column : column + 16])
     assert (
@@ -159,7 +161,8 @@ def test_queued_launches_keep_their_own_arguments(rig, xp):
 
 
 def test_the_function_sees_each_alignment(xp):
-    fast, table = graphed(lambda x: xp.add(x, x.data.ptr % 16)), xp.asarray(np.zeros(300, "f"))
+    alignment = unwatched(lambda x: x.data.ptr % 16)
+    fast, table = graphed(lambda x: xp.add(x, alignment(x))), xp.asarray(np.zeros(300, "f"))
     for start in [*range(70)] * 2:
         assert xp.asnumpy(fast(table[start : start + 8])).max() == 4 * start % 16
     assert fast.stats().captures == 5
@@ -167,7 +170,8 @@ def test_the_function_sees_each_alignment(xp):
 
 def test_what_the_function_keeps_of_an_argument_is_the_callers_memory(xp):
     kept, inputs = [], [xp.asarray(np.full(MiB, n, "f")) for n in range(3)]
-    fast = graphed(lambda x: kept.extend([x, x[5:]]))
+    keep = unwatched(kept.extend)
+    fast = graphed(lambda x: keep([x, x[5:]]))
     for x in inputs:
         fast(x)
     assert [each.data.ptr for each in kept[2:]] == [inputs[1].data.ptr, inputs[1][5:].data.ptr]
@@ -175,10 +179,11 @@ def test_what_the_function_keeps_of_an_argument_is_the_callers_memory(xp):
 
 def test_a_result_that_the_function_also_keeps(xp):
     def step(x):
-        latest[0] = y = xp.add(x, 1)
+        keep(0, y := xp.add(x, 1))
         return y
 
     fast, latest = graphed(step), [None]
+    keep = unwatched(latest.__setitem__)
     results = [fast(xp.asarray([n])) for n in range(5)]
     assert [xp.asnumpy(y).item() for y in (*results, *latest)] == [1, 2, 3, 4, 5, 5]
 
@@ -189,7 +194,7 @@ def test_a_variable_that_it_reads_and_replaces(xp):
         u = xp.add(u, 1)
 
     fast, u = graphed(step), xp.asarray([0])
-    with pytest.warns(RuntimeWarning, match="not among its arguments: u"):
+    with pytest.warns(RuntimeWarning, match="changes u, which is not among its arguments"):
         [fast() for _ in range(10)]
     assert xp.asnumpy(u).item() == 10
 
@@ -206,18 +211,19 @@ def test_a_variable_that_the_caller_replaces(xp, wrap):
         w = xp.asarray(n)
         results += [xp.asnumpy(fast()) for _ in range(4)]
     assert (results, fast.stats().capture_reasons["w changed"]) == ([0] * 4 + [2] * 4 + [4] * 4, 2)
-    with pytest.warns(RuntimeWarning, match="keeps replacing.*: w"):
-        assert [*map(with_new_array, range(9))] == [*range(0, 18, 2)]
+    with pytest.warns(RuntimeWarning, match="w keeps changing"):
+        assert [*map(with_new_array, range(40))] == [*range(0, 80, 2)]
 
 
 def test_the_allocator_can_be_inspected_beside_stand_ins(rig, xp):
-    def step(x):
+    @unwatched
+    def inspect():
         pool.check()
         seen.append(pool.stats().reserved_bytes)
         assert pool.snapshot()
 
     pool, seen, x = rig.pools[0], [], xp.asarray(np.ones(4 * MiB, "f"))
-    (fast := graphed(step))(x), fast(x)
+    (fast := graphed(lambda x: inspect()))(x), fast(x)
     assert seen[1] - seen[0] == 2 * MiB
     assert pool.total_bytes() == seen[0]
 
@@ -229,6 +235,7 @@ def test_copies_and_memsets_move_between_kinds_of_memory(cp, growth, size):
 
     import allocator
 
+    @pure
     def step(source, target, table):
         stream = cp.cuda.get_current_stream().ptr
         total = cp.zeros(size, "b")
@@ -272,10 +279,13 @@ def test_libraries_and_end_pointers(cp, growth, size):
     }"""
     kernel = cp.RawKernel(source, "span")
 
-    def step(x):
-        out = cp.zeros(size, "f")
+    @pure
+    def launch(x, out):
         ends = [cp.uint64(each.data.ptr + each.nbytes) for each in (x, out)]
         kernel((1,), (1,), (x, ends[0], out, ends[1]))
+
+    def step(x):
+        launch(x, out := cp.zeros(size, "f"))
         return out, cp.cumsum(x[::-1] > 0.5), cp.fft.rfft(x), x.max(), cp.concatenate([x] * 3)
 
     allocator.install(growth=growth)
@@ -302,6 +312,7 @@ def test_an_argument_behind_a_texture_runs_eagerly(cp, growth):
         [],
     )
 
+    @pure
     def step(x):
         channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
         memory = texture.ResourceDescriptor(

@@ -210,7 +210,7 @@ def test_the_decoy_for_another_devices_stream_takes_no_work(cp):
     run_python("""
         import cupy as cp, pytest, allocator
         from cuda.bindings import driver
-        from allocator.functions.other_devices import OtherDevices
+        from allocator.functions.capture.other_devices import OtherDevices
         from allocator.runtime import runtime_of
         cache, x = runtime_of(allocator.install()).cache(), cp.ones(9, "b")
         others = OtherDevices(cache)
@@ -239,7 +239,7 @@ def test_the_decoy_for_another_devices_stream_takes_no_work(cp):
 
 @pytest.mark.gpu
 def test_functions_are_captured_beside_the_decoy(cp, monkeypatch):
-    from allocator.functions import other_devices
+    from allocator.functions.capture import other_devices
 
     def step(x):
         y = allocator.eager(cp.sort)(x @ x)

@@ -23,6 +23,7 @@ def library(host, cp, monkeypatch):
         yield
         caches.pop()
 
+    @allocator.pure
     def transform(size, _=None):
         if not caches:  # CuPy would use its own cache.
             return

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import itertools
 import signal
 import threading
 import time
@@ -236,7 +237,7 @@ def teardown(w):
 def scene(rig, cp):
     pool, xp = rig.current_pool(limit="128MiB"), arrays_for(rig, cp)
     # On the simulator this is Python, but it stands for one of CuPy's compiled functions.
-    x, add = xp.asarray(np.ones(SIZE, "b")), uninterrupted(lambda *operands: xp.add(*operands))
+    x, add = xp.asarray(np.ones(SIZE, "b")), allocator.pure(uninterrupted(xp.add))
     pool_id = allocator.new_pool_id()
     return SimpleNamespace(rig=rig, pool=pool, xp=xp, x=x, add=add, pool_id=pool_id, checks=[])
 
@@ -329,11 +330,10 @@ def test_a_memory_hook_stays_interruptible(host, cp):
 @pytest.mark.parametrize(("cut", "call"), [(False, 1), (False, 2), (True, 1), (True, 2), (True, 3)])
 def test_a_graphed_functions_own_code_stays_interruptible(host, cp, cut, call):
     host.current_pool()
-    xp, calls = arrays_for(host, cp), []
+    xp, next_call = arrays_for(host, cp), allocator.pure(itertools.count(1).__next__)
 
     def step(x):
-        calls.append(x.size)
-        return forever() if len(calls) == call else xp.add(x, 1)
+        return forever() if next_call() == call else xp.add(x, 1)
 
     fast, x = allocator.graphed(allocator.eager(step) if cut else step), xp.asarray(np.ones(9))
     for _ in range(call - 1):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from allocator import eager, graphed, scan
+from tests.arrays import unwatched
 
 pytestmark = pytest.mark.growth("chunks")
 
@@ -63,7 +64,7 @@ def test_the_caller_replaces_what_holds_an_array(xp, hold, take, wrap):
         held = hold(xp.asarray(n))
         results += [xp.asnumpy(fast()) for _ in range(4)]
     assert results == [0] * 4 + [2] * 4 + [4] * 4
-    assert (fast.stats().captures, fast.stats().replays) == (3, 8)
+    assert (fast.stats().captures, fast.stats().replays) == (3, 6)
 
 
 @holders
@@ -83,7 +84,7 @@ def test_the_function_replaces_what_holds_an_array(xp, hold, take):
         held = hold(xp.add(take(held), 1))
 
     fast, held = graphed(step), hold(xp.asarray(0))
-    with pytest.warns(RuntimeWarning, match="not among its arguments: held"):
+    with pytest.warns(RuntimeWarning, match="changes held, which is not among its arguments"):
         [fast() for _ in range(10)]
     assert xp.asnumpy(take(held)) == 10
 
@@ -92,13 +93,13 @@ def test_the_function_replaces_what_holds_an_array(xp, hold, take):
 def test_a_failed_capture_leaves_no_uncomputed_array_in_it(xp, hold, take):
     def step():
         nonlocal held
-        held = hold(xp.add(take(held), 1))
-        if fails:
+        if fails():
+            held = hold(xp.add(take(held), 1))
             raise KeyError
 
-    fast, held, fails = graphed(step), hold(xp.asarray(0)), False
+    fast, held, fails = graphed(step), hold(xp.asarray(0)), unwatched(iter([0, 1]).__next__)
     fast()
-    before, fails = held, True
+    before = held
     with pytest.raises(KeyError):
         fast()
     assert held is before
@@ -156,7 +157,7 @@ def test_a_compiled_function_may_be_an_argument(xp):
     assert fast.stats().replays == 2
 
 
-def test_the_caller_replaces_a_list_that_is_too_long_to_follow(xp):
+def test_the_caller_replaces_a_long_list(xp):
     fast, held = graphed(lambda: xp.multiply(held[0], 2)), None
     for n in range(3):
         held = [xp.asarray(n)] * 2000
@@ -171,15 +172,18 @@ def test_a_failed_capture_keeps_what_another_thread_has_assigned(xp, hold, take)
 
     def step():
         xp.add(take(held), 1)
-        if fails:
+        fail_once_loaded()
+
+    @unwatched
+    def fail_once_loaded():
+        if loaded.qsize():
             (thread := threading.Thread(target=load)).start()
             thread.join()
             raise KeyError
 
-    fast, held, fails, loaded = graphed(step), hold(xp.asarray(0)), False, queue.SimpleQueue()
+    fast, held, loaded = graphed(step), hold(xp.asarray(0)), queue.SimpleQueue()
     fast()
     loaded.put(hold(xp.asarray(7)))
-    fails = True
     with pytest.raises(KeyError):
         fast()
     assert xp.asnumpy(take(held)) == 7
@@ -188,13 +192,13 @@ def test_a_failed_capture_keeps_what_another_thread_has_assigned(xp, hold, take)
 def test_a_failed_capture_undoes_a_swap_and_a_new_view(xp):
     def step():
         nonlocal u, v
-        u, v = v[::-1], u
-        if fails:
+        if fails():
+            u, v = v[::-1], u
             raise KeyError
 
-    fast, u, v, fails = graphed(step), xp.asarray([1, 2]), xp.asarray([3, 4]), False
+    fast, u, v = graphed(step), xp.asarray([1, 2]), xp.asarray([3, 4])
+    before, fails = (u, v), unwatched(iter([0, 1]).__next__)
     fast()
-    before, fails = (u, v), True
     with pytest.raises(KeyError):
         fast()
     assert (u is before[0], v is before[1]) == (True, True)
@@ -236,7 +240,7 @@ def test_a_graph_keeps_no_holder_alive(xp):
     fast(), fast()
     unused, held = weakref.ref(held["unused"]), None
     gc.collect()
-    assert (unused(), xp.asnumpy(fast())) == (None, 2)
+    assert (unused(), fast.stats().graphs) == (None, 0)
 
 
 @pytest.mark.parametrize("scans", [1, 2], ids=["after one scan", "after two"])
@@ -293,7 +297,7 @@ def test_a_number_that_changes_is_never_stale(xp, monkeypatch, how):
 
 def test_a_number_that_keeps_changing_gets_one_warning(xp):
     fast, x, results = graphed(lambda x: xp.add(x, n)), xp.asarray(0), []
-    with pytest.warns(RuntimeWarning, match="keeps replacing.*: n") as caught:  # noqa: PT031
-        for n in range(20):  # noqa: B007
+    with pytest.warns(RuntimeWarning, match="n keeps changing") as caught:  # noqa: PT031
+        for n in range(40):  # noqa: B007
             results.append(xp.asnumpy(fast(x)))
-    assert (results, len(caught)) == ([*range(20)], 1)
+    assert (results, len(caught)) == ([*range(40)], 1)

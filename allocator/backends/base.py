@@ -325,6 +325,9 @@ class Graphs(Protocol):
         one thread may call this at a time.
         """
 
+    def is_stream_handle(self, number: int) -> bool:
+        """Whether it is the handle of a stream that CuPy or PyTorch has made."""
+
     def owns_handle(self, stream: Stream) -> bool:
         """Whether the object keeps its handle alive, and it means the same on every thread."""
 

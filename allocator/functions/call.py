@@ -1,25 +1,23 @@
-"""One call of a function that may be graphed, which `scan` specialises for its steps."""
+"""One call of a function that may be graphed, which the loops specialise."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from allocator.backends.base import Stream
-from allocator.functions._signature import Signature
-from allocator.functions.builder import Builder
-from allocator.functions.recipe import Arguments
-from allocator.functions.replay import Replay
+from allocator.functions.capture.builder import Builder
+from allocator.functions.capture.recipe import Arguments
+from allocator.functions.capture.replay import Replay
+from allocator.functions.python.watch import Root
 from allocator.support._signals import interruptibly
 
 
 class Call:
-    """`context` is whatever else belongs in the signature."""
+    """`context` is whatever else must be equal in two calls for one graph to serve both."""
 
-    __slots__ = ("args", "context", "device", "fn", "kwargs", "stream")
+    __slots__ = ("args", "context", "device", "fn", "kwargs", "roots", "stream")
     weight = 1
     """How many runs of the function it stands for."""
     can_capture = True
-    watches_surroundings = True
-    """False where they are part of the signature."""
     is_one_conditional = False
     """Whether the function is just a loop or a branch, which has no graph if the host tests it."""
     scalars: Sequence[Any] = ()
@@ -27,23 +25,30 @@ class Call:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Any] | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         device: int,
         context: object,
         stream: Stream,
     ) -> None:
-        self.fn, self.args, self.kwargs = fn, args, kwargs
-        self.device, self.context, self.stream = device, context, stream
+        """A loop has no `fn`. Its functions are arguments, so the arrays in their closures move."""
+        self.fn: Any = fn
+        self.args, self.kwargs, self.device, self.stream = args, kwargs, device, stream
+        self.roots = (fn, *args, *kwargs.values()) if kwargs else (fn, *args)
+        self.context = (device, context, len(args), *kwargs)
 
-    def signature(
-        self, static: dict[int | str, int | str], names: Sequence[str] | None = None
-    ) -> Signature:
-        """That of the arguments alone. Given the names of the positions, it is labelled."""
-        signature = Signature(self.device, self.context, names is not None)
-        signature.add_arguments(self.args, self.kwargs, static, names or ())
-        return signature
+    def labelled_roots(
+        self, name: str, names: Sequence[str], static: dict[int | str, int | str]
+    ) -> list[Root]:
+        """`names` are those of the first positions. `static` has positions and keywords."""
+        roots = [Root(self.fn, name, is_argument=False)]
+        keys: list[int | str] = [*range(len(self.args)), *self.kwargs]
+        labels = [*names[: len(self.args)]]
+        labels += [f"argument {position}" for position in range(len(labels), len(self.args))]
+        for key, label, value in zip(keys, [*labels, *self.kwargs], self.roots[1:], strict=True):
+            roots.append(Root(value, label, True, repr(static[key]) if key in static else None))
+        return roots
 
     def warm_up(self) -> Any:
         return interruptibly(self.fn, *self.args, **self.kwargs)
@@ -60,4 +65,4 @@ class Call:
 
     def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
         """The result, and the number of runs."""
-        return replay.run(arguments, self.stream), 1
+        return replay.run(arguments, self.stream, self.scalars), 1

@@ -1,11 +1,23 @@
-"""Decides when a function's signatures change too fast for its captures to pay."""
+"""Decides when watching and capturing a function cannot pay, so that it should just run.
 
+Each new signature is a debt, which replays pay off. With too much debt the function is
+**unsettled**: a call that has no graph runs eagerly, and is watched only once its arguments have
+come many times. So are the arguments with which three runs have been unclean. Each try that leads
+to no graph doubles the wait for the next.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
+from allocator.functions.python._guards import Guards, Test
+
 _LEAST_UNPAID = 8
-_MOST_SELF_CHANGES = 3
-_FIRST_PATIENCE = 32
+_MOST_STRIKES = 3
+_MOST_REFUSED_SIGNATURES = 4
+_FIRST_PATIENCE, _PATIENCE_IF_HOPELESS = 32, 1024
+_MOST_SKIPS = 250
 
 
 class Change(NamedTuple):
@@ -15,29 +27,90 @@ class Change(NamedTuple):
     is_number: bool = False
 
 
-class Churn:
-    """Each new signature is a debt, which replays pay off.
+def change_from(guards: Guards, roots: tuple[Any, ...]) -> Change | None:
+    """The first place in which a call with as many arguments fails the guards."""
+    if not isinstance(number := guards.match(roots), int):
+        return None
+    if number == len(guards.each):
+        return Change("the overlap of its arrays")
+    guard = guards.each[number]
+    return Change(guard.label, guard.test == Test.EQUAL and isinstance(guard.expected, Number))
 
-    With too much debt the function is **unsettled**: a signature without a graph runs eagerly, and
-    is captured only once it has come many times.
-    """
+
+@dataclass
+class _Record:
+    """What has become of the calls whose arguments have one hash."""
+
+    strikes: int = 0
+    refused_signatures: int = 0
+    refusal: str | None = None
+    seen: int = 0
+    tries: int = 0
+
+
+class Churn:
+    """The account of one function. A key is the rough hash of a call's arguments."""
 
     def __init__(self, max_graphs: int, most_counted: int) -> None:
         self.paid = 0.0
         self.cause: str | None = None
         """What keeps changing, while it is unsettled."""
+        self.eager_streak = 0
+        """How many calls in a row have fallen back. Any other call sets this to 0."""
         self._debt = 0.0
         self._max_graphs = max_graphs
         self._most_counted = most_counted
-        self._self_changes = 0
-        self._passing = 0
-        self._sightings: dict[object, int] = {}
+        self._unclean_streak = self._self_changes = self._passing = 0
+        self._records: dict[Hashable, _Record] = {}
         self._patience = _FIRST_PATIENCE
+        self._last_key: Hashable = None
+        self._skipped = 0
 
-    def add_signature(self, change: Change, *, is_returning: bool = False) -> bool:
+    def objection(self, key: Hashable, calls: int, *, is_warm: bool = False) -> str | None:
+        """Why a call with no graph should not be watched. A warm signature has had a clean run."""
+        self._repay()
+        if self.cause and not self._debt:
+            self.cause, self._self_changes, self._passing = None, 0, 0
+            self._patience = _FIRST_PATIENCE
+        is_repeated, self._last_key = key == self._last_key, key
+        refusal = self._records[key].refusal if key in self._records and not is_warm else None
+        if not (reason := refusal or self.cause):
+            return None
+        record = self._record_of(key)
+        record.seen += calls * (1 + self._skipped * is_repeated)
+        if record.seen < (_PATIENCE_IF_HOPELESS if refusal else self._patience) << record.tries:
+            return reason
+        record.seen, record.tries = 0, record.tries + 1
+        return None
+
+    def skips_after_fallback(self) -> int:
+        """How many calls should now run with no look at their arguments, which takes time too."""
+        self._skipped = min(self.eager_streak // 8, _MOST_SKIPS)
+        self.eager_streak += 1 + self._skipped
+        return self._skipped
+
+    def add_unclean(self, key: Hashable, reason: str, *, is_stable: bool) -> bool:
+        """Returns whether to give up. A stable run has left all that it read as it was.
+
+        The caller then refuses only that signature, so that mending the cause brings a graph.
+        """
+        record = self._record_of(key)
+        record.strikes, self._unclean_streak = record.strikes + 1, self._unclean_streak + 1
+        if self._unclean_streak >= _LEAST_UNPAID:
+            self._give_up(reason)
+        elif record.strikes < _MOST_STRIKES:
+            return False
+        record.refused_signatures += 1
+        if is_stable and record.refused_signatures < _MOST_REFUSED_SIGNATURES:
+            record.strikes = 0
+        else:
+            record.refusal = reason
+        return True
+
+    def add_signature(self, change: Change, cost: int = 1, *, is_returning: bool = False) -> bool:
         """Returns whether that unsettles the function. One that was evicted shows thrashing."""
         self._repay()
-        self._debt += 1
+        self._debt, self._unclean_streak = self._debt + cost, 0
         most = self._max_graphs if is_returning else max(self._max_graphs, _LEAST_UNPAID)
         if self.cause or self._debt <= most:
             return False
@@ -47,14 +120,10 @@ class Churn:
     def add_self_change(self, change: Change | None) -> bool:
         """Note what a warm-up did to its own signature. A counter unsettles the function."""
         self._self_changes = self._self_changes + 1 if change else 0
-        if self.cause or not change or self._self_changes < _MOST_SELF_CHANGES:
+        if self.cause or not change or self._self_changes < _MOST_STRIKES:
             return False
-        self.cause, self._debt = f"it changes {change.label} at each call", self._max_graphs
+        self._give_up(f"it changes {change.label} at each call")
         return True
-
-    def note_eviction(self) -> None:
-        if self.cause:
-            self._patience *= 2
 
     def add_capture(self, change: Change, *, follows_warm_up: bool) -> bool:
         """A number that is repeated and then left behind, as a position is, unsettles it sooner."""
@@ -67,29 +136,23 @@ class Churn:
         self.cause = f"{change.label} keeps changing"
         return True
 
-    def admits(self, key: object, calls: int) -> bool:
-        """Whether a signature with no graph may be warmed up or captured."""
-        self._repay()
-        if self.cause and not self._debt:
-            self.cause, self._self_changes, self._passing = None, 0, 0
-            self._sightings.clear()
-        if self.cause is None:
-            return True
-        self._sightings[key] = count = self._sightings.pop(key, 0) + calls
-        if len(self._sightings) > self._most_counted:
-            self._sightings.pop(next(iter(self._sightings.copy())), None)
-        return count >= self._patience
+    def note_graph(self, key: Hashable) -> None:
+        if not self.cause:
+            self._records.pop(key, None)
+
+    def note_eviction(self) -> None:
+        if self.cause:
+            self._patience *= 2
+
+    def _give_up(self, cause: str) -> None:
+        self.cause, self._debt = cause, self._max_graphs
+        self._patience = max(self._patience, _PATIENCE_IF_HOPELESS)
+
+    def _record_of(self, key: Hashable) -> _Record:
+        self._records[key] = record = self._records.pop(key, None) or _Record()
+        if len(self._records) > self._most_counted:
+            self._records.pop(next(iter(self._records.copy())), None)
+        return record
 
     def _repay(self) -> None:
         self._debt, self.paid = max(self._debt - self.paid, 0), 0
-
-
-def difference(key: tuple[Any, ...], labels: list[str], other: tuple[Any, ...]) -> Change | None:
-    """The first part in which two signatures differ."""
-    for position, (part, other_part) in enumerate(zip(key, other, strict=False)):
-        if type(part) is not type(other_part) or (part is not other_part and part != other_part):
-            if position >= len(labels):
-                return Change("the overlap of its arrays")
-            kind = part[0] if type(part) is tuple and part else None
-            return Change(labels[position], isinstance(kind, type) and issubclass(kind, Number))
-    return None if len(key) == len(other) else Change(labels[-1])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from allocator.functions.replay import Replay
+from allocator.functions.capture.replay import Replay
 from allocator.support.sizes import format_size
 from allocator.support.tables import Table, as_html, as_text
 

@@ -1,39 +1,52 @@
-"""Decides whether each call of a function replays, warms up, captures or just runs."""
+"""Decides whether each call of a function replays, warms up, captures or just runs.
+
+A call replays only if it passes the guards of a graph. If it passes those of a clean warm-up, it is
+captured. Otherwise it is watched as a warm-up, unless `Churn` has found that this does not pay.
+"""
 
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from allocator.functions import aliases, first_runs
-from allocator.functions._signature import Signature
-from allocator.functions.builder import WORTH_SHEDDING, Builder, load_kernels
+from allocator.backends.cupy_types import ndarray
 from allocator.functions.call import Call
-from allocator.functions.capture_errors import (
+from allocator.functions.capture import aliases, first_runs
+from allocator.functions.capture.builder import WORTH_SHEDDING, Builder, load_kernels
+from allocator.functions.capture.first_runs import Findings
+from allocator.functions.capture.plans import Plans, gathering
+from allocator.functions.capture.replay import Replay
+from allocator.functions.churn import Change, Churn, change_from
+from allocator.functions.counts import Counts
+from allocator.functions.errors import (
     Aliased,
     GivenUp,
     NeedsHost,
     NotCapturable,
     Postponed,
+    Unclean,
     Unfit,
     this_thread,
 )
-from allocator.functions.churn import Change, Churn, difference
-from allocator.functions.constants import noting_uploads
-from allocator.functions.counts import Counts
-from allocator.functions.first_runs import Findings, inlining
-from allocator.functions.plans import Plans, gathering
-from allocator.functions.replay import Replay
-from allocator.functions.store import Entry, Store
+from allocator.functions.python import state
+from allocator.functions.python._guards import Match, Test, check_device
+from allocator.functions.python.trees import leaves_of
+from allocator.functions.python.watch import Root
+from allocator.functions.store import Entry, Store, key_of
 from allocator.graphs.discarded import have_discarded, refuse_discarded
 from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
 from allocator.support.call_sites import users_stack_level
+from allocator.support.patches import assigned
 
 _QUIET_POSTPONEMENTS = 16
-_MOST_OUTDATED = 4
+_LARGE_DATA_COST = 8
+"""A signature that keeps a copy of much NumPy data counts as this many."""
 _UNFIT = "the values of its dynamic arguments do not suit its graph"
 _BUSY = "the device stays busy and capturing it would have to wait"
+_REMEDY = (
+    "Move that out of the function or wrap it in allocator.eager(...). Mark a compiled launcher "
+    "with allocator.pure(...)."
+)
 
 
 class Options(NamedTuple):
@@ -46,42 +59,59 @@ class Options(NamedTuple):
     """Of the positional arguments."""
     static: dict[int | str, int | str]
     lend_results: bool = False
+    is_quiet: bool = False
+    """Whether it gives no warnings, because its fallback has graphs too."""
 
 
 class Dispatcher:
-    """The graphs of one function, or of one method on one object, which is its `owner`."""
+    """The graphs of one function, or of one method on one object."""
 
-    def __init__(self, options: Options, owner: object = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.options = options
         self.counts = Counts()
         self.store = Store(options.max_graphs)
+        self.skips = 0
+        """How many calls are still to run eagerly, for the reason `fallback`, with no look-up."""
+        self.fallback = ""
         self._churn = Churn(options.max_graphs, self.store.most_entries)
-        self._owner = (lambda: None) if owner is None else weakref.ref(owner)
-        self._last_key: tuple[Any, ...] | None = None
+        self._warmed: Entry | None = None
         self._warned: set[str] = set()
         registry.closeables.add(self)
 
     def close(self) -> None:
         """Drop its graphs, and start afresh."""
         self.store.close()
-        self._churn, self._last_key = Churn(self.options.max_graphs, self.store.most_entries), None
+        self._churn = Churn(self.options.max_graphs, self.store.most_entries)
+        self._warmed, self.skips = None, 0
+
+    def takes_skip(self) -> bool:
+        """Whether the caller is to run this call eagerly, which is then counted."""
+        if self.skips <= 0 or have_discarded:
+            return False
+        self.skips -= 1
+        self.counts.add(self.counts.eager_calls, self.fallback)
+        return True
 
     def run(self, call: Call) -> Any:
-        key, entry, arguments = self._look_up(call)
+        if self.skips and self.takes_skip():
+            return call.run_eagerly()
+        if (found := self.store.find(call.context, call.roots)) is None:
+            return self._warm_up(call, None)
+        return self.run_found(call, *found)
+
+    def run_found(self, call: Call, entry: Entry, arguments: Match) -> Any:
         if have_discarded:
-            given = arguments or call.signature(self.options.static)
-            refuse_discarded(given.arrays, self.options.name)
-        if entry is None or arguments is None:
-            return self._warm_up(call, key, None)
-        self._drop_if_outdated(entry)
+            refuse_discarded(arguments.arrays, self.options.name)
+        if entry.refusal:
+            return self._fall_back(call, entry.refusal, _REMEDY)
         if pinned := aliases.among(arguments, entry):
-            key, entry = aliases.variant(self.store, key, entry, arguments, pinned)
-            if entry is None:
-                self._warn(f"runs eagerly, because {aliases.MOVING}.")
-                return self._run_eagerly(call, aliases.MOVING)
-            self._drop_if_outdated(entry)
+            if (variant := aliases.variant(self.store, entry, arguments, pinned)) is None:
+                return self._fall_back(call, aliases.MOVING, "Reuse the same arrays.")
+            if type(match := variant.proof.guards.match(call.roots)) is not Match:
+                variant.proof, variant.replay, match = entry.proof, None, arguments
+            entry, arguments = variant, match
         if (replay := entry.replay) is None:
-            return self._run_without_graph(call, key, entry, arguments, pinned)
+            return self._run_without_graph(call, entry, arguments, pinned)
         replay.check_static(arguments.addresses)
         try:
             result, runs = call.replay(replay, replay.without_lent(arguments, call.stream))
@@ -91,129 +121,129 @@ class Dispatcher:
             self.counts.replays += 1
             replay.runs += runs
             self._churn.paid += runs * replay.worth
+            self._churn.eager_streak = 0
             return result
         result = self._run_eagerly(call, _UNFIT)  # Most likely this raises, at the user's line.
         self._warn(f"runs eagerly whenever {_UNFIT}: {problem}.", topic=_UNFIT)
         return result
 
-    def _look_up(self, call: Call) -> tuple[object, Entry | None, Signature | None]:
-        """With no entry, the key is the likeliest, by which such calls can be counted."""
-        store, likeliest = self.store, None
-        for reads in store.known_reads:
-            signature = call.signature(self.options.static)
-            if not reads or signature.follow(reads):
-                if (entry := store.entries.get(key := signature.key())) is not None:
-                    store.touch(entry)
-                    return key, entry, signature
-                likeliest = likeliest or key
-        return likeliest, None, None
-
-    @staticmethod
-    def _drop_if_outdated(entry: Entry) -> None:
-        if (replay := entry.replay) and (name := replay.routes.replaced()):
-            entry.replay, entry.touched, entry.reason = None, None, f"{name} changed"
-            if entry.uploads or entry.plans or replay.routes.has_new_value:  # It may need others.
-                entry.warm_threads.clear()
-            entry.outdated = 0 if replay.runs * replay.worth >= 1 else entry.outdated + 1
-            if entry.outdated >= _MOST_OUTDATED:
-                entry.refusal = f"its caller keeps replacing what is not an argument: {name}"
-
     def _run_without_graph(
-        self, call: Call, key: object, entry: Entry, arguments: Signature, pinned: Sequence[int]
+        self, call: Call, entry: Entry, arguments: Match, pinned: Sequence[int]
     ) -> Any:
         if entry.refusal:
-            self._warn(f"runs eagerly, because {entry.refusal}.")
-            return self._run_eagerly(call, entry.refusal)
+            return self._fall_back(call, entry.refusal, _REMEDY)
         if entry.host_tests and call.is_one_conditional:
-            return self._run_eagerly(call, entry.host_tests)
+            return self._fall_back(call, entry.host_tests)
         if entry.evicted:
             entry.evicted = False
             if self._churn.add_signature(entry.change, is_returning=True):
                 self._warn_of_churn()
             entry.reason = "its graph was evicted"
         if this_thread.token not in entry.warm_threads or not call.can_capture:
-            return self._warm_up(call, key, entry)
-        is_latest = call.weight == 1 and key == self._last_key
+            return self._warm_up(call, entry)
+        is_latest = call.weight == 1 and entry is self._warmed
         if self._churn.add_capture(entry.change, follows_warm_up=is_latest):
             self._warn_of_churn()
-        if not self._churn.admits(key, call.weight):
-            return self._run_eagerly(call, str(self._churn.cause))
+        key = (entry.general or entry).key
+        if not entry.is_admitted and (why := self._churn.objection(key, call.weight, is_warm=True)):
+            return self._fall_back(call, why)
         return self._capture(call, entry, arguments, pinned)
 
     def _run_eagerly(self, call: Call, reason: str) -> Any:
         self.counts.add(self.counts.eager_calls, reason)
-        return inlining(call.run_eagerly)
+        with assigned(this_thread, "has_warned", this_thread.has_warned or bool(self._warned)):
+            return call.run_eagerly()
 
-    def _warm_up(self, call: Call, key: object, known: Entry | None) -> Any:
-        if not self._churn.admits(key, call.weight):
-            return self._run_eagerly(call, str(self._churn.cause))
-        options, cache, plans = self.options, current_runtime().cache(), Plans()
-        labelled = call.signature(options.static, options.names)
+    def _fall_back(self, call: Call, reason: str, remedy: str | None = None) -> Any:
+        """Run eagerly for a reason that will last. With a remedy, the user is told of it."""
+        if remedy:
+            self._warn_of_refusal(reason, remedy)
+        self.fallback, self.skips = reason, self._churn.skips_after_fallback()
+        return self._run_eagerly(call, reason)
+
+    def _roots_of(self, call: Call) -> list[Root]:
+        return call.labelled_roots(self.options.name, self.options.names, self.options.static)
+
+    def _warm_up(self, call: Call, known: Entry | None) -> Any:
+        key = key_of(call.context, call.roots)
+        if have_discarded:
+            refuse_discarded(_arrays_among(call), self.options.name)
+        if not (known and known.is_admitted):
+            if why := self._churn.objection(key, call.weight, is_warm=known is not None):
+                return self._fall_back(call, why)
+        for array in _arrays_among(call):
+            check_device(array, call.device)
+        change, self._churn.eager_streak = self._change_since_latest(call), 0
+        cache, plans, uploads = current_runtime().cache(), Plans(), dict[bytes, int]()
         load_kernels(cache)
-        reserved, reason = cache.heap.reserved, "warm-up: failed"
-        uploads = set[bytes]()
+        reserved, reason = cache.heap.reserved, "failed"
         try:
-            with gathering(plans, cache), noting_uploads(cache.backend.graphs, uploads):
-                result, findings = first_runs.warm_up(call, labelled, self._owner())
-            entry, is_new = self._enter(findings)
-            reason = f"warm-up: {entry.reason if is_new else 'a new thread, or evicted plans'}"
+            with gathering(plans, cache):
+                result, findings = first_runs.warm_up(call, self._roots_of(call), cache, uploads)
+            entry = known or Entry(findings.proof, call.context, key)
+            if change and not known:
+                entry.change, entry.reason = change, f"{change.label} changed"
+            reason = "a new thread, or evicted plans" if known else findings.refusal or entry.reason
         finally:
-            self.counts.add(self.counts.eager_calls, reason)
-        for each in {entry, known or entry}:
-            each.plans |= plans
-            each.uploads |= uploads
-            each.warm_threads.add(this_thread.token)
+            self.counts.add(self.counts.eager_calls, f"warm-up: {reason}")
+        if findings.refusal:
+            self._note_unclean(call, entry, findings.refusal)
+            return result
+        entry.plans |= plans
+        entry.uploads |= uploads.keys()
+        entry.warm_threads.add(this_thread.token)
+        entry.is_admitted = self._churn.cause is not None
+        if not known:
+            self._warmed = self.store.add(entry)
+            self._note_new_signature(call, entry)
         self.store.drop_old_plans()
-        if is_new:
-            self._note_new_signature(call, entry, findings)
-        elif known is None and self._churn.add_signature(Change("what it reads")):
-            self._warn_of_churn()  # The signature that it ran with cannot be told beforehand.
         grown = cache.heap.reserved - reserved
         if cache.heap.free <= WORTH_SHEDDING * grown and self.store.replays():
             cache.shed()  # The pool's scratch will serve this signature.
         return result
 
-    def _enter(self, findings: Findings) -> tuple[Entry, bool]:
-        """The entry for what a run showed, and whether it is new."""
-        last, self._last_key = self._last_key, findings.key
-        new = Entry(findings.reads, "the first signature")
-        new.refusal, new.constants = findings.refusal, findings.constants
-        if last and (change := difference(findings.key, findings.labels, last)):
-            new.change, new.reason = change, f"{change.label} changed"
-        entry = self.store.add(findings.key, new)
-        return entry, entry is new
+    def _change_since_latest(self, call: Call) -> Change | None:
+        if (latest := self.store.latest) is None:
+            return None
+        if latest.context != call.context:
+            return Change("the set of arguments, or the device")
+        return change_from(latest.proof.guards, call.roots)
 
-    def _note_new_signature(self, call: Call, entry: Entry, findings: Findings) -> None:
-        after = call.signature(self.options.static)
-        after.follow(findings.reads)
-        change = difference(findings.key, findings.labels, after.key())
-        entry.changes_itself = change is not None
+    def _note_new_signature(self, call: Call, entry: Entry) -> None:
+        change = change_from(entry.proof.guards, call.roots) if entry.proof.assigned else None
+        entry.changes_itself, is_large = change is not None, entry.proof.has_large_data
         if self._churn.add_self_change(change):
-            self._warn(
-                f"runs eagerly, because {self._churn.cause}, which a replay cannot do. Change that "
-                "outside the function, or keep it in an array."
-            )
-        elif self._churn.add_signature(entry.change):
+            where = next(iter(entry.proof.assigned.values()))
+            where = entry.proof.assigned.get(change.label if change else "", where)
+            remedy = "Change that outside the function, or keep it in an array."
+            self._warn_of_refusal(f"{self._churn.cause}, at {where}", remedy)
+        elif self._churn.add_signature(entry.change, _LARGE_DATA_COST if is_large else 1):
             self._warn_of_churn()
 
-    def _capture(
-        self, call: Call, entry: Entry, arguments: Signature, pinned: Sequence[int]
-    ) -> Any:
-        options, unmoved = self.options, {*pinned, *aliases.static_indices(arguments)}
+    def _note_unclean(self, call: Call, entry: Entry, reason: str) -> None:
+        is_stable = change_from(entry.proof.guards, call.roots) is None
+        if self._churn.add_unclean((entry.general or entry).key, reason, is_stable=is_stable):
+            entry.refusal = reason
+            if is_stable:
+                self.store.add(entry)
+            self._warn_of_refusal(reason, _REMEDY)
+
+    def _capture(self, call: Call, entry: Entry, arguments: Match, pinned: Sequence[int]) -> Any:
+        options, unmoved = self.options, {*pinned, *entry.proof.static}
         if self.store.make_room():
             self._churn.note_eviction()
         given_up: type[GivenUp] | None = None
+        proof, reason, self._churn.eager_streak = entry.proof, "", 0
         try:
-            cache = current_runtime().cache()
+            cache, roots = current_runtime().cache(), self._roots_of(call)
             builder = Builder(
                 cache, options.name, options.pool_id, call.stream, entry, call.scalars
             )
-            labelled, owner = call.signature(options.static, options.names), self._owner()
             result, findings, replay = first_runs.capture(
-                call, builder, arguments, labelled, unmoved, owner, options.lend_results
+                call, roots, builder, arguments, unmoved, options.lend_results
             )
         except GivenUp as error:
-            given_up = type(error)  # Its traceback would keep the capture's arrays.
+            given_up, reason = type(error), str(error)  # Its traceback would keep arrays alive.
             if isinstance(error, NeedsHost):
                 entry.host_tests = error.reason
                 self._advise(error.advice)
@@ -227,7 +257,7 @@ class Dispatcher:
         if given_up is None:
             self.counts.add(self.counts.captures, entry.reason)
             self._churn.paid += replay.runs * replay.worth
-            self._keep(entry, findings, replay, arguments)
+            self._keep(call, entry, findings, replay, builder)
             self._advise(builder.advice)
             return result
         if given_up is Postponed:
@@ -235,46 +265,70 @@ class Dispatcher:
             if entry.postponed > _QUIET_POSTPONEMENTS:  # A few cost no more than a warm-up.
                 self._warn(f"runs eagerly, because {_BUSY}. Warm it up while the device is idle.")
             return self._run_eagerly(call, _BUSY)
-        if given_up is Aliased and entry.general:
-            entry.refusal = aliases.MOVING  # The next try has another entry, if it found more.
+        if given_up is Unclean:
+            self._note_unclean(call, entry, reason)
+            return self._run_eagerly(call, reason)
         if given_up is Unfit:
             return self._run_eagerly(call, _UNFIT)
         if given_up is GivenUp:
             return self._run_eagerly(call, "warm-up: it fills a cache")
+        if given_up is Aliased and entry.proof is not proof:
+            self._note_unclean(call, entry, aliases.MOVING)  # This bounds the tries.
+            (entry.general or entry).proof = entry.proof
+        elif given_up is Aliased and entry.general:
+            entry.refusal = aliases.MOVING  # The next try has another entry, if it found more.
         return self.run(call)
 
-    def _keep(self, entry: Entry, findings: Findings, replay: Replay, arguments: Signature) -> None:
+    def _keep(
+        self, call: Call, entry: Entry, findings: Findings, replay: Replay, builder: Builder
+    ) -> None:
         """Keep the graph, if the capture showed that it can serve other calls."""
-        refusal = findings.refusal
-        for path, value in findings.constants.items():
-            if entry.constants.get(path, value) != value:
-                refusal = refusal or f"it gives {path} a new value at each call"
-        if findings.key != arguments.key():  # It read other attributes than in its warm-up.
-            other, _ = self._enter(findings)
-            other.plans, other.warm_threads = entry.plans, entry.warm_threads
-            other.uploads, other.host_tests = entry.uploads, entry.host_tests
-            self.store.discard(lambda each: each is (entry.general or entry))
-            if self._churn.add_signature(Change("the set of attributes that it reads")):
-                self._warn_of_churn()
-        elif refusal:
-            entry.refusal = refusal
-            self._warn(f"runs eagerly, because {refusal}.")
-        else:
-            entry.replay, entry.touched = replay, replay.touched
+        proof, earlier = findings.proof, entry.proof
+        if builder.is_for_one_call and not builder.refusal:
+            return None
+        if refusal := builder.refusal or findings.refusal:
+            if not findings.refusal:  # Another capture would go the same way.
+                entry.refusal = refusal
+                self._warn_of_refusal(refusal, _REMEDY)
+            return self._note_unclean(call, entry, refusal)
+        entry.proof = proof
+        arrays = proof.guards.match_of(findings.values).arrays
+        is_same = state.are_same(arrays, builder.arguments.arrays)
+        if not is_same or proof.assigned.keys() != earlier.assigned.keys():
+            # It took another path than its warm-up, so the next capture gets other stand-ins.
+            (entry.general or entry).proof = proof
+            (entry.general or entry).touched = None
+            return self._note_unclean(call, entry, "it reads or assigns other things in each run")
+        entry.replay, entry.touched, entry.lifelines = replay, replay.touched, []
+        pairs = zip(proof.guards.each, findings.values, strict=True)
+        entry.drop_graph_with(value for guard, value in pairs if guard.test in _BY_WEAK_REFERENCE)
+        self._churn.note_graph((entry.general or entry).key)
+        return None
+
+    def _warn_of_refusal(self, reason: str, remedy: str) -> None:
+        self._warn(f"runs eagerly, because {reason}. {remedy}", topic="eager")
 
     def _warn_of_churn(self) -> None:
         self._warn(
             f"is thrashing: {self._churn.cause}, so its captures do not pay, and new signatures "
             f"run eagerly. Raise max_graphs from {self.options.max_graphs}, pad shapes to fewer "
             "sizes, declare changing scalars dynamic, or reuse the same object.",
-            topic="churn",
+            topic="eager",
         )
 
     def _advise(self, advice: str | None) -> None:
         if advice:
-            self._warn(advice)
+            self._warn(advice, topic="eager")
 
     def _warn(self, message: str, topic: str | None = None) -> None:
-        if (topic := topic or message) not in self._warned:
+        if (topic := topic or message) not in self._warned and not self.options.is_quiet:
             self._warned.add(topic)
-            warnings.warn(f"{self.options.name} {message}", RuntimeWarning, users_stack_level())
+            if not this_thread.has_warned:
+                warnings.warn(f"{self.options.name} {message}", RuntimeWarning, users_stack_level())
+
+
+_BY_WEAK_REFERENCE = (Test.FIXED_ARRAY, Test.REFERENT)
+
+
+def _arrays_among(call: Call) -> list[Any]:
+    return [leaf for leaf in leaves_of(call.roots) if type(leaf) is ndarray]

@@ -6,24 +6,28 @@ from typing import Any, ParamSpec, TypeVar
 
 from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_types import ndarray
-from allocator.functions import attribute_hooks
-from allocator.functions._signature import flatten
-from allocator.functions.builder import Builder
-from allocator.functions.capture_errors import NeedsHost, name_of, this_thread
-from allocator.functions.eager_step import EagerStep, operands_of
-from allocator.functions.scalars import Scalar, value_of
-from allocator.functions.stand_ins import pointing_at
-from allocator.functions.trees import unflatten
+from allocator.functions.capture.builder import Builder
+from allocator.functions.capture.eager_step import EagerStep, operands_of
+from allocator.functions.capture.stand_ins import pointing_at
+from allocator.functions.dynamic.scalars import Scalar, value_of
+from allocator.functions.errors import NeedsHost, name_of, this_thread
+from allocator.functions.python._objects import flatten
+from allocator.functions.python._tracer import current_tracer, untraced
+from allocator.functions.python.trees import unflatten
+from allocator.functions.python.watch import Watch
 from allocator.graphs import capturing
 from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support.call_sites import callers, trail_of
 from allocator.support.patches import assigned
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_IN_TRY = "it makes an eager call inside a `try` or `with` block, whose handler no replay could run"
+
 
 class Unknowable(BaseException):
-    """A dry capture met an eager call that may have side effects."""
+    """A dry capture met something that may have side effects."""
 
 
 def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -37,56 +41,70 @@ def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     if not callable(fn):
         raise TypeError(f"eager needs a function, got {fn!r}")
 
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def eager_call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         result: Result
-        if (builder := this_thread.builder) is not None:
-            if builder.capture.bodies.open:
-                raise NeedsHost(f"a body makes an eager call, to {name_of(fn)}")
-            result = (_guess if builder.dry else _cut)(builder, fn, args, kwargs)
-            return result
-        if capturing.in_capture():
+        if this_thread.builder is not None:
+            result = untraced(_call_in_capture, fn, args, kwargs, is_marked=True)
+        elif capturing.in_capture():
             raise RuntimeError(
                 f"eager({name_of(fn)}) cannot run in a bare capture, which is one graph. Use "
                 "allocator.graphed, which can be cut."
             )
-        if (warm_up := attribute_hooks.this_thread.listener) is not None:
-            result = _call_in_warm_up(warm_up, fn, args, kwargs)
-            return result
-        return fn(*args, **kwargs)
+        elif (watch := current_tracer()) is not None:
+            result = untraced(_call_in_warm_up, watch, fn, args, kwargs)
+        else:
+            result = fn(*args, **kwargs)
+        return result
 
-    with attribute_hooks.reporting_to(None):
-        return functools.update_wrapper(call, fn, updated=())
+    return untraced(functools.update_wrapper, eager_call, fn, updated=())
 
 
 def cut_at(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """An eager call if this thread is capturing a function, and otherwise a plain one."""
-    return (fn if this_thread.builder is None else eager(fn))(*args, **kwargs)
+    """An eager call that the user has not asked for, if this thread is capturing a function."""
+    if this_thread.builder is None:
+        return fn(*args, **kwargs)
+    return untraced(_call_in_capture, fn, args, kwargs, is_marked=False)
 
 
 @uninterrupted
-def _call_in_warm_up(
-    warm_up: attribute_hooks.Listener, fn: Callable[..., Any], args: Any, kwargs: Any
+def _call_in_warm_up(watch: Watch, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if watch.has_pending_handler():
+        watch.refuse(_IN_TRY)
+    claimed = watch.claim([*args, *kwargs.values()])
+    with watch.eager_call(), uploads.offering_to(None):
+        box = [interruptibly(fn, *args, **kwargs)]
+    watch.note_result(box, claimed)
+    return box.pop()
+
+
+def _call_in_capture(fn: Callable[..., Any], args: Any, kwargs: Any, *, is_marked: bool) -> Any:
+    builder: Builder = this_thread.builder
+    if builder.capture.bodies.open:
+        raise NeedsHost(f"a body makes an eager call, to {name_of(fn)}")
+    if builder.dry:
+        return _guess(builder, fn, args, kwargs)
+    if (is_in_try := builder.watch.has_pending_handler()) and is_marked:
+        builder.watch.refuse(_IN_TRY)
+    return _cut(builder, fn, args, kwargs, trail_of(callers()) if is_in_try else None)
+
+
+@uninterrupted
+def _cut(
+    builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any, handler: str | None
 ) -> Any:
-    with warm_up.eager_call(), uploads.offering_to(None):
-        return interruptibly(fn, *args, **kwargs)
-
-
-@uninterrupted
-def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with (
-        builder.cache.backend.graphs.confining(None),
-        attribute_hooks.reporting_to(None),
-        assigned(builder.trace, "capturing", None),
-    ):
-        (writer := builder.writer()).add_call(fn, args, kwargs)
-        step = EagerStep(builder, name_of(fn), writer)
-        arguments = [*map(builder.tracker.given, builder.arguments.arrays)]
+    watch = builder.watch
+    with builder.cache.backend.graphs.confining(None), assigned(builder.trace, "capturing", None):
+        claimed = watch.claim([*args, *kwargs.values()])
+        (writer := builder.writer()).add_call(fn, args, kwargs, claimed)
+        step = EagerStep(builder, name_of(fn), writer, handler)
+        arguments = [*map(builder.given, builder.arguments.arrays)]
         operands = operands_of(args, kwargs, writer.own, arguments)
         builder.cut()
         try:
-            with builder.tracker.eager_call(), pointing_at(builder.views.arrays, step.pointers):
-                result = _call_outside(builder, fn, args, kwargs)
-                step.note_result(builder, result, operands)
+            with watch.eager_call(), pointing_at(builder.views.arrays, step.pointers):
+                box = [_call_outside(builder, fn, args, kwargs)]
+                shared = watch.note_result(box, claimed)
+                step.note_result(builder, box[0], shared, operands)
         except BaseException as error:
             builder.escaped = error
             raise
@@ -96,8 +114,8 @@ def _cut(builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any) -> An
         if writer.has_changed():
             builder.refuse(f"eager({name_of(fn)}) changes a local variable, list, dict or object")
         builder.program.steps.append(step)
-        result = step.adopt(builder, result, operands)
-        builder.note_return()
+        result = step.adopt(builder, box.pop(), operands)
+        builder.history.note_cut()
         return result
 
 

@@ -1,23 +1,23 @@
 """`graphed`: a function that warms up, is captured, and is replayed from then on."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from allocator.functions._attributes import is_plain
-from allocator.functions.attached import attached_to
 from allocator.functions.call import Call
-from allocator.functions.capture_errors import name_of, this_thread
-from allocator.functions.counts import Counts, FunctionStats, stats_of
+from allocator.functions.counts import FunctionStats, stats_of
 from allocator.functions.dispatch import Dispatcher, Options
-from allocator.functions.dynamic import DynamicCall, Keys, Separated
+from allocator.functions.dynamic.arguments import DynamicCall, Keys, Separated
+from allocator.functions.errors import name_of, this_thread
 from allocator.functions.parameters import Chosen, positional_names, positions_and_names
+from allocator.functions.python._objects import is_plain
 from allocator.graphs import capturing
 from allocator.graphs._gate import gated
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly, uninterrupted
-from allocator.support.finalizers import WeakTable, when_dropped
+from allocator.support.finalizers import when_dropped
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", covariant=True)
@@ -65,10 +65,10 @@ def graphed(
 ) -> Any:
     """Make `fn` run as a CUDA graph, with the results of running it eagerly. Also a decorator.
 
-    For each signature the first call is eager, the second captures, and later ones replay on the
-    caller's own arrays. A replay assigns to the arguments what the function did. Its other Python
-    side effects do not run, and all but the arguments and the contents of arrays is fixed at
-    capture. The result has a `stats()` that says how its calls ran, and why.
+    The first two calls are watched: one is eager, and the next captures. Later ones replay on the
+    caller's own arrays, for as long as all that those two read in Python is unchanged. A replay
+    assigns to the arguments what the function did. If the function has any other effect, or hidden
+    state, it runs eagerly with one warning. The result's `stats()` says how its calls ran, and why.
 
     Args:
         pool_id: From `new_pool_id`. None gives the function a pool of its own.
@@ -122,12 +122,16 @@ class _Graphed:
             name_of(fn), pool_id, max_graphs, names, positions, not copy_results
         )
         self._dispatcher = Dispatcher(self._options)
-        self._of_instances = WeakTable[Dispatcher]()
-        self._short_lived = [0]
+        self._methods: dict[int, _Graphed] = {}
+        """By the id of each live instance, the copy that has its graphs."""
+        self._short_lived = 0
         """How many instances in a row have died before their graphs could pay."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._dispatcher, self._fn, self._bound + args, kwargs, self._dynamic)
+        dispatcher = self._dispatcher
+        if dispatcher.skips and not self._dynamic and dispatcher.takes_skip():
+            return self._fn(*self._bound, *args, **kwargs)
+        return _call(dispatcher, self._fn, self._bound + args, kwargs, self._dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self._method_of(instance), instance)
@@ -135,26 +139,24 @@ class _Graphed:
     @uninterrupted
     def stats(self) -> FunctionStats:
         """How its calls ran. For a method, reached through its class, that covers live objects."""
-        dispatchers = [self._dispatcher, *self._of_instances.values()]
+        dispatchers = [self._dispatcher, *(m._dispatcher for m in self._methods.copy().values())]
         graphs = [graph for each in dispatchers for graph in each.store.replays()]
         return stats_of(self._options.name, [each.counts for each in dispatchers], graphs)
 
     def _method_of(self, instance: object) -> "_Graphed":
         """Each instance has graphs of its own, in the one pool, unless instances come and go."""
-        attached = attached_to(instance)
-        if attached is None or (self not in attached and self._short_lived[0] >= _MOST_SHORT_LIVED):
-            return self
-        method: _Graphed = attached.get(self) or attached.setdefault(self, self._copy_for(instance))
-        return method
+        if (method := self._methods.get(id(instance))) is not None:
+            return method
+        is_shared = self._short_lived >= _MOST_SHORT_LIVED or not type(instance).__weakrefoffset__
+        return self if is_shared else self._copy_for(instance)
 
     @uninterrupted
     def _copy_for(self, instance: object) -> "_Graphed":
         method = object.__new__(_Graphed)
-        vars(method).update(vars(self), _of_instances=WeakTable[Dispatcher]())
-        method._dispatcher = Dispatcher(self._options, instance)
-        self._of_instances.add(method._dispatcher)
-        when_dropped(method, _note_death, method._dispatcher.counts, self._short_lived)
-        return method
+        vars(method).update(vars(self), _methods={}, _dispatcher=Dispatcher(self._options))
+        if (found := self._methods.setdefault(id(instance), method)) is method:
+            when_dropped(instance, _note_death, weakref.ref(self), id(instance))
+        return found
 
 
 def _keys(fn: Callable[..., Any], option: str, chosen: Chosen, bound: int) -> Keys:
@@ -162,9 +164,12 @@ def _keys(fn: Callable[..., Any], option: str, chosen: Chosen, bound: int) -> Ke
     return {key + bound if isinstance(key, int) else key: name for key, name in found}
 
 
-def _note_death(counts: Counts, short_lived: list[int]) -> None:
-    if counts.eager_calls:
-        short_lived[0] = 0 if counts.replays >= _LEAST_REPLAYS else short_lived[0] + 1
+def _note_death(reference: Callable[[], _Graphed | None], instance: int) -> None:
+    if (function := reference()) is not None:
+        counts = function._methods.pop(instance)._dispatcher.counts
+        if counts.eager_calls:
+            has_paid = counts.replays >= _LEAST_REPLAYS
+            function._short_lived = 0 if has_paid else function._short_lived + 1
 
 
 def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:

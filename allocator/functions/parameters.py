@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from allocator.functions.capture_errors import name_of
+from allocator.functions.errors import name_of
 
 Chosen = int | str | Iterable[int | str]
 

@@ -83,6 +83,30 @@ def current_site() -> Frame | None:
     return blame(tuple(Frame(*caller) for caller in _callers()))
 
 
+def callers() -> Stack:
+    """The frames outside this package, as far out as the first of the user's own."""
+    frame: FrameType | None = sys._getframe(1)
+    found: list[Frame] = []
+    while frame and len(found) < MOST_FRAMES:
+        if not (filename := frame.f_code.co_filename).startswith(_OURS):
+            found.append(Frame(filename, frame.f_lineno or 0, frame.f_code.co_name))
+            if is_users_code(filename):
+                break
+        frame = frame.f_back
+    return tuple(found)
+
+
+def trail_of(stack: Stack) -> str:
+    """The line to blame. If that is in another package, the user's line that led there follows."""
+    stack = tuple(frame for frame in stack if not frame.filename.startswith(_OURS))
+    users = blame(stack)
+    for frame in stack[: stack.index(users)] if users else ():
+        is_gpu_library = _GPU_LIBRARY.search(name := frame.filename)
+        if not (is_gpu_library or _NOT_PYTHON.search(name) or name.startswith(_library_folders())):
+            return f"{frame} (called from {users})"
+    return str(users or "an unknown line")
+
+
 @lru_cache(maxsize=4096)
 def is_users_code(filename: str) -> bool:
     foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
@@ -94,11 +118,6 @@ def is_users_module(name: str) -> bool:
     if name == "__main__" or (module := sys.modules.get(name)) is None:
         return True
     return is_users_code(object.__getattribute__(module, "__dict__").get("__file__") or "?")
-
-
-def users_frame(stack: Stack) -> Frame | None:
-    """The same as `blame`, for a stack that has this package's frames too."""
-    return blame(tuple(frame for frame in stack if not frame.filename.startswith(_OURS)))
 
 
 @lru_cache(maxsize=4096)

@@ -175,6 +175,10 @@ class CudaGraphs:
             refusals.install(open_captures)
             finalizers.install()
 
+    def is_stream_handle(self, number: int) -> bool:
+        context = contexts.current()
+        return context is not None and number in context.streams
+
     def owns_handle(self, stream: Stream) -> bool:
         return stream.ptr > base.PER_THREAD and keeps_handle(stream)
 

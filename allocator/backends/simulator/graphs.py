@@ -139,6 +139,9 @@ class SimulatedGraphs:
     def guard_captures(self, open_captures: Sized) -> None:
         """The simulator has no libraries, and no textures."""
 
+    def is_stream_handle(self, number: int) -> bool:
+        return False  # The simulator's streams have none.
+
     def owns_handle(self, stream: Stream) -> bool:
         return True
 

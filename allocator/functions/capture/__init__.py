@@ -1,0 +1,1 @@
+"""Captures a function as graphs with eager calls between them, and replays those."""

@@ -1,0 +1,133 @@
+"""The two runs of a signature that are watched: the warm-up and the capture.
+
+The warm-up shows whether the function is clean, and which arrays need stand-ins. Only the capture's
+own guards decide whether a later call may replay its graph.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allocator.functions.call import Call
+from allocator.functions.capture.builder import Builder
+from allocator.functions.capture.constants import noting_uploads
+from allocator.functions.capture.outputs import Outputs
+from allocator.functions.capture.recipe import Arguments, Recipe
+from allocator.functions.capture.replay import Replay
+from allocator.functions.capture.stand_ins import StandIns
+from allocator.functions.eager import cut_at
+from allocator.functions.errors import Unclean, this_thread
+from allocator.functions.python._guards import outdated
+from allocator.functions.python.effects import Substitutes
+from allocator.functions.python.watch import Proof, Root, Watch
+from allocator.memory.cache import Cache
+from allocator.support._gc_lock import GcPausingLock
+from allocator.support.patches import assigned
+
+_uncollected = GcPausingLock
+"""A capture makes many lasting objects for each argument. Thousands would set off a full garbage
+collection, which takes longer than the capture in a large program."""
+
+
+class Findings(NamedTuple):
+    """What a watched run has shown."""
+
+    proof: Proof
+    refusal: str | None
+    """Why the run was not clean."""
+    values: list[Any]
+    """What it had for each guard."""
+
+
+def warm_up(
+    call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int]
+) -> tuple[Any, Findings]:
+    """Graphed functions that it calls run inline, as they will in the capture."""
+    with closing(Watch(roots, call.device)) as watch:
+        watch.is_warm_up = True
+        with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
+            result = watch.run(call.warm_up)
+        watch.finish(sum(uploads.values()))
+        if label := watch.fetched_handle(cache.backend.graphs.is_stream_handle):
+            watch.refuse(f"{label} is a stream's bare handle, on which no work can be captured")
+        return result, Findings(watch.proof(), watch.refusal, watch.reads.values)
+
+
+def capture(
+    call: Call,
+    roots: Sequence[Root],
+    builder: Builder,
+    arguments: Arguments,
+    pinned: Collection[int],
+    lend_results: bool,
+) -> tuple[Any, Findings, Replay]:
+    """Capture the call, and run it. If this fails, only what eager calls waited for has effect."""
+    order, stream, proof = builder.program.order, call.stream, builder.entry.proof
+    order.hold(stream)
+    try:
+        with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
+            holders = [arguments.values[number] for number in proof.copied]
+            watch = Watch(roots, call.device, Substitutes(stand_ins.by_id, holders))
+            with closing(watch), builder.segments(arguments, stand_ins, watch):
+                try:
+                    box = [_run(call, builder)]
+                    with _uncollected():
+                        recipe, outputs, findings = _record(builder, box, lend_results)
+                        outputs.let_go()
+                        done = builder.finish(outputs)
+                except BaseException:  # Nothing may be left with an array that was never computed.
+                    watch.effects.undo(keep_launched=True)
+                    raise
+                replay = Replay(builder, recipe, outputs, proof.static)
+                first = builder.extended(arguments)._replace(values=findings.values)
+        while builder.when_finished:
+            builder.when_finished.pop()()
+        # A value that the capture first read after an eager call may have been another before it.
+        for number in outdated(proof.guards.each, arguments.values, 0) if replay.cuts else ():
+            label = proof.guards.each[number].label
+            refusal = findings.refusal or f"it reads {label}, which an eager call has changed"
+            findings = findings._replace(refusal=refusal)
+        result = replay.finish_first_run(first, stream, done)
+    finally:
+        order.release(stream)
+    call.note_captured(replay)
+    builder.touched.add(address for each in builder.recipes for address in each.older)
+    for guard, value in zip(findings.proof.guards.each, findings.values, strict=True):
+        # Its guard has only the contents of a NumPy array, and another may lie elsewhere.
+        if type(value) is np.ndarray and builder.touched.uses_pinned(value):
+            builder.refuse(f"its graph has the address of the pinned array {guard.label}")
+    return result, findings, replay
+
+
+def _run(call: Call, builder: Builder) -> Any:
+    watch = builder.watch
+    if watch.refusal:
+        raise Unclean(watch.refusal)
+    watch.abort = Unclean
+    args = [*map(builder.given, call.args)]
+    kwargs = {name: builder.given(value) for name, value in call.kwargs.items()}
+    with builder.cache.backend.graphs.cutting(cut_at):
+        return watch.run(call.capture, builder, args, kwargs)
+
+
+def _record(
+    builder: Builder, box: list[Any], lend_results: bool
+) -> tuple[Recipe, Outputs, Findings]:
+    """Of the capture's arrays, what this returns holds only those that are lent.
+
+    It takes the result out of the box, and undoes the assignments that the recipe will make.
+    """
+    watch = builder.watch
+    watch.finish(builder.constants.size)
+    if watch.refusal and not builder.has_run:
+        raise Unclean(watch.refusal)
+    (writer := builder.writer()).add_result(box.pop())
+    builder.refuse(writer.refusal)
+    # An eager call could read a lent result unseen, after the graph has overwritten it.
+    is_lent = lend_results and not watch.cuts
+    lendable = set(range(len(writer.own))) - writer.assigned if is_lent else ()
+    findings = Findings(watch.proof(builder.arguments.arrays), watch.refusal, watch.reads.values)
+    watch.undo_assignments()
+    return writer.recipe, Outputs(writer.own, lendable), findings

@@ -1,0 +1,97 @@
+"""A captured function: graphs, with eager calls between them."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
+from allocator.functions.capture.recipe import Arguments
+from allocator.graphs._launch_order import LaunchOrder
+from allocator.graphs.capture import Capture
+from allocator.memory.cache import Cache
+from allocator.support._signals import finalizer
+
+Step = Callable[[Arguments, list[int], Stream], object]
+"""It is given a call's arguments, and the addresses of their arrays and then of the outputs."""
+
+
+class Touched:
+    """The addresses and handles that a function's graph uses without being passed them."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+
+    def add(self, addresses: Iterable[int]) -> None:
+        self._addresses = sorted({*self._addresses, *addresses})
+
+    def add_all(self, other: "Touched") -> None:
+        self.add(other._addresses)
+
+    def uses(self, array: Array) -> bool:
+        """Whether its allocation holds one of the addresses."""
+        memory = array.data.mem
+        return self._has_any(memory.ptr, memory.size)
+
+    def uses_pinned(self, array: NDArray[Any]) -> bool:
+        whole = array.base if isinstance(array.base, np.ndarray) else array
+        return self._has_any(whole.ctypes.data, whole.nbytes)
+
+    def _has_any(self, start: int, size: int) -> bool:
+        at = bisect_left(self._addresses, start)
+        return at < len(self._addresses) and self._addresses[at] < start + size
+
+    def reached(self, arrays: Sequence[Array]) -> list[int]:
+        """The indices of the arrays that it uses."""
+        return [index for index, array in enumerate(arrays) if self.uses(array)]
+
+
+class Segment:
+    """A `Step` that launches one graph."""
+
+    def __init__(self, api: Graphs, graph: Patchable, side_streams: list[Stream]) -> None:
+        self._api = api
+        self._graph = graph
+        self._side_streams = side_streams
+
+    def __call__(self, _: Arguments, addresses: list[int], stream: Stream) -> None:
+        """It keeps the place that its branches would have had among their streams' other work."""
+        if not self._side_streams:
+            return self._graph.launch(addresses, stream)
+        sides: list[Any] = [s for s in self._side_streams if not self._api.capture_of(s)]
+        own: Any = stream
+        for side in sides:
+            own.wait_event(side.record())
+        self._graph.launch(addresses, stream)
+        launched = own.record()
+        for side in sides:
+            side.wait_event(launched)
+        return None
+
+
+class Program:
+    """Its memory is frozen until it is dropped. Whoever runs its steps holds `order`."""
+
+    def __init__(self, cache: Cache, order: LaunchOrder, capture: Capture) -> None:
+        self.order = order
+        self.check_memory = capture.check_memory
+        """Call this once `order` is held, before the first step."""
+        self.graphs: list[Executable] = []
+        self.steps: list[Step] = []
+        self._cache = cache
+        self._lifetime = capture.lifetime
+
+    def discard(self) -> None:
+        with self._cache.backend.graphs.relaxed(self._cache.device):
+            self.steps.clear()
+            while self.graphs:
+                self._lifetime.keep_host_functions(self.graphs.pop())
+            self._lifetime.end()
+
+    @finalizer
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # As in a forked child.
+            self.discard()

@@ -1,0 +1,1 @@
+"""Arguments whose values change without a new graph."""

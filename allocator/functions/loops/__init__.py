@@ -1,0 +1,1 @@
+"""`scan`, `while_loop` and `cond`."""

@@ -1,0 +1,128 @@
+"""The arrays that a loop hands from one step to the next."""
+
+import math
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allocator.backends.base import Array, Copies, Stream
+from allocator.backends.cupy_types import ndarray
+from allocator.functions.capture.buffers import load_into
+from allocator.functions.dynamic.scalars import is_scalar, value_of
+from allocator.functions.errors import this_thread
+from allocator.functions.python._guards import check_device
+from allocator.functions.python._objects import is_only_reference
+from allocator.functions.python.trees import Structure, leaves_like
+from allocator.graphs.discarded import have_discarded, refuse_discarded
+from allocator.graphs.strides import layout_of, span_of
+from allocator.memory._fast_path import cache_of
+
+_WORD = 8
+
+
+class Like(NamedTuple):
+    """An array's shape and dtype, without its memory."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __str__(self) -> str:
+        return f"shape {self.shape} and dtype {self.dtype}"
+
+
+def like(leaf: Any, where: str) -> Like | None:
+    if leaf is not None and type(leaf) is not ndarray:
+        raise TypeError(f"{where} must hold only CuPy arrays and None, got {type(leaf).__name__}")
+    return None if leaf is None else Like(leaf.shape, leaf.dtype)
+
+
+def as_array(copies: Copies, leaf: Any, dtype: Any = None) -> Any:
+    """A number becomes an array, with no upload. Anything else is returned as it is."""
+    if not is_scalar(leaf):
+        return leaf
+    if (builder := this_thread.builder) and builder.trace.owns(leaf):
+        return builder.dynamic.on_device(leaf, dtype)
+    value = np.array(value_of(leaf), dtype)
+    words = np.frombuffer(value.tobytes() + bytes(-value.nbytes % _WORD), "q")
+    copies.store((block := ndarray(words.shape, words.dtype)).data.ptr, words.tolist())
+    return ndarray((), value.dtype, block.data)
+
+
+def own_copies(copies: Copies, leaves: list[Any], where: str, device: int) -> list[Array]:
+    """Dense arrays with the values of these arrays and numbers, which nothing else refers to."""
+    check_leaves(leaves, where, device)
+    leaves[:] = [each if type(each) is ndarray else as_array(copies, each) for each in leaves]
+    return taken_over(copies, leaves)
+
+
+def check_leaves(leaves: list[Any], where: str, device: int) -> None:
+    for leaf in leaves:
+        if type(leaf) is ndarray:
+            check_device(leaf, device)
+            if have_discarded:
+                refuse_discarded([leaf], "the loop")
+        elif not is_scalar(leaf):
+            like(leaf, where)
+
+
+def taken_over(copies: Copies, arrays: list[Array]) -> list[Array]:
+    """The same for arrays. One that is already such an array is not copied."""
+    return [
+        arrays[index]
+        if arrays[index] is None or _is_private(arrays, index)
+        else dense_copy(copies, arrays[index])
+        for index in range(len(arrays))
+    ]
+
+
+def _is_private(arrays: list[Array], index: int) -> bool:
+    if not is_only_reference(arrays, index):
+        return False
+    array = arrays[index]
+    return bool(array.flags.c_contiguous and cache_of(array.data.mem))
+
+
+def dense_copy(copies: Copies, array: Array) -> Array:
+    if array is None:
+        return None
+    copies.copy(copy := ndarray(array.shape, array.dtype), array)
+    return copy
+
+
+def next_carry(copies: Copies, structure: Structure, carry: list[Array], tree: Any) -> list[Array]:
+    """The leaves of what a body has returned, once they are checked. A number takes its dtype."""
+    try:
+        following = leaves_like(structure, tree)
+    except LookupError:
+        raise TypeError("the body's carry does not have the structure of init") from None
+    for number, old in enumerate(carry):
+        new = following[number]
+        if type(new) is type(old) is ndarray and new.shape == old.shape and new.dtype == old.dtype:
+            continue
+        if old is not None and is_scalar(new):
+            new = following[number] = as_array(copies, new, np.result_type(old.dtype, new))
+        if (before := like(old, "init")) != (after := like(new, "the body's carry")):
+            raise TypeError(f"the carry must not change, but {before} became {after}")
+    return following
+
+
+def carry_over(copies: Copies, carry: list[Array], following: list[Array], stream: Stream) -> None:
+    """A leaf that comes from the carry itself, as in a swap, goes by way of a copy."""
+    spans = sorted(span_of(leaf) for leaf in carry if leaf is not None)
+
+    def is_in_carry(array: Array) -> bool:
+        after = bisect_right(spans, (array.data.ptr, math.inf))
+        return bool(after and array.data.ptr < spans[after - 1][1])
+
+    moves = [
+        (target, dense_copy(copies, source) if is_in_carry(source) else source)
+        for target, source in zip(carry, following, strict=True)
+        if target is not None
+        and (target.data.ptr, layout_of(target)) != (source.data.ptr, layout_of(source))
+    ]
+    load_into(copies, moves, stream)

@@ -1,0 +1,1 @@
+"""Proves that the Python state which a function read is unchanged, and finds its effects."""

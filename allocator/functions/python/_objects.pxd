@@ -1,0 +1,10 @@
+cpdef native_base(kind)
+cpdef bint is_plain(value) except -1
+cpdef bint is_container(value) except -1
+cpdef bint is_tuple(value) except -1
+cpdef bint is_constant(value) except -1
+cpdef bint are_equal(constant, other) except -1
+cpdef instance_dict(owner)
+cpdef defined_by(kind, name)
+cpdef stored(owner, name)
+cpdef dict attributes_of(owner)

@@ -1,0 +1,204 @@
+"""Finds the instructions that fetch or store outer state, and what becomes of a fetched value.
+
+The watch never reads the interpreter's value stack. It learns what an instruction touches from the
+name in the bytecode, and whether the value only goes to a call or a subscript from the instructions
+that follow. Whatever this analysis does not understand counts as a use of the whole value.
+"""
+
+import dis
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+from allocator.functions.python._objects import MISSING
+from allocator.functions.python._tracer import Site
+
+_MOST_CACHED = 4096
+_ACTIONS = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "global"),
+    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "store global"),
+    **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), "cell"),
+    **dict.fromkeys(("STORE_DEREF", "DELETE_DEREF"), "store cell"),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"), "attribute"),
+    **dict.fromkeys(("CALL", "CALL_KW", "CALL_METHOD"), "call"),
+    **dict.fromkeys(("CALL_FUNCTION", "CALL_FUNCTION_KW"), "call"),
+    "STORE_ATTR": "store attribute",
+    "DELETE_ATTR": "delete attribute",
+    "IMPORT_NAME": "import",
+    "IS_OP": "is",
+}
+_FLAG_BITS = {
+    "LOAD_GLOBAL": int(sys.version_info >= (3, 11)),
+    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
+    "LOAD_SUPER_ATTR": 2,
+}
+"""How many low bits of these instructions' arguments are flags, and not part of a name's index."""
+_GETS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_ONLY_PUSHES = (
+    *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE"),
+    *("PUSH_NULL", "KW_NAMES", "NOP"),
+)
+_MAKES_ONE_VALUE = (
+    *("BINARY_", "UNARY_", "BUILD_", "COMPARE_OP", "FORMAT_", "MAKE_FUNCTION"),
+    "SET_FUNCTION_ATTRIBUTE",
+)
+_SUBSCRIPT = 26  # From Python 3.14 this argument of BINARY_OP takes the place of BINARY_SUBSCR.
+
+
+class _Instruction(NamedTuple):
+    """One instruction, with its prefixes folded into its argument."""
+
+    offset: int
+    name: str
+    argument: int
+
+
+class Use(NamedTuple):
+    """What the next instructions do with the value that a site pushes."""
+
+    attributes: tuple[str, ...] = ()
+    """Those that are taken from it in turn. The other fields are about the last one's value."""
+    call: Site | None = None
+    """The call that takes it, as its callee or as a direct operand."""
+    is_callee: bool = False
+    key: object = MISSING
+    """The constant with which it is subscripted."""
+    key_variable: str | None = None
+    """The local variable with which it is subscripted."""
+
+
+class Bytecode:
+    """The analysis of one code object. `dis.get_instructions` would take longer than most runs."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.sites: list[Site | None] = [None] * (len(raw := code.co_code) // 2)
+        self._instructions: list[_Instruction] = []
+        self._uses: dict[int, Use] = {}
+        prefix, first = 0, 0
+        for offset in range(0, len(raw), 2):
+            name, argument = dis.opname[raw[offset]], prefix | raw[offset + 1]
+            if name == "EXTENDED_ARG":
+                prefix = argument << 8
+                continue
+            if name not in ("CACHE", "PRECALL"):
+                self._instructions.append(_Instruction(offset, name, argument))
+            if name in _ACTIONS:
+                # Before Python 3.12 the event comes for the first prefix, and not the instruction.
+                place = first if sys.version_info < (3, 12) else offset
+                self.sites[place // 2] = self.sites[offset // 2] = self._last_site()
+            prefix, first = 0, offset + 2
+
+    def use_of(self, site: Site) -> Use:
+        if site.index not in self._uses:
+            self._uses[site.index] = self._find_use(site.index + 1)
+        return self._uses[site.index]
+
+    def stores_on_self(self, site: Site) -> bool:
+        """Whether the site stores an attribute of the function's first parameter."""
+        _, name, argument = self._instructions[site.index - 1]
+        is_pair = name.count("_FAST") == 2  # The second variable is in the low four bits.
+        return "LOAD_FAST" in name and not (argument & 15 if is_pair else argument)
+
+    def import_level(self, site: Site) -> int:
+        level = self._constant_at(site.index - 2)
+        return level if isinstance(level, int) else 0
+
+    def is_in_try(self, offset: int) -> bool:
+        """Whether an `except` or `finally` block would run if this instruction raised."""
+        if sys.version_info < (3, 11):
+            blocks = [each for each in self._instructions if each.name == "SETUP_FINALLY"]
+            return any(0 < offset - each.offset <= 2 * each.argument for each in blocks)
+        entries = vars(dis.Bytecode(self.code))["exception_entries"]
+        while entry := next((each for each in entries if each.start <= offset < each.end), None):
+            offset = entry.target
+            handler = [each.name for each in self._instructions if each.offset >= offset][:2]
+            if handler[0] == "PUSH_EXC_INFO" and handler[1] != "WITH_EXCEPT_START":
+                return True
+        return False
+
+    def _last_site(self) -> Site | None:
+        index = len(self._instructions) - 1
+        action, name = _ACTIONS[self._instructions[index].name], None
+        if action in ("cell", "store cell"):
+            if (name := self._free_variable(self._instructions[index].argument)) is None:
+                return None
+        elif action == "is":
+            if type(self._constant_at(index - 1)) is not bool:
+                return None
+        elif action != "call":
+            name = self._name_at(index)
+        return Site(self, index, action, name)
+
+    def _name_at(self, index: int) -> str:
+        _, name, argument = self._instructions[index]
+        return self.code.co_names[argument >> _FLAG_BITS.get(name, 0)]
+
+    def _constant_at(self, index: int) -> object:
+        _, name, argument = self._instructions[index]
+        if name == "LOAD_CONST":
+            return self.code.co_consts[argument]
+        return argument if name == "LOAD_SMALL_INT" else MISSING
+
+    def _free_variable(self, number: int) -> str | None:
+        """The variable's name, unless it is one of the function's own."""
+        own = set(self.code.co_cellvars)
+        if sys.version_info >= (3, 11):
+            own.update(self.code.co_varnames)
+        return self.code.co_freevars[number - len(own)] if number >= len(own) else None
+
+    def _find_use(self, index: int) -> Use:
+        attributes = []
+        while self._instructions[index].name in _GETS_ATTRIBUTE:
+            attributes.append(self._name_at(index))
+            index += 1
+        use = Use(tuple(attributes))
+        if self._is_subscript(index + 1):
+            _, name, argument = self._instructions[index]
+            if name in ("LOAD_FAST", "LOAD_FAST_BORROW"):
+                return use._replace(key_variable=self.code.co_varnames[argument])
+            return use._replace(key=self._constant_at(index))
+        call, is_callee = self._call_that_takes_top(index)
+        return use._replace(call=call, is_callee=is_callee)
+
+    def _is_subscript(self, index: int) -> bool:
+        found = [(each.name, each.argument) for each in self._instructions[index : index + 1]]
+        return found in ([("BINARY_SUBSCR", 0)], [("BINARY_OP", _SUBSCRIPT)])
+
+    def _call_that_takes_top(self, start: int) -> tuple[Site | None, bool]:
+        """Follow the top of the stack through straight-line code, by counting what lies on it."""
+        above = 0
+        for offset, name, argument in self._instructions[start:]:
+            if _ACTIONS.get(name) == "call":
+                operands = argument + name.endswith("_KW")
+                popped = operands + (1 if name.startswith("CALL_FUNCTION") else 2)
+                if popped > above:
+                    return self.sites[offset // 2], above >= operands
+                above -= popped - 1
+                continue
+            opcode = dis.opmap[name]
+            effect = dis.stack_effect(opcode, argument if opcode >= dis.HAVE_ARGUMENT else None)
+            if name.startswith(_ONLY_PUSHES):
+                popped = 0
+            elif name in _GETS_ATTRIBUTE:
+                popped = 1
+            elif name.startswith(_MAKES_ONE_VALUE):
+                popped = 1 - effect
+            else:
+                break
+            if popped > above:
+                break
+            above += effect
+        return None, False
+
+
+_analysed: dict[int, Bytecode] = {}
+"""By the id of the code, since equal code objects may come from different files."""
+
+
+def bytecode_of(code: CodeType) -> Bytecode:
+    if (found := _analysed.get(id(code))) is None:
+        if len(_analysed) >= _MOST_CACHED:
+            _analysed.clear()
+        found = _analysed[id(code)] = Bytecode(code)
+    return found
