@@ -343,3 +343,11 @@ def test_a_numpy_array_is_uploaded_at_each_call(cp):
         arguments = rng.integers(0, 99, 14)[::2], rng.random((4, 7)).T
         assert_array_equal(fast(*arguments).get(), plain(*arguments).get())
     assert_one_graph(fast, 6)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_a_kernels_write_to_a_numpy_argument_raises_in_an_eager_call_too(xp):
+    fast = graphed(lambda host: (print(end=""), xp.add(host, 1, out=host)), dynamic="host")
+    for _ in range(6):
+        with pytest.raises(RuntimeError, match="writes to its dynamic argument host"):
+            fast(np.zeros(3))

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import allocator
 from allocator import eager, scan
+from allocator.functions.loops.steps import Step
 from tests.arrays import counted
 from tests.rigs import MiB
 
@@ -257,3 +258,22 @@ def test_bad_input_is_named(xp, options, error, text):
     usual = {"body": lambda c, x: (c, x), "init": xp.asarray([0, 0]), "xs": xp.asarray([1, 2, 3])}
     with pytest.raises(error, match=text):
         scan(**usual | options)
+
+
+@pytest.mark.growth("chunks")
+def test_a_short_scan_that_is_called_often_becomes_one_graph(rig, xp, monkeypatch):
+    def run(n, steps):
+        w, xs = xp.asarray(n), xp.asarray(np.arange(steps))
+        last, ys = scan(lambda c, x: (xp.add(xp.add(c, w), xp.multiply(x, k)),) * 2, 0, xs)
+        expected = np.cumsum(n + k * np.arange(steps))
+        assert (xp.asnumpy(last), xp.asnumpy(ys).tolist()) == (expected[-1], expected.tolist())
+
+    k = 1
+    for n in range(30):
+        run(n, 4)
+    with monkeypatch.context() as patch:
+        patch.delattr(Step, "replay")
+        patch.delattr(Step, "warm_up")
+        run(7, 4)
+    for k, steps in [(2, 4), (2, 5), (1, 4), (1, 40)]:  # noqa: B007
+        run(3, steps)

@@ -1,8 +1,8 @@
 """Guarantee 4 for Ctrl-C: an interrupt at any line arrives, and loses nothing."""
 
 import gc
-import os
 import itertools
+import os
 import signal
 import threading
 import time

@@ -1,6 +1,7 @@
 """Whatever a function reads or changes in Python, it gives the eager results and effects."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -109,7 +110,7 @@ def contexts(xp, is_plain):
 
     return {
         "after a cut": lambda f: wrap(lambda x: f(eager(xp.add)(x, 0))),
-        "as an argument": lambda f: (lambda x, fast=wrap(lambda g, x: g(x)): fast(f, x)),
+        "as an argument": lambda f: lambda x, fast=wrap(lambda g, x: g(x)): fast(f, x),
         "scan": lambda f: lambda x: loop(lambda c, _: (f(c), None), x, length=3)[0],
         "cond": lambda f: lambda x: sometimes(f, x),
         "while_loop": lambda f: lambda x: a_few_times(f, x),
@@ -376,3 +377,26 @@ def test_the_table_covers_this_version_of_cupy_and_numpy(cp):
     assert [each for each in refused if is_trusted(each)] == []
     trusted = [cp.sum, cp.add, cp.RawKernel, cp.cuda.Device, cp.cuda.get_current_stream, np.prod]
     assert [each for each in trusted if not is_trusted(each)] == []
+
+
+def test_a_garbage_collection_during_the_function_is_not_its_doing(xp):
+    class Noisy:
+        def __del__(self):
+            print("collected")
+
+    def step(x):
+        for _ in range(2000):
+            (cycle := []).append(cycle)
+        return xp.add(x, 1)
+
+    def litter(*_):
+        noisy = Noisy()
+        noisy.cycle = noisy
+
+    fast = graphed(step)
+    gc.callbacks.append(litter)
+    try:
+        assert [xp.asnumpy(fast(xp.asarray(n))) for n in range(4)] == [1, 2, 3, 4]
+    finally:
+        gc.callbacks.remove(litter)
+    assert fast.stats().replays == 2

@@ -35,7 +35,9 @@ def pure(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             result = fn(*args, **kwargs)
         if builder and _frontier(builder) == frontier:
             operands = (*args, *kwargs.values())
-            if watch.address_reads > address_reads or any(_is_address(builder, x) for x in operands):
+            if watch.address_reads > address_reads or any(
+                _is_address(builder, x) for x in operands
+            ):
                 problem = "has an array's address, and queues no work on the current stream"
                 builder.confinement.refuse_escaped(f"{name_of(fn)} {problem}", _REMEDY)
         return result

@@ -192,7 +192,11 @@ class Writer:
     def _add_host_view(self, view: Any, whole: Read) -> int:
         offset, number = view.ctypes.data - whole.value.ctypes.data, whole.number
         low, high, _ = extent(layout := layout_of(view))
-        if not whole.value.flags.c_contiguous or offset + low < 0 or offset + high > whole.value.nbytes:
+        if (
+            not whole.value.flags.c_contiguous
+            or offset + low < 0
+            or offset + high > whole.value.nbytes
+        ):
             self._refuse(f"a view of {whole.guard.label}")
             return self._constant(view)
         shape, dtype, strides = layout

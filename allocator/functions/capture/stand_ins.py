@@ -92,7 +92,7 @@ class StandIns:
         # Only the collector knows the views. They are young, unless the function makes much.
         for search in (partial(gc.get_objects, 0), partial(gc.get_referrers, memory)):
             views = len(found) - len(self.by_id)
-            if sys.getrefcount(memory) - 2 > self._references + views:
+            if sys.getrefcount(self._memory) - 2 > self._references + views:
                 found |= {
                     id(p): p for p in search() if type(p) is MemoryPointer and p.mem is memory
                 }

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Copies, Stream
-from allocator.backends.cupy_internals.scalar_operands import standing_for_numpy
+from allocator.backends.base import Array, Copies, Stream
+from allocator.backends.cupy_internals.scalar_operands import lost_write, standing_for_numpy
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.dynamic.scalars import Scalar, is_scalar
+from allocator.functions.errors import name_of
 from allocator.functions.python import state
 from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import Structure, leaves_of, unflatten
+from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly
 
 Keys = dict[int | str, int | str]
@@ -31,6 +33,7 @@ class Separated:
         self.scalars: list[Any] = []
         self.uploaded: dict[int, str] = {}
         """By the id of each new array, the name of its argument."""
+        self._originals: list[tuple[Array, Any]] = []
         self._places: list[tuple[int | str, Structure, list[int], str]] = []
         for key, name in keys.items():
             holder: Any = self.kwargs if isinstance(key, str) else self.args
@@ -43,6 +46,21 @@ class Separated:
         arrays = [(each, self.uploaded[id(each)]) for each in leaves if id(each) in self.uploaded]
         with standing_for_numpy(arrays) if arrays else nullcontext():
             return self.call(partial(interruptibly, fn), (*self.args,), self.kwargs, self.scalars)
+
+    def check_uploads(self, fn: Callable[..., Any]) -> None:
+        """A kernel may have written to an upload, which only reading it back can show.
+
+        That waits for the stream, so it is left out if the device stays busy.
+        """
+        if not self._originals:
+            return
+        cache = current_runtime().cache()
+        with cache.lock:
+            is_idle = cache.streams.becomes_idle()
+        for array, original in self._originals if is_idle else ():
+            data = cache.backend.copies.download(array).tobytes()
+            if data != np.asarray(original, array.dtype).tobytes():
+                raise RuntimeError(lost_write(name_of(fn), self.uploaded[id(array)]))
 
     def call(
         self, run: Callable[..., Any], args: Sequence[Any], kwargs: Any, scalars: Sequence[Any]
@@ -73,6 +91,7 @@ class Separated:
             if isinstance(leaf, np.ndarray):
                 leaves[position] = array = copies.upload(leaf)
                 self.uploaded[id(array)] = name
+                self._originals.append((array, leaf))
             elif type(leaf) is float or type(leaf) is int or is_scalar(leaf):
                 leaves[position] = f"\0{type(leaf)}"
                 positions.append(position)
@@ -103,7 +122,9 @@ class DynamicCall(Call):
         return self._separated.scalars
 
     def warm_up(self) -> Any:
-        return self._separated.run(self.fn)
+        result = self._separated.run(self.fn)
+        self._separated.check_uploads(self.fn)
+        return result
 
     def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         names, arrays = self._separated.uploaded, enumerate(builder.arguments.arrays)

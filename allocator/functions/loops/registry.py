@@ -42,6 +42,11 @@ def dispatcher_for(
     return known[1]
 
 
+def existing(kind: str, body: Callable[..., Any], pool_id: int | None) -> Dispatcher | None:
+    known = _by_code.get((kind, pool_id, id(_code_of(body))))
+    return known[1] if known else None
+
+
 def context_of(cache: Cache) -> Hashable:
     """Graphs that outlast their function must not tie later calls to an earlier allocator."""
     return weakref.ref(cache), cache.backend.context_id(cache.device)

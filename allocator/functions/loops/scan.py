@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.stand_ins import StandIns
 from allocator.functions.eager import Unknowable, cut_at
@@ -11,7 +12,7 @@ from allocator.functions.errors import name_of, this_thread
 from allocator.functions.loops import registry, slices
 from allocator.functions.loops.carries import Like, like, own_copies
 from allocator.functions.loops.slices import Slices
-from allocator.functions.loops.steps import Loop, Step
+from allocator.functions.loops.steps import Loop, Step, is_worth_unrolling
 from allocator.functions.python._guards import Guards, check_device
 from allocator.functions.python._objects import flatten
 from allocator.functions.python._tracer import untraced
@@ -26,6 +27,8 @@ from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
 from allocator.support._signals import uninterrupted
+
+_SHORT = "_short scan"
 
 
 @uninterrupted
@@ -71,8 +74,71 @@ def scan(
         raise TypeError(f"invariants must be a tuple, got {type(invariants).__name__}")
     capturing.check_pool_id(pool_id)
     cache = current_runtime().cache()
-    options = {"axis": axis, "start": start, "stride": stride, "part_size": part_size}
-    input_structure, inputs, count = _inputs(xs, length, options, cache.device)
+    options = length, reverse, axis, start, stride, part_size, output, output_axis
+    operands = body, init, xs, tuple(invariants), options
+    if this_thread.warming or cache.backend.locator()[1] is None:
+        return _run_inline(cache, *operands)
+    if short := registry.existing(_SHORT, body, pool_id):
+        call = _WholeScan(cache, operands, pool_id)
+        if found := short.store.find(call.context, call.roots):
+            return short.run_found(call, *found)
+    return _run_by_steps(cache, operands, pool_id, may_unroll=True)
+
+
+class _WholeScan(Call):
+    """A short scan that is called often. Its steps are unrolled into one graph, with one launch."""
+
+    def __init__(self, cache: Cache, operands: tuple[Any, ...], pool_id: int | None) -> None:
+        self._cache, self._pool_id = cache, pool_id
+        stream = cache.backend.current_stream(cache.device)
+        super().__init__(None, operands, {}, cache.device, registry.context_of(cache), stream)
+
+    def warm_up(self) -> Any:
+        return _run_inline(self._cache, *self.args)
+
+    def run_eagerly(self) -> Any:
+        return _run_by_steps(self._cache, self.args, self._pool_id, may_unroll=False)
+
+    def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return builder.call(_run_inline, self._cache, *args)
+
+
+def _run_inline(cache: Cache, body: Callable[..., Any], *operands: Any) -> tuple[Any, Any]:
+    loop = _prepare(cache, *operands)
+    if not loop.count:
+        _learn_outputs(body, loop, cache)
+    loop.finish_eagerly(body)
+    return loop.result()
+
+
+def _run_by_steps(
+    cache: Cache, operands: tuple[Any, ...], pool_id: int | None, *, may_unroll: bool
+) -> Any:
+    body, loop = operands[0], _prepare(cache, *operands[1:])
+    if not loop.count:
+        return _run_inline(cache, *operands)
+    dispatcher = registry.dispatcher_for("scan", body, pool_id, ("the body", "the carry"))
+    if (
+        may_unroll
+        and (latest := dispatcher.store.latest)
+        and is_worth_unrolling(latest, loop.count)
+    ):
+        names = "the body", "init", "xs", "invariants", "its options"
+        short = registry.dispatcher_for(_SHORT, body, pool_id, names)
+        return short.run(_WholeScan(cache, operands, pool_id))
+    stream = cache.backend.current_stream(cache.device)
+    while loop.done < loop.count:
+        step = Step(body, loop, cache.device, registry.context_of(cache), stream)
+        loop.carry = registry.run(dispatcher, step, body) or loop.carry
+    return loop.result()
+
+
+def _prepare(
+    cache: Cache, init: Any, xs: Any, invariants: tuple[Any, ...], options: tuple[Any, ...]
+) -> Loop:
+    length, reverse, axis, start, stride, part_size, output, output_axis = options
+    slicing = {"axis": axis, "start": start, "stride": stride, "part_size": part_size}
+    input_structure, inputs, count = _inputs(xs, length, slicing, cache.device)
     for kind in leaves_of(output):
         one_of("output", kind, slices.OUTPUTS)
 
@@ -85,28 +151,19 @@ def scan(
         ]
         return [each.reversed(count) if each and reverse else each for each in placed]
 
-    carry, stream = list[Any](), cache.backend.current_stream(cache.device)
+    carry, backend = list[Any](), cache.backend
     carry_structure = flatten(init, carry, read_attributes)
-    loop = Loop(
-        cache.backend,
+    return Loop(
+        backend,
         count,
-        own_copies(cache.backend.copies, carry, "init", cache.device),
+        own_copies(backend.copies, carry, "init", cache.device),
         carry_structure,
         [each.reversed(count) if each and reverse else each for each in inputs],
         input_structure,
-        tuple(invariants),
+        invariants,
         place_outputs,
-        stream if cache.backend.copies.is_loaded() else None,
+        backend.current_stream(cache.device) if backend.copies.is_loaded() else None,
     )
-    if not count:
-        _learn_outputs(body, loop, cache)
-    elif not this_thread.warming and not cache.backend.graphs.capture_of(stream):
-        dispatcher = registry.dispatcher_for("scan", body, pool_id, ("the body", "the carry"))
-        while loop.done < count:
-            step = Step(body, loop, cache.device, registry.context_of(cache), stream)
-            loop.carry = registry.run(dispatcher, step, body) or loop.carry
-    loop.finish_eagerly(body)
-    return loop.result()
 
 
 def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:

@@ -1,5 +1,6 @@
 """The steps of one scan: run eagerly, captured, or replayed."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,8 +27,12 @@ from allocator.functions.loops.slices import Slices
 from allocator.functions.python._objects import flatten
 from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, read_attributes, unflatten
+from allocator.functions.store import Entry
 from allocator.memory.tagging import untagged
 from allocator.support._signals import interruptibly
+from allocator.support.sizes import MiB
+
+_MOST_UNROLLED, _LEAST_SCANS, _MOST_UNROLLED_BYTES = 32, 16, 4 * MiB
 
 
 @dataclass(eq=False)
@@ -127,6 +132,19 @@ class _Captured(NamedTuple):
 
     cursors: Array
     likes: Any
+    scans: Counter[int]
+    """By their number of steps, how many scans it has served."""
+
+
+def is_worth_unrolling(entry: Entry, count: int) -> bool:
+    """Whether a scan of this length should be tried as one graph. It is at each doubling of use."""
+    if (replay := entry.replay) is None or replay.runs_python or count > _MOST_UNROLLED:
+        return False
+    scans = replay.extra.scans[count]
+    if scans < _LEAST_SCANS or scans.bit_count() > 1:
+        return False
+    replay.extra.scans[count] += 1
+    return bool(sum(replay.footprint()[:2]) <= _MOST_UNROLLED_BYTES)
 
 
 class Step(Call):
@@ -195,14 +213,16 @@ class Step(Call):
         return self._loop.likes is not None
 
     def note_captured(self, replay: Replay) -> None:
-        replay.extra = _Captured(self._table, self._loop.likes)
+        replay.extra = _Captured(self._table, self._loop.likes, Counter())
         self._loop.done += 1
 
     def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
-        (table, likes), steps = replay.extra, 1 if replay.runs_python else self.weight
+        (table, likes, scans), steps = replay.extra, 1 if replay.runs_python else self.weight
         self._loop.expect(*likes)
         carry = replay.run(arguments, self.stream, (), steps, partial(self._aim, table))
         self._loop.done += steps
+        if steps <= _MOST_UNROLLED:
+            scans[steps] += 1
         return carry, steps
 
     def _moving(self) -> list[Slices]:

@@ -286,7 +286,7 @@ cpdef items_of(container):
             items.append(<object>key)
             items.append(<object>value)
         return items
-    for base in (list, tuple, deque, set, frozenset):
+    for base in (list, tuple, deque, set, frozenset, bytearray):
         if issubclass(kind, base):
             return list(base.__iter__(container))
     return sorted(gc.get_referents(container), key=id)  # A cache reorders its entries in use.

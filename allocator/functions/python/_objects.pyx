@@ -163,6 +163,8 @@ cpdef stored(owner, name):
     if IS_DATA_DESCRIPTOR(found):
         return found
     attributes = instance_dict(owner)
+    if found is missing and attributes is not None and name == "__dict__":
+        return attributes  # A `threading.local` has no descriptor for it.
     return found if attributes is None else (<dict>attributes).get(name, found)
 
 

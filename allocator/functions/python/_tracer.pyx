@@ -14,6 +14,9 @@ cimport cython
 from cpython.object cimport Py_EQ, Py_NE, Py_TYPE, PyObject, PyTypeObject
 from cpython.version cimport PY_VERSION_HEX
 
+from allocator.functions.python._objects cimport native_base
+
+import gc
 import sys
 import threading
 from types import FrameType, FunctionType, ModuleType, SimpleNamespace
@@ -22,7 +25,7 @@ from allocator.backends import cupy_types
 
 cdef extern from "frameobject.h":
     """
-    static __thread PyObject* allocator_tracer;
+    static __thread PyObject *allocator_tracer, *allocator_collecting_in;
     static __thread int allocator_muted, allocator_tracers;
     static __thread Py_tracefunc allocator_displaced;
     #if PY_VERSION_HEX < 0x030B0000
@@ -44,6 +47,7 @@ cdef extern from "frameobject.h":
         int tracing
 
     PyObject* innermost "allocator_tracer"  # This thread's, or NULL while its tracers are paused.
+    PyObject* collecting_in "allocator_collecting_in"
     int is_muted "allocator_muted"  # Whether this thread is running a tracer's own methods.
     int started "allocator_tracers"
     Py_tracefunc displaced "allocator_displaced"
@@ -319,7 +323,7 @@ cdef tell(Tracer tracer, str method, tuple args):
 cdef dict originals = {}
 """By the id of a class: its own `tp_getattro` and `tp_repr`, and how many tracers have hooked it.
 
-A built-in class stays here for good, as a compiled subclass that is made meanwhile inherits a hook.
+A compiled class stays here for good, as a compiled subclass that is made meanwhile inherits a hook.
 """
 cdef Getter get_from_class = <Getter>GETATTRO(type)[0]
 cdef Getter get_from_module = <Getter>GETATTRO(ModuleType)[0]
@@ -336,7 +340,7 @@ cdef hook(kind):
     if GETATTRO(kind)[0] != <void*>hooked_get:
         record[0], GETATTRO(kind)[0] = <size_t>GETATTRO(kind)[0], <void*>hooked_get
         # Specialised instructions bypass the slot until the class has a new version.
-        if kind not in BUILTIN_CLASSES or PY_VERSION_HEX < 0x030B0000:
+        if native_base(kind) is not kind or PY_VERSION_HEX < 0x030B0000:
             PyType_Modified(<PyTypeObject*>kind)
     if REPR(kind)[0] == REPR(object)[0] or REPR(kind)[0] == <void*>print_namespace:
         record[1], REPR(kind)[0] = <size_t>REPR(kind)[0], <void*>hooked_print
@@ -356,7 +360,7 @@ cdef unhook(kind):
             GETATTRO(kind)[0] = <void*><size_t>record[0]
         if REPR(kind)[0] == <void*>hooked_print:
             REPR(kind)[0] = <void*><size_t>record[1]
-        if kind not in BUILTIN_CLASSES:
+        if native_base(kind) is not kind:
             del originals[id(kind)]
 
 
@@ -379,6 +383,21 @@ cdef hook_builtin_classes(int change):
     VECTORCALL(type)[0] = <void*>hooked_type if on else <void*>call_type
     if PY_VERSION_HEX < 0x030B0000:
         PyType_Modified(Py_TYPE(sys))
+    others = [each for each in gc.callbacks if each not in (_before_collection, _after_collection)]
+    gc.callbacks[:] = [_before_collection, *others, _after_collection] if on else others
+
+
+def _before_collection(phase, details):
+    """The finalizers and callbacks that a garbage collection runs are not the function's."""
+    global innermost, collecting_in
+    if phase == "start" and innermost != NULL:
+        collecting_in, innermost = innermost, NULL
+
+
+def _after_collection(phase, details):
+    global innermost, collecting_in
+    if phase == "stop" and collecting_in != NULL:
+        collecting_in, innermost = NULL, collecting_in
 
 
 cdef size_t original_slot(owner, int which) except 0:

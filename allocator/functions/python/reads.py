@@ -51,7 +51,7 @@ from allocator.support.call_sites import Stack, callers
 
 MOST_ITEMS, MOST_GUARDS = 1 << 14, 1 << 16
 _MOST_COPIED_BYTES = 1 << 26
-_MUTABLE = (list, dict, OrderedDict, defaultdict, deque, set)
+_MUTABLE = (list, dict, OrderedDict, defaultdict, deque, set, bytearray)
 _SCALARS = (int, float, complex, str, bytes)
 _HAVE_ONLY_ATTRIBUTES = (object, SimpleNamespace, local)
 _STATIC = (staticmethod, classmethod)
@@ -63,7 +63,7 @@ class Read:
 
     __slots__ = (
         *("children", "first", "guard", "is_argument", "is_open", "number", "role", "stack"),
-        *("static", "value"),
+        *("is_whole", "static", "value"),
     )
 
     def __init__(self, number: int, guard: Guard, value: Any) -> None:
@@ -72,6 +72,8 @@ class Read:
         """The earlier read of the same object, if there is one. That is the one to open."""
         self.children: dict[object, Read] = {}
         self.is_argument = self.is_open = False
+        self.is_whole = False
+        """Whether its guard covers all of it, other than attributes that users have added."""
         self.static: str | None = None
         """The name of the static argument that it is in."""
         self.role: str | None = None
@@ -85,7 +87,7 @@ class Reads:
     def __init__(
         self, tracer: Tracer, effects: Effects, refuse: Callable[[str], None], device: int | None
     ) -> None:
-        """With no device, nothing will be compared later, so nothing is too large."""
+        """With no device, the run is a body's, which is watched only so that it can be undone."""
         self.each: list[Read] = []
         self.guards: list[Guard] = []
         self.values: list[Any] = []
@@ -93,9 +95,11 @@ class Reads:
         self.uncalled: dict[int, list[Callable[[], Read]]] = defaultdict(list)
         """By the id of some code, the ways to the functions that have it and are yet to run."""
         self.packages = {""}
-        """The top-level packages of the trusted values, and "fields" for a slot's descriptor."""
+        """Those of the trusted values, with "events" or "fields" for an event or a slot."""
         self.names: set[str] = set()
         """The names of the trusted functions and classes."""
+        self.is_reflective = False
+        """Whether `getattr` or its like may be called anywhere, and not only where it is named."""
         self.is_trusting = False
         """While this is set, the run is inside a `pure` function, and may use any value."""
         self._tracer = tracer
@@ -151,7 +155,9 @@ class Reads:
         read = read.first or read
         if not read.is_open:
             read.is_open = True
-            self._open(read, read.value, type(read.value))
+            self._open(read, read.value, kind := type(read.value))
+            if kind.__dictoffset__ and read.number not in self._effects.objects:
+                self._watch_added_attributes(read, kind)
         return read
 
     def require_identity(self, read: Read) -> None:
@@ -226,6 +232,13 @@ class Reads:
         elif not self._open_instance(read, value, native_base(kind)):
             self._reject(read, trust.name_of_class(kind))
 
+    def _watch_added_attributes(self, read: Read, kind: type) -> None:
+        """A kernel, a stream or a `partial` is compared as a whole, but users can add to it."""
+        if not issubclass(kind, (type, ndarray)):
+            read.is_whole = True
+            self._effects.save_attributes(read.number, read.value)
+            self._tracer.hook(kind)
+
     def _reject(self, read: Read, name: str) -> None:
         self.require_identity(read) if self.is_trusting else self.require_class(read)
         if not self.is_trusting:
@@ -235,6 +248,7 @@ class Reads:
 
     def _note_trusted(self, read: Read, dotted: str) -> None:
         self.packages.add(dotted.partition(".")[0])
+        self.packages.add("events" if dotted.endswith(".Event") else "")
         self.names.add(dotted.rpartition(".")[2])
         read.role = trust.ROLES.get(dotted)
         self.compare_settings(dotted)
@@ -352,9 +366,10 @@ class Reads:
             self.compare(read, rule)
         if trust.verdict_on(dotted) is None and native_base(type(value)) is not type(value):
             self._open_attributes(read)
-        elif hasattr(value, "is_cuda"):  # A tensor's memory stays frozen for as long as it is read.
+        elif dotted.startswith("torch.") and callable(rule) and hasattr(value, "is_cpu"):
             self.require_identity(read)
-            self._tracer.hook(type(value))
+            if value.is_cpu and self._device is None:
+                self._refuse(f"it uses {read.guard.label}, a change to which could not be undone")
 
     def _open_parts(self, read: Read, names: tuple[str, ...]) -> None:
         for name in names:
@@ -363,7 +378,7 @@ class Reads:
     def _open_part(self, holder: Read, parent: Read, fetch: Fetch, key: Any, label: str) -> None:
         """An object hands out its own stand-ins, so it is an argument in a holder of any kind."""
         child = self.child(parent, fetch, key, label, moves=True)
-        self.open(child)
+        self.is_reflective |= self.open(child).role == trust.REFLECTION
         if not is_copied(holder.value):
             self.fix(child)
 

@@ -33,6 +33,8 @@ def replace_items(container: Any, items: Items) -> None:
         container.cell_contents = items[0] if items else None
         if not items:
             del container.cell_contents
+    elif isinstance(container, bytearray):
+        container[:] = items
     elif isinstance(container, dict):
         base = _base_of(container)
         if list(base.keys(container)) != items[::2]:

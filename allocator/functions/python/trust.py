@@ -39,12 +39,13 @@ LIBRARIES: dict[str, bool] = {
     **_each("torch", "_VariableFunctionsClass _C.TensorBase _C._TensorMeta cuda.streams", True),
     **_each("torch.cuda", "stream device current_stream current_device is_available", True),
     **_each("allocator.functions", "graphed.graphed eager pure loops", True),
-    **_each("allocator", "memory.tagging.tagged backends.simulator", True),
+    **_each("allocator", "memory.tagging.tagged graphs.ledger.persistent backends.simulator", True),
 }
 """These are never traced. True is trusted to depend only on its arguments, and False refuses."""
 
 _IMPURE_NAMES = {
     *("fromfile", "from_file", "genfromtxt", "fromregex", "memmap", "datetime64", "seterr"),
+    *("info", "test", "who", "disp", "setbufsize", "get_elapsed_time", "get_runtime_info"),
     *("seterrcall", "get_default_memory_pool", "get_default_pinned_memory_pool", "get_plan_cache"),
 }
 """These refuse in any library, and so does a name that begins with one of `_IMPURE_VERBS`."""
@@ -53,7 +54,9 @@ _IMPURE_VERBS = ("set_", "show_", "clear_", "load", "save")
 _COMPILED = {
     **_each("", "math cmath _operator operator itertools _functools functools _collections", True),
     **_each("", "collections _struct _bisect _heapq _weakref weakref types typing _typing", True),
-    **_each("", "_string re _abc _warnings._filters_mutated sys.intern", True),
+    **_each("", "_string re _abc sys.intern", True),
+    **_each("_warnings", "_filters_mutated _filters_mutated_lock_held", True),
+    **_each("_warnings", "_acquire_lock _release_lock", True),
     **_each("_abc", "_abc_register _reset_registry _reset_caches", False),
     **_each("_thread", "_local lock RLock", True),
     **_each("ctypes", "c_void_p c_int c_uint c_long c_ulong c_float c_double c_bool", True),
@@ -72,10 +75,11 @@ IMPURE_ATTRIBUTES = {
     "__get__": "fields",
     **dict.fromkeys(("from_address", "from_buffer", "in_dll"), "ctypes"),
     **dict.fromkeys(("backward", "grad", "grad_fn", "_base"), "torch"),
+    **dict.fromkeys(("done", "query", "elapsed_time"), "events"),
     **dict.fromkeys(("acquire", "release", "locked"), "_thread"),
 }
 """Trusted objects have these too. Each refuses once the run has reached that package, if any."""
-ADDRESS_FUNCTIONS = ("data_ptr", "shares_memory", "may_share_memory")
+ADDRESS_FUNCTIONS = ("data_ptr", "shares_memory", "may_share_memory", "byte_bounds")
 """Their results depend on where arrays lie."""
 
 EAGER, LAUNCHER, REFLECTION = "eager", "launcher", "reflection"
@@ -133,7 +137,6 @@ INSTANCES: dict[str, Rule] = {
     "cupy.cuda.device.Device": attrgetter("id"),
     "torch.device": str,
     "torch.Tensor": _describe_tensor,
-    "builtins.bytearray": bytes,
 }
 """How the instances of these classes are compared: by their identity, by all that they refer to,
 by some of their attributes, or by what a function says of them."""
@@ -195,7 +198,12 @@ def dotted_name(value: Any) -> str:
     return f"{module}.{value.__qualname__}"
 
 
-_WRAPPERS = ("allocator.backends", "allocator.graphs", "allocator.integrations", "allocator.support")
+_WRAPPERS = (
+    "allocator.backends",
+    "allocator.graphs",
+    "allocator.integrations",
+    "allocator.support",
+)
 _FUNCTION_CLASSES = (
     *("function", "builtin_function_or_method", "cython_function_or_method"),
     *("fused_cython_function", "_ArrayFunctionDispatcher"),

@@ -45,7 +45,9 @@ MOST_BYTES = 1 << 16
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
 _READS_WHOLE_STATE = ("__dir__", "__getstate__", "__reduce__", "__reduce_ex__")
 _STORES_BY_NAME = {"setattr", "delattr", "__setattr__", "__delattr__", "__set__", "__delete__"}
-_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "cell_contents", "__bases__")
+_NEVER_STORED = (
+    *("__code__", "__defaults__", "__kwdefaults__", "cell_contents", "__class__", "__bases__"),
+)
 _OUTSIDE = ", which is not among its arguments"
 _BACK_DOORS = ("__globals__", "__closure__", "__builtins__")
 _NUMPY_LAYOUT = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize")
@@ -102,7 +104,7 @@ class Watch(Tracer):
         self._functions: dict[int, list[dict[str, Read]]] = defaultdict(list)
         """By the id of some code, the cells of each function that it may be running in."""
         self._callee: tuple[Site | None, str | None] = None, None
-        self._is_reflective = self._has_large_data = False
+        self._has_large_data = False
         self._latest_object: Read | None = None
         self._open_contexts = 0
         self._overwritten: set[str] = set()
@@ -114,7 +116,8 @@ class Watch(Tracer):
             for position, root in enumerate(roots):
                 read = self.reads.root(position, root.value, root.label, root.is_argument)
                 (read.first or read).static = root.static or (read.first or read).static
-                self.reads.open(read)
+                self.reads.is_reflective |= self.reads.open(read).role == trust.REFLECTION
+            self._note_trusted_names()
         except Exception as error:
             self.on_failure(f"its arguments cannot be compared ({error})")
 
@@ -238,8 +241,8 @@ class Watch(Tracer):
         self.effects.restorers.append(restore or partial(scope.__setitem__, name, first))
 
     def _note_store(self, site: Site) -> None:
-        if site.name in _FUNCTION_PARTS:
-            self.refuse(f"it changes the {site.name} of a function or class")
+        if site.name in _NEVER_STORED:
+            self.refuse(f"it assigns to {site.name}, which a replay cannot do")
         self.effects.stores_any_name |= site.name == "__dict__"
         if site.name not in self.effects.stored:
             self.effects.stored[site.name] = callers()
@@ -259,7 +262,8 @@ class Watch(Tracer):
             if code.co_name not in (*_CONSTRUCTORS, name):
                 self.reads.names.add(name)
         elif name in _CONSTRUCTORS:
-            if code.co_name not in _CONSTRUCTORS:
+            if code.co_name not in _CONSTRUCTORS:  # It may be making an older object afresh.
+                self.effects.stores_any_name = True
                 self.reads.names.add(name)
         elif name == "__getattribute__" and self._is_in_getter():
             if read := self._latest_object:  # It may ask for any other of that object's attributes.
@@ -286,10 +290,13 @@ class Watch(Tracer):
             self._note_trusted_names()
         if read.role:
             use = site.bytecode.use_of(site) if site else None
-            if use and use.is_callee and (not use.attributes or read.role == trust.LAUNCHER):
+            is_called = (
+                use and use.is_callee and (not use.attributes or read.role == trust.LAUNCHER)
+            )
+            if use and is_called and not isinstance(read.value, type):
                 self.callees[id(self.frame), use.call] = read.role
             elif read.role == trust.REFLECTION:
-                self._is_reflective = True
+                self.reads.is_reflective = True
 
     def _use_part(self, read: Read, site: Site) -> bool:
         """Returns whether the value can stay unopened."""
@@ -304,7 +311,7 @@ class Watch(Tracer):
                     self._handed[id(self.frame), use.call].append(read)
                     self._unclaimed.append(read)
                 return True
-            if len(use.attributes) == 1 and _has_untraced_method(value, name := use.attributes[0]):
+            if len(use.attributes) == 1 and _has_untraced_method(value, use.attributes[0]):
                 self.reads.require_class(read)
                 return True
         elif role == trust.MARKS_PURE and not use.attributes:
@@ -338,6 +345,8 @@ class Watch(Tracer):
 
     def on_attribute(self, owner: Any, name: str) -> None:
         kind, read = type(owner), self.known.get(id(owner))
+        if name not in self.names and not self._site_of(name) and self._is_asked_for(name):
+            self._note_name(name, self.frame.f_code)  # The name was computed.
         if kind is ndarray:
             self._note_address(name)
         elif kind is super:
@@ -350,14 +359,14 @@ class Watch(Tracer):
             self._read_module(owner, name)
         elif kind is FunctionType:
             self._read_function(owner, read, name)
-        elif read and (not read.is_open or read.number in self.effects.objects):
-            self._read_instance(self.reads.open(read), name)
-        elif read or name not in (instance_dict(owner) or ()):
+        elif read and (read := self.reads.open(read)).is_whole:
+            if self.is_in_traced_code():
+                self._read_added(read, name)
+        elif read:
+            self._read_instance(read, name)
+        elif (kind_read := self.known.get(id(kind))) and name not in (instance_dict(owner) or ()):
             # The run has made this object itself, so only its class can be out of date.
-            if kind_read := self.known.get(id(kind)):
-                self._read_definitions(kind_read, name)
-            if read and name in (instance_dict(owner) or ()) and self.is_in_traced_code():
-                self._read_stored(read, name)
+            self._read_definitions(kind_read, name)
 
     def _site_of(self, name: str) -> Site | None:
         site = self.site
@@ -365,7 +374,7 @@ class Watch(Tracer):
 
     def _is_asked_for(self, name: str) -> bool:
         """Whether traced code wants this attribute, and not the compiled code that it calls."""
-        is_reflective = self._is_reflective or self._callee == (self.site, trust.REFLECTION)
+        is_reflective = self.reads.is_reflective or self._callee == (self.site, trust.REFLECTION)
         return bool(self._site_of(name) or (is_reflective and self.is_in_traced_code()))
 
     def _read_stored(self, holder: Read, name: str, fetch: Fetch = Fetch.ATTRIBUTE) -> None:
@@ -374,6 +383,16 @@ class Watch(Tracer):
             label = f"{holder.guard.label}.{name}"
             read = self.reads.child(holder, fetch, name, label, moves=is_own)
         self._use(read, self._site_of(name))
+
+    def _read_added(self, read: Read, name: str) -> None:
+        """Compiled code reads such an object's own parts, which need no guards."""
+        if name == "__dict__" or name in _READS_WHOLE_STATE:
+            if self._is_asked_for(name):
+                self._read_stored(read, "__dict__")
+        elif name in (instance_dict(read.value) or ()) or self._is_asked_for(name):
+            if name[:2] != "__" and not self.effects.has_assigned(read.number, name):
+                label = f"{read.guard.label}.{name}"
+                self._use(self.reads.child(read, Fetch.APPLY, _Own(name), label, moves=False), None)
 
     def _read_instance(self, read: Read, name: str) -> None:
         owner, self._latest_object = read.value, read
@@ -603,7 +622,7 @@ class Watch(Tracer):
         """The label of such a number, if the run has read one and can give it to a launcher."""
         if not any(each.role == trust.LAUNCHER for each in self.reads.each):
             return None
-        for read in self.reads.each:
+        for read in [each for each in self.reads.each if each.guard.fetch != Fetch.APPLY]:
             values = read.value if read.guard.fetch == Fetch.ITEMS else [read.value]
             if any(type(each) is int and is_handle(each) for each in values):
                 return read.guard.label
@@ -627,7 +646,7 @@ class Watch(Tracer):
         read = self.reads.each[place[0]]
         if place[1] is None:
             return read.is_argument and is_copied(read.value)
-        return read.is_argument and not issubclass(type(read.value), (type, FunctionType))
+        return read.is_argument and not (read.is_whole or trust.is_function(read.value))
 
     def _check_changes(self) -> set[int]:
         """Refuse a change that no replay would make. Returns the guards that no longer hold."""
@@ -686,13 +705,25 @@ class Watch(Tracer):
         self._has_large_data |= data.value.nbytes > MOST_BYTES
         if data.value.nbytes > max(MOST_BYTES, allowance):
             advice = ", and is not declared dynamic" if data.guard.fetch == Fetch.ROOT else ""
-            self.refuse(f"{data.guard.label} is too large to compare at each call{advice}", data.stack)
+            self.refuse(
+                f"{data.guard.label} is too large to compare at each call{advice}", data.stack
+            )
 
     def _guard_base(self, read: Read) -> None:
         if issubclass(type(read.value), (ndarray, np.ndarray)):
             self.reads.compare(read, _has_base)
             if _has_base(read.value):
                 self.on_failure(f"it uses the base of an array, and {read.guard.label} is a view")
+
+
+@dataclass(frozen=True)
+class _Own:
+    """Gives an attribute that an object has of its own, or MISSING."""
+
+    name: str
+
+    def __call__(self, owner: object) -> object:
+        return (instance_dict(owner) or {}).get(self.name, MISSING)
 
 
 @dataclass(frozen=True)
