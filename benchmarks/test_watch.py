@@ -9,7 +9,10 @@ import allocator
 from benchmarks.peers import OURS, with_peer
 from benchmarks.test_functions import best, report, small_kernels
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*(runs eagerly|host tests)")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore:.*(runs eagerly|host tests|thrashing)"),
+]
 
 
 class Layer:
@@ -83,7 +86,7 @@ def test_a_function_that_has_fallen_back(figures, cause):
         x, state, numbers = cupy.zeros(1024, "f"), {"count": 0}, iter(range(10**9))
         changes = cause == "a changing number"
         functions = allocator.graphed(step), step
-        return best([lambda f=f: f(x, state, changes * next(numbers)) for f in functions], 300, 20)
+        return best([lambda f=f: f(x, state, changes * next(numbers)) for f in functions], 100, 100)
 
     log = []
     name = f"4 kernels and {cause}, against plain Python"
@@ -131,7 +134,7 @@ def test_a_loop_that_has_fallen_back(figures, kind):
 
     def measure(_):
         allocator.teardown()
-        return best(loops(cupy, time.time)[kind], 300 if kind == "cond" else 10, 20)
+        return best(loops(cupy, time.time)[kind], 100 if kind == "cond" else 2, 100)
 
     name = f"a {kind} that reads a clock, against plain Python"
     assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 1.15
@@ -148,3 +151,30 @@ def test_a_small_loop(figures, kind):
 
     name = f"host time for a small {kind}, against one eager operation"
     assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 4
+
+
+@pytest.mark.parametrize("package", ["sigpy", "pylops"])
+def test_a_watched_step_of_someone_elses_solver(figures, package):
+    import cupy
+
+    def sigpys():
+        mri = pytest.importorskip("sigpy.mri")
+        maps, x = cupy.ones((8, 256, 256), "F"), cupy.ones((256, 256), "F")
+        operator = mri.linop.Sense(maps, weights=cupy.ones((256, 256), "f"))
+        return lambda: operator.H(operator(x))
+
+    def pylopss():
+        pylops, x = pytest.importorskip("pylops"), cupy.ones(512 * 512, "f")
+        operator = pylops.Gradient((512, 512), dtype="f") @ pylops.Diagonal(x)
+        return lambda: operator.rmatvec(operator.matvec(x))
+
+    def measure(_):
+        step, times = (sigpys if package == "sigpy" else pylopss)(), []
+        for _ in range(10):
+            fast, start = allocator.graphed(step), time.perf_counter()
+            fast()
+            times.append((time.perf_counter() - start) * 1e6)
+        return min(times), *best([step], calls=5)
+
+    name = f"a watched call of {package}'s operators, against eager"
+    assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 10

@@ -41,9 +41,9 @@ def test_a_changing_position_stops_the_captures_and_is_named(xp, repeats):
 
 def test_as_many_values_as_it_has_graphs_may_take_turns(xp):
     fast, x = graphed(lambda x, layer: xp.add(x, layer)), xp.asarray([0])
-    for layer in [*range(32)] * 3:
+    for layer in [*range(32)] * 4:
         fast(x, layer)
-    assert (fast.stats().captures, fast.stats().replays) == (32, 32)
+    assert (fast.stats().captures, fast.stats().replays) == (32, 32 + 9)
 
 
 def test_signatures_that_pay_for_themselves_may_go_on_changing(xp):

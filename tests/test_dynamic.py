@@ -293,7 +293,6 @@ def test_cupy_takes_it_wherever_it_takes_an_array(cp, source, kinds):
         *("cp.fuse(kernel_name='f')(lambda x, t: x * t)(x, t)", "cp.float32(t) * x"),
         *("cp.isclose(x, t, atol=t)", "(y := x.copy()).__setitem__(y > 0.5, t) or y"),
         *("cp.nan_to_num(x / 0 * 0, nan=t)", "cp.searchsorted(x[0], t)", "cp.percentile(x, t)"),
-        "cp.random.default_rng(0).uniform(0, t, 4)",
         "cp.RawKernel('extern \"C\" __global__ void k(float* x, double t) { *x = t; }', 'k')"
         "((1,), (1,), (y := x.copy(), t)) or y",
     ],

@@ -199,6 +199,7 @@ def test_host_functions_outlast_their_graph(cp, cuda, kind):
         def __call__(self, argument):
             calls.append(argument[0])
 
+    @allocator.pure
     def work():
         cuda.stall(50)
         cuda.current_stream().launch_host_func(callback := Callback(), ["called"])

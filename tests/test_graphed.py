@@ -377,9 +377,12 @@ def test_global_random_state_needs_eager(cp, draw):
     arguments = {"random": [99], "standard_gamma": [2.0, 99], "randint": [0, 1 << 20, 99]}
     bad = allocator.graphed(lambda: function(*arguments.get(draw, [99])))
     good = allocator.graphed(lambda: allocator.eager(function)(*arguments.get(draw, [99])) + 0)
-    bad()
+    with pytest.warns(RuntimeWarning, match=r"test_graphed\.py:\d+ .*allocator\.eager"):
+        assert len({bad().get().tobytes() for _ in range(5)}) == 5
+    hidden = allocator.graphed(allocator.pure(lambda: function(*arguments.get(draw, [99]))))
+    hidden()
     with pytest.raises(RuntimeError, match=r"test_graphed\.py:\d+ .*allocator\.eager"):
-        bad()
+        hidden()
     assert len({good().get().tobytes() for _ in range(5)}) == 5
 
 

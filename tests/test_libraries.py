@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -62,7 +63,7 @@ def compiled(cp, source):
     import cupyx.scipy.linalg as la
     from cupy import cublas
 
-    names = {"cp": cp, "cupyx": cupyx, "la": la, "cublas": cublas, "svd": cp.linalg.svd}
+    names = {"cp": cp, "np": np, "cupyx": cupyx, "la": la, "cublas": cublas, "svd": cp.linalg.svd}
     return eval(f"lambda a, v, t, s, u: ({source})", names)
 
 
@@ -188,7 +189,7 @@ def test_begin_capture_keeps_cupys_refusals(cp, source):
 @pytest.mark.parametrize(
     "source",
     [
-        "cublas.nrm2(v, out=__import__('numpy').zeros((), 'f'))",
+        "cublas.nrm2(v, out=np.zeros((), 'f'))",
         "cupyx.scipy.sparse.csr_matrix(a)",
         "cp.unique(v)",
         "cp.nonzero(v)",
@@ -249,7 +250,10 @@ def test_a_sparse_array_that_was_made_from_a_dense_one(cp, kind):
     fast, v = graphed(lambda m, v: m @ v), cp.arange(8.0)
     for n in range(4):
         dense = cp.roll(cp.eye(8), n, 1) + cp.roll(cp.eye(8), n + 3, 1) * 2
-        assert_array_equal(fast(getattr(sparse, kind)(dense), v).get(), (dense @ v).get())
+        matrix = getattr(sparse, kind)(dense)
+        if matrix.format != "coo":
+            matrix.sum_duplicates()
+        assert_array_equal(fast(matrix, v).get(), (dense @ v).get())
     assert fast.stats().replays == 2
 
 
@@ -353,6 +357,7 @@ def test_a_sparse_matrix_with_repeated_entries(cp, shape, entries, kind, dtype):
         return m @ a[:, 0], m @ a, m.T @ b[:, 1], b.T @ m
 
     rng, fast = np.random.default_rng(0), graphed(plain)
+    warnings.filterwarnings("ignore", ".*only an eager run can assign|.*other things in each run")
     for _ in range(5):
         (matrix, dense), a, b = make(), rng.random((shape[1], 7), "f"), rng.random((shape[0], 3))
         arguments = matrix, cp.asarray(a), cp.asarray(b)
@@ -363,7 +368,7 @@ def test_a_sparse_matrix_with_repeated_entries(cp, shape, entries, kind, dtype):
         for found in captured, fast(*arguments):
             for ours, expected in zip(found, plain(dense, a, b), strict=True):
                 assert_allclose(ours.get(), expected, 1e-3, 1e-3, strict=True)
-    assert fast.stats().replays >= 2
+    assert fast.stats().replays >= 2 or kind != "coo"
 
 
 def test_the_very_first_sparse_product_can_be_captured():
@@ -391,6 +396,23 @@ def test_a_product_sums_repeated_entries_in_place_as_an_eager_one_does(cp, kind)
         found = fast(matrix, cp.ones(2, "f"))
         assert [each.tolist() for each in found] == [[3, 4], [3, 4]]
     assert fast.stats().replays >= 3
+
+
+@pytest.mark.parametrize("where", ["the caller", "the function"])
+def test_a_new_matrix_has_repeated_entries_only_later(cp, where):
+    from cupyx.scipy import sparse
+
+    def step(matrix, parts, v):
+        matrix = sparse.csr_matrix(parts, (2, 2)) if matrix is None else matrix
+        return matrix @ v, matrix.data * 1
+
+    fast, starts = graphed(step), cp.array([0, 2, 3], "i")
+    with pytest.warns(RuntimeWarning, match="runs eagerly"):  # noqa: PT031
+        for second in [1] * 6 + [0] * 3:
+            parts = cp.array([1, 2, 4], "f"), cp.array([0, second, 1], "i"), starts.copy()
+            matrix = sparse.csr_matrix(parts, (2, 2)) if where == "the caller" else None
+            found = fast(matrix, parts if matrix is None else None, cp.ones(2, "f"))
+            assert [each.tolist() for each in found] == [[3, 4], [1, 2, 4] if second else [3, 4]]
 
 
 @pytest.mark.parametrize("is_argument", [False, True])

@@ -101,6 +101,7 @@ def test_a_local_class_and_its_arrays(rig, xp):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*cannot be frozen")
 def test_an_array_that_is_older_than_install_is_not_read_after_its_free(cp):
     import allocator
 

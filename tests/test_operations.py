@@ -12,7 +12,7 @@ from tests.commands import ROOT
 
 EVERYDAY = (Path(__file__).parent / "operations.txt").read_text().splitlines()[1:]
 ROWS = re.findall(
-    r"^\| [^|]+ \| (Captured|Cut|Raises) \| (.*) \|$",
+    r"^\| [^|]+ \| (Captured|Cut|Eager|Raises) \| (.*) \|$",
     (ROOT / "docs/operations.md").read_text(),
     re.M,
 )
@@ -21,7 +21,7 @@ OUTCOMES = {source: outcome for outcome, cell in ROWS for source in re.findall("
 
 def test_the_table_has_every_everyday_operation():
     assert len(EVERYDAY) == 64
-    assert sum(OUTCOMES[source] != "Raises" for source in EVERYDAY) >= 58
+    assert sum(OUTCOMES[source] in ("Captured", "Cut") for source in EVERYDAY) >= 58
 
 
 @pytest.mark.gpu
@@ -43,8 +43,15 @@ def test_an_operation_does_what_the_table_says(cp, source):
     fast(*operands())
     if OUTCOMES[source] == "Raises":
         with pytest.raises(RuntimeError, match=r"user\.py:1 .* cannot be captured.*\.eager"):
-            fast(*operands())
+            fast(*operands()), fast(*operands())
         return
+    if OUTCOMES[source] == "Eager":
+        with pytest.warns(RuntimeWarning, match=r"runs eagerly.*user\.py:1 .*\.eager"):
+            assert len({fast(*operands()).get().tobytes() for _ in range(4)}) == 4
+        return
+    if "csr" in source:  # The first product has changed the matrix, by noting that it is sorted.
+        fast = allocator.graphed(plain)
+        fast(*operands())
     for arguments in [operands() for _ in range(3)]:
         # From CuPy 14.3 an eager FFT is nvmath's, which rounds otherwise.
         assert_allclose(fast(*arguments).get(), plain(*arguments).get(), 1e-5, 2e-6, strict=True)

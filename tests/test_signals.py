@@ -333,7 +333,7 @@ def test_a_graphed_functions_own_code_stays_interruptible(host, cp, cut, call):
     xp, next_call = arrays_for(host, cp), allocator.pure(itertools.count(1).__next__)
 
     def step(x):
-        return forever() if next_call() == call else xp.add(x, 1)
+        return allocator.pure(forever)() if next_call() == call else xp.add(x, 1)
 
     fast, x = allocator.graphed(allocator.eager(step) if cut else step), xp.asarray(np.ones(9))
     for _ in range(call - 1):

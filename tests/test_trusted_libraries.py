@@ -132,6 +132,7 @@ def compare(name, function, change, *others):
     print(name, outcomes[0] == outcomes[1], fast.stats().replays)
 
 with cp.cuda.Stream(), torch.no_grad():
+    compare("first", torch.neg, lambda n: None)  # PyTorch starts CUDA in its first call.
     model = torch.nn.Sequential(Scaled(), torch.nn.ReLU())
     compare("mode", model, lambda n: model.train(n < 6) and None)
     dropout = torch.nn.Dropout()
@@ -149,7 +150,7 @@ with cp.cuda.Stream(), torch.no_grad():
 def test_pytorchs_modules_tensors_and_generators():
     pytest.importorskip("torch")
     assert run_python(_TORCH).splitlines() == [
-        *("mode True 8", "dropout True 4", "host draw True 0", "tensors True 8"),
+        *("first True 9", "mode True 8", "dropout True 4", "host draw True 0", "tensors True 8"),
         *("host tensor True 8", "weights True 10"),
     ]
 
@@ -157,7 +158,7 @@ def test_pytorchs_modules_tensors_and_generators():
 def test_a_pandas_argument(cp):
     frame = pytest.importorskip("pandas").DataFrame({"k": [0.0]})
     fast = graphed(lambda x, frame: x + float(frame["k"].iloc[0]))
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
+    with pytest.warns(RuntimeWarning, match="runs eagerly"):  # noqa: PT031
         for frame.loc[0, "k"] in (0.0, 0.0, 0.0, 1.0, 1.0):
             assert fast(cp.zeros(()), frame) == frame["k"][0]
 

@@ -1,6 +1,7 @@
 """Whatever a function reads or changes in Python, it gives the eager results and effects."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import io
@@ -110,7 +111,7 @@ def contexts(xp, is_plain):
 
     return {
         "after a cut": lambda f: wrap(lambda x: f(eager(xp.add)(x, 0))),
-        "as an argument": lambda f: lambda x, fast=wrap(lambda g, x: g(x)): fast(f, x),
+        "as an argument": lambda f: functools.partial(wrap(lambda g, x: g(x)), f),
         "scan": lambda f: lambda x: loop(lambda c, _: (f(c), None), x, length=3)[0],
         "cond": lambda f: lambda x: sometimes(f, x),
         "while_loop": lambda f: lambda x: a_few_times(f, x),

@@ -205,6 +205,8 @@ class Confinement(Protocol):
     """Hears of what a thread does that may queue work outside its capture."""
 
     origin: Stream
+    has_left_unsorted: bool
+    """Whether a product has left a sparse matrix as it was, where an eager one might sort it."""
 
     def note_use(self, stream: Stream) -> None:
         """The program has taken the stream's handle, perhaps to queue work on it."""

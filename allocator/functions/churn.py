@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
-from allocator.functions.python._guards import Guards, Test
+from allocator.functions.python._guards import Fetch, Guards, Test
 
 _LEAST_UNPAID = 8
 _MOST_STRIKES = 3
@@ -25,6 +25,8 @@ class Change(NamedTuple):
 
     label: str
     is_number: bool = False
+    is_argument: bool = False
+    """Whether it is an argument itself, which the rough hash covers."""
 
 
 def change_from(guards: Guards, roots: tuple[Any, ...]) -> Change | None:
@@ -34,7 +36,8 @@ def change_from(guards: Guards, roots: tuple[Any, ...]) -> Change | None:
     if number == len(guards.each):
         return Change("the overlap of its arrays")
     guard = guards.each[number]
-    return Change(guard.label, guard.test == Test.EQUAL and isinstance(guard.expected, Number))
+    is_number = guard.test == Test.EQUAL and isinstance(guard.expected, Number)
+    return Change(guard.label, is_number, guard.fetch == Fetch.ROOT)
 
 
 @dataclass
@@ -46,6 +49,7 @@ class _Record:
     refusal: str | None = None
     seen: int = 0
     tries: int = 0
+    is_counted: bool = False
 
 
 class Churn:
@@ -60,7 +64,7 @@ class Churn:
         self._debt = 0.0
         self._max_graphs = max_graphs
         self._most_counted = most_counted
-        self._unclean_streak = self._self_changes = self._passing = 0
+        self._unclean_streak = self._self_changes = self._passing = self._new_numbers = 0
         self._records: dict[Hashable, _Record] = {}
         self._patience = _FIRST_PATIENCE
         self._last_key: Hashable = None
@@ -82,6 +86,22 @@ class Churn:
             return reason
         record.seen, record.tries = 0, record.tries + 1
         return None
+
+    def is_passing(self, key: Hashable, change: Change) -> bool:
+        """Whether to wait for these arguments to come again before they are watched.
+
+        That is once a number has taken many values in a row, none of which has come twice.
+        """
+        is_new = change.is_number and change.is_argument
+        self._new_numbers = self._new_numbers + 1 if is_new else 0
+        if (record := self._records.get(key)) and record.is_counted:
+            # Its warm-up is about to add the same signature to the debt again.
+            record.is_counted, self._debt = False, max(self._debt - 1, 0)
+            return False
+        if self._new_numbers <= _LEAST_UNPAID or self.cause:
+            return False
+        self._record_of(key).is_counted = True
+        return True
 
     def skips_after_fallback(self) -> int:
         """How many calls should now run with no look at their arguments, which takes time too."""
@@ -128,7 +148,7 @@ class Churn:
     def add_capture(self, change: Change, *, follows_warm_up: bool) -> bool:
         """A number that is repeated and then left behind, as a position is, unsettles it sooner."""
         self._repay()
-        self._self_changes = 0
+        self._self_changes = self._new_numbers = 0
         self._passing = self._passing + 1 if change.is_number and follows_warm_up else 0
         most = max(self._max_graphs // 4, _LEAST_UNPAID)
         if self.cause or self._passing <= most or 2 * self._debt < self._passing:

@@ -20,7 +20,11 @@ class Counts:
     eager_calls: Counter[str] = field(default_factory=Counter)
 
     def add(self, reasons: Counter[str], reason: str) -> None:
-        reasons[reason if reason in reasons or len(reasons) < _MOST_REASONS else "other"] += 1
+        reasons[self.listed(reasons, reason)] += 1
+
+    @staticmethod
+    def listed(reasons: Counter[str], reason: str) -> str:
+        return reason if reason in reasons or len(reasons) < _MOST_REASONS else "other"
 
 
 @dataclass(frozen=True, repr=False)

@@ -89,7 +89,7 @@ class Dispatcher:
         if self.skips <= 0 or have_discarded:
             return False
         self.skips -= 1
-        self.counts.add(self.counts.eager_calls, self.fallback)
+        self.counts.eager_calls[self.fallback] += 1
         return True
 
     def run(self, call: Call) -> Any:
@@ -158,7 +158,8 @@ class Dispatcher:
         """Run eagerly for a reason that will last. With a remedy, the user is told of it."""
         if remedy:
             self._warn_of_refusal(reason, remedy)
-        self.fallback, self.skips = reason, self._churn.skips_after_fallback()
+        self.fallback = self.counts.listed(self.counts.eager_calls, reason)
+        self.skips = self._churn.skips_after_fallback()
         return self._run_eagerly(call, reason)
 
     def _roots_of(self, call: Call) -> list[Root]:
@@ -168,12 +169,16 @@ class Dispatcher:
         key = key_of(call.context, call.roots)
         if have_discarded:
             refuse_discarded(_arrays_among(call), self.options.name)
-        if not (known and known.is_admitted):
-            if why := self._churn.objection(key, call.weight, is_warm=known is not None):
-                return self._fall_back(call, why)
+        is_warm, is_admitted = known is not None, known is not None and known.is_admitted
+        if not is_admitted and (why := self._churn.objection(key, call.weight, is_warm=is_warm)):
+            return self._fall_back(call, why)
         for array in _arrays_among(call):
             check_device(array, call.device)
         change, self._churn.eager_streak = self._change_since_latest(call), 0
+        if change and not known and self._churn.is_passing(key, change):
+            if self._churn.add_signature(change):
+                self._warn_of_churn()
+            return self._run_eagerly(call, f"{change.label} keeps changing")
         cache, plans, uploads = current_runtime().cache(), Plans(), dict[bytes, int]()
         load_kernels(cache)
         reserved, reason = cache.heap.reserved, "failed"
@@ -211,13 +216,14 @@ class Dispatcher:
 
     def _note_new_signature(self, call: Call, entry: Entry) -> None:
         change = change_from(entry.proof.guards, call.roots) if entry.proof.assigned else None
-        entry.changes_itself, is_large = change is not None, entry.proof.has_large_data
+        entry.changes_itself = change is not None
+        cost = _LARGE_DATA_COST if entry.proof.has_large_data else 1
         if self._churn.add_self_change(change):
             where = next(iter(entry.proof.assigned.values()))
             where = entry.proof.assigned.get(change.label if change else "", where)
             remedy = "Change that outside the function, or keep it in an array."
             self._warn_of_refusal(f"{self._churn.cause}, at {where}", remedy)
-        elif self._churn.add_signature(entry.change, _LARGE_DATA_COST if is_large else 1):
+        elif self._churn.add_signature(entry.change, cost):
             self._warn_of_churn()
 
     def _note_unclean(self, call: Call, entry: Entry, reason: str) -> None:

@@ -26,7 +26,7 @@ class _Thread(threading.local):
     """The builder whose capture this thread is running the function in."""
     warming = False
     has_warned = False
-    """Whether a function further up the stack has said why it runs eagerly, so that none inside does."""
+    """Whether a function further up the stack runs eagerly and has said why."""
 
     def __init__(self) -> None:
         self.token = next(_tokens)

@@ -96,13 +96,15 @@ class Store:
         self._lock = threading.RLock()
 
     def find(self, context: object, roots: tuple[Any, ...]) -> tuple[Entry, Match] | None:
-        if (latest := self.latest) is not None and latest.context == context:
-            if type(match := latest.proof.guards.match(roots)) is Match:
-                return latest, match
+        latest = self.latest
+        match = latest.proof.guards.match(roots) if latest and latest.context == context else None
+        if latest and type(match) is Match:
+            return latest, match
         for entry in self._by_key.get(key_of(context, roots), ()):
-            if entry is not latest and entry.context == context:
-                if type(match := entry.proof.guards.match(roots)) is Match:
-                    return self.add(entry), match
+            if entry is latest or entry.context != context:
+                continue
+            if type(match := entry.proof.guards.match(roots)) is Match:
+                return self.add(entry), match
         return None
 
     def variant_of(self, general: Entry, addresses: Hashable) -> Entry | None:

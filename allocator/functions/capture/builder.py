@@ -48,6 +48,7 @@ from allocator.support.call_sites import trail_of
 WORTH_SHEDDING = 8
 """Idle memory is taken for a warm-up's, and released, if it is at most this many times as much as
 the function is seen to need."""
+_SPARSE_STORAGE = ("data", "indices", "indptr", "nnz", "getnnz")
 
 
 def load_kernels(cache: Cache) -> bool:
@@ -353,6 +354,9 @@ class Builder:
         if watch.tests_bools and any(type(each) in (bool, np.bool_) for each in self.trace.values):
             where = trail_of(watch.tests_bools)
             self._give_up(f"it may compare a dynamic argument by `is`, at {where}", "Use `==`.")
+        if self.confinement.has_left_unsorted and not watch.names.isdisjoint(_SPARSE_STORAGE):
+            problem = "it may read the storage of a sparse matrix that an eager product would sort"
+            self._give_up(problem, "Call sum_duplicates() on that matrix beforehand.")
         if self.views.has_view_of_received:
             self.refuse("it takes a view, at a dynamic index, of a buffer from an eager call")
         if self.views.moves and watch.shows_addresses():
@@ -363,8 +367,8 @@ class Builder:
                 raise Aliased
             raise RuntimeError(
                 f"{self.name} has stopped after its last eager call, because it needs the address "
-                "or the identity of an argument, which it did not in its warm-up. Later calls allow "
-                "for that, and so does the first if the argument is declared static."
+                "or the identity of an argument, which it did not in its warm-up. Later calls "
+                "allow for that, and so does the first if the argument is declared static."
             )
 
     def _check_aliases(self, nodes: list[Node], reading: Reading) -> None:

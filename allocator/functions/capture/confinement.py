@@ -23,7 +23,7 @@ class Confinement:
         self._used: dict[Hashable, tuple[Stream, Stack, bool]] = {}
         """Each other stream, where it was used, and whether it was in the capture by then."""
         self._in_bodies: list[Stream] = []
-        self._has_escaped = False
+        self._has_escaped = self.has_left_unsorted = False
         self._diverted: tuple[Stream, Stack, list[Node]] | None = None
         """A current stream that has yet to join. Its work goes to the origin, where that shows."""
 

@@ -288,7 +288,9 @@ def _is_value(leaf: Any) -> bool:
 def _describe(leaf: Any) -> Hashable:
     if type(leaf) is ndarray:
         return layout_of(leaf)
-    return value_key(leaf) if _is_value(leaf) else (type(leaf), id(leaf))
+    if _is_value(leaf):
+        return value_key(leaf)
+    return type(leaf), id(leaf)
 
 
 def _in_words(leaf: Array) -> str:

@@ -45,8 +45,7 @@ def warm_up(
     call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int]
 ) -> tuple[Any, Findings]:
     """Graphed functions that it calls run inline, as they will in the capture."""
-    with closing(Watch(roots, call.device)) as watch:
-        watch.is_warm_up = True
+    with closing(Watch(roots, call.device, is_warm_up=True)) as watch:
         with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
             result = watch.run(call.warm_up)
         watch.finish(sum(uploads.values()))
@@ -69,7 +68,8 @@ def capture(
     try:
         with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
             holders = [arguments.values[number] for number in proof.copied]
-            watch = Watch(roots, call.device, Substitutes(stand_ins.by_id, holders))
+            with _uncollected():
+                watch = Watch(roots, call.device, Substitutes(stand_ins.by_id, holders))
             with closing(watch), builder.segments(arguments, stand_ins, watch):
                 try:
                     box = [_run(call, builder)]
@@ -121,8 +121,14 @@ def _record(
     """
     watch = builder.watch
     watch.finish(builder.constants.size)
-    if watch.refusal and not builder.has_run:
-        raise Unclean(watch.refusal)
+    if not builder.has_run:
+        # A library may do in an eager run what it cannot in a capture, such as sorting a matrix.
+        labels = watch.assigning_lines()
+        for label, where in builder.entry.proof.assigned.items():
+            if label not in labels:
+                watch.on_failure(f"only an eager run can assign to {label}, at {where}")
+        if watch.refusal:
+            raise Unclean(watch.refusal)
     (writer := builder.writer()).add_result(box.pop())
     builder.refuse(writer.refusal)
     # An eager call could read a lent result unseen, after the graph has overwritten it.

@@ -21,8 +21,8 @@ from allocator.functions.python._objects import (
     is_tuple,
     value_key,
 )
+from allocator.functions.python._reads import Read
 from allocator.functions.python.effects import Place
-from allocator.functions.python.reads import Read
 from allocator.functions.python.watch import Watch
 from allocator.graphs.strides import extent, layout_of
 

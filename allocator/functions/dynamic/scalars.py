@@ -96,7 +96,7 @@ class Trace:
 
 
 class Scalar:
-    """To `isinstance` and `type` it is of its value's class. Whatever asks for that value is refused."""
+    """To `isinstance` and `type` it has its value's class. Asking for that value is refused."""
 
     __slots__ = ("_number", "_trace")
 

@@ -12,11 +12,10 @@ from allocator.functions.capture.buffers import load_into
 from allocator.functions.dynamic.scalars import is_scalar, value_of
 from allocator.functions.errors import this_thread
 from allocator.functions.python._guards import check_device
-from allocator.functions.python._objects import is_only_reference
+from allocator.functions.python._objects import shared_indices
 from allocator.functions.python.trees import Structure, leaves_like
 from allocator.graphs.discarded import have_discarded, refuse_discarded
 from allocator.graphs.strides import layout_of, span_of
-from allocator.memory._fast_path import cache_of
 
 _WORD = 8
 
@@ -56,8 +55,10 @@ def as_array(copies: Copies, leaf: Any, dtype: Any = None) -> Any:
 def own_copies(copies: Copies, leaves: list[Any], where: str, device: int) -> list[Array]:
     """Dense arrays with the values of these arrays and numbers, which nothing else refers to."""
     check_leaves(leaves, where, device)
-    leaves[:] = [each if type(each) is ndarray else as_array(copies, each) for each in leaves]
-    return taken_over(copies, leaves)
+    for index in shared_indices(leaves):
+        is_array = type(leaves[index]) is ndarray
+        leaves[index] = (dense_copy if is_array else as_array)(copies, leaves[index])
+    return leaves
 
 
 def check_leaves(leaves: list[Any], where: str, device: int) -> None:
@@ -71,20 +72,10 @@ def check_leaves(leaves: list[Any], where: str, device: int) -> None:
 
 
 def taken_over(copies: Copies, arrays: list[Array]) -> list[Array]:
-    """The same for arrays. One that is already such an array is not copied."""
-    return [
-        arrays[index]
-        if arrays[index] is None or _is_private(arrays, index)
-        else dense_copy(copies, arrays[index])
-        for index in range(len(arrays))
-    ]
-
-
-def _is_private(arrays: list[Array], index: int) -> bool:
-    if not is_only_reference(arrays, index):
-        return False
-    array = arrays[index]
-    return bool(array.flags.c_contiguous and cache_of(array.data.mem))
+    """The same for arrays, in place. One that is already such an array is not copied."""
+    for index in shared_indices(arrays):
+        arrays[index] = dense_copy(copies, arrays[index])
+    return arrays
 
 
 def dense_copy(copies: Copies, array: Array) -> Array:

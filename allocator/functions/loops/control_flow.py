@@ -100,21 +100,24 @@ def cond(
     `pred` is a bool or an array of one element. Both results must have the same structure, shapes
     and dtypes. They come back as new arrays.
     """
-    _check_functions("cond", true_fn=true_fn, false_fn=false_fn)
+    if not (callable(true_fn) and callable(false_fn)):
+        _check_functions("cond", true_fn=true_fn, false_fn=false_fn)
     check_condition(pred, "pred")
-    cache, branches = current_runtime().cache(), Branches(true_fn, false_fn, operands)
-    is_dynamic = bool(this_thread.builder and this_thread.builder.trace.owns(pred))
-    if type(pred) is ndarray:
-        check_device(pred, cache.device)
-    if type(pred) is ndarray or is_dynamic:
-        if capturing.in_capture():
+    runtime, branches = current_runtime(), Branches(true_fn, false_fn, operands)
+    device, stream_id = runtime.backend.locator()
+    if type(pred) is ndarray or (this_thread.builder and this_thread.builder.trace.owns(pred)):
+        if type(pred) is ndarray:
+            check_device(pred, device)
+        if stream_id is None:
             again = partial(cond, pred, true_fn, false_fn, *operands)
-            return _in_capture(cache, lambda nodes: branches.on_device(nodes, pred), again)
+            on_device = partial(branches.on_device, pred=pred)
+            return _in_capture(runtime.cache(device), on_device, again)
         if not this_thread.warming:
             dispatcher = registry.dispatcher_for("cond", true_fn, None, _BRANCH_NAMES)
             if not dispatcher.takes_skip():
-                return registry.run(dispatcher, _BranchCall(cache, branches, pred), true_fn)
-    return branches.on_host(cache.backend.copies, pred, cache.device)
+                call = _BranchCall(runtime.cache(device), branches, pred)
+                return registry.run(dispatcher, call, true_fn)
+    return branches.on_host(runtime.backend.copies, pred, device)
 
 
 _LOOP_NAMES = "cond", "body", "invariants", "the state"

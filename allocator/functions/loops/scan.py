@@ -61,7 +61,7 @@ def scan(
         start: Where the first slice begins. None is the start, or for a negative stride the end.
         stride: From one slice to the next. None is the size of a part.
         part_size: The length of a slice, which then keeps the axis. None drops the axis.
-        invariants: More arguments for every step. Unlike a closure, they may differ between calls.
+        invariants: More arguments for every step.
         output: "stack", "concatenate" or "last".
         output_axis: The axis along which outputs are stacked or concatenated.
         pool_id: From `new_pool_id`. None gives the body a pool of its own.
@@ -78,11 +78,14 @@ def scan(
     operands = body, init, xs, tuple(invariants), options
     if this_thread.warming or cache.backend.locator()[1] is None:
         return _run_inline(cache, *operands)
-    if short := registry.existing(_SHORT, body, pool_id):
-        call = _WholeScan(cache, operands, pool_id)
-        if found := short.store.find(call.context, call.roots):
-            return short.run_found(call, *found)
-    return _run_by_steps(cache, operands, pool_id, may_unroll=True)
+    result: tuple[Any, Any]
+    call = _WholeScan(cache, operands, pool_id)
+    short = registry.existing(_SHORT, body, pool_id)
+    if short and (found := short.store.find(call.context, call.roots)):
+        result = short.run_found(call, *found)
+    else:
+        result = _run_by_steps(cache, operands, pool_id, may_unroll=True)
+    return result
 
 
 class _WholeScan(Call):
@@ -107,7 +110,7 @@ def _run_inline(cache: Cache, body: Callable[..., Any], *operands: Any) -> tuple
     loop = _prepare(cache, *operands)
     if not loop.count:
         _learn_outputs(body, loop, cache)
-    loop.finish_eagerly(body)
+    loop.run_eagerly(body, loop.count)
     return loop.result()
 
 

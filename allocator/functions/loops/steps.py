@@ -61,38 +61,39 @@ class Loop:
         elif self.likes != (structure, likes):
             raise TypeError("the body's output changed its structure, shape or dtype between steps")
 
-    def finish_eagerly(self, body: Callable[..., Any]) -> None:
-        for _ in range(self.done, self.count):
-            self.step_eagerly(body)
+    def run_eagerly(self, body: Callable[..., Any], until: int) -> None:
+        """Run the steps before that one. Between two, one launch stores y and loads the next x."""
+        copies, x = self.backend.copies, self._exchange(None, until)
+        while self.done < until:
+            carry, y = self.call(interruptibly, body, self.carry, x, self.invariants, self.expect)
+            self.done += 1
+            x = self._exchange(y, until)
+            del y  # An array that nothing else refers to is carried on with no copy.
+            self.carry = taken_over(copies, carry)
 
-    def step_eagerly(self, body: Callable[..., Any]) -> None:
-        x = [each and self._copy_of_slice(each) for each in self.inputs]
-        carry, y = self.call(interruptibly, body, self.carry, x, self.invariants, self.expect)
-        self._write(y)
-        del x, y  # An array that nothing else refers to is carried on with no copy.
-        self.carry = taken_over(self.backend.copies, carry)
-        self.done += 1
-
-    def _copy_of_slice(self, slices: Slices) -> Array:
-        copy = ndarray(slices.shape, slices.array.dtype)
-        if self.stream is not None and copy.strides == slices.strides and (size := copy.nbytes):
-            span = copy.data.ptr, slices.address_of(self.done), size
-            self.backend.copies.copy_spans([span], self.stream)
-        else:
-            self.backend.copies.copy(copy, slices.at(self.done))
-        return copy
-
-    def _write(self, y: list[Array]) -> None:
-        spans = []
-        for output, leaf in zip(self.outputs, y, strict=True):
-            if not (output and leaf.size):
+    def _exchange(self, y: list[Array] | None, until: int) -> list[Array]:
+        """Store the last step's output, and return copies of the next step's slices."""
+        copies, stream, spans = self.backend.copies, self.stream, []
+        for output, leaf in zip(self.outputs, y, strict=True) if y else ():
+            if output is None:
                 continue
-            if self.stream is not None and leaf.strides == output.strides and leaf.flags.forc:
-                spans.append((output.address_of(self.done), leaf.data.ptr, leaf.nbytes))
+            if stream is not None and leaf.strides == output.strides and leaf.flags.forc:
+                spans.append((output.address_of(self.done - 1), leaf.data.ptr, leaf.nbytes))
             else:
-                self.backend.copies.copy(output.at(self.done), leaf)
-        if self.stream is not None and spans:
-            self.backend.copies.copy_spans(spans, self.stream)
+                copies.copy(output.at(self.done - 1), leaf)
+        x: list[Array] = []
+        for each in self.inputs if self.done < until else ():
+            if each is None:
+                x.append(None)
+                continue
+            x.append(leaf := ndarray(each.shape, each.array.dtype))
+            if stream is not None and leaf.strides == each.strides:
+                spans.append((leaf.data.ptr, each.address_of(self.done), leaf.nbytes))
+            else:
+                copies.copy(leaf, each.at(self.done))
+        if stream is not None and (spans := [span for span in spans if span[2]]):
+            copies.copy_spans(spans, stream)
+        return x
 
     def call(
         self,
@@ -115,7 +116,10 @@ class Loop:
         following = next_carry(self.backend.copies, self.carry_structure, carry, result[0])
         y: list[Array] = []
         structure = flatten(result[1], y, read_attributes)
-        expect(structure, [like(leaf, "the body's output") for leaf in y])
+        # A plain tuple is equal to a `Like`, and is quicker to make.
+        found = [None if a is None else type(a) is ndarray and (a.shape, a.dtype) for a in y]
+        if self.likes != (structure, found):
+            expect(structure, [like(leaf, "the body's output") for leaf in y])
         return following, y
 
     def dense_copy(self, array: Array) -> Array:
@@ -171,10 +175,10 @@ class Step(Call):
         return self._loop.count - self._loop.done
 
     def warm_up(self) -> None:
-        self._loop.step_eagerly(self._body)
+        self._loop.run_eagerly(self._body, self._loop.done + 1)
 
     def run_eagerly(self) -> None:
-        self._loop.finish_eagerly(self._body)
+        self._loop.run_eagerly(self._body, self._loop.count)
 
     def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         loop, copies = self._loop, builder.copies

@@ -5,7 +5,6 @@ from typing import Any
 from allocator.backends.base import Array
 
 VARIES: object
-FOREVER: int
 
 class Fetch(IntEnum):
     ROOT = ...

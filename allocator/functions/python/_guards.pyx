@@ -1,4 +1,4 @@
-# cython: binding=False
+# cython: binding=False, wraparound=False
 """The proof that a replay needs: everything that the function read is as it was.
 
 A `Guard` says how to fetch one value from an earlier one, and what that value must be like. The
@@ -12,8 +12,10 @@ still be distinct.
 
 cimport cython
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
+from cpython.long cimport PyLong_AsSsize_t
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from libc.string cimport memcmp, memset
 
 from allocator.functions.python._objects cimport (
@@ -59,55 +61,16 @@ cdef enum:
     MOST_HASHED = 16  # items of a container, and
     DEEPEST_HASHED = 3
 
-# How a guard fetches its value from its parent's, with the help of its key.
-cpdef enum Fetch:
-    ROOT  # The function or an argument, by position.
-    CALL  # The key's result: a weak reference's target, or a library's setting.
-    ATTRIBUTE
-    DEFINITION  # A class's attribute, by the position of a base in the MRO and a name.
-    KEY
-    ITEMS
-    INDEX
-    CELL  # A function's cell, by position.
-    CONTENTS  # What a cell holds.
-    APPLY  # The key's result for the parent.
-
-# What a guard requires of its value.
-cpdef enum Test:
-    ANY
-    EQUAL
-    SAME  # It is the value of the guard whose number is expected.
-    IDENTICAL
-    REFERENT  # It is the target of a weak reference.
-    INSTANCE  # Its class is the target of a weak reference.
-    CODE
-    CLASS
-    PATTERN
-    DATA  # It is a NumPy array with the expected layout and bytes.
-    MOVING_ARRAY
-    FIXED_ARRAY
-
-FOREVER = 1 << 30
+cdef int FOREVER = 1 << 30
 
 
 @cython.final
 cdef class Guard:
     """One value that a run has read. Its number is its position among the guards."""
 
-    cdef public Py_ssize_t parent
-    cdef public int fetch, test
-    cdef public object key, expected
-    cdef public str label
-    """How the user would name the value, such as `self.layers[0]`."""
-    cdef public bint is_distinct
-    """Whether no other guard that has this flag may find the same object."""
-    cdef public int last_read
-    """How many eager calls came before the latest read. Contents can be read unseen, for ever."""
-    cdef unsigned int class_version
-
     def __init__(self, Py_ssize_t parent, int fetch, key, str label):
         self.parent, self.fetch, self.key, self.label = parent, fetch, key, label
-        self.last_read = FOREVER
+        self.last_read, self.index = FOREVER, (key if type(key) is int and fetch != KEY else 0)
 
     cpdef value_in(self, list values):
         """Fetch its value, given those of the guards before it. It must not be a root."""
@@ -120,11 +83,12 @@ cdef class Guard:
         if self.fetch == KEY:
             found = PyDict_GetItemWithError(holder, self.key)
         elif self.fetch == INDEX:
-            return holder[self.key] if <Py_ssize_t>self.key < len(holder) else missing
+            is_there = self.index < PySequence_Fast_GET_SIZE(holder)
+            found = PySequence_Fast_GET_ITEM(holder, self.index) if is_there else NULL
         elif self.fetch == ITEMS:
             return items_of(holder)
         elif self.fetch == CELL:
-            return (<tuple>CLOSURE_OF(holder))[<Py_ssize_t>self.key]
+            return (<tuple>CLOSURE_OF(holder))[self.index]
         elif self.fetch == CONTENTS:
             found = CELL_CONTENTS(holder)
         elif self.fetch == DEFINITION:
@@ -141,7 +105,7 @@ cdef class Guard:
         if test == EQUAL:
             return value is expected or are_equal(expected, value)
         if test == SAME:
-            return value is values[<Py_ssize_t>expected]
+            return value is values[PyLong_AsSsize_t(expected)]
         if test == INSTANCE:
             return refers_to(expected, type(value))
         if test == REFERENT:
@@ -157,7 +121,7 @@ cdef class Guard:
         if test == MOVING_ARRAY:
             return type(value) is ndarray and has_layout(value, expected, False)
         if test == FIXED_ARRAY:
-            return refers_to((<tuple>expected)[-1], value) and has_layout(value, expected, True)
+            return refers_to((<tuple>expected)[5], value) and has_layout(value, expected, True)
         if test == DATA:
             return has_data(value, expected)
         return True
@@ -209,7 +173,7 @@ cdef class Guards:
             for each in self.each:
                 guard = <Guard>each
                 if guard.fetch == ROOT:
-                    value = roots[<Py_ssize_t>guard.key]
+                    value = roots[guard.index]
                 else:
                     value = guard.value_in(values)
                 if not guard.accepts(value, values):
@@ -294,12 +258,16 @@ cpdef items_of(container):
 
 cdef bint has_pattern(items, tuple pattern) except -1:
     cdef Py_ssize_t index
+    cdef PyObject* item
+    cdef PyObject* expected
     if len(items) != len(pattern):
         return False
     for index in range(len(pattern)):
-        expected, item = pattern[index], items[index]
-        if item is not expected and expected is not varies and not are_equal(expected, item):
-            return False
+        item = PySequence_Fast_GET_ITEM(items, index)
+        expected = PySequence_Fast_GET_ITEM(pattern, index)
+        if item != expected and expected != <PyObject*>varies:
+            if not are_equal(<object>expected, <object>item) or len(items) != len(pattern):
+                return False
     return True
 
 

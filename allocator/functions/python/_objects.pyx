@@ -1,7 +1,8 @@
 # cython: binding=False
 """Tells kinds of Python objects apart, and looks inside them without running any of their code."""
 
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_REFCNT
 from libc.string cimport memcmp
 
@@ -16,6 +17,7 @@ from typing import Generic
 import numpy as np
 
 from allocator.backends import cupy_types
+from allocator.memory._fast_path import cache_of
 
 cdef extern from "Python.h":
     """
@@ -139,11 +141,9 @@ cpdef tuple value_key(value):
 
 cpdef instance_dict(owner):
     """Its `__dict__`, or None. That of a `threading.local` is this thread's."""
-    if issubclass(type(owner), thread_local):
+    if PyObject_TypeCheck(owner, <PyTypeObject*>thread_local):
         return thread_local.__getattribute__(owner, "__dict__")
-    if not Py_TYPE(owner).tp_dictoffset:
-        return None
-    return PyObject_GenericGetDict(owner, NULL)
+    return PyObject_GenericGetDict(owner, NULL) if Py_TYPE(owner).tp_dictoffset else None
 
 
 cpdef defined_by(kind, name):
@@ -154,18 +154,23 @@ cpdef defined_by(kind, name):
 
 cpdef stored(owner, name):
     """What `getattr` starts from: a field's or attribute's value, a descriptor, or MISSING."""
-    found = defined_by(type(owner), name)
-    if type(found) is member_type or type(found) is getset_type:
+    cdef PyObject* found = _PyType_Lookup(Py_TYPE(owner), name)
+    defined = <object>found if found else missing
+    if IS_DATA_DESCRIPTOR(defined):
+        if type(defined) is not member_type and type(defined) is not getset_type:
+            return defined
         try:
-            return GET_FIELD(found, owner)
+            return GET_FIELD(defined, owner)
         except AttributeError:
             return missing
-    if IS_DATA_DESCRIPTOR(found):
-        return found
     attributes = instance_dict(owner)
-    if found is missing and attributes is not None and name == "__dict__":
-        return attributes  # A `threading.local` has no descriptor for it.
-    return found if attributes is None else (<dict>attributes).get(name, found)
+    if attributes is None:
+        return defined
+    found = PyDict_GetItemWithError(attributes, name)
+    if found:
+        return <object>found
+    # A `threading.local` has no descriptor for its dict.
+    return attributes if defined is missing and name == "__dict__" else defined
 
 
 def own(owner, name):
@@ -232,12 +237,24 @@ cdef structure_of(tree, list leaves, opens, int depth):
     return kind, keys, tuple([structure_of(x, leaves, opens, depth + 1) for x in children])
 
 
-def is_only_reference(list arrays, Py_ssize_t index):
-    """Whether nothing but this list leads to the array's memory. It is quicker than the next."""
-    array = arrays[index]
+def shared_indices(list leaves):
+    """Those of all leaves but None, and the dense arrays whose memory only this list leads to."""
+    return [
+        index for index in range(len(leaves))
+        if leaves[index] is not None and not is_private(leaves, index)
+    ]
+
+
+cdef bint is_private(list leaves, Py_ssize_t index) except -1:
+    """Each of these three has one owner, and a variable here."""
+    array = leaves[index]
+    if type(array) is not ndarray or Py_REFCNT(array) != 2:
+        return False
     data = array.data
     memory = data.mem
-    return array.base is None and Py_REFCNT(array) == Py_REFCNT(data) == Py_REFCNT(memory) == 2
+    if array.base is not None or Py_REFCNT(data) != 2 or Py_REFCNT(memory) != 2:
+        return False
+    return array.flags.c_contiguous and cache_of(memory) is not None
 
 
 def shared_parts(list box):

@@ -85,10 +85,6 @@ ADDRESS_ATTRIBUTES = frozenset({"data", "base", "cstruct", "__cuda_array_interfa
 cdef class Site:
     """An instruction that matters. `index` is its place among those of its `Bytecode`."""
 
-    cdef readonly object action, name, bytecode
-    cdef readonly Py_ssize_t index
-    cdef readonly bint is_call, is_attribute
-
     def __init__(self, bytecode, index, action, name):
         self.bytecode, self.index, self.action, self.name = bytecode, index, action, name
         self.is_call, self.is_attribute = action == "call", action == "attribute"
@@ -99,30 +95,6 @@ cdef class Tracer:
 
     Tracers nest, and the inner one hears of each event first.
     """
-
-    cdef readonly Site site
-    """The instruction that is running, if it is a site."""
-    cdef readonly object frame
-    """The innermost frame of the watched thread, during a report."""
-    cdef readonly dict traced
-    """By the id of each code object whose instructions are reported, a site or None for each."""
-    cdef readonly set ignored
-    """The ids of the code objects whose calls are no longer reported."""
-    cdef readonly set names
-    """An instruction that loads one of these attributes is no longer reported."""
-    cdef public dict known
-    """Reads by untraced code are reported only if the object's id, or its class's, is a key."""
-    cdef readonly dict callees
-    """While this is empty, no call instruction is reported."""
-    cdef public dict substitutes
-    """By the id of a value, what an attribute read gives in its place."""
-    cdef public object proxy_class
-    """To traced code, `type` of such an object is its `__class__`."""
-    cdef readonly Py_ssize_t address_reads
-    """How often any code has asked for one of `ADDRESS_ATTRIBUTES`."""
-    cdef Tracer outer
-    cdef dict hooked, codes
-    cdef bint has_stepped
 
     def __init__(self):
         self.traced, self.ignored, self.names, self.callees = {}, set(), set(), {}
@@ -173,8 +145,7 @@ cdef class Tracer:
         return id(CODE_IN(<object>frame)) in self.traced
 
 
-cdef list running = []
-"""The tracers of all threads."""
+cdef list running = []  # The tracers of all threads.
 
 
 def current_tracer():
@@ -320,11 +291,10 @@ cdef tell(Tracer tracer, str method, tuple args):
 
 # Attribute reads.
 
+# By the id of a class: its own `tp_getattro` and `tp_repr`, and how many tracers have hooked it.
+# A compiled class stays here for good, since a compiled subclass that is made meanwhile inherits a
+# hook.
 cdef dict originals = {}
-"""By the id of a class: its own `tp_getattro` and `tp_repr`, and how many tracers have hooked it.
-
-A compiled class stays here for good, as a compiled subclass that is made meanwhile inherits a hook.
-"""
 cdef Getter get_from_class = <Getter>GETATTRO(type)[0]
 cdef Getter get_from_module = <Getter>GETATTRO(ModuleType)[0]
 cdef Getter get_from_array = <Getter>GETATTRO(ndarray)[0]

@@ -202,3 +202,9 @@ def bytecode_of(code: CodeType) -> Bytecode:
             _analysed.clear()
         found = _analysed[id(code)] = Bytecode(code)
     return found
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    """The code, and that of every function which it can make."""
+    inner = [each for each in code.co_consts if type(each) is CodeType]
+    return [code, *(found for each in inner for found in codes_in(each))]

@@ -116,7 +116,7 @@ INSTANCES: dict[str, Rule] = {
     **_each("functools", "_lru_list_elem", IDENTITY),
     **_each("cupy._core", "raw _kernel _reduction _gufuncs fusion new_fusion", IDENTITY),
     **_each("cupy.cuda", "stream function cufft", IDENTITY),
-    **_each("cupy", "_functional.vectorize random._generator_api.Generator", IDENTITY),
+    **_each("cupy", "_functional.vectorize random._generator_api random._bit_generator", IDENTITY),
     **_each("", "cupyx.jit cupy_backends.cuda.libs.nccl numba.cuda", IDENTITY),
     **_each("numpy", "ufunc finfo iinfo", IDENTITY),
     **_each(
@@ -227,6 +227,10 @@ def is_librarys(value: object) -> bool:
     return look_up(LIBRARIES, dotted_name(value)) is not None
 
 
+def is_gpu_librarys(value: object) -> bool:
+    return is_librarys(value) and not dotted_name(value).startswith("allocator.")
+
+
 def is_pure_compiled(value: Any) -> bool:
     """Whether a compiled function or class depends only on its arguments."""
     if isinstance(value, type):
@@ -238,13 +242,26 @@ def is_pure_compiled(value: Any) -> bool:
     return bool(verdict_on(dotted) or look_up(_COMPILED, dotted))
 
 
+@lru_cache(maxsize=4096)
+def _rule_by_name(dotted: str) -> Rule | None:
+    rule: Rule | None = look_up(INSTANCES, dotted)
+    return rule
+
+
+@lru_cache(maxsize=4096)
+def settings_for(dotted: str) -> Callable[[], object] | None:
+    """The function that reads the settings on which a trusted function's results depend."""
+    find = look_up(SETTINGS, dotted)
+    return find() if find else None
+
+
 def rule_for(kind: type) -> Rule | None:
     """How an instance is compared, if its class or one of the bases is listed."""
     if kind is object:
         return IDENTITY
     for base in kind.__mro__[:-1]:
-        if rule := look_up(INSTANCES, name_of_class(base)):
-            return rule  # type: ignore[no-any-return]
+        if rule := _rule_by_name(name_of_class(base)):
+            return rule
         if native_base(base) is base:
             break
     return None

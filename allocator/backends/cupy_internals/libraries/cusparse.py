@@ -14,6 +14,7 @@ from typing import Any
 
 import cupy
 
+from allocator.backends import confinements
 from allocator.backends.base import LibraryHooks
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries import sparse_kernel
@@ -95,6 +96,8 @@ def _product(original: Callable[..., Any], hooks: LibraryHooks) -> Callable[...,
             setattr(matrix, _IS_CANONICAL, is_canonical := plain.has_canonical_format)
         if not (is_canonical or is_captured or matrix.format == "coo"):
             return original(matrix, other)  # CuPy makes it canonical, in place.
+        if not is_canonical and matrix.format != "coo" and confinements.this_thread.current:
+            confinements.this_thread.current.has_left_unsorted = True
         return original(plain, other) if is_canonical else sparse_kernel.multiply(plain, other)
 
     return product

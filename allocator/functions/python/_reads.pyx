@@ -1,3 +1,4 @@
+# cython: binding=False
 """Turns each value that a run fetches into guards, or refuses it.
 
 A run can use only what it has fetched, starting from the function and its arguments. So it is
@@ -14,153 +15,122 @@ An array that is reached through the arguments **moves**: a replay points the gr
 array is there. Any other array is fixed, and must be the very same one.
 """
 
+cimport cython
+from cpython.object cimport Py_TYPE
+
+from allocator.functions.python._guards cimport Fetch, Guard, Test
+from allocator.functions.python._objects cimport defined_by, is_constant, native_base
+
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from threading import local
 from types import (
-    BuiltinMethodType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MethodWrapperType,
-    ModuleType,
-    SimpleNamespace,
+    BuiltinMethodType, CellType, FunctionType, MethodWrapperType, ModuleType, SimpleNamespace,
 )
-from typing import Any
 
 import numpy as np
 
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.python import trust
-from allocator.functions.python._guards import (
-    VARIES,
-    Fetch,
-    Guard,
-    Test,
-    data_of,
-    layout_of_array,
-    members_of,
-)
-from allocator.functions.python._objects import defined_by, is_constant, native_base
-from allocator.functions.python._tracer import Tracer
-from allocator.functions.python.effects import Effects, is_copied
-from allocator.support.call_sites import Stack, callers
+from allocator.functions.python._guards import VARIES, data_of, layout_of_array, members_of
+from allocator.functions.python.effects import is_copied
+from allocator.support.call_sites import callers
 
 MOST_ITEMS, MOST_GUARDS = 1 << 14, 1 << 16
 _MOST_COPIED_BYTES = 1 << 26
 _MUTABLE = (list, dict, OrderedDict, defaultdict, deque, set, bytearray)
 _SCALARS = (int, float, complex, str, bytes)
 _HAVE_ONLY_ATTRIBUTES = (object, SimpleNamespace, local)
+_LAYOUT_NAMES = ("__dict__", "__weakref__")
 _STATIC = (staticmethod, classmethod)
 _BOUND = (BuiltinMethodType, MethodWrapperType)
 
 
-class Read:
+@cython.final
+cdef class Read:
     """A fetched value, with what the watch needs to know of it until the run ends."""
 
-    __slots__ = (
-        *("children", "first", "guard", "is_argument", "is_open", "number", "role", "stack"),
-        *("is_whole", "static", "value"),
-    )
 
-    def __init__(self, number: int, guard: Guard, value: Any) -> None:
-        self.number, self.guard, self.value = number, guard, value
-        self.first: Read | None = None
-        """The earlier read of the same object, if there is one. That is the one to open."""
-        self.children: dict[object, Read] = {}
-        self.is_argument = self.is_open = False
-        self.is_whole = False
-        """Whether its guard covers all of it, other than attributes that users have added."""
-        self.static: str | None = None
-        """The name of the static argument that it is in."""
-        self.role: str | None = None
-        self.stack: Stack = ()
-        """Where the run fetched or stored it, if it can change."""
-
-
-class Reads:
+@cython.final
+cdef class Reads:
     """The values that one run has fetched, in the order of their guards."""
 
-    def __init__(
-        self, tracer: Tracer, effects: Effects, refuse: Callable[[str], None], device: int | None
-    ) -> None:
+    def __init__(self, tracer, effects, refuse, device):
         """With no device, the run is a body's, which is watched only so that it can be undone."""
-        self.each: list[Read] = []
-        self.guards: list[Guard] = []
-        self.values: list[Any] = []
-        self.by_id: dict[int, Read] = tracer.known
-        self.uncalled: dict[int, list[Callable[[], Read]]] = defaultdict(list)
-        """By the id of some code, the ways to the functions that have it and are yet to run."""
+        self.each = []
+        self.guards = []
+        self.values = []
+        self.by_id = tracer.known
+        self.uncalled = defaultdict(list)
         self.packages = {""}
-        """Those of the trusted values, with "events" or "fields" for an event or a slot."""
-        self.names: set[str] = set()
-        """The names of the trusted functions and classes."""
+        self.names = set()
         self.is_reflective = False
-        """Whether `getattr` or its like may be called anywhere, and not only where it is named."""
         self.is_trusting = False
-        """While this is set, the run is inside a `pure` function, and may use any value."""
         self._tracer = tracer
         self._effects = effects
         self._refuse = refuse
         self._device = device
-        self._settings: set[object] = set()
+        self._settings = set()
 
-    def close(self) -> None:
+    def close(self):
         """Break the cycles, so that no array waits for the garbage collector."""
+        cdef Read read
         for read in self.each:
             read.first = None
         self.each, self.values = [], []
         self.by_id.clear()
         self.uncalled.clear()
 
-    def root(self, position: int, value: Any, label: str, is_argument: bool) -> Read:
+    cpdef Read root(self, position, value, label, bint is_argument):
         return self._add(Guard(-1, Fetch.ROOT, position, label), value, is_argument)
 
-    def anchor(self, value: Any, label: str) -> Read:
+    cpdef Read anchor(self, value, label):
         """The read of a class, a module or a namespace, which the run may not have fetched."""
         if (read := self.by_id.get(id(value))) is None:
-            find = (lambda: value) if type(value) is dict else weakref.ref(value)
-            read = self._add(Guard(-1, Fetch.CALL, find, label), value, is_argument=False)
+            find = partial(_itself, value) if type(value) is dict else weakref.ref(value)
+            read = self._add(Guard(-1, Fetch.CALL, find, label), value, False)
         return read
 
-    def child(self, parent: Read, fetch: Fetch, key: Any, label: str, *, moves: bool) -> Read:
+    cpdef Read child(self, Read parent, int fetch, key, label, bint moves):
         """Fetch a part of a value, once. If it `moves`, it is an argument if its parent is."""
-        if (read := parent.children.get(name := (fetch, key))) is None:
+        cdef Read read = parent.children.get((fetch, key)), first
+        cdef Guard guard
+        if read is None:
             guard = Guard(parent.number, fetch, key, label)
-            value = guard.value_in(self.values)
-            read = parent.children[name] = self._add(guard, value, parent.is_argument and moves)
-            (read.first or read).static = (read.first or read).static or parent.static
+            read = self._add(guard, guard.value_in(self.values), parent.is_argument and moves)
+            parent.children[fetch, key], first = read, read.first or read
+            first.static = first.static or parent.static
         return read
 
-    def compare(self, parent: Read, describe: Callable[[Any], object]) -> None:
+    cpdef compare(self, Read parent, describe):
         """Require that a function says the same of the value at each call."""
         if (Fetch.APPLY, describe) not in parent.children:
             guard = Guard(parent.number, Fetch.APPLY, describe, parent.guard.label)
-            read = parent.children[Fetch.APPLY, describe] = self._append(guard)
+            read = parent.children[Fetch.APPLY, describe] = self._fetch(guard)
             self._require(read, Test.EQUAL, read.value)
 
-    def compare_settings(self, dotted: str) -> None:
+    cdef compare_settings(self, dotted):
         """Guard the settings on which a trusted function's results depend."""
-        if (find := trust.look_up(trust.SETTINGS, dotted)) and find not in self._settings:
-            self._settings.add(find)
+        if (read_settings := trust.settings_for(dotted)) and read_settings not in self._settings:
+            self._settings.add(read_settings)
             label = f"the settings of {dotted.partition('.')[0]}"
-            read = self._append(Guard(-1, Fetch.CALL, find(), label))
+            read = self._fetch(Guard(-1, Fetch.CALL, read_settings, label))
             self._require(read, Test.EQUAL, read.value)
 
-    def open(self, read: Read) -> Read:
+    cpdef Read open(self, Read read):
         """Returns the first read of the same object."""
         read = read.first or read
         if not read.is_open:
             read.is_open = True
-            self._open(read, read.value, kind := type(read.value))
-            if kind.__dictoffset__ and read.number not in self._effects.objects:
+            kind = type(read.value)
+            self._open(read, read.value, kind)
+            if Py_TYPE(read.value).tp_dictoffset and read.number not in self._effects.objects:
                 self._watch_added_attributes(read, kind)
         return read
 
-    def require_identity(self, read: Read) -> None:
+    cdef require_identity(self, Read read):
         read = read.first or read
         read.is_open, read.guard.is_distinct = True, False
         try:
@@ -168,10 +138,10 @@ class Reads:
         except TypeError:
             self._require(read, Test.IDENTICAL, read.value)
 
-    def require_class(self, read: Read) -> None:
+    cdef require_class(self, Read read):
         self._require(read, Test.INSTANCE, weakref.ref(type(read.value)))
 
-    def fix(self, read: Read) -> None:
+    cpdef fix(self, Read read):
         """The function can reach this argument unseen, so it must get the caller's very own."""
         read = read.first or read
         if read.is_argument and (type(read.value) is ndarray or is_copied(read.value)):
@@ -182,19 +152,25 @@ class Reads:
                 for each in [*child.children.values()] if _is_items(child) else [child]:
                     self.fix(each)
 
-    def _append(self, guard: Guard, *value: Any) -> Read:
-        read = Read(len(self.each), guard, value[0] if value else guard.value_in(self.values))
+    cdef Read _append(self, Guard guard, value):
+        cdef Read read = Read.__new__(Read)
+        read.number, read.guard, read.value = len(self.each), guard, value
+        read.children, read.stack = {}, ()
         self.each.append(read)
         self.guards.append(guard)
-        self.values.append(read.value)
+        self.values.append(value)
         return read
 
-    def _add(self, guard: Guard, value: Any, is_argument: bool) -> Read:
-        read = self._append(guard, value)
+    cdef Read _fetch(self, Guard guard):
+        return self._append(guard, guard.value_in(self.values))
+
+    cdef Read _add(self, Guard guard, value, bint is_argument):
+        cdef Read read = self._append(guard, value), first
         read.is_argument = is_argument
         if is_constant(value):
             return read
-        if (first := self.by_id.setdefault(id(value), read)) is read:
+        first = self.by_id.setdefault(id(value), read)
+        if first is read:
             guard.is_distinct = True
             if (substitute := self._tracer.substitutes.get(id(value))) is not None:
                 self.by_id[id(substitute)] = read
@@ -205,18 +181,18 @@ class Reads:
                 self.fix(first)
         return read
 
-    def _is_inside(self, read: Read, container: Read) -> bool:
+    cdef bint _is_inside(self, Read read, Read container) except -1:
         """Whether a container leads to itself by way of no object, so that it cannot be copied."""
         while (number := read.guard.parent) >= 0 and read is not container:
-            if not is_copied((read := self.each[number]).value):
+            read = self.each[number]
+            if not is_copied(read.value):
                 return False
         return read is container
 
-    @staticmethod
-    def _require(read: Read, test: Test, expected: object) -> None:
+    cdef _require(self, Read read, int test, expected):
         read.guard.test, read.guard.expected = test, expected
 
-    def _open(self, read: Read, value: Any, kind: type) -> None:
+    cdef _open(self, Read read, value, kind):
         if is_constant(value):
             self._require(read, Test.EQUAL, value)
         elif issubclass(kind, ndarray):
@@ -232,47 +208,47 @@ class Reads:
         elif not self._open_instance(read, value, native_base(kind)):
             self._reject(read, trust.name_of_class(kind))
 
-    def _watch_added_attributes(self, read: Read, kind: type) -> None:
+    cdef _watch_added_attributes(self, Read read, kind):
         """A kernel, a stream or a `partial` is compared as a whole, but users can add to it."""
         if not issubclass(kind, (type, ndarray)):
             read.is_whole = True
             self._effects.save_attributes(read.number, read.value)
             self._tracer.hook(kind)
 
-    def _reject(self, read: Read, name: str) -> None:
+    cdef _reject(self, Read read, name):
         self.require_identity(read) if self.is_trusting else self.require_class(read)
         if not self.is_trusting:
             name, label = name.removeprefix("builtins."), read.guard.label
             what = name if name.endswith(label) else f"{label} ({name})"
             self._refuse(f"it uses {what}, which may have hidden state or effects")
 
-    def _note_trusted(self, read: Read, dotted: str) -> None:
+    cdef _note_trusted(self, Read read, dotted):
         self.packages.add(dotted.partition(".")[0])
         self.packages.add("events" if dotted.endswith(".Event") else "")
         self.names.add(dotted.rpartition(".")[2])
         read.role = trust.ROLES.get(dotted)
         self.compare_settings(dotted)
 
-    def _open_array(self, read: Read) -> None:
+    cdef _open_array(self, Read read):
         array = read.value
         if type(array) is not ndarray:
             read.is_argument = False
             self._open_attributes(read)
         if not read.is_argument:
-            layout = layout_of_array(array, is_fixed=True)
+            layout = layout_of_array(array, True)
             return self._require(read, Test.FIXED_ARRAY, (*layout, weakref.ref(array)))
-        self._require(read, Test.MOVING_ARRAY, layout_of_array(array, is_fixed=False))
+        self._require(read, Test.MOVING_ARRAY, layout_of_array(array, False))
         if array.size and self._device not in (None, array.data.device_id):
             self._refuse(f"{read.guard.label} is on another device")
         return None
 
-    def _open_function(self, read: Read, function: Any) -> None:
+    cdef _open_function(self, Read read, function):
         dotted = trust.dotted_name(function)
         is_python = type(function) is FunctionType
         if is_python and trust.verdict_on(dotted) is None:
             self._require(read, Test.CODE, function.__code__)
             self._effects.save_attributes(read.number, function)
-            self.uncalled[id(function.__code__)].append(lambda: read)
+            self.uncalled[id(function.__code__)].append(partial(_itself, read))
             return
         if not (trust.verdict_on(dotted) if is_python else trust.is_pure_compiled(function)):
             return self._reject(read, dotted)
@@ -280,7 +256,7 @@ class Reads:
         self._note_trusted(read, dotted)
         # A library's decorator calls the function inside it, and `eager` hands that on.
         if read.role != trust.LAUNCHER and "__wrapped__" in getattr(function, "__dict__", ()):
-            inner = self.child(read, Fetch.APPLY, _wrapped, read.guard.label, moves=False)
+            inner = self.child(read, Fetch.APPLY, _wrapped, read.guard.label, False)
             if (
                 read.role != trust.EAGER
                 and trust.verdict_on(trust.dotted_name(inner.value)) is None
@@ -288,7 +264,7 @@ class Reads:
                 self.open(inner)
         return None
 
-    def _open_bound(self, read: Read, method: Any) -> None:
+    cdef _open_bound(self, Read read, method):
         """A compiled method is as safe as its object."""
         dotted = trust.dotted_name(method.__self__)
         if trust.verdict_on(f"{dotted}.{method.__name__}") is False:
@@ -298,7 +274,7 @@ class Reads:
         self._open_parts(read, ("__name__", "__self__"))
         return None
 
-    def _open_class(self, read: Read, kind: type) -> None:
+    cdef _open_class(self, Read read, kind):
         bases = [(base, trust.verdict_on(trust.name_of_class(base))) for base in kind.__mro__]
         for base, verdict in bases:
             is_compiled = native_base(base) is base
@@ -322,13 +298,14 @@ class Reads:
             self.open(self.anchor(type(kind), type(kind).__name__))
         return None
 
-    def _note_special_methods(self, read: Read, position: int, base: type) -> None:
+    cdef _note_special_methods(self, Read read, position, base):
         """The interpreter finds special methods and setters with no attribute read.
 
         Each is fetched once its code is called, or at once if it has no code.
         """
-        for name, value in [*vars(base).items()]:
-            is_special = name[:2] == "__" == name[-2:] and name not in ("__dict__", "__weakref__")
+        cdef str name
+        for name, value in vars(base).copy().items():
+            is_special = name.startswith("__") and name.endswith("__") and name not in _LAYOUT_NAMES
             if type(value) is property:
                 functions = [value.fset, value.fdel]
             elif is_special:
@@ -341,17 +318,17 @@ class Reads:
             for function in functions:
                 if type(function) is FunctionType:
                     self.uncalled[id(function.__code__)].append(fetch)
-                elif is_special and (callable(function) or name == "__match_args__"):
+                elif is_special and (_is_active(function) or name == "__match_args__"):
                     self.open(fetch())
 
-    def definition(self, kind: Read, position: int, name: str) -> Read:
+    cpdef Read definition(self, Read kind, position, name):
         label = f"{kind.value.__name__}.{name}"
-        return self.child(kind, Fetch.DEFINITION, (position, name), label, moves=False)
+        return self.child(kind, Fetch.DEFINITION, (position, name), label, False)
 
-    def _open_listed(self, read: Read, rule: trust.Rule) -> None:
+    cdef _open_listed(self, Read read, rule):
         value, dotted = read.value, trust.name_of_class(type(read.value))
         self._note_trusted(read, dotted)
-        if rule == trust.IDENTITY:
+        if rule == trust.IDENTITY or (type(value) is property and trust.is_librarys(value.fget)):
             self.require_identity(read)
             if dotted.endswith("_descriptor"):
                 self.names.add(value.__name__)
@@ -371,18 +348,18 @@ class Reads:
             if value.is_cpu and self._device is None:
                 self._refuse(f"it uses {read.guard.label}, a change to which could not be undone")
 
-    def _open_parts(self, read: Read, names: tuple[str, ...]) -> None:
+    cdef _open_parts(self, Read read, names):
         for name in names:
             self._open_part(read, read, Fetch.ATTRIBUTE, name, read.guard.label)
 
-    def _open_part(self, holder: Read, parent: Read, fetch: Fetch, key: Any, label: str) -> None:
+    cdef _open_part(self, Read holder, Read parent, int fetch, key, label):
         """An object hands out its own stand-ins, so it is an argument in a holder of any kind."""
-        child = self.child(parent, fetch, key, label, moves=True)
+        child = self.child(parent, fetch, key, label, True)
         self.is_reflective |= self.open(child).role == trust.REFLECTION
         if not is_copied(holder.value):
             self.fix(child)
 
-    def _open_instance(self, read: Read, value: Any, base: type) -> bool:
+    cdef bint _open_instance(self, Read read, value, base) except -1:
         """Returns whether the state in its compiled base is known."""
         self.require_class(read)
         if base in _MUTABLE or issubclass(base, (tuple, frozenset)):
@@ -409,28 +386,28 @@ class Reads:
             self.require_identity(read)
         return True
 
-    def _open_attributes(self, read: Read) -> None:
+    cdef _open_attributes(self, Read read):
         kind = type(read.value)
-        is_opaque = any(trust.verdict_on(trust.name_of_class(base)) for base in kind.__mro__)
+        is_opaque = any([trust.verdict_on(trust.name_of_class(base)) for base in kind.__mro__])
         self._effects.save_attributes(read.number, read.value, is_opaque)
         if native_base(kind) is not kind:
             self.open(self.anchor(kind, read.guard.label))
             self._tracer.hook(kind)
 
-    def contents(self, cell: Read) -> Read:
+    cdef Read contents(self, Read cell):
         cell = cell.first or cell
-        return self.child(cell, Fetch.CONTENTS, None, cell.guard.label, moves=True)
+        return self.child(cell, Fetch.CONTENTS, None, cell.guard.label, True)
 
-    def _open_items(self, read: Read) -> None:
+    cdef _open_items(self, Read read):
         container, label = read.value, read.guard.label
         is_sized = isinstance(container, (*_MUTABLE, tuple, frozenset))
-        size = native_base(type(container)).__len__(container) if is_sized else 0  # type: ignore[attr-defined]
+        size = native_base(type(container)).__len__(container) if is_sized else 0
         if (size > MOST_ITEMS or len(self.each) > MOST_GUARDS) and self._device is not None:
             return self._refuse(f"{label} is too large to compare at each call")
         if isinstance(container, _MUTABLE):
             self._effects.save_items(read.number, container)
             read.stack = callers()
-        items = self._append(Guard(read.number, Fetch.ITEMS, None, label))
+        items = self._fetch(Guard(read.number, Fetch.ITEMS, None, label))
         read.children[Fetch.ITEMS, None] = items
         items.is_argument, items.static = read.is_argument, read.static
         pattern = [each if is_constant(each) else VARIES for each in items.value]
@@ -440,38 +417,36 @@ class Reads:
             self._open_part(read, items, Fetch.INDEX, index, name)
         return None
 
-    def _open_numpy(self, read: Read, array: Any) -> None:
+    cdef _open_numpy(self, Read read, array):
         self.compare_settings("numpy")
         if array.dtype.hasobject:
             return self._reject(read, "a NumPy array of objects")
         if array.nbytes > _MOST_COPIED_BYTES and self._device is not None:
             return self._refuse(f"{read.guard.label} is too large to compare at each call")
         guard = Guard(read.number, Fetch.APPLY, _itself, read.guard.label)
-        self._require(self._append(guard), Test.DATA, data := data_of(np.asarray(array)))
+        self._require(self._fetch(guard), Test.DATA, data := data_of(np.asarray(array)))
         self._effects.restorers.append(partial(_restore_data, array, data[-1]))
         read.stack = callers()
         return None
 
 
-def codes_in(code: CodeType) -> list[CodeType]:
-    """The code, and that of every function which it can make."""
-    inner = [each for each in code.co_consts if type(each) is CodeType]
-    return [code, *(found for each in inner for found in codes_in(each))]
+def _is_active(value):
+    return callable(value) or hasattr(type(value), "__get__")
 
 
-def _is_items(read: Read) -> bool:
+def _is_items(Read read):
     return read.guard.fetch == Fetch.ITEMS
 
 
-def _itself(value: object) -> object:
+def _itself(value):
     return value
 
 
-def _wrapped(function: Any) -> object:
+def _wrapped(function):
     return function.__dict__.get("__wrapped__")
 
 
-def _label_of_item(label: str, container: Any, pattern: list[Any], index: int) -> str:
+def _label_of_item(label, container, pattern, index):
     if isinstance(container, dict):
         is_named = index % 2 and pattern[index - 1] is not VARIES
         return f"{label}[{pattern[index - 1]!r}]" if is_named else f"an item of {label}"
@@ -479,6 +454,6 @@ def _label_of_item(label: str, container: Any, pattern: list[Any], index: int) -
     return f"{label}.{fields[index]}" if index < len(fields) else f"{label}[{index}]"
 
 
-def _restore_data(array: Any, data: bytes) -> None:
+def _restore_data(array, data):
     if array.nbytes == len(data) and array.tobytes() != data:
         np.copyto(array, np.frombuffer(data, array.dtype).reshape(array.shape))

@@ -1,0 +1,36 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from allocator.functions.python._reads import Read, Reads
+from allocator.functions.python._tracer import Tracer
+from allocator.functions.python.effects import Effects
+from allocator.support.call_sites import Stack
+
+CONSTRUCTORS: tuple[str, ...]
+STORES_BY_NAME: set[str]
+
+class HasAttribute: ...
+
+class Recorder(Tracer):
+    reads: Reads
+    effects: Effects
+    refusal: str | None
+    abort: Callable[[str], BaseException] | None
+    torch_draws: object
+    cuts: int
+    sees_addresses: bool
+    tests_bools: Stack | None
+    open_contexts: int
+    overwritten: set[str]
+    operands: list[Read]
+    unclaimed: list[Read]
+    def __init__(
+        self,
+        roots: Sequence[tuple[Any, str, bool, str | None]],
+        device: int | None,
+        effects: Effects,
+        substitutes: dict[int, Any],
+        is_warm_up: bool,
+    ) -> None: ...
+    def refuse(self, problem: str, stack: Stack | None = None) -> None: ...
+    def on_failure(self, problem: str) -> None: ...
