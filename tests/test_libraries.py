@@ -402,16 +402,15 @@ def test_a_product_sums_repeated_entries_in_place_as_an_eager_one_does(cp, kind)
 def test_a_new_matrix_has_repeated_entries_only_later(cp, where):
     from cupyx.scipy import sparse
 
-    def step(matrix, parts, v):
-        matrix = sparse.csr_matrix(parts, (2, 2)) if matrix is None else matrix
+    def step(matrix, v):
+        matrix = matrix.copy() if where == "the function" else matrix
         return matrix @ v, matrix.data * 1
 
     fast, starts = graphed(step), cp.array([0, 2, 3], "i")
     with pytest.warns(RuntimeWarning, match="runs eagerly"):  # noqa: PT031
         for second in [1] * 6 + [0] * 3:
             parts = cp.array([1, 2, 4], "f"), cp.array([0, second, 1], "i"), starts.copy()
-            matrix = sparse.csr_matrix(parts, (2, 2)) if where == "the caller" else None
-            found = fast(matrix, parts if matrix is None else None, cp.ones(2, "f"))
+            found = fast(sparse.csr_matrix(parts, (2, 2)), cp.ones(2, "f"))
             assert [each.tolist() for each in found] == [[3, 4], [1, 2, 4] if second else [3, 4]]
 
 

@@ -343,6 +343,11 @@ def test_it_works_beside_coverage_which_sees_the_function(tmp_path):
     assert run_python(source) == "2 []\n"
 
 
+def test_it_works_beside_an_audit_hook():
+    source = _BESIDE + "sys.addaudithook(lambda *_: None)\nrun()\nprint(fast.stats().replays)"
+    assert run_python(source) == "2\n"
+
+
 @pytest.mark.parametrize(
     "commands",
     [

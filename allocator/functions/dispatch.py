@@ -194,6 +194,8 @@ class Dispatcher:
         if findings.refusal:
             self._note_unclean(call, entry, findings.refusal)
             return result
+        if entry.replay is None:
+            entry.proof = findings.proof
         entry.plans |= plans
         entry.uploads |= uploads.keys()
         entry.warm_threads.add(this_thread.token)
@@ -272,6 +274,7 @@ class Dispatcher:
                 self._warn(f"runs eagerly, because {_BUSY}. Warm it up while the device is idle.")
             return self._run_eagerly(call, _BUSY)
         if given_up is Unclean:
+            entry.warm_threads.clear()
             self._note_unclean(call, entry, reason)
             return self._run_eagerly(call, reason)
         if given_up is Unfit:
@@ -300,7 +303,7 @@ class Dispatcher:
         entry.proof = proof
         arrays = proof.guards.match_of(findings.values).arrays
         is_same = state.are_same(arrays, builder.arguments.arrays)
-        if not is_same or proof.assigned.keys() != earlier.assigned.keys():
+        if not is_same or proof.unseen != earlier.unseen:
             # It took another path than its warm-up, so the next capture gets other stand-ins.
             (entry.general or entry).proof = proof
             (entry.general or entry).touched = None

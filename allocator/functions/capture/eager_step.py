@@ -9,7 +9,6 @@ write reaches it.
 import gc
 import sys
 import weakref
-from collections.abc import Hashable
 from enum import Enum
 from typing import Any, NamedTuple, cast
 
@@ -78,7 +77,7 @@ class EagerStep:
         self._records: set[type] = set()
         """The classes of the objects that are taken apart in the call's result."""
         self._result_structure: Structure = None
-        self._expected: list[Hashable] = []
+        self._expected: list[object] = []
         self._targets: list[Buffer | _ViewOf | _InPlace | _Known | None] = []
         builder.when_finished.append(self._finish)
 
@@ -285,7 +284,7 @@ def _is_value(leaf: Any) -> bool:
     return is_constant(leaf) or (type(leaf) is np.ndarray and not leaf.dtype.hasobject)
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> object:
     if type(leaf) is ndarray:
         return layout_of(leaf)
     if _is_value(leaf):

@@ -123,10 +123,10 @@ def _record(
     watch.finish(builder.constants.size)
     if not builder.has_run:
         # A library may do in an eager run what it cannot in a capture, such as sorting a matrix.
-        labels = watch.assigning_lines()
-        for label, where in builder.entry.proof.assigned.items():
-            if label not in labels:
-                watch.on_failure(f"only an eager run can assign to {label}, at {where}")
+        earlier = builder.entry.proof
+        for label in earlier.unseen - watch.unseen_assignments():
+            where = earlier.assigned[label]
+            watch.on_failure(f"only an eager run can assign to {label}, at {where}")
         if watch.refusal:
             raise Unclean(watch.refusal)
     (writer := builder.writer()).add_result(box.pop())

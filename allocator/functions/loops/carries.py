@@ -12,7 +12,7 @@ from allocator.functions.capture.buffers import load_into
 from allocator.functions.dynamic.scalars import is_scalar, value_of
 from allocator.functions.errors import this_thread
 from allocator.functions.python._guards import check_device
-from allocator.functions.python._objects import shared_indices
+from allocator.functions.python._objects import leaves_if_alike, shared_indices
 from allocator.functions.python.trees import Structure, leaves_like
 from allocator.graphs.discarded import have_discarded, refuse_discarded
 from allocator.graphs.strides import layout_of, span_of
@@ -54,8 +54,8 @@ def as_array(copies: Copies, leaf: Any, dtype: Any = None) -> Any:
 
 def own_copies(copies: Copies, leaves: list[Any], where: str, device: int) -> list[Array]:
     """Dense arrays with the values of these arrays and numbers, which nothing else refers to."""
-    check_leaves(leaves, where, device)
     for index in shared_indices(leaves):
+        check_leaves(leaves[index : index + 1], where, device)
         is_array = type(leaves[index]) is ndarray
         leaves[index] = (dense_copy if is_array else as_array)(copies, leaves[index])
     return leaves
@@ -87,14 +87,13 @@ def dense_copy(copies: Copies, array: Array) -> Array:
 
 def next_carry(copies: Copies, structure: Structure, carry: list[Array], tree: Any) -> list[Array]:
     """The leaves of what a body has returned, once they are checked. A number takes its dtype."""
+    if (following := leaves_if_alike(tree, structure, carry)) is not None:
+        return following
     try:
         following = leaves_like(structure, tree)
     except LookupError:
         raise TypeError("the body's carry does not have the structure of init") from None
-    for number, old in enumerate(carry):
-        new = following[number]
-        if type(new) is type(old) is ndarray and new.shape == old.shape and new.dtype == old.dtype:
-            continue
+    for number, (old, new) in enumerate(zip(carry, following, strict=True)):
         if old is not None and is_scalar(new):
             new = following[number] = as_array(copies, new, np.result_type(old.dtype, new))
         if (before := like(old, "init")) != (after := like(new, "the body's carry")):

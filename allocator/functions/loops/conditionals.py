@@ -128,9 +128,18 @@ class WhileLoop(NamedTuple):
 
     def on_host(self, copies: Copies, carry: list[Array], most: int | None) -> tuple[Any, int]:
         """The last carry, and the number of steps."""
-        steps = 0
-        while steps != most and _is_true(copies, self._call(self.cond, carry), "cond's result"):
-            carry = next_carry(copies, self.structure, carry, self._call(self.body, carry))
+        return interruptibly(self._run_on_host, copies, carry, most)
+
+    def _run_on_host(self, copies: Copies, carry: list[Array], most: int | None) -> tuple[Any, int]:
+        (cond, body, structure, invariants), steps = self, 0
+        while steps != most:
+            if not _is_true(
+                copies, cond(unflatten(structure, carry), *invariants), "cond's result"
+            ):
+                break
+            carry = next_carry(
+                copies, structure, carry, body(unflatten(structure, carry), *invariants)
+            )
             carry, steps = taken_over(copies, carry), steps + 1
         return carry, steps
 
@@ -206,8 +215,10 @@ def check_condition(value: Any, what: str) -> None:
 
 def _is_true(copies: Copies, value: Any, what: str) -> bool:
     """For an array, this waits for the current stream."""
+    if type(value) is ndarray and value.size == 1:
+        return bool(interruptibly(copies.download, value))
     check_condition(value, what)
-    return bool(interruptibly(copies.download, value) if type(value) is ndarray else value)
+    return bool(value)
 
 
 def _as_flag(copies: Copies, value: Any, what: str) -> Array:

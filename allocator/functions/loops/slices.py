@@ -13,6 +13,8 @@ class Slices(NamedTuple):
     """Equally spaced views of one array."""
 
     array: Array
+    address: int
+    """That of the array."""
     offset: int
     """The bytes from the array's first element to that of the first slice."""
     step: int
@@ -24,7 +26,7 @@ class Slices(NamedTuple):
         return ndarray(self.shape, self.array.dtype, self.array.data + offset, self.strides)
 
     def address_of(self, number: int) -> int:
-        return int(self.array.data.ptr + self.offset + number * self.step)
+        return self.address + self.offset + number * self.step
 
     def reversed(self, count: int) -> "Slices":
         return self._replace(offset=self.offset + (count - 1) * self.step, step=-self.step)
@@ -83,7 +85,7 @@ def write(y: Array, count: int, output: str, axis: Any) -> Slices:
     shape = list(y.shape)
     if output == "last":
         array = ndarray(y.shape, y.dtype)
-        return Slices(array, 0, 0, array.shape, array.strides)
+        return Slices(array, array.data.ptr, 0, 0, array.shape, array.strides)
     if output == "stack":
         shape.insert(axis := _axis("output_axis", axis, y.ndim + 1), count)
         return _along(ndarray(tuple(shape), y.dtype), axis, 0, 1, None)
@@ -99,7 +101,7 @@ def _along(array: Array, axis: int, start: int, stride: int, size: int | None) -
         del shape[axis], strides[axis]
     else:
         shape[axis] = size
-    return Slices(array, start * step, stride * step, tuple(shape), tuple(strides))
+    return Slices(array, array.data.ptr, start * step, stride * step, tuple(shape), tuple(strides))
 
 
 def _axis(name: str, axis: Any, rank: int) -> int:

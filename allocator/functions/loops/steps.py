@@ -24,7 +24,7 @@ from allocator.functions.loops.carries import (
     taken_over,
 )
 from allocator.functions.loops.slices import Slices
-from allocator.functions.python._objects import flatten
+from allocator.functions.python._objects import flatten, leaves_if_alike
 from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, read_attributes, unflatten
 from allocator.functions.store import Entry
@@ -77,8 +77,9 @@ class Loop:
         for output, leaf in zip(self.outputs, y, strict=True) if y else ():
             if output is None:
                 continue
-            if stream is not None and leaf.strides == output.strides and leaf.flags.forc:
-                spans.append((output.address_of(self.done - 1), leaf.data.ptr, leaf.nbytes))
+            size = leaf.nbytes
+            if size and stream is not None and leaf.strides == output.strides and leaf.flags.forc:
+                spans.append((output.address_of(self.done - 1), leaf.data.ptr, size))
             else:
                 copies.copy(output.at(self.done - 1), leaf)
         x: list[Array] = []
@@ -87,11 +88,11 @@ class Loop:
                 x.append(None)
                 continue
             x.append(leaf := ndarray(each.shape, each.array.dtype))
-            if stream is not None and leaf.strides == each.strides:
-                spans.append((leaf.data.ptr, each.address_of(self.done), leaf.nbytes))
+            if stream is not None and leaf.strides == each.strides and (size := leaf.nbytes):
+                spans.append((leaf.data.ptr, each.address_of(self.done), size))
             else:
                 copies.copy(leaf, each.at(self.done))
-        if stream is not None and (spans := [span for span in spans if span[2]]):
+        if stream is not None and spans:
             copies.copy_spans(spans, stream)
         return x
 
@@ -114,11 +115,8 @@ class Loop:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"the body must return (carry, y), got {type(result).__name__}")
         following = next_carry(self.backend.copies, self.carry_structure, carry, result[0])
-        y: list[Array] = []
-        structure = flatten(result[1], y, read_attributes)
-        # A plain tuple is equal to a `Like`, and is quicker to make.
-        found = [None if a is None else type(a) is ndarray and (a.shape, a.dtype) for a in y]
-        if self.likes != (structure, found):
+        if not self.likes or (y := leaves_if_alike(result[1], *self.likes)) is None:
+            structure = flatten(result[1], y := [], read_attributes)
             expect(structure, [like(leaf, "the body's output") for leaf in y])
         return following, y
 

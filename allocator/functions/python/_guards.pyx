@@ -19,7 +19,7 @@ from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from libc.string cimport memcmp, memset
 
 from allocator.functions.python._objects cimport (
-    are_equal, attributes_of, is_constant, native_base, stored,
+    address_of, are_equal, attributes_of, is_constant, native_base, stored,
 )
 
 import gc
@@ -282,11 +282,11 @@ cpdef list members_of(kind):
     """
     cdef list members = []
     for base in <tuple>MRO_OF(kind):
-        members.append(id(base))
+        members.append(address_of(base))
         if native_base(base) is not base and not is_hidden(base):
             for name, value in (<dict>(<PyTypeObject*>base).tp_dict).items():
                 members.append(name)
-                members.append(id(type(value)))
+                members.append(address_of(type(value)))
     return members
 
 

@@ -8,3 +8,8 @@ cpdef instance_dict(owner)
 cpdef defined_by(kind, name)
 cpdef stored(owner, name)
 cpdef dict attributes_of(owner)
+
+
+cdef inline object address_of(value):
+    """The same as `id`, which is slower, and would run audit hooks from inside the tracer's own."""
+    return <size_t><void*>value

@@ -237,6 +237,20 @@ cdef structure_of(tree, list leaves, opens, int depth):
     return kind, keys, tuple([structure_of(x, leaves, opens, depth + 1) for x in children])
 
 
+def leaves_if_alike(tree, structure, list arrays):
+    """The tree's leaves, if it has this structure and they have the shapes and dtypes of these."""
+    cdef list leaves = []
+    if structure_of(tree, leaves, None, 0) != structure:
+        return None
+    for leaf, array in zip(leaves, arrays):
+        if leaf is not None or array is not None:
+            if type(leaf) is not ndarray or array is None:
+                return None
+            if leaf.shape != array.shape or leaf.dtype != array.dtype:
+                return None
+    return leaves
+
+
 def shared_indices(list leaves):
     """Those of all leaves but None, and the dense arrays whose memory only this list leads to."""
     return [
@@ -263,12 +277,12 @@ def shared_parts(list box):
     The box must be the caller's only reference. As the garbage collector does, this compares each
     part's reference count with the number of references from the other parts.
     """
-    cdef dict parts = {id(box): box}, counts = {}, edges = {}
-    cdef list pending = [id(box)]
+    cdef dict parts = {address_of(box): box}, counts = {}, edges = {}
+    cdef list pending = [address_of(box)]
     cdef dict shared = {}
     while pending:
         key = pending.pop()
-        edges[key] = [id(each) for each in owned_by(parts[key], parts, pending)]
+        edges[key] = [address_of(each) for each in owned_by(parts[key], parts, pending)]
         for child in edges[key]:
             counts[child] = counts.get(child, 0) + 1
     # `parts` holds one more reference to each, and the lookup holds another.
@@ -295,7 +309,7 @@ cdef list owned_by(value, dict parts, list pending):
         found = [*attributes_of(value).values()] if is_plain(value) else []
     found = [each for each in found if not is_constant(each)]
     for each in found:
-        if id(each) not in parts:
-            parts[id(each)] = each
-            pending.append(id(each))
+        if address_of(each) not in parts:
+            parts[address_of(each)] = each
+            pending.append(address_of(each))
     return found

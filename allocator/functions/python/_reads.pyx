@@ -19,7 +19,7 @@ cimport cython
 from cpython.object cimport Py_TYPE
 
 from allocator.functions.python._guards cimport Fetch, Guard, Test
-from allocator.functions.python._objects cimport defined_by, is_constant, native_base
+from allocator.functions.python._objects cimport address_of, defined_by, is_constant, native_base
 
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -88,7 +88,7 @@ cdef class Reads:
 
     cpdef Read anchor(self, value, label):
         """The read of a class, a module or a namespace, which the run may not have fetched."""
-        if (read := self.by_id.get(id(value))) is None:
+        if (read := self.by_id.get(address_of(value))) is None:
             find = partial(_itself, value) if type(value) is dict else weakref.ref(value)
             read = self._add(Guard(-1, Fetch.CALL, find, label), value, False)
         return read
@@ -169,11 +169,11 @@ cdef class Reads:
         read.is_argument = is_argument
         if is_constant(value):
             return read
-        first = self.by_id.setdefault(id(value), read)
+        first = self.by_id.setdefault(address_of(value), read)
         if first is read:
             guard.is_distinct = True
-            if (substitute := self._tracer.substitutes.get(id(value))) is not None:
-                self.by_id[id(substitute)] = read
+            if (substitute := self._tracer.substitutes.get(address_of(value))) is not None:
+                self.by_id[address_of(substitute)] = read
         else:
             read.first = first
             self._require(read, Test.SAME, first.number)
@@ -248,7 +248,7 @@ cdef class Reads:
         if is_python and trust.verdict_on(dotted) is None:
             self._require(read, Test.CODE, function.__code__)
             self._effects.save_attributes(read.number, function)
-            self.uncalled[id(function.__code__)].append(partial(_itself, read))
+            self.uncalled[address_of(function.__code__)].append(partial(_itself, read))
             return
         if not (trust.verdict_on(dotted) if is_python else trust.is_pure_compiled(function)):
             return self._reject(read, dotted)
@@ -317,7 +317,7 @@ cdef class Reads:
             fetch = partial(self.definition, read, position, name)
             for function in functions:
                 if type(function) is FunctionType:
-                    self.uncalled[id(function.__code__)].append(fetch)
+                    self.uncalled[address_of(function.__code__)].append(fetch)
                 elif is_special and (_is_active(function) or name == "__match_args__"):
                     self.open(fetch())
 

@@ -11,7 +11,7 @@ their names, and each makes the guards stricter, or refuses.
 
 from allocator.functions.python._guards cimport Fetch, Test
 from allocator.functions.python._objects cimport (
-    attributes_of, defined_by, instance_dict, is_constant, native_base,
+    address_of, attributes_of, defined_by, instance_dict, is_constant, native_base,
 )
 from allocator.functions.python._reads cimport Read, Reads
 from allocator.functions.python._tracer cimport Site, Tracer
@@ -105,29 +105,29 @@ cdef class Recorder(Tracer):
     # Calls.
 
     def on_call(self, code):
-        while pending := self.reads.uncalled.pop(id(code), None):
+        while pending := self.reads.uncalled.pop(address_of(code), None):
             for fetch in pending:
                 read = self.reads.open(fetch())
                 if type(read.value) is FunctionType:
                     self._enter(read)
-        if id(code) in self._functions:
+        if address_of(code) in self._functions:
             self.open_contexts += (code.co_name == "__enter__") - (code.co_name == "__exit__")
-            if id(code) not in self.traced:
+            if address_of(code) not in self.traced:
                 self.trace(code, bytecode_of(code).sites)
             if "vars" in code.co_names or "locals" in code.co_names:
                 for name in code.co_freevars:
                     self._read_cell(code, name, None)
             return
         module = str(self.frame.f_globals.get("__name__"))
-        if trust.look_up(trust.LIBRARIES, module) is not None:
-            self.ignored.add(id(code))
+        if trust.is_library(module):
+            self.ignored.add(address_of(code))
             if module.startswith("cupy"):
                 self.reads.compare_settings(module)
         elif not _is_standard(self.frame):
             caller = self.frame.f_back
-            while caller and id(caller.f_code) not in self.traced and _is_standard(caller):
+            while caller and address_of(caller.f_code) not in self.traced and _is_standard(caller):
                 caller = None if "importlib" in caller.f_code.co_filename else caller.f_back
-            if caller and id(caller.f_code) in self.traced:
+            if caller and address_of(caller.f_code) in self.traced:
                 where = trail_of(callers())
                 self.on_failure(f"it calls {code.co_name} by a way that is not watched, at {where}")
 
@@ -145,8 +145,8 @@ cdef class Recorder(Tracer):
             for position, name in enumerate(code.co_freevars)
         }
         for each in codes_in(code):
-            self._functions[id(each)].append(cells)
-            self.ignored.discard(id(each))
+            self._functions[address_of(each)].append(cells)
+            self.ignored.discard(address_of(each))
 
     # Instructions.
 
@@ -185,7 +185,7 @@ cdef class Recorder(Tracer):
 
     cdef _read_cell(self, code, name, Site site):
         """A frame does not say which function it runs, so this reads every one that it could."""
-        cells = [each[name] for each in self._functions[id(code)] if name in each]
+        cells = [each[name] for each in self._functions[address_of(code)] if name in each]
         found = [*map(self.reads.contents, cells)]
         for read in found:
             self._use(read, site)
@@ -242,13 +242,13 @@ cdef class Recorder(Tracer):
             self.names.add(name)
 
     cdef _note_call(self, Site site):
-        role = self.callees.pop((id(self.frame), site), None)
+        role = self.callees.pop((address_of(self.frame), site), None)
         self._callee_site, self._callee_role = site, role
-        self.operands = self.handed.pop((id(self.frame), site), [])
+        self.operands = self.handed.pop((address_of(self.frame), site), [])
         if role in (trust.MARKS_EAGER, trust.MARKS_PURE):
             if (use := site.bytecode.use_of(site)).is_callee and not use.attributes:
                 made = trust.EAGER if role == trust.MARKS_EAGER else trust.LAUNCHER
-                self.callees[id(self.frame), use.call] = made
+                self.callees[address_of(self.frame), use.call] = made
 
     cdef _use(self, Read read, Site site):
         """Open as much of a fetched value as the instructions after the site can see."""
@@ -262,7 +262,7 @@ cdef class Recorder(Tracer):
                 use and use.is_callee and (not use.attributes or read.role == trust.LAUNCHER)
             )
             if use and is_called and not isinstance(read.value, type):
-                self.callees[id(self.frame), use.call] = read.role
+                self.callees[address_of(self.frame), use.call] = read.role
             elif read.role == trust.REFLECTION:
                 self.reads.is_reflective = True
 
@@ -272,11 +272,11 @@ cdef class Recorder(Tracer):
         if not (self.callees or kind is dict or kind is np.ndarray) or kind is ndarray:
             return False
         use, label = site.bytecode.use_of(site), read.guard.label
-        role = None if use.is_callee else self.callees.get((id(self.frame), use.call))
+        role = None if use.is_callee else self.callees.get((address_of(self.frame), use.call))
         if role in (trust.EAGER, trust.MARKS_EAGER):
             if not use.attributes:
                 if is_constant(value):
-                    self.handed[id(self.frame), use.call].append(read)
+                    self.handed[address_of(self.frame), use.call].append(read)
                     self.unclaimed.append(read)
                 return True
             if len(use.attributes) == 1 and _has_untraced_method(value, use.attributes[0]):
@@ -315,7 +315,7 @@ cdef class Recorder(Tracer):
     # Attribute reads.
 
     def on_attribute(self, owner, name):
-        cdef Read read = self.known.get(id(owner))
+        cdef Read read = self.known.get(address_of(owner))
         kind = type(owner)
         if name not in self.names and not self._site_of(name) and self._is_asked_for(name):
             self._note_name(name, self.frame.f_code)  # The name was computed.
@@ -337,9 +337,9 @@ cdef class Recorder(Tracer):
                 self._read_instance(read, name)
             elif self.is_in_traced_code():
                 self._read_added(read, name)
-        elif (kind_read := self.known.get(id(kind))) and name not in (instance_dict(owner) or ()):
+        elif address_of(kind) in self.known and name not in (instance_dict(owner) or ()):
             # The run has made this object itself, so only its class can be out of date.
-            self._read_definitions(kind_read, name)
+            self._read_definitions(self.known[address_of(kind)], name)
 
     cdef Site _site_of(self, name):
         site = self.site
@@ -408,13 +408,13 @@ cdef class Recorder(Tracer):
                     return
 
     cdef _read_through_super(self, proxy, name):
-        if name in _READS_WHOLE_STATE and (read := self.known.get(id(proxy.__self__))):
+        if name in _READS_WHOLE_STATE and (read := self.known.get(address_of(proxy.__self__))):
             self._read_all(read, True)
-        if kind := self.known.get(id(proxy.__self_class__)):
+        if kind := self.known.get(address_of(proxy.__self_class__)):
             self._read_definitions(kind, name, True)
 
     cdef _read_class(self, kind, name):
-        if id(kind) not in self.known and not self._is_asked_for(name):
+        if address_of(kind) not in self.known and not self._is_asked_for(name):
             return
         read = self.reads.open(self.reads.anchor(kind, kind.__name__))
         if name in ("__subclasses__", "__getstate__", "__getattribute__"):
@@ -427,7 +427,7 @@ cdef class Recorder(Tracer):
                     self._read_stored(read, name)
             else:
                 self._read_definitions(read, name)
-            if metaclass := self.known.get(id(type(kind))):
+            if metaclass := self.known.get(address_of(type(kind))):
                 self._read_definitions(metaclass, name)
 
     cdef bint _is_in_getter(self) except -1:
@@ -435,10 +435,10 @@ cdef class Recorder(Tracer):
 
     cdef _read_module(self, module, name):
         title = str(vars(module).get("__name__"))
-        is_library = trust.look_up(trust.LIBRARIES, title) is not None
+        is_library = trust.is_library(title)
         if not self._is_asked_for(name):
             is_foreign = is_library or title.partition(".")[0] in sys.stdlib_module_names
-            if is_foreign or id(module) not in self.known or name.startswith("__"):
+            if is_foreign or address_of(module) not in self.known or name.startswith("__"):
                 return
         read = self.reads.open(self.reads.anchor(module, title))
         if name not in vars(module):
@@ -468,7 +468,7 @@ cdef class Recorder(Tracer):
         site = self._site_of(name)
         if name == "data" and site is not None:
             use = site.bytecode.use_of(site)
-            role = self.callees.get((id(self.frame), use.call))
+            role = self.callees.get((address_of(self.frame), use.call))
             if use.attributes == ("ptr",) and role == trust.LAUNCHER and not use.is_callee:
                 return
         self.sees_addresses = True
@@ -477,7 +477,7 @@ cdef class Recorder(Tracer):
 
     def for_other_threads(self, owner, name, array):
         """What a capture has assigned holds no data yet, so they get the array from before it."""
-        read = self.known.get(id(owner))
+        read = self.known.get(address_of(owner))
         if self.is_warm_up or not (read and self.effects.has_assigned(read.number, name)):
             return array
         if (first := self.effects.objects[read.number].before.get(name, MISSING)) is MISSING:

@@ -14,7 +14,7 @@ cimport cython
 from cpython.object cimport Py_EQ, Py_NE, Py_TYPE, PyObject, PyTypeObject
 from cpython.version cimport PY_VERSION_HEX
 
-from allocator.functions.python._objects cimport native_base
+from allocator.functions.python._objects cimport address_of, native_base
 
 import gc
 import sys
@@ -128,21 +128,21 @@ cdef class Tracer:
 
     def trace(self, code, list sites):
         """Report the instructions of this code."""
-        if id(code) not in self.traced:
-            self.traced[id(code)], self.codes[id(code)] = sites, code
+        if address_of(code) not in self.traced:
+            self.traced[address_of(code)], self.codes[address_of(code)] = sites, code
             count_instruction_listener(code, 1)
 
     def hook(self, kind):
         """Report the attribute reads of this class's instances."""
-        if id(kind) not in self.hooked:
-            self.hooked[id(kind)] = kind
+        if address_of(kind) not in self.hooked:
+            self.hooked[address_of(kind)] = kind
             hook(kind)
 
     cpdef bint is_in_traced_code(self) except -1:
         cdef void* frame = <void*>self.frame if is_muted else <void*>PyEval_GetFrame()
         if frame == NULL or <object>frame is None:
             return False
-        return id(CODE_IN(<object>frame)) in self.traced
+        return address_of(CODE_IN(<object>frame)) in self.traced
 
 
 cdef list running = []  # The tracers of all threads.
@@ -216,9 +216,9 @@ cdef bint stop_events() except -1:
 
 cdef count_instruction_listener(code, int change):
     if HAS_MONITORING and tool >= 0:
-        count = instruction_listeners.pop(id(code), 0) + change
+        count = instruction_listeners.pop(address_of(code), 0) + change
         if count:
-            instruction_listeners[id(code)] = count
+            instruction_listeners[address_of(code)] = count
         sys.monitoring.set_local_events(
             tool, code, sys.monitoring.events.INSTRUCTION if count else 0)
 
@@ -247,7 +247,7 @@ cdef bint report_call(code) except -1:
     """Returns whether any tracer wants the frame's instructions."""
     cdef Tracer tracer = <Tracer>innermost
     cdef bint is_wanted = False
-    key = id(code)
+    key = address_of(code)
     while tracer is not None:
         if key not in tracer.ignored:
             tell(tracer, "on_call", (code,))
@@ -259,7 +259,7 @@ cdef bint report_call(code) except -1:
 cdef report_instruction(code, int offset):
     cdef Tracer tracer = <Tracer>innermost
     cdef Site site
-    key = id(code)
+    key = address_of(code)
     while tracer is not None:
         if (sites := tracer.traced.get(key)) is not None:
             tracer.site = site = <Site>(<list>sites)[offset >> 1]
@@ -305,7 +305,7 @@ cdef int builtin_users = 0
 
 
 cdef hook(kind):
-    record = originals.setdefault(id(kind), [0, 0, 0])
+    record = originals.setdefault(address_of(kind), [0, 0, 0])
     record[2] += 1
     if GETATTRO(kind)[0] != <void*>hooked_get:
         record[0], GETATTRO(kind)[0] = <size_t>GETATTRO(kind)[0], <void*>hooked_get
@@ -317,13 +317,13 @@ cdef hook(kind):
 
 
 cdef rehook(kind):
-    if originals[id(kind)][2]:
-        originals[id(kind)][2] -= 1
+    if originals[address_of(kind)][2]:
+        originals[address_of(kind)][2] -= 1
         hook(kind)
 
 
 cdef unhook(kind):
-    record = originals[id(kind)]
+    record = originals[address_of(kind)]
     record[2] -= 1
     if not record[2]:
         if GETATTRO(kind)[0] == <void*>hooked_get:
@@ -331,7 +331,7 @@ cdef unhook(kind):
         if REPR(kind)[0] == <void*>hooked_print:
             REPR(kind)[0] = <void*><size_t>record[1]
         if native_base(kind) is not kind:
-            del originals[id(kind)]
+            del originals[address_of(kind)]
 
 
 cdef Printer print_namespace = <Printer>REPR(SimpleNamespace)[0]
@@ -372,7 +372,7 @@ def _after_collection(phase, details):
 
 cdef size_t original_slot(owner, int which) except 0:
     cdef PyTypeObject* kind = Py_TYPE(owner)
-    while (record := originals.get(id(<object>kind))) is None or not record[which]:
+    while (record := originals.get(address_of(<object>kind))) is None or not record[which]:
         kind = kind.tp_base
     return record[which]
 
@@ -385,7 +385,7 @@ cdef inline bint is_reporting() noexcept:
 cpdef report_read(owner, name):
     cdef Tracer tracer = <Tracer>innermost if is_reporting() else None
     while tracer is not None:
-        is_known = id(owner) in tracer.known or id(type(owner)) in tracer.known
+        is_known = address_of(owner) in tracer.known or address_of(type(owner)) in tracer.known
         if is_known or tracer.is_in_traced_code():
             tell(tracer, "on_attribute", (owner, name))
         tracer = tracer.outer
@@ -401,7 +401,7 @@ cpdef substitute_for(value):
     cdef Tracer tracer = <Tracer>innermost if is_reporting() else None
     while tracer is not None:
         if tracer.substitutes:
-            return tracer.substitutes.get(id(value), value)
+            return tracer.substitutes.get(address_of(value), value)
         tracer = tracer.outer
     return value
 
@@ -414,7 +414,7 @@ cdef hooked_get(owner, name):
         value = get(owner, name)
     finally:
         # For a class with its own `__getattribute__`, the first call replaces the slot.
-        if GETATTRO(type(owner))[0] != <void*>hooked_get and id(type(owner)) in originals:
+        if GETATTRO(type(owner))[0] != <void*>hooked_get and address_of(type(owner)) in originals:
             rehook(type(owner))
     if is_reporting():
         return substitute_for(value)

@@ -222,9 +222,14 @@ def verdict_on(dotted: str) -> bool | None:
     return verdict and not (name in _IMPURE_NAMES or name.startswith(_IMPURE_VERBS))
 
 
+@lru_cache(maxsize=4096)
+def is_library(dotted: str) -> bool:
+    """Whether the name is that of a library which is not traced, or of anything in one."""
+    return look_up(LIBRARIES, dotted) is not None
+
+
 def is_librarys(value: object) -> bool:
-    """Whether it belongs to a library that is not traced, trusted or not."""
-    return look_up(LIBRARIES, dotted_name(value)) is not None
+    return is_library(dotted_name(value))
 
 
 def is_gpu_librarys(value: object) -> bool:

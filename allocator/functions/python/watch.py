@@ -55,6 +55,8 @@ class Proof(NamedTuple):
     has_large_data: bool
     assigned: dict[str, str]
     """By the label of each place that it assigns, the line that does."""
+    unseen: frozenset[str]
+    """Those among them that no traced instruction has stored. Two runs must agree on these."""
 
 
 class Watch(Recorder):
@@ -175,7 +177,8 @@ class Watch(Recorder):
             {index: each.static for index, each in enumerate(moving) if each.static is not None},
             self.shows_addresses(),
             self._has_large_data,
-            self.assigning_lines(),
+            {self.label_of(each): trail_of(self._stack_of(each)) for each in self.assignments()},
+            self.unseen_assignments(),
         )
 
     def assignments(self) -> dict[Place, Any]:
@@ -183,14 +186,11 @@ class Watch(Recorder):
         changes = self.effects.changes()
         return {place: value for place, value in changes.items() if self._is_replayed(place)}
 
-    def assigning_lines(self) -> dict[str, str]:
-        """By the label of each place that gets a new value, and not its own stand-in, the line."""
-        lines = {}
-        for (number, name), value in self.assignments().items():
-            before = self.effects.objects[number].before.get(name) if name else None
-            if before is None or self.substitutes.get(id(before)) is not value:
-                lines[self.label_of((number, name))] = trail_of(self._stack_of((number, name)))
-        return lines
+    def unseen_assignments(self) -> frozenset[str]:
+        """The labels of the changed containers, and of attributes that untraced code has stored."""
+        objects = self.effects.objects
+        places = [each for each in self.assignments() if not each[1] or objects[each[0]].is_opaque]
+        return frozenset(map(self.label_of, places))
 
     def undo_assignments(self) -> None:
         for number, name in self.effects.changes():
@@ -263,7 +263,7 @@ class Watch(Recorder):
         is_any = not self.reads.names.isdisjoint((*STORES_BY_NAME, *CONSTRUCTORS))
         for number, saved in [*self.effects.objects.items()] if is_any or self.overwritten else ():
             is_module = issubclass(type(saved.holder), ModuleType)
-            if is_module and trust.look_up(trust.LIBRARIES, saved.holder.__name__) is not None:
+            if is_module and trust.is_library(saved.holder.__name__):
                 continue
             for name in saved.before if is_any else self.overwritten & saved.before.keys():
                 value, holder = saved.before[name], self.reads.each[number]
