@@ -12,13 +12,22 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo test bench lint fit fit-torch wheel packages sanitize clean
+.PHONY: demo test test-watch bench lint fit fit-torch wheel packages sanitize clean
 
 demo: $(READY)
 	$(BIN)/python -m allocator demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -n $(JOBS) -p no:benchmark
+
+# The watch has its own code for each version of Python. Each of these must be on the path.
+PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14
+test-watch:
+	for each in $(PYTHONS); do \
+	  venv=build/$$(basename $$each) && $$each -m venv $$venv && \
+	  $$venv/bin/pip install --quiet --editable '.[cuda$(CUDA)]' coverage hypothesis pytest-timeout && \
+	  $$venv/bin/python -m pytest -q tests/test_watch.py tests/test_generated_state.py || exit 1; \
+	done
 
 bench: $(READY)
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,rounds

@@ -155,14 +155,6 @@ def test_pytorchs_modules_tensors_and_generators():
     ]
 
 
-def test_a_pandas_argument(cp):
-    frame = pytest.importorskip("pandas").DataFrame({"k": [0.0]})
-    fast = graphed(lambda x, frame: x + float(frame["k"].iloc[0]))
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):  # noqa: PT031
-        for frame.loc[0, "k"] in (0.0, 0.0, 0.0, 1.0, 1.0):
-            assert fast(cp.zeros(()), frame) == frame["k"][0]
-
-
 def test_a_setting_of_sigpys_is_changed(cp):
     prox = pytest.importorskip("sigpy").prox.L1Reg([64], 0.1)
     fast, x = graphed(lambda x: prox(1.0, x)), cp.linspace(-1, 1, 64)

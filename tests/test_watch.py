@@ -257,6 +257,7 @@ def test_an_eager_call_may_read_a_result_that_was_not_to_be_copied(xp):
         "next(numbers)",
         "members.add(1)",
         "Settings.k = 1",
+        "raise ValueError",
     ],
 )
 def test_a_branch_that_is_not_taken_has_no_effect_in_python(xp, capsys, wrap, effect):
@@ -270,6 +271,34 @@ def test_a_branch_that_is_not_taken_has_no_effect_in_python(xp, capsys, wrap, ef
     assert (names["log"], names["held"].k, names["k"], names["host"][0]) == ([], 0, 0, 0)
     assert (next(names["numbers"]), names["members"], capsys.readouterr().out) == (0, set(), "")
     assert not hasattr(names["Settings"], "k")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, graphed], ids=["alone", "graphed"])
+@pytest.mark.parametrize("kind", ["lru_cache", "cached_property", "dict"])
+@pytest.mark.filterwarnings("ignore:.*(host tests|runs eagerly)")
+def test_a_branch_that_is_not_taken_fills_no_cache(xp, wrap, kind):
+    def make(*_):
+        return xp.add(one, 1)
+
+    def branch(x):
+        if kind == "dict" and not table:
+            table[0] = make()
+        found = cached() if kind == "lru_cache" else table[0] if kind == "dict" else held.two
+        return xp.add(x, found)
+
+    one, table, cached = xp.asarray(1), {}, functools.lru_cache(make)
+    held = type("Held", (), {"two": functools.cached_property(make)})()
+    run = wrap(lambda flag, x: cond(flag, branch, lambda x: x, x))
+    flags = [False] * 4 + [True] * 4
+    assert [xp.asnumpy(run(xp.asarray(flag), one)) for flag in flags] == [1] * 4 + [3] * 4
+
+
+def test_a_pandas_argument(xp):
+    frame = pytest.importorskip("pandas").DataFrame({"k": [0.0]})
+    fast = graphed(lambda x, frame: xp.add(x, float(frame["k"].iloc[0])))
+    with pytest.warns(RuntimeWarning, match="runs eagerly"):  # noqa: PT031
+        for frame.loc[0, "k"] in (0.0, 0.0, 0.0, 1.0, 1.0):
+            assert xp.asnumpy(fast(xp.asarray(0.0), frame)) == frame["k"][0]
 
 
 def test_threads_watch_one_class_at_once(xp):

@@ -11,7 +11,13 @@ from allocator.backends.base import Array, Conditional, Copies
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.capture.buffers import load_into
 from allocator.functions.dynamic.scalars import Scalar, is_scalar
-from allocator.functions.errors import NeedsHost, NotCapturable, this_thread
+from allocator.functions.errors import (
+    NeedsHost,
+    NotCapturable,
+    is_about_capture,
+    stack_of,
+    this_thread,
+)
 from allocator.functions.loops.carries import (
     as_array,
     carry_over,
@@ -31,7 +37,7 @@ from allocator.graphs.conditional_bodies import Parts
 from allocator.graphs.conditionals import add_conditional, capturing_body, has_leaked
 from allocator.memory.cache import Cache
 from allocator.support._signals import interruptibly
-from allocator.support.call_sites import callers
+from allocator.support.call_sites import callers, trail_of
 
 
 class Nodes:
@@ -92,6 +98,17 @@ class Nodes:
             raise NeedsHost("a body has a kind of node that CUDA allows in none", advice=True)
         return parts
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run one of the user's bodies. It may never be taken, so its error is left to the host."""
+        try:
+            return interruptibly(function, *args)
+        except Exception as error:
+            is_ours = isinstance(error, (NotCapturable, MemoryError)) or is_about_capture(error)
+            if is_ours or self._builder is None:
+                raise
+            reason = f"a body raises {type(error).__name__}, at {trail_of(stack_of(error))}"
+        raise NeedsHost(reason, advice=True)
+
     def _accepts(self, part: Any) -> bool:
         return self._capture.api.conditionals.accepts(part)
 
@@ -147,20 +164,20 @@ class WhileLoop(NamedTuple):
         """The carry and the count are updated in place."""
         copies, flags = nodes.copies, []
 
+        def call(function: Callable[..., Any]) -> Any:
+            return nodes.call(function, unflatten(self.structure, carry), *self.invariants)
+
         def test() -> None:  # The flag is read straight after this, so it need not be kept.
-            flags.append(_as_flag(copies, self._call(self.cond, carry), "cond's result").data.ptr)
+            flags.append(_as_flag(copies, call(self.cond), "cond's result").data.ptr)
 
         def step() -> None:
-            following = next_carry(copies, self.structure, carry, self._call(self.body, carry))
+            following = next_carry(copies, self.structure, carry, call(self.body))
             carry_over(copies, carry, following, nodes.current_stream())
 
         roots = {"cond": self.cond, "body": self.body, "invariants": (*self.invariants,)}
         test_parts, body = nodes.capture_bodies(roots | {"the state": self.structure}, [test, step])
         count = 0 if steps_left is None else steps_left.data.ptr
         nodes.add(Conditional(flags[-1], body, test=test_parts, steps_left=count))
-
-    def _call(self, function: Callable[..., Any], carry: list[Array]) -> Any:
-        return interruptibly(function, unflatten(self.structure, carry), *self.invariants)
 
 
 class Branches(NamedTuple):
@@ -180,7 +197,7 @@ class Branches(NamedTuple):
         copies, structures = nodes.copies, list[Structure]()
 
         def run(branch: Callable[..., Any]) -> None:
-            result, leaves = interruptibly(branch, *self.operands), list[Any]()
+            result, leaves = nodes.call(branch, *self.operands), list[Any]()
             structures.append(flatten(result, leaves, read_attributes))
             try:
                 leaves = [as_array(copies, each) for each in leaves_like(structures[0], result)]

@@ -78,14 +78,12 @@ def scan(
     operands = body, init, xs, tuple(invariants), options
     if this_thread.warming or cache.backend.locator()[1] is None:
         return _run_inline(cache, *operands)
-    result: tuple[Any, Any]
-    call = _WholeScan(cache, operands, pool_id)
-    short = registry.existing(_SHORT, body, pool_id)
+    call, short = _WholeScan(cache, operands, pool_id), registry.existing(_SHORT, body, pool_id)
     if short and (found := short.store.find(call.context, call.roots)):
-        result = short.run_found(call, *found)
+        carry, ys = short.run_found(call, *found)
     else:
-        result = _run_by_steps(cache, operands, pool_id, may_unroll=True)
-    return result
+        carry, ys = _run_by_steps(cache, operands, pool_id, may_unroll=True)
+    return carry, ys
 
 
 class _WholeScan(Call):

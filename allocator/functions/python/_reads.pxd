@@ -21,7 +21,7 @@ cdef class Reads:
     cdef readonly set packages  # Of the trusted values, and "events" or "fields" for those kinds.
     cdef readonly set names  # Of the trusted functions and classes.
     cdef public bint is_reflective  # `getattr` may be called anywhere, not only where it is named.
-    cdef public bint is_trusting  # The run is inside a `pure` function, and may use any value.
+    cdef public bint is_trusting  # The run is inside a `pure` function, and may call anything.
     cdef object _tracer, _effects, _refuse, _device
     cdef set _settings
 
@@ -50,6 +50,7 @@ cdef class Reads:
     cdef _note_special_methods(self, Read read, position, base)
     cpdef Read definition(self, Read kind, position, name)
     cdef _open_listed(self, Read read, rule)
+    cdef _refuse_misses(self, Read read)
     cdef _open_parts(self, Read read, names)
     cdef _open_part(self, Read holder, Read parent, int fetch, key, label)
     cdef bint _open_instance(self, Read read, value, base) except -1

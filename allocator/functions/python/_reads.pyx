@@ -216,11 +216,12 @@ cdef class Reads:
             self._tracer.hook(kind)
 
     cdef _reject(self, Read read, name):
-        self.require_identity(read) if self.is_trusting else self.require_class(read)
-        if not self.is_trusting:
-            name, label = name.removeprefix("builtins."), read.guard.label
-            what = name if name.endswith(label) else f"{label} ({name})"
-            self._refuse(f"it uses {what}, which may have hidden state or effects")
+        if self.is_trusting and callable(read.value):
+            return self.require_identity(read)
+        self.require_class(read)
+        name, label = name.removeprefix("builtins."), read.guard.label
+        what = name if name.endswith(label) else f"{label} ({name})"
+        self._refuse(f"it uses {what}, which may have hidden state or effects")
 
     cdef _note_trusted(self, Read read, dotted):
         self.packages.add(dotted.partition(".")[0])
@@ -337,6 +338,7 @@ cdef class Reads:
         self.require_class(read)
         if rule == trust.REFERENTS:
             self._open_items(read)
+            self._refuse_misses(read)
         elif isinstance(rule, tuple):
             self._open_parts(read, rule)
         elif callable(rule):
@@ -347,6 +349,13 @@ cdef class Reads:
             self.require_identity(read)
             if value.is_cpu and self._device is None:
                 self._refuse(f"it uses {read.guard.label}, a change to which could not be undone")
+
+    cdef _refuse_misses(self, Read read):
+        """An `lru_cache` cannot be made to forget one entry, so a run stops before it adds any."""
+        function = _wrapped(read.value) if hasattr(read.value, "cache_info") else None
+        if type(function) is FunctionType:
+            problem = f"it fills the cache of {read.guard.label}"
+            self.uncalled[address_of(function.__code__)].append(partial(self._refuse, problem))
 
     cdef _open_parts(self, Read read, names):
         for name in names:

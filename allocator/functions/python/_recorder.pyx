@@ -107,9 +107,9 @@ cdef class Recorder(Tracer):
     def on_call(self, code):
         while pending := self.reads.uncalled.pop(address_of(code), None):
             for fetch in pending:
-                read = self.reads.open(fetch())
-                if type(read.value) is FunctionType:
-                    self._enter(read)
+                read = fetch()
+                if read is not None and type(self.reads.open(read).value) is FunctionType:
+                    self._enter(read.first or read)
         if address_of(code) in self._functions:
             self.open_contexts += (code.co_name == "__enter__") - (code.co_name == "__exit__")
             if address_of(code) not in self.traced:

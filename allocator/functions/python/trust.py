@@ -60,7 +60,7 @@ _COMPILED = {
     **_each("_abc", "_abc_register _reset_registry _reset_caches", False),
     **_each("_thread", "_local lock RLock", True),
     **_each("ctypes", "c_void_p c_int c_uint c_long c_ulong c_float c_double c_bool", True),
-    **_each("_ctypes", "_SimpleCData", True),
+    **_each("_ctypes", "_CData _SimpleCData Structure", True),
 }
 """The compiled parts of the standard library that have no hidden state and no effects."""
 
@@ -135,6 +135,7 @@ INSTANCES: dict[str, Rule] = {
     **_each("cupy.cuda", "texture memory.MemoryPointer", attrgetter("ptr")),
     "cupy.cuda.pinned_memory.PinnedMemoryPointer": attrgetter("ptr"),
     "cupy.cuda.device.Device": attrgetter("id"),
+    **_each("_ctypes", "_SimpleCData Structure", bytes),
     "torch.device": str,
     "torch.Tensor": _describe_tensor,
 }
