@@ -82,7 +82,7 @@ class Dispatcher:
         """Drop its graphs, and start afresh."""
         self.store.close()
         self._churn = Churn(self.options.max_graphs, self.store.most_entries)
-        self._warmed, self.skips = None, 0
+        self._warmed, self.skips, self._warned = None, 0, set()
 
     def takes_skip(self) -> bool:
         """Whether the caller is to run this call eagerly, which is then counted."""

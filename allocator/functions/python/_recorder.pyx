@@ -18,6 +18,7 @@ from allocator.functions.python._tracer cimport Site, Tracer
 
 import importlib.util
 import sys
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -285,6 +286,11 @@ cdef class Recorder(Tracer):
         elif role == trust.MARKS_PURE and not use.attributes:
             self.reads.require_identity(read)
             return True
+        if issubclass(kind, type) and not use.attributes:
+            role = self.callees.get((address_of(self.frame), use.last_operand_of))
+            if role == trust.TESTS_CLASS and trust.has_plain_instance_test(value):
+                read.guard.test, read.guard.expected = Test.REFERENT, weakref.ref(value)
+                return True
         if kind is np.ndarray and use.attributes and use.attributes[0] in _NUMPY_LAYOUT:
             fetch, key = Fetch.ATTRIBUTE, use.attributes[0]
         elif (
@@ -293,6 +299,8 @@ cdef class Recorder(Tracer):
             if read.is_argument and not is_constant(value.get(key)):
                 return False
             fetch, label = Fetch.KEY, f"{label}[{key!r}]"
+            if type(key) is type:
+                fetch, key = Fetch.APPLY, _ItemOfClass(weakref.ref(key))
         else:
             return False
         self.reads.require_class(read)
@@ -496,6 +504,17 @@ class _Own:
 
 
 @dataclass(frozen=True)
+class _ItemOfClass:
+    """Gives a dict's item, or MISSING. It does not keep alive the class that is the key."""
+
+    reference: object
+
+    def __call__(self, table):
+        kind = self.reference()
+        return MISSING if kind is None else table.get(kind, MISSING)
+
+
+@dataclass(frozen=True)
 class HasAttribute:
     """Tells whether an object has an attribute of its own."""
 
@@ -520,11 +539,11 @@ def _has_untraced_method(value, name):
 
 
 def _key_of(use, frame):
-    """The constant with which a dict is about to be subscripted, or MISSING."""
+    """The constant or the class that is about to be looked up in a dict, or MISSING."""
     if use.key_variable is None or not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
         return use.key
     variables = frame.f_locals
     key = variables.get(use.key_variable, MISSING)
     if type(variables) is dict:  # Before Python 3.13 it is a copy, which would keep arrays alive.
         variables.clear()
-    return key if is_constant(key) else MISSING
+    return key if is_constant(key) or type(key) is type else MISSING

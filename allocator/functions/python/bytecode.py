@@ -34,6 +34,7 @@ _FLAG_BITS = {
 }
 """How many low bits of these instructions' arguments are flags, and not part of a name's index."""
 _GETS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_LOADS_LOCAL = ("LOAD_FAST", "LOAD_FAST_BORROW")
 _ONLY_PUSHES = (
     *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE"),
     *("PUSH_NULL", "KW_NAMES", "NOP"),
@@ -61,10 +62,12 @@ class Use(NamedTuple):
     call: Site | None = None
     """The call that takes it, as its callee or as a direct operand."""
     is_callee: bool = False
+    last_operand_of: Site | None = None
+    """The call whose last operand it is, or is in as the item of a tuple."""
     key: object = MISSING
-    """The constant with which it is subscripted."""
+    """The constant with which it is subscripted, or which is given to its `get`."""
     key_variable: str | None = None
-    """The local variable with which it is subscripted."""
+    """The local variable that is used in that way."""
 
 
 class Bytecode:
@@ -153,27 +156,47 @@ class Bytecode:
             attributes.append(self._name_at(index))
             index += 1
         use = Use(tuple(attributes))
-        if self._is_subscript(index + 1):
+        is_get = attributes == ["get"] and self._is_call_with_key(index)
+        if is_get or self._is_subscript(index + 1):
+            use = Use() if is_get else use
             _, name, argument = self._instructions[index]
-            if name in ("LOAD_FAST", "LOAD_FAST_BORROW"):
+            if name in _LOADS_LOCAL:
                 return use._replace(key_variable=self.code.co_varnames[argument])
             return use._replace(key=self._constant_at(index))
-        call, is_callee = self._call_that_takes_top(index)
-        return use._replace(call=call, is_callee=is_callee)
+        index, above = self._instruction_that_takes_top(index)
+        offset, name, argument = self._instructions[index]
+        if name == "BUILD_TUPLE" and _ACTIONS.get(self._instructions[index + 1].name) == "call":
+            return use._replace(last_operand_of=self.sites[self._instructions[index + 1].offset // 2])
+        if _ACTIONS.get(name) != "call":
+            return use
+        call, is_callee = self.sites[offset // 2], above >= argument + name.endswith("_KW")
+        is_last = not (above or is_callee)
+        return use._replace(call=call, is_callee=is_callee, last_operand_of=call if is_last else None)
 
     def _is_subscript(self, index: int) -> bool:
         found = [(each.name, each.argument) for each in self._instructions[index : index + 1]]
         return found in ([("BINARY_SUBSCR", 0)], [("BINARY_OP", _SUBSCRIPT)])
 
-    def _call_that_takes_top(self, start: int) -> tuple[Site | None, bool]:
-        """Follow the top of the stack through straight-line code, by counting what lies on it."""
+    def _is_call_with_key(self, index: int) -> bool:
+        """Whether a variable or constant is pushed here, with at most one more, for a call."""
+        for count, (_, name, argument) in enumerate(self._instructions[index : index + 3]):
+            if name not in (*_LOADS_LOCAL, "LOAD_CONST", "LOAD_SMALL_INT"):
+                return name in ("CALL", "CALL_METHOD") and argument == count > 0
+        return False
+
+    def _instruction_that_takes_top(self, start: int) -> tuple[int, int]:
+        """Follow the top of the stack through straight-line code, by counting what lies on it.
+
+        Returns the index at which that ends, and the count there.
+        """
         above = 0
-        for offset, name, argument in self._instructions[start:]:
+        for index in range(start, len(self._instructions)):
+            _, name, argument = self._instructions[index]
             if _ACTIONS.get(name) == "call":
                 operands = argument + name.endswith("_KW")
                 popped = operands + (1 if name.startswith("CALL_FUNCTION") else 2)
                 if popped > above:
-                    return self.sites[offset // 2], above >= operands
+                    break
                 above -= popped - 1
                 continue
             opcode = dis.opmap[name]
@@ -189,7 +212,7 @@ class Bytecode:
             if popped > above:
                 break
             above += effect
-        return None, False
+        return index, above
 
 
 _analysed: dict[int, Bytecode] = {}

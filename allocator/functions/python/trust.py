@@ -14,7 +14,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from allocator.functions.python._objects import native_base
+from allocator.functions.python._objects import defined_by, native_base
 
 
 def _each(prefix: str, names: str, verdict: Any) -> dict[str, Any]:
@@ -83,13 +83,14 @@ ADDRESS_FUNCTIONS = ("data_ptr", "shares_memory", "may_share_memory", "byte_boun
 """Their results depend on where arrays lie."""
 
 EAGER, LAUNCHER, REFLECTION = "eager", "launcher", "reflection"
-MARKS_EAGER, MARKS_PURE = "marks eager", "marks pure"
+MARKS_EAGER, MARKS_PURE, TESTS_CLASS = "marks eager", "marks pure", "tests class"
 ROLES = {
     "allocator.functions.eager.eager": MARKS_EAGER,
     "allocator.functions.eager.eager_call": EAGER,
     "allocator.functions.pure.pure": MARKS_PURE,
     "allocator.functions.pure.pure_call": LAUNCHER,
     "cupy_backends.cuda.libs.nccl.NcclCommunicator": LAUNCHER,
+    "builtins.isinstance": TESTS_CLASS,
     **_each("builtins", "getattr vars", REFLECTION),
     **_each("operator", "attrgetter methodcaller", REFLECTION),
 }
@@ -246,6 +247,12 @@ def is_pure_compiled(value: Any) -> bool:
         return value.__name__ not in _IMPURE_BUILTINS.split()
     dotted = dotted_name(value)
     return bool(verdict_on(dotted) or look_up(_COMPILED, dotted))
+
+
+def has_plain_instance_test(kind: type) -> bool:
+    """Whether `isinstance` looks only at the instance. JAX's arrays have such a test of their own."""
+    is_default = defined_by(type(kind), "__instancecheck__") is vars(type)["__instancecheck__"]
+    return is_default or type(kind).__module__.startswith("jaxlib.")
 
 
 @lru_cache(maxsize=4096)
