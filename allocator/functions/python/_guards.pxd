@@ -1,3 +1,5 @@
+cimport cython
+
 # How a guard fetches its value from its parent's, with the help of its key.
 cpdef enum Fetch:
     ROOT  # The function or an argument, by position.
@@ -27,6 +29,7 @@ cpdef enum Test:
     FIXED_ARRAY
 
 
+@cython.final
 cdef class Guard:
     cdef public Py_ssize_t parent
     cdef public int fetch, test
@@ -36,8 +39,10 @@ cdef class Guard:
     # How many eager calls came before the latest read. Contents can be read unseen at any time.
     cdef public int last_read
     cdef Py_ssize_t index  # The key, if that is a position.
-    cdef unsigned int class_version
+    cdef unsigned int class_version, holder_version
 
     cpdef value_in(self, list values)
-    cdef bint accepts(self, value, list values) except -1
+    cdef inline attribute_of(self, holder)
+    cdef inline bint accepts(self, value, list values) except -1
+    cdef bint passes_other_test(self, value) except -1
     cdef bint has_same_members(self, kind) except -1

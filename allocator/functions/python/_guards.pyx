@@ -12,14 +12,15 @@ still be distinct.
 
 cimport cython
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
+from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsSsize_t
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from libc.string cimport memcmp, memset
 
 from allocator.functions.python._objects cimport (
-    address_of, are_equal, attributes_of, is_constant, native_base, stored,
+    address_of, are_equal, attributes_of, defined_by, is_constant, native_base, stored,
 )
 
 import gc
@@ -47,6 +48,7 @@ cdef extern from "Python.h":
     PyObject* CLOSURE_OF(object)
     unsigned int VERSION_OF(object)
     PyObject* MRO_OF(object)
+    object PyObject_GenericGetDict(object, void*)
 
 cdef object ndarray = cupy_types.ndarray, missing = MISSING, function_type = FunctionType
 
@@ -99,15 +101,31 @@ cdef class Guard:
             return self.key(holder)
         return <object>found if found else missing
 
-    cdef bint accepts(self, value, list values) except -1:
+    cdef inline attribute_of(self, holder):
+        """While the holder's class keeps its version, an attribute in the dict is all there is."""
+        cdef unsigned int version = VERSION_OF(<object>Py_TYPE(holder))
+        cdef PyObject* found
+        if version and version == self.holder_version:
+            found = PyDict_GetItemWithError(PyObject_GenericGetDict(holder, NULL), self.key)
+            if found:
+                return <object>found
+        elif defined_by(type(holder), self.key) is missing and native_base(type(holder)) is object:
+            self.holder_version = version if Py_TYPE(holder).tp_dictoffset else 0
+        return stored(holder, self.key)
+
+    cdef inline bint accepts(self, value, list values) except -1:
+        """The commonest tests are inline, since a call would take longer than they do."""
+        if self.test == EQUAL:
+            return value is self.expected or are_equal(self.expected, value)
+        if self.test == SAME:
+            return <PyObject*>value == PyList_GET_ITEM(values, PyLong_AsSsize_t(self.expected))
+        if self.test == INSTANCE:
+            return refers_to(self.expected, <object>Py_TYPE(value))
+        return self.passes_other_test(value)
+
+    cdef bint passes_other_test(self, value) except -1:
         cdef int test = self.test
         expected = self.expected
-        if test == EQUAL:
-            return value is expected or are_equal(expected, value)
-        if test == SAME:
-            return value is values[PyLong_AsSsize_t(expected)]
-        if test == INSTANCE:
-            return refers_to(expected, type(value))
         if test == REFERENT:
             return refers_to(expected, value)
         if test == IDENTICAL:
@@ -172,7 +190,9 @@ cdef class Guards:
             memset(seen, 0, self.table_size * sizeof(PyObject*))
             for each in self.each:
                 guard = <Guard>each
-                if guard.fetch == ROOT:
+                if guard.fetch == ATTRIBUTE:
+                    value = guard.attribute_of(<object>PyList_GET_ITEM(values, guard.parent))
+                elif guard.fetch == ROOT:
                     value = roots[guard.index]
                 else:
                     value = guard.value_in(values)

@@ -166,12 +166,16 @@ class Bytecode:
         index, above = self._instruction_that_takes_top(index)
         offset, name, argument = self._instructions[index]
         if name == "BUILD_TUPLE" and _ACTIONS.get(self._instructions[index + 1].name) == "call":
-            return use._replace(last_operand_of=self.sites[self._instructions[index + 1].offset // 2])
+            return use._replace(
+                last_operand_of=self.sites[self._instructions[index + 1].offset // 2]
+            )
         if _ACTIONS.get(name) != "call":
             return use
         call, is_callee = self.sites[offset // 2], above >= argument + name.endswith("_KW")
         is_last = not (above or is_callee)
-        return use._replace(call=call, is_callee=is_callee, last_operand_of=call if is_last else None)
+        return use._replace(
+            call=call, is_callee=is_callee, last_operand_of=call if is_last else None
+        )
 
     def _is_subscript(self, index: int) -> bool:
         found = [(each.name, each.argument) for each in self._instructions[index : index + 1]]

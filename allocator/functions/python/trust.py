@@ -250,7 +250,7 @@ def is_pure_compiled(value: Any) -> bool:
 
 
 def has_plain_instance_test(kind: type) -> bool:
-    """Whether `isinstance` looks only at the instance. JAX's arrays have such a test of their own."""
+    """Whether `isinstance` looks only at the instance, as the compiled test of JAX's does too."""
     is_default = defined_by(type(kind), "__instancecheck__") is vars(type)["__instancecheck__"]
     return is_default or type(kind).__module__.startswith("jaxlib.")
 
