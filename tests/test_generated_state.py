@@ -33,7 +33,10 @@ def closure():
     def put(value):
         nonlocal k
         k = value
-    return get, put
+    def add():
+        nonlocal k
+        k += 1
+    return get, put, add
 """
 
 # For each kind of place: how to make one called H, the ways to read it, and the ways to store V.
@@ -156,16 +159,42 @@ PLACES = [
 ]
 
 
+# For each kind of counter or log: how to make it, read it, store V in it, and add to it.
+_ADDITIONS = ["H.k += 1", "H.k -= 1; H.k += len('ab')", "H.k += 0", "H.k += 1; H.k -= 1"]
+ADDED_TO = [
+    *[(*place, _ADDITIONS) for place in PLACES if "H.k" in place[1] and "H.k = V" in place[2]],
+    (*PLACES[0], ["global H; H += 1", "sys.modules[__name__].H += 2"]),
+    (*PLACES[1], ["H[2]()"]),
+    ("H = {0: 0}", ["H[0]", "H.get(0)", "sum(H.values())"], _ITEM_STORES, ["H[0] += 1"]),
+    ("H = [0]", ["sum(H)", "len(H)", "H[-1]"], ["H[:] = [V]", "H.append(V)"], ["H.append(1)"]),
+    (
+        "H = Plain(); H.d = {'k': [0]}",
+        ["len(H.d['k'])", "len(*H.d.values())", "len(copy.deepcopy(H).d['k'])"],
+        ["H.d['k'] = [V]", "H.d = {'k': [V, V]}"],
+        ["H.d['k'].append(1)"],
+    ),
+    (
+        "H = type('Default', (), {'k': 0})()",
+        ["H.k", "type(H).k", "vars(H).get('k', 7)"],
+        ["H.k = V", "vars(H).clear()", "type(H).k = V"],
+        ["H.k += 1", "type(H).k += 1", "type(H)().k += 1"],
+    ),
+]
+
+
 def generate(rng):
     """A module with `f(x)`, `change(n)` and `state()`."""
-    places = rng.choices(PLACES, k=rng.randint(1, 3))
+    adds = rng.random() < 0.4
+    places = rng.choices(ADDED_TO if adds else PLACES, k=rng.randint(1, 3))
     lines = [PRELUDE]
 
     def define(number, name, parameter, body):
         body = body.replace("H", f"H{number}").replace("(V", "(v").replace(" V", " v")
         lines.append(f"def {name}{number}({parameter}):\n    {body.replace('{V}', '{v}')}")
 
-    for number, (make, reads, stores) in enumerate(places):
+    for number, (make, reads, stores, *additions) in enumerate(places):
+        for name in ("bump", "raise_") if adds else ():
+            define(number, name, "", rng.choice(*additions))
         lines.append(make.replace("H", f"H{number}"))
         define(number, "get", "", f"return int({rng.choice(reads)})")
         define(number, "peek", "", f"return int({reads[0]})")
@@ -178,6 +207,8 @@ def generate(rng):
         choices += [f"put{n}(1)", f"put{n}((get{other}() + 1) % 3)", f"if get{n}(): put{other}(2)"]
         choices += [f"old = get{n}(); put{n}(5); x = add(x, get{n}()); put{n}(old)"]
         choices += ["x = eager(add)(x, 1)", f"x = add(x, eager(lambda: array(get{n}()))())"]
+        if adds:
+            choices += [f"bump{n}()", f"raise_{n}()"] * 12 + [f"eager(bump{n})()"] * 2
         steps.append(rng.choice(choices))
     lines.append("def f(x):\n" + textwrap.indent("\n".join([*steps, "return add(x, 0)"]), "    "))
     changes = {n: f"reset{rng.randrange(len(places))}({rng.randrange(3)})" for n in range(0, 24, 4)}

@@ -521,7 +521,7 @@ def test_deleting_an_attribute_that_is_there_only_later(xp):
 def test_a_function_that_changes_an_objects_class(xp):
     fast, objects = graphed(lambda p: setattr(p, "__class__", Record)), []
     objects += [Plain(xp.asarray([0])) for _ in range(4)]
-    with pytest.warns(RuntimeWarning, match="it changes p,"):
+    with pytest.warns(RuntimeWarning, match="it assigns to __class__,"):
         assert [(fast(p), type(p))[1] for p in objects] == [Record] * 4
 
 

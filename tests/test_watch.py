@@ -164,7 +164,7 @@ def test_it_replays_once_the_cause_has_gone(xp, capsys):
 
 
 def test_a_function_that_has_fallen_back_is_seldom_watched(xp):
-    fast, log = graphed(lambda: log.append(1)), []
+    fast, log = graphed(lambda: log.insert(0, 1)), []
     with pytest.warns(RuntimeWarning, match="it changes log"):
         [fast() for _ in range(5000)]
     reasons = fast.stats().eager_reasons

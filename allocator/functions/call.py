@@ -1,12 +1,15 @@
 """One call of a function that may be graphed, which the loops specialise."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from allocator.backends.base import Stream
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.capture.replay import Replay
+from allocator.functions.python import trust
+from allocator.functions.python.bytecode import bytecode_of
 from allocator.functions.python.watch import Root
 from allocator.support._signals import interruptibly
 
@@ -46,8 +49,11 @@ class Call:
         keys: list[int | str] = [*range(len(self.args)), *self.kwargs]
         labels = [*names[: len(self.args)]]
         labels += [f"argument {position}" for position in range(len(labels), len(self.args))]
-        for key, label, value in zip(keys, [*labels, *self.kwargs], self.roots[1:], strict=True):
-            roots.append(Root(value, label, True, repr(static[key]) if key in static else None))
+        values = *self.args, *self.kwargs.values()
+        for key, label, value in zip(keys, [*labels, *self.kwargs], values, strict=True):
+            is_log = type(value) is list and _only_appends_to(self.fn, key)
+            name_if_static = repr(static[key]) if key in static else None
+            roots.append(Root(value, label, True, name_if_static, is_log))
         return roots
 
     def warm_up(self) -> Any:
@@ -66,3 +72,14 @@ class Call:
     def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
         """The result, and the number of runs."""
         return replay.run(arguments, self.stream, self.scalars), 1
+
+
+def _only_appends_to(fn: object, key: int | str) -> bool:
+    """Whether that is all that a function does with the argument at a position or keyword."""
+    if type(fn) is not FunctionType or trust.is_librarys(fn):
+        return False
+    code = fn.__code__
+    positional = code.co_varnames[: code.co_argcount]
+    named = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+    parameters: dict[int | str, str] = {**dict(enumerate(positional)), **{n: n for n in named}}
+    return key in parameters and bytecode_of(code).only_appends_to(parameters[key])

@@ -76,6 +76,8 @@ class Dispatcher:
         self._churn = Churn(options.max_graphs, self.store.most_entries)
         self._warmed: Entry | None = None
         self._warned: set[str] = set()
+        self._excluded: set[str] = set()
+        """The labels of the counters and logs that the function turned out to read."""
         registry.closeables.add(self)
 
     def close(self) -> None:
@@ -184,7 +186,9 @@ class Dispatcher:
         reserved, reason = cache.heap.reserved, "failed"
         try:
             with gathering(plans, cache):
-                result, findings = first_runs.warm_up(call, self._roots_of(call), cache, uploads)
+                result, findings = first_runs.warm_up(
+                    call, self._roots_of(call), cache, uploads, self._excluded
+                )
             entry = known or Entry(findings.proof, call.context, key)
             if change and not known:
                 entry.change, entry.reason = change, f"{change.label} changed"
@@ -248,7 +252,7 @@ class Dispatcher:
                 cache, options.name, options.pool_id, call.stream, entry, call.scalars
             )
             result, findings, replay = first_runs.capture(
-                call, roots, builder, arguments, unmoved, options.lend_results
+                call, roots, builder, arguments, unmoved, options.lend_results, self._excluded
             )
         except GivenUp as error:
             given_up, reason = type(error), str(error)  # Its traceback would keep arrays alive.

@@ -11,6 +11,7 @@ from allocator.functions.capture.eager_step import EagerStep, operands_of
 from allocator.functions.capture.stand_ins import pointing_at
 from allocator.functions.dynamic.scalars import Scalar, value_of
 from allocator.functions.errors import NeedsHost, name_of, this_thread
+from allocator.functions.python import trust
 from allocator.functions.python._objects import flatten
 from allocator.functions.python._tracer import current_tracer, untraced
 from allocator.functions.python.trees import unflatten
@@ -70,6 +71,7 @@ def cut_at(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _call_in_warm_up(watch: Watch, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if watch.has_pending_handler():
         watch.refuse(_IN_TRY)
+    watch.before_eager_call(may_read=True)
     claimed = watch.claim([*args, *kwargs.values()])
     with watch.eager_call(), uploads.offering_to(None):
         box = [interruptibly(fn, *args, **kwargs)]
@@ -85,6 +87,7 @@ def _call_in_capture(fn: Callable[..., Any], args: Any, kwargs: Any, *, is_marke
         return _guess(builder, fn, args, kwargs)
     if (is_in_try := builder.watch.has_pending_handler()) and is_marked:
         builder.watch.refuse(_IN_TRY)
+    builder.watch.before_eager_call(may_read=is_marked or not trust.is_gpu_librarys(fn))
     return _cut(builder, fn, args, kwargs, trail_of(callers()) if is_in_try else None)
 
 

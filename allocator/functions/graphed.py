@@ -9,9 +9,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from allocator.functions.call import Call
 from allocator.functions.counts import FunctionStats, stats_of
 from allocator.functions.dispatch import Dispatcher, Options
-from allocator.functions.dynamic.arguments import DynamicCall, Keys, Separated
+from allocator.functions.dynamic.arguments import Dynamic, DynamicCall, Keys, Separated
+from allocator.functions.dynamic.attributes import Path
 from allocator.functions.errors import name_of, this_thread
-from allocator.functions.parameters import Chosen, positional_names, positions_and_names
+from allocator.functions.parameters import Chosen, listed, positional_names, positions_and_names
 from allocator.functions.python._objects import is_plain
 from allocator.graphs import capturing
 from allocator.graphs._gate import gated
@@ -67,14 +68,16 @@ def graphed(
 
     The first two calls are watched: one is eager, and the next captures. Later ones replay on the
     caller's own arrays, for as long as all that those two read in Python is unchanged. A replay
-    assigns to the arguments what the function did. If the function has any other effect, or hidden
-    state, it runs eagerly with one warning. The result's `stats()` says how its calls ran, and why.
+    assigns to the arguments what the function did, and adds to its counters and logs. If the
+    function has any other effect, or hidden state, it runs eagerly with one warning. The result's
+    `stats()` says how its calls ran, and `explain` lists all that stands in the way.
 
     Args:
         pool_id: From `new_pool_id`. None gives the function a pool of its own.
         static: The names or positions of arguments whose arrays must not move.
         dynamic: Those of arguments that change without a new graph: scalars, which the host must
-            not read, and NumPy arrays, which each call uploads.
+            not read, and NumPy arrays, which each call uploads. A path such as "self.t" names an
+            attribute that is such a scalar.
         copy_results: False returns the graph's own arrays, which the next such call overwrites.
         max_graphs: How many signatures keep their graphs.
     """
@@ -113,8 +116,8 @@ class _Graphed:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._bound = _unbound(fn)
         positions = _keys(fn, "static", static, len(self._bound))
-        self._dynamic = _keys(fn, "dynamic", dynamic, len(self._bound))
-        for key in positions.keys() & self._dynamic:
+        self._dynamic = _dynamic(fn, dynamic)
+        for key in positions.keys() & self._dynamic.keys if self._dynamic else ():
             raise ValueError(f"{positions[key]!r} cannot be both static and dynamic")
         pool_id = pool_id or capturing.new_pool_id()
         names = positional_names(self._fn)
@@ -164,6 +167,21 @@ def _keys(fn: Callable[..., Any], option: str, chosen: Chosen, bound: int) -> Ke
     return {key + bound if isinstance(key, int) else key: name for key, name in found}
 
 
+def _dynamic(fn: Callable[..., Any], chosen: Chosen) -> Dynamic | None:
+    """A path may begin with a bound argument, such as `self`."""
+    inner, bound = _unbound(fn)
+    keys, paths = Keys(), list[Path]()
+    for each in listed("dynamic", chosen):
+        if isinstance(each, str) and "." in each:
+            if not all(map(str.isidentifier, each.split("."))):
+                raise ValueError(f"dynamic has {each!r}, which is not a path such as 'self.t'")
+            ways = positions_and_names(inner, "dynamic", each.partition(".")[0])
+            paths.append(Path(each, next((way for way in ways if isinstance(way, int)), None)))
+        else:
+            keys |= _keys(fn, "dynamic", each, len(bound))
+    return Dynamic(keys, paths) if keys or paths else None
+
+
 def _note_death(reference: Callable[[], _Graphed | None], instance: int) -> None:
     if (function := reference()) is not None:
         counts = function._methods.pop(instance)._dispatcher.counts
@@ -187,7 +205,7 @@ def _unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...
 @uninterrupted
 @gated
 def _call(
-    dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any, dynamic: Keys
+    dispatcher: Dispatcher, fn: Callable[..., Any], args: Any, kwargs: Any, dynamic: Dynamic | None
 ) -> Any:
     backend = current_runtime().backend
     device, stream_id = backend.locator()

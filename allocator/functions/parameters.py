@@ -17,15 +17,19 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
+def listed(option: str, chosen: Chosen) -> list[int | str]:
+    is_several = isinstance(chosen, Iterable) and not isinstance(chosen, str)
+    wanted: list[Any] = list(chosen) if is_several else [chosen]  # type: ignore[arg-type]
+    if any(isinstance(each, bool) or not isinstance(each, (int, str)) for each in wanted):
+        raise TypeError(f"{option} must be names or positions of arguments, got {chosen!r}")
+    return wanted
+
+
 def positions_and_names(
     fn: Callable[..., Any], option: str, chosen: Chosen
 ) -> dict[int | str, int | str]:
     """Each way in which a chosen argument can be passed, with what to call it."""
-    wanted = (
-        list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
-    )
-    if any(isinstance(each, bool) or not isinstance(each, (int, str)) for each in wanted):
-        raise TypeError(f"{option} must be names or positions of arguments, got {chosen!r}")
+    wanted = listed(option, chosen)
     try:
         parameters = list(inspect.signature(fn).parameters.values()) if wanted else []
     except ValueError:

@@ -18,12 +18,12 @@ from allocator.functions.capture.constants import Constants
 from allocator.functions.capture.history import History
 from allocator.functions.capture.outputs import Outputs
 from allocator.functions.capture.plans import gathering
-from allocator.functions.capture.program import Program, Segment, Touched
+from allocator.functions.capture.program import Program, Segment, Touched, add_to_counters
 from allocator.functions.capture.recipe import Arguments, Exchanged, Recipe, Writer
 from allocator.functions.capture.stand_ins import StandIns
 from allocator.functions.dynamic.moving_views import MovingViews
 from allocator.functions.dynamic.operands import DynamicOperands, Inputs
-from allocator.functions.dynamic.scalars import Scalar, Trace
+from allocator.functions.dynamic.scalars import Scalar, Trace, value_of
 from allocator.functions.errors import (
     Aliased,
     NotCapturable,
@@ -130,7 +130,7 @@ class Builder:
         Arrays of the capture that outlive the block get private memory.
         """
         self.arguments, self.stand_ins, self.watch = arguments, stand_ins, watch
-        watch.proxy_class = Scalar
+        watch.proxy_class, watch.effects.plain = Scalar, value_of
         self.views = MovingViews(self.cache, arguments.arrays, stand_ins, self.trace)
         self.dynamic = DynamicOperands(self, self.trace, self.views, self.copies)
         self.inputs, self.capture.supervisor = self.dynamic.inputs, self
@@ -266,6 +266,7 @@ class Builder:
         if segment:
             self.capture.check_memory()
             segment(self.arguments, self.extended(self.arguments).addresses, self.stream)
+        self._add_increments(len(self.program.steps))
 
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
@@ -280,7 +281,13 @@ class Builder:
             with self.cache.lock:
                 for region in self.history.vacated:
                     scratch.vacate(region.start, region.stop)
-        return done
+        return done + self._add_increments(done)
+
+    def _add_increments(self, position: int) -> int:
+        """Add a step for the counters, which this run has made itself. Returns 1, or 0 for none."""
+        if increments := self.watch.additions and self.watch.additions.take_increments():
+            self.program.steps.insert(position, partial(add_to_counters, increments))
+        return bool(increments)
 
     def _end_segment(self, outputs: Outputs | None) -> Segment | None:
         side_streams = self.confinement.check()

@@ -180,13 +180,13 @@ class EagerStep:
                 if not (now is made[step] if name else state.are_same(now, made[step])):
                     raise self._too_late(self._guards[number].label + (f".{name}" if name else ""))
         except BaseException:
-            if places:  # What ran before the failure has its effect.
+            if recipe.has_effects:  # What ran before the failure has its effect.
                 recipe.make(arguments, copies_of(self._copies, views, stream))
             raise
         for place, value in zip(places, before, strict=True):
             state.put(*place, value)
         for number in outdated(self._guards, arguments.values, self._cut):
-            if places:
+            if recipe.has_effects:
                 recipe.make(arguments, copies_of(self._copies, views, stream))
             raise self._too_late(self._guards[number].label)
 

@@ -42,10 +42,10 @@ class Findings(NamedTuple):
 
 
 def warm_up(
-    call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int]
+    call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int], excluded: set[str]
 ) -> tuple[Any, Findings]:
     """Graphed functions that it calls run inline, as they will in the capture."""
-    with closing(Watch(roots, call.device, is_warm_up=True)) as watch:
+    with closing(Watch(roots, call.device, is_warm_up=True, excluded=excluded)) as watch:
         with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
             result = watch.run(call.warm_up)
         watch.finish(sum(uploads.values()))
@@ -61,6 +61,7 @@ def capture(
     arguments: Arguments,
     pinned: Collection[int],
     lend_results: bool,
+    excluded: set[str],
 ) -> tuple[Any, Findings, Replay]:
     """Capture the call, and run it. If this fails, only what eager calls waited for has effect."""
     order, stream, proof = builder.program.order, call.stream, builder.entry.proof
@@ -69,7 +70,9 @@ def capture(
         with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
             holders = [arguments.values[number] for number in proof.copied]
             with _uncollected():
-                watch = Watch(roots, call.device, Substitutes(stand_ins.by_id, holders))
+                given = Substitutes(stand_ins.by_id, holders)
+                watch = Watch(roots, call.device, given, excluded=excluded)
+                del given  # It would keep the stand-ins alive.
             with closing(watch), builder.segments(arguments, stand_ins, watch):
                 try:
                     box = [_run(call, builder)]
@@ -78,7 +81,7 @@ def capture(
                         outputs.let_go()
                         done = builder.finish(outputs)
                 except BaseException:  # Nothing may be left with an array that was never computed.
-                    watch.effects.undo(keep_launched=True)
+                    watch.undo_since_eager_call()
                     raise
                 replay = Replay(builder, recipe, outputs, proof.static)
                 first = builder.extended(arguments)._replace(values=findings.values)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
 from allocator.functions.capture.recipe import Arguments
+from allocator.functions.python.additions import Increments
 from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.memory.cache import Cache
@@ -70,6 +71,12 @@ class Segment:
         for side in sides:
             side.wait_event(launched)
         return None
+
+
+def add_to_counters(increments: Increments, arguments: Arguments, *_: object) -> None:
+    """With its first argument, this is a `Step`."""
+    for guard, amount in increments:
+        guard.add(arguments.values, amount)
 
 
 class Program:

@@ -72,9 +72,18 @@ class Recipe:
         self.older: list[int] = []
         """The addresses of the arrays that it holds, which trusted code made before the capture."""
         self.assignments: list[tuple[Place, int]] = []
+        self.appends: list[tuple[int, int]] = []
+        """The number of a log's guard, and the step that gives its new item."""
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.assignments or self.appends)
 
     def make(self, arguments: Arguments, own: Sequence[Array]) -> Any:
-        return self.follow(arguments, own)[self.value]
+        values = self.follow(arguments, own)
+        for number, source in self.appends:
+            arguments.values[number].append(values[source])
+        return values[self.value]
 
     def follow(self, arguments: Arguments, own: Sequence[Array]) -> list[Any]:
         """Assign to the arguments what the function did, and return each step's value."""
@@ -100,7 +109,7 @@ class Writer:
         self.own: list[Array] = []
         """The arrays of the capture, in the order in which `Recipe.make` takes them."""
         self.assigned: set[int] = set()
-        """The indices of those that are assigned to an argument."""
+        """The indices of those that are assigned to an argument, or appended to a log."""
         self.refusal: str | None = None
         self._watch = watch
         self._stand_ins = stand_ins
@@ -116,6 +125,9 @@ class Writer:
         for place, value in self._watch.assignments().items():
             self._what = f"assigns to {self._watch.label_of(place)}"
             self.recipe.assignments.append((place, self._add(value)))
+        for log, item in self._watch.additions.items if self._watch.additions else ():
+            self._what = f"appends to {log.guard.label}"
+            self.recipe.appends.append((log.number, self._add(item)))
         self.assigned, self._what = set(range(len(self.own))), "returns"
 
     def add_result(self, result: object) -> None:

@@ -28,7 +28,7 @@ class Replay:
             _CAPTURE_COST + _CAPTURE_COST_PER_NODE * builder.node_count
         )
         """The share of its capture's cost that each replay pays back."""
-        self.runs_python = bool(recipe.assignments or self.cuts)
+        self.runs_python = bool(recipe.has_effects or self.cuts)
         """Whether a replay does more than launch a graph and make its result."""
         self.runs = 0
         self.extra: Any = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,22 +12,32 @@ from allocator.backends.cupy_internals.scalar_operands import lost_write, standi
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
+from allocator.functions.dynamic.attributes import Path, holding
 from allocator.functions.dynamic.scalars import Scalar, is_scalar
 from allocator.functions.errors import name_of
 from allocator.functions.python import state
 from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import Structure, leaves_of, unflatten
+from allocator.functions.python.watch import Root
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly
+from allocator.support.call_sites import callers
 
 Keys = dict[int | str, int | str]
 """Each position and keyword by which a dynamic argument can be passed, with what to call it."""
 
 
+class Dynamic(NamedTuple):
+    """What a function has declared dynamic."""
+
+    keys: Keys
+    paths: list[Path]
+
+
 class Separated:
     """A call's arguments, with the dynamic scalars taken out and the NumPy arrays uploaded."""
 
-    def __init__(self, keys: Keys, args: Any, kwargs: Any, copies: Copies) -> None:
+    def __init__(self, dynamic: Dynamic, args: Any, kwargs: Any, copies: Copies) -> None:
         self.args, self.kwargs = [*args], {**kwargs}
         """Here each scalar has been replaced by the name of its type, for the signature."""
         self.scalars: list[Any] = []
@@ -35,10 +45,13 @@ class Separated:
         """By the id of each new array, the name of its argument."""
         self._originals: list[tuple[Array, Any]] = []
         self._places: list[tuple[int | str, Structure, list[int], str]] = []
-        for key, name in keys.items():
+        for key, name in dynamic.keys.items():
             holder: Any = self.kwargs if isinstance(key, str) else self.args
             if key in holder if isinstance(key, str) else key < len(holder):
                 holder[key] = self._separate(key, str(name), holder[key], copies)
+        self.attributes = [found for each in dynamic.paths if (found := each.find(args, kwargs))]
+        """Their values are the last of the scalars."""
+        self.scalars += [each.value for each in self.attributes]
 
     def run(self, fn: Callable[..., Any]) -> Any:
         """Call it with the values themselves: eagerly, or inline in another function."""
@@ -114,12 +127,20 @@ class DynamicCall(Call):
         self, fn: Callable[..., Any], given: Separated, device: int, context: object, stream: Stream
     ) -> None:
         context = context, *given.uploaded.values()
+        for each in given.attributes:
+            context = context, each.label, each.name, type(each.value)
         super().__init__(fn, (*given.args,), given.kwargs, device, context, stream)
+        # As a root, a holder is known to the guards by whichever way the function reaches it.
+        self.roots += (*[each.holder for each in given.attributes],)
         self._separated = given
 
     @property
     def scalars(self) -> Sequence[Any]:  # type: ignore[override]
         return self._separated.scalars
+
+    def labelled_roots(self, name: str, names: Sequence[str], static: Keys) -> list[Root]:
+        holders = [Root(a.holder, a.label, dynamic=a.name) for a in self._separated.attributes]
+        return super().labelled_roots(name, names, static) + holders
 
     def warm_up(self) -> Any:
         result = self._separated.run(self.fn)
@@ -130,4 +151,7 @@ class DynamicCall(Call):
         names, arrays = self._separated.uploaded, enumerate(builder.arguments.arrays)
         builder.dynamic.uploaded = {index: names[id(a)] for index, a in arrays if id(a) in names}
         scalars = [Scalar(builder.trace, number) for number in range(len(self.scalars))]
-        return self._separated.call(partial(builder.call, self.fn), args, kwargs, scalars)
+        attributes = self._separated.attributes
+        builder.watch.effects.stored |= {each.name: callers() for each in attributes}
+        with holding(attributes, scalars[len(scalars) - len(attributes) :]):
+            return self._separated.call(partial(builder.call, self.fn), args, kwargs, scalars)

@@ -24,6 +24,7 @@ cpdef enum Test:
     CODE
     CLASS
     PATTERN
+    COUNTER  # It is an integer, to which the run only adds.
     DATA  # It is a NumPy array with the expected layout and bytes.
     MOVING_ARRAY
     FIXED_ARRAY

@@ -28,7 +28,7 @@ from collections import OrderedDict, deque
 from types import FunctionType, MappingProxyType
 
 from allocator.backends import cupy_types
-from allocator.functions.python._objects import MISSING
+from allocator.functions.python._objects import MISSING, store
 
 cdef extern from "Python.h":
     """
@@ -101,6 +101,21 @@ cdef class Guard:
             return self.key(holder)
         return <object>found if found else missing
 
+    def add(self, list values, amount):
+        """Add to its counter. No other thread can come between the read and the store."""
+        if type(count := self.value_in(values)) is int:
+            self.put(values, count + amount)
+
+    def put(self, list values, value):
+        """Store a value where it finds its own: in a cell, a dict, a class or an object."""
+        holder = values[self.parent]
+        if self.fetch == CONTENTS:
+            holder.cell_contents = value
+        elif self.fetch == KEY:
+            holder[self.key] = value
+        else:
+            store(holder, self.key[1] if self.fetch == DEFINITION else self.key, value)
+
     cdef inline attribute_of(self, holder):
         """While the holder's class keeps its version, an attribute in the dict is all there is."""
         cdef unsigned int version = VERSION_OF(<object>Py_TYPE(holder))
@@ -134,6 +149,8 @@ cdef class Guard:
             return type(value) is function_type and CODE_OF(value) == <PyObject*>expected
         if test == CLASS:
             return refers_to((<tuple>expected)[0], value) and self.has_same_members(value)
+        if test == COUNTER:
+            return type(value) is int
         if test == PATTERN:
             return has_pattern(value, expected)
         if test == MOVING_ARRAY:
@@ -229,7 +246,10 @@ def outdated(list guards, list values, int after=-1):
         value = now[number] if guard.fetch == ROOT else guard.value_in(now)
         if guard.fetch == ITEMS or type(value) is MappingProxyType is type(now[number]):
             now[number] = value  # Each fetch makes a new one.
-        if guard.test == EQUAL or guard.test == ANY and is_constant(now[number]):
+        if guard.test == COUNTER:
+            if type(value) is not int:
+                found.append(number)
+        elif guard.test == EQUAL or guard.test == ANY and is_constant(now[number]):
             if not are_equal(now[number], value):
                 found.append(number)
         elif value is not now[number] or not guard.accepts(value, now):
@@ -350,7 +370,8 @@ cdef bint has_data(array, tuple expected) except -1:
 cpdef Py_hash_t rough_hash(value, int depth=0) except? -1:
     """A hash of the arguments that is equal in calls that one graph can serve.
 
-    It narrows down the graphs whose guards a call tries, and looks into no object.
+    It narrows down the graphs whose guards a call tries. It looks into no object, and no list,
+    which may be a log.
     """
     kind = type(value)
     if kind is ndarray:
@@ -361,7 +382,7 @@ cpdef Py_hash_t rough_hash(value, int depth=0) except? -1:
         return hash(value) if value == value else 0
     if kind is function_type:
         return <Py_hash_t>CODE_OF(value)
-    if (kind is tuple or kind is list or kind is dict) and depth < DEEPEST_HASHED:
+    if (kind is tuple or kind is dict) and depth < DEEPEST_HASHED:
         if depth and len(value) > MOST_HASHED:
             return len(value)
         return hash(tuple([rough_hash(each, depth + 1) for each in items_of(value)]))

@@ -409,6 +409,8 @@ cdef class Reads:
 
     cdef _open_items(self, Read read):
         container, label = read.value, read.guard.label
+        if type(container) is list and self._tracer.additions is not None:
+            self._tracer.additions.before_reading(read)
         is_sized = isinstance(container, (*_MUTABLE, tuple, frozenset))
         size = native_base(type(container)).__len__(container) if is_sized else 0
         if (size > MOST_ITEMS or len(self.each) > MOST_GUARDS) and self._device is not None:

@@ -3,6 +3,7 @@ from typing import Any
 
 from allocator.functions.python._reads import Read, Reads
 from allocator.functions.python._tracer import Tracer
+from allocator.functions.python.additions import Additions
 from allocator.functions.python.effects import Effects
 from allocator.support.call_sites import Stack
 
@@ -14,6 +15,8 @@ class HasAttribute: ...
 class Recorder(Tracer):
     reads: Reads
     effects: Effects
+    additions: Additions | None
+    dynamic: set[tuple[int, str]]
     refusal: str | None
     abort: Callable[[str], BaseException] | None
     torch_draws: object
@@ -26,11 +29,12 @@ class Recorder(Tracer):
     unclaimed: list[Read]
     def __init__(
         self,
-        roots: Sequence[tuple[Any, str, bool, str | None]],
+        roots: Sequence[Any],
         device: int | None,
         effects: Effects,
         substitutes: dict[int, Any],
         is_warm_up: bool,
+        excluded: set[str] | None,
     ) -> None: ...
     def refuse(self, problem: str, stack: Stack | None = None) -> None: ...
     def on_failure(self, problem: str) -> None: ...

@@ -32,6 +32,7 @@ from allocator.functions.python import trust
 from allocator.functions.python._guards import names_of
 from allocator.functions.python._objects import MISSING, own
 from allocator.functions.python._tracer import EVERY_ATTRIBUTE, IDENTITY
+from allocator.functions.python.additions import Additions
 from allocator.functions.python.bytecode import bytecode_of, codes_in
 from allocator.support.call_sites import callers, trail_of
 
@@ -41,6 +42,7 @@ _READS_WHOLE_STATE = ("__dir__", "__getstate__", "__reduce__", "__reduce_ex__")
 _NEVER_STORED = (
     "__code__", "__defaults__", "__kwdefaults__", "cell_contents", "__class__", "__bases__")
 _BACK_DOORS = ("__globals__", "__closure__", "__builtins__")
+_USED_IN_PART = (dict, list, int, np.ndarray)
 _NUMPY_LAYOUT = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize")
 
 
@@ -53,6 +55,8 @@ cdef class Recorder(Tracer):
 
     cdef readonly Reads reads
     cdef readonly object effects
+    cdef readonly object additions  # None for a body's run, in which any effect is refused.
+    cdef readonly set dynamic  # The id of the holder and the name of each dynamic attribute.
     cdef public object refusal, abort, torch_draws
     cdef bint is_warm_up
     cdef public int cuts
@@ -66,21 +70,28 @@ cdef class Recorder(Tracer):
     cdef object handed  # By a frame's id and a call in it, the constants on their way there.
     cdef object _functions  # By a code's id, the cells of each function that it may be running in.
     cdef Py_ssize_t _trusted_count
+    cdef bint _has_log_arguments
     cdef Site _callee_site
     cdef object _callee_role
     cdef Read _latest_object
 
-    def __init__(self, roots, device, effects, dict substitutes, bint is_warm_up):
+    def __init__(self, roots, device, effects, dict substitutes, bint is_warm_up, excluded):
         super().__init__()
         self.effects, self.substitutes, self.is_warm_up = effects, substitutes, is_warm_up
         self.reads = Reads(self, effects, self.refuse, device)
         self.handed, self._functions = defaultdict(list), defaultdict(list)
         self.overwritten, self.operands, self.unclaimed = set(), [], []
+        self.dynamic = {(address_of(r.value), r.dynamic) for r in roots if r.dynamic}
+        if excluded is not None:
+            self.additions = Additions(self.reads, effects, self.refuse, excluded, not is_warm_up)
         try:
-            for position, (value, label, is_argument, static) in enumerate(roots):
-                read = self.reads.root(position, value, label, is_argument)
-                (read.first or read).static = static or (read.first or read).static
-                self.reads.is_reflective |= self.reads.open(read).role == trust.REFLECTION
+            for position, root in enumerate(roots):
+                read = self.reads.root(position, root.value, root.label, root.is_argument)
+                (read.first or read).static = root.static or (read.first or read).static
+                if root.is_log and self._may_add_to(read.first or read):
+                    self._has_log_arguments = True
+                else:
+                    self.reads.is_reflective |= self.reads.open(read).role == trust.REFLECTION
             self._note_trusted_names()
         except Exception as error:
             self.on_failure(f"its arguments cannot be compared ({error})")
@@ -99,6 +110,8 @@ cdef class Recorder(Tracer):
         super().close()
         self.reads.close()
         self.effects.close()
+        self.additions, self.awaited = None, None
+        self.callees.clear()
         self._functions.clear()
         self.handed.clear()
         self.substitutes, self._latest_object, self.operands, self.unclaimed = {}, None, [], []
@@ -153,7 +166,9 @@ cdef class Recorder(Tracer):
 
     def on_instruction(self, Site site):
         action, name = site.action, site.name
-        if action == "global":
+        if self.callees and self._reaches_addition(site):
+            pass
+        elif action == "global":
             self._use(self._global(name), site)
         elif action == "cell":
             self._read_cell(site.bytecode.code, name, site)
@@ -172,7 +187,9 @@ cdef class Recorder(Tracer):
                 self.effects.save_items(cell.number, cell.value)
         elif action == "import":
             self._read_import(site)
-        else:
+        elif action == "append to local":
+            self._read_local_log(site)
+        elif action == "is":
             self.tests_bools = self.tests_bools or callers()
 
     cdef Read _global(self, name):
@@ -189,7 +206,7 @@ cdef class Recorder(Tracer):
         cells = [each[name] for each in self._functions[address_of(code)] if name in each]
         found = [*map(self.reads.contents, cells)]
         for read in found:
-            self._use(read, site)
+            self._use(read, site if len(found) == 1 or not _is_added_to(site) else None)
         return found
 
     cdef _read_import(self, Site site):
@@ -208,15 +225,19 @@ cdef class Recorder(Tracer):
         restore = partial(scope.pop, name, None) if first is MISSING else None
         self.effects.restorers.append(restore or partial(scope.__setitem__, name, first))
 
+    cdef _note_stored_name(self, name, bint may_overwrite_unread):
+        if name in _NEVER_STORED:
+            self.refuse(f"it assigns to {name}, which a replay cannot do")
+        self.effects.stores_any_name |= name == "__dict__"
+        if name not in self.effects.stored:
+            self.effects.stored[name] = callers()
+        if may_overwrite_unread:
+            self.overwritten.add(name)
+
     cdef _note_store(self, Site site):
-        if site.name in _NEVER_STORED:
-            self.refuse(f"it assigns to {site.name}, which a replay cannot do")
-        self.effects.stores_any_name |= site.name == "__dict__"
-        if site.name not in self.effects.stored:
-            self.effects.stored[site.name] = callers()
         is_constructor = site.bytecode.code.co_name in CONSTRUCTORS
-        if not (is_constructor and site.bytecode.stores_on_self(site)):
-            self.overwritten.add(site.name)
+        is_new = is_constructor and site.bytecode.stores_on_self(site)
+        self._note_stored_name(site.name, not (is_new or site.bytecode.ends_addition(site)))
         if site.action == "delete attribute":  # It raises if the attribute is not there.
             for number in [*self.effects.objects]:
                 holder = self.reads.each[number]
@@ -254,7 +275,7 @@ cdef class Recorder(Tracer):
     cdef _use(self, Read read, Site site):
         """Open as much of a fetched value as the instructions after the site can see."""
         read.guard.last_read, read = self.cuts, read.first or read
-        if not read.is_open and not (site and self._use_part(read, site)):
+        if not read.is_open and not (site and self._may_stay_unopened(read, site)):
             self.reads.open(read)
             self._note_trusted_names()
         if read.role:
@@ -267,12 +288,29 @@ cdef class Recorder(Tracer):
             elif read.role == trust.REFLECTION:
                 self.reads.is_reflective = True
 
-    cdef bint _use_part(self, Read read, Site site) except -1:
-        """Returns whether the value can stay unopened."""
+    cdef bint _may_stay_unopened(self, Read read, Site site) except -1:
         kind = type(value := read.value)
-        if not (self.callees or kind is dict or kind is np.ndarray) or kind is ndarray:
+        if value is setattr and site.action == "global":
+            return self._note_setattr(read, site)
+        if kind is not ndarray and (self.callees or kind in _USED_IN_PART):
+            return self._use_part(read, site.bytecode.use_of(site))
+        return False
+
+    cdef bint _note_setattr(self, Read read, Site site) except -1:
+        """If the name is at hand, the call is as any other store."""
+        use = site.bytecode.use_of(site)
+        name = _key_of(site.bytecode.second_operand(site), self.frame)
+        if type(name) is not str or not use.is_callee or use.attributes:
             return False
-        use, label = site.bytecode.use_of(site), read.guard.label
+        read.guard.test, read.guard.expected = Test.IDENTICAL, setattr
+        self._note_stored_name(name, True)
+        return True
+
+    cdef bint _use_part(self, Read read, use) except -1:
+        """Returns whether the value can stay unopened."""
+        kind, label = type(value := read.value), read.guard.label
+        if use.adds_at is not None and kind in (int, list):
+            return self._begin_addition(read, use)
         role = None if use.is_callee else self.callees.get((address_of(self.frame), use.call))
         if role in (trust.EAGER, trust.MARKS_EAGER):
             if not use.attributes:
@@ -296,6 +334,8 @@ cdef class Recorder(Tracer):
         elif (
             kind is dict and not use.attributes and (key := _key_of(use, self.frame)) is not MISSING
         ):
+            if use.then is not None and use.then.adds_at is not None:
+                return self._add_to_item(read, key, use.then)
             if read.is_argument and not is_constant(value.get(key)):
                 return False
             fetch, label = Fetch.KEY, f"{label}[{key!r}]"
@@ -319,6 +359,81 @@ cdef class Recorder(Tracer):
                 self.refuse(f"it uses {name}, which may have hidden state or effects")
         if self.is_warm_up and not self.torch_draws and "torch" in self.reads.packages:
             self.torch_draws = trust.torch_random_state()
+
+    # Counters and logs.
+
+    cdef bint _may_add_to(self, Read read) except -1:
+        if self.additions is None or read.is_open or not self.additions.accepts(read):
+            return False
+        if address_of(read.value) in self.substitutes:  # The function has a copy of the list.
+            return False
+        if type(read.value) is list:
+            self.reads.require_class(read)
+        else:
+            read.guard.test = Test.COUNTER
+        return True
+
+    cdef bint _begin_addition(self, Read read, use) except -1:
+        """The run is about to fetch a counter or a log. Returns whether it is treated as one."""
+        is_append = bool(use.attributes)
+        if is_append != (type(read.value) is list):
+            return False
+        if not (self.is_innermost() and self._may_add_to(read)):
+            return False
+        read.stack = read.stack or callers()
+        count = None if is_append else read.guard.value_in(self.reads.values)
+        self.callees[address_of(self.frame), use.adds_at] = read, count
+        return True
+
+    cdef bint _add_to_item(self, Read table, key, use) except -1:
+        cdef Read item
+        if type(key) is type or type(table.value.get(key)) not in (int, list):
+            return False
+        self.reads.require_class(table)
+        item = self.reads.child(table, Fetch.KEY, key, f"{table.guard.label}[{key!r}]", True)
+        return self._begin_addition(item.first or item, use)
+
+    cdef _read_local_log(self, Site site):
+        """A list among the arguments stays unopened if the function does nothing else with it."""
+        cdef Read read
+        if self._has_log_arguments:
+            variable, use = site.bytecode.local_before(site)
+            read = self.known.get(address_of(local(self.frame, variable)))
+            if read is not None and not (read.is_open or self._use_part(read, use)):
+                self.reads.open(read)
+
+    cdef bint _reaches_addition(self, Site site) except -1:
+        """Returns whether the site stores a counter or appends to a log."""
+        cdef Read read
+        if type(self.callees.get((address_of(self.frame), site))) is not tuple:
+            return False
+        read, count = self.callees.pop((address_of(self.frame), site))
+        if read.is_open:  # The operand has read it.
+            if site.action == "store item":
+                self.reads.open(self.reads.each[read.guard.parent])
+            return False
+        if type(read.value) is list:
+            count = len(read.value)
+        elif read.guard.value_in(self.reads.values) is not count:
+            self.on_failure(f"{read.guard.label} was changed while it was being added to")
+        self.awaited = read, count
+        return True
+
+    def on_next_instruction(self):
+        """No Python code has run since the addition, so no other thread has added to a counter."""
+        cdef Read read
+        (read, before), self.awaited = self.awaited, None
+        if type(read.value) is list:
+            if len(read.value) == before + 1:
+                return self.additions.note_item(read)
+            return self.on_failure(f"another thread has changed {read.guard.label}")
+        count = read.guard.value_in(self.reads.values)
+        if type(count) is not int or type(before) is not int:
+            self.effects.restorers.append(partial(read.guard.put, self.reads.values, before))
+            return self.additions.exclude_counter(read)
+        if count == before:  # The store may have gone elsewhere, as a class's default does.
+            return self.reads.open(read)
+        return self.additions.note_count(read, count - before)
 
     # Attribute reads.
 
@@ -362,6 +477,8 @@ cdef class Recorder(Tracer):
 
     cdef _read_stored(self, Read holder, name):
         cdef Read read = holder.children.get((Fetch.ATTRIBUTE, name))
+        if self.dynamic and (address_of(holder.value), name) in self.dynamic:
+            return
         if read is None:
             is_own = own(holder.value, name) is not MISSING
             label = f"{holder.guard.label}.{name}"
@@ -483,11 +600,11 @@ cdef class Recorder(Tracer):
         if name == "base":
             self.reads.names.add(name)
 
-    def for_other_threads(self, owner, name, array):
-        """What a capture has assigned holds no data yet, so they get the array from before it."""
+    def for_other_threads(self, owner, name, value):
+        """What a capture has assigned holds no data yet, so they get the value from before it."""
         read = self.known.get(address_of(owner))
         if self.is_warm_up or not (read and self.effects.has_assigned(read.number, name)):
-            return array
+            return value
         if (first := self.effects.objects[read.number].before.get(name, MISSING)) is MISSING:
             raise AttributeError(name)
         return first
@@ -540,10 +657,20 @@ def _has_untraced_method(value, name):
 
 def _key_of(use, frame):
     """The constant or the class that is about to be looked up in a dict, or MISSING."""
-    if use.key_variable is None or not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
-        return use.key
+    key = use.key if use.key_variable is None else local(frame, use.key_variable)
+    return key if is_constant(key) or type(key) is type else MISSING
+
+
+def _is_added_to(Site site):
+    return site is not None and site.bytecode.use_of(site).adds_at is not None
+
+
+def local(frame, name):
+    """The value of a frame's variable, or MISSING."""
+    if not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+        return MISSING
     variables = frame.f_locals
-    key = variables.get(use.key_variable, MISSING)
+    value = variables.get(name, MISSING)
     if type(variables) is dict:  # Before Python 3.13 it is a copy, which would keep arrays alive.
         variables.clear()
-    return key if is_constant(key) or type(key) is type else MISSING
+    return value

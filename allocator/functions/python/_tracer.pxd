@@ -25,8 +25,11 @@ cdef class Tracer:
     cdef public object proxy_class
     # How often any code has asked for one of `ADDRESS_ATTRIBUTES`.
     cdef readonly Py_ssize_t address_reads
+    # Unless this is None, `on_next_instruction` is called before any other report.
+    cdef object awaited
     cdef Tracer outer
     cdef dict hooked, codes
     cdef bint has_stepped
 
     cpdef bint is_in_traced_code(self) except -1
+    cdef bint is_innermost(self) noexcept

@@ -87,11 +87,12 @@ cdef class Site:
 
     def __init__(self, bytecode, index, action, name):
         self.bytecode, self.index, self.action, self.name = bytecode, index, action, name
-        self.is_call, self.is_attribute = action == "call", action == "attribute"
+        self.is_call, self.is_attribute = action in ("call", "store item"), action == "attribute"
 
 
 cdef class Tracer:
-    """A subclass has the methods `on_call`, `on_instruction`, `on_attribute` and `on_failure`.
+    """A subclass has the methods `on_call`, `on_instruction`, `on_attribute`, `on_failure` and
+    `on_next_instruction`.
 
     Tracers nest, and the inner one hears of each event first.
     """
@@ -143,6 +144,9 @@ cdef class Tracer:
         if frame == NULL or <object>frame is None:
             return False
         return address_of(CODE_IN(<object>frame)) in self.traced
+
+    cdef bint is_innermost(self) noexcept:
+        return innermost == <PyObject*>self
 
 
 cdef list running = []  # The tracers of all threads.
@@ -262,6 +266,8 @@ cdef report_instruction(code, int offset):
     key = address_of(code)
     while tracer is not None:
         if (sites := tracer.traced.get(key)) is not None:
+            if tracer.awaited is not None:
+                tell(tracer, "on_next_instruction", ())
             tracer.site = site = <Site>(<list>sites)[offset >> 1]
             tracer.has_stepped = True
             if site is None or (site.is_call and not tracer.callees):
@@ -418,9 +424,10 @@ cdef hooked_get(owner, name):
             rehook(type(owner))
     if is_reporting():
         return substitute_for(value)
-    if not started and type(value) is ndarray:
+    if not started:
         for tracer in running[:]:
-            value = tracer.for_other_threads(owner, name, value)
+            if type(value) is ndarray or type(value) is (<Tracer>tracer).proxy_class:
+                value = tracer.for_other_threads(owner, name, value)
     return value
 
 

@@ -23,6 +23,7 @@ _ACTIONS = {
     **dict.fromkeys(("CALL", "CALL_KW", "CALL_METHOD"), "call"),
     **dict.fromkeys(("CALL_FUNCTION", "CALL_FUNCTION_KW"), "call"),
     "STORE_ATTR": "store attribute",
+    "STORE_SUBSCR": "store item",
     "DELETE_ATTR": "delete attribute",
     "IMPORT_NAME": "import",
     "IS_OP": "is",
@@ -34,7 +35,8 @@ _FLAG_BITS = {
 }
 """How many low bits of these instructions' arguments are flags, and not part of a name's index."""
 _GETS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_LOADS_LOCAL = ("LOAD_FAST", "LOAD_FAST_BORROW")
+_LOADS_ONE = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_CONST", "LOAD_SMALL_INT")
+_OF_A_WALRUS = ("DUP_TOP", "STORE_FAST", "STORE_FAST_LOAD_FAST")
 _ONLY_PUSHES = (
     *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE"),
     *("PUSH_NULL", "KW_NAMES", "NOP"),
@@ -43,6 +45,9 @@ _MAKES_ONE_VALUE = (
     *("BINARY_", "UNARY_", "BUILD_", "COMPARE_OP", "FORMAT_", "MAKE_FUNCTION"),
     "SET_FUNCTION_ATTRIBUTE",
 )
+_IN_PLACE = (("BINARY_OP", 13), ("BINARY_OP", 23), ("INPLACE_ADD", 0), ("INPLACE_SUBTRACT", 0))
+_SHUFFLES = ("SWAP", "ROT_TWO", "ROT_THREE")
+_COPIES_TWO = ([("COPY", 2), ("COPY", 2)], [("DUP_TOP_TWO", 0)])
 _SUBSCRIPT = 26  # From Python 3.14 this argument of BINARY_OP takes the place of BINARY_SUBSCR.
 
 
@@ -68,6 +73,10 @@ class Use(NamedTuple):
     """The constant with which it is subscripted, or which is given to its `get`."""
     key_variable: str | None = None
     """The local variable that is used in that way."""
+    then: "Use | None" = None
+    """What is done with that item."""
+    adds_at: Site | None = None
+    """The store that ends its `+=` or `-=`, or the call of its `append`."""
 
 
 class Bytecode:
@@ -99,9 +108,40 @@ class Bytecode:
 
     def stores_on_self(self, site: Site) -> bool:
         """Whether the site stores an attribute of the function's first parameter."""
-        _, name, argument = self._instructions[site.index - 1]
-        is_pair = name.count("_FAST") == 2  # The second variable is in the low four bits.
-        return "LOAD_FAST" in name and not (argument & 15 if is_pair else argument)
+        return (self._local_at(site.index - 1),) == self.code.co_varnames[:1]
+
+    def ends_addition(self, site: Site) -> bool:
+        """Whether the site stores the result of `+=` or `-=`, and so has just read its target."""
+        operator, shuffle = self._instructions[site.index - 2], self._instructions[site.index - 1]
+        return shuffle.name in _SHUFFLES and operator[1:] in _IN_PLACE
+
+    def only_appends_to(self, variable: str) -> bool:
+        """Whether every use of a local variable is a call of its `append`."""
+        code = self.code
+        if variable in code.co_cellvars or not {"locals", "vars"}.isdisjoint(code.co_names):
+            return False
+        uses = [n for n in range(len(self._instructions)) if variable in self._locals_at(n)]
+        return bool(uses) and all(
+            self._locals_at(n).index(variable) == len(self._locals_at(n)) - 1
+            and self._local_at(n)
+            and self._find_use(n + 1).attributes == ("append",)
+            for n in uses
+        )
+
+    def local_before(self, site: Site) -> tuple[str | None, Use]:
+        """The variable that an "append to local" site works on, and its use."""
+        return self._local_at(site.index - 1), self._find_use(site.index)
+
+    def second_operand(self, site: Site) -> Use:
+        """For a callee whose first operand is a variable, the second, as the key of a `Use`."""
+        index = site.index + 1 + (self._instructions[site.index + 1].name == "PUSH_NULL")
+        if not self._instructions[index].name.startswith("LOAD_FAST"):
+            return Use()
+        index += len(self._locals_at(index)) == 1
+        # The third operand must begin next, and must not take the second from the stack.
+        call, above = self._instruction_that_takes_top(index + 1)
+        is_operand = above == 1 and _ACTIONS.get(self._instructions[call].name) == "call"
+        return self._key_at(index) if is_operand else Use()
 
     def import_level(self, site: Site) -> int:
         level = self._constant_at(site.index - 2)
@@ -129,8 +169,10 @@ class Bytecode:
         elif action == "is":
             if type(self._constant_at(index - 1)) is not bool:
                 return None
-        elif action != "call":
+        elif not action.endswith(("call", "item")):
             name = self._name_at(index)
+        if name == "append" and action == "attribute" and self._local_at(index - 1):
+            action = "append to local"
         return Site(self, index, action, name)
 
     def _name_at(self, index: int) -> str:
@@ -142,6 +184,22 @@ class Bytecode:
         if name == "LOAD_CONST":
             return self.code.co_consts[argument]
         return argument if name == "LOAD_SMALL_INT" else MISSING
+
+    def _locals_at(self, index: int) -> list[str]:
+        """Those that it loads or stores. From Python 3.13 it may have two, with four bits each."""
+        _, name, argument = self._instructions[index]
+        numbers = divmod(argument, 16) if name.count("_FAST") == 2 else (argument,)
+        names = self.code.co_varnames
+        return [names[n] if n < len(names) else "" for n in numbers if "_FAST" in name]
+
+    def _local_at(self, index: int) -> str | None:
+        """The variable that the instruction leaves on top of the stack."""
+        name = self._instructions[index].name
+        is_load = "LOAD_FAST" in name and not name.endswith("CLEAR")
+        return self._locals_at(index)[-1] if is_load else None
+
+    def _key_at(self, index: int) -> Use:
+        return Use(key=self._constant_at(index), key_variable=self._local_at(index))
 
     def _free_variable(self, number: int) -> str | None:
         """The variable's name, unless it is one of the function's own."""
@@ -155,36 +213,50 @@ class Bytecode:
         while self._instructions[index].name in _GETS_ATTRIBUTE:
             attributes.append(self._name_at(index))
             index += 1
-        use = Use(tuple(attributes))
-        is_get = attributes == ["get"] and self._is_call_with_key(index)
-        if is_get or self._is_subscript(index + 1):
-            use = Use() if is_get else use
-            _, name, argument = self._instructions[index]
-            if name in _LOADS_LOCAL:
-                return use._replace(key_variable=self.code.co_varnames[argument])
-            return use._replace(key=self._constant_at(index))
-        index, above = self._instruction_that_takes_top(index)
-        offset, name, argument = self._instructions[index]
-        if name == "BUILD_TUPLE" and _ACTIONS.get(self._instructions[index + 1].name) == "call":
-            return use._replace(
-                last_operand_of=self.sites[self._instructions[index + 1].offset // 2]
-            )
+        if self._is_one_key(index):
+            if attributes == ["get"] and self._is_call_with_key(index):
+                return self._key_at(index)
+            if (after := self._after_subscript(index + 1)) and not attributes:
+                return self._key_at(index)._replace(then=self._find_use(after))
+        return self._final_use(tuple(attributes), *self._instruction_that_takes_top(index))
+
+    def _final_use(self, attributes: tuple[str, ...], index: int, above: int) -> Use:
+        """The instruction at the index takes the value, on which `above` others lie."""
+        _, name, argument = self._instructions[index]
+        if (name, argument) in _IN_PLACE and above == 1 and not attributes:
+            while self._instructions[index := index + 1].name in _SHUFFLES:
+                pass
+            return Use(adds_at=self._site_at(index))
+        if name == "BUILD_TUPLE" and (call := self._site_at(index + 1)) and call.action == "call":
+            return Use(attributes, last_operand_of=call)
         if _ACTIONS.get(name) != "call":
-            return use
-        call, is_callee = self.sites[offset // 2], above >= argument + name.endswith("_KW")
-        is_last = not (above or is_callee)
-        return use._replace(
-            call=call, is_callee=is_callee, last_operand_of=call if is_last else None
+            return Use(attributes)
+        call, is_callee = self._site_at(index), above >= argument + name.endswith("_KW")
+        is_append = is_callee and attributes == ("append",)
+        last_operand_of = None if above or is_callee else call
+        return Use(
+            attributes, call, is_callee, last_operand_of, adds_at=call if is_append else None
         )
 
-    def _is_subscript(self, index: int) -> bool:
-        found = [(each.name, each.argument) for each in self._instructions[index : index + 1]]
-        return found in ([("BINARY_SUBSCR", 0)], [("BINARY_OP", _SUBSCRIPT)])
+    def _site_at(self, index: int) -> Site | None:
+        return self.sites[self._instructions[index].offset // 2]
+
+    def _is_one_key(self, index: int) -> bool:
+        return self._instructions[index].name in _LOADS_ONE
+
+    def _after_subscript(self, index: int) -> int | None:
+        """If a subscript is here, the index after it. That of a `+=` first copies its operands."""
+        found = [(each.name, each.argument) for each in self._instructions[index : index + 3]]
+        skipped = next((len(each) for each in _COPIES_TWO if found[: len(each)] == each), 0)
+        is_subscript = found[skipped:][:1] in ([("BINARY_SUBSCR", 0)], [("BINARY_OP", _SUBSCRIPT)])
+        if is_subscript and skipped and not self._find_use(index + skipped + 1).adds_at:
+            return None
+        return index + skipped + 1 if is_subscript else None
 
     def _is_call_with_key(self, index: int) -> bool:
         """Whether a variable or constant is pushed here, with at most one more, for a call."""
         for count, (_, name, argument) in enumerate(self._instructions[index : index + 3]):
-            if name not in (*_LOADS_LOCAL, "LOAD_CONST", "LOAD_SMALL_INT"):
+            if name not in _LOADS_ONE:
                 return name in ("CALL", "CALL_METHOD") and argument == count > 0
         return False
 
@@ -207,7 +279,7 @@ class Bytecode:
             effect = dis.stack_effect(opcode, argument if opcode >= dis.HAVE_ARGUMENT else None)
             if name.startswith(_ONLY_PUSHES):
                 popped = 0
-            elif name in _GETS_ATTRIBUTE:
+            elif name in (*_GETS_ATTRIBUTE, *_OF_A_WALRUS) or (name, argument) == ("COPY", 1):
                 popped = 1
             elif name.startswith(_MAKES_ONE_VALUE):
                 popped = 1 - effect

@@ -80,9 +80,13 @@ class Effects:
         self.stored: dict[str, Stack] = {}
         """The names of the attributes that the run has stored or deleted, with the first place."""
         self.stores_any_name = False
+        self.counters: set[Place] = set()
+        """The run only adds to these, which does not count as a change here."""
         self.restorers: list[Callable[[], None]] = []
         """These undo changes that no replay makes, to a global or to NumPy data."""
         self.objects: dict[int, _Saved] = {}
+        self.plain: Callable[[Any], Any] = lambda value: value
+        """Gives the number that a dynamic scalar stands for, and any other value as it is."""
         self._substitutes = substitutes
         self._containers: dict[int, _Saved] = {}
         self._copied: dict[int, Any] = {}
@@ -101,6 +105,8 @@ class Effects:
         self._containers.setdefault(number, _Saved(container, state.items_of(container)))
 
     def may_have_stored(self, number: int, name: str) -> bool:
+        if (number, name) in self.counters:
+            return False
         return name in self.stored or self.stores_any_name or self.objects[number].is_opaque
 
     def has_assigned(self, number: int, name: str) -> bool:
@@ -113,25 +119,36 @@ class Effects:
         found: dict[Place, Any] = {}
         for number, saved in self.objects.items():
             if self.stored or self.stores_any_name or saved.is_opaque:
-                before, now = saved.before, attributes_of(saved.holder)
-                names = now | before if self.stores_any_name or saved.is_opaque else self.stored
-                for name in [each for each in names if each in now or each in before]:
-                    if (value := now.get(name, MISSING)) is not before.get(name, MISSING):
-                        found[number, name] = value
+                found |= self._changed_attributes(number)
         for number, saved in self._containers.items():
             if not state.are_same(saved.before, items := state.items_of(saved.holder)):
                 found[number, None] = items
         return found
 
+    def _changed_attributes(self, number: int) -> dict[Place, Any]:
+        saved, found = self.objects[number], dict[Place, Any]()
+        before, now = saved.before, attributes_of(saved.holder)
+        for name in now | before if self.stores_any_name or saved.is_opaque else self.stored:
+            value = now.get(name, MISSING)
+            if value is not before.get(name, MISSING) and (number, name) not in self.counters:
+                found[number, name] = value
+        return found
+
     def undo(self, *, keep_launched: bool = False) -> None:
-        """Put back what the run has changed, or only what it has since its last eager call."""
-        launched = self._launched if keep_launched else {}
-        for number, name in self.changes() | launched:
-            saved = self._containers[number] if name is None else self.objects[number]
-            first = saved.before if name is None else saved.before.get(name, MISSING)
-            state.put(saved.holder, name, first)
-            if (number, name) in launched:
-                state.put(self._copied.get(number, saved.holder), name, launched[number, name])
+        """Put back what the run has changed, or only what it has since its last eager call.
+
+        An object and its `__dict__` can both be holders, so the one that was saved first goes last.
+        """
+        for number in sorted(self.objects | self._containers, reverse=True):
+            saved = self._containers.get(number)
+            if saved and not state.are_same(saved.before, state.items_of(saved.holder)):
+                state.replace_items(saved.holder, saved.before)
+            if saved := self.objects.get(number):
+                for _, name in self._changed_attributes(number):
+                    state.put(saved.holder, name, saved.before.get(name, MISSING))
+        for (number, name), value in self._launched.items() if keep_launched else ():
+            if saved := (self.objects if name else self._containers).get(number):
+                state.put(self._copied.get(number, saved.holder), name, self.plain(value))
         while self.restorers:
             self.restorers.pop()()
 
@@ -146,7 +163,7 @@ class Effects:
         """What the block changes is not the run's. `clashes` gains the places that both change."""
         ours = self.changes()
         try:
-            with self._originals_up_to_date(ours):
+            with self._originals_up_to_date(ours), self._with_plain_numbers(ours):
                 yield
         finally:
             self._forget_all_but(ours, clashes)
@@ -170,6 +187,19 @@ class Effects:
                     state.replace_items(copy, [self._substitutes.by_id.get(id(x), x) for x in now])
                 elif not state.are_same(items, before):
                     state.replace_items(original, before)
+
+    @contextmanager
+    def _with_plain_numbers(self, ours: dict[Place, Any]) -> Iterator[None]:
+        """An eager call may keep an attribute's value, so it must not get a dynamic scalar."""
+        scalars = {place: value for place, value in ours.items() if self.plain(value) is not value}
+        for (number, name), scalar in scalars.items():
+            state.put(self.objects[number].holder, name, self.plain(scalar))
+        try:
+            yield
+        finally:
+            for (number, name), scalar in scalars.items():
+                if state.get(holder := self.objects[number].holder, name) is self.plain(scalar):
+                    state.put(holder, name, scalar)
 
     def _forget_all_but(self, ours: dict[Place, Any], clashes: list[Place]) -> None:
         for number, saved in self._containers.items():

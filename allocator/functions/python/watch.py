@@ -40,6 +40,10 @@ class Root(NamedTuple):
     label: str
     is_argument: bool = True
     static: str | None = None
+    is_log: bool = False
+    """Whether it is a list to which the function's own code only appends."""
+    dynamic: str | None = None
+    """The name of an attribute of it that is dynamic."""
 
 
 class Proof(NamedTuple):
@@ -69,14 +73,16 @@ class Watch(Recorder):
         given: Substitutes | None = None,
         *,
         is_warm_up: bool = False,
+        excluded: set[str] | None = None,
     ) -> None:
+        """Counters and logs are allowed only with a set of those that are `excluded`."""
         self.given = given or Substitutes()
         self._borrowed: list[tuple[Any, object, Stack]] = []
         """The parts of eager calls' results that have other owners, with their contents."""
         self._stale: dict[int, int] = {}
         """By guard, the first eager call that changed its value."""
         self._has_large_data = False
-        super().__init__(roots, device, Effects(self.given), self.given.by_id, is_warm_up)
+        super().__init__(roots, device, Effects(self.given), self.given.by_id, is_warm_up, excluded)
 
     def close(self) -> None:
         super().close()
@@ -92,11 +98,18 @@ class Watch(Recorder):
             frame = frame.f_back
         return self.open_contexts > 0
 
+    def before_eager_call(self, *, may_read: bool) -> None:
+        """A call that `may_read` a log would miss the items that the graph has yet to compute."""
+        if self.additions and may_read:
+            self.additions.exclude_logs()
+
     @contextmanager
     def eager_call(self) -> Iterator[None]:
         """Each replay makes the call itself, so what it reads and changes is not the run's."""
         guards, values, clashes = self.reads.guards, self.reads.values, list[Place]()
         before = self._check_changes()
+        if self.additions:
+            self.additions.note_launch()
         try:
             with self.effects.eager_call(clashes):
                 yield
@@ -146,6 +159,8 @@ class Watch(Recorder):
     def finish(self, uploaded: int = 0) -> None:
         """Judge the run. If it has uploaded more NumPy data, more is worth comparing."""
         self.abort = None
+        if self.additions:
+            self.additions.check(self.overwritten, stores_any_name=self._may_store_anywhere())
         self._check_changes()
         for number, cut in self._stale.items():
             if (guard := self.reads.guards[number]).last_read > cut:
@@ -198,6 +213,13 @@ class Watch(Recorder):
                 self.effects.keep(number)
         self.effects.restorers.clear()
         self.effects.undo()
+        if self.additions:
+            self.additions.drop_items()
+
+    def undo_since_eager_call(self) -> None:
+        self.effects.undo(keep_launched=True)
+        if self.additions:
+            self.additions.undo()
 
     def fetched_handle(self, is_handle: Callable[[int], bool]) -> str | None:
         """The label of such a number, if the run has read one and can give it to a launcher."""
@@ -255,12 +277,15 @@ class Watch(Recorder):
             return any(number == guard.parent for number, _ in changes)
         return (guard.parent, guard.key if guard.fetch == Fetch.ATTRIBUTE else None) in changes
 
+    def _may_store_anywhere(self) -> bool:
+        return not self.reads.names.isdisjoint((*STORES_BY_NAME, *CONSTRUCTORS))
+
     def _guard_unchanged_stores(self) -> None:
         """A store of the value that is already there leaves no trace, and no replay makes it.
 
         So wherever the run may have made one, that value must be there for a replay too.
         """
-        is_any = not self.reads.names.isdisjoint((*STORES_BY_NAME, *CONSTRUCTORS))
+        is_any = self._may_store_anywhere()
         for number, saved in [*self.effects.objects.items()] if is_any or self.overwritten else ():
             is_module = issubclass(type(saved.holder), ModuleType)
             if is_module and trust.is_library(saved.holder.__name__):
@@ -268,6 +293,7 @@ class Watch(Recorder):
             for name in saved.before if is_any else self.overwritten & saved.before.keys():
                 value, holder = saved.before[name], self.reads.each[number]
                 is_known = is_constant(value) or id(value) in self.known
+                is_known &= (id(saved.holder), name) not in self.dynamic
                 if is_known and state.get(saved.holder, name) is value and name[:2] != "__":
                     label = self.label_of((number, name))
                     read = self.reads.child(holder, Fetch.ATTRIBUTE, name, label, moves=True)
