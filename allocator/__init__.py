@@ -17,6 +17,7 @@ from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.facade import Allocator
 from allocator.functions.eager import eager
+from allocator.functions.explain.inquiry import explain
 from allocator.functions.graphed import graphed
 from allocator.functions.loops.control_flow import cond, while_loop
 from allocator.functions.loops.scan import scan
@@ -42,6 +43,7 @@ __all__ = [
     "capture",
     "cond",
     "eager",
+    "explain",
     "graphed",
     "install",
     "load_snapshot",

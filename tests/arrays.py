@@ -5,7 +5,7 @@ import numpy as np
 from allocator.backends.cupy_internals import uploads
 from allocator.backends.simulator.copies import viewer
 from allocator.functions.python import trust
-from allocator.functions.python._tracer import untraced
+from allocator.functions.python._tracer import current_tracer, untraced
 
 
 class HostArrays:
@@ -30,6 +30,7 @@ class HostArrays:
     def asnumpy(self, array):
         self._refuse_in_capture(RuntimeError("the current stream is capturing, so no D2H"))
         self._rig.current_stream().synchronize()
+        getattr(current_tracer(), "note_download", int)()  # As CuPy's `get` does under `explain`.
         return (
             viewer(array)(array.data.ptr).copy()
             if array.size

@@ -100,6 +100,8 @@ def test_the_reference_gives_its_signature(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
 def test_an_example_program_runs(path):
+    if "import pylops" in path.read_text():
+        pytest.importorskip("pylops")
     command = [sys.executable, "-W", "error::RuntimeWarning", path]
     done = subprocess.run(command, env=ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

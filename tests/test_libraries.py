@@ -288,10 +288,9 @@ def test_a_dropped_solver_leaves_a_capture_valid_and_its_handle_is_reused(cp, po
             time.sleep(0.1)
         graph.launch()
         assert doubled[0][0, 0] == 2
-        pool.trim()
-    assert len(live) == 1
-    allocator.teardown()
-    assert not live
+    assert (len(live), pool.stats().library_bytes > 0) == (1, True)
+    pool.trim()
+    assert (live, pool.stats().library_bytes) == ([], 0)
 
 
 def shrink(cp, loop, a, x, t):

@@ -101,12 +101,32 @@ StreamHook = Callable[[Stream, Callable[[], Any]], Any]
 """Runs in place of a stream's method, and is given the stream and the original call."""
 
 
+class LibraryCall(Protocol):
+    """One call of a library, in a capture."""
+
+    def keep(self, thing: object, /) -> None:
+        """The graph's nodes need this for as long as they exist."""
+
+    def workspace(self, size: int) -> int:
+        """The address of scratch memory, which no node that can run at the same time uses."""
+
+    def replace_workspaces(self, size: int) -> bool:
+        """Point the call's nodes at a `workspace`, for each of that size that the library owns.
+
+        Returns whether they now use none of the library's memory.
+        """
+
+    def charge(self, size: int) -> Callable[[], None]:
+        """Count memory that the library is about to take from the driver, or raise if the limit
+        leaves no room for it. Call the result once the library has released it."""
+
+
 class LibraryHooks(NamedTuple):
     """What a library adapter is given."""
 
-    in_call: Callable[[Stream, Iterable[int]], AbstractContextManager[list[object]] | None]
+    in_call: Callable[[Stream, Iterable[int]], AbstractContextManager[LibraryCall] | None]
     """Given a library call's stream and the addresses that it is passed: None outside a capture, or
-    else a context for the call, with a list for the objects that its nodes need."""
+    else a context for the call."""
     order_key: Callable[[], Hashable | None]
     """None unless the current stream is in a capture that this package began. Calls that are
     captured under equal keys are on one stream, and never run at once."""
@@ -353,7 +373,13 @@ class Graphs(Protocol):
         """Drop what libraries have cached for this thread. Graphs keep what they need of it."""
 
     def destroy_spare_handles(self) -> None:
-        """Those of libraries that dead graphs had, unless a capture is open. This may wait."""
+        """Those of libraries that no graph needs, unless a capture is open. This may wait."""
+
+    def allocation_at(self, address: int) -> range:
+        """The driver's allocation that holds a device address, or an empty range."""
+
+    def shift(self, uses: Sequence[Use], distance: int) -> None:
+        """Add to these addresses, in a graph that has no executable yet."""
 
 
 class Handles(Protocol):
@@ -550,6 +576,9 @@ class Backend(Supplier, Protocol):
 
     def note_use(self, device: int, stream: Stream) -> None:
         """The stream is using the allocator's memory, so waits must cover its context."""
+
+    def spare_captures(self) -> None:
+        """From now on, the waits and FFT plans that would invalidate a capture are `held_back`."""
 
     def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
         """Call `make_room(False)` before a library takes memory for itself from the current device.

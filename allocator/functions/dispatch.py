@@ -18,7 +18,9 @@ from allocator.functions.capture.replay import Replay
 from allocator.functions.churn import Change, Churn, change_from
 from allocator.functions.counts import Counts
 from allocator.functions.errors import (
+    SEE_EXPLAIN,
     Aliased,
+    Disturbed,
     GivenUp,
     NeedsHost,
     NotCapturable,
@@ -32,6 +34,7 @@ from allocator.functions.python._guards import Match, Test, check_device
 from allocator.functions.python.trees import leaves_of
 from allocator.functions.python.watch import Root
 from allocator.functions.store import Entry, Store, key_of
+from allocator.graphs import capturing
 from allocator.graphs.discarded import have_discarded, refuse_discarded
 from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
@@ -39,10 +42,14 @@ from allocator.support.call_sites import users_stack_level
 from allocator.support.patches import assigned
 
 _QUIET_POSTPONEMENTS = 16
+_QUIET_DISTURBANCES, _MOST_DOUBLINGS = 6, 12
+_MOST_THREADS = 2
+"""Once more have warmed up, any thread captures, since each may make only one call."""
 _LARGE_DATA_COST = 8
 """A signature that keeps a copy of much NumPy data counts as this many."""
 _UNFIT = "the values of its dynamic arguments do not suit its graph"
 _BUSY = "the device stays busy and capturing it would have to wait"
+_DISTURBED = "its capture was invalidated while other threads were running"
 _REMEDY = (
     "Move that out of the function or wrap it in allocator.eager(...). Mark a compiled launcher "
     "with allocator.pure(...)."
@@ -136,12 +143,16 @@ class Dispatcher:
             return self._fall_back(call, entry.refusal, _REMEDY)
         if entry.host_tests and call.is_one_conditional:
             return self._fall_back(call, entry.host_tests)
+        if entry.calls_to_retry > 0:
+            entry.calls_to_retry -= call.weight
+            return self._run_eagerly(call, _DISTURBED)
         if entry.evicted:
             entry.evicted = False
             if self._churn.add_signature(entry.change, is_returning=True):
                 self._warn_of_churn()
             entry.reason = "its graph was evicted"
-        if this_thread.token not in entry.warm_threads or not call.can_capture:
+        is_warm = this_thread.token in entry.warm_threads or len(entry.warm_threads) > _MOST_THREADS
+        if not (is_warm and call.can_capture):
             return self._warm_up(call, entry)
         is_latest = call.weight == 1 and entry is self._warmed
         if self._churn.add_capture(entry.change, follows_warm_up=is_latest):
@@ -183,6 +194,7 @@ class Dispatcher:
             return self._run_eagerly(call, f"{change.label} keeps changing")
         cache, plans, uploads = current_runtime().cache(), Plans(), dict[bytes, int]()
         load_kernels(cache)
+        capturing.spare_from_other_threads(cache)
         reserved, reason = cache.heap.reserved, "failed"
         try:
             with gathering(plans, cache):
@@ -277,6 +289,13 @@ class Dispatcher:
             if entry.postponed > _QUIET_POSTPONEMENTS:  # A few cost no more than a warm-up.
                 self._warn(f"runs eagerly, because {_BUSY}. Warm it up while the device is idle.")
             return self._run_eagerly(call, _BUSY)
+        if given_up is Disturbed:
+            entry.calls_to_retry = (1 << min(entry.disturbances, _MOST_DOUBLINGS)) - 1
+            entry.disturbances += 1
+            if entry.disturbances == _QUIET_DISTURBANCES:
+                remedy = "If that line cannot be captured, wrap it in allocator.eager(...)."
+                self._warn_of_refusal(f"{_DISTURBED} again and again, lately at {reason}", remedy)
+            return self._run_eagerly(call, _DISTURBED)
         if given_up is Unclean:
             entry.warm_threads.clear()
             self._note_unclean(call, entry, reason)
@@ -319,19 +338,19 @@ class Dispatcher:
         return None
 
     def _warn_of_refusal(self, reason: str, remedy: str) -> None:
-        self._warn(f"runs eagerly, because {reason}. {remedy}", topic="eager")
+        self._warn(f"runs eagerly, because {reason}. {remedy} {SEE_EXPLAIN}", topic="eager")
 
     def _warn_of_churn(self) -> None:
         self._warn(
             f"is thrashing: {self._churn.cause}, so its captures do not pay, and new signatures "
             f"run eagerly. Raise max_graphs from {self.options.max_graphs}, pad shapes to fewer "
-            "sizes, declare changing scalars dynamic, or reuse the same object.",
+            "sizes, declare changing scalars dynamic, or reuse the same object. " + SEE_EXPLAIN,
             topic="eager",
         )
 
     def _advise(self, advice: str | None) -> None:
         if advice:
-            self._warn(advice, topic="eager")
+            self._warn(f"{advice} {SEE_EXPLAIN}", topic="eager")
 
     def _warn(self, message: str, topic: str | None = None) -> None:
         if (topic := topic or message) not in self._warned and not self.options.is_quiet:

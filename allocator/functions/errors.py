@@ -6,11 +6,17 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from allocator.support.call_sites import Frame, Stack, is_ours, trail_of
 
 _ABOUT_CAPTURE = re.compile(r"stream.?capture|is capturing|during capture", re.IGNORECASE)
+_INVALIDATED = re.compile(r"capture.?(was )?invalidated", re.IGNORECASE)
+_INVALIDATES = re.compile(
+    r"capture.?(unsupported|implicit|isolation|unjoined|unmatched|merge|wrong)|not permitted",
+    re.IGNORECASE,
+)
+SEE_EXPLAIN = "allocator.explain(fn, *args) lists every such obstacle at once."
 _REMEDY = (
     "Wrap that call in allocator.eager(...), or move it out of the function. Reads by the host, "
     "uploads that change, shapes that depend on data and cuRAND cannot be captured, nor can work "
@@ -56,6 +62,10 @@ class Postponed(GivenUp):
     """Capturing now would wait for a device that stays busy."""
 
 
+class Disturbed(GivenUp):
+    """Another thread may have invalidated the capture. Its text is the line that noticed."""
+
+
 class NeedsHost(GivenUp):
     """A loop or branch cannot be a conditional node. `advice` is for what users can mend."""
 
@@ -72,6 +82,19 @@ def is_about_capture(error: BaseException) -> bool:
     return bool(_ABOUT_CAPTURE.search(str(error))) or type(error).__name__ == "CuFFTError"
 
 
+def follows_invalidation(error: BaseException, *, is_invalid: bool) -> bool:
+    """Whether the capture was invalid by the time of the error, for all that can be told.
+
+    CUDA has several errors for the call that invalidates a capture, and one for all later calls.
+    """
+    texts, cause = [], cast(BaseException | None, error)
+    while cause is not None:
+        texts.append(str(cause))
+        cause = cause.__cause__
+    text = " ".join(texts)
+    return not _INVALIDATES.search(text) and (is_invalid or bool(_INVALIDATED.search(text)))
+
+
 class NotCapturable(RuntimeError):
     """Names the user's line, and the remedy."""
 
@@ -81,7 +104,7 @@ class NotCapturable(RuntimeError):
             each.filename.endswith(".pyx") or is_ours(each.filename) for each in stack
         )
         where = f"something in {name}" if is_compiled else trail_of(stack)
-        return cls(f"{where} cannot be captured: {problem}. {remedy}")
+        return cls(f"{where} cannot be captured: {problem}. {remedy} {SEE_EXPLAIN}")
 
 
 def not_capturable(error: BaseException, name: str) -> NotCapturable:

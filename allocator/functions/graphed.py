@@ -14,6 +14,7 @@ from allocator.functions.dynamic.attributes import Path
 from allocator.functions.errors import name_of, this_thread
 from allocator.functions.parameters import Chosen, listed, positional_names, positions_and_names
 from allocator.functions.python._objects import is_plain
+from allocator.functions.python.watch import Root
 from allocator.graphs import capturing
 from allocator.graphs._gate import gated
 from allocator.runtime import current_runtime
@@ -160,6 +161,22 @@ class _Graphed:
         if (found := self._methods.setdefault(id(instance), method)) is method:
             when_dropped(instance, _note_death, weakref.ref(self), id(instance))
         return found
+
+
+def call_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[str, Call, list[Root]]:
+    """The name, the call and its roots, as `graphed` sees them. `fn` may be graphed already."""
+    inner, bound = _unbound(fn)
+    if type(inner) is _Graphed:
+        function, args = inner, (*bound, *args)
+    else:
+        function = _Graphed(fn, None, (), (), True, 1)
+    options, backend, args = function._options, current_runtime().backend, function._bound + args
+    stream = backend.current_stream(device := backend.current_device())
+    call = Call(function._fn, args, kwargs, device, None, stream)
+    if function._dynamic:
+        given = Separated(function._dynamic, args, kwargs, backend.copies)
+        call = DynamicCall(function._fn, given, device, None, stream)
+    return options.name, call, call.labelled_roots(options.name, options.names, options.static)
 
 
 def _keys(fn: Callable[..., Any], option: str, chosen: Chosen, bound: int) -> Keys:

@@ -58,6 +58,9 @@ class Entry:
     """It has earned its capture by coming often, although the function's captures do not pay."""
     postponed: int = 0
     """The calls or steps that ran eagerly because a capture would have had to wait."""
+    disturbances: int = 0
+    """How many of its captures another thread has invalidated. Each doubles `calls_to_retry`."""
+    calls_to_retry: int = 0
     changes_itself: bool = False
     """Its warm-up left the arguments with another signature, as filling a cache does."""
     used: int = 0

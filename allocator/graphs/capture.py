@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,7 +15,7 @@ from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, St
 from allocator.graphs import registry as _registry
 from allocator.graphs._gate import Launchable
 from allocator.graphs._launch_order import LaunchOrder
-from allocator.graphs.concurrency import Concurrency, walk_back
+from allocator.graphs.concurrency import Concurrency
 from allocator.graphs.conditional_bodies import ConditionalBodies
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime, open_graph
 from allocator.memory.cache import Cache
@@ -81,6 +81,9 @@ class Supervisor(Protocol):
         self, serve: Callable[[int], cupy_types.MemoryPointer], requested: int, stream: Stream
     ) -> cupy_types.MemoryPointer:
         """Call `serve` for an allocation on a stream that is in the capture."""
+
+    def workspace(self, stream: Stream, number: int, size: int) -> cupy_types.MemoryPointer:
+        """A stand-in for a library's workspace. Calls on one stream share each `number`."""
 
     def note_stray_allocation(self) -> None:
         """The capture's thread is allocating on a stream that has not joined it."""
@@ -329,21 +332,6 @@ class Capture(Launchable):
                 for cache in list(self.caches):
                     _participant(cache).update_routing()
             segment.concurrency.note_active(stream)
-
-    @contextmanager
-    def library_call(self, stream: Stream, arguments: Iterable[int]) -> Iterator[list[object]]:
-        """Keep what a library's nodes need, and do not warn about the memory that it owns."""
-        needed: list[object] = []
-        before = set(self.api.frontier(stream))
-        try:
-            with self.api.relaxed(self.lifetime.device):
-                yield needed
-        finally:
-            for thing in needed:
-                self.keep(thing)
-            with suppress(RuntimeError):
-                added = walk_back(self.api, self.api.frontier(stream), before)
-                self.note_library_addresses(self.api.read(added).addresses.difference(arguments))
 
     def drop_unused_host_objects(self) -> None:
         """Read the nodes so far, so as not to hold all that has died until the capture's end.

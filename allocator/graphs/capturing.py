@@ -98,7 +98,7 @@ def teardown() -> None:
             cache.streams.wait_for_device()
     for cache in caches:
         cache.trim()
-        cache.backend.graphs.destroy_spare_handles()
+        cache.backend.graphs.destroy_spare_handles()  # An allocator that is gone may have paid.
 
 
 def check_pool_id(pool_id: object) -> None:
@@ -117,6 +117,13 @@ def prepare(cache: Cache, pool_id: int | None, *streams: Stream | None) -> None:
     if pool_id and not cache.settings.has_upstream and (reason := why_unshared(cache)):
         registry.warn_once("unshared", reason)
     registry.captured_on.add(cache)
+
+
+def spare_from_other_threads(cache: Cache) -> None:
+    """Call this well before a graphed function's capture, since a call may be under way."""
+    with registry.lock:
+        cache.backend.graphs.guard_captures(registry.open)
+        cache.backend.spare_captures()
 
 
 def order_for(cache: Cache, pool_id: int) -> LaunchOrder:

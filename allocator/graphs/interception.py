@@ -4,12 +4,20 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from allocator.backends.base import Executable, Graphs, LibraryHooks, Stream, StreamHook, handle_key
+from allocator.backends.base import (
+    Executable,
+    Graphs,
+    LibraryCall,
+    LibraryHooks,
+    Stream,
+    StreamHook,
+    handle_key,
+)
 from allocator.backends.cupy_internals.streams import wrap_methods
 from allocator.graphs.capture import Capture, capture_on, registry
 from allocator.graphs.ledger import ledger_of
+from allocator.graphs.library_calls import is_watched, library_call
 from allocator.graphs.lifetimes import CupyGraphLifetime, Lifetime, UserObjectLifetime
-from allocator.memory._fast_path import cache_of
 from allocator.memory.cache import Cache
 from allocator.runtime import find_runtime
 from allocator.support._signals import uninterrupted
@@ -32,7 +40,7 @@ def intercept(api: Graphs) -> None:
         }
         wrap_methods(api.stream_type, hooks)
         in_call = partial(_library_call, api)
-        api.watch_libraries(LibraryHooks(in_call, _order_key, _is_watched, registry.open))
+        api.watch_libraries(LibraryHooks(in_call, _order_key, is_watched, registry.open))
 
 
 def watch(cache: Cache) -> None:
@@ -68,15 +76,11 @@ def _wait_event(api: Graphs, stream: Stream, wait: Callable[[], None]) -> None:
         capture.note_stream(stream)
 
 
-def _is_watched(memory: object) -> bool:
-    return (cache := cache_of(memory)) is not None and registry.watchers.get(id(cache)) is cache
-
-
 def _library_call(
     api: Graphs, stream: Stream, arguments: Iterable[int]
-) -> AbstractContextManager[list[object]] | None:
+) -> AbstractContextManager[LibraryCall] | None:
     capture = capture_on(api, stream)
-    return capture.library_call(stream, arguments) if capture else None
+    return library_call(capture, stream, arguments) if capture else None
 
 
 def _order_key() -> Hashable | None:

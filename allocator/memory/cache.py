@@ -439,6 +439,9 @@ class Cache(FastPath):
                     self._release()
                     self._release_retired(0)
                 self.idle_host.release(optional=False)
+                if self.inventory.library_bytes:
+                    with self.backend.graphs.relaxed(self.device):
+                        self.backend.graphs.destroy_spare_handles()
             elif self._policy.may_release and (arena := self.arenas.get(stream_id)):
                 self.zones.release_main(arena)
             return max(before - self.heap.reserved, 0)

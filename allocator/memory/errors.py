@@ -89,9 +89,10 @@ def _explain(size: int, stats: Stats, growth: Supply, note: str) -> str:
 
 def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
     remedies = []
-    over_limit = stats.reserved_bytes + size - stats.limit_bytes if stats.limit_bytes else 0
+    total = stats.reserved_bytes + stats.library_bytes + size
+    over_limit = total - stats.limit_bytes if stats.limit_bytes else 0
     if over_limit > 0:
-        needed = format_size(stats.reserved_bytes + size)
+        needed = format_size(total)
         remedies.append(
             f"raising the limit to {needed} for this request alone, and more for any that follow "
             "(set_limit, CUPY_GPU_MEMORY_LIMIT)"

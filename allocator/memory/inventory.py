@@ -69,6 +69,8 @@ class Inventory:
         self.tuning = tuning
         self.host = host
         self.host_bytes = 0
+        self.library_bytes = 0
+        """What libraries have taken from the driver for captures, which the limit covers."""
         self.extra_demand = 0
         """What the policy should allow for beside live blocks: the debug mode's quarantine."""
         self.counters = Counters()
@@ -94,7 +96,7 @@ class Inventory:
         """The most that may be reserved, if nobody else is using the device."""
         # Managed memory can exceed the device's.
         most = LARGEST_SIZE if self.settings.has_upstream else self.settings.capacity
-        return min(self.settings.limit or most, most)
+        return min(self.settings.limit or most, most) - self.library_bytes
 
     @property
     def room(self) -> int:
@@ -116,6 +118,7 @@ class Inventory:
         """Under the names that `Stats` gives them."""
         return {
             "limit_bytes": self.settings.limit,
+            "library_bytes": self.library_bytes,
             "overflow_bytes": self.host.overflowed,
             "overflow_limit_bytes": self.host.overflow_limit,
         }

@@ -16,7 +16,10 @@ from allocator.support.sizes import format_size
 
 _DERIVED = ("rounding_bytes", "fragmentation")
 _COLUMNS = ("reserved", "allocated", "frozen", "pending", "free", "stranded")
-_RARE = [f"{n}_bytes" for n in ("host", "discarded", "peak_host", "overflow", "overflow_limit")]
+_RARE = [
+    f"{name}_bytes"
+    for name in ("host", "discarded", "peak_host", "overflow", "overflow_limit", "library")
+]
 """The table leaves these out while they are 0."""
 
 
@@ -70,7 +73,9 @@ class Stats(Usage):
 
     device: int
     limit_bytes: int = 0
-    """The cap on reserved bytes, or 0."""
+    """The cap on reserved bytes and `library_bytes` together, or 0."""
+    library_bytes: int = 0
+    """In the handles that captures have made, which take their memory from the driver."""
     peak_reserved_bytes: int = 0
     peak_allocated_bytes: int = 0
     peak_requested_bytes: int = 0

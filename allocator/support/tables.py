@@ -1,28 +1,32 @@
 """Lays out small tables, whose first row is a heading and whose first column is labels."""
 
+from collections.abc import Callable
 from html import escape
 
 Table = list[list[str]]
 
 
-def as_text(tables: list[Table]) -> str:
-    return "\n\n".join(map(_text, tables))
+def as_text(tables: list[Table], *, is_prose: bool = False) -> str:
+    """Cells are aligned to the right, as numbers are, unless they are prose."""
+    return "\n\n".join(_text(each, str.ljust if is_prose else str.rjust) for each in tables)
 
 
-def as_html(tables: list[Table]) -> str:
+def as_html(tables: list[Table], *, is_prose: bool = False) -> str:
+    cell = ' style="text-align:left"' if is_prose else ""
     style = "display:flex;flex-wrap:wrap;gap:2em;align-items:flex-start"
-    return f'<div style="{style}">{"".join(map(_html, tables))}</div>'
+    return f'<div style="{style}">{"".join(_html(each, cell) for each in tables)}</div>'
 
 
-def _text(table: Table) -> str:
+def _text(table: Table, align: Callable[[str, int], str]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in table
+        "  ".join([label.ljust(first), *map(align, cells, widths)]).rstrip()
+        for label, *cells in table
     )
 
 
-def _html(table: Table) -> str:
+def _html(table: Table, style: str) -> str:
     def row(cells: list[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        return f"<tr>{''.join(f'<{tag}{style}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     return f"<table>{row(table[0], 'th')}{''.join(row(cells, 'td') for cells in table[1:])}</table>"

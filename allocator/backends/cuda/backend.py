@@ -10,7 +10,7 @@ from cupy.cuda import runtime
 
 from allocator.backends._locator import CudaLocator
 from allocator.backends.base import LEGACY, PER_THREAD, Event, Fence, Stream, no_gpu
-from allocator.backends.cuda import contexts, postponed, waits
+from allocator.backends.cuda import contexts, disturbances, postponed, waits
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
 from allocator.backends.cuda.copies import CudaCopies
@@ -21,7 +21,7 @@ from allocator.backends.cuda.graphs import cuda_graphs
 from allocator.backends.cuda.host import CudaHost
 from allocator.backends.cuda.pages import CudaPages
 from allocator.backends.cuda.patterns import CudaPatterns
-from allocator.backends.cupy_internals.libraries import handles
+from allocator.backends.cupy_internals.libraries import cufft, handles
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.backends.cupy_internals.streams import (
     current_stream_function,
@@ -130,8 +130,13 @@ class CudaBackend:
     def note_use(self, device: int, stream: Stream) -> None:
         activity().note_use(device, stream.ptr)
 
+    def spare_captures(self) -> None:
+        disturbances.hold_back_waits()
+        cufft.hold_back_planning()
+
     def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
         _wrap_library_handles(make_room)
+        disturbances.put_off_destructors()
 
     def new_stream(self) -> Stream:
         return cast(Stream, cupy.cuda.Stream(non_blocking=True))

@@ -22,7 +22,7 @@ from allocator.backends.cuda.contexts import relaxed_on
 from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
 from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.patching import patchable
-from allocator.backends.cuda.uses import repoint, uses_in
+from allocator.backends.cuda.uses import repoint, shift, uses_in
 from allocator.backends.cupy_internals import finalizers, graph_drops
 from allocator.backends.cupy_internals._deallocation import before_deallocation
 from allocator.backends.cupy_internals.libraries import (
@@ -107,6 +107,13 @@ class CudaGraphs:
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
         return repoint(self._walker, executable, uses, distance)
+
+    def shift(self, uses: Sequence[Use], distance: int) -> None:
+        shift(self._walker, uses, distance)
+
+    def allocation_at(self, address: int) -> range:
+        status, start, size = driver.cuMemGetAddressRange(address)
+        return range(0) if status else range(int(start), int(start) + size)
 
     def patchable(
         self, executable: Executable, locate: base.Locate, bodies: base.Bodies
@@ -202,7 +209,9 @@ class CudaGraphs:
         self.destroy_spare_handles()
 
     def destroy_spare_handles(self) -> None:
-        if not open_captures.any_open(self):
+        if not cusolver.has_spare_handles() or open_captures.any_open(self):
+            return
+        if not activity().is_capturing(cupy.cuda.runtime.getDevice()):
             cusolver.destroy_spare_handles()
 
 

@@ -61,11 +61,21 @@ def _is_mapped(address: int) -> bool:
     return bool(runtime.pointerGetAttributes(address).type)
 
 
-def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: int) -> Executable:
-    """The source graph is changed first, so that it stays the record of the parameters."""
+def shift(walker: NodeWalker, uses: Sequence[Use], distance: int) -> None:
+    for node, slots in _slots_by_node(uses).items():
+        _shift(walker, node, slots, distance)
+
+
+def _slots_by_node(uses: Sequence[Use]) -> dict[Node, list[Any]]:
     slots = defaultdict(list)
     for use in uses:
         slots[use.node].append(use.slot)
+    return slots
+
+
+def repoint(walker: NodeWalker, executable: Any, uses: Sequence[Use], distance: int) -> Executable:
+    """The source graph is changed first, so that it stays the record of the parameters."""
+    slots = _slots_by_node(uses)
     shifted = []
     try:
         for node in slots:

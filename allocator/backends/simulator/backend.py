@@ -156,6 +156,9 @@ class SimulatedBackend:
     def note_use(self, device: int, stream: Stream) -> None:
         """A simulated device has one context."""
 
+    def spare_captures(self) -> None:
+        """The simulator has no libraries."""
+
     def before_library_handles(self, make_room: Callable[[bool], bool]) -> None:
         """The simulator has no libraries."""
 

@@ -90,9 +90,15 @@ class SimulatedGraphs:
         return False
 
     def repoint(self, executable: Executable, uses: Sequence[Use], distance: int) -> Executable:
+        self.shift(uses, distance)
+        return executable
+
+    def shift(self, uses: Sequence[Use], distance: int) -> None:
         for use in uses:
             cast(Kernel, use.node).arguments[use.slot] += distance
-        return executable
+
+    def allocation_at(self, address: int) -> range:
+        return range(0)  # No library has any.
 
     def patchable(
         self, executable: Executable, locate: base.Locate, bodies: base.Bodies

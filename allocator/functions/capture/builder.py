@@ -1,5 +1,6 @@
 """Captures a function in segments, and runs each that an eager call needs."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
@@ -7,7 +8,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from allocator.backends.base import Array, DeviceFull, Executable, Node, Patchable, Reading, Stream
+from allocator.backends import holding_back
+from allocator.backends.base import (
+    Array,
+    DeviceFull,
+    Executable,
+    Node,
+    Patchable,
+    Reading,
+    Stream,
+    handle_key,
+)
 from allocator.backends.cupy_internals import random_state, uploads
 from allocator.backends.cupy_internals.streams import unwrapped
 from allocator.backends.cupy_types import MemoryPointer
@@ -21,11 +32,13 @@ from allocator.functions.capture.plans import gathering
 from allocator.functions.capture.program import Program, Segment, Touched, add_to_counters
 from allocator.functions.capture.recipe import Arguments, Exchanged, Recipe, Writer
 from allocator.functions.capture.stand_ins import StandIns
+from allocator.functions.capture.workspaces import Workspaces
 from allocator.functions.dynamic.moving_views import MovingViews
 from allocator.functions.dynamic.operands import DynamicOperands, Inputs
 from allocator.functions.dynamic.scalars import Scalar, Trace, value_of
 from allocator.functions.errors import (
     Aliased,
+    Disturbed,
     NotCapturable,
     Postponed,
     Unreadable,
@@ -107,6 +120,7 @@ class Builder:
         self.history = History()
         self._other_devices = other_devices.OtherDevices(cache)
         self._has_shed = dry
+        self._has_company = False
         self._callers_tag = current_tag()
         self.arguments: Arguments
         self.stand_ins: StandIns
@@ -116,6 +130,7 @@ class Builder:
         self.watch: Watch
         self.capturing: Stream
         self.confinement: Confinement
+        self._workspaces: Workspaces
         if not load_kernels(cache):
             if not dry:
                 raise Postponed
@@ -134,6 +149,7 @@ class Builder:
         self.views = MovingViews(self.cache, arguments.arrays, stand_ins, self.trace)
         self.dynamic = DynamicOperands(self, self.trace, self.views, self.copies)
         self.inputs, self.capture.supervisor = self.dynamic.inputs, self
+        self._workspaces = Workspaces(self.outside)
         random_state.before_each_draw(errors.refuse_draw)
         if not self.dry:
             capturing.prepare(self.cache, self.capture.pool_id)
@@ -148,12 +164,17 @@ class Builder:
                 with using(self.cache, self.capturing):
                     self.resume()
                     yield
-            except BaseException:
+            except BaseException as error:
+                is_disturbed = self._is_disturbed(error)
                 self._abort()
+                if is_disturbed:
+                    raise self._disturbance(error) from None
                 raise
             finally:
                 self.escaped = None
-                del self.dynamic  # It refers to this builder, which holds the call's arrays.
+                holding_back.let_through(self.capture)
+                # These refer to this builder, which holds the call's arrays.
+                del self.dynamic, self._workspaces
             if self.dry:
                 self._abort()
             else:
@@ -217,7 +238,10 @@ class Builder:
         self.refusal = self.refusal or reason
 
     def is_stand_in(self, address: int) -> bool:
-        return self.views.locate(address) is not None
+        return self.views.locate(address) is not None or self._workspaces.holds(address)
+
+    def workspace(self, stream: Stream, number: int, size: int) -> MemoryPointer:
+        return self._workspaces.get((handle_key(stream), number), size)
 
     def extended(self, arguments: Arguments) -> Exchanged:
         """With the values and addresses that follow from this call's dynamic scalars."""
@@ -265,11 +289,14 @@ class Builder:
             self.watch.abort = None
         if segment:
             self.capture.check_memory()
-            segment(self.arguments, self.extended(self.arguments).addresses, self.stream)
+            with self.outside():
+                segment(self.arguments, self.extended(self.arguments).addresses, self.stream)
         self._add_increments(len(self.program.steps))
 
     def resume(self) -> None:
         begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
+        holding_back.hold_back_others(self.capture)
+        self._has_company |= threading.active_count() > 1
         self.capture.begin(self.capturing, begin, self.cache)
         self._other_devices.begin_segment()
 
@@ -305,6 +332,8 @@ class Builder:
             graph, reading = self.capture.cut(end)
         except RuntimeError as error:
             raise errors.not_capturable(error, self.name) from error
+        finally:
+            holding_back.let_through(self.capture)
         self.program.graphs.append(graph)
         if ledger_of(self.cache).uses_new_blocks_of_other_threads(self.capture, reading.addresses):
             problem = "it uses an array that another thread made while it was being captured"
@@ -320,7 +349,8 @@ class Builder:
             self.history.move(outputs.each, outermost, self.memory().busy_addresses())
         patchable = self._patchable(graph, reading)
         self.program.graphs[-1] = patchable.executable
-        self.program.steps.append(segment := Segment(self._api, patchable, side_streams))
+        segment = Segment(self._api, patchable, side_streams, self._workspaces.end_segment())
+        self.program.steps.append(segment)
         return segment
 
     def _patchable(self, graph: Executable, reading: Reading) -> Patchable:
@@ -329,7 +359,7 @@ class Builder:
         def locate(position: int, address: int) -> tuple[int, int] | None:
             if output := self.history.locate(position, address):
                 return first_output + output[0], output[1]
-            return self.views.locate(address)
+            return self.views.locate(address) or self._workspaces.locate(address)
 
         if reading.collective is not None and self._api.collectives_register():
             self._give_up("NCCL has registered its buffers", "Unset NCCL_GRAPH_REGISTER.")
@@ -344,6 +374,8 @@ class Builder:
                 refusal, "Wrap the operation that adds that node in allocator.eager(...)."
             )
         self.refusal = self.entry.refusal = refusal
+        for block, _ in self._workspaces.blocks.values():
+            self.capture.keep(block)
         return _Fixed(graph)
 
     def _give_up(self, refusal: str, remedy: str) -> NoReturn:
@@ -402,6 +434,24 @@ class Builder:
             with self.outside(), cache.lock:
                 if not (is_idle() or cache.streams.becomes_idle() or is_idle()):
                     raise Postponed
+
+    def _is_disturbed(self, error: BaseException) -> bool:
+        """Whether another thread may have invalidated the capture, so that no line is to blame."""
+        if not isinstance(error, Exception) or error is self.escaped or self.dry:
+            return False
+        if not (self._has_company or threading.active_count() > 1):
+            return False
+        is_invalid = self._api.capture_of(self.capturing) == (0, None)
+        return errors.follows_invalidation(error, is_invalid=is_invalid)
+
+    def _disturbance(self, error: BaseException) -> BaseException:
+        if not self.has_run:
+            return Disturbed(trail_of(errors.stack_of(error.__cause__ or error)))
+        return RuntimeError(
+            f"{self.name} has stopped after its last eager call, because its capture was "
+            "invalidated, most likely by another thread whose compiled code synchronized the "
+            "device. The next call captures again."
+        )
 
     def _note_whether_it_ran(self) -> None:
         self.capture.running_on = self.stream if self.has_run else None

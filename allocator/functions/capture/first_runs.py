@@ -44,14 +44,19 @@ class Findings(NamedTuple):
 def warm_up(
     call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int], excluded: set[str]
 ) -> tuple[Any, Findings]:
-    """Graphed functions that it calls run inline, as they will in the capture."""
     with closing(Watch(roots, call.device, is_warm_up=True, excluded=excluded)) as watch:
-        with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
-            result = watch.run(call.warm_up)
-        watch.finish(sum(uploads.values()))
-        if label := watch.fetched_handle(cache.backend.graphs.is_stream_handle):
-            watch.refuse(f"{label} is a stream's bare handle, on which no work can be captured")
+        result = run_eagerly(watch, call, cache, uploads)
         return result, Findings(watch.proof(), watch.refusal, watch.reads.values)
+
+
+def run_eagerly(watch: Watch, call: Call, cache: Cache, uploads: dict[bytes, int]) -> Any:
+    """Graphed functions that it calls run inline, as they will in the capture."""
+    with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
+        result = watch.run(call.warm_up)
+    watch.finish(sum(uploads.values()))
+    if label := watch.fetched_handle(cache.backend.graphs.is_stream_handle):
+        watch.refuse(f"{label} is a stream's bare handle, on which no work can be captured")
+    return result
 
 
 def capture(

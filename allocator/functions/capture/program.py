@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
+from allocator.backends.cupy_types import alloc
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.python.additions import Increments
 from allocator.graphs._launch_order import LaunchOrder
@@ -53,13 +54,20 @@ class Touched:
 class Segment:
     """A `Step` that launches one graph."""
 
-    def __init__(self, api: Graphs, graph: Patchable, side_streams: list[Stream]) -> None:
+    def __init__(
+        self, api: Graphs, graph: Patchable, side_streams: list[Stream], workspaces: list[int]
+    ) -> None:
+        """`workspaces` are the sizes of those that a launch borrows from the current stream."""
+        self._workspaces = workspaces
         self._api = api
         self._graph = graph
         self._side_streams = side_streams
 
     def __call__(self, _: Arguments, addresses: list[int], stream: Stream) -> None:
         """It keeps the place that its branches would have had among their streams' other work."""
+        if self._workspaces:
+            borrowed = [*map(alloc, self._workspaces)]
+            addresses = addresses + [each.ptr for each in borrowed]
         if not self._side_streams:
             return self._graph.launch(addresses, stream)
         sides: list[Any] = [s for s in self._side_streams if not self._api.capture_of(s)]

@@ -10,6 +10,7 @@ cdef class Read:
     cdef readonly bint is_argument, is_open
     cdef readonly bint is_whole  # Its guard covers all but the attributes that users have added.
     cdef readonly object role  # One of `trust.ROLES`, or None.
+    cdef readonly object problem  # Why it cannot be opened, or None.
     cdef public object static  # The name of the static argument that it is in, or None.
     cdef public tuple stack  # Where the run fetched or stored it, if it can change.
 

@@ -221,7 +221,8 @@ cdef class Reads:
         self.require_class(read)
         name, label = name.removeprefix("builtins."), read.guard.label
         what = name if name.endswith(label) else f"{label} ({name})"
-        self._refuse(f"it uses {what}, which may have hidden state or effects")
+        read.problem = f"it uses {what}, which may have hidden state or effects"
+        self._refuse(read.problem)
 
     cdef _note_trusted(self, Read read, dotted):
         self.packages.add(dotted.partition(".")[0])

@@ -135,7 +135,7 @@ cdef class Recorder(Tracer):
         module = str(self.frame.f_globals.get("__name__"))
         if trust.is_library(module):
             self.ignored.add(address_of(code))
-            if module.startswith("cupy"):
+            if module.startswith("cupy") and code.co_name != "<module>":
                 self.reads.compare_settings(module)
         elif not _is_standard(self.frame):
             caller = self.frame.f_back
@@ -275,7 +275,9 @@ cdef class Recorder(Tracer):
     cdef _use(self, Read read, Site site):
         """Open as much of a fetched value as the instructions after the site can see."""
         read.guard.last_read, read = self.cuts, read.first or read
-        if not read.is_open and not (site and self._may_stay_unopened(read, site)):
+        if read.problem is not None and not (site and self._may_stay_unopened(read, site)):
+            self.refuse(read.problem)
+        elif not read.is_open and not (site and self._may_stay_unopened(read, site)):
             self.reads.open(read)
             self._note_trusted_names()
         if read.role:

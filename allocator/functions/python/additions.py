@@ -116,7 +116,7 @@ class Additions:
         self._add(increments, -1)
         failing = {*outdated(reads.guards, reads.values)}
         self._add(increments, 1)
-        is_seen = failing and failing - {*outdated(reads.guards, reads.values)}
+        is_seen = bool(failing and failing - {*outdated(reads.guards, reads.values)})
         # The right operand of `+=` is given the counter's value, if it defines one of these.
         defined = {each.key[1] for each in reads.guards if each.fetch == Fetch.DEFINITION}
         is_seen = is_seen or not defined.isdisjoint(("__radd__", "__rsub__"))

@@ -192,7 +192,7 @@ class Watch(Recorder):
             {index: each.static for index, each in enumerate(moving) if each.static is not None},
             self.shows_addresses(),
             self._has_large_data,
-            {self.label_of(each): trail_of(self._stack_of(each)) for each in self.assignments()},
+            {self.label_of(each): trail_of(self.stack_of(each)) for each in self.assignments()},
             self.unseen_assignments(),
         )
 
@@ -235,13 +235,13 @@ class Watch(Recorder):
         """Says what the run has changed, if anything, in an argument too."""
         reads = self.reads
         for place in self.effects.changes():
-            return f"a body changes {self.label_of(place)}, at {trail_of(self._stack_of(place))}"
+            return f"a body changes {self.label_of(place)}, at {trail_of(self.stack_of(place))}"
         for read in map(reads.each.__getitem__, outdated(reads.guards, reads.values)):
-            stack = read.stack or self._stack_of((max(read.guard.parent, 0), None))
+            stack = read.stack or self.stack_of((max(read.guard.parent, 0), None))
             return f"a body changes {read.guard.label}, at {trail_of(stack)}"
         return None
 
-    def _stack_of(self, place: Place) -> Stack:
+    def stack_of(self, place: Place) -> Stack:
         stored = self.effects.stored.get(place[1] or "")
         return stored or self.reads.each[place[0]].stack or callers()
 
@@ -256,7 +256,7 @@ class Watch(Recorder):
         reads, changes = self.reads, self.effects.changes()
         for number, name in changes:
             if not self._is_replayed((number, name)):
-                stack = self._stack_of((number, name))
+                stack = self.stack_of((number, name))
                 self.refuse(f"it changes {self.label_of((number, name))}{_OUTSIDE}", stack)
         failing = outdated(reads.guards, reads.values)
         for number in failing:

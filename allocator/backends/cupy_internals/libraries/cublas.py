@@ -28,35 +28,33 @@ _PEDANTIC_MATH = 2
 def install(hooks: LibraryHooks) -> None:
     def wrap(module: Any) -> None:
         library = Library(module, "cublas", prefix="cublas")
-        library.wrap(_RETURNING, hooks, partial(_run_if_on_device, library, hooks))
-        library.wrap(_OTHERS, hooks, partial(_run, library, hooks))
+        library.wrap(_RETURNING, hooks, partial(_run_if_on_device, library))
+        library.wrap(_OTHERS, hooks, partial(_run, library))
 
     when_loaded("cublas", wrap)
 
 
-def _run_if_on_device(library: Library, hooks: LibraryHooks, routine: Routine) -> None:
+def _run_if_on_device(library: Library, routine: Routine) -> None:
     if library.module.getPointerMode(routine.handle) == library.module.CUBLAS_POINTER_MODE_HOST:
         raise NotImplementedError(f"during capture {routine.name} cannot return to the host")
-    _run(library, hooks, routine)
+    _run(library, routine)
 
 
-def _run(library: Library, hooks: LibraryHooks, routine: Routine) -> None:
+def _run(library: Library, routine: Routine) -> None:
     handle, arguments, module = routine.handle, [*routine.arguments], library.module
     if routine.name.startswith("gemm") and (kind := _COMPUTE_TYPES.get(arguments[-2])):
         is_pedantic = module.getMathMode(handle) & 0xF == _PEDANTIC_MATH
         arguments[-2] = getattr(module, f"CUBLAS_COMPUTE_{kind}") + is_pedantic
-    workspace = cupy.cuda.alloc(size := _workspace_size())
-    if not hooks.is_watched(workspace.mem):
-        routine.needed.append(workspace)  # No graph can freeze it.
+    workspace = routine.call.workspace(size := workspace_size())
     previous = module.getStream(handle)
     library.call("setStream", handle, routine.stream)
     try:
-        library.call("setWorkspace", handle, workspace.ptr, size)
+        library.call("setWorkspace", handle, workspace, size)
         library.call(routine.name, handle, *arguments)
     finally:
         library.call("setStream", handle, previous)  # This restores the handle's own workspace.
 
 
-def _workspace_size() -> int:
+def workspace_size() -> int:
     """That of a handle's own, so that cuBLAS chooses the kernels that it does in an eager call."""
     return (32 if int(cupy.cuda.Device().compute_capability) >= 90 else 4) * MiB

@@ -17,6 +17,7 @@ from cupyx.scipy.fftpack import _fft as _fftpack
 from allocator.backends.base import LibraryHooks, Resources
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries.cufft_plans import Plans, borrows
+from allocator.backends.holding_back import held_back
 from allocator.support._signals import interruptibly, uninterrupted
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
@@ -85,6 +86,16 @@ class _PlanCache:
         if not hasattr(key[-1], "ptr"):
             return None
         return next((node.plan for other, node in self._cache if other[:-1] == key[:-1]), None)
+
+
+@functools.cache
+def hold_back_planning() -> None:
+    """Making a plan can synchronize the device, and any transform may make one."""
+    from cupyx.scipy import fft, fftpack
+
+    planners = [(_fft, name) for name in (*_TRANSFORMS, "_maybe_nvmath") if hasattr(_fft, name)]
+    for module, name in (*planners, (fft, "get_fft_plan"), (fftpack, "get_fft_plan")):
+        setattr(module, name, held_back(getattr(module, name)))
 
 
 @contextmanager

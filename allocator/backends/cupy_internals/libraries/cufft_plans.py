@@ -13,7 +13,7 @@ from typing import Any
 
 import cupy
 
-from allocator.backends.base import LibraryHooks
+from allocator.backends.base import LibraryCall, LibraryHooks
 from allocator.backends.cupy_internals import Internal
 from allocator.support._signals import uninterrupted
 from allocator.support.patches import set_on_compiled_class
@@ -51,14 +51,15 @@ class Plans:
         @uninterrupted
         def fft(plan: Any, a: Any, out: Any, direction: int) -> None:
             address = a.data.ptr if isinstance(a, cupy.ndarray) else 0
-            call = self._hooks.in_call(cupy.cuda.get_current_stream(), [address])
-            if call and getattr(plan, "gpus", None):
+            context = self._hooks.in_call(cupy.cuda.get_current_stream(), [address])
+            if context and getattr(plan, "gpus", None):
                 raise NotImplementedError("an FFT on several GPUs is not supported during capture")
-            with call or nullcontext([]) as needed:
-                needed.append(plan)
+            with context or nullcontext() as call:
+                if call:
+                    call.keep(plan)
                 # Graphs that share a plan may run side by side, so each gets an area of its own.
                 lend = borrows(plan) or (call and self._can_lend(plan))
-                with self._lending(plan, needed) if lend else nullcontext():
+                with self._lending(plan, call) if lend else nullcontext():
                     run(plan, a, out, direction)
 
         if self._classes.setdefault(kind, fft) is fft:  # Another thread may be doing the same.
@@ -68,11 +69,11 @@ class Plans:
         return bool((memory := _memory_of(plan)) and memory.size and _set_work_area())
 
     @contextmanager
-    def _lending(self, plan: Any, needed: list[object]) -> Iterator[None]:
+    def _lending(self, plan: Any, call: LibraryCall | None) -> Iterator[None]:
         own = plan.work_area.mem
         area = cupy.cuda.alloc(own.size)
-        if not self._hooks.is_watched(area.mem):
-            needed.append(area)  # No graph can freeze it.
+        if call and not self._hooks.is_watched(area.mem):
+            call.keep(area)  # No graph can freeze it.
         _point(plan, area.ptr)
         try:
             yield

@@ -1,44 +1,68 @@
 """The adapter for cuSOLVER's dense factorisations and solvers that never return to the host.
 
-Their kernels use device memory that belongs to the handle. So graphs have handles of their own, and
-share one only where they cannot run at once. A handle also keeps to one stream: it has a workspace
-for the first that it is given, and on any other a capture would get memory nodes.
+Their kernels may use device memory that belongs to the handle, so a captured call never has CuPy's.
+Usually that is only a cuBLAS workspace, which is replaced, and the handle can serve the next
+capture. Otherwise the graph keeps the handle, and shares it only with graphs that cannot run at the
+same time. A handle also keeps to one stream: it has a workspace for the first that it is given, and
+on any other a capture would get memory nodes.
 """
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 from cupy.cuda import driver
 
 from allocator.backends.base import LibraryHooks
+from allocator.backends.cupy_internals.libraries.cublas import workspace_size
 from allocator.backends.cupy_internals.libraries.loading import when_loaded
 from allocator.backends.cupy_internals.libraries.routines import Library, Routine
 from allocator.support.finalizers import WeakTable, when_dropped
 
 _ROUTINES = "([sdcz](getr[fs]|potr[fs](Batched)?|geqrf)|([sd]or|[cz]un)[gm]qr)(_bufferSize)?"
 
+_WORKSPACES_IN_HANDLE = 3
+"""A handle takes 96 MiB on an H200. The driver cannot say that while other programs allocate."""
 
-_spare = defaultdict[tuple[int, int], list[int]](list)
-"""By context and stream. Destroying one synchronizes the device, and so invalidates captures."""
+
+class _Handle(NamedTuple):
+    """One of ours, with what takes its memory off the allocator's books."""
+
+    pointer: int
+    refund: Callable[[], None]
 
 
-class _Handle:
-    """It is lent to some graphs, which drop it only once the device is idle."""
+_spare = defaultdict[tuple[int, int], list[_Handle]](list)
+"""By context and stream. Destroying one synchronizes the device, so only a trim does."""
 
-    def __init__(self, module: Any, stream: int) -> None:
-        spare = _spare[driver.ctxGetCurrent(), stream]
+
+class _Loan:
+    """A handle that is in use. Graphs drop a loan only once the device is idle."""
+
+    def __init__(self, module: Any, routine: Routine) -> None:
+        spare = _spare[driver.ctxGetCurrent(), routine.stream]
         try:
-            self.pointer: int = spare.pop()
+            handle = spare.pop()
         except IndexError:
-            self.pointer = module.create()
-        when_dropped(self, spare.append, self.pointer)
+            refund = routine.call.charge(_WORKSPACES_IN_HANDLE * workspace_size())
+            try:
+                handle = _Handle(module.create(), refund)
+            except BaseException:
+                refund()
+                raise
+        self.pointer = handle.pointer
+        when_dropped(self, spare.append, handle)
 
 
-_handles = WeakTable[_Handle]()
+_loans = WeakTable[_Loan]()
+
+
+def has_spare_handles() -> bool:
+    return any(_spare.copy().values())
 
 
 def destroy_spare_handles() -> None:
@@ -46,7 +70,9 @@ def destroy_spare_handles() -> None:
     for (context, _), spare in _spare.copy().items():
         with suppress(IndexError):
             while context == driver.ctxGetCurrent():
-                cupy.cuda.cusolver.destroy(spare.pop())
+                handle = spare.pop()
+                cupy.cuda.cusolver.destroy(handle.pointer)
+                handle.refund()
 
 
 def install(hooks: LibraryHooks) -> None:
@@ -58,11 +84,12 @@ def install(hooks: LibraryHooks) -> None:
 
 
 def _run(library: Library, routine: Routine) -> int | None:
-    if (handle := _handles.get(routine.order_key)) is None:
-        handle = _handles[routine.order_key] = _Handle(library.module, routine.stream)
-    routine.needed.append(handle)
-    library.call("setStream", handle.pointer, routine.stream)
+    if (loan := _loans.get(routine.order_key)) is None:
+        loan = _loans[routine.order_key] = _Loan(library.module, routine)
+    library.call("setStream", loan.pointer, routine.stream)
     size, is_query = ctypes.c_int(), routine.name.endswith("_bufferSize")
     outputs = [ctypes.addressof(size)] if is_query else []
-    library.call(routine.name, handle.pointer, *routine.arguments, *outputs)
+    library.call(routine.name, loan.pointer, *routine.arguments, *outputs)
+    if not (is_query or routine.call.replace_workspaces(workspace_size())):
+        routine.call.keep(loan)
     return size.value if is_query else None

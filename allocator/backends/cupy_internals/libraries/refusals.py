@@ -4,7 +4,9 @@ CuPy refuses a capture as it gives a handle the current stream, but some of its 
 step out, such as cuSPARSE's product of two sparse matrices. Such a routine runs at once on another
 stream, reads inputs that the capture has not computed, and is missing from every replay.
 
-So a routine may run in a capture only if an adapter has wrapped it, or it is listed here.
+So a routine may run in a capture only if an adapter has wrapped it, or it is listed here. The
+others may also synchronize the device, as cuRAND's first draw from a seed does, so they are held
+back while another thread captures a graphed function.
 """
 
 import functools
@@ -18,6 +20,7 @@ from allocator.backends import confinements
 from allocator.backends.base import LEGACY
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries.loading import when_any_is_loaded
+from allocator.backends.holding_back import held_back
 
 _QUEUE_NO_WORK = re.compile(
     r"check_status|is_cuda_python_build|spM[VM]_bufferSize"
@@ -41,19 +44,23 @@ def install(open_captures: Sized) -> None:
         Internal.LIBRARY_REFUSALS.fits(bool(routines))
         for key, routine in routines.items():
             if not _QUEUE_NO_WORK.fullmatch(key):
-                setattr(module, key, _refusing(routine, open_captures))
+                setattr(module, key, _refusing(held_back(routine), open_captures))
 
     when_any_is_loaded(wrap)
 
 
 def refuse_in_capture(routine: Callable[..., Any]) -> None:
     """Raise if this thread is capturing. A graphed function cannot catch the error and go on."""
-    library = str(routine.__module__).rpartition(".")[2].lstrip("_")
-    problem = f"{library}.{routine.__name__} is not supported during capture"
+    problem = _problem_with(routine)
     if confinement := confinements.this_thread.current:
         confinement.refuse(problem)
     if (stream := cupy.cuda.get_current_stream()).ptr > LEGACY and stream.is_capturing():
         raise NotImplementedError(problem)
+
+
+def _problem_with(routine: Callable[..., Any]) -> str:
+    library = str(routine.__module__).rpartition(".")[2].lstrip("_")
+    return f"{library}.{routine.__name__} is not supported during capture"
 
 
 def _is_compiled_function(value: object) -> bool:
@@ -66,6 +73,8 @@ def _refusing(original: Callable[..., Any], open_captures: Sized) -> Callable[..
     def routine(*args: Any, **kwargs: Any) -> Any:
         if open_captures:
             refuse_in_capture(original)
+        if listener := confinements.this_thread.on_routine:
+            listener(_problem_with(original))
         return original(*args, **kwargs)
 
     return routine

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cupy
 from cuda import pathfinder
 
-from allocator.backends.base import LibraryHooks
+from allocator.backends.base import LibraryCall, LibraryHooks
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries.refusals import refuse_in_capture
 from allocator.support._signals import uninterrupted
@@ -28,8 +28,7 @@ class Routine(NamedTuple):
     arguments: tuple[int, ...]
     stream: int
     order_key: Hashable
-    needed: list[object]
-    """The graph keeps what is added to this."""
+    call: LibraryCall
 
 
 class Library:
@@ -71,10 +70,10 @@ def _wrapper(
     @uninterrupted
     def captured(key: Hashable, handle: int, *arguments: int) -> Any:
         stream = cupy.cuda.get_current_stream()
-        if (call := hooks.in_call(stream, arguments)) is None:
+        if (context := hooks.in_call(stream, arguments)) is None:
             return original(handle, *arguments)
-        with call as needed:
-            return run(Routine(name, handle, arguments, stream.ptr, key, needed))
+        with context as call:
+            return run(Routine(name, handle, arguments, stream.ptr, key, call))
 
     @functools.wraps(original)
     def routine(*args: Any, **kwargs: Any) -> Any:

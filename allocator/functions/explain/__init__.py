@@ -1,0 +1,1 @@
+"""`explain`: what keeps a function from being graphed, and which calls inside it could be."""
