@@ -72,13 +72,13 @@ def test_a_watched_call(figures, layers):
     assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 10
 
 
-@pytest.mark.parametrize("cause", ["a log", "a counter", "a changing number"])
+@pytest.mark.parametrize("cause", ["a clock", "a counter", "a changing number"])
 def test_a_function_that_has_fallen_back(figures, cause):
     import cupy
 
     def step(x, state, number):
-        if cause == "a log":
-            log.append(1)
+        if cause == "a clock":
+            time.time()
         state["count"] += cause == "a counter"
         return small_kernels(x, 4)
 
@@ -88,7 +88,6 @@ def test_a_function_that_has_fallen_back(figures, cause):
         functions = allocator.graphed(step), step
         return best([lambda f=f: f(x, state, changes * next(numbers)) for f in functions], 100, 100)
 
-    log = []
     name = f"4 kernels and {cause}, against plain Python"
     assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 1.05
 

@@ -1,5 +1,6 @@
 """A replay adds to counters and logs, and takes dynamic attributes, as an eager call does."""
 
+import copy
 import threading
 import types
 
@@ -232,6 +233,45 @@ def test_a_nested_dynamic_attribute_that_is_only_read(xp):
         assert values(xp, [fast(xp.asarray([1.0]), s=sim)]) == [1 + 2 * sim.clock.t]
         assert type(sim.clock.t) is float
     assert fast.stats().replays == 4
+
+
+def test_other_threads_share_a_dynamic_attribute_that_is_only_read(xp):
+    peek, seen = unwatched(lambda: seen.append(type(vars(sim)["t"]))), []
+    fast, sim = graphed(lambda s: (xp.add(s.u, s.t), peek())[0], dynamic="s.t"), Sim(xp)
+    assert values(xp, [fast(sim) for sim.t in (1.0, 2.0, 3.0)]) == [1, 2, 3]
+    assert seen == [float, float]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "add(s.u, copy.copy(s).t)",
+        "add(s.u, vars(s)['t'])",
+        "add(s.u, s.later)",
+        "(y := add(s.u, s.t), setattr(s, 't', 1), add(y, s.t))[2]",
+        "(y := add(s.u, s.t), setattr(s, 'tt'[1:], 1), add(y, s.t))[2]",
+        "(y := add(s.u, s.t), eager(setattr)(s, 't', 7), add(y, s.t))[2]",
+        "cond(greater(s.u, -1), lambda: add(s.u, s.t), lambda: s.u)",
+        "cond(greater(s.u, -1), lambda: (s.step(), s.u)[1], lambda: s.u)",
+        "scan(lambda u, _: (s.step() or add(u, s.t), None), s.u, length=2)[0]",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*(runs eagerly|thrashing|host tests)")
+def test_other_ways_to_a_dynamic_attribute(xp, source):
+    def outcomes(step):
+        sim = Sim(xp)
+        return [(values(xp, [step(sim)]), sim.t, type(sim.t)) for sim.t in (1, 1, 1, 2, 3, 1, 4, 5)]
+
+    names = {
+        "add": xp.add,
+        "greater": xp.greater,
+        "copy": copy,
+        "eager": eager,
+        "cond": cond,
+        "scan": scan,
+    }
+    step = eval(f"lambda s: {source}", names)
+    assert outcomes(graphed(step, dynamic="s.t")) == outcomes(step)
 
 
 def test_an_eager_call_gets_a_dynamic_attribute_as_a_number(xp):

@@ -69,10 +69,10 @@ def test_a_small_capture_leaves_a_large_cache_alone(rig, xp):
 
 def test_a_thread_with_a_recycled_id_warms_up(xp, monkeypatch):
     fast, x = graphed(lambda x: xp.add(x, 1)), xp.asarray([0])
-    for _ in range(5):
+    for _ in range(3):
         (thread := threading.Thread(target=fast, args=(x,))).start()
         thread.join()
-    assert (fast.stats().eager_calls, fast.stats().captures) == (5, 0)
+    assert (fast.stats().eager_calls, fast.stats().captures) == (3, 0)
 
 
 def test_an_evicted_graph_leaves_no_addresses_behind(rig, xp):

@@ -55,12 +55,12 @@ def line_of(function, mark):
     return f":{first + next(n for n, line in enumerate(lines) if mark in line)} in "
 
 
-def test_every_blocker_is_listed_with_its_line_and_remedy(xp):
+def test_every_blocker_is_listed_with_its_line_and_remedy(xp, cp):
     report = explain((solver := Solver(xp)).step)
     assert (report.result is solver.x, solver.t, solver.A.calls) == (True, 0.5, 2)
     expected = [
         ("unknown compiled code", line_of(Timed.apply, "time()"), "eager"),
-        ("read by the host", " in asnumpy", "eager"),
+        ("read by the host", " in step" if xp is cp else " in asnumpy", "eager"),
         ("unknown compiled code", line_of(Solver.step, "# first"), "eager"),
         ("unknown compiled code", line_of(Solver.step, "# second"), "eager"),
         ("changing state", line_of(Solver.step, "# state"), 'dynamic="self.t"'),

@@ -11,7 +11,7 @@ import allocator
 from allocator.memory import tuning
 from allocator.memory.patience import Patience
 from allocator.runtime import runtime_of
-from tests.arrays import counted
+from tests.arrays import counted, unwatched
 from tests.rigs import CudaRig, GiB, MiB, cache_of, run_python
 
 SIZES = range(64 * MiB, 385 * MiB, 32 * MiB)
@@ -200,8 +200,10 @@ def test_a_function_whose_own_kernel_waits_for_the_host(rig, xp):
     pool_id, x, releases = allocator.new_pool_id(), xp.asarray(np.ones(N, "f")), []
     first = allocator.graphed(functions(xp)["plain"], pool_id)
 
+    spin = unwatched(lambda: releases.append(rig.spin()))
+
     def collective(x):
-        releases.append(rig.spin())
+        spin()
         return first(x)
 
     fast = allocator.graphed(collective, pool_id, copy_results=False)
@@ -214,7 +216,7 @@ def test_a_function_whose_own_kernel_waits_for_the_host(rig, xp):
     assert watchdog.is_alive()
     watchdog.cancel()
     releases[0]()
-    assert (xp.asnumpy(result) == 3).all()
+    assert ((xp.asnumpy(result) == 3).all(), fast.stats().captures) == (True, 1)
 
 
 def test_a_failed_capture_and_a_scan(rig, xp):
@@ -421,7 +423,7 @@ def test_dropping_a_function_with_fft_plans(cp, cuda):
 def test_capturing_many_functions(cp, growth):
     """Left to itself, the driver waits for the device at about the thirtieth executable."""
     source = f"""{PRELUDE}
-from tests.arrays import counted
+from tests.arrays import counted, unwatched
 rig, pool, x = CudaRig(), allocator.install(growth=sys.argv[1]), cp.ones(1000)
 step = counted(lambda x: x + 1)
 functions = [allocator.graphed(step) for _ in range(60)]

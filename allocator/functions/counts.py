@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allocator.functions.capture.replay import Replay
+from allocator.graphs.discarded import have_discarded
 from allocator.support.sizes import format_size
 from allocator.support.tables import Table, as_html, as_text
 
@@ -18,13 +19,26 @@ class Counts:
     replays: int = 0
     captures: Counter[str] = field(default_factory=Counter)
     eager_calls: Counter[str] = field(default_factory=Counter)
+    skips: int = 0
+    """How many of the planned ones are left. Those that were taken are counted later."""
+    _planned: int = 0
+    _reason: str = ""
 
-    def add(self, reasons: Counter[str], reason: str) -> None:
-        reasons[self.listed(reasons, reason)] += 1
+    def add(self, reasons: Counter[str], reason: str, calls: int = 1) -> None:
+        reasons[reason if reason in reasons or len(reasons) < _MOST_REASONS else "other"] += calls
 
-    @staticmethod
-    def listed(reasons: Counter[str], reason: str) -> str:
-        return reason if reason in reasons or len(reasons) < _MOST_REASONS else "other"
+    def plan_skips(self, reason: str, skips: int) -> None:
+        """The next calls are to run eagerly, with no look at their arguments."""
+        taken, self._planned, self.skips = self._planned - self.skips, skips, skips
+        earlier, self._reason = self._reason, reason
+        if taken:
+            self.add(self.eager_calls, earlier, taken)
+
+    def takes_skip(self) -> bool:
+        if self.skips <= 0 or have_discarded:
+            return False
+        self.skips -= 1
+        return True
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +87,8 @@ class FunctionStats:
 
 
 def stats_of(name: str, counts: Sequence[Counts], graphs: Sequence[Replay]) -> FunctionStats:
+    for each in counts:
+        each.plan_skips(each._reason, each.skips)
     footprints = [graph.footprint() for graph in graphs]
     replays = sum(each.replays for each in counts)
     captures = sum((each.captures for each in counts), Counter[str]())

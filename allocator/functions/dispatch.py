@@ -77,9 +77,6 @@ class Dispatcher:
         self.options = options
         self.counts = Counts()
         self.store = Store(options.max_graphs)
-        self.skips = 0
-        """How many calls are still to run eagerly, for the reason `fallback`, with no look-up."""
-        self.fallback = ""
         self._churn = Churn(options.max_graphs, self.store.most_entries)
         self._warmed: Entry | None = None
         self._warned: set[str] = set()
@@ -91,18 +88,11 @@ class Dispatcher:
         """Drop its graphs, and start afresh."""
         self.store.close()
         self._churn = Churn(self.options.max_graphs, self.store.most_entries)
-        self._warmed, self.skips, self._warned = None, 0, set()
-
-    def takes_skip(self) -> bool:
-        """Whether the caller is to run this call eagerly, which is then counted."""
-        if self.skips <= 0 or have_discarded:
-            return False
-        self.skips -= 1
-        self.counts.eager_calls[self.fallback] += 1
-        return True
+        self._warmed, self._warned = None, set()
+        self.counts.plan_skips("", 0)
 
     def run(self, call: Call) -> Any:
-        if self.skips and self.takes_skip():
+        if self.counts.skips and self.counts.takes_skip():
             return call.run_eagerly()
         if (found := self.store.find(call.context, call.roots)) is None:
             return self._warm_up(call, None)
@@ -171,8 +161,7 @@ class Dispatcher:
         """Run eagerly for a reason that will last. With a remedy, the user is told of it."""
         if remedy:
             self._warn_of_refusal(reason, remedy)
-        self.fallback = self.counts.listed(self.counts.eager_calls, reason)
-        self.skips = self._churn.skips_after_fallback()
+        self.counts.plan_skips(reason, self._churn.skips_after_fallback())
         return self._run_eagerly(call, reason)
 
     def _roots_of(self, call: Call) -> list[Root]:

@@ -17,6 +17,7 @@ from allocator.functions.python._objects import is_plain
 from allocator.functions.python.watch import Root
 from allocator.graphs import capturing
 from allocator.graphs._gate import gated
+from allocator.graphs.discarded import have_discarded
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly, uninterrupted
 from allocator.support.finalizers import when_dropped
@@ -132,10 +133,11 @@ class _Graphed:
         """How many instances in a row have died before their graphs could pay."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        dispatcher = self._dispatcher
-        if dispatcher.skips and not self._dynamic and dispatcher.takes_skip():
-            return self._fn(*self._bound, *args, **kwargs)
-        return _call(dispatcher, self._fn, self._bound + args, kwargs, self._dynamic)
+        counts = self._dispatcher.counts
+        if counts.skips > 0 and not (self._dynamic or have_discarded):
+            counts.skips -= 1  # This is `takes_skip`, whose call would double the overhead.
+            return self._fn(*self._bound + args, **kwargs)
+        return _call(self._dispatcher, self._fn, self._bound + args, kwargs, self._dynamic)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self._method_of(instance), instance)

@@ -12,7 +12,7 @@ from allocator.backends.cupy_internals.scalar_operands import lost_write, standi
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
-from allocator.functions.dynamic.attributes import Path, holding
+from allocator.functions.dynamic.attributes import Path
 from allocator.functions.dynamic.scalars import Scalar, is_scalar
 from allocator.functions.errors import name_of
 from allocator.functions.python import state
@@ -21,7 +21,6 @@ from allocator.functions.python.trees import Structure, leaves_of, unflatten
 from allocator.functions.python.watch import Root
 from allocator.runtime import current_runtime
 from allocator.support._signals import interruptibly
-from allocator.support.call_sites import callers
 
 Keys = dict[int | str, int | str]
 """Each position and keyword by which a dynamic argument can be passed, with what to call it."""
@@ -152,6 +151,6 @@ class DynamicCall(Call):
         builder.dynamic.uploaded = {index: names[id(a)] for index, a in arrays if id(a) in names}
         scalars = [Scalar(builder.trace, number) for number in range(len(self.scalars))]
         attributes = self._separated.attributes
-        builder.watch.effects.stored |= {each.name: callers() for each in attributes}
-        with holding(attributes, scalars[len(scalars) - len(attributes) :]):
-            return self._separated.call(partial(builder.call, self.fn), args, kwargs, scalars)
+        for each, scalar in zip(reversed(attributes), reversed(scalars), strict=False):
+            builder.watch.shown[id(each.holder), each.name] = each.holder, each.value, scalar
+        return self._separated.call(partial(builder.call, self.fn), args, kwargs, scalars)

@@ -1,17 +1,17 @@
 """Dynamic attributes, which `dynamic="self.t"` names.
 
-Each call takes the attribute's value as it takes a dynamic argument's. For the length of the
-capture the attribute holds a `Scalar`, so whatever the function assigns to it is computed afresh by
-each replay, as an ordinary number.
+Each call takes the attribute's value as it takes a dynamic argument's. In the capture a read of it
+gives a `Scalar`, so whatever the function assigns to it is computed afresh by each replay, as an
+ordinary number.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from allocator.backends.cupy_types import ndarray
-from allocator.functions.dynamic.scalars import Scalar, is_scalar
-from allocator.functions.python._objects import MISSING, defined_by, own, store
+from allocator.functions.dynamic.scalars import is_scalar, value_of
+from allocator.functions.python._objects import MISSING, defined_by, own
 
 
 class Attribute(NamedTuple):
@@ -39,7 +39,7 @@ class Path(NamedTuple):
         if value is MISSING:
             return None
         for name in names:
-            holder, value = value, getattr(value, name, MISSING)
+            holder, value = value, value_of(getattr(value, name, MISSING))
             if value is MISSING:
                 kind = type(holder).__name__
                 raise ValueError(f"dynamic has {self.text!r}, but {kind} has no attribute {name!r}")
@@ -48,7 +48,9 @@ class Path(NamedTuple):
         if type(value) is not float and not is_scalar(value):
             kind = type(value).__name__
             raise TypeError(f"the dynamic attribute {self.text} must be a number, got {kind}")
-        if own(holder, name) is value:
+        if isinstance(holder, (type, ModuleType)):
+            raise TypeError(f"dynamic has {self.text!r}, which is a class's or a module's")
+        if value_of(own(holder, name)) is value:
             return Attribute(holder, name, value, self.text.rpartition(".")[0])
         if defined_by(type(holder), name) is value:  # It is the class's default.
             return None
@@ -56,17 +58,3 @@ class Path(NamedTuple):
             f"dynamic has {self.text!r}, which is computed at each read, as a property is. Name "
             "the attribute that holds its value."
         )
-
-
-@contextmanager
-def holding(attributes: Sequence[Attribute], scalars: Sequence[Scalar]) -> Iterator[None]:
-    """Put the scalars in the attributes. Any that the block leaves alone gets its value back."""
-    pairs = [*zip(attributes, scalars, strict=True)]
-    for attribute, scalar in pairs:
-        store(attribute.holder, attribute.name, scalar)
-    try:
-        yield
-    finally:
-        for attribute, scalar in pairs:
-            if own(attribute.holder, attribute.name) is scalar:
-                store(attribute.holder, attribute.name, attribute.value)

@@ -18,8 +18,9 @@ from allocator.backends import confinements
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.capture import first_runs
 from allocator.functions.capture.plans import gathering
+from allocator.functions.eager import cut_at
 from allocator.functions.explain.calls import Node, largest_graphable
-from allocator.functions.explain.report import REMEDIES, Blocker, Explanation, Kind
+from allocator.functions.explain.report import PASS_IT, REMEDIES, Blocker, Explanation, Kind
 from allocator.functions.graphed import call_of
 from allocator.functions.python._guards import Fetch, Test, outdated
 from allocator.functions.python._objects import MISSING
@@ -41,6 +42,9 @@ _KINDS = {
     Kind.UNKNOWN_CODE: re.compile(r"it (uses|calls)"),
 }
 """By how the watch words a refusal."""
+_HANDLED_BY_GRAPHS = "allocator.functions.loops", "allocator.functions.eager"
+_CHANGED = re.compile(r"it (?:changes|adds to) (.*?), .*")
+"""One line can change the same value in several respects, and is listed once for it."""
 _SIZED_BY_DATA = re.compile(
     r"(flat)?nonzero|argwhere|where|unique\w*|extract|compress|bincount|trim_zeros|delete|repeat"
     r"|\w+1d|sum_duplicates|eliminate_zeros"
@@ -67,7 +71,7 @@ def explain(
     capturing.spare_from_other_threads(cache)  # This wraps the routines that no capture allows.
     name, call, roots = call_of(fn, args, kwargs)
     with closing(_Inquiry(roots, call.device)) as inquiry:
-        with gathering({}, cache), cache.backend.graphs.cutting(untraced), inquiry.listening():
+        with gathering({}, cache), cache.backend.graphs.cutting(cut_at), inquiry.listening():
             result = first_runs.run_eagerly(inquiry, call, cache, {})
         inquiry.note_changes_to_arguments()
         blockers = [*inquiry.blockers.values()]
@@ -136,13 +140,7 @@ class _Inquiry(Watch):
             self._note_fetch(f"{read.guard.label}.{name}")
 
     def note_download(self) -> None:
-        frame: FrameType | None = sys._getframe()
-        function = ""
-        while frame and id(frame.f_code) not in self.traced:
-            if frame.f_globals.get("__name__", "").startswith("allocator.functions.loops"):
-                return  # A loop is testing its condition, which in a graph the device does.
-            function = function if is_ours(frame.f_code.co_filename) else frame.f_code.co_name
-            frame = frame.f_back
+        frame, function = self._traced_caller()
         if frame is None:
             return
         code = frame.f_code
@@ -174,14 +172,14 @@ class _Inquiry(Watch):
             self._node_of(sys._getframe()).block()
         where = trail_of(stack or callers())
         blocker = Blocker(kind, problem, where, self._remedy_for(kind, problem))
-        self.blockers.setdefault((where, problem), blocker)
+        self.blockers.setdefault((where, _CHANGED.sub(r"\1", problem)), blocker)
 
     def _remedy_for(self, kind: Kind, problem: str) -> str:
         for read in self.reads.each if kind is Kind.STATE else ():
             is_number = type(read.value) in (int, float) and read.guard.fetch == Fetch.ATTRIBUTE
             if is_number and read.is_argument and f" {read.guard.label}," in problem:
                 return f'Declare dynamic="{read.guard.label}", or change it outside the function.'
-        return REMEDIES[kind]
+        return PASS_IT if problem.endswith("among its arguments") else REMEDIES[kind]
 
     def _note_array(self, *, size: int, **_: object) -> None:
         for node in self._node_of(sys._getframe()).outwards() if size else ():
@@ -189,8 +187,24 @@ class _Inquiry(Watch):
 
     def _note_routine(self, problem: str) -> None:
         where = trail_of(callers())
-        if not any(each.where == where for each in self.blockers.values()):
+        earlier = {each.kind for each in self.blockers.values() if each.where == where}
+        # One call may use many routines.
+        if self._traced_caller()[0] and earlier.isdisjoint((Kind.UNKNOWN_CODE, Kind.OTHER)):
             self._add(Kind.OTHER, problem)
+
+    def _traced_caller(self) -> tuple[FrameType | None, str]:
+        """The innermost traced frame, and the library's function that it has called, if any.
+
+        There is no frame if a loop is testing its condition, or that function cuts the graph.
+        """
+        frame: FrameType | None = sys._getframe()
+        function = ""
+        while frame and id(frame.f_code) not in self.traced:
+            if frame.f_globals.get("__name__", "").startswith(_HANDLED_BY_GRAPHS):
+                return None, ""
+            function = function if is_ours(frame.f_code.co_filename) else frame.f_code.co_name
+            frame = frame.f_back
+        return frame, function
 
     def _note_fetch(self, expression: str | None) -> None:
         frame, site = self.frame, self.site

@@ -33,6 +33,7 @@ REMEDIES = {
     Kind.UNKNOWN_CODE: "Wrap the call in eager, or mark it pure if it only queues work.",
     Kind.OTHER: "Move it out of the function, or wrap it in eager.",
 }
+PASS_IT = "Pass what holds it as an argument, unless only a first call changes it."
 
 
 class Blocker(NamedTuple):

@@ -114,7 +114,7 @@ def cond(
             return _in_capture(runtime.cache(device), on_device, again)
         if not this_thread.warming:
             dispatcher = registry.dispatcher_for("cond", true_fn, None, _BRANCH_NAMES)
-            if not dispatcher.takes_skip():
+            if not dispatcher.counts.takes_skip():
                 call = _BranchCall(runtime.cache(device), branches, pred)
                 return registry.run(dispatcher, call, true_fn)
     return branches.on_host(runtime.backend.copies, pred, device)

@@ -30,7 +30,7 @@ import numpy as np
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.python import trust
 from allocator.functions.python._guards import names_of
-from allocator.functions.python._objects import MISSING, own
+from allocator.functions.python._objects import MISSING, own, store
 from allocator.functions.python._tracer import EVERY_ATTRIBUTE, IDENTITY
 from allocator.functions.python.additions import Additions
 from allocator.functions.python.bytecode import bytecode_of, codes_in
@@ -112,6 +112,7 @@ cdef class Recorder(Tracer):
         self.effects.close()
         self.additions, self.awaited = None, None
         self.callees.clear()
+        self.shown.clear()
         self._functions.clear()
         self.handed.clear()
         self.substitutes, self._latest_object, self.operands, self.unclaimed = {}, None, [], []
@@ -191,6 +192,19 @@ cdef class Recorder(Tracer):
             self._read_local_log(site)
         elif action == "is":
             self.tests_bools = self.tests_bools or callers()
+        if self.shown:
+            self._store_shown()
+
+    cdef _store_shown(self):
+        """Once the run may assign to a dynamic attribute, it holds the scalar, or what follows.
+
+        Until then other threads can share its holder.
+        """
+        for key, (holder, _, scalar) in [*self.shown.items()]:
+            if self.effects.stores_any_name or key[1] in self.effects.stored:
+                store(holder, key[1], scalar)
+                self.effects.always_changed.add((self.known[key[0]].number, key[1]))
+                del self.shown[key]
 
     cdef Read _global(self, name):
         scope = self.reads.anchor(self.frame.f_globals, "its globals")
@@ -426,8 +440,8 @@ cdef class Recorder(Tracer):
         cdef Read read
         (read, before), self.awaited = self.awaited, None
         if type(read.value) is list:
-            if len(read.value) == before + 1:
-                return self.additions.note_item(read)
+            if len(read.value) > before:  # Another thread may have appended since the call ended.
+                return self.additions.note_item(read, before)
             return self.on_failure(f"another thread has changed {read.guard.label}")
         count = read.guard.value_in(self.reads.values)
         if type(count) is not int or type(before) is not int:
@@ -465,6 +479,8 @@ cdef class Recorder(Tracer):
         elif address_of(kind) in self.known and name not in (instance_dict(owner) or ()):
             # The run has made this object itself, so only its class can be out of date.
             self._read_definitions(self.known[address_of(kind)], name)
+        if self.shown:
+            self._store_shown()
 
     cdef Site _site_of(self, name):
         site = self.site
@@ -479,13 +495,14 @@ cdef class Recorder(Tracer):
 
     cdef _read_stored(self, Read holder, name):
         cdef Read read = holder.children.get((Fetch.ATTRIBUTE, name))
-        if self.dynamic and (address_of(holder.value), name) in self.dynamic:
-            return
         if read is None:
             is_own = own(holder.value, name) is not MISSING
             label = f"{holder.guard.label}.{name}"
             read = self.reads.child(holder, Fetch.ATTRIBUTE, name, label, is_own)
-        self._use(read, self._site_of(name))
+        if self.dynamic and (address_of(holder.value), name) in self.dynamic:
+            read.guard.last_read = self.cuts  # An eager call must not change it before this.
+        else:
+            self._use(read, self._site_of(name))
 
     cdef _read_added(self, Read read, name):
         """Compiled code reads such an object's own parts, which need no guards."""
@@ -519,6 +536,7 @@ cdef class Recorder(Tracer):
         for name in attributes_of(read.value):
             if not self.effects.has_assigned(read.number, name):
                 self._read_stored(read, name)
+                self.reads.open(read.children[Fetch.ATTRIBUTE, name])  # Even a dynamic one.
                 if is_unseen:
                     self.reads.fix(read.children[Fetch.ATTRIBUTE, name])
 

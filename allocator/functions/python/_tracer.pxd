@@ -21,6 +21,8 @@ cdef class Tracer:
     cdef readonly dict callees
     # By the id of a value, what an attribute read gives in its place.
     cdef public dict substitutes
+    # By the id of a holder and a name: the holder, the attribute's value, and what a read gives.
+    cdef readonly dict shown
     # To traced code, `type` of such an object is its `__class__`.
     cdef public object proxy_class
     # How often any code has asked for one of `ADDRESS_ATTRIBUTES`.

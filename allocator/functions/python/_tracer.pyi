@@ -26,6 +26,7 @@ class Tracer:
     known: dict[int, Any]
     callees: dict[tuple[int, Site | None], str]
     substitutes: dict[int, Any]
+    shown: dict[tuple[int, str], tuple[object, object, object]]
     proxy_class: type | None
     address_reads: int
     def run(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result: ...

@@ -100,6 +100,7 @@ cdef class Tracer:
     def __init__(self):
         self.traced, self.ignored, self.names, self.callees = {}, set(), set(), {}
         self.known, self.substitutes, self.hooked, self.codes = {}, {}, {}, {}
+        self.shown = {}
 
     def run(self, function, /, *args, **kwargs):
         """Call the function with this tracer listening. Call `close` afterwards."""
@@ -412,6 +413,15 @@ cpdef substitute_for(value):
     return value
 
 
+cdef shown_for(owner, name, value):
+    cdef Tracer tracer = <Tracer>innermost
+    while tracer is not None:
+        if tracer.shown and (shown := tracer.shown.get((address_of(owner), name))):
+            return shown[2] if value is shown[1] else value
+        tracer = tracer.outer
+    return value
+
+
 cdef hooked_get(owner, name):
     cdef Getter get = <Getter>original_slot(owner, 0)
     if is_reporting():
@@ -423,7 +433,7 @@ cdef hooked_get(owner, name):
         if GETATTRO(type(owner))[0] != <void*>hooked_get and address_of(type(owner)) in originals:
             rehook(type(owner))
     if is_reporting():
-        return substitute_for(value)
+        return substitute_for(shown_for(owner, name, value))
     if not started:
         for tracer in running[:]:
             if type(value) is ndarray or type(value) is (<Tracer>tracer).proxy_class:

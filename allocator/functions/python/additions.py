@@ -68,11 +68,11 @@ class Additions:
         self._totals[read] += amount
         self._since_cut[read] += amount
 
-    def note_item(self, log: Read) -> None:
-        """The run has just appended the list's last item."""
+    def note_item(self, log: Read, index: int) -> None:
+        """The run has just appended the list's item at this index."""
         self._logs.add(log)
         if self._is_capture:
-            self.items.append((log, log.value.pop()))
+            self.items.append((log, log.value.pop(index)))
 
     def before_reading(self, log: Read, verb: str = "reads") -> None:
         """The run is about to see all of a list."""

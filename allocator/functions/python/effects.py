@@ -80,6 +80,8 @@ class Effects:
         self.stored: dict[str, Stack] = {}
         """The names of the attributes that the run has stored or deleted, with the first place."""
         self.stores_any_name = False
+        self.always_changed: set[Place] = set()
+        """Dynamic attributes, which may begin with another value in the next call."""
         self.counters: set[Place] = set()
         """The run only adds to these, which does not count as a change here."""
         self.restorers: list[Callable[[], None]] = []
@@ -112,7 +114,8 @@ class Effects:
     def has_assigned(self, number: int, name: str) -> bool:
         if (saved := self.objects.get(number)) is None or not self.may_have_stored(number, name):
             return False
-        return state.get(saved.holder, name) is not saved.before.get(name, MISSING)
+        is_changed = state.get(saved.holder, name) is not saved.before.get(name, MISSING)
+        return is_changed or (number, name) in self.always_changed
 
     def changes(self) -> dict[Place, Any]:
         """The new value of each place. MISSING is an attribute that the run has deleted."""
@@ -130,7 +133,9 @@ class Effects:
         before, now = saved.before, attributes_of(saved.holder)
         for name in now | before if self.stores_any_name or saved.is_opaque else self.stored:
             value = now.get(name, MISSING)
-            if value is not before.get(name, MISSING) and (number, name) not in self.counters:
+            is_changed = value is not before.get(name, MISSING)
+            is_changed &= (number, name) not in self.counters
+            if is_changed or (number, name) in self.always_changed:
                 found[number, name] = value
         return found
 
