@@ -95,6 +95,26 @@ def test_an_eager_call_sees_the_count_so_far(xp):
     assert (seen, op.calls, fast.stats().replays) == ([1, 3, 5, 7, 9], 10, 3)
 
 
+@pytest.mark.parametrize("is_before", [False, True])
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_a_counter_that_is_handed_to_an_eager_call(xp, is_before):
+    def step():
+        if is_before:
+            eager(note)(op.calls, 1)
+        op.calls += 1
+        if not is_before:
+            eager(note)(op.calls, 1)
+
+    def note(*values):
+        seen.append(values)
+
+    fast, op, seen = graphed(step), Operator(xp), []
+    for op.calls in (1, 1, 5, 6):
+        fast()
+    assert seen == [(n + (not is_before), 1) for n in (1, 1, 5, 6)]
+    assert fast.stats().replays == 2 * is_before
+
+
 def test_a_capture_that_fails_adds_nothing(xp):
     fast, op = graphed(lambda x: xp.asnumpy(op.logged(x))), Operator(xp)
     fast(x := xp.asarray([0]))

@@ -9,6 +9,7 @@ cdef class Read:
     cdef readonly dict children  # By how each was fetched, and its key.
     cdef readonly bint is_argument, is_open
     cdef readonly bint is_whole  # Its guard covers all but the attributes that users have added.
+    cdef bint is_handed_late  # It goes to an eager call after another, which must not change it.
     cdef readonly object role  # One of `trust.ROLES`, or None.
     cdef readonly object problem  # Why it cannot be opened, or None.
     cdef public object static  # The name of the static argument that it is in, or None.

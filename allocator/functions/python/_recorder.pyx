@@ -330,7 +330,10 @@ cdef class Recorder(Tracer):
         role = None if use.is_callee else self.callees.get((address_of(self.frame), use.call))
         if role in (trust.EAGER, trust.MARKS_EAGER):
             if not use.attributes:
+                if read.guard.test == Test.COUNTER:  # It no longer has the value of its guard.
+                    return False
                 if is_constant(value):
+                    read.is_handed_late |= self.cuts > 0
                     self.handed[address_of(self.frame), use.call].append(read)
                     self.unclaimed.append(read)
                 return True
@@ -379,7 +382,9 @@ cdef class Recorder(Tracer):
     # Counters and logs.
 
     cdef bint _may_add_to(self, Read read) except -1:
-        if self.additions is None or read.is_open or not self.additions.accepts(read):
+        if self.additions is None or read.is_open or read.is_handed_late:
+            return False
+        if not self.additions.accepts(read):
             return False
         if address_of(read.value) in self.substitutes:  # The function has a copy of the list.
             return False
@@ -484,7 +489,8 @@ cdef class Recorder(Tracer):
 
     cdef Site _site_of(self, name):
         site = self.site
-        return site if site and site.is_attribute and site.name == name else None
+        is_load = site is not None and (site.is_attribute or site.action == "append to local")
+        return site if is_load and site.name == name else None
 
     cdef bint _is_asked_for(self, name) except -1:
         """Whether traced code wants this attribute, and not the compiled code that it calls."""
