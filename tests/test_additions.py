@@ -100,7 +100,7 @@ def test_an_eager_call_sees_the_count_so_far(xp):
 def test_a_counter_that_is_handed_to_an_eager_call(xp, is_before):
     def step():
         if is_before:
-            eager(note)(op.calls, 1)
+            eager(note)(op.calls, 0)
         op.calls += 1
         if not is_before:
             eager(note)(op.calls, 1)
@@ -111,7 +111,7 @@ def test_a_counter_that_is_handed_to_an_eager_call(xp, is_before):
     fast, op, seen = graphed(step), Operator(xp), []
     for op.calls in (1, 1, 5, 6):
         fast()
-    assert seen == [(n + (not is_before), 1) for n in (1, 1, 5, 6)]
+    assert seen == [(n, 0) if is_before else (n + 1, 1) for n in (1, 1, 5, 6)]
     assert fast.stats().replays == 2 * is_before
 
 
@@ -336,3 +336,26 @@ def test_a_dynamic_attribute_that_begins_as_its_classs_default(xp):
 def test_a_bad_path(xp, path, error, message):
     with pytest.raises(error, match=message):
         graphed(Sim(xp).step, dynamic=path)()
+
+
+def test_a_pytorch_module_has_counters_logs_and_dynamic_attributes(xp):
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.calls, self.t, self.log = torch.nn.Identity(), 0, 0.0, []
+
+        def step(self, x):
+            self.calls += 1
+            self.t += 0.5
+            self.log.append(xp.add(x, self.t if self.inner.training else -self.t))
+
+    model, x = Model(), xp.asarray([0.0])
+    fast = graphed(model.step, dynamic="self.t")
+    for n in range(8):
+        if n == 4:
+            model.inner = torch.nn.Identity().eval()
+        fast(x)
+    assert values(xp, model.log) == [0.5, 1, 1.5, 2, -2.5, -3, -3.5, -4]
+    assert (model.calls, model.t, fast.stats().replays) == (8, 4, 4)

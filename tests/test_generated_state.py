@@ -160,7 +160,13 @@ PLACES = [
 
 
 # For each kind of counter or log: how to make it, read it, store V in it, and add to it.
-_ADDITIONS = ["H.k += 1", "H.k -= 1; H.k += len('ab')", "H.k += 0", "H.k += 1; H.k -= 1"]
+_ADDITIONS = [
+    "H.k += 1",
+    "H.k -= 1; H.k += len('ab')",
+    "H.k += 0",
+    "H.k += 1 if H else 2",
+    "H.k += 1; H.k -= 1",
+]
 ADDED_TO = [
     *[(*place, _ADDITIONS) for place in PLACES if "H.k" in place[1] and "H.k = V" in place[2]],
     (*PLACES[0], ["global H; H += 1", "sys.modules[__name__].H += 2"]),

@@ -325,7 +325,7 @@ cdef class Recorder(Tracer):
     cdef bint _use_part(self, Read read, use) except -1:
         """Returns whether the value can stay unopened."""
         kind, label = type(value := read.value), read.guard.label
-        if use.adds_at is not None and kind in (int, list):
+        if use.adds_at and kind in (int, list):
             return self._begin_addition(read, use)
         role = None if use.is_callee else self.callees.get((address_of(self.frame), use.call))
         if role in (trust.EAGER, trust.MARKS_EAGER):
@@ -353,7 +353,7 @@ cdef class Recorder(Tracer):
         elif (
             kind is dict and not use.attributes and (key := _key_of(use, self.frame)) is not MISSING
         ):
-            if use.then is not None and use.then.adds_at is not None:
+            if use.then is not None and use.then.adds_at:
                 return self._add_to_item(read, key, use.then)
             if read.is_argument and not is_constant(value.get(key)):
                 return False
@@ -403,7 +403,8 @@ cdef class Recorder(Tracer):
             return False
         read.stack = read.stack or callers()
         count = None if is_append else read.guard.value_in(self.reads.values)
-        self.callees[address_of(self.frame), use.adds_at] = read, count
+        for end in use.adds_at:
+            self.callees[address_of(self.frame), end] = read, count, use.adds_at
         return True
 
     cdef bint _add_to_item(self, Read table, key, use) except -1:
@@ -428,7 +429,9 @@ cdef class Recorder(Tracer):
         cdef Read read
         if type(self.callees.get((address_of(self.frame), site))) is not tuple:
             return False
-        read, count = self.callees.pop((address_of(self.frame), site))
+        read, count, ends = self.callees[address_of(self.frame), site]
+        for end in ends:
+            self.callees.pop((address_of(self.frame), end), None)
         if read.is_open:  # The operand has read it.
             if site.action == "store item":
                 self.reads.open(self.reads.each[read.guard.parent])
@@ -531,6 +534,9 @@ cdef class Recorder(Tracer):
         elif name in _READS_WHOLE_STATE:
             self._read_all(read, True)
             self._read_stored(read, name)
+        elif name == "__dict__" and (names := trust.attributes_sought_by(self.frame)):
+            for each in names:
+                self._read_stored(read, each)
         elif name == "__class__" and defined_by(type(owner), name) is vars(object)[name]:
             pass
         elif not self.effects.has_assigned(read.number, name):
@@ -688,7 +694,7 @@ def _key_of(use, frame):
 
 
 def _is_added_to(Site site):
-    return site is not None and site.bytecode.use_of(site).adds_at is not None
+    return site is not None and site.bytecode.use_of(site).adds_at
 
 
 def local(frame, name):

@@ -7,6 +7,8 @@ that follow. Whatever this analysis does not understand counts as a use of the w
 
 import dis
 import sys
+from bisect import bisect_left
+from functools import cached_property
 from types import CodeType
 from typing import NamedTuple
 
@@ -36,7 +38,6 @@ _FLAG_BITS = {
 """How many low bits of these instructions' arguments are flags, and not part of a name's index."""
 _GETS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS_ONE = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_CONST", "LOAD_SMALL_INT")
-_OF_A_WALRUS = ("DUP_TOP", "STORE_FAST", "STORE_FAST_LOAD_FAST")
 _ONLY_PUSHES = (
     *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE"),
     *("PUSH_NULL", "KW_NAMES", "NOP"),
@@ -47,6 +48,9 @@ _MAKES_ONE_VALUE = (
 )
 _IN_PLACE = (("BINARY_OP", 13), ("BINARY_OP", 23), ("INPLACE_ADD", 0), ("INPLACE_SUBTRACT", 0))
 _SHUFFLES = ("SWAP", "ROT_TWO", "ROT_THREE")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_LEAVES = ("RETURN", "RAISE", "RERAISE")
 _COPIES_TWO = ([("COPY", 2), ("COPY", 2)], [("DUP_TOP_TWO", 0)])
 _SUBSCRIPT = 26  # From Python 3.14 this argument of BINARY_OP takes the place of BINARY_SUBSCR.
 
@@ -75,8 +79,9 @@ class Use(NamedTuple):
     """The local variable that is used in that way."""
     then: "Use | None" = None
     """What is done with that item."""
-    adds_at: Site | None = None
-    """The store that ends its `+=` or `-=`, or the call of its `append`."""
+    adds_at: tuple[Site, ...] = ()
+    """The store that ends its `+=` or `-=`, or the call of its `append`. The compiler may have
+    copied that into each branch of the operand."""
 
 
 class Bytecode:
@@ -218,25 +223,60 @@ class Bytecode:
                 return self._key_at(index)
             if (after := self._after_subscript(index + 1)) and not attributes:
                 return self._key_at(index)._replace(then=self._find_use(after))
-        return self._final_use(tuple(attributes), *self._instruction_that_takes_top(index))
+        use = self._final_use(tuple(attributes), *self._instruction_that_takes_top(index))
+        if attributes == ["append"] or not (attributes or use.call):
+            return use._replace(adds_at=self._addition_ends(index, bool(attributes)))
+        return use
+
+    def _addition_ends(self, start: int, is_append: bool) -> tuple[Site, ...]:
+        """Follow the top of the stack through the code of an operand, whichever way it branches.
+
+        That code leaves alone what lies below it, so only the depth matters.
+        """
+        ends, pending, seen = list[Site | None](), [(start, 0)], set[int]()
+        while pending and None not in ends:
+            index, above = pending.pop()
+            if index in seen:
+                continue
+            seen.add(index)
+            _, name, argument = instruction = self._instructions[index]
+            if (name, argument) in _IN_PLACE and above == 1 and not is_append:
+                ends.append(self._store_after(index))
+            elif _ACTIONS.get(name) == "call" and _popped_by_call(instruction) > above:
+                ends.append(self._site_at(index) if is_append and above >= argument else None)
+            elif above < 0 or name.startswith(_LEAVES):
+                ends.append(None)
+            else:
+                pending += [(after, above + effect) for after, effect in self._successors(index)]
+        return () if None in ends else tuple(filter(None, ends))
+
+    def _store_after(self, index: int) -> Site | None:
+        while self._instructions[index := index + 1].name in _SHUFFLES:
+            pass
+        return self._site_at(index)
+
+    def _successors(self, index: int) -> list[tuple[int, int]]:
+        """Each instruction that can come next, with the change in the stack's depth on the way."""
+        offset, name, _ = instruction = self._instructions[index]
+        found = [] if name.startswith(_ALWAYS_JUMPS) else [(index + 1, _effect_of(instruction))]
+        if dis.opmap[name] in _JUMPS:
+            target = bisect_left(self._instructions, (self._targets[offset],))
+            found.append((target, _effect_of(instruction, jump=True)))
+        return found
+
+    @cached_property
+    def _targets(self) -> dict[int, int]:
+        return {each.offset: each.argval for each in dis.get_instructions(self.code)}
 
     def _final_use(self, attributes: tuple[str, ...], index: int, above: int) -> Use:
         """The instruction at the index takes the value, on which `above` others lie."""
         _, name, argument = self._instructions[index]
-        if (name, argument) in _IN_PLACE and above == 1 and not attributes:
-            while self._instructions[index := index + 1].name in _SHUFFLES:
-                pass
-            return Use(adds_at=self._site_at(index))
         if name == "BUILD_TUPLE" and (call := self._site_at(index + 1)) and call.action == "call":
             return Use(attributes, last_operand_of=call)
         if _ACTIONS.get(name) != "call":
             return Use(attributes)
         call, is_callee = self._site_at(index), above >= argument + name.endswith("_KW")
-        is_append = is_callee and attributes == ("append",)
-        last_operand_of = None if above or is_callee else call
-        return Use(
-            attributes, call, is_callee, last_operand_of, adds_at=call if is_append else None
-        )
+        return Use(attributes, call, is_callee, None if above or is_callee else call)
 
     def _site_at(self, index: int) -> Site | None:
         return self.sites[self._instructions[index].offset // 2]
@@ -267,19 +307,13 @@ class Bytecode:
         """
         above = 0
         for index in range(start, len(self._instructions)):
-            _, name, argument = self._instructions[index]
+            _, name, _ = instruction = self._instructions[index]
+            effect = _effect_of(instruction)
             if _ACTIONS.get(name) == "call":
-                operands = argument + name.endswith("_KW")
-                popped = operands + (1 if name.startswith("CALL_FUNCTION") else 2)
-                if popped > above:
-                    break
-                above -= popped - 1
-                continue
-            opcode = dis.opmap[name]
-            effect = dis.stack_effect(opcode, argument if opcode >= dis.HAVE_ARGUMENT else None)
-            if name.startswith(_ONLY_PUSHES):
+                popped = _popped_by_call(instruction)
+            elif name.startswith(_ONLY_PUSHES):
                 popped = 0
-            elif name in (*_GETS_ATTRIBUTE, *_OF_A_WALRUS) or (name, argument) == ("COPY", 1):
+            elif name in _GETS_ATTRIBUTE:
                 popped = 1
             elif name.startswith(_MAKES_ONE_VALUE):
                 popped = 1 - effect
@@ -289,6 +323,19 @@ class Bytecode:
                 break
             above += effect
         return index, above
+
+
+def _popped_by_call(call: _Instruction) -> int:
+    operands = call.argument + call.name.endswith("_KW")
+    return operands + (1 if call.name.startswith("CALL_FUNCTION") else 2)
+
+
+def _effect_of(instruction: _Instruction, *, jump: bool = False) -> int:
+    if _ACTIONS.get(instruction.name) == "call":  # Python 3.11 counts part of that as PRECALL's.
+        return 1 - _popped_by_call(instruction)
+    opcode = dis.opmap[instruction.name]
+    argument = instruction.argument if opcode >= dis.HAVE_ARGUMENT else None
+    return dis.stack_effect(opcode, argument, jump=jump)
 
 
 _analysed: dict[int, Bytecode] = {}

@@ -158,6 +158,14 @@ def torch_random_state() -> tuple[object, ...]:
     return torch.get_rng_state().numpy().tobytes(), *offsets
 
 
+def attributes_sought_by(frame: types.FrameType | None) -> tuple[str, ...]:
+    """All that a library's code reads of a `__dict__` that it asks for, if that is known."""
+    if frame is None or frame.f_globals.get("__name__") != "torch.nn.modules.module":
+        return ()
+    is_accessor = frame.f_code.co_name in ("__getattr__", "__setattr__")
+    return ("_parameters", "_buffers", "_modules") if is_accessor else ()
+
+
 def _public(module: str, name: str) -> Callable[[], Callable[[], object]]:
     return lambda: attrgetter(name)(importlib.import_module(module))
 

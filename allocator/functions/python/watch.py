@@ -15,7 +15,7 @@ import numpy as np
 
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.python import state, trust
-from allocator.functions.python._guards import Fetch, Guard, Guards, names_of, outdated
+from allocator.functions.python._guards import Fetch, Guard, Guards, Test, names_of, outdated
 from allocator.functions.python._objects import defined_by, is_constant, shared_parts
 from allocator.functions.python._reads import Read
 from allocator.functions.python._recorder import (
@@ -159,6 +159,8 @@ class Watch(Recorder):
     def finish(self, uploaded: int = 0) -> None:
         """Judge the run. If it has uploaded more NumPy data, more is worth comparing."""
         self.abort = None
+        for read in [each for each in self.unclaimed if each.guard.test == Test.COUNTER]:
+            self.reads.open(read)
         if self.additions:
             self.additions.check(self.overwritten, stores_any_name=self._may_store_anywhere())
         self._check_changes()
