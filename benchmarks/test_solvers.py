@@ -45,21 +45,10 @@ def on_host(state):
     return [*map(cupy.asnumpy, state())]
 
 
-@pytest.mark.parametrize("size", [256, 2048])
-def test_a_step(figures, solvers, size):
-    def measure(make, wrap):
-        step, state = make(wrap, size)
-        return best([step], calls=5, rounds=6)[0], on_host(state)
-
-    found = speed_ups(figures, solvers, f"a {size} x {size} step", measure)
-    assert min(found) >= (1 if size == 256 else 0.95)
-    assert size > 256 or statistics.geometric_mean(found) >= 3
-
-
 def test_a_whole_solve(figures, solvers):
     def measure(make, wrap):
         times = []
-        for _ in range(2):
+        for _ in range(3):
             start = time.perf_counter()
             step, state = make(wrap, 256)
             for _ in range(100):
@@ -78,3 +67,14 @@ def test_a_method_beside_a_closure(figures, solvers):
         return best([lambda: method(data), lambda: closure(data)], calls=20, rounds=20)
 
     assert report(figures, "a method, against a closure", *with_peer(OURS, measure)) >= 1 / 1.2
+
+
+@pytest.mark.parametrize("size", [256, 2048])
+def test_a_step(figures, solvers, size):
+    def measure(make, wrap):
+        step, state = make(wrap, size)
+        return best([step], calls=5, rounds=6)[0], on_host(state)
+
+    found = speed_ups(figures, solvers, f"a {size} x {size} step", measure)
+    assert min(found) >= (1 if size == 256 else 0.95)
+    assert size > 256 or statistics.geometric_mean(found) >= 3
