@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-from allocator.support._frames import innermost
+from allocator.support._frames import Origin, innermost, trail
 
 MOST_FRAMES = 32
 _MOST_SITES = 1 << 16
@@ -84,16 +84,8 @@ def current_site() -> Frame | None:
 
 
 def callers() -> Stack:
-    """The frames outside this package, as far out as the first of the user's own."""
-    frame: FrameType | None = sys._getframe(1)
-    found: list[Frame] = []
-    while frame and len(found) < MOST_FRAMES:
-        if not (filename := frame.f_code.co_filename).startswith(_OURS):
-            found.append(Frame(filename, frame.f_lineno or 0, frame.f_code.co_name))
-            if is_users_code(filename):
-                break
-        frame = frame.f_back
-    return tuple(found)
+    """The frames that `trail_of` needs, as far out as the first of the user's own."""
+    return tuple(map(Frame._make, trail(_origin_of)))
 
 
 def trail_of(stack: Stack) -> str:
@@ -101,16 +93,24 @@ def trail_of(stack: Stack) -> str:
     stack = tuple(frame for frame in stack if not frame.filename.startswith(_OURS))
     users = blame(stack)
     for frame in stack[: stack.index(users)] if users else ():
-        is_gpu_library = _GPU_LIBRARY.search(name := frame.filename)
-        if not (is_gpu_library or _NOT_PYTHON.search(name) or name.startswith(_library_folders())):
+        if _origin_of(frame.filename) is not Origin.LIBRARY:
             return f"{frame} (called from {users})"
     return str(users or "an unknown line")
 
 
 @lru_cache(maxsize=4096)
+def _origin_of(filename: str) -> Origin:
+    if filename.startswith(_OURS):
+        return Origin.OURS
+    is_library = _GPU_LIBRARY.search(filename) or filename.startswith(_library_folders())
+    if is_library or _NOT_PYTHON.search(filename):
+        return Origin.LIBRARY
+    return Origin.PACKAGE if _INSTALLED.search(filename) else Origin.USER
+
+
+@lru_cache(maxsize=4096)
 def is_users_code(filename: str) -> bool:
-    foreign = _NOT_PYTHON.search(filename) or _INSTALLED.search(filename)
-    return not (foreign or filename.startswith((_OURS, *_library_folders())))
+    return _origin_of(filename) is Origin.USER
 
 
 def is_users_module(name: str) -> bool:

@@ -4,8 +4,8 @@ import ctypes
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -21,7 +21,7 @@ class _Patch:
     users: int = 0
 
 
-_patches: dict[tuple[int, str], _Patch] = {}
+_patches: dict[Hashable, _Patch] = {}
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -47,7 +47,7 @@ def patched(kind: Any, name: str, wrap: Callable[[Any], object]) -> AbstractCont
 
         return undo
 
-    return _shared((id(kind), name), apply)
+    return shared((id(kind), name), apply)
 
 
 def redirected(function: Any, wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
@@ -69,7 +69,7 @@ def redirected(function: Any, wrap: Callable[[Any], object]) -> AbstractContextM
         return undo
 
     is_simple = type(function) is FunctionType and not function.__closure__
-    return _shared((id(function), "__code__"), apply) if is_simple else nullcontext()
+    return shared((id(function), "__code__"), apply) if is_simple else nullcontext()
 
 
 def set_on_compiled_class(kind: type, name: str, value: object) -> None:
@@ -82,26 +82,40 @@ def _forward(*args: Any, _redirected_to: Callable[..., Any], **kwargs: Any) -> A
     return _redirected_to(*args, **kwargs)
 
 
-@contextmanager
-def _shared(key: tuple[int, str], apply: Callable[[], Callable[[], None]]) -> Iterator[None]:
-    with _lock:
-        patch = _patches[key] = _patches.get(key) or _Patch(apply())
-        patch.users += 1
-    try:
-        yield
-    finally:
+class shared:
+    """In the block a change is in place, which `apply` makes. That returns what undoes it.
+
+    The first thread to enter with a key makes the change, and the last to leave undoes it.
+    """
+
+    __slots__ = ("_apply", "_key")
+
+    def __init__(self, key: Hashable, apply: Callable[[], Callable[[], None]]) -> None:
+        self._key, self._apply = key, apply
+
+    def __enter__(self) -> None:
         with _lock:
-            patch.users -= 1
+            patch = _patches[self._key] = _patches.get(self._key) or _Patch(self._apply())
+            patch.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            (patch := _patches[self._key]).users -= 1
             if not patch.users:
-                _patches.pop(key).undo()
+                _patches.pop(self._key).undo()
 
 
-@contextmanager
-def assigned(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replace an attribute that is this thread's alone."""
-    previous = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, previous)
+class assigned:
+    """In the block, an attribute that is this thread's alone has another value."""
+
+    __slots__ = ("_name", "_owner", "_previous", "_value")
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._previous = getattr(self._owner, self._name)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(self._owner, self._name, self._previous)

@@ -29,14 +29,13 @@ _function = cache(address_of)
 def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodies) -> Patchable:
     slots, kept = array("q"), []
     replaced: dict[SourceGraph, dict[Node, Node]] = defaultdict(dict)
-    textures: list[tuple[int, int]] = []
-    for position, graph, outer in list(leaf_nodes(walker.nodes, executable.graph, bodies)):
+    leaves = list(leaf_nodes(walker.nodes, executable.graph, bodies))
+    walker.walk([node for *_, node in leaves], whole := Scan())
+    for position, graph, outer in leaves:
         walker.walk([outer], scan := Scan(with_leaves=True))
-        addresses = scan.addresses | scan.doubtful
-        textures += walker.textures(scan)[1]
         if any(KINDS[kind] == "Memcpy" and _is_pageable(node) for node, kind, _ in scan.leaves):
             raise RuntimeError("it copies to or from host memory that is not pinned")
-        if not any(locate(position, address) for address in addresses):
+        if not (targets := _targets_of(scan.addresses | scan.doubtful, position, locate)):
             continue
         for node, kind, arguments in scan.leaves:
             if KINDS[kind] != "Kernel":
@@ -44,17 +43,17 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodie
                     raise RuntimeError("a child graph has a copy or a memset")
                 node, arguments = _add_kernel_for(graph, node, kind)
                 replaced[graph][outer] = node
-                addresses = {int.from_bytes(each, "little") for each in arguments}
+                words = {int.from_bytes(each, "little") for each in arguments}
+                targets = _targets_of(words, position, locate)
             params = checked(driver.cuGraphKernelNodeGetParams, node)
             kept.append(
                 copied := KernelArguments(params, arguments, packed=not params.kernelParams)
             )
-            for address in addresses:
-                if target := locate(position, address):
-                    for place in _places_of(address, copied):
-                        slots.extend((node, params.getPtr(), place, *target))  # type: ignore[arg-type]
+            for address, target in targets.items():
+                for place in _places_of(address, copied):
+                    slots.extend((node, params.getPtr(), place, *target))  # type: ignore[arg-type]
     last = walker.count_nodes(executable.graph)
-    if slots and any(locate(last, start) for start, _ in textures):
+    if slots and any(locate(last, start) for start, _ in walker.textures(whole)[1]):
         raise RuntimeError("a kernel reads an argument or a result through a texture object")
     for graph, nodes in replaced.items():
         _rewire(walker, graph, nodes)
@@ -62,6 +61,11 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodie
         executable = Reinstantiated(executable)
     set_params = _function("cuGraphExecKernelNodeSetParams")
     return NodePatcher(executable, slots.tobytes(), kept, set_params)
+
+
+def _targets_of(addresses: set[int], position: int, locate: Locate) -> dict[int, tuple[int, int]]:
+    """Those of a node's addresses that move, each with what it moves with and its distance."""
+    return {address: target for address in addresses if (target := locate(position, address))}
 
 
 def _places_of(address: int, arguments: KernelArguments) -> Iterator[int]:

@@ -47,6 +47,8 @@ def _get_handle(stream: Any) -> int:
     confinement, method = confinements.this_thread.current, _this_thread.method
     if confinement is None or method in _HARMLESS or method == "wait_event":
         return int(handle)
+    if method is None and stream is confinement.origin:
+        return int(handle)
     if method is None and is_ours(sys._getframe(1).f_code.co_filename):
         return int(handle)
     with confinements.reporting_to(None):

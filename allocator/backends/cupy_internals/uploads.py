@@ -66,7 +66,8 @@ def _new(original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) ->
     has_allocated = len(args) in (1, 2) and "memptr" not in kwargs
     if not (has_allocated and kind is ndarray and this_thread.receiver):
         return array
-    pointer = _Watched(array.data.mem, array.data.ptr - array.data.mem.ptr)
+    data = array.data
+    pointer = _Watched(data.mem, data.ptr - data.mem.ptr)
     return original(kind, array.shape, array.dtype, pointer, array.strides)
 
 

@@ -4,7 +4,8 @@ The warm-up shows whether the function is clean, and which arrays need stand-ins
 own guards decide whether a later call may replay its graph.
 """
 
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -23,12 +24,12 @@ from allocator.functions.python._guards import outdated
 from allocator.functions.python.effects import Substitutes
 from allocator.functions.python.watch import Proof, Root, Watch
 from allocator.memory.cache import Cache
-from allocator.support._gc_lock import GcPausingLock
-from allocator.support.patches import assigned
+from allocator.support.patches import assigned, shared
 
-_uncollected = GcPausingLock
-"""A capture makes many lasting objects for each argument. Thousands would set off a full garbage
-collection, which takes longer than the capture in a large program."""
+_YOUNG_OBJECTS = 100_000
+"""The garbage collector's first threshold during a watched run, which makes several objects for
+each value that it reads. At the usual 700 those would reach the oldest generation before they die,
+and set off a full collection. In a large program that takes longer than a hundred replays."""
 
 
 class Findings(NamedTuple):
@@ -44,7 +45,10 @@ class Findings(NamedTuple):
 def warm_up(
     call: Call, roots: Sequence[Root], cache: Cache, uploads: dict[bytes, int], excluded: set[str]
 ) -> tuple[Any, Findings]:
-    with closing(Watch(roots, call.device, is_warm_up=True, excluded=excluded)) as watch:
+    with (
+        shared(gc, _collect_rarely),
+        closing(Watch(roots, call.device, is_warm_up=True, excluded=excluded)) as watch,
+    ):
         result = run_eagerly(watch, call, cache, uploads)
         return result, Findings(watch.proof(), watch.refusal, watch.reads.values)
 
@@ -72,19 +76,20 @@ def capture(
     order, stream, proof = builder.program.order, call.stream, builder.entry.proof
     order.hold(stream)
     try:
-        with closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins:
+        with (
+            shared(gc, _collect_rarely),
+            closing(StandIns(builder.cache, arguments.arrays, pinned)) as stand_ins,
+        ):
             holders = [arguments.values[number] for number in proof.copied]
-            with _uncollected():
-                given = Substitutes(stand_ins.by_id, holders)
-                watch = Watch(roots, call.device, given, excluded=excluded)
-                del given  # It would keep the stand-ins alive.
+            given = Substitutes(stand_ins.by_id, holders)
+            watch = Watch(roots, call.device, given, excluded=excluded)
+            del given  # It would keep the stand-ins alive.
             with closing(watch), builder.segments(arguments, stand_ins, watch):
                 try:
                     box = [_run(call, builder)]
-                    with _uncollected():
-                        recipe, outputs, findings = _record(builder, box, lend_results)
-                        outputs.let_go()
-                        done = builder.finish(outputs)
+                    recipe, outputs, findings = _record(builder, box, lend_results)
+                    outputs.let_go()
+                    done = builder.finish(outputs)
                 except BaseException:  # Nothing may be left with an array that was never computed.
                     watch.undo_since_eager_call()
                     raise
@@ -107,6 +112,19 @@ def capture(
         if type(value) is np.ndarray and builder.touched.uses_pinned(value):
             builder.refuse(f"its graph has the address of the pinned array {guard.label}")
     return result, findings, replay
+
+
+def _collect_rarely() -> Callable[[], None]:
+    """Returns what undoes that. A threshold of 0 means that the collector never runs."""
+    before = gc.get_threshold()
+    raised = before[0] and max(before[0], _YOUNG_OBJECTS), *before[1:]
+    gc.set_threshold(*raised)
+
+    def undo() -> None:
+        if gc.get_threshold() == raised:
+            gc.set_threshold(*before)
+
+    return undo
 
 
 def _run(call: Call, builder: Builder) -> Any:

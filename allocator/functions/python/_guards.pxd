@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 
 # How a guard fetches its value from its parent's, with the help of its key.
 cpdef enum Fetch:
@@ -41,9 +42,12 @@ cdef class Guard:
     cdef public int last_read
     cdef Py_ssize_t index  # The key, if that is a position.
     cdef unsigned int class_version, holder_version
+    cdef int place
+    cdef PyObject* definition  # What the holder's class has. It is borrowed for `holder_version`.
 
     cpdef value_in(self, list values)
     cdef inline attribute_of(self, holder)
+    cdef find_place(self, kind)
     cdef inline bint accepts(self, value, list values) except -1
     cdef bint passes_other_test(self, value) except -1
     cdef bint has_same_members(self, kind) except -1

@@ -39,6 +39,9 @@ cdef extern from "Python.h":
     #define FUNCTION_FIELD(function, field) (((PyFunctionObject*)(function))->field)
     #define CODE_OF(function) FUNCTION_FIELD(function, func_code)
     #define CLOSURE_OF(function) FUNCTION_FIELD(function, func_closure)
+    #define DEFAULTS_OF(function) FUNCTION_FIELD(function, func_defaults)
+    #define KEYWORDS_OF(function) FUNCTION_FIELD(function, func_kwdefaults)
+    #define IS_DATA_DESCRIPTOR(value) (Py_TYPE(value)->tp_descr_set != NULL)
     #define VERSION_OF(kind) (((PyTypeObject*)(kind))->tp_version_tag)
     #define MRO_OF(kind) (((PyTypeObject*)(kind))->tp_mro)
     """
@@ -46,6 +49,9 @@ cdef extern from "Python.h":
     PyObject* CELL_CONTENTS(object)
     PyObject* CODE_OF(object)
     PyObject* CLOSURE_OF(object)
+    PyObject* DEFAULTS_OF(object)
+    PyObject* KEYWORDS_OF(object)
+    bint IS_DATA_DESCRIPTOR(object)
     unsigned int VERSION_OF(object)
     PyObject* MRO_OF(object)
     object PyObject_GenericGetDict(object, void*)
@@ -62,6 +68,14 @@ cdef enum:
     ALIGNED = 256
     MOST_HASHED = 16  # items of a container, and
     DEEPEST_HASHED = 3
+
+# Where a guard finds an attribute, for one version of its holder's class.
+cdef enum:
+    ELSEWHERE
+    IN_DICT  # or else in the class
+    IN_CLASS
+    IN_DEFAULTS
+    IN_KEYWORDS
 
 cdef int FOREVER = 1 << 30
 
@@ -117,16 +131,34 @@ cdef class Guard:
             store(holder, self.key[1] if self.fetch == DEFINITION else self.key, value)
 
     cdef inline attribute_of(self, holder):
-        """While the holder's class keeps its version, an attribute in the dict is all there is."""
+        """The same as `stored`. What a class defines stays there while it keeps its version."""
         cdef unsigned int version = VERSION_OF(<object>Py_TYPE(holder))
         cdef PyObject* found
-        if version and version == self.holder_version:
+        if not version or version != self.holder_version:
+            self.find_place(type(holder))
+        definition = <object>self.definition
+        if self.place == IN_DICT:
             found = PyDict_GetItemWithError(PyObject_GenericGetDict(holder, NULL), self.key)
-            if found:
-                return <object>found
-        elif defined_by(type(holder), self.key) is missing and native_base(type(holder)) is object:
-            self.holder_version = version if Py_TYPE(holder).tp_dictoffset else 0
-        return stored(holder, self.key)
+            return <object>found if found else definition
+        if self.place == IN_CLASS:
+            return definition
+        if self.place == ELSEWHERE:
+            return stored(holder, self.key)
+        found = DEFAULTS_OF(holder) if self.place == IN_DEFAULTS else KEYWORDS_OF(holder)
+        return <object>found if found else None
+
+    cdef find_place(self, kind):
+        definition = defined_by(kind, self.key)  # This gives the class a version, if it has none.
+        self.definition, self.holder_version = <PyObject*>definition, VERSION_OF(kind)
+        if kind is function_type and self.key in ("__defaults__", "__kwdefaults__"):
+            # Their getters would run audit hooks.
+            self.place = IN_DEFAULTS if self.key == "__defaults__" else IN_KEYWORDS
+        elif type(definition) is property:
+            self.place = IN_CLASS
+        elif IS_DATA_DESCRIPTOR(definition) or native_base(kind) is not object:
+            self.place = ELSEWHERE
+        else:
+            self.place = IN_DICT if (<PyTypeObject*>kind).tp_dictoffset else ELSEWHERE
 
     cdef inline bint accepts(self, value, list values) except -1:
         """The commonest tests are inline, since a call would take longer than they do."""
@@ -165,6 +197,8 @@ cdef class Guard:
         """CPython gives a class a new version whenever it or a base changes, so this is quick."""
         cdef unsigned int version = VERSION_OF(kind)
         if not version or version != self.class_version:
+            defined_by(kind, "__init__")  # This gives the class a version, if it has none.
+            version = VERSION_OF(kind)
             if members_of(kind) != (<tuple>self.expected)[1]:
                 return False
             self.class_version = version
@@ -186,11 +220,14 @@ cdef class Guards:
     cdef readonly list each
     cdef readonly tuple arrays
     cdef tuple overlap
+    cdef list extents  # The guards of the arrays cover their layouts, and so these.
     cdef size_t table_size
 
     def __init__(self, list each, arrays, list values):
         self.each, self.arrays = each, tuple(arrays)
-        self.overlap = overlaps([values[number] for number in arrays])
+        cdef Match match = self.match_of(values)
+        self.extents = [*map(extent_of, match.arrays)]
+        self.overlap = overlaps_at(match.addresses, self.extents)
         self.table_size = 4 << len([g for g in each if g.is_distinct]).bit_length()
 
     def match(self, tuple roots):
@@ -198,15 +235,16 @@ cdef class Guards:
 
         A number past the last guard means that the arrays overlap in another way.
         """
-        cdef list values = []
+        cdef Py_ssize_t number, count = len(self.each)
+        cdef list values = [None] * count
         cdef PyObject** seen = <PyObject**>PyMem_Malloc(self.table_size * sizeof(PyObject*))
         cdef Guard guard
         if not seen:
             raise MemoryError
         try:
             memset(seen, 0, self.table_size * sizeof(PyObject*))
-            for each in self.each:
-                guard = <Guard>each
+            for number in range(count):
+                guard = <Guard>self.each[number]
                 if guard.fetch == ATTRIBUTE:
                     value = guard.attribute_of(<object>PyList_GET_ITEM(values, guard.parent))
                 elif guard.fetch == ROOT:
@@ -214,14 +252,14 @@ cdef class Guards:
                 else:
                     value = guard.value_in(values)
                 if not guard.accepts(value, values):
-                    return len(values)
+                    return number
                 if guard.is_distinct and not insert(seen, self.table_size - 1, <PyObject*>value):
-                    return len(values)
-                values.append(value)
+                    return number
+                values[number] = value
         finally:
             PyMem_Free(seen)
         cdef Match match = self.match_of(values)
-        return match if overlaps(match.arrays) == self.overlap else len(values)
+        return match if overlaps_at(match.addresses, self.extents) == self.overlap else count
 
     cpdef Match match_of(self, list values):
         cdef Match match = Match.__new__(Match)
@@ -243,7 +281,10 @@ def outdated(list guards, list values, int after=-1):
         guard = <Guard>guards[number]
         if guard.last_read <= after:
             continue
-        value = now[number] if guard.fetch == ROOT else guard.value_in(now)
+        if guard.fetch == ATTRIBUTE:
+            value = guard.attribute_of(now[guard.parent])
+        else:
+            value = now[number] if guard.fetch == ROOT else guard.value_in(now)
         if guard.fetch == ITEMS or type(value) is MappingProxyType is type(now[number]):
             now[number] = value  # Each fetch makes a new one.
         if guard.test == COUNTER:
@@ -403,19 +444,28 @@ cpdef check_device(array, int device):
 cpdef tuple overlaps(list arrays):
     """For each array that shares addresses with a lower one: its number, the number of the lowest
     in its group, and the distance between their lowest bytes."""
-    cdef long long start, end, length, stride, first_start = 0, reach = 0
+    return overlaps_at([array.data.ptr for array in arrays], [*map(extent_of, arrays)])
+
+
+def extent_of(array):
+    """Where its bytes begin and end, relative to its pointer. An empty array gives None."""
+    cdef long long length, stride, start = 0, end = array.itemsize
+    for length, stride in zip(array.shape, array.strides):
+        start += min(stride, 0) * (length - 1)
+        end += max(stride, 0) * (length - 1)
+    return (start, end) if array.size else None
+
+
+cdef tuple overlaps_at(list addresses, list extents):
+    cdef long long address, start, end, first_start = 0, reach = 0
     cdef Py_ssize_t number, first = 0
-    if len(arrays) < 2:
+    if len(addresses) < 2:
         return ()
     spans, found = [], []
-    for number, array in enumerate(arrays):
-        if array.size:
-            start = array.data.ptr
-            end = start + <long long>array.itemsize
-            for length, stride in zip(array.shape, array.strides):
-                start += min(stride, 0) * (length - 1)
-                end += max(stride, 0) * (length - 1)
-            spans.append((start, number, end))
+    for number, address in enumerate(addresses):
+        if extents[number] is not None:
+            start, end = <tuple>extents[number]
+            spans.append((address + start, number, address + end))
     for start, number, end in sorted(spans):
         if start < reach:
             found.append((number, first, start - first_start))

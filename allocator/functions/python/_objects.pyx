@@ -202,12 +202,25 @@ cpdef dict attributes_of(owner):
     if issubclass(type(owner), type):
         return vars(owner).copy()
     cdef dict found = dict(instance_dict(owner) or ())
+    if defined_by(type(owner), "__slots__") is missing:
+        return found
     for base in type(owner).__mro__:
         if native_base(base) is not base and "__slots__" in vars(base):
             for name, member in vars(base).items():
                 if type(member) is member_type and stored(owner, name) is not missing:
                     found[name] = stored(owner, name)
     return found
+
+
+def changed_attributes(owner, dict before, names):
+    """The new value of each of these that differs from `before`. None stands for all names."""
+    attributes = instance_dict(owner)
+    is_all = type(attributes) is dict and defined_by(type(owner), "__slots__") is missing
+    cdef dict now = attributes if is_all else attributes_of(owner)
+    return {
+        name: now.get(name, missing) for name in (now | before if names is None else names)
+        if now.get(name, missing) is not before.get(name, missing)
+    }
 
 
 cpdef flatten(tree, list leaves, opens=None):

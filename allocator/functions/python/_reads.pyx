@@ -79,7 +79,8 @@ cdef class Reads:
         cdef Read read
         for read in self.each:
             read.first = None
-        self.each, self.values = [], []
+        self.each, self.guards, self.values = [], [], []
+        self._tracer = self._refuse = None
         self.by_id.clear()
         self.uncalled.clear()
 

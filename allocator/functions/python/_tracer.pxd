@@ -31,7 +31,10 @@ cdef class Tracer:
     cdef object awaited
     cdef Tracer outer
     cdef dict hooked, codes
+    cdef object latest_code
+    cdef list latest_sites
     cdef bint has_stepped
 
     cpdef bint is_in_traced_code(self) except -1
+    cdef inline list sites_of(self, code)
     cdef bint is_innermost(self) noexcept

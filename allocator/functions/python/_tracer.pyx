@@ -132,6 +132,7 @@ cdef class Tracer:
         """Report the instructions of this code."""
         if address_of(code) not in self.traced:
             self.traced[address_of(code)], self.codes[address_of(code)] = sites, code
+            self.latest_code = None
             count_instruction_listener(code, 1)
 
     def hook(self, kind):
@@ -144,7 +145,13 @@ cdef class Tracer:
         cdef void* frame = <void*>self.frame if is_muted else <void*>PyEval_GetFrame()
         if frame == NULL or <object>frame is None:
             return False
-        return address_of(CODE_IN(<object>frame)) in self.traced
+        return self.sites_of(CODE_IN(<object>frame)) is not None
+
+    cdef inline list sites_of(self, code):
+        """Those of traced code, or None. Most events are about the same code as the one before."""
+        if code is not self.latest_code:
+            self.latest_code, self.latest_sites = code, self.traced.get(address_of(code))
+        return self.latest_sites
 
     cdef bint is_innermost(self) noexcept:
         return innermost == <PyObject*>self
@@ -264,9 +271,8 @@ cdef bint report_call(code) except -1:
 cdef report_instruction(code, int offset):
     cdef Tracer tracer = <Tracer>innermost
     cdef Site site
-    key = address_of(code)
     while tracer is not None:
-        if (sites := tracer.traced.get(key)) is not None:
+        if (sites := tracer.sites_of(code)) is not None:
             if tracer.awaited is not None:
                 tell(tracer, "on_next_instruction", ())
             tracer.site = site = <Site>(<list>sites)[offset >> 1]
@@ -311,6 +317,18 @@ cdef tuple BUILTIN_CLASSES = (FunctionType, FrameType, SimpleNamespace, threadin
 cdef int builtin_users = 0
 
 
+# The `tp_getattro` of some hooked classes, by a few bits of their addresses. This saves a lookup in
+# `originals` at each read of an attribute.
+cdef enum:
+    RECENT = 64
+cdef PyTypeObject* recent_classes[RECENT]
+cdef Getter recent_getters[RECENT]
+
+
+cdef inline size_t place_among_recent(kind) noexcept:
+    return (<size_t><void*>kind >> 4) % (RECENT - 3)
+
+
 cdef hook(kind):
     record = originals.setdefault(address_of(kind), [0, 0, 0])
     record[2] += 1
@@ -319,6 +337,8 @@ cdef hook(kind):
         # Specialised instructions bypass the slot until the class has a new version.
         if native_base(kind) is not kind or PY_VERSION_HEX < 0x030B0000:
             PyType_Modified(<PyTypeObject*>kind)
+    recent_classes[place_among_recent(kind)] = <PyTypeObject*>kind
+    recent_getters[place_among_recent(kind)] = <Getter><size_t>record[0]
     if REPR(kind)[0] == REPR(object)[0] or REPR(kind)[0] == <void*>print_namespace:
         record[1], REPR(kind)[0] = <size_t>REPR(kind)[0], <void*>hooked_print
 
@@ -333,6 +353,7 @@ cdef unhook(kind):
     record = originals[address_of(kind)]
     record[2] -= 1
     if not record[2]:
+        recent_classes[place_among_recent(kind)] = NULL
         if GETATTRO(kind)[0] == <void*>hooked_get:
             GETATTRO(kind)[0] = <void*><size_t>record[0]
         if REPR(kind)[0] == <void*>hooked_print:
@@ -423,7 +444,10 @@ cdef shown_for(owner, name, value):
 
 
 cdef hooked_get(owner, name):
-    cdef Getter get = <Getter>original_slot(owner, 0)
+    cdef size_t place = place_among_recent(type(owner))
+    cdef Getter get = recent_getters[place] if recent_classes[place] == Py_TYPE(owner) else NULL
+    if not get:
+        get = <Getter>original_slot(owner, 0)
     if is_reporting():
         report_read(owner, name)
     try:

@@ -9,7 +9,7 @@ copy of each container or closure that leads to one. The caller's own never hold
 the function puts it there.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from allocator.functions.python import state
-from allocator.functions.python._objects import MISSING, attributes_of, is_container, is_tuple
+from allocator.functions.python._objects import MISSING, attributes_of, changed_attributes, is_container, is_tuple
 from allocator.support.call_sites import Stack
 
 Place = tuple[int, str | None]
@@ -93,10 +93,11 @@ class Effects:
         self._containers: dict[int, _Saved] = {}
         self._copied: dict[int, Any] = {}
         self._launched: dict[Place, Any] = {}
+        self._final: dict[Place, Any] | None = None
 
     def close(self) -> None:
         self.objects, self._containers, self._copied, self._launched = {}, {}, {}, {}
-        self.restorers, self._substitutes = [], Substitutes()
+        self.restorers, self._substitutes, self._final = [], Substitutes(), None
 
     def save_attributes(self, number: int, holder: object, is_opaque: bool = False) -> None:
         self.objects[number] = _Saved(holder, attributes_of(holder), is_opaque)
@@ -119,24 +120,29 @@ class Effects:
 
     def changes(self) -> dict[Place, Any]:
         """The new value of each place. MISSING is an attribute that the run has deleted."""
-        found: dict[Place, Any] = {}
-        for number, saved in self.objects.items():
-            if self.stored or self.stores_any_name or saved.is_opaque:
-                found |= self._changed_attributes(number)
+        if self._final is not None:
+            return self._final
+        found = self._changed_attributes(self.objects)
         for number, saved in self._containers.items():
             if not state.are_same(saved.before, items := state.items_of(saved.holder)):
                 found[number, None] = items
         return found
 
-    def _changed_attributes(self, number: int) -> dict[Place, Any]:
-        saved, found = self.objects[number], dict[Place, Any]()
-        before, now = saved.before, attributes_of(saved.holder)
-        for name in now | before if self.stores_any_name or saved.is_opaque else self.stored:
-            value = now.get(name, MISSING)
-            is_changed = value is not before.get(name, MISSING)
-            is_changed &= (number, name) not in self.counters
-            if is_changed or (number, name) in self.always_changed:
-                found[number, name] = value
+    def note_end(self) -> None:
+        """The run will change nothing more, so `changes` need not look again until an `undo`."""
+        self._final = self.changes()
+
+    def _changed_attributes(self, numbers: Collection[int]) -> dict[Place, Any]:
+        found: dict[Place, Any] = {}
+        for number in numbers:
+            saved = self.objects[number]
+            names = None if self.stores_any_name or saved.is_opaque else self.stored
+            for name, value in changed_attributes(saved.holder, saved.before, names).items():
+                if (number, name) not in self.counters:
+                    found[number, name] = value
+        for number, name in self.always_changed:
+            if number in numbers:
+                found[number, name] = state.get(self.objects[number].holder, name)
         return found
 
     def undo(self, *, keep_launched: bool = False) -> None:
@@ -144,12 +150,13 @@ class Effects:
 
         An object and its `__dict__` can both be holders, so the one that was saved first goes last.
         """
+        self._final = None
         for number in sorted(self.objects | self._containers, reverse=True):
             saved = self._containers.get(number)
             if saved and not state.are_same(saved.before, state.items_of(saved.holder)):
                 state.replace_items(saved.holder, saved.before)
             if saved := self.objects.get(number):
-                for _, name in self._changed_attributes(number):
+                for _, name in self._changed_attributes([number]):
                     state.put(saved.holder, name, saved.before.get(name, MISSING))
         for (number, name), value in self._launched.items() if keep_launched else ():
             if saved := (self.objects if name else self._containers).get(number):

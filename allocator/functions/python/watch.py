@@ -163,6 +163,7 @@ class Watch(Recorder):
             self.reads.open(read)
         if self.additions:
             self.additions.check(self.overwritten, stores_any_name=self._may_store_anywhere())
+        self.effects.note_end()
         self._check_changes()
         for number, cut in self._stale.items():
             if (guard := self.reads.guards[number]).last_read > cut:
