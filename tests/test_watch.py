@@ -19,6 +19,7 @@ import pytest
 
 import allocator
 from allocator import cond, eager, graphed, pure, scan, while_loop
+from allocator.functions.capture import first_runs
 from allocator.functions.python import trust
 from tests.rigs import run_python
 
@@ -414,7 +415,9 @@ def test_the_table_covers_this_version_of_cupy_and_numpy(cp):
     assert [each for each in trusted if not is_trusted(each)] == []
 
 
-def test_a_garbage_collection_during_the_function_is_not_its_doing(xp):
+def test_a_garbage_collection_during_the_function_is_not_its_doing(xp, monkeypatch):
+    monkeypatch.setattr(first_runs, "_YOUNG_OBJECTS", 700)
+
     class Noisy:
         def __del__(self):
             print("collected")
@@ -435,3 +438,21 @@ def test_a_garbage_collection_during_the_function_is_not_its_doing(xp):
     finally:
         gc.callbacks.remove(litter)
     assert fast.stats().replays == 2
+
+
+@pytest.mark.parametrize("threshold", [0, 123, 10**6])
+@pytest.mark.parametrize("changes_it", [False, True])
+def test_the_collectors_threshold_stays_the_programs(xp, threshold, changes_it):
+    def step(x):
+        if changes_it:
+            gc.set_threshold(threshold + 1)
+        return xp.add(x, 1)
+
+    fast, before = graphed(step), gc.get_threshold()
+    try:
+        for _ in range(2):
+            gc.set_threshold(threshold)
+            fast(xp.asarray(1))
+            assert gc.get_threshold() == (threshold + changes_it, *before[1:])
+    finally:
+        gc.set_threshold(*before)

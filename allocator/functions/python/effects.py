@@ -17,7 +17,13 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from allocator.functions.python import state
-from allocator.functions.python._objects import MISSING, attributes_of, changed_attributes, is_container, is_tuple
+from allocator.functions.python._objects import (
+    MISSING,
+    attributes_of,
+    changed_attributes,
+    is_container,
+    is_tuple,
+)
 from allocator.support.call_sites import Stack
 
 Place = tuple[int, str | None]
@@ -140,9 +146,9 @@ class Effects:
             for name, value in changed_attributes(saved.holder, saved.before, names).items():
                 if (number, name) not in self.counters:
                     found[number, name] = value
-        for number, name in self.always_changed:
-            if number in numbers:
-                found[number, name] = state.get(self.objects[number].holder, name)
+        for place in self.always_changed:
+            if place[0] in numbers:
+                found[place] = state.get(self.objects[place[0]].holder, place[1])
         return found
 
     def undo(self, *, keep_launched: bool = False) -> None:
