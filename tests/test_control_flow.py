@@ -73,6 +73,34 @@ def test_a_loop_runs_no_python_and_does_not_wait_once_it_has_a_graph(rig, xp):
     assert calls == body.calls <= 3
 
 
+def counting_to(xp, max_steps=None):
+    """A function that counts up to a limit, and returns how often the body's Python has run."""
+    step, zero = counted(lambda x: xp.add(x, 1)), xp.asarray(0.0)
+
+    def run(limit):
+        before = step.calls
+        found = while_loop(lambda x: xp.less(x, limit), step, zero, max_steps=max_steps)
+        assert xp.asnumpy(found) == min(np.ceil(limit), max_steps or np.inf)
+        return step.calls - before
+
+    return run
+
+
+@pytest.mark.parametrize("max_steps", [None, 63, 64, 65, 66, 200])
+def test_a_loop_whose_number_keeps_changing_is_captured_only_if_it_is_long(xp, max_steps):
+    run = counting_to(xp, max_steps)
+    short = [run(4 + n / 1000) for n in range(1, 200)]
+    assert short[0] == 2  # The warm-up and the capture.
+    assert short.count(5) > 170
+    assert max(map(run, range(300, 330))) <= 66
+
+
+def test_a_loop_whose_number_stops_changing_gets_a_graph_again(xp):
+    run = counting_to(xp)
+    assert [run(4 + n / 1000) for n in range(1, 80)][-1] == 5
+    assert [run(5) for _ in range(200)][-1] == 0
+
+
 def test_what_inline_functions_close_over_is_followed(xp):
     def run(limit, step):
         return while_loop(lambda x: xp.less(x, limit), lambda x: xp.add(x, step), 0.0)

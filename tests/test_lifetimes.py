@@ -82,7 +82,8 @@ def test_inline_loops_with_a_changing_number(rig, xp, kind):
         (held, _), (later, host_bytes) = growth(range(1, 400)), growth(range(400, 800))
     finally:
         tracemalloc.stop()
-    assert (later <= held, host_bytes < 100_000) == (True, True)
+    assert later - held < 5 * 8000  # A few more calls may have been given graphs.
+    assert host_bytes < 100_000
 
 
 def test_a_local_class_and_its_arrays(rig, xp):

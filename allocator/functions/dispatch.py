@@ -68,6 +68,8 @@ class Options(NamedTuple):
     lend_results: bool = False
     is_quiet: bool = False
     """Whether it gives no warnings, because its fallback has graphs too."""
+    warns_of_churn: bool = True
+    """A `while_loop` does not, since a long one gets a graph all the same."""
 
 
 class Dispatcher:
@@ -330,6 +332,8 @@ class Dispatcher:
         self._warn(f"runs eagerly, because {reason}. {remedy} {SEE_EXPLAIN}", topic="eager")
 
     def _warn_of_churn(self) -> None:
+        if not self.options.warns_of_churn:
+            return
         self._warn(
             f"is thrashing: {self._churn.cause}, so its captures do not pay, and new signatures "
             f"run eagerly. Raise max_graphs from {self.options.max_graphs}, pad shapes to fewer "

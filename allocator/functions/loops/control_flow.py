@@ -38,7 +38,9 @@ from allocator.support.patches import assigned
 
 _MOST_STEPS = (1 << 63) - 1
 _LIKELY_STEPS = 1024
-"""The host never learns how long a loop ran. It is taken to be worth any capture."""
+"""The host never learns how long a loop ran on the device, so each replay counts as this many."""
+_STEPS_PER_CAPTURE = 64
+"""The host runs about this many steps in the time that a warm-up and a capture take."""
 
 
 @uninterrupted
@@ -84,9 +86,12 @@ def while_loop(
         carry = own_copies(copies, leaves, "init", cache.device)
         return unflatten(structure, loop.on_host(copies, carry, max_steps)[0])
     dispatcher = registry.dispatcher_for("while_loop", body, pool_id, _LOOP_NAMES)
+    is_long = False
     while max_steps != 0:
-        call = _LoopCall(cache, loop, leaves, max_steps)
+        call = _LoopCall(cache, loop, leaves, max_steps, is_long)
         leaves, max_steps = registry.run(dispatcher, call, body)
+        if max_steps != 0 and (is_long := call.is_long):
+            dispatcher.counts.plan_skips("", 0)  # Short loops may have planned these.
     return unflatten(structure, leaves)
 
 
@@ -129,13 +134,18 @@ class _LoopCall(Call):
 
     The result is the carry, and the steps left or 0 if the loop has ended. The graph makes the
     carry itself, and takes the numbers in `init` and the most steps as dynamic scalars.
+
+    A call that falls back stops once it has taken as long as a capture. The loop is then known to
+    be long, so a capture of its other steps pays even if that graph is never used again.
     """
 
-    weight = _LIKELY_STEPS
     is_one_conditional = True
 
-    def __init__(self, cache: Cache, loop: WhileLoop, leaves: list[Any], most: int | None) -> None:
+    def __init__(
+        self, cache: Cache, loop: WhileLoop, leaves: list[Any], most: int | None, is_long: bool
+    ) -> None:
         self._cache, self._loop, self._leaves, self._most = cache, loop, leaves, most
+        self.is_long, self.weight = is_long, _LIKELY_STEPS if is_long else 1
         given = [*leaves, most]
         self._numbers = [n for n, x in enumerate(given) if type(x) is not ndarray and is_scalar(x)]
         self.scalars = [given[number] for number in self._numbers]
@@ -148,16 +158,19 @@ class _LoopCall(Call):
         super().__init__(None, args, {}, cache.device, context, stream)
 
     def warm_up(self) -> tuple[list[Array], int | None]:
-        carry, steps = self._on_host(1)
-        return carry, (self._most and self._most - 1) if steps else 0
+        return self._on_host(1)
 
-    def run_eagerly(self) -> tuple[list[Array], int]:
-        return self._on_host(self._most)[0], 0
+    def run_eagerly(self) -> tuple[list[Array], int | None]:
+        if self.is_long:
+            return self._on_host(self._most)
+        self.is_long = True
+        return self._on_host(min(self._most or _MOST_STEPS, _STEPS_PER_CAPTURE))
 
-    def _on_host(self, most: int | None) -> tuple[list[Array], int]:
+    def _on_host(self, most: int | None) -> tuple[list[Array], int | None]:
         copies = self._cache.backend.copies
         carry = own_copies(copies, [*self._leaves], "init", self.device)
-        return self._loop.on_host(copies, carry, most)
+        carry, steps = self._loop.on_host(copies, carry, most)
+        return carry, (self._most and self._most - steps) if steps == most else 0
 
     def capture(self, builder: Builder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         cond, body, invariants, (*given,) = args
@@ -168,7 +181,7 @@ class _LoopCall(Call):
         return builder.call(lambda: _loop_on_device(nodes(), loop, given[:-1], given[-1])), 0
 
     def note_captured(self, replay: Replay) -> None:
-        replay.runs += _LIKELY_STEPS
+        replay.runs += _LIKELY_STEPS if self.is_long else 0
 
     def replay(self, replay: Replay, arguments: Arguments) -> tuple[Any, int]:
         return replay.run(arguments, self.stream, self.scalars), _LIKELY_STEPS

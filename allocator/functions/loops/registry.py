@@ -33,8 +33,15 @@ def dispatcher_for(
     """`names` are those of the call's first arguments. A quiet `kind` begins with "_"."""
     key = kind, pool_id, id(code := _code_of(body))
     if (known := _by_code.pop(key, None)) is None:
-        pool_id, is_quiet = pool_id or capturing.new_pool_id(), kind.startswith("_")
-        options = Options(name_of(body), pool_id, _MAX_GRAPHS, names, {}, is_quiet=is_quiet)
+        options = Options(
+            name_of(body),
+            pool_id or capturing.new_pool_id(),
+            _MAX_GRAPHS,
+            names,
+            static={},
+            is_quiet=kind.startswith("_"),
+            warns_of_churn=kind != "while_loop",
+        )
         known = code, Dispatcher(options)
         while len(_by_code) >= _MOST_CODES:
             _by_code.pop(next(iter(_by_code.copy())), None)
