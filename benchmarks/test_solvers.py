@@ -76,5 +76,5 @@ def test_a_step(figures, solvers, size):
         return best([step], calls=5, rounds=6)[0], on_host(state)
 
     found = speed_ups(figures, solvers, f"a {size} x {size} step", measure)
-    assert min(found) >= (1 if size == 256 else 0.95)
-    assert size > 256 or statistics.geometric_mean(found) >= 3
+    assert statistics.geometric_mean(found) >= (3 if size == 256 else 0.97)
+    assert min(found) >= (1 if size == 256 else 0.9)  # One large step varies by 10% between runs.

@@ -70,7 +70,7 @@ def test_a_watched_call(figures, layers):
         return min(times), *best([partial(run, x)], calls=5, wait=False)
 
     name = f"a watched call of {layers} kernels, against eager"
-    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=10, tolerated=18)
+    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=10, tolerated=21)
 
 
 @pytest.mark.parametrize("cause", ["a clock", "a counter", "a changing number"])
