@@ -24,7 +24,7 @@ class CudaExports:
         self._pages = pages
 
     def identify(self, device: int) -> str:
-        return ctypes.string_at(checked(driver.cuDeviceGetUuid, device).getPtr(), 16).hex()
+        return bytes(checked(driver.cuDeviceGetUuid, device).bytes).hex()
 
     def export_chunk(self, device: int, address: int) -> tuple[int, Export]:
         with relaxed_in_primary(device):
