@@ -373,7 +373,7 @@ class Graphs(Protocol):
         """Drop what libraries have cached for this thread. Graphs keep what they need of it."""
 
     def destroy_spare_handles(self) -> None:
-        """Those of libraries that no graph needs, unless a capture is open. This may wait."""
+        """Destroy the library handles that no graph needs, unless a capture is open. May wait."""
 
     def allocation_at(self, address: int) -> range:
         """The driver's allocation that holds a device address, or an empty range."""

@@ -55,7 +55,7 @@ class Entry:
     evicted: bool = False
     has_cuts: bool = False
     is_admitted: bool = False
-    """It has earned its capture by coming often, although the function's captures do not pay."""
+    """The signature comes often enough to be captured, although the function's others do not."""
     postponed: int = 0
     """The calls or steps that ran eagerly because a capture would have had to wait."""
     disturbances: int = 0

@@ -82,7 +82,7 @@ class CapturedCall:
         return self._api.read(added, with_uses=with_uses)
 
     def _foreign(self, addresses: Iterable[int]) -> set[int]:
-        """Those in device memory that no allocator in the capture has handed out."""
+        """The addresses in device memory that no allocator in the capture has handed out."""
         found = {each for each in addresses if each > 0}
         for cache in self._capture.caches:
             with cache.lock:

@@ -50,7 +50,7 @@ def _held(wait: Callable[..., None]) -> Callable[..., None]:
 
 
 def _wait_beside_capture(device: Any = None) -> None:
-    """It takes a device as CuPy or PyTorch names it. This kind of wait invalidates no capture."""
+    """Wait for a device, as CuPy or PyTorch names it, in a way that invalidates no capture."""
     if isinstance(device, str):
         device = sys.modules["torch"].device(device)
     number = getattr(device, "id", getattr(device, "index", device))

@@ -64,7 +64,7 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodie
 
 
 def _targets_of(addresses: set[int], position: int, locate: Locate) -> dict[int, tuple[int, int]]:
-    """Those of a node's addresses that move, each with what it moves with and its distance."""
+    """Map each of a node's addresses that moves to what it moves with, and its distance."""
     return {address: target for address in addresses if (target := locate(position, address))}
 
 

@@ -63,7 +63,7 @@ class Confinement:
         raise NotCapturable.at(*self._error, self._name, *self._remedy)
 
     def refuse_escaped(self, what: str, remedy: str) -> NoReturn:
-        """The same for work that has already been queued, on a stream that is not known."""
+        """Refuse work that has already been queued, on a stream that is not known."""
         self._has_escaped = True
         self.refuse(what, remedy)
 

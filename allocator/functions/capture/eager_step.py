@@ -60,7 +60,7 @@ class _Known(NamedTuple):
 
 
 class EagerStep:
-    """It holds no array of the capture, so those can be reused."""
+    """An eager call that each replay makes. It holds no array of the capture, which reuses them."""
 
     def __init__(self, builder: Builder, name: str, writer: Writer, handler: str | None) -> None:
         """`handler` is the call's line, if that is in a block which handles exceptions."""

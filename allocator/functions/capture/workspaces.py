@@ -13,7 +13,7 @@ from allocator.backends.cupy_types import MemoryPointer, alloc
 
 
 class Workspaces:
-    """Those of one capture. Among a launch's addresses they are numbered from the end."""
+    """The workspaces of one capture. Among a launch's addresses they are numbered from the end."""
 
     def __init__(self, outside: Callable[[], AbstractContextManager[None]]) -> None:
         """In the block of `outside`, allocations are not captured."""

@@ -29,7 +29,7 @@ class Path(NamedTuple):
 
     text: str
     position: int | None
-    """That of the argument, unless it can only be passed by keyword."""
+    """The argument's position, unless it can only be passed by keyword."""
 
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Attribute | None:
         """None if the argument is left out, or the attribute is not yet a number of its own."""

@@ -72,7 +72,7 @@ def check_leaves(leaves: list[Any], where: str, device: int) -> None:
 
 
 def taken_over(copies: Copies, arrays: list[Array]) -> list[Array]:
-    """The same for arrays, in place. One that is already such an array is not copied."""
+    """Replace each array in the list by a dense copy, unless it is dense and nothing shares it."""
     for index in shared_indices(arrays):
         arrays[index] = dense_copy(copies, arrays[index])
     return arrays

@@ -14,7 +14,7 @@ class Slices(NamedTuple):
 
     array: Array
     address: int
-    """That of the array."""
+    """The array's address."""
     offset: int
     """The bytes from the array's first element to that of the first slice."""
     step: int

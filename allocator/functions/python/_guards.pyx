@@ -215,7 +215,7 @@ cdef class Match:
 
 @cython.final
 cdef class Guards:
-    """Those of one run. `arrays` are the numbers of those whose arrays a replay can move."""
+    """The guards of one run. `arrays` are the numbers of those whose arrays a replay can move."""
 
     cdef readonly list each
     cdef readonly tuple arrays

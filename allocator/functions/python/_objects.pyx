@@ -265,7 +265,7 @@ def leaves_if_alike(tree, structure, list arrays):
 
 
 def shared_indices(list leaves):
-    """Those of all leaves but None, and the dense arrays whose memory only this list leads to."""
+    """The leaves' indices, bar those of None and of dense arrays that only this list leads to."""
     return [
         index for index in range(len(leaves))
         if leaves[index] is not None and not is_private(leaves, index)

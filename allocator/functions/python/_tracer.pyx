@@ -148,7 +148,7 @@ cdef class Tracer:
         return self.sites_of(CODE_IN(<object>frame)) is not None
 
     cdef inline list sites_of(self, code):
-        """Those of traced code, or None. Most events are about the same code as the one before."""
+        """The sites of traced code, or None. Most events are about the same code as the last."""
         if code is not self.latest_code:
             self.latest_code, self.latest_sites = code, self.traced.get(address_of(code))
         return self.latest_sites

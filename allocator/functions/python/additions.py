@@ -89,7 +89,7 @@ class Additions:
         self._launched_items = len(self.items)
 
     def take_increments(self) -> Increments:
-        """Those since the last eager call. From now on they are not undone."""
+        """Return the increments since the last eager call. From now on they are not undone."""
         counts, self._since_cut = self._since_cut, Counter()
         return [(read.guard, amount) for read, amount in counts.items() if amount]
 

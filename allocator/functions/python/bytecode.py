@@ -67,7 +67,7 @@ class Use(NamedTuple):
     """What the next instructions do with the value that a site pushes."""
 
     attributes: tuple[str, ...] = ()
-    """Those that are taken from it in turn. The other fields are about the last one's value."""
+    """The attributes taken from the value in turn. The other fields are about the last one."""
     call: Site | None = None
     """The call that takes it, as its callee or as a direct operand."""
     is_callee: bool = False
@@ -191,7 +191,7 @@ class Bytecode:
         return argument if name == "LOAD_SMALL_INT" else MISSING
 
     def _locals_at(self, index: int) -> list[str]:
-        """Those that it loads or stores. From Python 3.13 it may have two, with four bits each."""
+        """The locals that an instruction loads or stores. From 3.13 it may have two, of 4 bits."""
         _, name, argument = self._instructions[index]
         numbers = divmod(argument, 16) if name.count("_FAST") == 2 else (argument,)
         names = self.code.co_varnames

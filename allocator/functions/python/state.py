@@ -51,7 +51,7 @@ def are_same(items: Sequence[Any], others: Sequence[Any]) -> bool:
 
 
 def maker_of_empty(container: Any) -> Callable[[], Any]:
-    """It does not keep the container alive."""
+    """A function that makes an empty container of this kind, and does not keep this one alive."""
     kind = type(container)
     if kind is CellType:
         return CellType

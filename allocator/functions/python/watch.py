@@ -60,11 +60,11 @@ class Proof(NamedTuple):
     assigned: dict[str, str]
     """By the label of each place that it assigns, the line that does."""
     unseen: frozenset[str]
-    """Those among them that no traced instruction has stored. Two runs must agree on these."""
+    """The assigned places that no traced instruction has stored. Two runs must agree on these."""
 
 
 class Watch(Recorder):
-    """One run. Call `run`, then `finish`, and `close` whatever has happened."""
+    """The watch of one run. Call `run`, then `finish`, and `close` whatever has happened."""
 
     def __init__(
         self,

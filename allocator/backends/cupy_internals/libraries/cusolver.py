@@ -30,14 +30,14 @@ _WORKSPACES_IN_HANDLE = 3
 
 
 class _Handle(NamedTuple):
-    """One of ours, with what takes its memory off the allocator's books."""
+    """A cuSOLVER handle made for captures. `refund` takes its memory out of the statistics."""
 
     pointer: int
     refund: Callable[[], None]
 
 
 _spare = defaultdict[tuple[int, int], list[_Handle]](list)
-"""By context and stream. Destroying one synchronizes the device, so only a trim does."""
+"""Idle handles, by context and stream. Only a trim destroys them, as that waits for the device."""
 
 
 class _Loan:
