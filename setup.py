@@ -8,6 +8,9 @@ from setuptools import Extension, setup
 
 CHOSEN = any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split())
 
+# The largest sources come first, so that no core is left alone with one at the end.
+SOURCES = sorted(Path("allocator").rglob("*.pyx"), key=lambda path: (-path.stat().st_size, path))
+
 extensions = [
     Extension(
         ".".join(path.with_suffix("").parts),
@@ -15,14 +18,16 @@ extensions = [
         include_dirs=[str(path.parent)],
         extra_compile_args=[] if CHOSEN else ["-O2", "-g0"],
     )
-    for path in sorted(Path("allocator").rglob("*.pyx"))
+    for path in SOURCES
 ]
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file.
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build/cython",
+            compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+            nthreads=min(os.cpu_count() or 1, len(extensions)),
+        ),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )

@@ -5,7 +5,7 @@ import importlib.util as _importlib_util
 import sys as _sys
 import typing as _typing
 
-if _importlib_util.find_spec("allocator.support._gc_lock") is None:
+if _importlib_util.find_spec("allocator.support._runtime") is None:
     raise ImportError(
         f"Python found allocator's source in {__path__[0]}, where its compiled modules are not "
         "built. `pip install .` builds a copy elsewhere: to use that, start Python from another "

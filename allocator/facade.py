@@ -31,7 +31,7 @@ from allocator.memory.sources.upstream import Upstream, UpstreamFunction
 from allocator.memory.stats import Stats
 from allocator.memory.tagging import checked_tag
 from allocator.runtime import Runtime, preallocates_at_once
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 

@@ -10,7 +10,7 @@ from allocator.backends.cupy_types import current_allocator, require_cupy
 from allocator.memory import _fast_path
 from allocator.memory._fast_path import Dispatcher
 from allocator.memory.cache import Cache
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable
 
 preallocates_at_once = ContextVar("preallocates_at_once", default=True)

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NewType, NoReturn, Protocol
 
-from allocator.backends._end_flag import EndFlag
-from allocator.backends._locator import Locator
+from allocator.backends._launch import EndFlag
 from allocator.backends.exports import Exports
 from allocator.backends.patterns import Damage, Patterns
+from allocator.memory._fast_path import Locator
+from allocator.support._driver_table import DriverTable
 from allocator.support.host_memory import HostFigures
 
 Node = NewType("Node", object)
@@ -385,8 +386,8 @@ class Graphs(Protocol):
 class Handles(Protocol):
     """Streams that another library names by their bare handles."""
 
-    def functions(self) -> tuple[int, int, int]:
-        """The addresses of functions like cuCtxGetId, cuStreamIsCapturing, cuStreamGetId."""
+    def functions(self) -> DriverTable:
+        """A table with at least cuCtxGetId, cuStreamIsCapturing and cuStreamGetId."""
 
     def wrap(self, device: int, handle: int, *, lasting: bool) -> Stream:
         """`lasting` says that the handle is never destroyed, so that it can be queried later."""

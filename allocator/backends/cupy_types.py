@@ -6,7 +6,7 @@ CuPy imports without a GPU, and importing it makes no CUDA call.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from allocator.backends import _stand_ins
+from allocator.support import _runtime
 
 import_error: ImportError | None = None
 get_allocator: Callable[[], object]
@@ -19,8 +19,8 @@ WITH_HANDLES: tuple[Any, ...] = ()
 """The classes whose `ptr` is a handle of the driver's, which a graph's nodes can name."""
 
 if TYPE_CHECKING:
-    BaseMemory = _stand_ins.BaseMemory
-    MemoryPointer = _stand_ins.MemoryPointer
+    BaseMemory = _runtime.BaseMemory
+    MemoryPointer = _runtime.MemoryPointer
     OutOfMemoryError = MemoryError
     CUDARuntimeError = RuntimeError
 else:
@@ -35,7 +35,7 @@ else:
         WITH_HANDLES = TextureObject, SurfaceObject, CUDAarray
     except ImportError as error:
         import_error = error
-        BaseMemory, MemoryPointer = _stand_ins.BaseMemory, _stand_ins.MemoryPointer
+        BaseMemory, MemoryPointer = _runtime.BaseMemory, _runtime.MemoryPointer
         OutOfMemoryError = MemoryError
         CUDARuntimeError = RuntimeError
         get_allocator = dict

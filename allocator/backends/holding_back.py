@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 _POLL, _PATIENCE = 0.0002, 5  # seconds
 

@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 _clock = itertools.count(1)
 

@@ -9,8 +9,7 @@ from typing import Any
 from allocator.backends.base import DeviceFull
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.backends.patterns import Damage
-from allocator.debug._arrays import Allocation, GuardedArrays
-from allocator.debug._shortcuts import Shortcuts
+from allocator.debug._debug import Allocation, GuardedArrays, Shortcuts
 from allocator.debug.captured import CapturedArrays
 from allocator.debug.findings import Findings, MemoryMisuseError
 from allocator.debug.quarantine import Quarantine
@@ -18,7 +17,7 @@ from allocator.graphs.capture import Capture
 from allocator.graphs.ledger import ledger_of
 from allocator.heap import Arena, BlockId, Fit
 from allocator.memory.cache import Cache
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable, when_dropped
 
 

@@ -11,11 +11,11 @@ from sortedcontainers import SortedDict
 
 from allocator.backends.base import Stream
 from allocator.backends.patterns import Launch, Patterns, Task
-from allocator.debug._arrays import Allocation
+from allocator.debug._debug import Allocation
 from allocator.debug.findings import Findings, checks_of
 from allocator.graphs.capture import Capture
 from allocator.heap import BlockInfo
-from allocator.support._gc_lock import GcPausingLock
+from allocator.support._runtime import GcPausingLock
 from allocator.support.finalizers import when_dropped
 
 

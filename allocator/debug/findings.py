@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from allocator.backends.patterns import MOST_OTHERS, Damage, Launch, Task
-from allocator.debug._arrays import Allocation
+from allocator.debug._debug import Allocation
 from allocator.memory.stats import stream_name
 
 _MOST_SHOWN = 5

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from allocator.backends.base import Backend, DeviceBusy, DeviceFull
 from allocator.backends.patterns import Task
-from allocator.debug._arrays import Allocation, GuardedArrays
+from allocator.debug._debug import Allocation, GuardedArrays
 from allocator.debug.findings import Findings, checks_of
 from allocator.heap import BlockId
 from allocator.memory.deferred import DeferredFrees, Users

@@ -29,8 +29,7 @@ from allocator.heap import State
 from allocator.memory.cache import Cache
 from allocator.memory.errors import OutOfMemoryError
 from allocator.memory.survey import Rows
-from allocator.support._gc_lock import GcPausingLock
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import GcPausingLock, uninterrupted
 from allocator.support.call_sites import blame, is_ours, is_users_code, is_users_module, sites
 
 _SECONDS_FOR_VARIABLES, _SECONDS_FOR_OTHERS = 0.15, 0.04

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from allocator.diagnostics.formats.rmm_writer import LogWriter
-from allocator.heap import _journal
+from allocator.heap._heap import drain_journal
 from allocator.heap.events import EVENT
 from allocator.memory.cache import Cache
 from allocator.support.call_sites import Stack
@@ -48,7 +48,7 @@ class Streamer:
     def _write(self) -> None:
         for cache in list(self.caches):
             try:
-                events = np.frombuffer(_journal.drain(cache.heap), EVENT)
+                events = np.frombuffer(drain_journal(cache.heap), EVENT)
                 if len(events) and not self._error:
                     self._writer(cache.device).write(events)
             except (OSError, MemoryError) as error:

@@ -15,9 +15,9 @@ from allocator.diagnostics.log_streamer import Streamer
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import MOST_EVENTS
-from allocator.heap import _journal
+from allocator.heap._heap import start_journal, stop_journal
 from allocator.memory.cache import Cache
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import sites
 
 
@@ -97,7 +97,7 @@ class Recorder:
         self.stop()
 
     def _attach(self, cache: Cache) -> None:
-        _journal.start(cache.heap, self._max_events, self._streamer is not None)
+        start_journal(cache.heap, self._max_events, self._streamer is not None)
         on_failure = partial(self._failed, cache) if self._on_oom else None
         cache.observe(sites.current if self._call_sites else None, on_failure)
         self._caches.append(cache)
@@ -119,7 +119,7 @@ class Recorder:
         while self._caches:
             cache = self._caches.pop()
             cache.observe(None)
-            if lost := _journal.stop(cache.heap):
+            if lost := stop_journal(cache.heap):
                 error = error or MemoryError(f"the host had no room for {lost:,} events")
         if error:
             raise OSError(f"the trace is incomplete: {error}") from error

@@ -13,7 +13,7 @@ from allocator.heap.events import NO_STREAM
 from allocator.memory.cache import Cache
 from allocator.memory.sources.records import Page
 from allocator.memory.survey import Rows
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import Stack, sites
 
 _Freezers = Callable[[int, int, int, int], tuple[int, ...]]

@@ -11,7 +11,7 @@ from allocator.functions.capture.replay import Replay
 from allocator.functions.python import trust
 from allocator.functions.python.bytecode import bytecode_of
 from allocator.functions.python.watch import Root
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 
 class Call:

@@ -17,7 +17,7 @@ from allocator.functions.python._tracer import current_tracer, untraced
 from allocator.functions.python.trees import unflatten
 from allocator.functions.python.watch import Watch
 from allocator.graphs import capturing
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import interruptibly, uninterrupted
 from allocator.support.call_sites import callers, trail_of
 from allocator.support.patches import assigned
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from allocator.backends._launch import gated
 from allocator.functions.call import Call
 from allocator.functions.counts import FunctionStats, stats_of
 from allocator.functions.dispatch import Dispatcher, Options
@@ -16,10 +17,9 @@ from allocator.functions.parameters import Chosen, listed, positional_names, pos
 from allocator.functions.python._objects import is_plain
 from allocator.functions.python.watch import Root
 from allocator.graphs import capturing
-from allocator.graphs._gate import gated
 from allocator.graphs.discarded import have_discarded
 from allocator.runtime import current_runtime
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import interruptibly, uninterrupted
 from allocator.support.finalizers import when_dropped
 
 Arguments = ParamSpec("Arguments")

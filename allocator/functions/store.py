@@ -16,7 +16,7 @@ from allocator.functions.capture.program import Touched
 from allocator.functions.churn import Change
 from allocator.functions.python._guards import Match, rough_hash
 from allocator.functions.python.watch import Proof
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 _SIGNATURES_PER_GRAPH, _LEAST_SIGNATURES = 4, 64
 _UNKNOWN = Change("an argument")

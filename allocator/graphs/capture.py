@@ -11,15 +11,14 @@ from enum import Enum, auto
 from typing import Any, Protocol, cast
 
 from allocator.backends import base, cupy_types, host_objects, open_captures, stream_refs
+from allocator.backends._launch import Launchable, LaunchOrder
 from allocator.backends.base import Executable, Graphs, Reading, SourceGraph, Stream, handle_key
 from allocator.graphs import registry as _registry
-from allocator.graphs._gate import Launchable
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.concurrency import Concurrency
 from allocator.graphs.conditional_bodies import ConditionalBodies
 from allocator.graphs.lifetimes import Lifetime, UserObjectLifetime, open_graph
 from allocator.memory.cache import Cache
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import current_site
 
 registry: _registry.Registry[Capture] = _registry.registry

@@ -6,10 +6,10 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Literal
 
+from allocator.backends._launch import LaunchOrder
 from allocator.backends.base import DeviceFull, Stream
 from allocator.backends.cupy_internals import uploads
 from allocator.backends.cupy_internals.streams import unwrapped
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture, registry
 from allocator.graphs.capture_memory import why_unshared
 from allocator.graphs.capturing_streams import lend_stream, using
@@ -19,7 +19,7 @@ from allocator.graphs.uploads import capture_upload
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime, find_runtime
-from allocator.support._signals import uninterrupted, uninterrupted_context
+from allocator.support._runtime import uninterrupted, uninterrupted_context
 
 Mode = Literal["relaxed", "thread_local", "global"]
 MODES = {"relaxed": 2, "thread_local": 1, "global": 0}

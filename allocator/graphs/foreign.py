@@ -4,13 +4,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
+from allocator.backends._launch import gate, gated
 from allocator.backends.base import Stream
-from allocator.graphs._gate import gate, gated
 from allocator.graphs.capture import Capture, CaptureState
 from allocator.graphs.capturing import order_for
 from allocator.graphs.lifetimes import UserObjectLifetime, open_graph
 from allocator.memory.cache import Cache
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import when_dropped
 
 Result = TypeVar("Result")

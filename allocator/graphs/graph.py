@@ -4,9 +4,8 @@ import threading
 from contextlib import suppress
 from typing import TypeVar
 
+from allocator.backends._launch import LaunchOrder, gate, gated
 from allocator.backends.base import PER_THREAD, Array, Reading, Stream
-from allocator.graphs._gate import gate, gated
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.graphs.capture_memory import Footprint
 from allocator.graphs.discarded import refuse_discarded
@@ -16,7 +15,7 @@ from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import Tracked, TrackedLifetime
 from allocator.graphs.rebinding import check_pair, uses_to_move
 from allocator.memory.cache import Cache
-from allocator.support._signals import finalizer, uninterrupted
+from allocator.support._runtime import finalizer, uninterrupted
 
 Kept = TypeVar("Kept")
 

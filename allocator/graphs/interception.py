@@ -20,7 +20,7 @@ from allocator.graphs.library_calls import is_watched, library_call
 from allocator.graphs.lifetimes import CupyGraphLifetime, Lifetime, UserObjectLifetime
 from allocator.memory.cache import Cache
 from allocator.runtime import find_runtime
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _intercepted: set[Graphs] = set()
 

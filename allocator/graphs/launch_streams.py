@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import NamedTuple
 
+from allocator.backends._launch import is_lasting
 from allocator.backends.base import Backend, Stream
-from allocator.graphs._launch_order import is_lasting
 from allocator.heap import BlockId
 from allocator.memory.deferred import DeferredFrees
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import cast
 
-from allocator.backends._end_flag import take_raised
+from allocator.backends._launch import take_raised
 from allocator.backends.base import DeviceFull, Reading, Stream, handle_key
 from allocator.backends.cupy_types import MemoryPointer
 from allocator.graphs import after_work, lending
@@ -18,12 +18,11 @@ from allocator.graphs.capture_memory import Branch, CaptureMemory
 from allocator.graphs.discarded import discarded_error
 from allocator.graphs.scratch import Pools, Scratch
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
-from allocator.memory._fast_path import block_of
-from allocator.memory._tags import current_tag
+from allocator.memory._fast_path import block_of, current_tag
 from allocator.memory.cache import Cache
 from allocator.memory.sources.records import Page
 from allocator.memory.zones import Location
-from allocator.support._signals import uninterrupted_context
+from allocator.support._runtime import uninterrupted_context
 
 _BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
 _MOST_CAPTURES = (1 << 32) - 1  # Their numbers then begin again.

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
+from allocator.backends._launch import gate
 from allocator.backends.base import DeviceBusy, DeviceFull
-from allocator.graphs._gate import gate
 from allocator.graphs.registry import registry
 from allocator.graphs.scratch import Pools
 from allocator.memory.cache import Cache

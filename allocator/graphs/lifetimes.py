@@ -10,12 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from allocator.backends._end_flag import EndFlag
+from allocator.backends._launch import EndFlag, LaunchOrder
 from allocator.backends.base import DeviceFull, Executable, Graphs, SourceGraph, Stream
 from allocator.graphs import after_work
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.registry import registry
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 _PATIENCE = 0.25  # seconds. The end of a dropped graph never comes while a copy of it exists.
 _serials = itertools.count(1)

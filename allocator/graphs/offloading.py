@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from allocator.backends import open_captures
+from allocator.backends._launch import gate
 from allocator.backends.base import DeviceFull
-from allocator.graphs._gate import gate
 from allocator.graphs.capturing import is_capturing_here
 from allocator.graphs.discarded import have_discarded
 from allocator.graphs.ledger import ledger_of

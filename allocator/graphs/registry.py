@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Hashable
 from typing import Any, Generic, Protocol, TypeVar
 
+from allocator.backends._launch import LaunchOrder
 from allocator.backends.base import Graphs
 from allocator.graphs import after_work
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.memory.cache import Cache
 from allocator.support.finalizers import WeakTable
 

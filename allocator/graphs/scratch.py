@@ -14,8 +14,8 @@ from itertools import groupby
 
 from sortedcontainers import SortedSet
 
+from allocator.backends._launch import gate
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
-from allocator.graphs._gate import gate
 from allocator.heap import Arena, BlockInfo, SizeClass
 from allocator.memory.cache import Cache
 from allocator.memory.sources.records import Backing, Page, Place, Range, Role

@@ -1,8 +1,30 @@
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Final
 
-from allocator.heap._blocks import SizeClass, State
+import numpy as np
+from numpy.typing import NDArray
+
 from allocator.heap.block_info import BlockId, BlockInfo
+
+class State(IntEnum):
+    FREE = 0
+    ALLOCATED = 1
+    PENDING = 2
+    FROZEN = 3
+    VACANT = 4
+
+class Fit(IntEnum):
+    NEW = 0
+    SNUG = 1
+    SPLIT = 2
+    LOOSE = 3
+    ANY = 4
+
+class SizeClass(IntEnum):
+    SMALL = 0
+    LARGE = 1
+    MEDIUM = 2
 
 CLEAN_ARENA: int
 LARGEST_CHUNK: int
@@ -84,3 +106,19 @@ class Heap:
     def forget_history(self) -> None: ...
     def reset_peaks(self) -> None: ...
     def audit(self) -> str | None: ...
+
+def survey(heap: Heap, with_events: bool) -> tuple[dict[str, int], bytes, bytes]: ...
+def start_journal(heap: Heap, max_events: int, spool: bool) -> None: ...
+def stop_journal(heap: Heap) -> int: ...
+def drain_journal(heap: Heap) -> bytes: ...
+def add_event(
+    heap: Heap, action: int, address: int, size: int, stream: int, site: int = 0
+) -> None: ...
+def is_recording(heap: Heap) -> bool: ...
+def keep_tallies(heap: Heap, segments: int) -> None: ...
+def has_tallies(heap: Heap) -> bool: ...
+def read_tallies(heap: Heap) -> list[list[dict[str, int]]]: ...
+def reset_tallies(heap: Heap) -> None: ...
+def format_rows(
+    events: bytes, utc_offset: int, endings: bytes, starts: NDArray[np.int64]
+) -> bytes: ...

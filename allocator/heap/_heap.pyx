@@ -5,21 +5,27 @@ free a block, which takes the lock.
 """
 
 cimport cython
-from libc.stdint cimport UINT64_MAX, int64_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport free, malloc
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdio cimport sprintf
+from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.string cimport memcmp, memcpy, memset
+from posix.mman cimport MADV_HUGEPAGE, madvise
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from allocator.heap cimport _blocks
-from allocator.heap._audit cimport audit
-from allocator.heap._blocks cimport (
-    ALLOCATED, ANY, CLEAN, FREE, FROZEN, LOOSE, PENDING, QUARANTINE, ZONED, SizeClass, State,
-    first_idle, lock, next_idle, unlock,
-)
-from allocator.heap._fit cimport note_request
 from allocator.heap._index cimport (
-    LARGEST_LOG, SIZE_CLASSES, Block, Index, index_first, index_next,
+    COLUMNS, LARGEST_LOG, ROWS, SIZE_CLASSES, Block, Index, bin_for, index_best_fit, index_first,
+    index_insert, index_next, index_remove, is_whole, precedes, priority,
 )
 
 from allocator.heap.block_info import BlockInfo
+
+include "_fit.pxi"
+include "_blocks.pxi"
+include "_journal.pxi"
+include "_tallies.pxi"
+include "_survey.pxi"
+include "_audit.pxi"
 
 cdef enum:
     FIRST_OPENED = QUARANTINE + 1
@@ -39,7 +45,7 @@ cdef class Arena:
 
     def __cinit__(self, Heap heap not None, State state=FREE, int64_t stream=-1, int64_t pool=0):
         lock(&heap.core.lock)
-        cdef int number = _blocks.open_arena(&heap.core, state)
+        cdef int number = open_arena(&heap.core, state)
         if number >= 0:
             heap.core.arenas[number].stream = stream
             heap.core.arenas[number].pool = pool
@@ -52,10 +58,10 @@ cdef class Arena:
     def __dealloc__(self):
         if self.heap is not None:
             lock(&self.heap.core.lock)
-            _blocks.close_arena(&self.heap.core, self.number)
+            close_arena(&self.heap.core, self.number)
             unlock(&self.heap.core.lock)
 
-    cdef _blocks.Arena* _locked(self) noexcept:
+    cdef CoreArena* _locked(self) noexcept:
         lock(&self.heap.core.lock)
         return self.heap.core.arenas[self.number]
 
@@ -68,7 +74,7 @@ cdef class Arena:
 
     @property
     def idle_on_device(self):
-        cdef const _blocks.Arena* arena = self._locked()
+        cdef const CoreArena* arena = self._locked()
         cdef const Block* blocks = self.heap.core.blocks
         cdef uint64_t size = idle_bytes(arena)
         cdef uint32_t b = index_first(&arena.index[<int>ZONED], blocks)
@@ -94,15 +100,15 @@ cdef class Arena:
     def thaw(self):
         """Make a frozen arena an ordinary one."""
         if self._locked().state == FROZEN:
-            _blocks.thaw(&self.heap.core, self.number)
+            thaw(&self.heap.core, self.number)
         unlock(&self.heap.core.lock)
 
 
-cdef inline uint64_t idle_bytes(const _blocks.Arena* arena) noexcept:
+cdef inline uint64_t idle_bytes(const CoreArena* arena) noexcept:
     return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
 
 
-cdef uint64_t idle_in_zone(const _blocks.Core* core, uint32_t arena, uint32_t zone) noexcept:
+cdef uint64_t idle_in_zone(const Core* core, uint32_t arena, uint32_t zone) noexcept:
     cdef uint64_t size = 0
     cdef uint32_t b
     cdef int size_class
@@ -116,13 +122,13 @@ cdef uint64_t idle_in_zone(const _blocks.Core* core, uint32_t arena, uint32_t zo
     return size
 
 
-cdef inline uint64_t free_in_zone(const _blocks.Core* core, uint32_t zone) noexcept:
+cdef inline uint64_t free_in_zone(const Core* core, uint32_t zone) noexcept:
     if not zone:
         return core.counters.bytes[<int>FREE]
     return core.free_by_zone[zone] if zone < core.zone_slots else 0
 
 
-cdef inline uint64_t usable_blocks(const _blocks.Core* core, uint32_t arena) noexcept:
+cdef inline uint64_t usable_blocks(const Core* core, uint32_t arena) noexcept:
     cdef uint64_t count = 0
     cdef int size_class
     for size_class in range(SIZE_CLASSES):
@@ -131,7 +137,7 @@ cdef inline uint64_t usable_blocks(const _blocks.Core* core, uint32_t arena) noe
     return count
 
 
-cdef inline bint surely_no_idle_chunk(const _blocks.Core* core, uint32_t arena) noexcept:
+cdef inline bint surely_no_idle_chunk(const Core* core, uint32_t arena) noexcept:
     """One would be a single block, or have both clean blocks and the arena's."""
     cdef int size_class
     cdef const Index* own
@@ -143,11 +149,11 @@ cdef inline bint surely_no_idle_chunk(const _blocks.Core* core, uint32_t arena) 
     return True
 
 
-cdef inline bint is_idle_chunk(const _blocks.Core* core, uint32_t chunk, int user) noexcept:
-    return not core.chunks[chunk].is_range and _blocks.chunk_is_idle(core, chunk, user)
+cdef inline bint is_idle_chunk(const Core* core, uint32_t chunk, int user) noexcept:
+    return not core.chunks[chunk].is_range and chunk_is_idle(core, chunk, user)
 
 
-cdef size_t idle_chunks_from(const _blocks.Core* core, uint32_t arena, int user,
+cdef size_t idle_chunks_from(const Core* core, uint32_t arena, int user,
                              uint32_t* found) noexcept:
     """List those that begin with a block of the arena, and return their number."""
     cdef size_t count = 0
@@ -181,32 +187,32 @@ cdef class Heap:
         self.core.divert_from = UINT64_MAX
         self.core.routing_version = 1
         self.core.rules.whole_above = UINT64_MAX
-        if (_blocks.open_arena(&self.core, FREE) != CLEAN
-                or _blocks.open_arena(&self.core, PENDING) != QUARANTINE):
+        if (open_arena(&self.core, FREE) != CLEAN
+                or open_arena(&self.core, PENDING) != QUARANTINE):
             raise MemoryError
 
     def __dealloc__(self):
-        _blocks.destroy(&self.core)
+        destroy(&self.core)
 
     def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
                         double stranded, double dwarfing):
         """Set when a snug fit passes over an idle chunk, which at first it never does."""
         lock(&self.core.lock)
-        self.core.rules = _blocks.SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
+        self.core.rules = SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
         unlock(&self.core.lock)
 
     # Blocks that no MemoryPointer owns
 
     def allocate(self, uint64_t requested, bint of_any_class):
         """The id of a block from the clean arena, or 0."""
-        cdef _blocks.Grant grant = _blocks.Grant(0, 0, 0, 0, 0)
-        _blocks.allocate(&self.core, CLEAN, 0, requested, ANY if of_any_class else LOOSE, &grant)
+        cdef Grant grant = Grant(0, 0, 0, 0, 0)
+        allocate(&self.core, CLEAN, 0, requested, ANY if of_any_class else LOOSE, &grant)
         return grant.block
 
     def deallocate(self, uint32_t b):
         self._block(b)
         unlock(&self.core.lock)
-        _blocks.deallocate(&self.core, b)
+        deallocate(&self.core, b)
 
     # Chunks
 
@@ -215,7 +221,7 @@ cdef class Heap:
         if size > LARGEST_CHUNK:
             raise MemoryError(f"the heap cannot index {size:,} bytes in one piece")
         lock(&self.core.lock)
-        cdef int chunk = _blocks.add_chunk(
+        cdef int chunk = add_chunk(
             &self.core, address, size, size_class, CLEAN if arena is None else arena.number)
         unlock(&self.core.lock)
         if chunk < 0:
@@ -250,9 +256,9 @@ cdef class Heap:
         """Forget the chunk if it is still wholly free, and say whether it was."""
         lock(&self.core.lock)
         cdef bint idle = (
-            chunk < self.core.chunk_slots and _blocks.chunk_is_idle(&self.core, chunk, -1))
+            chunk < self.core.chunk_slots and chunk_is_idle(&self.core, chunk, -1))
         if idle:
-            _blocks.remove_chunk(&self.core, chunk)
+            remove_chunk(&self.core, chunk)
         unlock(&self.core.lock)
         return idle
 
@@ -291,7 +297,7 @@ cdef class Heap:
         lock(&self.core.lock)
         with cython.boundscheck(False), cython.wraparound(False):
             while count < addresses.shape[0]:
-                b = _blocks.block_at(&self.core, chunk, addresses[count])
+                b = block_at(&self.core, chunk, addresses[count])
                 if not b:
                     break
                 addresses[count] = 0 if self.core.blocks[b].indexed else b
@@ -307,13 +313,13 @@ cdef class Heap:
         lock(&self.core.lock)
         cdef bint done = (
             target < self.core.arena_slots and self.core.arenas[target] != NULL and size >= 64
-            and _blocks.reassign(&self.core, chunk, source, address, size, target))
+            and reassign(&self.core, chunk, source, address, size, target))
         unlock(&self.core.lock)
         return done
 
     def set_zone(self, uint32_t chunk, uint16_t zone):
         lock(&self.core.lock)
-        cdef bint done = chunk < self.core.chunk_slots and _blocks.set_zone(&self.core, chunk, zone)
+        cdef bint done = chunk < self.core.chunk_slots and set_zone(&self.core, chunk, zone)
         unlock(&self.core.lock)
         if not done:
             raise MemoryError
@@ -321,7 +327,7 @@ cdef class Heap:
     def idle_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
         """How many bytes that the arena can use end at `address`."""
         lock(&self.core.lock)
-        cdef uint64_t size = _blocks.idle_before(&self.core, chunk, address, arena)
+        cdef uint64_t size = idle_before(&self.core, chunk, address, arena)
         unlock(&self.core.lock)
         return size
 
@@ -349,7 +355,7 @@ cdef class Heap:
     def free_arenas(self):
         """The numbers of the arenas that have free blocks."""
         cdef uint32_t number
-        cdef const _blocks.Arena* arena
+        cdef const CoreArena* arena
         cdef bint has_any
         found = []
         for number in range(self.core.arena_slots):
@@ -366,7 +372,7 @@ cdef class Heap:
         """Add to the reserved bytes, or take from them."""
         lock(&self.core.lock)
         self.core.counters.paged += size
-        _blocks.add_reserved(&self.core, size)
+        add_reserved(&self.core, size)
         unlock(&self.core.lock)
 
     # Moving idle blocks between streams
@@ -379,23 +385,23 @@ cdef class Heap:
         cdef Arena batch = Arena(self, PENDING)
         cdef uint32_t arena, target = QUARANTINE
         lock(&self.core.lock)
-        _blocks.move_idle(&self.core, QUARANTINE, batch.number)
+        move_idle(&self.core, QUARANTINE, batch.number)
         for arena in range(FIRST_OPENED, self.core.arena_slots):
             if self.core.arenas[arena] and self.core.arenas[arena].state == FREE:
-                _blocks.move_idle(&self.core, arena, batch.number)
+                move_idle(&self.core, arena, batch.number)
         unlock(&self.core.lock)
         try:
             wait()
             target = CLEAN
         finally:
             lock(&self.core.lock)
-            _blocks.move_idle(&self.core, batch.number, target)
+            move_idle(&self.core, batch.number, target)
             unlock(&self.core.lock)
 
     def join_clean(self, Arena arena not None, uint64_t size, uint16_t zone=0):
         """Try to make a block of `size` from the arena's idle blocks and clean neighbours."""
         lock(&self.core.lock)
-        cdef bint joined = _blocks.join_clean(&self.core, arena.number, zone, size)
+        cdef bint joined = join_clean(&self.core, arena.number, zone, size)
         unlock(&self.core.lock)
         return joined
 
@@ -418,7 +424,7 @@ cdef class Heap:
     def count_as(self, uint32_t b, State state):
         """Count a deferred block as pending or as frozen."""
         if self._block(b).state != ALLOCATED and state in (PENDING, FROZEN):
-            _blocks.set_state(&self.core, b, state)
+            set_state(&self.core, b, state)
         unlock(&self.core.lock)
 
     def block(self, uint32_t b):
@@ -435,7 +441,7 @@ cdef class Heap:
         cdef bint live = block.state == ALLOCATED
         quarantine &= self.core.arenas[block.arena].state == FREE
         if not live:
-            _blocks.settle(&self.core, b, QUARANTINE if quarantine else block.arena)
+            settle(&self.core, b, QUARANTINE if quarantine else block.arena)
         unlock(&self.core.lock)
         if live:
             raise ValueError(f"block {b} is still allocated")
@@ -444,12 +450,12 @@ cdef class Heap:
         """The thread that allocated a block, and `captures_begun` then. 0 if none was open."""
         cdef Block block = self._block(b)[0]
         unlock(&self.core.lock)
-        return _blocks.stamped_thread(&block) if block.left else 0, block.left
+        return stamped_thread(&block) if block.left else 0, block.left
 
     def route(self, *, list capturing, uint32_t captures_begun, list exempt):
         """Say, in one step, which threads have open captures and which arenas free at once."""
-        cdef unsigned long[_blocks.CAPTURING_THREADS] threads
-        threads = (capturing + [0] * _blocks.CAPTURING_THREADS)[:_blocks.CAPTURING_THREADS]
+        cdef unsigned long[CAPTURING_THREADS] threads
+        threads = (capturing + [0] * CAPTURING_THREADS)[:CAPTURING_THREADS]
         lock(&self.core.lock)
         self.core.capturing = threads
         self.core.open_captures = len(capturing)
@@ -493,7 +499,7 @@ cdef class Heap:
     # Figures
 
     def class_of(self, size):
-        return _blocks.class_of(&self.core, min(size, LARGEST_CHUNK))
+        return class_of(&self.core, min(size, LARGEST_CHUNK))
 
     def rounded(self, requested):
         """The size of the block that serves a request."""
@@ -554,14 +560,14 @@ cdef class Heap:
     @property
     def quarantined(self):
         lock(&self.core.lock)
-        cdef const _blocks.Arena* arena = self.core.arenas[QUARANTINE]
+        cdef const CoreArena* arena = self.core.arenas[QUARANTINE]
         cdef uint64_t size = idle_bytes(arena) + arena.index[<int>ZONED].bytes
         unlock(&self.core.lock)
         return size
 
     def out_of_reach(self, Arena arena not None, uint16_t zone=0):
         """The bytes of a zone that `arena` could use only after a wait for the device."""
-        cdef const _blocks.Core* core = &self.core
+        cdef const Core* core = &self.core
         lock(&self.core.lock)
         cdef uint64_t size = (free_in_zone(core, zone) + idle_in_zone(core, QUARANTINE, zone)
                               - idle_in_zone(core, CLEAN, zone))
@@ -605,7 +611,7 @@ cdef class Heap:
     def reset_peaks(self):
         cdef int i
         lock(&self.core.lock)
-        for i in range(<int>_blocks.MEASURES * _blocks.SIZE_GROUPS if self.core.tallies else 0):
+        for i in range(<int>MEASURES * SIZE_GROUPS if self.core.tallies else 0):
             self.core.tallies[i].peak = self.core.tallies[i].current
         self.core.counters.peak_requested = self.core.counters.requested
         self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]

@@ -31,7 +31,7 @@ cdef struct Block:
     uint64_t requested
     uint32_t prev  # neighbours in the chunk
     uint32_t next
-    uint32_t left  # Its place in a bin, while indexed. Otherwise `_blocks.stamp` uses these three.
+    uint32_t left  # Its place in a bin, while indexed. Otherwise `_heap.stamp` uses these three.
     uint32_t right
     uint32_t parent
     uint16_t bin  # While it is allocated, whether `Core.medium_among_large` counts it.

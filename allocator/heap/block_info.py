@@ -1,8 +1,9 @@
 """How Python refers to the heap's blocks."""
 
-from typing import NamedTuple, NewType
+from typing import TYPE_CHECKING, NamedTuple, NewType
 
-from allocator.heap._blocks import State
+if TYPE_CHECKING:  # The compiled module imports this one.
+    from allocator.heap._heap import State
 
 BlockId = NewType("BlockId", int)
 """Names a block while it is allocated or its free is deferred. An idle block has the id 0."""
@@ -14,7 +15,7 @@ class BlockInfo(NamedTuple):
     id: BlockId
     address: int
     size: int
-    state: State
+    state: "State"
     arena: int
     zone: int
 

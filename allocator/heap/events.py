@@ -22,7 +22,7 @@ Events = NDArray[np.void]
 
 
 class Action(IntEnum):
-    """What an event records. `_events.pxd` has the same numbers."""
+    """What an event records. `_heap.pxd` has the same numbers."""
 
     ALLOCATE = 0
     FREE = 1

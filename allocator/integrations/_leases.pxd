@@ -1,8 +1,8 @@
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from allocator.backends._stream_id cimport StreamFunctions
-from allocator.heap._blocks cimport Core
+from allocator.heap._heap cimport Core
+from allocator.support._driver_table cimport Driver
 
 cdef enum:
     ROUTES = 64
@@ -27,8 +27,8 @@ cdef class Borrower:
     cdef Route[ROUTES] routes
     cdef size_t routes_made
     cdef list arenas
-    cdef StreamFunctions driver
     cdef readonly object client
+    cdef Driver driver
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil
     cdef uint64_t hit(self, Request* request) noexcept nogil

@@ -9,13 +9,12 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from allocator.backends._stream_id cimport find_stream_id, stream_functions
-from allocator.heap._blocks cimport (
-    NEW, QUARANTINE, Core, Grant, allocate, change_arena, deallocate, is_diverted, lock,
-    this_thread, unlock,
+from allocator.heap._heap cimport (
+    NEW, QUARANTINE, Arena, Core, Grant, Heap, allocate, change_arena, deallocate, is_diverted,
+    lock, this_thread, unlock,
 )
-from allocator.heap._heap cimport Arena, Heap
-from allocator.memory._tags cimport tags_alive
+from allocator.memory._fast_path cimport tags_alive
+from allocator.support._driver_table cimport DriverTable, find_stream_id
 
 from allocator.memory._fast_path import block_of, cache_of, detach
 
@@ -51,10 +50,9 @@ cdef uint64_t last_deferred = 0  # The address of a freed block that its cache h
 cdef class Borrower:
     """One library, with the arenas of its latest streams. Its `Client` serves the misses."""
 
-    def __init__(self, client, functions):
-        """`functions` are the addresses of cuCtxGetId, cuStreamIsCapturing and cuStreamGetId."""
+    def __init__(self, client, DriverTable table not None):
         self.client, self.arenas = client, [None] * ROUTES
-        self.driver = stream_functions(functions[0], functions[1], functions[2])
+        self.driver = table.functions
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil:
         cdef size_t i

@@ -10,7 +10,7 @@ from cpython.exc cimport PyErr_SetInterrupt
 from libc.stdint cimport uint64_t, uintptr_t
 
 from allocator.integrations._leases cimport Borrower, Request, free
-from allocator.support._signals cimport (
+from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
 

@@ -17,7 +17,7 @@ from allocator.facade import Allocator
 from allocator.integrations.staging import Staging
 from allocator.memory.pinned import PinnedPool
 from allocator.runtime import runtime_of
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import users_stack_level
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 

@@ -13,7 +13,7 @@ from allocator.integrations.extras import require
 from allocator.memory._fast_path import block_of
 from allocator.memory.cache import Cache
 from allocator.runtime import runtime_of
-from allocator.support._signals import finalizer, uninterrupted, uninterrupted_context
+from allocator.support._runtime import finalizer, uninterrupted, uninterrupted_context
 
 driver = require("numba.cuda.cudadrv.driver", extra="[numba]")
 

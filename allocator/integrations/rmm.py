@@ -15,7 +15,7 @@ from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
 from allocator.integrations.rmm_resource import new_resource
 from allocator.runtime import runtime_of
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import users_stack_level
 from allocator.support.patches import assigned, redirected
 

@@ -16,7 +16,7 @@ from allocator.backends.cupy_types import ndarray
 from allocator.graphs.capture import registry
 from allocator.memory.pinned import PinnedPool
 from allocator.runtime import Runtime
-from allocator.support._signals import run_handlers, uninterrupted
+from allocator.support._runtime import run_handlers, uninterrupted
 from allocator.support.sizes import KiB, MiB
 
 _SMALLEST_PIECE, _LARGEST_PIECE, _PIECES_IN_LIMIT = 64 * KiB, 16 * MiB, 4

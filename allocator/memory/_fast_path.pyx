@@ -6,24 +6,28 @@ count, and the decrement that reads all of it straight afterwards stalls the pro
 """
 
 cimport cython
+from cpython.contextvars cimport get_value
 from cpython.dict cimport PyDict_GetItemWithError
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
-from allocator.backends._locator cimport Locator, Place
 from allocator.backends.cupy_internals._layouts cimport checked_methods, fill
-from allocator.heap._blocks cimport NEW, Core, Fit, Grant, allocate, deallocate, is_diverted
-from allocator.heap._heap cimport Arena, Heap
-from allocator.memory._tags cimport current_tag, tags_alive
-from allocator.support._signals cimport (
+from allocator.heap._heap cimport (
+    NEW, Arena, Core, Fit, Grant, Heap, allocate, deallocate, is_diverted,
+)
+from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
+from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
 
 from collections import deque
+from contextvars import ContextVar
+from gc import get_referents
 
 from allocator.backends import cupy_types
 from allocator.backends.cupy_internals import Internal, memory_hooks
@@ -77,6 +81,150 @@ cdef extern from "Python.h":
     void PyErr_Clear()
     void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
     void PyErr_Restore(PyObject*, PyObject*, PyObject*)
+
+
+# --- Tags -----------------------------------------------------------------------------------------
+#
+# The tag of the current thread or task, in a form that costs a hit nothing while there is none.
+
+cdef object open_tags = ContextVar("tags", default=())  # The outermost comes first.
+
+
+cdef class Tag:
+    """It outlives its `with` block if a task was started there, with a copy of the context."""
+
+    cdef object name
+    cdef bint is_abandoned  # Its block was left in another context, as a generator's can be.
+
+    def __cinit__(self, name):
+        global tags_alive
+        tags_alive += 1
+        self.name = name
+
+    def __dealloc__(self):
+        global tags_alive
+        tags_alive -= 1
+
+
+cpdef object current_tag():
+    """Its name, or None."""
+    if tags_alive:
+        for tag in reversed(<tuple>get_value(open_tags)):
+            if not (<Tag>tag).is_abandoned:
+                return (<Tag>tag).name
+    return None
+
+
+def enter_tag(name):
+    """Returns what to pass to `leave_tag`. A name of None hides the outer tags."""
+    tag = Tag(name)
+    open_tags.set((*open_tags.get(), tag))
+    return tag
+
+
+def leave_tag(Tag tag not None):
+    """Generators can leave their blocks in any order."""
+    tags = open_tags.get()
+    tag.is_abandoned = tag not in tags
+    open_tags.set(tuple([each for each in tags if each is not tag]))
+
+
+# --- The locator ----------------------------------------------------------------------------------
+#
+# Finds the calling thread's device and stream, once for every allocation.
+
+ctypedef intptr_t (*GetStream)(int) except? -1
+
+
+cdef class Locator:
+    """Asks a Python function for (device, stream id). The id is None during a capture."""
+
+    def __init__(self, ask):
+        self.ask = ask
+
+    cpdef size_t context(self) noexcept:
+        """A number for the thread's current context, or 0 if that is not known."""
+        return 0
+
+    cdef int locate(self, Place* place) except -1:
+        """Fill in the place. Zero means that the stream is capturing, and has no id."""
+        cdef bint entered = enter()
+        try:
+            place.device, stream = self.ask()
+        finally:
+            leave_without_raising(entered)
+        if stream is None:
+            return 0
+        place.stream = stream
+        return 1
+
+    def __call__(self):
+        cdef Place place
+        cdef bint eager = self.locate(&place)
+        return place.device, (place.stream if eager else None)
+
+
+cdef class CudaLocator(Locator):
+    """Calls CuPy and the driver directly, and the Python function whenever they report an error."""
+
+    cdef GetStream get_stream
+    cdef bint has_several_devices
+    # CuPy takes 30 ns to find a thread's stream. So the last thread's list of handles is kept, and
+    # CuPy is asked again only when the entry in it is another object.
+    cdef object thread_local
+    cdef uint64_t thread
+    cdef list handles
+    cdef object entry
+    cdef intptr_t handle
+    cdef Driver driver
+
+    def __init__(self, ask, DriverTable table not None):
+        """Until `connect`, every call goes to the Python function."""
+        self.ask, self.driver = ask, table.functions
+
+    def connect(self, get_stream, thread_local, bint has_several_devices):
+        """The first two are CuPy's, or None."""
+        self.thread_local, self.has_several_devices = thread_local, has_several_devices
+        if get_stream is not None:
+            self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
+
+    cpdef size_t context(self) noexcept:
+        cdef uint64_t number = 0
+        return 0 if self.driver.cuCtxGetId(0, &number) else number + 1
+
+    cdef int locate(self, Place* place) except -1:
+        place.device = 0
+        if not self.get_stream:
+            return Locator.locate(self, place)
+        if self.has_several_devices and self.driver.cuCtxGetDevice(&place.device):
+            return Locator.locate(self, place)
+        cdef intptr_t handle = current_handle(self, place.device)
+        cdef int found = find_stream_id(&self.driver, handle, &place.stream)
+        return found if found >= 0 else Locator.locate(self, place)
+
+
+@cython.boundscheck(True)
+@cython.wraparound(True)
+cdef inline intptr_t current_handle(CudaLocator self, int device) except? -1:
+    cdef PyObject* handles = <PyObject*>self.handles
+    # CuPy lets go of the list as its thread ends, and would make another for a finalizer.
+    if self.thread == thread_number() and handles.ob_refcnt > 1:
+        if device < PyList_GET_SIZE(handles):
+            if PyList_GET_ITEM(handles, device) == <PyObject*>self.entry:
+                return self.handle
+    elif self.thread_local is None:
+        return self.get_stream(device)
+    else:
+        self.get_stream(device)  # This makes the thread's list.
+        self.handles = get_referents(self.thread_local.tls)[-1]
+        self.thread = thread_number()
+    # No Python code can run from here on, so the two agree.
+    self.handle = self.get_stream(device)
+    self.entry = self.handles[device]
+    return self.handle
+
+
+# --- Memory objects -------------------------------------------------------------------------------
 
 # What our subtype adds after the fields of BaseMemory. At this size Python puts the memory
 # object next to its pointer object, which saves a cache miss on every free.
@@ -254,6 +402,9 @@ def detach(memory):
     cdef PyObject* cache = lease_of(<PyObject*>memory).cache
     lease_of(<PyObject*>memory).cache = NULL
     Py_XDECREF(cache)
+
+
+# --- Allocating -----------------------------------------------------------------------------------
 
 
 cdef class FastPath:

@@ -14,12 +14,11 @@ import numpy as np
 from allocator.backends import stream_refs
 from allocator.backends.base import PER_THREAD, Backend, DeviceBusy, DeviceFull, Stream, Supplier
 from allocator.backends.cupy_types import MemoryPointer
-from allocator.heap import Arena, BlockId, Fit, Heap, State, _journal
-from allocator.heap._survey import survey
+from allocator.heap import Arena, BlockId, Fit, Heap, State
+from allocator.heap._heap import add_event, survey
 from allocator.heap.events import EVENT, Action, Events
 from allocator.memory import tuning
-from allocator.memory._fast_path import FastPath
-from allocator.memory._tags import current_tag
+from allocator.memory._fast_path import FastPath, current_tag
 from allocator.memory.deferred import DeferredFrees
 from allocator.memory.errors import HostFullError, OutOfMemoryError
 from allocator.memory.host_budget import HostBudget
@@ -36,8 +35,7 @@ from allocator.memory.stats import Stats, measure
 from allocator.memory.streams import Streams
 from allocator.memory.survey import ROW, Rows, arrange
 from allocator.memory.zones import MAIN, Location
-from allocator.support._gc_lock import GcPausingLock
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import GcPausingLock, interruptibly, uninterrupted
 from allocator.support.sizes import LARGEST_SIZE, format_size
 
 Callback = Callable[[], object]
@@ -345,7 +343,7 @@ class Cache(FastPath):
         stream = self.backend.current_stream(self.device).ptr
         site = self._find_site() if self._find_site else 0
         free = self.backend.free_memory(self.device)
-        _journal.add(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
+        add_event(self.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
         error = OutOfMemoryError(requested, self.stats(), self.settings.supply, note)
         error._describe_holders = self.describe_holders
         if self._on_failure:

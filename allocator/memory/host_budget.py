@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from allocator.backends.base import DeviceFull, Host
-from allocator.support._gc_lock import GcPausingLock
+from allocator.support._runtime import GcPausingLock
 from allocator.support.call_sites import current_site
 from allocator.support.sizes import GiB, Size, format_size, in_bytes
 

@@ -10,7 +10,7 @@ from allocator.heap import Heap
 from allocator.memory.sources.retired import Retired
 from allocator.memory.sources.zoned import Zones
 from allocator.memory.streams import Streams
-from allocator.support._gc_lock import GcPausingLock
+from allocator.support._runtime import GcPausingLock
 
 _KEPT_FOR = 1.0  # seconds
 """Host pages are slow to make, and one spike allocates many times, so idle ones stay this long."""

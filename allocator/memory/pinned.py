@@ -10,7 +10,7 @@ import numpy as np
 from allocator.backends import cupy_types, host_objects
 from allocator.backends.base import Backend, DeviceFull
 from allocator.heap import LARGEST_CHUNK, BlockId, Heap, State
-from allocator.heap._survey import survey
+from allocator.heap._heap import survey
 from allocator.memory._fast_path import checked_size
 from allocator.memory.errors import PinnedLimitError
 from allocator.memory.host_budget import HostBudget
@@ -18,8 +18,7 @@ from allocator.memory.inventory import Counters
 from allocator.memory.recovery import collect_garbage
 from allocator.memory.stats import Stats, measure
 from allocator.memory.survey import ROW, arrange
-from allocator.support._gc_lock import GcPausingLock
-from allocator.support._signals import finalizer, uninterrupted
+from allocator.support._runtime import GcPausingLock, finalizer, uninterrupted
 from allocator.support.finalizers import when_dropped
 from allocator.support.sizes import DRIVER_PAGE, MiB, round_up
 

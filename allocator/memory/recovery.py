@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from allocator.backends.base import Graphs
 from allocator.heap import Heap
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 _POLL_SECONDS = 0.001
 _RETRY_SECONDS = 0.05

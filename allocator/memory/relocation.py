@@ -8,7 +8,7 @@ from allocator.memory.cache import Cache
 from allocator.memory.sources.migration import batches, check_that_others_pause, migrate
 from allocator.memory.sources.records import Page, Range, Role
 from allocator.memory.zones import MAIN, Location, Zone
-from allocator.support._signals import run_handlers
+from allocator.support._runtime import run_handlers
 from allocator.support.sizes import GiB
 
 _GROUP = 4 * GiB

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from allocator.memory._tags import enter_tag, leave_tag
-from allocator.support._signals import uninterrupted_context
+from allocator.memory._fast_path import enter_tag, leave_tag
+from allocator.support._runtime import uninterrupted_context
 
 
 def checked_tag(name: object) -> str:

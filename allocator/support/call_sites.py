@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-from allocator.support._frames import Origin, innermost, trail
+from allocator.support._runtime import Origin, innermost, trail
 
 MOST_FRAMES = 32
 _MOST_SITES = 1 << 16

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Generic, TypeVar
 
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 Value = TypeVar("Value")
 

@@ -18,13 +18,13 @@ from cuda.bindings import driver
 
 from allocator.backends.base import LEGACY, PER_THREAD, Fence
 from allocator.backends.cuda import contexts
-from allocator.backends.cuda._stream_probe import StreamProbe
+from allocator.backends.cuda._driver import StreamProbe
 from allocator.backends.cuda.contexts import Context, relaxed_in
-from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
+from allocator.backends.cuda.driver import NON_BLOCKING, checked, driver_table
 from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.stock import stock_events, stock_streams
 from allocator.backends.cupy_internals import stream_lives
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 
 class _BeforeCapture(NamedTuple):
@@ -39,8 +39,7 @@ class Activity:
     """There is one, which follows every stream's life from when it is made."""
 
     def __init__(self) -> None:
-        functions = "cuStreamIsCapturing", "cuStreamQuery", "cuEventRecord"
-        self._probe = StreamProbe(*map(address_of, functions))
+        self._probe = StreamProbe(driver_table())
         self._homes: dict[int, Context] = {}
         self._before_capture: dict[int, _BeforeCapture] = {}
         self._per_thread_in_use = False

@@ -8,13 +8,12 @@ import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.backends._locator import CudaLocator
 from allocator.backends.base import LEGACY, PER_THREAD, Event, Fence, Stream, no_gpu
 from allocator.backends.cuda import contexts, disturbances, postponed, waits
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.contexts import relaxed_in_primary, relaxed_on
 from allocator.backends.cuda.copies import CudaCopies
-from allocator.backends.cuda.driver import address_of, call, devices_in_use, stream_functions
+from allocator.backends.cuda.driver import call, devices_in_use, driver_table
 from allocator.backends.cuda.exports import CudaExports
 from allocator.backends.cuda.fences import CudaFence, EventFence
 from allocator.backends.cuda.graphs import cuda_graphs
@@ -29,6 +28,7 @@ from allocator.backends.cupy_internals.streams import (
     stream_storage,
 )
 from allocator.backends.patterns import Damage
+from allocator.memory._fast_path import CudaLocator
 
 _wrap_library_handles = cache(handles.install)
 
@@ -70,7 +70,7 @@ class CudaBackend:
     host = CudaHost()
 
     def __init__(self) -> None:
-        self.locator = CudaLocator(_locate, stream_functions())
+        self.locator = CudaLocator(_locate, driver_table())
         self.graphs = cuda_graphs()
         activity()
         self.pages = CudaPages(self.graphs.note_address)
@@ -84,8 +84,7 @@ class CudaBackend:
 
     def _connect(self) -> int:
         count = count_devices()
-        get_device = address_of("cuCtxGetDevice") if count > 1 else 0
-        self.locator.connect(current_stream_function(), stream_storage(), get_device)
+        self.locator.connect(current_stream_function(), stream_storage(), count > 1)
         return count
 
     @cached_property

@@ -9,7 +9,7 @@ import cupy
 from cuda.bindings import driver
 
 from allocator.backends.base import Bodies, Conditional, Executable, Node, SourceGraph, Stream
-from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda._driver import NodeWalker
 from allocator.backends.cuda.driver import call_as_of, checked
 from allocator.backends.cuda.executables import Uninstantiated
 from allocator.backends.cuda.uses import add_kernel, as_nodes

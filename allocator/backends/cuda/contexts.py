@@ -6,14 +6,13 @@ and it outlives them. Each has its own legacy stream, and has to be waited for s
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cache
 
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends.base import Fence
-from allocator.backends.cuda._relaxed import ContextCalls, Relaxed
-from allocator.backends.cuda.driver import address_of, checked
+from allocator.backends.cuda._driver import Relaxed
+from allocator.backends.cuda.driver import checked, driver_table
 
 
 @dataclass(eq=False)
@@ -82,17 +81,12 @@ def current_on(device: int) -> Context:
     return context if context and context.device == device else primary(device)
 
 
-@cache
-def _calls() -> ContextCalls:
-    return ContextCalls(address_of)
-
-
 def relaxed_in(context: Context) -> AbstractContextManager[None]:
     """Make the context current, and exempt this thread from the limits of open captures.
 
     cudaSetDevice could not undo that: it leaves a primary context current, and creates it.
     """
-    return Relaxed(_calls(), context.handle)
+    return Relaxed(driver_table(), context.handle)
 
 
 def relaxed_on(device: int) -> AbstractContextManager[None]:

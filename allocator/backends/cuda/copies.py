@@ -10,9 +10,9 @@ from cupy.cuda import runtime
 
 from allocator.backends.base import Array, Pointer, Stream
 from allocator.backends.cuda import contexts, pages
-from allocator.backends.cuda._span_copier import SPANS_PER_LAUNCH, SpanCopier
+from allocator.backends.cuda._driver import SPANS_PER_LAUNCH, SpanCopier
 from allocator.backends.cuda.activity import activity
-from allocator.backends.cuda.driver import address_of
+from allocator.backends.cuda.driver import driver_table
 from allocator.backends.cuda.stock import stock_streams
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
@@ -137,7 +137,7 @@ class CudaCopies(SpanCopier):
 
     def __init__(self, device_count: int) -> None:
         get_device = runtime.getDevice if device_count > 1 else None
-        super().__init__(address_of("cuLaunchKernel"), _span_kernel, get_device)
+        super().__init__(driver_table(), _span_kernel, get_device)
 
     def is_loaded(self) -> bool:
         return runtime.getDevice() in _loaded_on

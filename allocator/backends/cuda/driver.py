@@ -13,6 +13,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from allocator.backends.base import DeviceFull, no_gpu
+from allocator.support._driver_table import DriverTable
 
 # Asking for one version fixes each function's signature, whichever driver answers.
 _API_VERSION = 12000
@@ -83,13 +84,10 @@ def call_as_of(version: int, name: str, *arguments: Any) -> None:
         raise RuntimeError(f"{name} failed: {driver.CUresult(status).name}")
 
 
-def stream_functions() -> tuple[int, int, int]:
-    """What compiled code calls to find a stream's id."""
-    return (
-        address_of("cuCtxGetId"),
-        address_of("cuStreamIsCapturing"),
-        address_of("cuStreamGetId"),
-    )
+@cache
+def driver_table() -> DriverTable:
+    """The functions that compiled code calls. Looking them up does not start CUDA."""
+    return DriverTable(address_of)
 
 
 def devices_in_use() -> list[int]:

@@ -12,7 +12,7 @@ import cupy
 
 from allocator.backends import confinements
 from allocator.backends.base import PER_THREAD, Confinement
-from allocator.backends.cuda._node_walker import NodeWalker
+from allocator.backends.cuda._driver import NodeWalker
 from allocator.backends.cupy_internals import stream_use
 from allocator.support.patches import patched
 

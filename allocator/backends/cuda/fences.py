@@ -7,7 +7,7 @@ from cuda.bindings import driver
 
 from allocator.backends.cuda.contexts import Context, relaxed_in, relaxed_on
 from allocator.backends.cuda.driver import checked
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 _DISABLE_TIMING = 2
 

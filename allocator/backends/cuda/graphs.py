@@ -12,19 +12,18 @@ import cupy
 from cuda.bindings import driver
 
 from allocator.backends import base, open_captures
-from allocator.backends._end_flag import EndFlag
+from allocator.backends._launch import EndFlag, before_deallocation
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.cuda import contexts, escapes, pages, postponed
-from allocator.backends.cuda._node_walker import NodeWalker, Scan
+from allocator.backends.cuda._driver import NodeWalker, Scan
 from allocator.backends.cuda.activity import activity
 from allocator.backends.cuda.conditionals import CudaConditionals
 from allocator.backends.cuda.contexts import relaxed_on
-from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked
+from allocator.backends.cuda.driver import NON_BLOCKING, checked, driver_table
 from allocator.backends.cuda.fences import CudaFence
 from allocator.backends.cuda.patching import patchable
 from allocator.backends.cuda.uses import repoint, shift, uses_in
 from allocator.backends.cupy_internals import finalizers, graph_drops
-from allocator.backends.cupy_internals._deallocation import before_deallocation
 from allocator.backends.cupy_internals.libraries import (
     ADAPTERS,
     CACHING_ADAPTERS,
@@ -34,7 +33,7 @@ from allocator.backends.cupy_internals.libraries import (
     refusals,
 )
 from allocator.backends.cupy_internals.stream_lives import device_behind, keeps_handle
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _ON_HOST, _DEVICE_OR_MANAGED = 1, (2, 3)
 _NCCL_REGISTERS = "NCCL_GRAPH_REGISTER"
@@ -53,10 +52,10 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self.stream_type: type = cupy.cuda.Stream
-        self._walker = walker = NodeWalker(address_of)
+        self._walker = walker = NodeWalker(driver_table())
         self.conditionals = CudaConditionals(walker)
         self.dependencies, self.nodes = walker.dependencies, walker.nodes
-        self.note_address, self.functions = walker.note_address, walker.functions
+        self.note_address = walker.note_address
         self.count_nodes, self.relaxed = walker.count_nodes, relaxed_on
         self._is_guarded = False
         # NCCL reads this once, at its first captured collective. By default it would register the
@@ -148,7 +147,7 @@ class CudaGraphs:
         return CudaFence.on(context, stream)
 
     def watch_drops(self) -> bool:
-        return graph_drops.watch(cupy.cuda.Graph, address_of("cuThreadExchangeStreamCaptureMode"))
+        return graph_drops.watch(cupy.cuda.Graph, driver_table())
 
     def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
         handle = executable.graphExec

@@ -5,7 +5,7 @@ from typing import cast
 import cupy
 
 from allocator.backends.base import Stream
-from allocator.backends.cuda.driver import stream_functions
+from allocator.backends.cuda.driver import driver_table
 from allocator.backends.cupy_internals.stream_lives import Lasting
 from allocator.backends.cupy_internals.streams import external_stream
 
@@ -13,7 +13,7 @@ from allocator.backends.cupy_internals.streams import external_stream
 class CudaHandles:
     """`Handles` for CUDA."""
 
-    functions = staticmethod(stream_functions)
+    functions = staticmethod(driver_table)
 
     def wrap(self, device: int, handle: int, *, lasting: bool) -> Stream:
         if handle <= 2:

@@ -9,9 +9,9 @@ from cuda.bindings import driver
 
 from allocator.backends.base import DeviceFull, Mover
 from allocator.backends.cuda import contexts
-from allocator.backends.cuda._page_mover import PageMover
+from allocator.backends.cuda._driver import PageMover
 from allocator.backends.cuda.contexts import relaxed_in_primary
-from allocator.backends.cuda.driver import address_of, call, devices_in_use
+from allocator.backends.cuda.driver import call, devices_in_use, driver_table
 from allocator.backends.cuda.fences import new_event
 from allocator.backends.page_trial import PageFlags, usable_flags
 from allocator.support.host_memory import memory_nodes
@@ -176,7 +176,7 @@ class CudaPages:
             users = [grant.location.id for grant in _access(device)]
             handles = [(context.handle, event) for context, event in events.items()]
             with relaxed_in_primary(device):
-                yield PageMover(address_of, users, handles)
+                yield PageMover(driver_table(), users, handles)
         finally:
             for context, event in events.items():
                 context.spare_events.append(event)

@@ -8,22 +8,19 @@ import ctypes
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends.base import Bodies, Locate, Node, Patchable, SourceGraph, leaf_nodes
-from allocator.backends.cuda._node_patcher import NodePatcher
-from allocator.backends.cuda._node_walker import NodeWalker, Scan
+from allocator.backends.cuda._driver import NodePatcher, NodeWalker, Scan
 from allocator.backends.cuda.copies import row_kernel
-from allocator.backends.cuda.driver import address_of, call_as_of, checked
+from allocator.backends.cuda.driver import call_as_of, checked, driver_table
 from allocator.backends.cuda.executables import Reinstantiated, Uninstantiated
 from allocator.backends.cuda.uses import KINDS, KernelArguments, add_kernel
 
 _DEVICE_MEMORY = 2
-_function = cache(address_of)
 
 
 def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodies) -> Patchable:
@@ -59,8 +56,7 @@ def patchable(walker: NodeWalker, executable: Any, locate: Locate, bodies: Bodie
         _rewire(walker, graph, nodes)
     if replaced and not isinstance(executable, Uninstantiated):
         executable = Reinstantiated(executable)
-    set_params = _function("cuGraphExecKernelNodeSetParams")
-    return NodePatcher(executable, slots.tobytes(), kept, set_params)
+    return NodePatcher(driver_table(), executable, slots.tobytes(), kept)
 
 
 def _targets_of(addresses: set[int], position: int, locate: Locate) -> dict[int, tuple[int, int]]:

@@ -8,8 +8,8 @@ from cuda.bindings import driver
 
 from allocator.backends.base import Stream
 from allocator.backends.cuda import contexts
-from allocator.backends.cuda._pattern_launcher import PatternLauncher
-from allocator.backends.cuda.driver import NON_BLOCKING, address_of, checked, stream_functions
+from allocator.backends.cuda._driver import PatternLauncher
+from allocator.backends.cuda.driver import NON_BLOCKING, checked, driver_table
 from allocator.backends.cupy_internals.stream_lives import keeps_handle
 from allocator.backends.patterns import (
     MOST_OTHERS,
@@ -117,9 +117,9 @@ class CudaPatterns(PatternLauncher):
         self.damage = damage
         self._context = contexts.primary(device)
         _, kernel, stream = _loaded_in(self._context)
-        relaxed, functions = contexts.relaxed_in(self._context), stream_functions()
+        relaxed = contexts.relaxed_in(self._context)
         super().__init__(
-            address_of, functions, keeps_handle, relaxed, kernel, stream, damage.address, before
+            driver_table(), keeps_handle, relaxed, kernel, stream, damage.address, before
         )
 
     def capture(

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.backends.base import Executable, Node, SourceGraph, Use
-from allocator.backends.cuda._node_walker import NodeWalker, Scan
+from allocator.backends.cuda._driver import NodeWalker, Scan
 from allocator.backends.cuda.driver import checked
 from allocator.backends.cuda.executables import Reinstantiated
 from allocator.backends.cupy_internals.array_argument import reach_of

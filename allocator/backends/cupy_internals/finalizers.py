@@ -8,9 +8,10 @@ from typing import Any
 from cupy.cuda import pinned_memory
 
 from allocator.backends import host_objects
-from allocator.backends.cupy_internals import Internal, _deallocation
+from allocator.backends._launch import add_finalizer
+from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_types import WITH_HANDLES
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 _BIRTH = "_allocator_birth"
 
@@ -38,7 +39,7 @@ def _watch_handles(kinds: tuple[Any, ...]) -> bool:
             host_objects.hold(thing, range(thing.ptr, thing.ptr + 1))
 
     for kind in kinds:
-        _deallocation.add_finalizer(kind, dying)
+        add_finalizer(kind, dying)
         kind.__new__(kind)
     return blanks == [*kinds]
 

@@ -1,12 +1,14 @@
-"""Patches the deallocator of CuPy's Graph, if that type is still as `_deallocation` expects."""
+"""Patches the deallocator of CuPy's Graph, if that type is still as `wrap_deallocator` expects."""
 
 from types import GetSetDescriptorType
 
-from allocator.backends.cupy_internals import Internal, _deallocation
+from allocator.backends._launch import wrap_deallocator
+from allocator.backends.cupy_internals import Internal
+from allocator.support._driver_table import DriverTable
 
 
-def watch(graph_type: type, exchange_capture_mode: int) -> bool:
+def watch(graph_type: type, table: DriverTable) -> bool:
     compiled = isinstance(vars(graph_type).get("graphExec"), GetSetDescriptorType)
     if Internal.GRAPH_DEALLOCATOR.fits(compiled):
-        _deallocation.wrap_deallocator(graph_type, exchange_capture_mode)
+        wrap_deallocator(graph_type, table)
     return compiled

@@ -7,7 +7,7 @@ from typing import Any
 
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_types import import_error
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 Hooks = Mapping[str, Any]
 

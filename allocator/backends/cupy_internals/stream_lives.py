@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from allocator.backends.base import PER_THREAD
 from allocator.backends.cupy_internals import Internal
-from allocator.support._signals import finalizer, uninterrupted
+from allocator.support._runtime import finalizer, uninterrupted
 
 _OWNER = "_foreign_stream_ref"
 _CONTEXT = "_allocator_context"

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from allocator.backends.base import Stream, StreamHook
 from allocator.backends.cupy_internals import Internal
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _HOST_FUNCTIONS = "_graph_host_funcargs"

@@ -7,7 +7,6 @@ from functools import partial
 from typing import cast
 
 from allocator.backends import open_captures
-from allocator.backends._locator import Locator
 from allocator.backends.base import DeviceBusy, DeviceFull, Event, Fence, Stream
 from allocator.backends.patterns import Damage
 from allocator.backends.simulator import memory
@@ -25,7 +24,8 @@ from allocator.backends.simulator.streams import (
     SimulatedStream,
     simulated,
 )
-from allocator.support._gc_lock import GcPausingLock
+from allocator.memory._fast_path import Locator
+from allocator.support._runtime import GcPausingLock
 
 
 class _CurrentDevice(threading.local):

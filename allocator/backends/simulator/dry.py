@@ -2,12 +2,12 @@
 
 import itertools
 
-from allocator.backends._locator import Locator
 from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.backends.simulator.host import SimulatedHost
 from allocator.backends.simulator.machine import Machine
 from allocator.backends.simulator.pages import SimulatedPages
 from allocator.backends.simulator.streams import SimulatedDevice, SimulatedStream
+from allocator.memory._fast_path import Locator
 
 _ALIGNMENT = 1 << 21
 

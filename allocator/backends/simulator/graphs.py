@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
 from allocator.backends import base, confinements
-from allocator.backends._end_flag import EndFlag
+from allocator.backends._launch import EndFlag
 from allocator.backends.base import Executable, Fence, Node, Reading, SourceGraph, Stream, Use
 from allocator.backends.simulator import host
 from allocator.backends.simulator.capture import Kernel, SimulatedSource

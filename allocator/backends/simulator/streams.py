@@ -19,8 +19,7 @@ from typing import cast
 from allocator.backends import confinements
 from allocator.backends.base import DeviceBusy, DeviceFull, Stream
 from allocator.backends.simulator.capture import Kernel, SimulatedCapture, SimulatedSource
-from allocator.support._gc_lock import GcPausingLock
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import GcPausingLock, uninterrupted
 from allocator.support.finalizers import WeakTable
 
 _ids = itertools.count(3)  # CUDA gives 0, 1 and 2 special meanings.

@@ -5,7 +5,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from allocator.heap._events cimport DEALLOCATE, FAIL, Event
+from allocator.heap._heap cimport DEALLOCATE, FAIL, Event
 
 from allocator.diagnostics.files import quote
 from allocator.diagnostics.formats import rmm_cells as cells

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from allocator.diagnostics.files import PathLike, packed_for
-from allocator.diagnostics.formats._rmm_formatter import format_rows
+from allocator.heap._heap import format_rows
 from allocator.heap.events import Events
 from allocator.support.call_sites import Stack, blame
 

@@ -52,10 +52,10 @@ from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.capturing_streams import lend_stream, using
 from allocator.graphs.ledger import ledger_of
 from allocator.graphs.lifetimes import PooledLifetime
-from allocator.memory._tags import current_tag
+from allocator.memory._fast_path import current_tag
 from allocator.memory.cache import Cache
 from allocator.memory.tagging import untagged
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 from allocator.support.call_sites import trail_of
 
 WORTH_SHEDDING = 8

@@ -33,7 +33,7 @@ from allocator.functions.python._objects import (
 from allocator.functions.python.trees import Structure, leaves_of, unflatten
 from allocator.graphs.strides import layout_of, span_of
 from allocator.memory._fast_path import cache_of
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 
 class _Lease:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from allocator.memory.cache import Cache
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 from allocator.support.finalizers import WeakTable
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator.backends._launch import LaunchOrder
 from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
 from allocator.backends.cupy_types import alloc
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.python.additions import Increments
-from allocator.graphs._launch_order import LaunchOrder
 from allocator.graphs.capture import Capture
 from allocator.memory.cache import Cache
-from allocator.support._signals import finalizer
+from allocator.support._runtime import finalizer
 
 Step = Callable[[Arguments, list[int], Stream], object]
 """It is given a call's arguments, and the addresses of their arrays and then of the outputs."""

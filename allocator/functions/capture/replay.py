@@ -8,7 +8,7 @@ from allocator.functions.capture.buffers import copies_of
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.outputs import Outputs
 from allocator.functions.capture.recipe import Arguments, Exchanged, Recipe
-from allocator.support._signals import run_handlers
+from allocator.support._runtime import run_handlers
 
 _CAPTURE_COST, _CAPTURE_COST_PER_NODE = 100, 5
 """Roughly what a warm-up and a capture take, in launches of a kernel."""

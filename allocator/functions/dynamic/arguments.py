@@ -20,7 +20,7 @@ from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import Structure, leaves_of, unflatten
 from allocator.functions.python.watch import Root
 from allocator.runtime import current_runtime
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 
 Keys = dict[int | str, int | str]
 """Each position and keyword by which a dynamic argument can be passed, with what to call it."""

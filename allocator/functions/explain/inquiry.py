@@ -15,6 +15,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 from allocator.backends import confinements
+from allocator.backends._launch import gated
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.capture import first_runs
 from allocator.functions.capture.plans import gathering
@@ -28,9 +29,8 @@ from allocator.functions.python._recorder import local
 from allocator.functions.python._tracer import Site, current_tracer, untraced
 from allocator.functions.python.watch import Root, Watch
 from allocator.graphs import capturing
-from allocator.graphs._gate import gated
 from allocator.runtime import current_runtime
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import Stack, callers, is_ours, trail_of
 from allocator.support.patches import assigned, patched
 

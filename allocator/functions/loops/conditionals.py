@@ -36,7 +36,7 @@ from allocator.graphs.capturing_streams import using
 from allocator.graphs.conditional_bodies import Parts
 from allocator.graphs.conditionals import add_conditional, capturing_body, has_leaked
 from allocator.memory.cache import Cache
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 from allocator.support.call_sites import callers, trail_of
 
 

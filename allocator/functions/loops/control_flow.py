@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from allocator.backends._launch import gated
 from allocator.backends.base import Array
 from allocator.backends.cupy_types import ndarray
 from allocator.functions.call import Call
@@ -29,11 +30,10 @@ from allocator.functions.python._guards import check_device
 from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import read_attributes, unflatten
 from allocator.graphs import capturing
-from allocator.graphs._gate import gated
 from allocator.graphs.capture import capture_on
 from allocator.memory.cache import Cache
 from allocator.runtime import current_runtime
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.patches import assigned
 
 _MOST_STEPS = (1 << 63) - 1

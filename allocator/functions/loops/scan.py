@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+from allocator.backends._launch import gated
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.stand_ins import StandIns
@@ -20,13 +21,12 @@ from allocator.functions.python.trees import Structure, leaves_like, leaves_of, 
 from allocator.functions.python.watch import Watch
 from allocator.functions.store import Entry
 from allocator.graphs import capturing
-from allocator.graphs._gate import gated
 from allocator.graphs.capturing_streams import lend_stream
 from allocator.graphs.discarded import refuse_discarded
 from allocator.memory.cache import Cache
 from allocator.memory.settings import one_of
 from allocator.runtime import current_runtime
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _SHORT = "_short scan"
 

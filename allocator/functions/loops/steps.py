@@ -29,7 +29,7 @@ from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, read_attributes, unflatten
 from allocator.functions.store import Entry
 from allocator.memory.tagging import untagged
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 from allocator.support.sizes import MiB
 
 _MOST_UNROLLED, _LEAST_SCANS, _MOST_UNROLLED_BYTES = 32, 16, 4 * MiB

@@ -12,7 +12,7 @@ from allocator.integrations.sharing.link import GoneError, Hold, released_error
 from allocator.integrations.sharing.mapping import Mapping
 from allocator.integrations.sharing.server import server, server_at
 from allocator.integrations.sharing.shared import Shared
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable
 
 _DLPACK_CUDA = 2

@@ -19,7 +19,7 @@ from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import Statistics
 from allocator.integrations.torch.vtable import patch_allocator
 from allocator.runtime import runtime_of
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _ERROR_CONSTRUCTOR = (
     "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"

@@ -7,9 +7,9 @@ All but cache hits and frees go to the client that `connect` was given.
 from cpython.exc cimport PyErr_SetInterrupt
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
-from allocator.heap._blocks cimport ALLOCATED, Core, rounded
+from allocator.heap._heap cimport ALLOCATED, Core, rounded
 from allocator.integrations._leases cimport Borrower, Request, core_of, free
-from allocator.support._signals cimport (
+from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
 

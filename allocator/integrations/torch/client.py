@@ -12,7 +12,7 @@ from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import start_tallies
 from allocator.memory.errors import OutOfMemoryError
 from allocator.runtime import Runtime
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import interruptibly, uninterrupted
 
 
 class TorchClient(Client):

@@ -10,7 +10,7 @@ from allocator.graphs.capturing import new_pool_id
 from allocator.graphs.foreign import ForeignGraph
 from allocator.integrations.torch.client import TorchClient
 from allocator.integrations.torch.patches import Patch, parameters_of
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable
 
 _METHODS = "capture_begin", "capture_end", "replay", "reset", "instantiate", "pool"

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from allocator.heap import _tallies
+from allocator.heap._heap import has_tallies, keep_tallies, read_tallies, reset_tallies
 from allocator.integrations.torch.patches import Patch
 from allocator.memory.cache import Cache
 from allocator.memory.inventory import Counters
 from allocator.runtime import Runtime
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 _MEASURES = "allocation", "allocated_bytes", "requested_bytes", "segment", "reserved_bytes"
 """In the order of the heap's `Measure`."""
@@ -24,10 +24,10 @@ _ZEROS = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
 
 
 def start_tallies(cache: Cache) -> None:
-    if not _tallies.are_kept(cache.heap):
+    if not has_tallies(cache.heap):
         with cache.lock:
             counters = cache.inventory.counters
-            _tallies.start(cache.heap, counters.driver_allocs - counters.driver_frees)
+            keep_tallies(cache.heap, counters.driver_allocs - counters.driver_frees)
 
 
 class Statistics:
@@ -61,7 +61,7 @@ class Statistics:
         if cache := self._cache(device):
             if cache.settings.release == "after_free":
                 cache.totals()  # This hears of the tensors that have been freed.
-            for name, groups in zip(_MEASURES, _tallies.read(cache.heap), strict=True):
+            for name, groups in zip(_MEASURES, read_tallies(cache.heap), strict=True):
                 stats[name] = dict(zip(_GROUPS, groups, strict=True))
         else:
             uncounted += _MEASURES
@@ -80,7 +80,7 @@ class Statistics:
     @uninterrupted
     def reset_totals(self, device: int) -> None:
         if cache := self._cache(device):
-            _tallies.reset_totals(cache.heap)
+            reset_tallies(cache.heap)
             self._at_reset[device] = dict(vars(cache.inventory.counters))
 
     def fraction(self, device: int) -> float:

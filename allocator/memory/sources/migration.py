@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from allocator.backends._launch import move_pages
 from allocator.backends.base import Backend, Mover
-from allocator.memory.sources import _remapping
 from allocator.memory.sources.ranges import Ranges
 from allocator.memory.sources.records import Page
-from allocator.support._signals import interruptibly
+from allocator.support._runtime import interruptibly
 from allocator.support.sizes import MiB
 
 _BATCH = 128 * MiB
@@ -55,7 +55,7 @@ def _move(ranges: Ranges, window: int, pairs: _Batch, mover: Mover, patience: fl
     ]
     moved: list[tuple[list[int], int, int, int]] = []
     try:
-        return _remapping.move(mover, patience, window, moves, moved)
+        return move_pages(mover, patience, window, moves, moved)
     finally:
         for page, spare in pairs[: len(moved)]:
             ranges.note_exchange(page, spare)

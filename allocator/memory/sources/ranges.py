@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
+from allocator.backends._launch import remap
 from allocator.backends.base import Backend, DeviceFull
 from allocator.backends.cupy_internals import peer_copies
-from allocator.heap import Arena, BlockInfo, SizeClass, State, _journal
+from allocator.heap import Arena, BlockInfo, SizeClass, State
+from allocator.heap._heap import add_event, is_recording
 from allocator.heap.events import NO_STREAM, Action
 from allocator.memory.inventory import Inventory
-from allocator.memory.sources._remapping import remap
 from allocator.memory.sources.records import Backing, Page, Range, Role
 from allocator.memory.survey import MappedPage
 from allocator.memory.zones import MAIN, Location, Zone
@@ -273,8 +274,8 @@ class Ranges:
 
     def _record(self, action: Action, page: Page) -> None:
         """Tell a recorder that the page has arrived at its home, or is about to leave it."""
-        if _journal.is_on(self._heap) and page.mappings and page.location is Location.DEVICE:
-            _journal.add(self._heap, action, page.home, page.size, NO_STREAM)
+        if is_recording(self._heap) and page.mappings and page.location is Location.DEVICE:
+            add_event(self._heap, action, page.home, page.size, NO_STREAM)
 
 
 def _release_all(

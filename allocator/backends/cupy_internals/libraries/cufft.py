@@ -18,7 +18,7 @@ from allocator.backends.base import LibraryHooks, Resources
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries.cufft_plans import Plans, borrows
 from allocator.backends.holding_back import held_back
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import interruptibly, uninterrupted
 
 _TRANSFORMS = ("_exec_fft", "_exec_fftn")
 _PLANNERS = (_fft, _fftpack)

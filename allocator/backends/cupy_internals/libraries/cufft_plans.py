@@ -15,7 +15,7 @@ import cupy
 
 from allocator.backends.base import LibraryCall, LibraryHooks
 from allocator.backends.cupy_internals import Internal
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 from allocator.support.patches import set_on_compiled_class
 
 _MODULE = "cupy.cuda.cufft"

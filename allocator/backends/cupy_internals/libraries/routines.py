@@ -16,7 +16,7 @@ from cuda import pathfinder
 from allocator.backends.base import LibraryCall, LibraryHooks
 from allocator.backends.cupy_internals import Internal
 from allocator.backends.cupy_internals.libraries.refusals import refuse_in_capture
-from allocator.support._signals import uninterrupted
+from allocator.support._runtime import uninterrupted
 
 
 class Routine(NamedTuple):

@@ -1,9 +1,0 @@
-from allocator.backends.base import Executable, Stream
-
-class NodePatcher:
-    def __init__(
-        self, executable: Executable, slots: bytes, kept: object, set_params: int
-    ) -> None: ...
-    @property
-    def executable(self) -> Executable: ...
-    def launch(self, addresses: list[int], stream: Stream) -> None: ...

@@ -1,0 +1,48 @@
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Final
+
+from allocator.backends.base import Backend
+from allocator.backends.cupy_types import MemoryPointer
+from allocator.backends.patterns import Guarded, Patterns
+from allocator.heap import BlockId, Heap
+from allocator.memory.cache import Cache
+from allocator.support.call_sites import Frame
+
+class Allocation:
+    block: Final[BlockId]
+    number: Final[int]
+    address: Final[int]
+    size: Final[int]
+    handle: Final[int]
+    guarded: Final[Guarded]
+    is_freed: Final[bool]
+    is_poisoned: Final[bool]
+    allocated_at: Final[Frame | None]
+    freed_at: Final[Frame | None]
+    is_captured: Final[bool]
+    reported: int
+    def note_free(self) -> None: ...
+
+class GuardedArrays:
+    by_number: Final[dict[int, Allocation]]
+    live: Final[Mapping[BlockId, Allocation]]
+    quarantined: Final[OrderedDict[BlockId, Allocation]]
+    quarantined_bytes: Final[int]
+    launcher: Final[Patterns]
+    def __init__(self, backend: Backend, heap: Heap, device: int, launcher: Patterns) -> None: ...
+    def add_captured(self, pointer: MemoryPointer) -> Allocation: ...
+    def guard(self, pointer: MemoryPointer) -> None: ...
+    def remove(self, block: BlockId) -> Allocation: ...
+    def quarantine(self, block: BlockId, may_poison: bool) -> None: ...
+    def oldest(self, bytes_left: int, blocks_left: int) -> list[Allocation]: ...
+    def let_go(
+        self, arrays: list[Allocation], with_users: Mapping[BlockId, object]
+    ) -> list[BlockId]: ...
+
+class Shortcuts:
+    def __init__(self, cache: Cache, users: Mapping[BlockId, object]) -> None: ...
+    def allocate(
+        self, cache: Cache, requested: int, stream_id: int | None, repeats: int | None
+    ) -> MemoryPointer: ...
+    def free(self, block: BlockId) -> bool: ...

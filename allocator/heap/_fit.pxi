@@ -1,0 +1,121 @@
+# Which idle block a request gets: the best fit, less those that would strand a large chunk.
+
+
+cdef inline uint32_t history_note(History* history, uint64_t a, uint64_t b) noexcept nogil:
+    """Remember the pair, and return how many pairs ago it last came, or 0 if that is forgotten."""
+    cdef uint64_t mixed = (a * 0x9E3779B97F4A7C15ULL + b) * 0xBF58476D1CE4E5B9ULL
+    cdef uint32_t mark = ((mixed ^ (mixed >> 31)) * 0x94D049BB133111EBULL >> 32) | 1
+    cdef Slot* slots = &history.slots[(mark >> 1) % SLOTS]
+    cdef int i, oldest = 0
+    cdef uint32_t age, now = history.clock + 1
+    history.clock = now
+    for i in range(PROBES):
+        age = now - slots[i].noted_at
+        if slots[i].mark == mark:
+            slots[i].noted_at = now
+            return age
+        oldest = i if age > <uint32_t>(now - slots[oldest].noted_at) else oldest
+    slots[oldest] = Slot(mark, now)
+    return 0
+
+
+cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size) noexcept nogil:
+    """Whether the block is what a large array leaves of its chunk, and `size` is far smaller.
+
+    If that outlived the array, the chunk could neither go back nor take a slightly larger one.
+    Only a few chunks can be this large, so a search passes over only a few.
+    """
+    cdef const Chunk* chunk = &core.chunks[block.chunk]
+    return (
+        not block.next and block.prev == chunk.first and 2 * block.size < chunk.size
+        and chunk.size > core.rules.whole_above and chunk.size >= core.rules.dwarfing * size
+        and chunk.size > core.rules.negligible * core.counters.demand
+        and block.state == FREE and not chunk.is_range)
+
+
+cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
+                            bint spare_headroom) noexcept nogil:
+    cdef uint32_t b = index_best_fit(index, core.blocks, size)
+    while spare_headroom and b and is_headroom(core, &core.blocks[b], size):
+        b = index_next(index, core.blocks, b)
+    return b
+
+
+cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64_t size,
+                              bint spare_headroom) noexcept nogil:
+    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[size_class], size, spare_headroom)
+    cdef Index* index = &core.arenas[CLEAN].index[size_class]
+    cdef uint32_t clean
+    if not index.rows or core.arenas[arena].state == VACANT:
+        return own
+    clean = fit_in(core, index, size, spare_headroom)
+    if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])):
+        return clean
+    return own
+
+
+cdef inline uint32_t best_in_zone(const Core* core, uint32_t arena, uint32_t zone, int size_class,
+                                  uint64_t size) noexcept nogil:
+    cdef uint32_t own = first_idle(core, arena, zone, size_class, size)
+    cdef uint32_t clean = 0
+    if core.arenas[arena].state != VACANT:
+        clean = first_idle(core, CLEAN, zone, size_class, size)
+    return clean if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])) else own
+
+
+cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t zone, uint64_t size,
+                                    Fit fit) noexcept nogil:
+    """Such a zone has only ranges, so there is no chunk to strand."""
+    cdef int other, size_class = class_of(core, size)
+    cdef uint32_t b = best_in_zone(core, arena, zone, size_class, size)
+    for other in range(SIZE_CLASSES):
+        if not b and (fit == ANY or (size_class == LARGE and other == MEDIUM)):
+            b = best_in_zone(core, arena, zone, other, size)
+    return b
+
+
+cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
+                                  uint64_t size) noexcept nogil:
+    """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
+    cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
+    cdef const SplitRules* rules = &core.rules
+    cdef double demand = max(core.counters.demand, core.counters.bytes[<int>ALLOCATED] + size)
+    cdef uint64_t rest = chunk.size - size
+    if chunk.size <= rules.whole_above or rest <= rules.negligible * demand or rest <= size // 4:
+        return False
+    return (chunk.size > rules.oversize * size
+            or index.bytes - index.whole_bytes + rest > rules.stranded * demand)
+
+
+cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
+    """Whether a large request is a repeat: it came lately, with the same stream and live bytes."""
+    cdef uint64_t request = size ^ <uint64_t>arena << 44
+    cdef uint32_t period = history_note(&core.history, request, core.counters.large_allocated)
+    if 0 < period <= core.short_loop:
+        core.repeats += 1
+        core.loop_length = max(core.loop_length, period)
+    elif core.repeats:
+        core.repeats = core.loop_length = 0
+        core.loops_ended += 1
+    return core.repeats
+
+
+cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t size,
+                            Fit fit) noexcept nogil:
+    cdef int size_class = class_of(core, size)
+    cdef bint large = size_class != SMALL
+    cdef uint32_t b
+    cdef int other
+    if large and fit == NEW:
+        fit = LOOSE if note_request(core, arena, size) else SNUG
+    if zone:
+        return choose_in_zone(core, arena, zone, size, fit)
+    b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
+    if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
+        return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
+    if not b and size_class == LARGE:
+        b = best_fit(core, arena, MEDIUM, size, False)
+    if not b and fit == ANY:
+        for other in range(SIZE_CLASSES):
+            b = b or best_fit(core, arena, other, size, False)
+    return b

@@ -1,0 +1,78 @@
+# Copies everything in a heap at one instant.
+
+# `memory.survey.ROW` mirrors this.
+cdef struct Row:
+    int64_t address
+    int64_t size
+    int64_t requested
+    int64_t stranded
+    int64_t stream
+    int64_t pool
+    uint32_t number
+    uint32_t chunk
+    uint32_t arena
+    uint32_t site
+    uint8_t state
+    uint8_t large
+    uint8_t paged
+    uint8_t location
+    uint32_t zone
+
+
+cdef size_t copy_blocks(const Core* core, Row* rows) noexcept nogil:
+    cdef const Block* block
+    cdef const CoreArena* arena
+    cdef size_t count = 0
+    cdef uint32_t chunk, b
+    cdef bint busy
+    for chunk in range(core.chunk_slots):
+        b = core.chunks[chunk].first
+        while b:
+            block = &core.blocks[b]
+            arena = core.arenas[block.arena]
+            busy = not block.indexed
+            rows[count] = Row(
+                block.address, block.size, block.requested if busy else 0, 0, arena.stream,
+                arena.pool, b if busy else 0, chunk, block.arena, block.site if busy else 0,
+                block.state, block.size_class != 0, core.chunks[chunk].is_range, 0, block.zone)
+            count += 1
+            b = block.next
+    return count
+
+
+cdef void copy_events(const Log* log, Event* events, size_t count) noexcept nogil:
+    if count:
+        memcpy(events, log.ring + log.next, (count - log.next) * sizeof(Event))
+        memcpy(events + count - log.next, log.ring, log.next * sizeof(Event))
+
+
+def survey(Heap heap not None, bint with_events):
+    """The counters under the names that `Stats` gives them, the rows, and the latest events."""
+    cdef Core* core = &heap.core
+    cdef size_t row_count = 0
+    lock(&core.lock)
+    cdef Counters counters = core.counters
+    cdef size_t event_count = min(core.log.total, core.log.ring_slots) if with_events else 0
+    cdef Row* rows = <Row*>malloc((core.block_slots + 1) * sizeof(Row))
+    cdef Event* events = <Event*>malloc((event_count + 1) * sizeof(Event))
+    if rows and events:
+        row_count = copy_blocks(core, rows)
+        copy_events(&core.log, events, event_count)
+    unlock(&core.lock)
+    try:
+        if not rows or not events:
+            raise MemoryError
+        return (
+            {
+                "peak_requested_bytes": counters.peak_requested,
+                "peak_allocated_bytes": counters.peak_allocated,
+                "peak_reserved_bytes": counters.peak_reserved,
+                "allocs": counters.allocs,
+                "frees": counters.frees,
+            },
+            (<char*>rows)[:row_count * sizeof(Row)],
+            (<char*>events)[:event_count * sizeof(Event)],
+        )
+    finally:
+        free(rows)
+        free(events)

@@ -1,3 +1,0 @@
-from allocator.heap._heap import Heap
-
-def survey(heap: Heap, with_events: bool) -> tuple[dict[str, int], bytes, bytes]: ...
