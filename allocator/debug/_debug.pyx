@@ -203,7 +203,8 @@ cdef class GuardedArrays:
 #
 # Serves a `DebugCache`'s hits and plain frees, which `FastPath` hands to it.
 #
-# Each does what the slow path would, where there is no capture, tag or recorded stream to allow for.
+# Each does what the slow path would, where there is no capture, tag or recorded stream to allow
+# for.
 
 cdef object take = FastPath.take, slow_path = Cache.miss, LOOSE = Fit.LOOSE, SNUG = Fit.SNUG
 cdef long forks = 0  # Asking for the process's id is a system call.

@@ -20,9 +20,10 @@ import warnings
 #
 # Critical sections, in which Python's signal handlers are put off.
 #
-# A handler can raise between any two bytecodes, as Ctrl-C's does, so no `try` in Python can keep the
-# books straight. Each entry into the package is therefore a section, and the user's code inside one
-# runs through `interruptibly`. This is compiled so that a section begins and ends between bytecodes.
+# A handler can raise between any two bytecodes, as Ctrl-C's does, so no `try` in Python can keep
+# the books straight. Each entry into the package is therefore a section, and the user's code inside
+# one runs through `interruptibly`. This is compiled so that a section begins and ends between
+# bytecodes.
 #
 # CPython runs handlers only on the thread whose id it has stored as the main thread's, and leaves a
 # signal pending otherwise. A section blanks that id. Replacing the handlers in its place would take
@@ -279,9 +280,9 @@ if not is_main_thread:
 # A reentrant lock under which the garbage collector does not start.
 #
 # A collection runs finalizers on the thread that triggers it, between any two steps. One that used
-# the allocator would get through a reentrant lock and find its records half changed. This is compiled
-# so that no collection can start between taking the lock and pausing the collector. Signal handlers
-# can do the same harm, so a `with` block is also a section in which those are put off.
+# the allocator would get through a reentrant lock and find its records half changed. This is
+# compiled so that no collection can start between taking the lock and pausing the collector. Signal
+# handlers can do the same harm, so a `with` block is also a section in which those are put off.
 
 cdef extern from "Python.h":
     int PyGC_Disable()

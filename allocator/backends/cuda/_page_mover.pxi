@@ -1,12 +1,13 @@
 # Stops the process's other threads, and makes the driver calls of a move while they stay stopped.
 #
 # A page that changes its backing is copied, unmapped and mapped again. A kernel that runs meanwhile
-# loses its writes, or faults and ends the context. CUDA has no way to hold back other threads' calls,
-# but Python has one: no method here lets go of the GIL, so no thread can begin a new call.
+# loses its writes, or faults and ends the context. CUDA has no way to hold back other threads'
+# calls, but Python has one: no method here lets go of the GIL, so no thread can begin a new call.
 #
 # A call that is already under way runs without the GIL, and may launch many more kernels, as a sort
 # or PyTorch's backward pass does. So `pause_others` also waits until the kernel shows every other
-# thread asleep while the devices are idle. Each is then waiting for the GIL, or for another sleeper.
+# thread asleep while the devices are idle. Each is then waiting for the GIL, or for another
+# sleeper.
 
 cdef extern from "<dirent.h>":
     ctypedef struct DIR:
