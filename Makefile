@@ -26,8 +26,8 @@ test-watch:
 	for each in $(PYTHONS); do \
 	  venv=build/$$(basename $$each) && $$each -m venv $$venv && \
 	  $$venv/bin/pip install --quiet --editable '.[cuda$(CUDA)]' coverage hypothesis pytest-timeout && \
-	  $$venv/bin/python -m pytest -q tests/test_watch.py tests/test_additions.py \
-	    tests/test_generated_state.py || exit 1; \
+	  $$venv/bin/python -m pytest -q tests/functions/test_watch.py \
+	    tests/functions/test_additions.py tests/functions/test_generated_state.py || exit 1; \
 	done
 
 bench: $(READY)

@@ -1,0 +1,287 @@
+"""The adaptive release policy, on programs that users reported or that waste memory easily."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+import allocator
+from allocator.backends.simulator.dry import DryBackend
+from benchmarks.programs_at_random import random_program
+from tests.rigs import GiB, HostRig, MiB, driver_calls
+
+
+def ratio(pool):
+    return pool.stats().peak_reserved_bytes / pool.stats().peak_requested_bytes
+
+
+def dry(growth, **options):
+    return allocator.Allocator(backend=DryBackend(80 * GiB), growth=growth, **options)
+
+
+def test_a_tiny_block_does_not_strand_a_large_chunk(rig):
+    pool = rig.pool()
+    pool.malloc(512 * MiB)
+    _tiny = pool.malloc(32)
+    pool.trim()
+    assert pool.total_bytes() <= 4 * MiB
+
+
+def test_a_medium_block_does_not_strand_a_large_chunk(rig):
+    pool = rig.pool()
+    pool.malloc(512 * MiB)
+    _medium = pool.malloc(3 * MiB)
+    pool.trim()
+    assert pool.total_bytes() <= 16 * MiB
+
+
+def test_a_growing_array_leaves_no_trail(rig):
+    pool = rig.pool()
+    array = None
+    for length in range(1, 202):
+        array = pool.malloc(length * MiB)
+    assert array.mem.size == 201 * MiB
+    assert pool.stats().peak_reserved_bytes < 700 * MiB
+
+
+def test_a_chunk_is_not_kept_whole_only_for_another_like_it_to_be_made(host):
+    """An attention cache, with sizes at which a chunk for four blocks is worth keeping whole."""
+    pool, cache = host.pool(), {}
+    _weights = pool.malloc(100 * MiB)
+    for length in range(256, 600):
+        for layer in range(32):
+            cache[layer] = pool.malloc(length * 112_128)
+            [pool.malloc(length * 112_128) for _ in range(2)]
+    stats = pool.stats()
+    assert stats.peak_reserved_bytes < 1.5 * stats.peak_requested_bytes
+
+
+@pytest.mark.parametrize("largest", [80 * MiB, 115 * MiB, 400 * MiB])
+def test_results_that_pile_up_do_not_pin_the_chunks_of_temporaries(host, largest):
+    pool, rng, results = host.pool(), random.Random(0), []
+    for _ in range(200):
+        size = int(largest * rng.uniform(0.9, 1))
+        _temporaries = [pool.malloc(size) for _ in range(2)]
+        results.append(pool.malloc(size // 64))
+        del _temporaries
+    stats = pool.stats()
+    assert stats.peak_reserved_bytes < 1.5 * stats.peak_requested_bytes
+
+
+def test_headroom_is_used_when_nothing_else_is_left(host):
+    pool = host.pool(limit="102MiB")
+    pool.malloc(100 * MiB)
+    blocks = [pool.malloc(size * MiB) for size in (96, 2, 2, 2)]
+    assert pool.used_bytes() == sum(block.mem.size for block in blocks) == 102 * MiB
+
+
+def test_small_and_large_phases_do_not_add_up(host):
+    pool = host.pool()
+    for size, count in ((MiB // 4, 2048), (128 * MiB, 4), (MiB // 8, 4096)):
+        blocks = [pool.malloc(size) for _ in range(count)]
+        del blocks
+    assert pool.stats().peak_reserved_bytes < 1.3 * 512 * MiB
+
+
+def random_pass(pool, seed):
+    rng, live = random.Random(seed), []
+    width, largest = rng.choice([2, 4, 10, 40]), rng.choice([16, 64, 512]) * MiB
+    for _ in range(rng.choice([5, 30, 100])):
+        while live and (len(live) >= width or rng.random() < 0.35):
+            live.pop(rng.randrange(len(live)))
+        live.append(pool.malloc(int(math.exp(rng.uniform(math.log(MiB / 16), math.log(largest))))))
+    return live[-1]
+
+
+def falls_silent(pool, seed, carried):
+    calls, state = [], []
+    for _ in range(12):
+        state[:] = [random_pass(pool, seed)][:carried]
+        calls.append(driver_calls(pool))
+    return calls[4] == calls[-1]
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_loop_goes_silent_by_its_sixth_pass(host, carried):
+    noisy = [seed for seed in range(40) if not falls_silent(host.pool(), seed, carried)]
+    # An array that is carried over lands somewhere new each pass, and can split a hole late.
+    assert len(noisy) <= (3 if carried and host.growth == "virtual" else 0)
+
+
+def test_a_loop_that_keeps_results_does_not_thrash(host):
+    pool, results = host.pool(), []
+    for _ in range(100):
+        pool.malloc(1024 * MiB)
+        pool.malloc(400 * MiB)
+        results.append(pool.malloc(2 * MiB))
+    assert pool.stats().driver_frees < 15
+
+
+def test_the_policy_releases_again_after_a_loop(host):
+    pool = host.pool()
+    for _ in range(10):
+        blocks = [pool.malloc(8 * MiB) for _ in range(64)]
+        del blocks
+    _array = None
+    for length in range(1, 200):
+        _array = pool.malloc(length * MiB)
+    assert pool.stats().peak_reserved_bytes < 1.3 * 512 * MiB
+
+
+@pytest.mark.parametrize(
+    "sizes", [[50 * MiB] * 2, [33 * MiB, 67 * MiB], [MiB] * 100, [512, 99 * MiB]]
+)
+def test_spare_bytes_do_not_keep_a_limit_from_being_filled(rig, sizes):
+    # In virtual growth, small and large blocks each take whole pages.
+    pool = rig.pool(limit="102MiB" if rig.growth == "virtual" and 512 in sizes else "100MiB")
+    blocks = [pool.malloc(size) for size in sizes]
+    assert pool.used_bytes() == sum(block.mem.size for block in blocks) == sum(sizes)
+
+
+def test_a_long_job_with_random_sizes_stays_small_and_calms_down(host):
+    pool, rng, calls, kept = host.pool(), random.Random(0), [], {}
+    for _ in range(10):
+        for _ in range(300):
+            rows = rng.randint(1, 300) * MiB + rng.randrange(MiB)
+            for name, share in enumerate([1, 2, 0.25, 2, 0.5, 1]):
+                _temporary = pool.malloc(int(rows * share * 2))
+                kept[name] = pool.malloc(int(rows * share))
+        calls.append(driver_calls(pool))
+    stats = pool.stats()
+    # A page moves without waiting for the device, so virtual growth need not give way at all.
+    # The mean request is 16 pages, so this allows about a tenth of them to move.
+    per_request, footprint = (0.01, 1.6) if host.growth == "chunks" else (1.5, 1.08)
+    assert calls[-1] - calls[-2] <= min(per_request * 3600, calls[0])
+    assert stats.peak_reserved_bytes < footprint * stats.peak_allocated_bytes
+
+
+@pytest.mark.parametrize(
+    ("first", "pairs", "large", "small"),
+    [(60, 1000, 58, 2), (20, 300, 30, 3), (8, 40, 180, 7), (40, 1, 100, 1.5), (30, 100, 250, 12)],
+)
+def test_a_small_block_does_not_pin_a_large_page(first, pairs, large, small):
+    pool = dry("virtual")
+    pool.malloc(first * GiB)
+    blocks = [pool.malloc(int(size * MiB)) for _ in range(pairs) for size in (large, small)]
+    del blocks[::2]
+    pool.trim()
+    assert pool.stats().stranded_bytes <= pairs * 2 * MiB
+    assert pool.malloc(70 * GiB).mem.size == 70 * GiB
+    pool.check()
+
+
+@pytest.mark.parametrize("size", [4096, 2 * MiB, 5 * MiB])
+def test_small_blocks_that_take_over_a_large_one_and_thin_out(size):
+    pool = dry("virtual")
+    pool.malloc(4 * GiB)
+    kept = [pool.malloc(size) for _ in range(min(4 * GiB // size, 100_000))][::32]
+    assert ratio(pool) < 1.08
+    pool.trim()
+    assert pool.stats().stranded_bytes <= len(kept) * 2 * MiB + (size > 4 * MiB) * 128 * MiB
+
+
+@pytest.mark.growth("virtual")
+def test_large_pages_give_way_to_small_ones_only_after_their_kernels(rig):
+    pool, size = rig.pool(), 640 * MiB
+    block = rig.filled(pool, size, 1)
+    rig.stall()
+    rig.expect(block.ptr + size - MiB, MiB, 1)
+    del block
+    blocks = [rig.filled(pool, MiB, 2) for _ in range(100)]
+    assert (rig.mismatches(), rig.all_hold(blocks, MiB, 2)) == (0, True)
+    assert pool.stats().driver_frees > 0
+    assert ratio(pool) < 1.08
+
+
+@pytest.mark.growth("virtual")
+def test_pages_move_back_with_no_driver_call(rig):
+    pool, calls = rig.pool(limit="24MiB"), []
+    for step in range(30):
+        walls = [rig.filled(pool, 4 * MiB, step) for _ in range(6)][::2]
+        block = rig.filled(pool, 12 * MiB, step + 100)
+        assert rig.all_hold(walls, 4 * MiB, step)
+        assert rig.holds(block, 12 * MiB, step + 100)
+        del walls, block
+        calls.append(driver_calls(pool))
+        pool.check()
+    assert calls[4] == calls[-1]
+
+
+@pytest.mark.parametrize("turn", [1, 7, 200])
+@pytest.mark.parametrize("seed", range(3))
+def test_work_that_rotates_through_ten_streams(turn, seed):
+    backend, requests = DryBackend(80 * GiB), itertools.count()
+    pool = allocator.Allocator(backend=backend, growth="virtual")
+
+    def malloc(size):
+        backend.use_stream(3 + next(requests) // turn % 10)
+        return pool.malloc(size)
+
+    random_program(malloc, seed, steps=40)
+    assert ratio(pool) < 1.3
+
+
+@pytest.mark.parametrize("count", [3, 8, 150])
+def test_the_same_requests_on_ten_streams_in_turn(count):
+    backend = DryBackend(80 * GiB)
+    pool = allocator.Allocator(backend=backend, growth="virtual")
+    for turn in range(60):
+        backend.use_stream(3 + turn % 10)
+        [pool.malloc((index + 1) * 600 * MiB // count**2) for index in range(count)]
+    assert ratio(pool) < 1.3
+
+
+def test_the_few_busy_streams_of_many_are_waited_for():
+    pool, rng = (rig := HostRig()).pool(growth="virtual"), random.Random(0)
+    for stream in [rig.new_stream() for _ in range(10)] * 5:
+        with stream:
+            [pool.malloc(rng.randint(20, 100) * MiB) for _ in range(10)]
+        stream.synchronize()
+    assert ratio(pool) < 1.3
+
+
+def test_chunks_that_cannot_be_released_grow_geometrically():
+    pool = (host := HostRig()).pool()
+    host.backend.await_idle = lambda device, seconds: False
+    for size in range(64, 1000, 8):
+        pool.malloc(size * MiB)
+    assert ratio(pool) < 2.2
+
+
+@pytest.mark.parametrize("carried", [False, True])
+@pytest.mark.parametrize(
+    "size_at",
+    [
+        lambda step: (step + 1) * MiB,
+        lambda step: 100 * MiB + step * 100_000,
+        lambda step: int(4 * MiB * 1.02**step),
+        lambda step: (step + 1) * 77_777,
+    ],
+)
+def test_a_temporary_that_grows_in_a_capture(host, cp, size_at, carried):
+    pool = host.current_pool()
+    with allocator.capture() as _graph:
+        for step in range(200):
+            _block = pool.malloc(size_at(step))
+            _block = _block if carried else None
+    assert ratio(pool) <= 4
+
+
+@pytest.mark.parametrize("step", [20_000, MiB])
+def test_a_temporary_that_grows_on_two_branches_in_turn(host, cp, step):
+    pool, side = host.current_pool(), host.new_stream()
+    with allocator.capture() as _graph:
+        main = host.current_stream()
+        for index in range(200):
+            side.wait_event(main.record())
+            with side if index % 2 else main:
+                host.filled(pool, (index + 1) * step, 1)
+            main.wait_event(side.record())
+    assert ratio(pool) <= 2 * 4
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_job_stays_small(growth, seed):
+    random_program((pool := dry(growth)).malloc, seed, steps=300)
+    assert ratio(pool) < {"chunks": 1.6, "virtual": 1.12}[growth]
