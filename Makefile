@@ -7,6 +7,8 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 |
 TOOLKIT := $(shell nvidia-smi >/dev/null 2>&1 && echo 'cupy-cuda$(CUDA)x[ctk]')
 # A GPU's tests fill it and time its streams, so they run one at a time.
 JOBS ?= $(if $(TOOLKIT),0,auto)
+# The tests start some 200 processes, and each would compile the package afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -18,7 +20,7 @@ demo: $(READY)
 	$(BIN)/python -m allocator demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) -p no:benchmark
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -p no:benchmark
 
 # The watch has its own code for each version of Python. Each of these must be on the path.
 PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14

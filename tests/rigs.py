@@ -22,15 +22,20 @@ from allocator.runtime import runtime_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 DEADLOCK = 8  # seconds
+_Memory = ctypes.c_char * (1 << 40)  # One type serves every size, since ctypes keeps each.
 
 # The rigs and the host's array functions stand for CuPy, so a graphed function trusts them too.
 trust.LIBRARIES |= {"tests.rigs": True, "tests.arrays": True}
 trust.INSTANCES |= {"tests.rigs": trust.IDENTITY, "tests.arrays": trust.IDENTITY}
 
 
+def _bytes_at(address, size):
+    """Return a view of the memory. A copy would cost a page fault for each 4 KiB."""
+    return np.frombuffer(_Memory.from_address(address), "B", size)
+
+
 def _add(target, source, size, amount):
-    data = np.frombuffer(ctypes.string_at(source, size), "B") + np.uint8(amount)
-    ctypes.memmove(target, data.ctypes.data, size)
+    np.add(_bytes_at(source, size), np.uint8(amount), out=_bytes_at(target, size))
 
 
 class Rig:
@@ -202,7 +207,9 @@ class HostRig(Rig):
         self.current_stream().launch(_add, target, source, size, amount)
 
     def _expect(self, address, size, value):
-        self._mismatches += ctypes.string_at(address, size) != bytes([value]) * size
+        data = _bytes_at(address, size)
+        if size and not data.min() == data.max() == value:
+            self._mismatches += 1
 
     def synchronize(self):
         for device in range(self.backend.device_count):

@@ -218,7 +218,7 @@ def test_a_driver_failure_part_way_unmaps_the_earlier_pages(fake_driver):
 
 @pytest.mark.parametrize("capacity", [32 << 40, 64 << 40])
 def test_ranges_stay_within_what_the_heap_can_index(capacity):
-    pool = allocator.Allocator(backend=DryBackend(capacity), growth="virtual")
+    pool = allocator.Allocator(backend=DryBackend(capacity), growth="virtual", page_size=GiB)
     blocks = [pool.malloc(size) for size in ((16 << 40) - (64 << 20), 1000, 2 * MiB)]
     pool.check()
     assert len({block.ptr for block in blocks}) == 3

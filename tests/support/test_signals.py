@@ -270,25 +270,20 @@ def assert_nothing_is_lost(w, cp):
     rig.pools.clear()
 
 
-@contextmanager
-def quick_collections():
-    """Running out of memory collects garbage, which is slow with all of pytest's objects."""
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Each run collects garbage, which would walk whatever the earlier tests have imported."""
     gc.collect()
     gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_signal_at_each_line(rig, cp, name):
     interrupter, interrupted = Interrupter(), True
-    with quick_collections():
-        while interrupted:
-            w = scene(rig, cp)
-            interrupted = interrupter.run(OPERATIONS[name](w))
-            assert_nothing_is_lost(w, cp)
+    while interrupted:
+        w = scene(rig, cp)
+        interrupted = interrupter.run(OPERATIONS[name](w))
+        assert_nothing_is_lost(w, cp)
     assert len(interrupter.lines) > 10
 
 
