@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import pytest
@@ -7,12 +8,21 @@ import allocator
 from allocator.graphs.registry import registry
 from tests import pluggable
 from tests.arrays import arrays_for
-from tests.rigs import CudaRig, HostRig
+from tests.rigs import CudaRig, HostRig, MiB
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def pytest_configure():
+    """Have malloc keep NumPy's temporaries, whose page faults nearly double a simulated kernel."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 256 * MiB)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 * MiB)
 
 
 def _checked(rig, growth):
@@ -32,7 +42,7 @@ def pytest_collection_finish():
 
 
 def pytest_generate_tests(metafunc):
-    """A test with a rig runs in both growth modes, unless it is marked for one."""
+    """A test with a rig runs in both growth modes, unless it or its file names the modes."""
     if "growth" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("growth")
         metafunc.parametrize("growth", marker.args if marker else ["chunks", "virtual"])
