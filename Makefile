@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd')
+CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
 
 .PHONY: demo test test-watch bench lint fit fit-torch wheel packages sanitize clean
 

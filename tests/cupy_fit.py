@@ -43,6 +43,7 @@ from allocator.backends.cupy_internals.libraries import (  # noqa: E402
     refusals,
 )
 from allocator.memory._fast_path import fill_directly  # noqa: E402
+from allocator.support._driver_table import DriverTable
 
 NEEDS_A_GPU = {Internal.STREAM_STORAGE}
 """CuPy counts the devices as it makes that list. A misfit there only makes allocation slower."""
@@ -55,7 +56,7 @@ def apply_the_patches():
     streams.wrap_methods(cupy.cuda.Stream, hooks)
     streams.current_stream_function()
     Internal.STREAM_CONSTRUCTOR.fits(streams.external_stream(77, 0).ptr == 77)
-    graph_drops.watch(cupy.cuda.Graph, 0)
+    graph_drops.watch(cupy.cuda.Graph, DriverTable(lambda *_: 0))
     finalizers.install()
     peer_copies._wrap()
     random_state.before_each_draw(None)

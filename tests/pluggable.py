@@ -11,6 +11,7 @@ from unittest import mock
 
 from allocator.backends.simulator.streams import SimulatedStream
 from allocator.integrations import torch as integration
+from tests.rigs import table_of
 
 PRIVATE_FUNCTIONS = [
     *("_cuda_memoryStats", "_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
@@ -70,7 +71,12 @@ class Handles:
         self._functions = get_context, is_capturing, get_id
 
     def functions(self):
-        return tuple(ctypes.cast(each, c_void_p).value for each in self._functions)
+        addresses = [ctypes.cast(each, c_void_p).value for each in self._functions]
+        return table_of(
+            **dict(
+                zip(("cuCtxGetId", "cuStreamIsCapturing", "cuStreamGetId"), addresses, strict=True)
+            )
+        )
 
     def wrap(self, device, handle, *, lasting):
         if not handle:

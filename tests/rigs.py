@@ -19,6 +19,7 @@ from allocator.backends.simulator.backend import SimulatedBackend
 from allocator.functions.python import trust
 from allocator.memory import patience
 from allocator.runtime import runtime_of
+from allocator.support._driver_table import DriverTable
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 DEADLOCK = 8  # seconds
@@ -341,3 +342,8 @@ def run_python(source, *arguments, env=None):
     )
     assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}\n{done.stderr}"
     return done.stdout
+
+
+def table_of(**addresses):
+    """A table of the driver's functions that has only these."""
+    return DriverTable(lambda name, version: addresses.get(name, 0))

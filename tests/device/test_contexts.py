@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends._locator import Locator
 from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.memory._fast_path import Locator
 from tests.arrays import arrays_for
-from tests.rigs import HostRig, MiB, run_python
+from tests.rigs import HostRig, MiB, run_python, table_of
 
 PRELUDE = """
 import gc, sys, threading, cupy as cp, allocator
@@ -307,7 +307,9 @@ def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
             "cuThreadExchangeStreamCaptureMode": lambda mode: 0,
         }.items()
     }
-    calls = contexts.ContextCalls(lambda name: ctypes.cast(compiled[name], ctypes.c_void_p).value)
+    calls = table_of(
+        **{name: ctypes.cast(each, ctypes.c_void_p).value for name, each in compiled.items()}
+    )
     fakes = SimpleNamespace(
         cuCtxGetId=lambda handle: (0, handle or stack[-1]) if handle or stack else (201, None),
         cuDevicePrimaryCtxRetain=retain,
@@ -316,7 +318,7 @@ def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
     for name, value in {
         "driver": fakes,
         "runtime": runtime,
-        "_calls": lambda: calls,
+        "driver_table": lambda: calls,
         "_by_id": {},
         "_primaries": {},
     }.items():

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends._locator import CudaLocator
 from allocator.backends.select import why_no_gpu
-from allocator.memory._fast_path import fill_directly
-from tests.rigs import MiB
+from allocator.memory._fast_path import CudaLocator, fill_directly
+from tests.rigs import MiB, table_of
 
 pytestmark = pytest.mark.filterwarnings('ignore:backend="host" gives CuPy')
 
@@ -235,14 +234,18 @@ def test_the_compiled_locator_against_a_scripted_driver():
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, handle)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
-    locate = CudaLocator(lambda: (7, 7), others)
+    table = table_of(
+        cuCtxGetDevice=get_device,
+        **dict(zip(("cuCtxGetId", "cuStreamIsCapturing", "cuStreamGetId"), others, strict=True)),
+    )
+    locate = CudaLocator(lambda: (7, 7), table)
     assert locate() == (7, 7)
-    locate.connect(new_capsule(get_stream, b"intptr_t (int)", 0), None, get_device)
+    locate.connect(new_capsule(get_stream, b"intptr_t (int)", 0), None, True)
 
     _, legacy = locate()
     state["handle"] = 1
     assert locate() == (1, legacy)
-    without_capsule, first = CudaLocator(lambda: (7, 7), others), locate.context()
+    without_capsule, first = CudaLocator(lambda: (7, 7), table), locate.context()
     assert (without_capsule(), without_capsule.context()) == ((7, 7), first)
     state["context"] = (0, 0x900)
     assert (locate(), without_capsule.context()) == ((1, legacy + 0x200), first + 0x200)
@@ -255,7 +258,7 @@ def test_the_compiled_locator_against_a_scripted_driver():
     state["device"] = (201, 0)
     assert locate() == (7, 7)
     with pytest.raises(ValueError, match="PyCapsule"):
-        locate.connect(new_capsule(get_stream, b"int (void)", 0), None, get_device)
+        locate.connect(new_capsule(get_stream, b"int (void)", 0), None, True)
 
 
 def test_the_locator_asks_cupy_only_when_the_threads_entry_has_changed():
@@ -279,9 +282,10 @@ def test_the_locator_asks_cupy_only_when_the_threads_entry_has_changed():
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, word)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
-    (locate := CudaLocator(None, others)).connect(
-        new_capsule(first, b"intptr_t (int)", 0), local, 0
+    table = table_of(
+        **dict(zip(("cuCtxGetId", "cuStreamIsCapturing", "cuStreamGetId"), others, strict=True))
     )
+    (locate := CudaLocator(None, table)).connect(new_capsule(first, b"intptr_t (int)", 0), local, 0)
     assert locate() == (0, 0x1001)
     local.tls[0][0] = 0x2000
     assert locate() == (0, 0x2001)

@@ -80,7 +80,7 @@ def native_thread_spinning():
 def test_a_thread_in_compiled_code_is_seen_and_one_that_sleeps_is_not():
     run_python("""
         import threading, time
-        from allocator.backends.cuda._page_mover import running_thread
+        from allocator.backends.cuda._driver import running_thread
         from tests.host.test_moving_beside_threads import native_thread_spinning
         threading.Thread(target=time.sleep, args=[100], daemon=True).start()
         time.sleep(0.5)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends._locator import CudaLocator
+from allocator.memory._fast_path import CudaLocator
 from allocator.runtime import runtime_of
 from tests.rigs import CudaRig, MiB, run_python
 

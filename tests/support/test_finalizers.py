@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import allocator
-from allocator.support._gc_lock import GcPausingLock
+from allocator.support._runtime import GcPausingLock
 from tests.rigs import MiB, run_python
 
 LIMIT = 400 * MiB
@@ -110,14 +110,15 @@ def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
     source = """
         import ctypes, gc
         from cupy.cuda import Graph
-        from allocator.backends.cupy_internals import _deallocation
+        from allocator.backends import _launch
+        from allocator.support._driver_table import DriverTable
 
         exchange = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
-        _deallocation.wrap_deallocator(Graph, exchange)
+        _launch.wrap_deallocator(Graph, DriverTable(lambda *_: exchange))
 
         def watched():
             graph = Graph.__new__(Graph)
-            _deallocation.before_deallocation(graph, lambda _: print("dying", gc.collect() >= 0))
+            _launch.before_deallocation(graph, lambda _: print("dying", gc.collect() >= 0))
             return graph
 
         try:

@@ -14,9 +14,9 @@ import pytest
 
 import allocator
 from allocator.integrations.staging import Staging
-from allocator.memory._tags import current_tag
+from allocator.memory._fast_path import current_tag
 from allocator.runtime import runtime_of
-from allocator.support._signals import interruptibly, uninterrupted
+from allocator.support._runtime import interruptibly, uninterrupted
 from tests.arrays import arrays_for
 from tests.interrupts import Interrupter
 from tests.rigs import MiB, run_python
@@ -394,7 +394,7 @@ def test_any_handler_runs_once_after_the_section_and_may_allocate(host):
 def test_a_child_forked_during_a_section_can_be_interrupted():
     source = """
         import os, signal, threading, warnings
-        from allocator.support._signals import uninterrupted
+        from allocator.support._runtime import uninterrupted
 
         warnings.filterwarnings("ignore", ".*fork")
 
