@@ -2,7 +2,7 @@
 
 import pytest
 
-from allocator.backends.select import why_no_gpu
+from allocator.device.select import why_no_gpu
 
 
 def pytest_collection_modifyitems(items):

@@ -2,7 +2,6 @@
 
 import importlib as _importlib
 import importlib.util as _importlib_util
-import sys as _sys
 import typing as _typing
 
 if _importlib_util.find_spec("allocator.support._runtime") is None:
@@ -12,24 +11,24 @@ if _importlib_util.find_spec("allocator.support._runtime") is None:
         "folder. To use this one, run `pip install --editable .` in the clone."
     )
 
+from allocator.cache.errors import OutOfMemoryError
+from allocator.cache.stats import Stats, Usage
+from allocator.cache.zones import tagged
 from allocator.diagnostics.loading import load_snapshot
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.facade import Allocator
 from allocator.functions.eager import eager
 from allocator.functions.explain.inquiry import explain
 from allocator.functions.graphed import graphed
 from allocator.functions.loops.control_flow import cond, while_loop
 from allocator.functions.loops.scan import scan
 from allocator.functions.pure import pure
-from allocator.graphs.capturing import capture, new_pool_id, teardown
+from allocator.graphs.api import capture, new_pool_id, teardown
 from allocator.graphs.graph import Graph
-from allocator.graphs.ledger import persistent
-from allocator.integrations.cupy import install, uninstall
+from allocator.graphs.memory import persistent
+from allocator.installation import install, uninstall
 from allocator.integrations.sharing.handle import SharedArray, share
-from allocator.memory.errors import OutOfMemoryError
-from allocator.memory.stats import Stats, Usage
-from allocator.memory.tagging import tagged
+from allocator.pool import Allocator
 
 __all__ = [
     "Allocator",
@@ -57,15 +56,6 @@ __all__ = [
     "uninstall",
     "while_loop",
 ]
-
-# Pickles from the first release name classes by the modules that held them then.
-for _old, _new in {
-    "core": "memory",
-    "core.stats": "memory.stats",
-    "core.frames": "support.call_sites",
-    "diagnostics.parts": "diagnostics.records",
-}.items():
-    _sys.modules[f"allocator.{_old}"] = _sys.modules[f"allocator.{_new}"]
 
 # Each of these imports its library, so it is loaded on first use, and left out of `__all__`.
 if _typing.TYPE_CHECKING:

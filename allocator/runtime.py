@@ -1,20 +1,33 @@
-"""The inside of one `Allocator`, which is what the rest of the package works with."""
+"""The inside of one `Allocator`, which is what the rest of the package works with.
+
+`Allocator` is the user's interface, and checks arguments. Its `Runtime` has the backend, and opens
+a cache for each device at that device's first use, so that an allocator neither starts CUDA nor
+creates a context that the program does not need.
+
+CuPy's libraries take memory for their handles straight from the driver, and fail if a cache has it
+all. So every runtime in the process is known here, and makes room before a library asks.
+
+A cache is opened once, under the runtime's lock, and is never closed. The fast path reads the list
+of caches without that lock.
+"""
 
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Protocol, TypeVar
 
-from allocator.backends.base import Backend
-from allocator.backends.cupy_types import current_allocator, require_cupy
-from allocator.memory import _fast_path
-from allocator.memory._fast_path import Dispatcher
-from allocator.memory.cache import Cache
+from allocator.cache.cache import Cache
+from allocator.cupy_patches import for_captures
+from allocator.cupy_types import current_allocator, require_cupy
+from allocator.device.base import Backend, Device
+from allocator.heap import _fast_path
+from allocator.heap._fast_path import Dispatcher
 from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable
 
 preallocates_at_once = ContextVar("preallocates_at_once", default=True)
-"""Otherwise a new allocator preallocates on the current device only at its first use."""
+"""Whether a new allocator preallocates on the current device at once, or at its first use."""
 
 
 class Observer(Protocol):
@@ -35,7 +48,7 @@ class Runtime:
     def __init__(
         self,
         backend: Backend,
-        make_cache: Callable[[int], Cache],
+        make_cache: Callable[[Device], Cache],
         watch_captures: bool,
         alignment: int,
         upstream: object = None,
@@ -45,19 +58,22 @@ class Runtime:
         self.alignment = alignment
         self.upstream = upstream
         self.before_reading: Callable[[], object] = tuple
-        """Called before a user is given its figures."""
+        """A function that is called before the user is given any figures."""
         self.caches: list[Cache | None] = []
-        """By device, and empty until the first opens. The fast path reads this list."""
+        """The caches by device number. The list is empty until the first opens."""
         self._make_cache = make_cache
         self._opening = threading.RLock()
         self._observer: Observer | None = None
         _runtimes.add(self)
-        backend.before_library_handles(_make_room_for_library)
+        if backend.captures.has_libraries:
+            for_captures.watch_handles(
+                _make_room_for_library, backend.captures.any_open, partial(_when_idle, backend)
+            )
 
     def cache(self, device: int | None = None) -> Cache:
-        """The cache of a device, by default the current one. It opens at its first use."""
-        count = self.backend.device_count
-        number = self.backend.current_device() if device is None else device
+        """Return the cache of a device, by default the current one, and open it if need be."""
+        count = len(self.backend.devices)
+        number = self.backend.current_device().number if device is None else device
         if not 0 <= number < count:
             raise ValueError(f"device must be from 0 to {count - 1}, got {number}")
         return self.cache_if_open(number) or self._open(number)
@@ -65,13 +81,16 @@ class Runtime:
     def cache_if_open(self, device: int) -> Cache | None:
         return self.caches[device] if self.caches else None
 
+    def current_cache_if_open(self) -> Cache | None:
+        return self.caches[self.backend.current_device().number] if self.caches else None
+
     @uninterrupted
     def _open(self, number: int) -> Cache:
         with self._opening:
             if not self.caches:
-                self.caches += [None] * self.backend.device_count
+                self.caches += [None] * len(self.backend.devices)
             if not (cache := self.caches[number]):
-                cache = self._make_cache(number)
+                cache = self._make_cache(self.backend.devices[number])
                 if self._observer and self._observer.active:
                     self._observer._attach(cache)
                 self.caches[number] = cache
@@ -106,33 +125,37 @@ def every_cache() -> list[Cache]:
     return [cache for runtime in _runtimes.values() for cache in runtime.open_caches()]
 
 
+def _when_idle(backend: Backend, action: Callable[[], object]) -> None:
+    backend.current_device().pending.when_idle(action)
+
+
 @uninterrupted
 def _make_room_for_library(failed: bool) -> bool:
     """Empty the caches on the current device if that is nearly full.
 
     Only a failure is worth a full trim, and then the result says whether to try again.
     """
-    caches = [each.cache_if_open(each.backend.current_device()) for each in _runtimes.values()]
-    idle = [cache for cache in caches if cache and cache.heap.reserved > cache.heap.allocated]
+    caches = [each.current_cache_if_open() for each in _runtimes.values()]
+    spare = [cache for cache in caches if cache and cache.heap.reserved > cache.heap.allocated]
     if failed:
-        return sum(cache.trim() for cache in idle) > 0
-    for cache in idle:
+        return sum(cache.trim() for cache in spare) > 0
+    for cache in spare:
         if cache.inventory.lacks_headroom:
-            cache.shed()
+            cache.release_spare()
     return False
 
 
 runtime_of: Callable[[Dispatcher], Runtime] = _fast_path.runtime_of
-"""The runtime of an `Allocator`."""
+"""Returns the runtime of an `Allocator`."""
 
 
 def find_runtime() -> Runtime | None:
-    """That of the allocator which CuPy is using in this thread, if it is one of ours."""
+    """Return the runtime of the allocator that CuPy is using in this thread, if that is ours."""
     return runtime_of(found) if isinstance(found := current_allocator(), Dispatcher) else None
 
 
 def current_runtime() -> Runtime:
-    """The same for a capture, which needs one."""
+    """Return that runtime, or raise an error that says how a capture can get one."""
     if not isinstance(found := current_allocator(), Dispatcher):
         require_cupy("A capture")
         raise RuntimeError(

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 import pytest
 
 import allocator
-from allocator.backends.simulator.dry import DryBackend
+from allocator.device.simulator.backend import DryBackend
 from allocator.diagnostics.loading import load
 from allocator.replay.player import Player
 from allocator.replay.policies import smallest_limit

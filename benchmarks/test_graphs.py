@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.cupy_patches.streams import unwrapped
 from benchmarks.misses import known_miss
 from benchmarks.peers import CUPY, NAMES, OURS, best_times, peer_thread, with_peer
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 MiB = 1 << 20
 MEMORY = "Graphs in one pool"
-TIME = "Graphs, time (us, best round)"
+TIME = "CaptureApi, time (us, best round)"
 
 
 def step(xp, v, k):
@@ -27,7 +27,7 @@ def step(xp, v, k):
 
 
 def share(peer, inputs):
-    """Capture `step` for each {k: input}: (MiB added, outputs overwritten in some order)."""
+    """GraphRecord `step` for each {k: input}: (MiB added, outputs overwritten in some order)."""
     import cupy
 
     expected = {k: step(cupy, v, k).get() for k, v in inputs.items()}

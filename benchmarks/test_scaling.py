@@ -8,7 +8,7 @@ from timeit import repeat
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 
 MiB, GiB = 1 << 20, 1 << 30
 ROUNDS = 5
@@ -19,7 +19,7 @@ def kernel(*addresses):
 
 
 def launch(backend, *blocks):
-    backend.current_stream(0).launch(kernel, *(block.ptr for block in blocks))
+    backend.devices[0].current_stream().launch(kernel, *(block.ptr for block in blocks))
 
 
 def live_graphs(backend, pool, count):
@@ -65,7 +65,7 @@ def forked_branches(backend, pool, count, rounds=1):
     streams, source = [backend.new_stream() for _ in range(count)], pool.malloc(1024)
     yield
     with allocator.capture() as _graph:
-        main = backend.current_stream(0)
+        main = backend.devices[0].current_stream()
         for _ in range(rounds):
             launch(backend, source)
             fork = main.record()
@@ -105,12 +105,12 @@ def frees_on_busy_streams(backend, pool, count, streams=4):
     busy = [backend.new_stream() for _ in range(streams or count)]
     for stream in busy:
         stream.spin_until(threading.Event())
-    backend.await_idle = lambda device, seconds: False
+    backend.devices[0].becomes_idle = lambda seconds: False
     yield
     for step in range(count):
         pool.record_stream(pool.malloc(2 * MiB), busy[step % len(busy)])
     yield
-    for flag in backend._devices[0].awaited:
+    for flag in backend.devices[0].awaited:
         flag.set()
 
 

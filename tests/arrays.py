@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from allocator.backends.cupy_internals import uploads
-from allocator.backends.simulator.copies import viewer
+from allocator.cupy_patches import uploads
+from allocator.device.simulator.kernels import viewer
 from allocator.functions.python import trust
 from allocator.functions.python._tracer import current_tracer, untraced
 

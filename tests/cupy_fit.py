@@ -4,6 +4,7 @@ It needs CUDA's libraries, and a process of its own: `make fit` runs it on the o
 supported and on the newest.
 """
 
+# ruff: noqa: E402
 import importlib
 import warnings
 from contextlib import ExitStack
@@ -11,18 +12,17 @@ from contextlib import ExitStack
 import cupy
 import cupyx.scipy.ndimage
 
+from allocator.cupy_patches import Internal, finalizers
+from allocator.cupy_patches.libraries import ADAPTERS
+
 warnings.simplefilter("error", RuntimeWarning)
 warnings.simplefilter("error", UserWarning)
 
 # A misfit of the memory objects' layout shows as these are imported.
-from allocator.backends import cupy_internals  # noqa: E402
-from allocator.backends.base import LibraryHooks  # noqa: E402
-from allocator.backends.cuda import escapes  # noqa: E402
-from allocator.backends.cupy_internals import (  # noqa: E402
-    Internal,
+from allocator.cupy_patches import (
     array_argument,
     default_pool,
-    finalizers,
+    escapes,
     graph_drops,
     memory_hooks,
     ndimage,
@@ -35,14 +35,9 @@ from allocator.backends.cupy_internals import (  # noqa: E402
     streams,
     uploads,
 )
-from allocator.backends.cupy_internals.libraries import (  # noqa: E402
-    ADAPTERS,
-    cufft_plans,
-    cuts,
-    handles,
-    refusals,
-)
-from allocator.memory._fast_path import fill_directly  # noqa: E402
+from allocator.cupy_patches.libraries import cufft_plans, cuts, handles, refusals
+from allocator.cupy_patches.libraries.hooks import LibraryHooks
+from allocator.heap._fast_path import fill_directly
 from allocator.support._driver_table import DriverTable
 
 NEEDS_A_GPU = {Internal.STREAM_STORAGE}
@@ -118,7 +113,7 @@ def main():
         assert verdict, f"{internal.value[0]} does not fit CuPy {cupy.__version__}"
         return fits(internal, verdict)
 
-    cupy_internals.Internal.fits = counting
+    Internal.fits = counting
     apply_the_patches()
     apply_the_adapters()
     apply_the_patches_of_graphed_functions()

@@ -1,12 +1,12 @@
 """A simulator whose calls can be made to fail."""
 
-from allocator.backends.base import DeviceFull
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.pages import DeviceFull
+from allocator.device.simulator.backend import SimulatedBackend
 
-CALLS = ["allocate", "release", "wait_for_device", "is_idle", "fence", "stream_id"]
+CALLS = ["allocate", "release", "wait", "is_stream_idle", "fence", "stream_id"]
 PAGE_CALLS = ["reserve", "unreserve", "create", "destroy", "map", "unmap"]
 HOST_CALLS = ["create_on_host", "start_copies", "finish_copies"]
-NEED_MEMORY = ["allocate", "create", "create_on_host", "wait_for_device"]
+NEED_MEMORY = ["allocate", "create", "create_on_host", "wait"]
 
 
 class InjectedFault(RuntimeError):
@@ -24,15 +24,17 @@ class FaultyBackend(SimulatedBackend):
         self.calls = []
         self.fail_at = None
         self.full = False
-        for name in CALLS:
-            setattr(self, name, self._faulty(name, getattr(self, name)))
-        for name in PAGE_CALLS + HOST_CALLS:
-            setattr(self.pages, name, self._faulty(name, getattr(self.pages, name)))
+        for device in self.devices:
+            for owner, names in ((device, CALLS), (device.pages, PAGE_CALLS + HOST_CALLS)):
+                for name in names:
+                    setattr(owner, name, self._faulty(name, getattr(owner, name)))
 
     def _faulty(self, name, method):
         def call(*arguments, **keywords):
             self.calls.append(name)
             if len(self.calls) - 1 == self.fail_at:
+                if self.full and name == "wait":
+                    return False
                 raise DeviceFull if self.full and name in NEED_MEMORY else InjectedFault(name)
             result = method(*arguments, **keywords)
             if name == "fence" and result:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from allocator.backends.simulator.streams import SimulatedStream
+from allocator.device.simulator.streams import SimulatedStream
 from allocator.integrations import torch as integration
 from tests.rigs import table_of
 
@@ -47,9 +47,13 @@ class _Fleeting:
 
     def __init__(self, backend):
         self.keys = set()
-        is_idle, fence = backend.is_idle, backend.fence
-        backend.is_idle = lambda d, s, key: key not in self.keys and is_idle(d, s, key)
-        backend.fence = lambda d, s, k: None if k in self.keys else fence(d, s, k)
+        for device in backend.devices:
+            self._hide_from(device)
+
+    def _hide_from(self, device):
+        is_idle, fence = device.is_stream_idle, device.fence
+        device.is_stream_idle = lambda stream, key: key not in self.keys and is_idle(stream, key)
+        device.fence = lambda stream, key: None if key in self.keys else fence(stream, key)
 
 
 class Handles:
@@ -80,13 +84,13 @@ class Handles:
 
     def wrap(self, device, handle, *, lasting):
         if not handle:
-            return self._backend._devices[device].default_stream
+            return self._backend.devices[device].default_stream
         if not lasting:
             self._fleeting.keys.add(self.streams[handle].id)
         return self.streams[handle]
 
     def new_stream(self, device=0):
-        stream = SimulatedStream(self._backend._devices[device])
+        stream = SimulatedStream(self._backend.devices[device])
         self.streams[stream.ptr] = stream
         return stream
 
@@ -101,7 +105,7 @@ class Torch:
         self.handles = Handles(rig.backend, self._calls.get_context)
         self._turns = [
             itertools.cycle([self.handles.new_stream(device) for _ in range(3)])
-            for device in range(rig.backend.device_count)
+            for device in range(len(rig.backend.devices))
         ]
 
         class CUDAGraph:

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 import allocator
-from allocator.backends.simulator.copies import viewer
+from allocator.device.simulator.kernels import viewer
 from allocator.integrations.sharing import wire
 from tests.arrays import arrays_for
 from tests.rigs import CudaRig, HostRig

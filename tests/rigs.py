@@ -15,9 +15,10 @@ from unittest import mock
 import numpy as np
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.cache import streams
+from allocator.device.pages import DeviceFull
+from allocator.device.simulator.backend import SimulatedBackend, SimulatedDevice
 from allocator.functions.python import trust
-from allocator.memory import patience
 from allocator.runtime import runtime_of
 from allocator.support._driver_table import DriverTable
 
@@ -163,7 +164,7 @@ class HostRig(Rig):
         return self.backend.new_stream()
 
     def current_stream(self):
-        return self.backend.current_stream(self.backend.current_device())
+        return self.backend.current_device().current_stream()
 
     def is_done(self, event):
         return event.done()
@@ -175,15 +176,16 @@ class HostRig(Rig):
     @contextmanager
     def slow_waits(self):
         """A wait for the device takes 2 ms, on a clock that otherwise stands still."""
-        wait, clock = self.backend.wait_for_device, [1.0]
+        device, clock = self.backend.devices[0], [1.0]
+        wait = device.wait
 
         def slow_wait(*args, **options):
             clock[0] += 0.002
-            wait(*args, **options)
+            return wait(*args, **options)
 
         with (
-            mock.patch.multiple(self.backend, is_timed=True, wait_for_device=slow_wait),
-            mock.patch.object(patience, "time", mock.Mock(monotonic=lambda: clock[0])),
+            mock.patch.multiple(device, is_timed=True, wait=slow_wait),
+            mock.patch.object(streams, "time", mock.Mock(monotonic=lambda: clock[0])),
         ):
             yield
 
@@ -213,8 +215,9 @@ class HostRig(Rig):
             self._mismatches += 1
 
     def synchronize(self):
-        for device in range(self.backend.device_count):
-            SimulatedBackend.wait_for_device(self.backend, device)
+        for device in self.backend.devices:
+            if not SimulatedDevice.wait(device):
+                raise DeviceFull
 
     def mismatches(self):
         self.synchronize()

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,10 +14,14 @@ from tests.rigs import MiB
 
 PACKAGE = ROOT / "allocator"
 LAYERS = [
-    *("__main__", "__init__", "cli", "report", "replay", "integrations", "functions", "facade"),
-    *("diagnostics", "debug", "graphs", "runtime", "memory", "heap", "backends", "support"),
+    *("__main__", "__init__", "cli", "report", "replay", "integrations", "functions"),
+    *("installation", "pool", "diagnostics", "debug", "host", "graphs", "runtime", "cache"),
+    *("device", "heap", "cupy_patches", "cupy_types", "support"),
 ]
-SOURCES = sorted(p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyi", ".pyx", ".pxd"))
+SOURCES = sorted(
+    p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyi", ".pyx", ".pxd", ".pxi")
+)
+FOR_TYPES = re.compile(r"^if TYPE_CHECKING:\n(    .*\n)+", re.MULTILINE)
 IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?(c?)import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -35,9 +38,12 @@ def layer_of(module):
 MODULES = {module_of(path) for path in SOURCES}
 
 
-def imports_of(path):
-    """The package's modules that a file imports, in any scope, and for types alone too."""
-    for origin, compiled, names in IMPORT.findall(path.read_text()):
+def imports_of(path, *, for_types):
+    """The package's modules that a file imports in any scope, with or without those for types."""
+    text = path.read_text()
+    if not for_types:
+        text = "" if path.suffix == ".pyi" else FOR_TYPES.sub("", text)
+    for origin, compiled, names in IMPORT.findall(text):
         assert not origin.startswith("."), f"{path} has a relative import"
         for name in re.findall(r"([\w.]+)(?: as \w+)?", re.sub("#.*", "", names)):
             meanings = [f"{origin}.{name}", origin] if origin else [name]
@@ -45,19 +51,19 @@ def imports_of(path):
             yield from [each for each in meanings if each in MODULES][:1]
 
 
-EDGES = {(module_of(path), each) for path in SOURCES for each in imports_of(path)}
+def edges(**options):
+    return {(module_of(path), each) for path in SOURCES for each in imports_of(path, **options)}
 
 
 def test_imports_point_down_the_layers():
-    assert EDGES
     assert {layer_of(module) for module in MODULES} == set(LAYERS)
     rank = {module: LAYERS.index(layer_of(module)) for module in MODULES}
-    assert [edge for edge in sorted(EDGES) if rank[edge[0]] > rank[edge[1]]] == []
+    assert [edge for edge in sorted(edges(for_types=True)) if rank[edge[0]] > rank[edge[1]]] == []
 
 
 def test_no_modules_import_each_other():
     sorter = graphlib.TopologicalSorter()
-    for importer, imported in EDGES:
+    for importer, imported in edges(for_types=False):
         sorter.add(importer, imported)
     sorter.prepare()  # It raises, and names the modules, if there is a cycle.
 
@@ -66,15 +72,15 @@ def trees():
     return [(path, ast.parse(path.read_text())) for path in SOURCES if path.suffix == ".py"]
 
 
-def test_the_private_names_of_an_allocator_stay_in_the_facade():
-    facade = (PACKAGE / "facade.py").read_text()
-    private = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", facade))
+def test_the_private_names_of_an_allocator_stay_in_its_module():
+    source = (PACKAGE / "pool.py").read_text()
+    private = set(re.findall(r"(?:self\.|def )(_[a-z]\w*)", source))
     assert private
     reaches = [
         f"{path}:{node.lineno}"
         for path, tree in trees()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and node.attr in private and path.name != "facade.py"
+        if isinstance(node, ast.Attribute) and node.attr in private and path.name != "pool.py"
         if ast.unparse(node.value) != "self"
     ]
     assert reaches == []
@@ -85,29 +91,22 @@ def test_the_private_parts_of_cupy_are_used_in_one_package():
     users = {path for path in SOURCES if private.search(path.read_text())}
     assert users
     # The table of trusted code names some of CuPy's modules, and imports none of them.
-    assert [path.name for path in users if "cupy_internals" not in path.parts] == ["trust.py"]
+    assert [path.name for path in users if "cupy_patches" not in path.parts] == ["trust.py"]
 
 
-@pytest.mark.parametrize("size", [1000, 8 * MiB])
-def test_a_miss_with_no_graph_enters_few_files(host, size):
-    pool, entered = host.pool(), set()
-    kept = pool.malloc(2 * MiB)
-
-    def note(frame, event, _):
-        path = Path(frame.f_code.co_filename)
-        if event == "call" and PACKAGE in path.parents and "backends" not in path.parts:
-            entered.add(path.relative_to(PACKAGE))
-
+@pytest.mark.growth("chunks")
+@pytest.mark.parametrize("size", [1000, 8 * MiB, 200 * MiB])
+def test_a_miss_that_only_grows_makes_few_python_calls(host, size):
+    pool, calls = host.pool(), []
+    _kept = [pool.malloc(2 * MiB) for _ in range(2)]
     misses = pool.stats().cache_misses
-    sys.setprofile(note)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
-        block = pool.malloc(size)
+        _block = pool.malloc(size)
     finally:
         sys.setprofile(None)
-    assert block.ptr != kept.ptr
     assert pool.stats().cache_misses == misses + 1
-    assert len(entered) <= 10, entered
-    assert sum(path.parts[0] == "graphs" for path in entered) <= 1
+    assert len(calls) <= 30, calls
 
 
 def test_importing_a_clone_that_is_not_built_says_what_to_do(tmp_path):

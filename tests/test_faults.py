@@ -62,11 +62,11 @@ def run(growth, release, fail_at=None, full=False):
     pool.check()
     assert rig.mismatches() == 0
     assert all(rig.holds(block, size, ord(name)) for name, (block, size, _) in live.items())
-    assert pool.total_bytes() == rig.backend.used_memory(0)
+    assert pool.total_bytes() == rig.backend.devices[0].used
     live.clear()
     assert rig.holds(rig.filled(pool, 10 * MiB, 1), 10 * MiB, 1)
     pool.trim()
-    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    assert pool.total_bytes() == rig.backend.devices[0].used == 0
     return calls
 
 
@@ -106,7 +106,7 @@ def run_graphs(growth, fail_at=None, full=False):
     pool.check()
     del source
     pool.trim()
-    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    assert pool.total_bytes() == rig.backend.devices[0].used == 0
     return calls
 
 
@@ -138,7 +138,7 @@ def run_functions(cp, growth, fail_at=None, full=False):
     del inputs, x
     allocator.teardown()
     pool.trim()
-    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    assert pool.total_bytes() == rig.backend.devices[0].used == 0
     return calls
 
 
@@ -195,14 +195,14 @@ def run_moves(growth, fail_at=None, full=False):
     graph.close()
     del cache
     pool.trim()
-    assert pool.total_bytes() == rig.backend.used_memory(0) == 0
+    assert pool.total_bytes() == rig.backend.devices[0].used == 0
     return calls
 
 
 @pytest.mark.filterwarnings("ignore:Device 0 is out of memory")
 @pytest.mark.parametrize("full", [False, True], ids=["error", "no room"])
 def test_a_failure_at_each_backend_call_of_a_move(cp, monkeypatch, growth, full):
-    monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
+    monkeypatch.setattr("allocator.cache.reclaim.gc", type("gc", (), {"collect": int}))
     calls = run_moves(growth)
     assert set(calls) >= {*HOST_CALLS, *PAGE_CALLS}
     for number, name in enumerate(calls):

@@ -294,7 +294,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def _quick_collections(monkeypatch):
     """Running out of memory makes a full collection, which is slow and here finds nothing."""
-    monkeypatch.setattr("allocator.memory.recovery.gc", type("gc", (), {"collect": int}))
+    monkeypatch.setattr("allocator.cache.reclaim.gc", type("gc", (), {"collect": int}))
 
 
 @pytest.mark.filterwarnings("ignore:A graph could not be scanned", "ignore:Device 0 is out of")

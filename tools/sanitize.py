@@ -15,21 +15,21 @@ ROOT = Path(__file__).resolve().parent.parent
 FLAGS = "-O1 -g1 -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all"
 # These reach the compiled code that runs without a GPU, in a fraction of the whole suite's time.
 TESTS = (
-    "best_fit",
-    "debug",
-    "drop_in",
-    "freezing",
-    "graphed",
-    "no_waiting",
-    "recording",
-    "rmm",
-    "rmm_logs",
-    "snapshots",
-    "soak",
-    "statistics",
-    "streams",
-    "torch_hooks",
-    "virtual",
+    "heap/test_best_fit",
+    "debug/test_debug",
+    "heap/test_drop_in",
+    "graphs/test_freezing",
+    "functions/test_graphed",
+    "device/test_no_waiting",
+    "diagnostics/test_recording",
+    "integrations/test_rmm",
+    "diagnostics/test_rmm_logs",
+    "diagnostics/test_snapshots",
+    "test_soak",
+    "cache/test_statistics",
+    "cache/test_streams",
+    "integrations/test_torch_hooks",
+    "cache/test_virtual",
 )
 SLOW = "damage or notices_a_fault or run_ends"
 
@@ -58,7 +58,7 @@ def main() -> int:
             "PYTHONMALLOC": "malloc",
             "CUDA_VISIBLE_DEVICES": "",
         }
-        chosen = sys.argv[1:] or [*(f"tests/test_{each}.py" for each in TESTS), f"-k=not ({SLOW})"]
+        chosen = sys.argv[1:] or [*(f"tests/{each}.py" for each in TESTS), f"-k=not ({SLOW})"]
         test = [sys.executable, "-m", "pytest", "-q", "-rfE", "-nauto", "-pno:benchmark"]
         status = subprocess.run([*test, *chosen], cwd=copy, env=os.environ | settings).returncode
         reports = [report.read_text() for report in copy.glob("report.*")]

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from allocator.backends import cupy_types
-from allocator.backends.select import why_no_gpu
+from allocator import cupy_types
 from allocator.cli.demo_footprint import footprint_table
 from allocator.cli.demo_graphs import bystander_table, sharing_table
+from allocator.device.select import why_no_gpu
 
 
 def demo() -> None:

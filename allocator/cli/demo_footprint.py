@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from allocator.facade import Allocator
+from allocator.pool import Allocator
 from allocator.support.sizes import format_size
 
 _Empty = Callable[[tuple[int, ...]], Any]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from allocator.facade import Allocator
-from allocator.graphs.capturing import capture, new_pool_id, teardown
+from allocator.graphs.api import capture, new_pool_id, teardown
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support.sizes import MiB, format_size
 
@@ -44,7 +44,7 @@ class _Simulated:
         self.new_stream: Any = self._backend.new_stream
 
     def _stream(self) -> Any:
-        return self._backend.current_stream(0)
+        return self._backend.devices[0].current_stream()
 
     def full(self, length: int, value: int) -> Any:
         block = self._pool.malloc(4 * length)
@@ -62,7 +62,7 @@ class _Simulated:
         return x
 
     def holds(self, array: Any, value: int) -> bool:
-        self._backend.wait_for_device(0)
+        self._backend.devices[0].wait()
         return bool((_floats(array.ptr, array.mem.size // 4) == value).all())
 
 

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import typer
 
-from allocator.backends.cupy_types import current_allocator
+from allocator.cache.stats import Stats
 from allocator.cli.program import Program
 from allocator.cli.terminal import MISUSE, plain_errors, progress_bar, say
+from allocator.cupy_types import current_allocator
 from allocator.debug.cache import findings_in
 from allocator.debug.findings import MemoryMisuseError
 from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.recorder import Recorder
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.facade import Allocator
 from allocator.integrations import torch
-from allocator.memory.stats import Stats
+from allocator.pool import Allocator
 from allocator.report.blame import shares
 from allocator.report.case import from_snapshot
 from allocator.report.diagnosis import diagnose

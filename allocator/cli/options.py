@@ -9,8 +9,8 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from allocator.cache.settings import Growth, Release
 from allocator.diagnostics.files import writable
-from allocator.memory.settings import Growth, Release
 from allocator.support.sizes import parse_size
 
 _SETTINGS = {

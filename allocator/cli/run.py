@@ -15,7 +15,7 @@ from allocator.cli.program import Program
 from allocator.cli.terminal import plain_errors
 from allocator.cli.termination import before_termination
 from allocator.diagnostics.recorder import Recorder
-from allocator.integrations.cupy import install
+from allocator.installation import install
 from allocator.replay.player import Options
 from allocator.runtime import preallocates_at_once, runtime_of
 

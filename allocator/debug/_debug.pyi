@@ -2,11 +2,11 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Final
 
-from allocator.backends.base import Backend
-from allocator.backends.cupy_types import MemoryPointer
-from allocator.backends.patterns import Guarded, Patterns
+from allocator.cache.cache import Cache
+from allocator.cupy_types import MemoryPointer
+from allocator.device.base import Backend, Device
+from allocator.device.patterns import Guarded, Patterns
 from allocator.heap import BlockId, Heap
-from allocator.memory.cache import Cache
 from allocator.support.call_sites import Frame
 
 class Allocation:
@@ -30,7 +30,9 @@ class GuardedArrays:
     quarantined: Final[OrderedDict[BlockId, Allocation]]
     quarantined_bytes: Final[int]
     launcher: Final[Patterns]
-    def __init__(self, backend: Backend, heap: Heap, device: int, launcher: Patterns) -> None: ...
+    def __init__(
+        self, backend: Backend, heap: Heap, device: Device, launcher: Patterns
+    ) -> None: ...
     def add_captured(self, pointer: MemoryPointer) -> Allocation: ...
     def guard(self, pointer: MemoryPointer) -> None: ...
     def remove(self, block: BlockId) -> Allocation: ...

@@ -7,16 +7,16 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 from allocator.heap._heap cimport Heap, is_diverted, unlock
 from allocator.heap._index cimport Block
-from allocator.memory._fast_path cimport current_tag
+from allocator.heap._fast_path cimport current_tag
 
 import os
 from collections import OrderedDict
 
-from allocator.backends import patterns
-from allocator.backends.patterns import Task
+from allocator.device import patterns
+from allocator.device.patterns import Task
 from allocator.heap import Fit
-from allocator.memory._fast_path import FastPath, block_of
-from allocator.memory.cache import Cache
+from allocator.heap._fast_path import FastPath, block_of
+from allocator.cache.cache import Cache
 from allocator.support._runtime import innermost
 from allocator.support.call_sites import RUNNER, Frame, current_site, is_users_code
 
@@ -82,15 +82,15 @@ cdef class GuardedArrays:
     cdef int device
     cdef int64_t last_number
 
-    def __init__(self, backend, Heap heap not None, int device, launcher):
-        self.current_stream, self.locator = backend.current_stream, backend.locator
-        self.heap, self.device, self.launcher = heap, device, launcher
+    def __init__(self, backend, Heap heap not None, device, launcher):
+        self.current_stream, self.locator = device.current_stream, backend.locator
+        self.heap, self.device, self.launcher = heap, device.number, launcher
         self.by_number, self.live, self.quarantined = {}, {}, OrderedDict()
 
     def add_captured(self, pointer):
         """Make the record of a block that was just taken for a capture, whose graph guards it."""
         cdef Allocation array = self.lay_out(pointer)
-        self.note_origin(array, self.current_stream(self.device))
+        self.note_origin(array, self.current_stream())
         array.is_captured = True
         return array
 
@@ -106,7 +106,7 @@ cdef class GuardedArrays:
             other = (<Allocation>other).older
         self.launcher.start(FILL, array.guarded, latest)
         try:  # The kernel takes about as long as this does.
-            stream = self.current_stream(self.device)
+            stream = self.current_stream()
             self.note_origin(array, stream)
             device, array.stream_id = self.locator()
             if device == self.device and array.stream_id is not None:
@@ -232,7 +232,8 @@ cdef class Shortcuts:
         """`users` has the blocks that a recorded stream or a graph may use."""
         self.arrays, self.heap, self.lock = cache.arrays, cache.heap, cache.lock
         self.arenas, self.free_queue = cache.arenas, cache.free_queue
-        self.quarantine, self.fences, self.users = cache.deferred, cache.deferred.fences, users
+        self.quarantine, self.users = cache.deferred, users
+        self.fences = cache.deferred.pending.queues
         self.is_damaged = <uint64_t*><uintptr_t>self.arrays.launcher.damage.address
         self.forks = forks
 

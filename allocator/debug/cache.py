@@ -3,20 +3,18 @@
 import atexit
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
-from allocator.backends.base import DeviceFull
-from allocator.backends.cupy_types import MemoryPointer
-from allocator.backends.patterns import Damage
+from allocator.cache.cache import Cache
+from allocator.cupy_types import MemoryPointer
 from allocator.debug._debug import Allocation, GuardedArrays, Shortcuts
 from allocator.debug.captured import CapturedArrays
 from allocator.debug.findings import Findings, MemoryMisuseError
 from allocator.debug.quarantine import Quarantine
-from allocator.graphs.capture import Capture
-from allocator.graphs.ledger import ledger_of
+from allocator.device.patterns import Damage
+from allocator.graphs.record import GraphRecord
+from allocator.graphs.registry import memory_of
 from allocator.heap import Arena, BlockId, Fit
-from allocator.memory.cache import Cache
 from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable, when_dropped
 
@@ -29,20 +27,18 @@ class DebugCache(Cache):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         backend, device = self.backend, self.device
-        with backend.on_device(device):
+        with device.made_current():
             damage = Damage(table := backend.host.allocate(Damage.SIZE), self.guard)
         release = backend.host.release
-        when_dropped(self, backend.when_idle, device, lambda: release(table, Damage.SIZE))
-        launcher = backend.new_patterns(device, self.guard, damage)
+        when_dropped(self, device.pending.when_idle, lambda: release(table, Damage.SIZE))
+        launcher = device.new_patterns(self.guard, damage)
         self.arrays = GuardedArrays(backend, self.heap, device, launcher)
-        self.findings = Findings(damage, device, self.arrays.by_number)
+        self.findings = Findings(damage, device.number, self.arrays.by_number)
         self._captures = WeakTable[CapturedArrays]()
         """By graph id."""
         self._captured = dict[BlockId, Allocation]()
         """The live arrays of captures."""
-        self.deferred = Quarantine(
-            backend, device, self.inventory, self.streams, self.arrays, self.findings
-        )
+        self.deferred = Quarantine(self.inventory, self.streams, self.arrays, self.findings)
         self._shortcuts = Shortcuts(self, self.deferred.users)
         _caches.add(self)
 
@@ -65,7 +61,7 @@ class DebugCache(Cache):
         with self.lock:
             if (pointer := super().take(arena, requested, fit, zone)) is None:
                 return None
-            if capture := ledger_of(self).capture_with(arena):
+            if capture := memory_of(self).capture_with(arena):
                 self._guard_in(capture, self.arrays.add_captured(pointer))
             else:
                 self.arrays.guard(pointer)
@@ -78,8 +74,7 @@ class DebugCache(Cache):
             super().on_deferred_free(block)
 
     def settle_freed(self) -> None:
-        with suppress(DeviceFull):
-            self.deferred.empty()
+        self.deferred.empty()
         super().settle_freed()
 
     def forget_discarded(self) -> None:
@@ -91,18 +86,17 @@ class DebugCache(Cache):
         """Wait for the device, and raise whatever the program has been found to do."""
         with self.lock:
             self.poll()
-            with suppress(DeviceFull):
-                self.deferred.check()
+            self.deferred.check()
             self.findings.raise_any()
 
-    def _guard_in(self, capture: Capture, array: Allocation) -> None:
+    def _guard_in(self, capture: GraphRecord, array: Allocation) -> None:
         if (arrays := self._captures.get(capture.graph_id)) is None:
             arrays = CapturedArrays(capture, self.arrays.launcher, self.findings, self.lock)
             self._captures[capture.graph_id] = arrays
             capture.before_end.append(arrays.add_last_nodes)
         self._captured[array.block] = array
         self.heap.defer_free(array.block)
-        stream = self.backend.current_stream(self.device)
+        stream = self.device.current_stream()
         # A graphed function copies an eager call's results into such arrays before the launch.
         arrays.add(array, self.heap.block(array.block), stream, poison=capture.supervisor is None)
 

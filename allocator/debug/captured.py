@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from sortedcontainers import SortedDict
 
-from allocator.backends.base import Stream
-from allocator.backends.patterns import Launch, Patterns, Task
+from allocator.cupy_types import Stream
 from allocator.debug._debug import Allocation
 from allocator.debug.findings import Findings, checks_of
-from allocator.graphs.capture import Capture
+from allocator.device.patterns import Launch, Patterns, Task
+from allocator.graphs.record import GraphRecord
 from allocator.heap import BlockInfo
 from allocator.support._runtime import GcPausingLock
 from allocator.support.finalizers import when_dropped
@@ -23,7 +23,7 @@ class CapturedArrays:
     """Those of one capture on one device. The capture keeps this until its graph is dead."""
 
     def __init__(
-        self, capture: Capture, patterns: Patterns, findings: Findings, lock: GcPausingLock
+        self, capture: GraphRecord, patterns: Patterns, findings: Findings, lock: GcPausingLock
     ) -> None:
         self._api, self._bodies = capture.api, capture.bodies
         self._patterns = patterns

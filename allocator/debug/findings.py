@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from allocator.backends.patterns import MOST_OTHERS, Damage, Launch, Task
+from allocator.cache.stats import stream_name
 from allocator.debug._debug import Allocation
-from allocator.memory.stats import stream_name
+from allocator.device.patterns import MOST_OTHERS, Damage, Launch, Task
 
 _MOST_SHOWN = 5
 

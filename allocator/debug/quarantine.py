@@ -4,16 +4,14 @@ A block leaves only once its poison has been written. So no queued work of a cor
 touch idle memory, and a new array can be filled from any stream.
 """
 
-from contextlib import suppress
-
-from allocator.backends.base import Backend, DeviceBusy, DeviceFull
-from allocator.backends.patterns import Task
+from allocator.cache.deferred import DeferredFrees, Users
+from allocator.cache.inventory import Inventory
+from allocator.cache.streams import Streams
 from allocator.debug._debug import Allocation, GuardedArrays
 from allocator.debug.findings import Findings, checks_of
+from allocator.device.base import Wait
+from allocator.device.patterns import Task
 from allocator.heap import BlockId
-from allocator.memory.deferred import DeferredFrees, Users
-from allocator.memory.inventory import Inventory
-from allocator.memory.streams import Streams
 from allocator.support.sizes import GiB
 
 _MOST_BYTES, _SHARE_OF_CEILING, _MOST_BLOCKS = GiB, 16, 4096
@@ -28,14 +26,12 @@ class Quarantine(DeferredFrees):
 
     def __init__(
         self,
-        backend: Backend,
-        device: int,
         inventory: Inventory,
         streams: Streams,
         arrays: GuardedArrays,
         findings: Findings,
     ) -> None:
-        super().__init__(backend, device, inventory.heap)
+        super().__init__(inventory.device, inventory.heap)
         self.bounds = 0, 0
         """The most bytes and blocks, as of the last `shrink`."""
         self._inventory = inventory
@@ -50,35 +46,37 @@ class Quarantine(DeferredFrees):
         self.bounds = most, _MOST_BLOCKS
         # With no room for it, the policy would release the blocks that leave, and then miss.
         room = 2 * min(arrays.quarantined_bytes, most)
-        inventory.extra_demand = max(inventory.extra_demand, room)
+        inventory.extra_live = max(inventory.extra_live, room)
         if arrays.quarantined_bytes <= most and len(arrays.quarantined) <= _MOST_BLOCKS:
             return
         leaving = arrays.oldest(most // 2, _MOST_BLOCKS // 2)
-        with suppress(DeviceBusy, DeviceFull):
-            # Poison is queued only on known streams, so for that their being idle is enough.
-            if not all(array.is_poisoned for array in leaving):
-                self._streams.wait_for_device(optional=True)
-            elif not (leaving and self._streams.becomes_idle()):
-                return
+        # Poison is queued only on known streams, so for that their being idle is enough.
+        if all(array.is_poisoned for array in leaving):
+            is_settled = bool(leaving) and self._streams.becomes_idle()
+        else:
+            is_settled = self._streams.wait(Wait.IF_SOON)
+        if is_settled:
             self._verify(leaving)
             self._let_go(leaving)
 
-    def empty(self) -> None:
+    def empty(self) -> bool:
+        """Wait for the device and let every block go, or return False."""
         if leaving := [*self._arrays.quarantined.values()]:
-            self._streams.wait_for_device()
+            if not self._streams.wait():
+                return False
             self._verify(leaving)
             self._let_go(leaving)
+        return True
 
-    def wait(self) -> None:
-        super().wait()
-        self.empty()
+    def wait(self) -> bool:
+        return super().wait() and self.empty()
 
     def check(self) -> None:
         """Wait for the device, and check every guard and all the poison."""
         freed = [*self._arrays.quarantined.values()]
-        self._streams.wait_for_device()
-        self._verify(freed)
-        self._arrays.launcher.run(checks_of([*self._arrays.live.values()]))
+        if self._streams.wait():
+            self._verify(freed)
+            self._arrays.launcher.run(checks_of([*self._arrays.live.values()]))
 
     def forget(self, blocks: set[BlockId]) -> None:
         """These have lost their memory."""
@@ -95,7 +93,7 @@ class Quarantine(DeferredFrees):
         users = self.users[block]
         if not (users.fences or users.captures or users.graphs) and block in self._arrays.live:
             users.fences += 1
-            self._arrays.quarantine(block, not users.quarantine)
+            self._arrays.quarantine(block, not users.needs_wait)
         super()._settle(block)
 
     def _verify(self, arrays: list[Allocation]) -> None:

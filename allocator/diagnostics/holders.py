@@ -12,7 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cache.cache import Cache
+from allocator.cache.errors import OutOfMemoryError
+from allocator.cache.survey import Rows
+from allocator.cupy_types import ndarray
 from allocator.diagnostics.records import Holder, HolderKind
 from allocator.diagnostics.references import (
     Attribute,
@@ -26,9 +29,6 @@ from allocator.diagnostics.references import (
     variables_in,
 )
 from allocator.heap import State
-from allocator.memory.cache import Cache
-from allocator.memory.errors import OutOfMemoryError
-from allocator.memory.survey import Rows
 from allocator.support._runtime import GcPausingLock, uninterrupted
 from allocator.support.call_sites import blame, is_ours, is_users_code, is_users_module, sites
 

@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
+from allocator.cache.stats import Stats, measure
+from allocator.cache.survey import ROW
 from allocator.diagnostics.records import LOCATIONS, STATES, Block, Chunk
 from allocator.heap.events import NO_STREAM
-from allocator.memory.stats import Stats, measure
-from allocator.memory.survey import ROW
 from allocator.support.sizes import MiB, round_up
 
 SMALLEST_PAGE = 2 * MiB

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from allocator.cache.cache import Cache
 from allocator.diagnostics.formats.rmm_writer import LogWriter
 from allocator.heap._heap import drain_journal
 from allocator.heap.events import EVENT
-from allocator.memory.cache import Cache
 from allocator.support.call_sites import Stack
 
 _PERIOD = 0.05
@@ -50,7 +50,7 @@ class Streamer:
             try:
                 events = np.frombuffer(drain_journal(cache.heap), EVENT)
                 if len(events) and not self._error:
-                    self._writer(cache.device).write(events)
+                    self._writer(cache.device_id).write(events)
             except (OSError, MemoryError) as error:
                 self._error = self._error or error
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import SupportsIndex
 
+from allocator.cache.cache import Cache
 from allocator.diagnostics.files import PathLike, writable
 from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.log_streamer import Streamer
@@ -16,7 +17,6 @@ from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import MOST_EVENTS
 from allocator.heap._heap import start_journal, stop_journal
-from allocator.memory.cache import Cache
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import sites
 
@@ -66,7 +66,7 @@ class Recorder:
 
         `device` is by default the one that reserves the most.
         """
-        found = {cache.device: cache.heap.reserved for cache in self._caches}
+        found = {cache.device_id: cache.heap.reserved for cache in self._caches}
         if self._last is not None:
             found = {number: each.stats.reserved_bytes for number, each in self._last.items()}
         number = max(found, key=found.__getitem__, default=None) if device is None else device
@@ -74,7 +74,7 @@ class Recorder:
             raise ValueError(f"nothing was recorded for device {device!r}")
         if self._last is not None:
             return self._last[number]
-        return take_snapshot(next(cache for cache in self._caches if cache.device == number))
+        return take_snapshot(next(cache for cache in self._caches if cache.device_id == number))
 
     @uninterrupted
     def stop(self) -> None:
@@ -84,7 +84,7 @@ class Recorder:
         self._last = {}
         try:
             for cache in self._caches:
-                self._last[cache.device] = take_snapshot(cache)
+                self._last[cache.device_id] = take_snapshot(cache)
         finally:
             self._finish()
 

@@ -13,9 +13,9 @@ from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from allocator.backends.cupy_types import MemoryPointer, ndarray
+from allocator.cupy_types import MemoryPointer, ndarray
 from allocator.diagnostics.records import HolderKind
-from allocator.memory._fast_path import cache_of
+from allocator.heap._fast_path import cache_of
 from allocator.support.call_sites import is_ours, is_users_module
 
 _AT_A_TIME = 256

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from allocator.cache.stats import COUNTERS
 from allocator.diagnostics.layout import SMALLEST_PAGE, stats_of, torch_page_size, with_stranding
 from allocator.diagnostics.records import Block, BlockState, Chunk
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.heap.events import Action, Events
-from allocator.memory.stats import COUNTERS
 from allocator.support.sizes import MiB, round_up
 
 _BLOCK_ACTIONS = Action.ALLOCATE, Action.FREE, Action.DEFER, Action.SETTLE

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from allocator.cache.stats import Stats
 from allocator.diagnostics.files import PathLike, packed_for, replacing
 from allocator.diagnostics.formats import torch_writer
 from allocator.diagnostics.formats.rmm_writer import LogWriter
@@ -17,7 +18,6 @@ from allocator.diagnostics.records import Block, Chunk, GraphInfo, Holder
 from allocator.diagnostics.trace import Trace, history, pair
 from allocator.diagnostics.why_kept import all_kept, one_kept
 from allocator.heap.events import EVENT, Action, Events
-from allocator.memory.stats import Stats
 from allocator.support.call_sites import Stack
 from allocator.support.sizes import format_size
 

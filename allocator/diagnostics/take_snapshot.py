@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from sortedcontainers import SortedDict
 
+from allocator.cache.cache import Cache
+from allocator.cache.pages import Page
+from allocator.cache.survey import Rows
 from allocator.diagnostics.records import LOCATIONS, STATES, Block, Chunk, GraphInfo
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.graphs.ledger import ledger_of
+from allocator.graphs.registry import memory_of
 from allocator.heap.events import NO_STREAM
-from allocator.memory.cache import Cache
-from allocator.memory.sources.records import Page
-from allocator.memory.survey import Rows
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import Stack, sites
 
@@ -24,7 +24,7 @@ def take_snapshot(cache: Cache, stacks: Sequence[Stack] = sites.stacks) -> Snaps
     with cache.surveyed(with_events=True) as (stats, rows, events):
         graphs = tuple(
             GraphInfo(c.graph_id, c.pool_id, c.site, c.is_open, *memory.footprint())
-            for c, memory in list(ledger_of(cache).entries.items())
+            for c, memory in list(memory_of(cache).entries.items())
         )
         freezers, tags = _freezers(cache), cache.zones.tags_by_number()
     settings = cache.settings.as_options() | {"limit": stats.limit_bytes}
@@ -39,16 +39,16 @@ def _freezers(cache: Cache) -> _Freezers:
     by_block: dict[int, set[int]] = defaultdict(set)
     by_arena: dict[int, set[int]] = defaultdict(set)
     by_page: dict[Page, set[int]] = defaultdict(set)
-    for capture, memory in list(ledger_of(cache).entries.items()):
+    for capture, memory in list(memory_of(cache).entries.items()):
         for block in list(memory.frozen):
             by_block[block].add(capture.graph_id)
-        for arena in memory.arenas:
-            by_arena[arena.number].add(capture.graph_id)
+        for number in memory.arenas:
+            by_arena[number].add(capture.graph_id)
         for span in memory.scratch.spans if memory.scratch else ():
             for page in span.pages.values():
                 by_page[page].add(capture.graph_id)
-    by_address = SortedDict({page.home: graphs for page, graphs in by_page.items()})
-    sizes = {page.home: page.size for page in by_page}
+    by_address = SortedDict({page.address: graphs for page, graphs in by_page.items()})
+    sizes = {page.address: page.size for page in by_page}
 
     def graphs(number: int, arena: int, address: int, size: int) -> tuple[int, ...]:
         if not (by_block or by_arena):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from allocator.backends.base import Stream
+from allocator.cupy_types import Stream
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.capture.replay import Replay

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allocator.functions.capture.replay import Replay
-from allocator.graphs.discarded import have_discarded
+from allocator.graphs.memory import have_discarded
 from allocator.support.sizes import format_size
 from allocator.support.tables import Table, as_html, as_text
 
@@ -76,7 +76,7 @@ class FunctionStats:
         ):
             calls.append([title, f"{total:,}"])
             calls += [[f"  {reason}", f"{count:,}"] for reason, count in reasons.items()]
-        calls += [["Graphs", f"{self.graphs:,}"], ["Cuts", f"{self.cuts:,}"]]
+        calls += [["CaptureApi", f"{self.graphs:,}"], ["Cuts", f"{self.cuts:,}"]]
         memory = [
             ["Memory", "Size"],
             ["Shared scratch", format_size(self.shared_bytes)],

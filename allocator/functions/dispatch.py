@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.call import Call
 from allocator.functions.capture import aliases, first_runs
 from allocator.functions.capture.builder import WORTH_SHEDDING, Builder, load_kernels
@@ -34,8 +34,8 @@ from allocator.functions.python._guards import Match, Test, check_device
 from allocator.functions.python.trees import leaves_of
 from allocator.functions.python.watch import Root
 from allocator.functions.store import Entry, Store, key_of
-from allocator.graphs import capturing
-from allocator.graphs.discarded import have_discarded, refuse_discarded
+from allocator.graphs.libraries import spare_from_other_threads
+from allocator.graphs.memory import have_discarded, refuse_discarded
 from allocator.graphs.registry import registry
 from allocator.runtime import current_runtime
 from allocator.support.call_sites import users_stack_level
@@ -185,7 +185,7 @@ class Dispatcher:
             return self._run_eagerly(call, f"{change.label} keeps changing")
         cache, plans, uploads = current_runtime().cache(), Plans(), dict[bytes, int]()
         load_kernels(cache)
-        capturing.spare_from_other_threads(cache)
+        spare_from_other_threads(cache)
         reserved, reason = cache.heap.reserved, "failed"
         try:
             with gathering(plans, cache):
@@ -213,7 +213,7 @@ class Dispatcher:
         self.store.drop_old_plans()
         grown = cache.heap.reserved - reserved
         if cache.heap.free <= WORTH_SHEDDING * grown and self.store.replays():
-            cache.shed()  # The pool's scratch will serve this signature.
+            cache.release_spare()  # The pool's scratch will serve this signature.
         return result
 
     def _change_since_latest(self, call: Call) -> Change | None:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from allocator.backends.cupy_internals import uploads
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_patches import uploads
+from allocator.cupy_types import ndarray
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.eager_step import EagerStep, operands_of
 from allocator.functions.capture.stand_ins import pointing_at
@@ -16,7 +16,7 @@ from allocator.functions.python._objects import flatten
 from allocator.functions.python._tracer import current_tracer, untraced
 from allocator.functions.python.trees import unflatten
 from allocator.functions.python.watch import Watch
-from allocator.graphs import capturing
+from allocator.graphs.api import in_capture
 from allocator.support._runtime import interruptibly, uninterrupted
 from allocator.support.call_sites import callers, trail_of
 from allocator.support.patches import assigned
@@ -46,7 +46,7 @@ def eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         result: Result
         if this_thread.builder is not None:
             result = untraced(_call_in_capture, fn, args, kwargs, is_marked=True)
-        elif capturing.in_capture():
+        elif in_capture():
             raise RuntimeError(
                 f"eager({name_of(fn)}) cannot run in a bare capture, which is one graph. Use "
                 "allocator.graphed, which can be cut."
@@ -96,7 +96,7 @@ def _cut(
     builder: Builder, fn: Callable[..., Any], args: Any, kwargs: Any, handler: str | None
 ) -> Any:
     watch = builder.watch
-    with builder.cache.backend.graphs.confining(None), assigned(builder.trace, "capturing", None):
+    with builder.cache.backend.captures.confining(None), assigned(builder.trace, "capturing", None):
         claimed = watch.claim([*args, *kwargs.values()])
         (writer := builder.writer()).add_call(fn, args, kwargs, claimed)
         step = EagerStep(builder, name_of(fn), writer, handler)

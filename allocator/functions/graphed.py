@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from allocator.backends._launch import gated
+from allocator.device._launch import gated
 from allocator.functions.call import Call
 from allocator.functions.counts import FunctionStats, stats_of
 from allocator.functions.dispatch import Dispatcher, Options
@@ -16,8 +16,8 @@ from allocator.functions.errors import name_of, this_thread
 from allocator.functions.parameters import Chosen, listed, positional_names, positions_and_names
 from allocator.functions.python._objects import is_plain
 from allocator.functions.python.watch import Root
-from allocator.graphs import capturing
-from allocator.graphs.discarded import have_discarded
+from allocator.graphs.api import check_pool_id, new_pool_id
+from allocator.graphs.memory import have_discarded
 from allocator.runtime import current_runtime
 from allocator.support._runtime import interruptibly, uninterrupted
 from allocator.support.finalizers import when_dropped
@@ -83,7 +83,7 @@ def graphed(
         copy_results: False returns the graph's own arrays, which the next such call overwrites.
         max_graphs: How many signatures keep their graphs.
     """
-    capturing.check_pool_id(pool_id)
+    check_pool_id(pool_id)
     if not isinstance(copy_results, bool):
         raise TypeError(f"copy_results must be True or False, got {copy_results!r}")
     if not isinstance(max_graphs, int) or isinstance(max_graphs, bool):
@@ -121,7 +121,7 @@ class _Graphed:
         self._dynamic = _dynamic(fn, dynamic)
         for key in positions.keys() & self._dynamic.keys if self._dynamic else ():
             raise ValueError(f"{positions[key]!r} cannot be both static and dynamic")
-        pool_id = pool_id or capturing.new_pool_id()
+        pool_id = pool_id or new_pool_id()
         names = positional_names(self._fn)
         self._options = Options(
             name_of(fn), pool_id, max_graphs, names, positions, not copy_results
@@ -173,7 +173,8 @@ def call_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[str, Call, 
     else:
         function = _Graphed(fn, None, (), (), True, 1)
     options, backend, args = function._options, current_runtime().backend, function._bound + args
-    stream = backend.current_stream(device := backend.current_device())
+    current = backend.current_device()
+    device, stream = current.number, current.current_stream()
     call = Call(function._fn, args, kwargs, device, None, stream)
     if function._dynamic:
         given = Separated(function._dynamic, args, kwargs, backend.copies)
@@ -232,7 +233,8 @@ def _call(
     if stream_id is None or this_thread.warming:
         dispatcher.counts.add(dispatcher.counts.eager_calls, "inside another function or capture")
         return given.run(fn) if given else interruptibly(fn, *args, **kwargs)
-    context, stream = backend.context_id(device), backend.current_stream(device)
+    current = backend.devices[device]
+    context, stream = current.context_id(), current.current_stream()
     if given is None:
         return dispatcher.run(Call(fn, args, kwargs, device, context, stream))
     return dispatcher.run(DynamicCall(fn, given, device, context, stream))

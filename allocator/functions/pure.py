@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.capture.builder import Builder
 from allocator.functions.errors import name_of, this_thread
 from allocator.functions.python._tracer import current_tracer, untraced
-from allocator.graphs.strides import span_of
 from allocator.support.patches import assigned
+from allocator.support.strides import span_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,8 +47,8 @@ def pure(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 def _frontier(builder: Builder) -> object:
     backend = builder.cache.backend
-    stream = backend.current_stream(builder.cache.device)
-    return backend.graphs.capture_of(stream) and backend.graphs.frontier(stream)
+    stream = builder.cache.device.current_stream()
+    return backend.captures.capture_of(stream) and backend.captures.frontier(stream)
 
 
 def _is_address(builder: Builder, value: Any) -> bool:

@@ -1,23 +1,44 @@
-"""The memory of one capture on one device: what it allocates, and the older blocks it freezes."""
+"""One graph's memory in one cache: what its capture allocates, and the older blocks that it
+freezes.
+
+Each stream in a capture allocates from a branch of its own. A branch's arena is frozen from the
+start, so whatever the capture has once used stays the graph's, even after it is freed. The capture
+itself can reuse such a block, because stream order holds within the graph too. Once the capture has
+forked, `forks.py` decides when that is still safe.
+
+With a pool id, a branch has a second arena in the pool's scratch, which `pools.py` describes. The
+smallest blocks and the first few are private all the same, so that a small output does not cost a
+page.
+
+A block that was allocated before the capture, and is freed during it, stays pending until the nodes
+have been scanned. It is frozen if they name it.
+
+The caller holds the cache's lock, except for the methods that say otherwise or take it themselves.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from allocator.backends.base import Reading, Stream, Use, handle_key
-from allocator.backends.cupy_types import MemoryPointer
-from allocator.graphs.capture import Capture, CaptureState
-from allocator.graphs.concurrency import Concurrency
-from allocator.graphs.launch_streams import LaunchStreams
-from allocator.graphs.scratch import Pools, Scratch
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import Zone
+from allocator.cache.pages import Page
+from allocator.cache.reclaim import obtain_pages
+from allocator.cupy_types import MemoryPointer, Stream
+from allocator.device.base import Wait
+from allocator.device.capture_api import ScanResult, Use, handle_key
+from allocator.graphs.forks import Forks
+from allocator.graphs.pools import Scratch, ScratchPools, why_unshared
+from allocator.graphs.record import GraphRecord, Stage
 from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
-from allocator.memory._fast_path import block_of
-from allocator.memory.cache import Cache
-from allocator.memory.obtaining import obtain_pages
-from allocator.memory.sources.records import Page
-from allocator.memory.zones import Zone
+from allocator.heap._fast_path import block_of
+
+if TYPE_CHECKING:
+    from allocator.graphs.rebind import LaunchStreams
 
 
 class Footprint(NamedTuple):
@@ -35,75 +56,63 @@ class Branch:
     private: Arena
     scratch: Arena | None
     freed: list[BlockId] = field(default_factory=list)
-    """Freed blocks that have yet to be checked against the nodes of concurrent branches."""
+    """The freed blocks that have yet to be checked against the nodes of concurrent branches."""
 
     @property
     def arenas(self) -> list[Arena]:
         return [self.private, self.scratch] if self.scratch else [self.private]
 
 
-def why_unshared(cache: Cache) -> str | None:
-    """Why the graphs of a pool cannot share their scratch on this device, if they cannot."""
-    if cache.settings.has_upstream:
-        return "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
-    if not cache.ranges.page_size:
-        return (
-            f"Device {cache.device} cannot map pages, so graphs do not share memory. If more than "
-            "nine GPUs are visible, try fewer."
-        )
-    if cache.backend.graphs.collectives_register():
-        return (
-            "Graphs share no scratch, since that replaces pages which NCCL may have registered. "
-            "Unset NCCL_GRAPH_REGISTER, or set it to 0."
-        )
-    return None
-
-
 class CaptureMemory:
-    """A ledger's entry for one capture. The caller holds the cache's lock, unless a method says."""
+    """The blocks and arenas that one graph has in one cache."""
 
-    def __init__(self, capture: Capture, cache: Cache, pools: Pools) -> None:
-        self.capture = capture
-        pool_id = None if not capture.pool_id or why_unshared(cache) else capture.pool_id
+    def __init__(self, record: GraphRecord, cache: Cache, pools: ScratchPools) -> None:
+        self.record = record
+        pool_id = None if not record.pool_id or why_unshared(cache) else record.pool_id
         self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
-        if self.scratch and not capture.lends_scratch:
+        if self.scratch and not record.lends_scratch:
             self.scratch.keep_in_place()
         self.branches: list[Branch] = []
+        self.arenas: dict[int, Arena] = {}
+        """The arenas of all the branches, by number."""
         self.by_stream: dict[Hashable, Branch] = {}
-        """The branches that can still allocate."""
+        """The branches that can still allocate, by their stream's key."""
         self.frozen: set[BlockId] = set()
-        """The blocks outside its own arenas that the graph can touch."""
+        """The blocks outside the graph's own arenas that it can touch."""
         self._given_to_collectives: set[BlockId] | None = None
-        """None unless the graph has a collective."""
+        """The blocks that are given to the graph's collectives, or None if it has none."""
         self.segment_number = 0
-        """How many captures and segments its cache had seen begin, its own latest included."""
-        self._unread: set[BlockId] = set()
-        """Freed blocks that stay pending until the capture's nodes have been read."""
+        """How many segments the cache had seen begin, up to this graph's latest."""
+        self._unscanned: set[BlockId] = set()
+        """The freed blocks that stay pending until the capture's nodes have been scanned."""
         self._cache = cache
         self._heap = cache.heap
         self._deferred = cache.deferred
         self._tuning = cache.inventory.tuning
 
     @property
-    def arenas(self) -> list[Arena]:
-        return [arena for branch in self.branches for arena in branch.arenas]
+    def forks(self) -> Forks | None:
+        """The streams of the open segment, once it has more than one."""
+        return segment.forks if (segment := self.record.segment) else None
 
     # Allocating
 
     def open_branch(self, stream: Stream) -> Branch:
-        labels = stream.ptr, self.capture.pool_id or 0
+        labels = stream.ptr, self.record.pool_id or 0
         scratch = Arena(self._heap, State.VACANT, *labels) if self.scratch else None
         self.branches.append(branch := Branch(Arena(self._heap, State.FROZEN, *labels), scratch))
         self.by_stream[handle_key(stream)] = branch
+        for arena in branch.arenas:
+            self.arenas[arena.number] = arena
         return branch
 
     def arena_for(self, branch: Branch, stream: Stream, requested: int, zone: Zone) -> Arena:
-        """Where the stream's next block belongs, once the blocks that it may reuse are back."""
-        # The nodes of a body that is still open are in no graph that `concurrency` can see.
-        if (concurrency := self.capture.concurrency) and not self.capture.bodies.open:
-            self._recycle(branch, stream, concurrency)
+        """Return the arena for the stream's next block, with the blocks that it may reuse."""
+        # The nodes of a body that is still open are in no graph that `forks` can see.
+        if (forks := self.forks) and not self.record.bodies.open:
+            self._recycle(branch, stream, forks)
         if branch.scratch and zone.on_device and requested >= self._tuning.least_shared_block:
-            private = branch.private.owned_bytes - branch.private.idle_on_device
+            private = branch.private.owned_bytes - branch.private.free_on_device
             if private + requested >= self._tuning.private_allowance:
                 return branch.scratch
         return branch.private
@@ -125,80 +134,83 @@ class CaptureMemory:
                     break
 
     def allocate_scratch(self, arena: Arena, requested: int, zone: Zone) -> MemoryPointer:
-        """The slow path for a block in the pool's pages. Call it without the lock."""
+        """Serve a miss from the pool's pages. Call this without the lock."""
         size = self._heap.rounded(requested)
 
         def grow(source: Zone) -> MemoryPointer | None:
             cache, scratch = self._cache, self.scratch
             cache.poll()
-            cache.release_retired(self._tuning.least_retired)
+            cache.release_retired(Wait.IF_SOON)
             pointer = cache.take(arena, requested, Fit.ANY, zone.number)
             could_fit = size <= cache.inventory.ceiling or not source.on_device
             while not pointer and could_fit and scratch and scratch.grow(arena, size, zone, source):
                 pointer = cache.take(arena, requested, Fit.ANY, zone.number)
-                cache.inventory.counters.cache_misses += pointer is not None
+                if pointer:
+                    cache.inventory.counters.cache_misses += 1
             return pointer
 
         return obtain_pages(self._cache, grow, lambda: requested)
 
     # Frees while the capture is open
 
-    def pin_until_read(self, block: BlockId) -> None:
-        """The nodes of an adopted capture are never read, so it freezes the block instead."""
-        if self.capture.state is CaptureState.ADOPTED:
+    def hold_until_scanned(self, block: BlockId) -> None:
+        """Keep a freed block pending until the scan. An adopted capture freezes it instead."""
+        if self.record.stage is Stage.ADOPTED:
             self.freeze_block(block)
-        elif block not in self._unread:
-            self._unread.add(block)
-            self._deferred.pin(block, captures=1)
+        elif block not in self._unscanned:
+            self._unscanned.add(block)
+            self._deferred.count_users(block, captures=1)
 
     def freed_own(self, branch: Branch, block: BlockId) -> None:
         """Hold back a block of the branch's, unless its stream's order alone makes reuse safe."""
         if self._deferred.is_recorded(block):
-            self.pin_until_read(block)
-        elif self.capture.concurrency:
-            self.pin_until_read(block)
+            self.hold_until_scanned(block)
+        elif self.forks:
+            self.hold_until_scanned(block)
             branch.freed.append(block)
 
-    def _recycle(self, branch: Branch, stream: Stream, concurrency: Concurrency) -> None:
+    def _recycle(self, branch: Branch, stream: Stream, forks: Forks) -> None:
         """Give the branch back its freed blocks that no concurrent node references."""
         freed, branch.freed = [*map(self._heap.block, branch.freed)], []
-        for block in concurrency.reusable(stream, freed):
-            self._unread.remove(block.id)
-            self._deferred.pin(block.id, captures=-1)
+        for block in forks.reusable(stream, freed):
+            self._unscanned.remove(block.id)
+            self._deferred.count_users(block.id, captures=-1)
 
-    # The end of the capture
+    # The end of the record
 
-    def freeze(self, reading: Reading) -> set[int]:
-        """Freeze the older blocks that were read, and return the addresses in no chunk or range."""
-        self._note_collectives(reading)
-        textured = {start for start, _ in reading.textures}
-        blocks, foreign = self._cache.inventory.locate(reading.addresses | textured)
-        own = {arena.number for arena in self.arenas}
-        for block in blocks if reading.complete else self._cache.inventory.busy_blocks():
+    def freeze(self, scan: ScanResult) -> set[int]:
+        """Freeze the older blocks that the scan names, and return the addresses in no chunk or
+        range.
+        """
+        if scan.collective is not None or not scan.complete:
+            self._note_collectives(scan)
+        addresses = scan.addresses
+        if scan.textures:
+            addresses = addresses | {start for start, _ in scan.textures}
+        blocks, foreign = self._cache.inventory.locate(addresses)
+        for block in blocks if scan.complete else self._cache.inventory.busy_blocks():
             with suppress(ValueError):  # It was the graph's own, and has just been freed.
-                if self._heap.block(block).arena not in own:
+                if self._heap.block(block).arena not in self.arenas:
                     self.freeze_block(block)
         return set(foreign)
 
-    def _note_collectives(self, reading: Reading) -> None:
-        """A graph that cannot be read may have one too."""
-        if self.scratch and (reading.collective is not None or not reading.complete):
+    def _note_collectives(self, scan: ScanResult) -> None:
+        """Keep pages in place for a graph that has a collective, or that cannot be scanned."""
+        if self.scratch:
             self.scratch.keep_in_place()
-        if reading.collective is not None or (
-            not reading.complete and self.capture.api.collectives_register()
-        ):
-            blocks, _ = self._cache.inventory.locate(reading.collective or ())
+        if scan.collective is not None or self.record.api.collectives_register():
+            blocks, _ = self._cache.inventory.locate(scan.collective or ())
             self._given_to_collectives = blocks | (self._given_to_collectives or set())
 
     def freeze_block(self, block: BlockId) -> None:
         if block not in self.frozen:
             self.frozen.add(block)
-            self._deferred.pin(block, graphs=1)
+            self._deferred.count_users(block, graphs=1)
 
     def end_segment(self) -> None:
-        """Release the frees that were waiting for the nodes to be read."""
-        while self._unread:
-            self._deferred.pin(self._unread.pop(), captures=-1)
+        """Let the frees go ahead that were waiting for the scan."""
+        while self._unscanned:
+            self._deferred.count_users(self._unscanned.pop(), captures=-1)
         for branch in self.branches:
             branch.freed = []
 
@@ -219,64 +231,63 @@ class CaptureMemory:
             return sum(span.pages[at].size for span, at in scratch.shared_survivors())
 
         try:
-            obtain_pages(
-                self._cache, partial(scratch.make_private, self.capture.running_on), needed
-            )
+            obtain_pages(self._cache, partial(scratch.make_private, self.record.running_on), needed)
         finally:
             with self._cache.lock:
                 scratch.offer()
 
-    # The life of the graph. All but `thaw` take the lock themselves.
+    # The life of the graph
 
     def owns(self, *addresses: int) -> bool:
-        """Whether one of these is in a block that the capture has allocated, and not yet freed."""
+        """Say whether any address is in a block that the capture allocated and has not freed."""
         with self._cache.lock:
             self._cache.collect_frees()
-            own = {arena.number for arena in self.arenas}
             return any(
-                self._heap.block(block).arena in own and not self._deferred.is_freed(block)
+                self._heap.block(block).arena in self.arenas and not self._deferred.is_freed(block)
                 for block in self._cache.inventory.locate(addresses)[0]
             )
 
     def uses_discarded(self) -> Zone | None:
-        """The zone of a discarded page that the graph can touch. The caller holds the lock."""
-        own = {arena.number for arena in self.arenas}
+        """Return the zone of a discarded page that the graph can touch, if there is one."""
         for span in self._cache.ranges.by_chunk.values():
-            for block in self._heap.blocks(span.chunk) if span.zone.is_discarded else ():
-                if (block.arena in own or block.id in self.frozen) and span.has_discarded(block):
+            if not span.zone.is_discarded:
+                continue
+            for block in self._heap.blocks(span.chunk):
+                if (block.arena in self.arenas or block.id in self.frozen) and span.has_discarded(
+                    block
+                ):
                     return span.zone
         return None
 
     def registered_pages(self) -> Iterator[Page]:
-        """The pages that the graph's collectives may have registered. The caller holds the lock.
+        """Yield the pages that the graph's collectives may have registered.
 
         A temporary leaves no record of its size, so all of the graph's own memory counts. Where
-        they are known to register, so does all that it freezes: a kernel may not name its buffers.
+        collectives are known to register, so does all that it freezes: a kernel may not name its
+        buffers.
         """
         if (blocks := self._given_to_collectives) is None:
             return
-        if self.capture.api.collectives_register():
+        if self.record.api.collectives_register():
             blocks = self.frozen
-        own = {arena.number for arena in self.arenas}
         for span in self._cache.ranges.by_chunk.values():
             for block in self._heap.blocks(span.chunk):
-                if block.arena in own or block.id in blocks:
+                if block.arena in self.arenas or block.id in blocks:
                     yield from (span.pages[offset] for offset, _ in span.overlaps(block))
 
     def holds(self, address: int) -> bool:
-        """Whether the graph can have an array at this address, or it is not this cache's."""
+        """Say whether the graph can have an array at this address, in this cache or outside it."""
         with self._cache.lock:
             blocks, foreign = self._cache.inventory.locate([address])
             if foreign:
-                return self.capture.api.is_device_memory(address)
+                return self.record.api.is_device_memory(address)
             if blocks & self.frozen:
                 return True
-            own = {arena.number for arena in self.arenas}
             around = self._heap.blocks(self._cache.inventory.chunk_at(address))
-            return any(b.arena in own and 0 <= address - b.address < b.size for b in around)
+            return any(b.arena in self.arenas and 0 <= address - b.address < b.size for b in around)
 
     def busy_addresses(self) -> list[int]:
-        """Those of its blocks in the pool's scratch that are still in use."""
+        """Return the addresses of the graph's busy blocks in the pool's scratch."""
         with self._cache.lock:
             spans = self.scratch.spans if self.scratch else []
             return [b.address for span in spans for b in self._cache.ranges.busy_blocks(span)]
@@ -290,7 +301,7 @@ class CaptureMemory:
                     continue
                 streams.record_on(block.id, self._deferred)
                 self.frozen.remove(block.id)
-                self._deferred.pin(block.id, graphs=-1)
+                self._deferred.count_users(block.id, graphs=-1)
 
     def footprint(self) -> Footprint:
         with self._cache.lock:
@@ -303,6 +314,6 @@ class CaptureMemory:
 
     def thaw(self) -> None:
         while self.frozen:
-            self._deferred.pin(self.frozen.pop(), graphs=-1)
+            self._deferred.count_users(self.frozen.pop(), graphs=-1)
         for branch in self.branches:
             branch.private.thaw()

@@ -1,19 +1,117 @@
-"""Protects a graph that another library captures and launches, and keeps to itself."""
+"""Protects the graphs that other code captures: by CuPy's `begin_capture`, or in another library.
+
+Existing programs call `stream.begin_capture()` and `end_capture()`. `intercept` wraps those
+methods, so that each such capture gets a `GraphRecord`, and `wait_event`, by which other streams
+join it. An integration that can see its library's captures begin and end, as PyTorch's does, drives
+a record through `ForeignGraph`.
+
+We do not hold these graphs' executables, and the program can copy a graph by its handle. So each
+gets a flag, which every copy inherits, and stays frozen until the driver raises it. The flag slows
+launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
+directly and marked by a fence.
+
+The registry's lock guards the wrapping.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple, TypeVar
 
-from allocator.backends._launch import gate, gated
-from allocator.backends.base import Stream
-from allocator.graphs.capture import Capture, CaptureState
-from allocator.graphs.capturing import order_for
-from allocator.graphs.lifetimes import UserObjectLifetime, open_graph
-from allocator.memory.cache import Cache
+from allocator.cache.cache import Cache
+from allocator.cupy_patches.streams import StreamHook, wrap_methods
+from allocator.cupy_types import Stream
+from allocator.device._launch import gate, gated
+from allocator.device.capture_api import CaptureApi, Executable, handle_key
+from allocator.graphs.libraries import watch_libraries
+from allocator.graphs.pools import order_for
+from allocator.graphs.record import GraphRecord, Stage, capture_on
+from allocator.graphs.registry import memory_of, registry
+from allocator.runtime import find_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import when_dropped
 
+_intercepted: set[CaptureApi] = set()
+
 Result = TypeVar("Result")
+
+
+@uninterrupted
+def intercept(api: CaptureApi) -> None:
+    """Wrap the streams' capture methods, and the libraries' calls.
+
+    This is never undone: arrays can outlive their allocator's use, and still be captured.
+    """
+    with registry.lock:
+        if api in _intercepted:
+            return
+        _intercepted.add(api)
+        hooks: dict[str, StreamHook] = {
+            "begin_capture": partial(_begin_capture, api, api.watch_drops()),
+            "end_capture": _end_capture,
+            "wait_event": partial(_wait_event, api),
+        }
+        wrap_methods(api.stream_type, hooks)
+        watch_libraries(api)
+
+
+def watch(cache: Cache) -> None:
+    """Have a cache enter every capture that is seen to begin, those open now included."""
+    registry.watchers.add(cache)
+    for record in list(registry.open.values()):
+        if record.api is cache.device.captures and record.is_followed:
+            memory_of(cache).enter(record)
+
+
+def _begin_capture(
+    api: CaptureApi, sees_drops: bool, stream: Stream, begin: Callable[[], None]
+) -> None:
+    if api.capture_of(stream) or stream.ptr in (0, 1):
+        begin()  # This raises.
+    else:
+        record = GraphRecord(api.device_of(stream))
+        record.becomes_cupy_graph = sees_drops
+        record.begin(stream, begin)
+
+
+def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
+    if (record := registry.open.get(handle_key(stream))) is None:
+        return end()
+    if record.becomes_cupy_graph:
+        end = partial(_instantiate, record, stream, end)
+    return record.end(stream, end, warn_of_foreign=find_runtime() is not None)
+
+
+def _instantiate(record: GraphRecord, stream: Stream, end: Callable[[], Executable]) -> Executable:
+    """Have CuPy make its executable while the flag is off, so that it launches at full speed."""
+    api, hold = record.api, record.hold()
+    try:
+        if (source := api.open_graph(stream)) is not None:
+            record.detach_flag(source)
+        executable = end()
+    except BaseException:
+        if (source := api.open_graph(stream)) is not None:
+            record.attach_flag(source)  # It goes on, as when the wrong thread tried to end it.
+        record.release(hold)
+        raise
+
+    def dying(stand_in: Executable) -> None:
+        record.release_after_launches(hold, stand_in)
+        record.note_dropped()
+
+    api.before_drop(executable, dying)
+    record.attach_flag(executable.graph)
+    return executable
+
+
+def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> None:
+    """Note a stream that joins a capture, which it does by waiting for a captured event."""
+    if not registry.open:
+        return wait()
+    with api.entering_capture(stream):
+        wait()
+    if record := capture_on(api, stream):
+        record.note_stream(stream)
 
 
 class _Launcher(NamedTuple):
@@ -26,50 +124,51 @@ class _Launcher(NamedTuple):
 
 
 class ForeignGraph:
-    """This should live as long as the library's graph, so that a trim knows when to wait for it."""
+    """A graph that another library captures and launches, and keeps to itself.
+
+    This should live as long as the library's graph, so that a trim knows when to wait for it.
+    """
 
     def __init__(
         self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
     ) -> None:
-        self.device = cache.device
+        self.device = cache.device_id
         self._stream = stream
         self._order = order_for(cache, pool_id)
-        self._has_peers = cache.backend.device_count > 1
-        lifetime = UserObjectLifetime(cache.backend.graphs, cache.device)
-        self._capture = Capture(lifetime, pool_id, lends_scratch=False)
-        self._capture.keep(self._order)
-        self._capture.begin(stream, begin, cache)
+        self._has_peers = len(cache.backend.devices) > 1
+        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
+        self._record.begin(stream, begin, cache)
 
     @property
     def is_open(self) -> bool:
-        return self._capture.is_followed
+        return self._record.is_followed
 
     def end(self, end: Callable[[], object]) -> None:
-        """The graph is read first, since `end` may destroy all but its executable."""
-        capture = self._capture
-        source = open_graph(capture.api, self._stream)
+        """Scan the graph and then call `end`, which may destroy all but its executable."""
+        record = self._record
+        source = record.api.open_graph(self._stream)
         try:
-            if capture.is_followed and source is None:
-                capture.abort()  # The capture is invalid, so `end` will raise.
-            elif capture.is_followed and source is not None:
-                capture.add_last_nodes(self._stream)
-                capture.end_with(source)
-                when_dropped(self, capture.lifetime.note_dropped)
+            if record.is_followed and source is None:
+                record.abort()  # The capture is invalid, so `end` will raise.
+            elif record.is_followed and source is not None:
+                record.add_last_nodes(self._stream)
+                record.end_with(source)
+                when_dropped(self, record.note_dropped)
         finally:
             end()
 
     def launch(self, launch: Callable[[], object], stream: Stream) -> None:
         """Call `launch`, which uses this stream, after the earlier launches of the pool."""
-        capture = self._capture
-        if capture.state is not CaptureState.CAPTURED:
+        record = self._record
+        if record.stage is not Stage.CAPTURED:
             reason = "has not ended" if self.is_open else "failed"
             raise RuntimeError(f"the graph cannot be replayed: its capture {reason}")
-        with capture.api.relaxed(self.device) if self._has_peers else nullcontext():
-            gate.launch(capture, self._order, _Launcher(launch), stream)
+        with record.device.relaxed() if self._has_peers else nullcontext():
+            gate.launch(record, self._order, _Launcher(launch), stream)
 
     @uninterrupted
     @gated
     def with_memory(self, action: Callable[[], Result]) -> Result:
-        """The driver checks the addresses in a graph's nodes as it instantiates them."""
-        with self._capture.holding_memory(self._order):
+        """Call `action` with the graph's memory mapped, as instantiating it requires."""
+        with self._record.holding_memory(self._order):
             return action()

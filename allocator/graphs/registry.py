@@ -1,49 +1,62 @@
-"""All that is known of graphs across the process, since any allocator can be in any capture."""
+"""Finds the record of any capture or graph in the process, and notices those that have ended.
+
+Any allocator's arrays can be in any capture, so the index of graphs belongs to the process and not
+to a cache. It holds each record strongly until the graph is dead, which keeps the graph's memory.
+
+A poll must not look at the graphs that are alive, since there may be thousands. It looks only at
+the fences that dropped graphs have queued, and at the flags that the driver has raised since the
+last poll.
+
+Finalizers change these tables on any thread and at any moment, so each change is a single
+operation under the GIL. `lock` only keeps two threads from adding the same thing twice.
+"""
+
+from __future__ import annotations
 
 import os
 import threading
 import time
 import warnings
-from collections.abc import Hashable
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Protocol, cast
 
-from allocator.backends._launch import LaunchOrder
-from allocator.backends.base import Graphs
-from allocator.graphs import after_work
-from allocator.memory.cache import Cache
+from allocator.cache.cache import Cache
+from allocator.device._launch import LaunchOrder
+from allocator.device.base import Device
+from allocator.device.capture_api import CaptureApi
+from allocator.device.pending import Fence
 from allocator.support.finalizers import WeakTable
 
-Capture = TypeVar("Capture")
+if TYPE_CHECKING:
+    from allocator.graphs.memory import GraphMemory
+    from allocator.graphs.record import GraphRecord
+
+_MOST_AWAITED = 0.25  # seconds. The flag of a dropped graph is never raised while a copy exists.
 
 
 class Closeable(Protocol):
-    """A graph, or all those of a function."""
+    """A graph, or all the graphs of a function."""
 
     def close(self) -> None: ...
 
 
-class Ending(Protocol):
-    """A graph's lifetime."""
-
-    @property
-    def ended(self) -> bool: ...
-
-
-class Registry(Generic[Capture]):
-    """There is one. `lock` guards the adding of captures, and the last pool id."""
+class Registry:
+    """The process's captures, graphs and pools."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.open: dict[Hashable, Capture] = {}
-        """The captures that were seen to begin and have not ended, by their stream's handle."""
-        self.by_id: dict[tuple[Graphs, int], Capture] = {}
-        """By the driver's id for each segment, every capture whose graph may still exist."""
-        self.by_serial: dict[int, Capture] = {}
-        """The same by their lifetimes' serial numbers. This keeps their memory alive."""
-        self.news: dict[object, int] = {}
-        """The serial numbers of those that may have died, each under a key of its own."""
-        self.dropped: dict[Ending, float] = {}
-        """The graphs that Python has let go of, with how much longer to wait for their end."""
+        self.graphs: dict[int, GraphRecord] = {}
+        """By graph id, every capture that has begun and whose graph is not yet dead."""
+        self.open: dict[Hashable, GraphRecord] = {}
+        """By their stream's handle, the captures that were seen to begin and have not ended."""
+        self.by_capture_id: dict[tuple[CaptureApi, int], GraphRecord] = {}
+        """By the driver's id for a capture, which is all that a capturing stream reveals."""
+        self.dropped: dict[GraphRecord, float] = {}
+        """The graphs that Python has let go of, with how long their flags have been waited for."""
+        self.fenced_devices: dict[Device, None] = {}
+        """The devices on which some graph's action is waiting for a fence."""
+        self.raised: dict[object, int] = {}
+        """The ids of the graphs whose flags have been raised, each under a key of its own."""
         self.watchers = WeakTable[Cache]()
         """The caches that enter every capture."""
         self.captured_on = WeakTable[Cache]()
@@ -51,7 +64,7 @@ class Registry(Generic[Capture]):
         self.closeables = WeakTable[Closeable]()
         self.last_pool_id = 0
         self.orders = WeakTable[LaunchOrder]()
-        """By backend, device and pool id."""
+        """The order of each pool's launches, by kind of backend, device number and pool id."""
         self.warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -59,23 +72,53 @@ class Registry(Generic[Capture]):
             self.warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def caches(self, api: Graphs, *sets: WeakTable[Cache]) -> list[Cache]:
-        """The members of these sets that belong to one kind of backend."""
-        return [cache for each in sets for cache in each.values() if cache.backend.graphs is api]
+    def after(self, device: Device, fence: Fence, action: Callable[[], object]) -> None:
+        """Call `action` now if the fence has passed, or else at the first poll after it has."""
+        if fence.done():
+            action()
+        else:
+            device.pending.after(fence, action)
+            self.fenced_devices[device] = None
 
-    def await_dropped(self, api: Graphs, seconds: float) -> None:
-        """Wait for the news of dropped graphs, which can come some 0.2 ms after their end."""
-        deadline = time.monotonic() + seconds
-        for lifetime, patience in list(self.dropped.items()):
-            if (start := time.monotonic()) >= deadline:
-                break
-            while not lifetime.ended and time.monotonic() < deadline:
-                after_work.poll(api, briefly=True)
-                time.sleep(0 if lifetime.ended else 1e-4)
-            self.dropped[lifetime] = patience = patience - (time.monotonic() - start)
-            if patience <= 0 or lifetime.ended:
-                self.dropped.pop(lifetime, None)
+    def poll_fences(self, api: CaptureApi, *, briefly: bool = False) -> None:
+        """Run the actions whose fences have passed, on the devices of one kind of backend."""
+        for device in list(self.fenced_devices):
+            if device.captures is api:
+                device.pending.poll(briefly=briefly)
+                if not device.pending.queues:
+                    self.fenced_devices.pop(device, None)
+                if device.pending.queues:  # Another thread may have added one meanwhile.
+                    self.fenced_devices[device] = None
+
+    def poll_flags(self) -> None:
+        """Thaw the graphs that were waiting only for the flags that are in `raised`."""
+        # Each stays listed until its caches know, so that no other thread's poll can miss it.
+        for key, graph_id in self.raised.copy().items():
+            if record := self.graphs.get(graph_id):
+                record.thaw_if_dead()
+            self.raised.pop(key, None)
+
+    def await_flags(self, seconds: float, *, in_all: float = _MOST_AWAITED) -> None:
+        """Wait for the flags of dropped graphs, which come some 0.2 ms after their end.
+
+        A graph that is known to be still running is not waited for, and neither is one that has
+        had `in_all` seconds already.
+        """
+        waits = self.dropped.copy()
+        due = [record for record in waits if waits[record] < in_all and not record.holds]
+        start = time.monotonic()
+        while any(each.awaits_flag for each in due) and time.monotonic() - start < seconds:
+            time.sleep(1e-4)
+        for record in due:
+            self.dropped[record] = waited = waits[record] + time.monotonic() - start
+            if waited >= _MOST_AWAITED or not record.awaits_flag:
+                self.dropped.pop(record, None)
 
 
-registry: Registry[Any] = Registry()
+registry = Registry()
 os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))
+
+
+def memory_of(cache: Cache) -> GraphMemory:
+    """Return the cache's record of its graphs, of which the cache itself knows only the hooks."""
+    return cast("GraphMemory", cache.graphs)

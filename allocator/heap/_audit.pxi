@@ -2,7 +2,7 @@
 
 cdef struct ArenaTotals:
     uint64_t owned
-    uint64_t idle_blocks
+    uint64_t free_blocks
 
 
 cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
@@ -70,7 +70,7 @@ cdef const char* audit_chunks(const Core* core, ArenaTotals* tallies,
                 side.large_allocated += block.size if block.size_class else 0
                 found.allocs += 1
             tallies[block.arena].owned += block.size
-            tallies[block.arena].idle_blocks += block.indexed
+            tallies[block.arena].free_blocks += block.indexed
             address[0] += block.size
             b = block.next
         if address[0] != end:
@@ -133,7 +133,7 @@ cdef const char* audit_arena(const Core* core, uint32_t arena, const ArenaTotals
     for number in range(INDEXES):
         problem = problem if problem else audit_index(core, arena, number, address)
         count += core.arenas[arena].index[number].count
-    if not problem and (tally.owned != core.arenas[arena].owned or tally.idle_blocks != count):
+    if not problem and (tally.owned != core.arenas[arena].owned or tally.free_blocks != count):
         return "an arena's totals differ from its blocks"
     return problem
 

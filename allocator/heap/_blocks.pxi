@@ -92,7 +92,7 @@ cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
         block.state = state
         count(core, block, block.size)
         if state == FREE or state == PENDING:
-            core.off_device_idlings += block.zone & 1
+            core.off_device_frees += block.zone & 1
     else:
         core.counters.bytes[block.state] -= block.size
         core.counters.bytes[state] += block.size
@@ -130,7 +130,7 @@ cdef inline void count_request(Core* core, const Block* block, int64_t sign) noe
     if sign > 0:
         counters.peak_requested = max(counters.peak_requested, counters.requested)
         counters.peak_allocated = max(counters.peak_allocated, counters.bytes[<int>ALLOCATED])
-        counters.demand = max(counters.demand, counters.bytes[<int>ALLOCATED])
+        counters.peak_live = max(counters.peak_live, counters.bytes[<int>ALLOCATED])
 
 
 cdef void disown(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
@@ -489,7 +489,7 @@ cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address
     return True
 
 
-cdef uint64_t idle_before(Core* core, uint32_t chunk, uint64_t address,
+cdef uint64_t free_before(Core* core, uint32_t chunk, uint64_t address,
                           uint32_t arena) noexcept nogil:
     """How many bytes that the arena can use end at `address`."""
     cdef uint32_t b = block_at(core, chunk, address - 1)

@@ -29,7 +29,7 @@ cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size
     return (
         not block.next and block.prev == chunk.first and 2 * block.size < chunk.size
         and chunk.size > core.rules.whole_above and chunk.size >= core.rules.dwarfing * size
-        and chunk.size > core.rules.negligible * core.counters.demand
+        and chunk.size > core.rules.negligible * core.counters.peak_live
         and block.state == FREE and not chunk.is_range)
 
 
@@ -79,12 +79,12 @@ cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk
     """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
     cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
     cdef const SplitRules* rules = &core.rules
-    cdef double demand = max(core.counters.demand, core.counters.bytes[<int>ALLOCATED] + size)
+    cdef double peak_live = max(core.counters.peak_live, core.counters.bytes[<int>ALLOCATED] + size)
     cdef uint64_t rest = chunk.size - size
-    if chunk.size <= rules.whole_above or rest <= rules.negligible * demand or rest <= size // 4:
+    if chunk.size <= rules.whole_above or rest <= rules.negligible * peak_live or rest <= size // 4:
         return False
     return (chunk.size > rules.oversize * size
-            or index.bytes - index.whole_bytes + rest > rules.stranded * demand)
+            or index.bytes - index.whole_bytes + rest > rules.stranded * peak_live)
 
 
 cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:

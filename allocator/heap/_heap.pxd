@@ -49,7 +49,7 @@ cdef enum:
     ZONED = 3  # An arena has an index for each size class of zone 0, and this one for the rest.
     INDEXES = 4
     CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
-    QUARANTINE = 1  # The arena that becomes clean at the next wait for the device.
+    ORPHANS = 1  # The arena that becomes clean at the next wait for the device.
     CAPTURING_THREADS = 8
     LANDMARKS = 1024
 
@@ -123,7 +123,7 @@ cdef struct Counters:
     uint64_t peak_requested
     uint64_t peak_allocated
     uint64_t peak_reserved
-    uint64_t demand  # peak of allocated bytes for the policy, which users cannot reset
+    uint64_t peak_live  # peak of allocated bytes for the policy, which users cannot reset
     uint64_t allocs
     uint64_t frees
 
@@ -192,7 +192,7 @@ cdef struct Core:
     unsigned long capturing[CAPTURING_THREADS]  # the threads that began the open captures
     History history
     Counters off_device
-    uint64_t off_device_idlings  # how often a block there has become free or pending
+    uint64_t off_device_frees  # how often a block there has become free or pending
     uint32_t landmarks[LANDMARKS]  # By a hash of an address, a block that was once near it.
 
 cdef struct Grant:

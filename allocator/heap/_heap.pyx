@@ -28,7 +28,7 @@ include "_survey.pxi"
 include "_audit.pxi"
 
 cdef enum:
-    FIRST_OPENED = QUARANTINE + 1
+    FIRST_OPENED = ORPHANS + 1
 
 CLEAN_ARENA = CLEAN
 LARGEST_CHUNK = <uint64_t>1 << LARGEST_LOG
@@ -66,17 +66,17 @@ cdef class Arena:
         return self.heap.core.arenas[self.number]
 
     @property
-    def idle_bytes(self):
+    def free_bytes(self):
         """Those in zone 0."""
-        cdef uint64_t size = idle_bytes(self._locked())
+        cdef uint64_t size = free_bytes(self._locked())
         unlock(&self.heap.core.lock)
         return size
 
     @property
-    def idle_on_device(self):
+    def free_on_device(self):
         cdef const CoreArena* arena = self._locked()
         cdef const Block* blocks = self.heap.core.blocks
-        cdef uint64_t size = idle_bytes(arena)
+        cdef uint64_t size = free_bytes(arena)
         cdef uint32_t b = index_first(&arena.index[<int>ZONED], blocks)
         while b:
             size += 0 if blocks[b].zone & 1 else blocks[b].size
@@ -104,7 +104,7 @@ cdef class Arena:
         unlock(&self.heap.core.lock)
 
 
-cdef inline uint64_t idle_bytes(const CoreArena* arena) noexcept:
+cdef inline uint64_t free_bytes(const CoreArena* arena) noexcept:
     return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
 
 
@@ -113,7 +113,7 @@ cdef uint64_t idle_in_zone(const Core* core, uint32_t arena, uint32_t zone) noex
     cdef uint32_t b
     cdef int size_class
     if not zone:
-        return idle_bytes(core.arenas[arena])
+        return free_bytes(core.arenas[arena])
     for size_class in range(SIZE_CLASSES):
         b = first_idle(core, arena, zone, size_class, core.alignment)
         while b:
@@ -188,7 +188,7 @@ cdef class Heap:
         self.core.routing_version = 1
         self.core.rules.whole_above = UINT64_MAX
         if (open_arena(&self.core, FREE) != CLEAN
-                or open_arena(&self.core, PENDING) != QUARANTINE):
+                or open_arena(&self.core, PENDING) != ORPHANS):
             raise MemoryError
 
     def __dealloc__(self):
@@ -228,7 +228,7 @@ cdef class Heap:
             raise MemoryError
         return chunk
 
-    def idle_chunks(self, Arena arena=None):
+    def free_chunks(self, Arena arena=None):
         """The chunks that are wholly free and, if an arena is given, usable by it."""
         cdef int user = -1 if arena is None else arena.number
         cdef uint32_t chunk
@@ -324,14 +324,14 @@ cdef class Heap:
         if not done:
             raise MemoryError
 
-    def idle_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
+    def free_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
         """How many bytes that the arena can use end at `address`."""
         lock(&self.core.lock)
-        cdef uint64_t size = idle_before(&self.core, chunk, address, arena)
+        cdef uint64_t size = free_before(&self.core, chunk, address, arena)
         unlock(&self.core.lock)
         return size
 
-    def idle_blocks(self, uint32_t arena, uint16_t zone, SizeClass size_class, uint64_t least,
+    def free_blocks(self, uint32_t arena, uint16_t zone, SizeClass size_class, uint64_t least,
                     uint32_t most):
         """The arena's `most` smallest idle blocks of at least that size, each with its chunk."""
         cdef uint32_t b = 0
@@ -362,7 +362,7 @@ cdef class Heap:
             lock(&self.core.lock)
             arena = self.core.arenas[number]
             has_any = (arena != NULL and arena.state == FREE
-                       and idle_bytes(arena) + arena.index[<int>ZONED].bytes > 0)
+                       and free_bytes(arena) + arena.index[<int>ZONED].bytes > 0)
             unlock(&self.core.lock)
             if has_any:
                 found.append(number)
@@ -378,21 +378,22 @@ cdef class Heap:
     # Moving idle blocks between streams
 
     def clean(self, wait):
-        """Let any stream use what is free or quarantined now, once `wait()` has returned.
+        """Let any stream use what is free or orphaned now, if `wait()` returns True.
 
         Those blocks are pending meanwhile. Blocks freed during the wait stay with their streams.
         """
         cdef Arena batch = Arena(self, PENDING)
-        cdef uint32_t arena, target = QUARANTINE
+        cdef uint32_t arena, target = ORPHANS
         lock(&self.core.lock)
-        move_idle(&self.core, QUARANTINE, batch.number)
+        move_idle(&self.core, ORPHANS, batch.number)
         for arena in range(FIRST_OPENED, self.core.arena_slots):
             if self.core.arenas[arena] and self.core.arenas[arena].state == FREE:
                 move_idle(&self.core, arena, batch.number)
         unlock(&self.core.lock)
         try:
-            wait()
-            target = CLEAN
+            if wait():
+                target = CLEAN
+            return target == CLEAN
         finally:
             lock(&self.core.lock)
             move_idle(&self.core, batch.number, target)
@@ -432,16 +433,16 @@ cdef class Heap:
         unlock(&self.core.lock)
         return info(b, &block)
 
-    def settle(self, uint32_t b, *, bint quarantine=False):
+    def settle(self, uint32_t b, *, bint orphaned=False):
         """Return a deferred block to its arena, or leave it until the next wait for the device.
 
         A graph's block always returns: memory leaves such an arena only after that wait anyway.
         """
         cdef Block* block = self._block(b)
         cdef bint live = block.state == ALLOCATED
-        quarantine &= self.core.arenas[block.arena].state == FREE
+        orphaned &= self.core.arenas[block.arena].state == FREE
         if not live:
-            settle(&self.core, b, QUARANTINE if quarantine else block.arena)
+            settle(&self.core, b, ORPHANS if orphaned else block.arena)
         unlock(&self.core.lock)
         if live:
             raise ValueError(f"block {b} is still allocated")
@@ -528,9 +529,9 @@ cdef class Heap:
         return self.core.off_device.zoned_free
 
     @property
-    def off_device_idlings(self):
+    def off_device_frees(self):
         """It changes whenever a block that is not on the device becomes free or pending."""
-        return self.core.off_device_idlings
+        return self.core.off_device_frees
 
     def free_in(self, uint16_t zone):
         lock(&self.core.lock)
@@ -549,19 +550,19 @@ cdef class Heap:
         return self.core.counters.paged
 
     @property
-    def demand(self):
+    def peak_live(self):
         """The most bytes that were allocated at once since `forget_history`."""
-        return self.core.counters.demand
+        return self.core.counters.peak_live
 
     @property
     def large_allocated(self):
         return self.core.counters.large_allocated
 
     @property
-    def quarantined(self):
+    def orphaned(self):
         lock(&self.core.lock)
-        cdef const CoreArena* arena = self.core.arenas[QUARANTINE]
-        cdef uint64_t size = idle_bytes(arena) + arena.index[<int>ZONED].bytes
+        cdef const CoreArena* arena = self.core.arenas[ORPHANS]
+        cdef uint64_t size = free_bytes(arena) + arena.index[<int>ZONED].bytes
         unlock(&self.core.lock)
         return size
 
@@ -569,7 +570,7 @@ cdef class Heap:
         """The bytes of a zone that `arena` could use only after a wait for the device."""
         cdef const Core* core = &self.core
         lock(&self.core.lock)
-        cdef uint64_t size = (free_in_zone(core, zone) + idle_in_zone(core, QUARANTINE, zone)
+        cdef uint64_t size = (free_in_zone(core, zone) + idle_in_zone(core, ORPHANS, zone)
                               - idle_in_zone(core, CLEAN, zone))
         if core.arenas[arena.number].state == FREE:
             size -= idle_in_zone(core, arena.number, zone)
@@ -605,7 +606,7 @@ cdef class Heap:
         self.core.history.clock += self.core.short_loop
         self.core.loops_ended += 1
         self.core.repeats = self.core.loop_length = 0
-        self.core.counters.demand = self.core.counters.bytes[<int>ALLOCATED]
+        self.core.counters.peak_live = self.core.counters.bytes[<int>ALLOCATED]
         unlock(&self.core.lock)
 
     def reset_peaks(self):

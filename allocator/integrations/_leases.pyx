@@ -10,13 +10,13 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from allocator.heap._heap cimport (
-    NEW, QUARANTINE, Arena, Core, Grant, Heap, allocate, change_arena, deallocate, is_diverted,
+    NEW, ORPHANS, Arena, Core, Grant, Heap, allocate, change_arena, deallocate, is_diverted,
     lock, this_thread, unlock,
 )
-from allocator.memory._fast_path cimport tags_alive
+from allocator.heap._fast_path cimport tags_alive
 from allocator.support._driver_table cimport DriverTable, find_stream_id
 
-from allocator.memory._fast_path import block_of, cache_of, detach
+from allocator.heap._fast_path import block_of, cache_of, detach
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil,
@@ -107,7 +107,7 @@ cdef class Borrower:
 
         False says that it is a graph's block on another stream, and that it is still allocated.
         """
-        cdef uint32_t arena = QUARANTINE
+        cdef uint32_t arena = ORPHANS
         cdef uint64_t stream = 0
         cdef Route* route = NULL
         lock(&guard)

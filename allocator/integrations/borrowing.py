@@ -1,8 +1,7 @@
 """Serves a library that names its streams by their bare handles, when the heap alone cannot."""
 
-from allocator.backends.base import Handles, Stream
-from allocator.backends.cupy_types import MemoryPointer
-from allocator.graphs.capturing_streams import using
+from allocator.cupy_types import MemoryPointer, Stream
+from allocator.device.base import Handles, UsingStream
 from allocator.heap import Arena
 from allocator.runtime import Runtime
 
@@ -11,7 +10,7 @@ class Client:
     """What a `Borrower` calls, with the GIL."""
 
     def __init__(self, runtime: Runtime, handles: Handles) -> None:
-        self.api = runtime.backend.graphs
+        self.api = runtime.backend.captures
         self.runtime = runtime
         self.handles = handles
 
@@ -19,16 +18,16 @@ class Client:
         self, size: int, device: int, handle: int, repeats: int | None
     ) -> tuple[MemoryPointer, Arena | None]:
         """The block, and the arena for the stream's next ones unless it is capturing."""
-        with self.api.relaxed(device):
+        with self.runtime.backend.devices[device].relaxed():
             cache, stream = self.runtime.cache(device), self.stream(device, handle)
-            stream_id = cache.backend.stream_id(device, stream)
-            with using(cache, stream):
+            stream_id = cache.device.stream_id(stream)
+            with UsingStream(cache.device, stream):
                 pointer = cache.miss(size, stream_id, repeats)
         return pointer, None if stream_id is None else cache.arenas.get(stream_id)
 
     def stream(self, device: int, handle: int) -> Stream:
         """Unless it is CuPy's current stream, it may be gone by the time of a free."""
-        current = self.runtime.backend.current_stream(device)
+        current = self.runtime.backend.devices[device].current_stream()
         if current.ptr == handle:
             return current
         return self.handles.wrap(device, handle, lasting=False)
@@ -38,4 +37,4 @@ class Client:
         cache = self.runtime.cache(device)
         with cache.lock:
             for block in cache.inventory.locate([address])[0]:
-                cache.deferred.quarantine(block)
+                cache.deferred.hold_until_wait(block)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from allocator.facade import Allocator
-from allocator.integrations.cupy import install, uninstall
+from allocator.cache.cache import Cache
+from allocator.cache.settings import one_of
+from allocator.cache.stats import Stats
+from allocator.installation import install, uninstall
 from allocator.integrations.dask_arrivals import receive_arrays
 from allocator.integrations.extras import require
 from allocator.integrations.rmm import serving_rmm
-from allocator.memory.cache import Cache
-from allocator.memory.settings import one_of
-from allocator.memory.stats import Stats
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support.sizes import parse_size
 

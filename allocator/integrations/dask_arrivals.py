@@ -17,9 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import ndarray
-from allocator.memory.tagging import tagged
+from allocator.cache.zones import tagged
+from allocator.cupy_types import Array, ndarray
 from allocator.runtime import Runtime, find_runtime
 from allocator.support.imports import when_imported
 

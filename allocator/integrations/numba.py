@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from allocator.facade import Allocator
+from allocator.cache.cache import Cache
 from allocator.heap import Arena
-from allocator.integrations.cupy import shared_pool
+from allocator.heap._fast_path import block_of
+from allocator.installation import shared_pool
 from allocator.integrations.extras import require
-from allocator.memory._fast_path import block_of
-from allocator.memory.cache import Cache
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support._runtime import finalizer, uninterrupted, uninterrupted_context
 
@@ -69,7 +69,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         pointer = cache.allocate(arena, int(size))
         block = block_of(pointer.mem)
         with cache.lock:
-            cache.deferred.quarantine(block)
+            cache.deferred.hold_until_wait(block)
         owner: list[object] = [pointer]
         address, free = driver.binding.CUdeviceptr(pointer.ptr), partial(self._free, block, owner)
         memory = driver.AutoFreePointer(context, address, size, finalizer=free)
@@ -81,7 +81,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         """What is cached counts as free, and a limit as the total."""
         cache, _ = self._open()
         _, cached = cache.totals()
-        unreserved = min(cache.backend.free_memory(cache.device), cache.inventory.room)
+        unreserved = min(cache.device.free_memory(), cache.inventory.room)
         total = min(cache.inventory.ceiling, cache.settings.capacity)
         return driver.MemoryInfo(free=min(cached + unreserved, total), total=total)
 

@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import pytest
 
-from allocator.backends.cupy_internals.default_pool import set_default_pool
-from allocator.backends.select import why_no_gpu
+from allocator.cache.settings import Growth
+from allocator.cupy_patches.default_pool import set_default_pool
 from allocator.debug.cache import findings_in
-from allocator.integrations.cupy import install, uninstall
-from allocator.memory.settings import Growth
+from allocator.device.select import why_no_gpu
+from allocator.installation import install, uninstall
 from allocator.runtime import runtime_of
 
 _PROPERTY = "allocator_allocs"

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.backends.base import Handles
-from allocator.facade import Allocator
+from allocator.device.base import Handles
+from allocator.installation import shared_pool
 from allocator.integrations._leases import Borrower
 from allocator.integrations.borrowing import Client
-from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
 from allocator.integrations.rmm_resource import new_resource
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import users_stack_level
@@ -70,7 +70,7 @@ def _uninstall(rmm: Any, pool: Allocator, resources: list[Any]) -> None:
 def _install(rmm: Any, pool: Allocator | None) -> Allocator:
     with _lock:
         pool = shared_pool(pool, "RMM")
-        from allocator.backends.cuda.handles import CudaHandles
+        from allocator.device.cuda.backend import CudaHandles
 
         _connect(rmm, pool, CudaHandles())
         return pool
@@ -105,7 +105,7 @@ def _connect(rmm: Any, pool: Allocator, handles: Handles) -> None:
 def _possible_devices(pool: Allocator) -> range:
     """Counting the devices would start CUDA, so until it has started RMM is set up for any."""
     backend = runtime_of(pool).backend
-    return range(backend.device_count if backend.devices_in_use() else _MOST_DEVICES)
+    return range(len(backend.devices) if backend.devices_in_use() else _MOST_DEVICES)
 
 
 def _disconnect(rmm: Any) -> None:

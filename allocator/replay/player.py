@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.backends.simulator.dry import DryBackend
+from allocator.cache.errors import OutOfMemoryError
+from allocator.cache.stats import Stats
+from allocator.device.simulator.backend import DryBackend
 from allocator.diagnostics.files import Progress, quietly
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.take_snapshot import take_snapshot
 from allocator.diagnostics.trace import Trace
-from allocator.facade import Allocator
 from allocator.heap.events import Action
-from allocator.memory.errors import OutOfMemoryError
-from allocator.memory.stats import Stats
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support.sizes import GiB, round_up
 

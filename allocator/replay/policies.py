@@ -3,7 +3,7 @@
 from itertools import product
 from typing import get_args
 
-from allocator.memory.settings import Growth, Release
+from allocator.cache.settings import Growth, Release
 from allocator.replay.player import Options, Player
 from allocator.support.sizes import round_up
 

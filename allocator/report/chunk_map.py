@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from allocator.cache.stats import stream_name
 from allocator.diagnostics.records import Block, Chunk
-from allocator.memory.stats import stream_name
 from allocator.report.wording import site_name
 from allocator.support.sizes import format_size
 

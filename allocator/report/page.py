@@ -7,8 +7,8 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from allocator.cache.stats import Stats, Usage
 from allocator.diagnostics.files import PathLike, replacing
-from allocator.memory.stats import Stats, Usage
 from allocator.report import chart
 from allocator.report.blame import shares
 from allocator.report.case import Case

@@ -32,7 +32,7 @@ cdef struct Driver:
     int (*cuMemcpyAsync)(uint64_t target, uint64_t source, size_t size,
                          uintptr_t stream) noexcept nogil
 
-    # Graphs
+    # CaptureApi
     int (*cuStreamGetCaptureInfo)(uintptr_t stream, int* status, uint64_t* id, uintptr_t* graph,
                                   uintptr_t** nodes, size_t* count) noexcept nogil
     int (*cuGraphGetNodes)(uintptr_t graph, uintptr_t* nodes, size_t* count) noexcept nogil

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 
 import allocator
-from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.cupy_patches.streams import unwrapped
 from allocator.runtime import runtime_of
 from tests.arrays import arrays_for
 from tests.rigs import KiB, MiB, cache_of, run_python
@@ -20,10 +20,10 @@ ROOM = 512 * MiB
 def crowd(rig, cp):
     """Makes a pool that believes in the whole device, where only `ROOM` is left."""
     backend = runtime_of(rig.pool()).backend
-    size = backend.free_memory(0) - ROOM
-    taken = backend.allocate(0, size)
+    size = backend.devices[0].free_memory() - ROOM
+    taken = backend.devices[0].allocate(size)
     yield rig.current_pool
-    backend.release(0, taken, size)
+    backend.devices[0].release(taken, size)
 
 
 def brim(pool):
@@ -142,23 +142,23 @@ def test_a_real_device_with_nothing_left_spares_a_capture_that_another_library_b
 
 def test_a_real_device_with_nothing_left_gets_a_dropped_allocators_memory_back(rig, crowd, cp):
     backend = runtime_of(pool := crowd()).backend
-    before, blocks = backend.free_memory(0), brim(pool)
+    before, blocks = backend.devices[0].free_memory(), brim(pool)
     rig.current_pool()
     rig.pools.remove(pool)
     del pool, blocks
     gc.collect()
-    assert backend.free_memory(0) >= before - 8 * MiB
+    assert backend.devices[0].free_memory() >= before - 8 * MiB
 
 
 def test_a_real_device_that_idle_memory_fills_gets_some_back(rig):
     """No library says when it needs the driver's own memory, but it allocates first."""
     pool = rig.pool()
     backend, small = runtime_of(pool).backend, pool.malloc(1000)
-    blocks = [pool.malloc(backend.free_memory(0) - 256 * MiB), *brim(pool)]
+    blocks = [pool.malloc(backend.devices[0].free_memory() - 256 * MiB), *brim(pool)]
     del blocks, small
-    assert backend.free_memory(0) < 4 * MiB
+    assert backend.devices[0].free_memory() < 4 * MiB
     pool.malloc(1000)
-    assert backend.free_memory(0) >= 512 * MiB
+    assert backend.devices[0].free_memory() >= 512 * MiB
 
 
 FIRST_USES = {
@@ -200,7 +200,7 @@ def test_a_real_device_that_idle_memory_fills_serves_a_first_handle(cp, growth, 
 
 
 def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import handles
+    from allocator.cupy_patches.libraries import handles
     from allocator.runtime import _make_room_for_library
 
     def create():
@@ -225,7 +225,7 @@ def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, mon
 def test_only_the_runtimes_out_of_memory_error_means_a_full_device(cp, monkeypatch, name):
     from cuda.bindings.runtime import cudaError_t
 
-    from allocator.backends.cuda import waits as cuda
+    from allocator.device.cuda import device as cuda
 
     def refuse(size):
         raise cp.cuda.runtime.CUDARuntimeError(int(getattr(cudaError_t, name)))
@@ -233,4 +233,4 @@ def test_only_the_runtimes_out_of_memory_error_means_a_full_device(cp, monkeypat
     monkeypatch.setattr(cuda.runtime, "malloc", refuse)
     expected = cuda.DeviceFull if "Memory" in name else cp.cuda.runtime.CUDARuntimeError
     with pytest.raises(expected):
-        cuda.malloc(MiB)
+        cuda._malloc(MiB)

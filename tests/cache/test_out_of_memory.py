@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 from tests.rigs import HostRig, KiB, MiB, placement
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of
 
 

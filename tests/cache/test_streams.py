@@ -58,7 +58,8 @@ def test_a_stream_is_never_queried_while_it_is_being_destroyed(host, monkeypatch
         dying.add(stream.id)
         pool.malloc(64 * MiB)  # As another thread can, while the driver has the handle.
 
-    monkeypatch.setattr(host.backend, "is_idle", lambda _, __, key: queried.append(key in dying))
+    device = host.backend.devices[0]
+    monkeypatch.setattr(device, "is_stream_idle", lambda _, key: queried.append(key in dying))
     with host.new_stream() as stream:
         pool.malloc(64 * MiB)
     stream.__class__ = type("Destroyed", (type(stream),), {"__del__": destroy})
@@ -190,7 +191,7 @@ def test_a_stream_that_is_not_waited_for_after_all_keeps_its_data(rig, thread):
         with stream:
             rig.filled(pool, size, 1)
         stream.synchronize()
-    assert cache_of(pool).streams.turns.are_serial
+    assert cache_of(pool).streams.are_serial
 
     def read_and_leave():
         with rig.new_stream() as reader:
@@ -277,13 +278,13 @@ def test_a_dropped_allocator_returns_its_memory_after_its_last_array(host, no_gc
     gc.collect()
     assert host.holds(block, SIZE, 5)
     del block
-    assert host.backend.used_memory(0) == 0
+    assert host.backend.devices[0].used == 0
 
 
 @pytest.mark.gpu
 def test_the_locator_follows_every_change_of_stream_and_thread(cp):
-    from allocator.backends.cupy_internals.streams import stream_storage
-    from allocator.backends.select import open_backend
+    from allocator.cupy_patches.streams import stream_storage
+    from allocator.device.select import open_backend
 
     backend, wrong = open_backend("cuda"), []
 
@@ -293,7 +294,7 @@ def test_the_locator_follows_every_change_of_stream_and_thread(cp):
             stream = rng.choice([*streams, cp.cuda.Stream()]).use()
             for _ in range(2):
                 time.sleep(0)
-                if backend.locator() != (0, backend.stream_id(0, stream)):
+                if backend.locator() != (0, backend.devices[0].stream_id(stream)):
                     wrong.append(stream)
 
     with ThreadPoolExecutor(3) as threads:

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 import allocator
-from allocator.backends.simulator.dry import DryBackend
-from allocator.memory import tuning
-from allocator.memory.sources.records import Role
+from allocator.cache import tuning
+from allocator.cache.pages import Role
+from allocator.device.simulator.backend import DryBackend
 from benchmarks import workloads
 from benchmarks.recorded import replay
 from tests.cache.test_policy import falls_silent
@@ -174,7 +174,7 @@ def a_loop_on_two_streams(rig, pool):
 
 def behind_a_collective(rig, pool, steps=20):
     """Each step allocates while a kernel waits for the host."""
-    rig.backend.await_idle = lambda device, seconds: False
+    rig.backend.devices[0].becomes_idle = lambda seconds: False
     for step in range(steps):
         rig.current_stream().spin_until(flag := threading.Event())
         pool.malloc((64 + 32 * step) * MiB)
@@ -190,11 +190,11 @@ def growing_beside_kernels(rig, pool):
 
 def kernels_after_collectives(rig, pool):
     """Its kernels take 10 ms, and begin a minute after waits in vain have used up the patience."""
-    await_idle, now = rig.backend.await_idle, time.monotonic()
+    becomes_idle, now = rig.backend.devices[0].becomes_idle, time.monotonic()
     behind_a_collective(rig, pool)
     pool.trim()
     pool.reset_peak_stats()
-    rig.backend.await_idle = lambda device, s: await_idle(device, s * (s >= 0.01))
+    rig.backend.devices[0].becomes_idle = lambda s: becomes_idle(s * (s >= 0.01))
     with mock.patch("time.monotonic", return_value=now + 60):
         growing_beside_kernels(rig, pool)
 
@@ -246,7 +246,7 @@ def graphs_dropped_one_by_one(rig, pool):
 def small_warm_ups(rig, pool):
     for _ in range(20):
         pool.malloc(4 * KiB)
-        cache_of(pool).shed()
+        cache_of(pool).release_spare()
 
 
 # Costs
@@ -353,8 +353,8 @@ CASES = {
     "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
     "blocks_ahead": Case(0, many_blocks_of_a_few_pages, misses, 2, VIRTUAL),
     "largest_page": Case(NEVER, large_blocks_among_larger, reserved, 1.3, VIRTUAL),
-    "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.2, VIRTUAL),
-    "pages_in_demand": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.05, VIRTUAL),
+    "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.15, VIRTUAL),
+    "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.05, VIRTUAL),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
     "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
     "most_stale": Case(NEVER, moving_pages, mappings, 1.5, VIRTUAL),
@@ -366,7 +366,7 @@ CASES = {
     "pages_in_scratch": Case(NEVER, graph_with_large_scratch, calls, 10),
     "least_scratch_range": Case(0, graph_with_many_temporaries, ranges, 2),
     "least_retired": Case(0, graphs_dropped_one_by_one, waits, 2),
-    "least_shed": Case(0, small_warm_ups, calls, 2),
+    "least_spare": Case(0, small_warm_ups, calls, 2),
 }
 
 

@@ -37,14 +37,14 @@ class Counting:
         self.calls += 1
         self.streams.append(self._rig.current_stream())
         self._rig.stall(0)  # as a stream-ordered upstream may queue work
-        start, owner = self._backend.allocate(0, size + self._offset), set()
+        start, owner = self._backend.devices[0].allocate(size + self._offset), set()
         self.live[address := start + self._offset] = size
         weakref.finalize(owner, self._free, start, address).atexit = False
         memory = self._cp.cuda.UnownedMemory(address, size, owner, 0)
         return self._cp.cuda.MemoryPointer(memory, 0)
 
     def _free(self, start, address):
-        self._backend.release(0, start, self.live.pop(address) + self._offset)
+        self._backend.devices[0].release(start, self.live.pop(address) + self._offset)
 
 
 def test_every_chunk_comes_from_it_and_goes_back(rig, cp):
@@ -117,7 +117,7 @@ def test_memory_that_is_aligned_less_well(rig, cp):
 
 def test_it_may_have_more_than_the_device(cp):
     """As managed memory does."""
-    from allocator.backends.simulator.backend import SimulatedBackend
+    from allocator.device.simulator.backend import SimulatedBackend
 
     upstream = Counting(HostRig(), cp)
     pool = HostRig(SimulatedBackend(capacity=SIZE)).pool(upstream=upstream, limit=8 * SIZE)

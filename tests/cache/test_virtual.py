@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.backends.simulator.dry import DryBackend
-from allocator.memory.sources import idle_pages
+from allocator.cache import virtual
+from allocator.device.simulator.backend import DryBackend
 from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of, placement, run_python
 
@@ -132,8 +132,8 @@ def test_a_slow_kernel_still_reads_a_freed_block(rig, reader, taker, action, sta
 def test_stale_mappings_and_spent_ranges_go_only_after_their_kernels(rig, most_stale, most_left):
     source = """
         import sys
-        from allocator.memory import tuning
-        from allocator.memory.sources.records import Role
+        from allocator.cache import tuning
+        from allocator.cache.pages import Role
         from tests.rigs import CudaRig, HostRig, MiB, cache_of
 
         most_stale = int(sys.argv[2])
@@ -171,7 +171,7 @@ def test_a_failed_move_leaves_the_pages_where_they_were():
     with pytest.raises(InjectedFault, match="map"):
         pool.malloc(12 * MiB)
     pool.check()
-    assert pool.total_bytes() == rig.backend.used_memory(0) == 16 * MiB
+    assert pool.total_bytes() == rig.backend.devices[0].used == 16 * MiB
     assert {block.ptr for block in [rig.filled(pool, 4 * MiB, 2) for _ in "ab"]} == holes
     assert rig.all_hold(blocks, 4 * MiB, 1)
 
@@ -179,9 +179,9 @@ def test_a_failed_move_leaves_the_pages_where_they_were():
 @pytest.fixture
 def fake_driver(cp, monkeypatch):
     """Three devices, of which 2 can reach 0. The third page cannot be mapped."""
-    from allocator.backends.cuda import pages as cuda_pages
+    from allocator.device.cuda import pages as cuda_pages
 
-    seen = SimpleNamespace(mapped=set(), users=[], pages=cuda_pages.CudaPages(None))
+    seen = SimpleNamespace(mapped=set(), users=[], pages=lambda n: cuda_pages.CudaPages(n, None))
 
     def cuMemMap(address, size, offset, page, flags):
         if page == 3:
@@ -206,13 +206,13 @@ def fake_driver(cp, monkeypatch):
 
 def test_peers_that_can_reach_a_device_get_access(fake_driver):
     for device in (0, 1):
-        fake_driver.pages.map(device, 0, [(1, 2 * MiB)])
+        fake_driver.pages(device).map(0, [(1, 2 * MiB)])
     assert fake_driver.users == [[0, 2], [1]]
 
 
 def test_a_driver_failure_part_way_unmaps_the_earlier_pages(fake_driver):
     with pytest.raises(InjectedFault):
-        fake_driver.pages.map(0, 0, [(page, 2 * MiB) for page in (1, 2, 3)])
+        fake_driver.pages(0).map(0, [(page, 2 * MiB) for page in (1, 2, 3)])
     assert not fake_driver.mapped
 
 
@@ -227,7 +227,7 @@ def test_ranges_stay_within_what_the_heap_can_index(capacity):
 
 
 def test_a_device_without_virtual_memory_is_named(host):
-    host.backend.pages.page_size = lambda device: 0
+    host.backend.devices[0].pages.page_size = lambda: 0
     pool = allocator.Allocator(backend=host.backend, growth="virtual")
     with pytest.raises(RuntimeError, match=r'device 0 has no virtual memory.*growth="chunks"'):
         pool.malloc(1)
@@ -256,8 +256,8 @@ def test_a_trim_while_another_thread_splits_an_idle_block(host, monkeypatch):
             taken.append(pool.malloc(160 * MiB))
         return pages
 
-    pool, search, taken = host.pool(), idle_pages._whole_pages, []
+    pool, search, taken = host.pool(), virtual._whole_pages, []
     pool.malloc(256 * MiB)
-    monkeypatch.setattr(idle_pages, "_whole_pages", search_and_hit)
+    monkeypatch.setattr(virtual, "_whole_pages", search_and_hit)
     pool.trim()
     assert pool.total_bytes() == pool.used_bytes() == 160 * MiB

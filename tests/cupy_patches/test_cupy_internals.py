@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from allocator.backends.cupy_internals import (
+from allocator.cupy_patches import (
     Internal,
     array_argument,
     default_pool,
@@ -55,7 +55,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.LIBRARY_LOADER)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import loading
+    from allocator.cupy_patches.libraries import loading
 
     monkeypatch.setitem(sys.modules, loading._PACKAGE, types.SimpleNamespace(future=1))
     loading.when_loaded("future", id)
@@ -63,7 +63,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.LIBRARY_ROUTINES)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries.routines import Library
+    from allocator.cupy_patches.libraries.routines import Library
 
     module = types.SimpleNamespace(__file__=None, sgemm=len)
     Library(module, "cublas", "noSuchPrefix").wrap("sgemm", None, None)
@@ -72,7 +72,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.LIBRARY_REFUSALS)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import refusals
+    from allocator.cupy_patches.libraries import refusals
 
     module = types.SimpleNamespace(sgemm=lambda: None)
     monkeypatch.setattr(refusals, "when_any_is_loaded", lambda wrap: wrap("cublas", module))
@@ -81,7 +81,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.TEXTURE_FINALIZERS)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals import finalizers
+    from allocator.cupy_patches import finalizers
 
     kind = type("TextureObject", (), {"ptr": 0, "__del__": lambda self: None})
     monkeypatch.setattr(finalizers, "WITH_HANDLES", (kind,))
@@ -91,7 +91,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.PINNED_FINALIZERS)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals import finalizers
+    from allocator.cupy_patches import finalizers
 
     monkeypatch.delattr("cupy.cuda.pinned_memory.PooledPinnedMemory")
     before = dict(vars(cp.cuda.PinnedMemory))
@@ -109,7 +109,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.SPARSE_PRODUCTS)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import cusparse
+    from allocator.cupy_patches.libraries import cusparse
 
     kind = type("csr_matrix", (), {"_matmul_dispatch": len})
     cusparse._wrap_products(None, Mock(csr_matrix=kind, csc_matrix=kind, coo_matrix=kind))
@@ -135,7 +135,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.FFT_FUNCTIONS)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import cufft
+    from allocator.cupy_patches.libraries import cufft
 
     monkeypatch.delattr("cupy.fft._fft._exec_fftn")
     before = dict(vars(cp.fft._fft))
@@ -145,7 +145,7 @@ def _(cp, monkeypatch):
 
 @misfit(Internal.FFT_WORK_AREA)
 def _(cp, monkeypatch):
-    from allocator.backends.cupy_internals.libraries import cufft_plans
+    from allocator.cupy_patches.libraries import cufft_plans
 
     monkeypatch.setitem(sys.modules, "cupy.cuda.cufft", types.SimpleNamespace(__file__=None))
     assert cufft_plans._set_work_area.__wrapped__() is None

@@ -18,7 +18,7 @@ def library(host, cp, monkeypatch):
     pool, caches = host.current_pool(), []
 
     @contextmanager
-    def using_resources(cache):
+    def using_resources(_, cache):
         caches.append(cache)
         yield
         caches.pop()
@@ -36,7 +36,7 @@ def library(host, cp, monkeypatch):
         gc.collect()
         return pool.stats().requested_bytes // MiB
 
-    monkeypatch.setattr(host.backend.graphs, "using_resources", using_resources)
+    monkeypatch.setattr("allocator.functions.capture.plans.using_resources", using_resources)
     return SimpleNamespace(transform=transform, plans=plans)
 
 
@@ -66,7 +66,7 @@ def test_plans_are_evicted_before_memory_runs_out(host, monkeypatch):
     called = []
     pool = host.pool(limit=64 * MiB, on_out_of_memory=called.append)
     plans = [pool.malloc(32 * MiB)]
-    monkeypatch.setattr(host.backend.graphs, "evict_resources", plans.clear)
+    monkeypatch.setattr("allocator.cache.reclaim._evict_library_caches", lambda _: plans.clear())
     pool.malloc(16 * MiB), pool.malloc(16 * MiB)
     assert plans
     pool.malloc(64 * MiB)

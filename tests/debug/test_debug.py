@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.patterns import pattern_of
-from allocator.backends.simulator.patterns import SimulatedPatterns
 from allocator.debug import quarantine
 from allocator.debug.cache import DebugCache
 from allocator.debug.findings import MemoryMisuseError
+from allocator.device.patterns import pattern_of
+from allocator.device.simulator.kernels import SimulatedPatterns
 from allocator.diagnostics.loading import load
 from allocator.replay.player import Player
 from tests.arrays import arrays_for

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
-from allocator.memory._fast_path import Locator
+from allocator.device.simulator.backend import SimulatedBackend
+from allocator.heap._fast_path import Locator
 from tests.arrays import arrays_for
 from tests.rigs import HostRig, MiB, run_python, table_of
 
 PRELUDE = """
 import gc, sys, threading, cupy as cp, allocator
 from cuda.bindings import driver
-from allocator.backends.cuda.driver import call
+from allocator.device.cuda.driver import call
 from tests.rigs import CudaRig, MiB
 
 rig = CudaRig()
@@ -236,7 +236,7 @@ class TwoContexts(SimulatedBackend):
 
     def __init__(self):
         super().__init__()
-        self._null, self._other = null, _ = self.current_stream(0), self.new_stream()
+        self._null, self._other = null, _ = self.devices[0].current_stream(), self.new_stream()
         self.locator = type("InContext", (Locator,), {"context": lambda _: null.id})(self.locator)
 
     def switch(self):
@@ -286,7 +286,7 @@ if call(driver.cuDeviceGetAttribute, supported, 0):
 
 
 def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
-    from allocator.backends.cuda import contexts
+    from allocator.device.cuda import contexts
 
     stack, retained = [], []
 

@@ -1,14 +1,15 @@
 """Machines that no test can run on, whose drivers' rules the simulator keeps."""
 
+import copy
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 import allocator
-from allocator.backends.page_trial import PageFlags
-from allocator.backends.simulator.backend import SimulatedBackend
-from allocator.backends.simulator.machine import Machine
+from allocator.device.pages import PageFlags
+from allocator.device.simulator.backend import SimulatedBackend
+from allocator.device.simulator.pages import Machine
 from allocator.runtime import runtime_of
 from allocator.support.host_memory import memory_nodes, read_host_figures
 from tests.rigs import GiB, HostRig, MiB, run_python
@@ -31,7 +32,7 @@ def shared_bytes_of_a_pooled_capture(rig):
     shared = graph.shared_bytes
     del source, output
     allocator.teardown()
-    assert rig.backend.used_memory(0) == 0
+    assert rig.backend.devices[0].used == 0
     return shared
 
 
@@ -39,13 +40,15 @@ def shared_bytes_of_a_pooled_capture(rig):
 def test_a_flag_with_which_pages_do_not_map_is_dropped(cp, flag):
     rig = rig_for(unmappable={each for each in EVERY_KIND if getattr(each, flag)})
     assert shared_bytes_of_a_pooled_capture(rig) >= SIZE
-    assert rig.backend.pages.flags(0) == PageFlags(True, True)._replace(**{flag: False})
+    assert rig.backend.devices[0].pages.flags == PageFlags(True, True)._replace(**{flag: False})
 
 
 def test_sharing_a_page_that_cannot_be_exported_says_why():
     rig = rig_for(unmappable=EVERY_KIND - {PageFlags()})
     with pytest.raises(RuntimeError, match="cannot hand its pages to another process"):
-        rig.backend.exports.export_page(0, rig.backend.pages.create(0, 2 * MiB), 2 * MiB)
+        rig.backend.devices[0].exports.export_page(
+            rig.backend.devices[0].pages.create(2 * MiB), 2 * MiB
+        )
 
 
 @pytest.mark.parametrize(
@@ -66,11 +69,11 @@ def test_eight_peers_are_not_too_many(cp):
 def test_a_device_that_is_too_full_for_the_trial_makes_it_with_its_first_page():
     machine = Machine(unmappable={each for each in EVERY_KIND if each.rdma})
     backend = SimulatedBackend(capacity=SIZE, machine=machine)
-    taken = backend.allocate(0, SIZE)
+    taken = backend.devices[0].allocate(SIZE)
     pool = (rig := HostRig(backend)).pool(growth="virtual")
     with pytest.raises(allocator.OutOfMemoryError):
         pool.malloc(SIZE)
-    backend.release(0, taken, SIZE)
+    backend.devices[0].release(taken, SIZE)
     assert rig.holds(rig.filled(pool, SIZE, 5), SIZE, 5)
 
 
@@ -83,7 +86,7 @@ def test_pages_are_copied_between_devices_that_are_not_peers(cp):
         pool = rig.pool(growth="virtual")
 
         def array(device, value):
-            with rig.backend.device(device):
+            with rig.backend.devices[device].made_current():
                 return cupy.ndarray(SIZE, "B", rig.filled(pool, SIZE, value))
 
         for copy in (
@@ -105,8 +108,8 @@ def test_each_way_to_copy_reaches_the_peer_call():
     run_python("""
         import cupy as cp, numpy as np, allocator
         from cupy.cuda import runtime
-        from allocator.backends.cuda import pages
-        from allocator.backends.cupy_internals import peer_copies
+        from allocator.device.cuda import pages
+        from allocator.cupy_patches import peer_copies
         from allocator.runtime import runtime_of
         pool = allocator.install(growth="virtual")
         real = cp.arange(24.0).reshape(4, 6)
@@ -131,7 +134,7 @@ def test_each_way_to_copy_reaches_the_peer_call():
 
 
 def test_a_wait_covers_the_known_streams_where_cudafree_does_not(cp, monkeypatch):
-    from allocator.backends.cuda import waits
+    from allocator.device.cuda import device as cuda
 
     stream, freed = (rig := HostRig()).new_stream(), []
     context = SimpleNamespace(device=0, id=0)
@@ -141,18 +144,19 @@ def test_a_wait_covers_the_known_streams_where_cudafree_does_not(cp, monkeypatch
     runtime = SimpleNamespace(malloc=abs, free=lambda _: freed.append(stream.done))
     fakes = {"contexts": contexts, "activity": lambda: known, "runtime": runtime}
     for name, fake in (fakes | {"relaxed_in": nullcontext}).items():
-        monkeypatch.setattr(waits, name, fake)
-    for wait in (lambda: waits.wait_for_device(0), lambda: waits.release(0, 1, 1)):
+        monkeypatch.setattr(cuda, name, fake)
+    device = cuda.CudaDevice(0, SimpleNamespace(note_address=None))
+    for wait in (device.wait, lambda: device.release(1, 1)):
         with stream:
             rig.stall()
-        wait()
+        assert wait()
     assert freed == [True, True]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["non-blocking", "blocking", "null", "per-thread", "dropped"])
 def test_memory_changes_streams_safely_if_cudafree_does_not_wait(cp, monkeypatch, kind):
-    from allocator.backends.cuda import waits
+    from allocator.device.cuda import device as cuda
     from tests.rigs import CudaRig, cache_of
 
     rig, Stream = CudaRig(), cp.cuda.Stream
@@ -166,7 +170,7 @@ def test_memory_changes_streams_safely_if_cudafree_does_not_wait(cp, monkeypatch
         rig.expect(address := block.ptr, SIZE, 1)
     del block, stream
     with monkeypatch.context() as patch, rig.new_stream():
-        patch.setattr(waits.runtime, "free", freed.append)
+        patch.setattr(cuda.runtime, "free", freed.append)
         assert cache_of(pool).streams.clean()
         assert rig.filled(pool, SIZE, 2).ptr == address
     assert (len(freed), rig.mismatches()) == (1, 0)
@@ -246,10 +250,9 @@ def test_functions_are_captured_beside_the_decoy(cp, monkeypatch):
         return allocator.while_loop(lambda y: y.max() > 1, lambda y: y / 2, cp.fft.fft(y).real)
 
     backend, diverted = runtime_of(allocator.install()).backend, []
-    current = backend.current_stream
-    monkeypatch.setattr(backend, "device_count", 2)
-    monkeypatch.setattr(backend, "devices_in_use", lambda: [0, 1])
-    monkeypatch.setattr(backend, "current_stream", lambda device: current(0))
+    (peer := copy.copy(backend.devices[0])).number = 1
+    monkeypatch.setattr(backend, "devices", [backend.devices[0], peer])
+    monkeypatch.setattr(backend, "devices_in_use", lambda: backend.devices)
     monkeypatch.setattr(other_devices, "_current_on", lambda *a: nullcontext(diverted.append(a)))
     fast = allocator.graphed(step)
     for _ in range(6):

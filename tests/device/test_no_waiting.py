@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.memory import tuning
-from allocator.memory.patience import Patience
+from allocator.cache import tuning
+from allocator.cache.streams import WaitBudget
 from allocator.runtime import runtime_of
 from tests.arrays import counted, unwatched
 from tests.rigs import CudaRig, GiB, MiB, cache_of, run_python
@@ -84,8 +84,10 @@ def test_a_limit_with_a_cached_block_to_spare(rig):
 def test_only_the_first_miss_pays_for_the_wait(rig, monkeypatch):
     pool, waits = rig.pool(growth="chunks"), []
     backend = runtime_of(pool).backend
-    await_idle = backend.await_idle
-    monkeypatch.setattr(backend, "await_idle", lambda d, s: waits.append(s) or await_idle(d, s))
+    becomes_idle = backend.devices[0].becomes_idle
+    monkeypatch.setattr(
+        backend.devices[0], "becomes_idle", lambda s: waits.append(s) or becomes_idle(s)
+    )
     with rig.spinning():
         for step in range(100):
             pool.malloc((64 + step) * MiB)
@@ -123,11 +125,11 @@ def test_the_last_array_of_a_dropped_allocator(rig):
     calls = []
     with rig.spinning():
         del block
-        backend.when_idle(0, lambda: calls.append("idle"))
+        backend.devices[0].pending.when_idle(lambda: calls.append("idle"))
         assert not calls
     other.trim()
     assert calls
-    assert rig.name == "cuda" or backend.used_memory(0) == 0
+    assert rig.name == "cuda" or backend.devices[0].used == 0
 
 
 def test_pages_of_dead_graphs(rig, cp):
@@ -266,13 +268,13 @@ class Device:
     def __init__(self, monkeypatch):
         self.now = self.busy_until = self.divert_from = 0
         monkeypatch.setattr("time.monotonic", lambda: self.now)
-        self.patience = Patience(self, 0, self, tuning.Tuning())
+        self.budget = WaitBudget(self, self, tuning.Tuning())
 
-    def await_idle(self, device, seconds):
+    def becomes_idle(self, seconds):
         self.now = max(self.now, min(self.now + seconds, self.busy_until))
         return self.now >= self.busy_until
 
-    def queued_work(self, device):
+    def queued_work(self):
         end = self.busy_until
         return [type("Fence", (), {"done": lambda _: self.now >= end})()]
 
@@ -281,10 +283,10 @@ def test_a_collective_in_every_step_wastes_little(monkeypatch):
     device = Device(monkeypatch)
     for _ in range(1000):
         device.busy_until = device.now + 100
-        assert not device.patience.device_becomes_idle()
+        assert not device.budget.device_becomes_idle()
         device.now += 0.1
         device.busy_until = 0
-        assert device.patience.device_becomes_idle()
+        assert device.budget.device_becomes_idle()
     assert device.now < 1000 * 0.1 * 1.06
 
 
@@ -292,7 +294,7 @@ def test_a_long_queue_of_short_kernels_is_caught_up_with(monkeypatch):
     device, answers = Device(monkeypatch), []
     device.busy_until = 1.5
     for _ in range(100):
-        answers.append(device.patience.device_becomes_idle())
+        answers.append(device.budget.device_becomes_idle())
         device.busy_until = max(device.busy_until, device.now) + 0.05
         device.now = max(device.now, device.busy_until - 1.5)  # Launches block on a full queue.
     assert not answers[0]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 from tests.commands import HEADER, replayed
 from tests.rigs import HostRig, KiB, MiB, run_python
 
@@ -93,7 +93,7 @@ def test_a_device_that_is_first_used_later_gets_its_own_file(tmp_path):
     pool = rig.pool()
     with pool.record_events(tmp_path / "t.csv") as recorder:
         pool.malloc(10)
-        with rig.backend.device(1):
+        with rig.backend.devices[1].made_current():
             pool.malloc(20)
     assert [rows(tmp_path / name)[0]["Size"] for name in ("t.csv", "t.dev1.csv")] == ["10", "20"]
     assert ("alloc", 20) in actions(recorder.snapshot(1))

@@ -42,7 +42,7 @@ def assert_same(xp, found, expected):
 
 
 def without_nodes(rig, monkeypatch):
-    conditionals = allocator.runtime.runtime_of(rig.pools[0]).backend.graphs.conditionals
+    conditionals = allocator.runtime.runtime_of(rig.pools[0]).backend.captures.conditionals
     monkeypatch.setattr(type(conditionals), "are_supported", lambda _: False)
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from allocator import eager, graphed, pure, scan
-from allocator.backends.simulator.copies import view
+from allocator.device.simulator.kernels import view
 from tests.arrays import unwatched
 from tests.rigs import MiB
 

@@ -10,8 +10,8 @@ import pytest
 
 import allocator
 from allocator import eager, graphed
-from allocator.backends import holding_back
-from allocator.graphs import capturing
+from allocator.cupy_patches import holding_back
+from allocator.graphs.api import in_capture
 from tests.arrays import unwatched
 
 pytestmark = pytest.mark.growth("chunks")
@@ -75,7 +75,7 @@ def test_a_capture_that_is_invalidated_runs_eagerly_and_is_tried_again(rig, xp, 
 def test_a_capture_that_is_always_invalidated_is_tried_ever_more_rarely(rig, xp):
     x = xp.asarray([0])
     invalidate = invalidator(rig, 99)
-    note, tries = unwatched(lambda: capturing.in_capture() and tries.append(1)), []
+    note, tries = unwatched(lambda: in_capture() and tries.append(1)), []
     fast = graphed(lambda x: (note(), invalidate(), xp.add(x, 1))[2])
     with company(), pytest.warns(RuntimeWarning, match="invalidated while other threads") as warned:
         results = [xp.asnumpy(fast(x)).item() for _ in range(200)]

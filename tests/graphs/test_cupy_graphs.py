@@ -245,10 +245,10 @@ def test_memory_that_is_not_ours_gets_one_warning(run):
 
 def test_a_driver_without_parameter_info_freezes_everything(run):
     source = """
-        from allocator.backends.cuda.driver import address_of
+        from allocator.device.cuda.driver import address_of
         from allocator.support._driver_table import DriverTable
-        older = DriverTable(lambda name, v: 0 if name == "cuFuncGetParamInfo" else address_of(name, v))
-        allocator.runtime.runtime_of(pool).backend.graphs._walker.__init__(older)
+        older = DriverTable(lambda n, v: 0 if n == "cuFuncGetParamInfo" else address_of(n, v))
+        allocator.runtime.runtime_of(pool).backend.captures._walker.__init__(older)
         unrelated = cp.empty(N, "f")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.backends.cupy_internals.streams import unwrapped
+from allocator.cupy_patches.streams import unwrapped
 from tests.rigs import KiB, MiB, placement
 
 SIZE = 256 * KiB
@@ -385,7 +385,7 @@ def test_housekeeping_never_invalidates_a_capture(rig, cp, mode, pooled):
 
 
 def test_a_stream_dropped_in_a_capture_is_not_queried_while_it_is_destroyed(host, monkeypatch):
-    pool, api, queried = host.pool(), host.backend.graphs, []
+    pool, api, queried = host.pool(), host.backend.captures, []
 
     class Dying(type(host.new_stream())):
         dead = False

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import allocator
-from allocator.graphs.scratch import Scratch
+from allocator.graphs.pools import Scratch
 from allocator.runtime import runtime_of
 from tests.rigs import KiB, MiB, cache_of
 
@@ -204,7 +204,7 @@ def test_a_driver_error_at_a_graphs_death_costs_only_a_wait(rig, pool, monkeypat
         y = rig.chain(pool, x, SIZE)
     rig.stall()
     graph.launch()
-    monkeypatch.setattr(runtime_of(pool).backend.graphs, "after_launches", fail)
+    monkeypatch.setattr(runtime_of(pool).backend.captures, "after_launches", fail)
     graph.close()
     assert rig.current_stream().done
     assert pool.stats().frozen_bytes == 0

@@ -51,7 +51,7 @@ def test_rows_of_one_array(rig, xp):
 def test_new_freezes_and_old_thaws_after_the_earlier_launches(
     rig, xp, full, monkeypatch, remembered
 ):
-    monkeypatch.setattr("allocator.graphs.launch_streams._MOST_REMEMBERED", remembered)
+    monkeypatch.setattr("allocator.graphs.rebind._MOST_REMEMBERED", remembered)
     pool, old, new, total = rig.pools[0], full(1), full(10), full(0)
     xp.add(total, total, out=total)
     with allocator.capture() as graph:
@@ -208,7 +208,7 @@ def test_a_launch_that_is_overtaken_by_a_reinstantiation(host, cp, monkeypatch, 
 
     def overtake(*_):
         monkeypatch.undo()
-        fail_updates(monkeypatch, host.backend.graphs)
+        fail_updates(monkeypatch, host.backend.captures)
         graph.rebind(arrays.pop(0), arrays[0])
         host.synchronize()
         bystanders.extend(host.bystanders(home, MiB))
@@ -223,7 +223,7 @@ def test_a_launch_that_is_overtaken_by_a_reinstantiation(host, cp, monkeypatch, 
         xp.add(x, 0, out=total)
     graph.rebind(x, arrays[0])
     host.synchronize()
-    monkeypatch.setattr(host.backend, "note_use", overtake)
+    monkeypatch.setattr(host.backend.devices[0], "note_use", overtake)
     graph.launch()
     assert (len(bystanders) > 0, (xp.asnumpy(total) == 1).all()) == (True, True)
     bystanders.clear()
@@ -233,7 +233,7 @@ def test_a_launch_that_is_overtaken_by_a_reinstantiation(host, cp, monkeypatch, 
 def test_an_array_is_held_for_the_launches_of_a_replaced_executable(host, cp, monkeypatch):
     """Where an update fails, the driver does not know that the two executables are one graph."""
     host.current_pool()
-    xp, other, api = arrays_for(host, cp), host.pool(watch_captures=False), host.backend.graphs
+    xp, other, api = arrays_for(host, cp), host.pool(watch_captures=False), host.backend.captures
     x, y, total = (xp.asarray(np.zeros(N, "f")) for _ in range(3))
     with allocator.capture(allocator.new_pool_id()) as graph:
         xp.add(x, y, out=total)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.select import why_no_gpu
-from allocator.memory._fast_path import CudaLocator, fill_directly
+from allocator.device.select import why_no_gpu
+from allocator.heap._fast_path import CudaLocator, fill_directly
 from tests.rigs import MiB, table_of
 
 pytestmark = pytest.mark.filterwarnings('ignore:backend="host" gives CuPy')

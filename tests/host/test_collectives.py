@@ -24,7 +24,8 @@ def backings(pool, address):
     """Those of the block of SIZE at the address."""
     cache = cache_of(pool)
     span = cache.ranges.by_chunk[cache.inventory.chunk_at(address)]
-    return [span.pages[offset].backing for offset, _ in span.between(address, address + SIZE)]
+    pages = [span.pages[offset] for offset, _ in span.between(address, address + SIZE)]
+    return [(page.location, page.handle) for page in pages]
 
 
 def test_a_pool_lends_nothing_while_one_of_its_graphs_has_a_collective(rig, cp):
@@ -66,7 +67,7 @@ def test_offload_leaves_a_collectives_buffers_until_its_graph_is_gone(rig, cp, d
 
 def test_where_collectives_register_no_page_of_their_graph_changes(rig, cp, monkeypatch):
     pool = rig.current_pool()
-    monkeypatch.setattr(cache_of(pool).backend.graphs, "collectives_register", lambda: True)
+    monkeypatch.setattr(cache_of(pool).backend.captures, "collectives_register", lambda: True)
     with allocator.tagged("a"):
         hidden = rig.filled(pool, SIZE, 1)
     collective(rig, 0)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import allocator
-from allocator.memory.sources import migration
+from allocator.cache import backing
 from tests.rigs import MiB, run_python
 
 SIZE = 4 * MiB
@@ -48,7 +48,7 @@ def test_kernels_of_other_threads_wait(rig, workers):
 
 
 def test_work_that_waits_for_a_paused_thread_is_no_deadlock(rig, monkeypatch):
-    pool, check = rig.pool(), migration.check_that_others_pause
+    pool, check = rig.pool(), backing._with_others_paused
     with allocator.tagged("a"):
         block = rig.filled(pool, SIZE, 1)
 
@@ -57,9 +57,7 @@ def test_work_that_waits_for_a_paused_thread_is_no_deadlock(rig, monkeypatch):
             threading.Timer(0.2, rig.spin()).start()
         check(*arguments)
 
-    monkeypatch.setattr(
-        "allocator.memory.relocation.check_that_others_pause", check_beside_a_spinning_kernel
-    )
+    monkeypatch.setattr(backing, "_with_others_paused", check_beside_a_spinning_kernel)
     assert pool.offload("a") == SIZE
     assert rig.holds(block, SIZE, 1)
 
@@ -80,7 +78,7 @@ def native_thread_spinning():
 def test_a_thread_in_compiled_code_is_seen_and_one_that_sleeps_is_not():
     run_python("""
         import threading, time
-        from allocator.backends.cuda._driver import running_thread
+        from allocator.device.cuda._driver import running_thread
         from tests.host.test_moving_beside_threads import native_thread_spinning
         threading.Thread(target=time.sleep, args=[100], daemon=True).start()
         time.sleep(0.5)
@@ -93,7 +91,7 @@ def test_a_thread_in_compiled_code_is_seen_and_one_that_sleeps_is_not():
 
 @pytest.mark.gpu
 def test_a_thread_that_never_pauses_is_named_and_nothing_moves(cp, monkeypatch):
-    monkeypatch.setattr(migration, "_MOST_FOR_A_THREAD", 0.3)
+    monkeypatch.setattr(backing, "_MOST_FOR_A_THREAD", 0.3)
     pool = allocator.install()
     with allocator.tagged("a"):
         x = cp.ones(SIZE, "b")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
-from allocator.memory import relocation
+from allocator.cache import backing
+from allocator.device.simulator.backend import SimulatedBackend
 from tests.interrupts import Interrupter
 from tests.rigs import HostRig, KiB, MiB, cache_of
 
@@ -149,7 +149,7 @@ def test_every_device_is_covered():
     rig, blocks = HostRig(SimulatedBackend(device_count=2)), []
     pool = rig.pool()
     for device in range(2):
-        with rig.backend.device(device):
+        with rig.backend.devices[device].made_current():
             blocks.append(tagged(rig, pool, "a", 1))
     assert pool.offload("a") == pool.restore("a") == 2 * SIZE
 
@@ -202,8 +202,8 @@ def test_other_threads_launches_are_held_back(rig, xp, how):
                 count += 1
 
     if rig.name == "host":  # Queued work runs between a page's copy and its exchange.
-        finish = (pages := rig.backend.pages).finish_copies
-        pages.finish_copies = lambda device: (finish(device), time.sleep(0.003), rig.synchronize())
+        finish = (pages := rig.backend.devices[0].pages).finish_copies
+        pages.finish_copies = lambda: (finish(), time.sleep(0.003), rig.synchronize())
     with ThreadPoolExecutor(1) as other:
         running = other.submit(keep_launching)
         try:
@@ -235,7 +235,7 @@ def test_a_held_back_launch_that_another_is_waiting_for_is_let_through(host, cp)
 
 @pytest.mark.parametrize("action", ["offload", "restore"])
 def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatch, action):
-    monkeypatch.setattr(relocation, "_GROUP", 4 * MiB)
+    monkeypatch.setattr(backing, "_GROUP", 4 * MiB)
     blocks, interrupter = [tagged(rig, pool, "a", 1, 3 * MiB) for _ in range(4)], Interrupter()
     graph, y = captured(rig, pool, blocks[0], size=3 * MiB)
     stopped_part_way = False
@@ -252,8 +252,8 @@ def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatc
 
 
 def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
-    monkeypatch.setattr(relocation, "_GROUP", 4 * MiB)
-    monkeypatch.setattr("allocator.memory.sources.migration._BATCH", 2 * MiB)
+    monkeypatch.setattr(backing, "_GROUP", 4 * MiB)
+    monkeypatch.setattr("allocator.cache.backing._BATCH", 2 * MiB)
     blocks, runs = [tagged(rig, pool, "a", 0, 2 * MiB) for _ in range(5)], []
 
     def handler():
@@ -268,11 +268,11 @@ def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
         started.clear()
 
     if rig.name == "host":
-        pages, started = rig.backend.pages, []
+        pages, started = rig.backend.devices[0].pages, []
         start, finish = pages.start_copies, pages.finish_copies
         monkeypatch.setattr(pages, "start_copies", lambda *a: (start(*a), started.append(True)))
         monkeypatch.setattr(pages, "finish_copies", finish_and_run)
-    monkeypatch.setattr(relocation, "run_handlers", handler)
+    monkeypatch.setattr(backing, "run_handlers", handler)
     pool.offload("a")
     pool.restore("a")
     assert rig.all_hold(blocks, 2 * MiB, len(runs))
@@ -440,20 +440,22 @@ def test_a_real_device_that_is_full_overflows_offloads_and_restores(rig, cp):
     pool = rig.current_pool(overflow="1GiB")
     backend, kept = cache_of(pool).backend, tagged(rig, pool, "a", 1, 256 * MiB)
     rig.synchronize()
-    taken = [(backend.allocate(0, size := backend.free_memory(0) - 64 * MiB), size)]
+    taken = [
+        (backend.devices[0].allocate(size := backend.devices[0].free_memory() - 64 * MiB), size)
+    ]
     try:
         with pytest.warns(RuntimeWarning, match="is on the host"):
             blocks = [rig.filled(pool, size, 2) for size in [MiB] * 100 + [128 * MiB]]
         assert rig.all_hold(blocks, MiB, 2)
         assert pool.offload("a") == 256 * MiB
-        assert backend.free_memory(0) >= 250 * MiB
-        taken.append((backend.allocate(0, 128 * MiB), 128 * MiB))
+        assert backend.devices[0].free_memory() >= 250 * MiB
+        taken.append((backend.devices[0].allocate(128 * MiB), 128 * MiB))
         with pytest.raises(allocator.OutOfMemoryError):
             pool.restore("a")
         assert rig.holds(kept, 256 * MiB, 1)
     finally:
         for each in taken:
-            backend.release(0, *each)
+            backend.devices[0].release(*each)
     pool.restore()
     assert rig.holds(kept, 256 * MiB, 1)
     assert rig.all_hold(blocks, MiB, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 from allocator.support.host_memory import memory_nodes, read_host_figures
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of, driver_calls, run_python
 
@@ -101,8 +101,8 @@ def test_restored_pages_serve_no_new_array_beside_chunks(host, cp):
 def test_a_spike_reuses_its_host_pages(host, cp):
     pool = host.pool(limit="32MiB", overflow="64MiB")
     kept, made = pool.malloc(32 * MiB), []
-    create = host.backend.pages.create_on_host
-    host.backend.pages.create_on_host = lambda *a: made.append(a[1]) or create(*a)
+    create = host.backend.devices[0].pages.create_on_host
+    host.backend.devices[0].pages.create_on_host = lambda *a: made.append(a[0]) or create(*a)
     for size in [8, 8, 12, 16, 4, 16] * 3:
         host.filled(pool, size * MiB, 1)
     assert sum(made) == 16 * MiB
@@ -122,13 +122,13 @@ def test_host_pages_do_not_go_while_a_kernel_uses_them(rig, pool, filler):
 
 
 def test_idle_host_pages_go_back_by_themselves(rig, pool, filler, monkeypatch):
-    monkeypatch.setattr("allocator.memory.idle_host._KEPT_FOR", 0.05)
+    monkeypatch.setattr("allocator.cache.zones._HOST_PAGES_KEPT_FOR", 0.05)
     pool.malloc(8 * MiB)
     inventory = cache_of(pool).inventory
     assert inventory.host_bytes == 8 * MiB
     time.sleep(0.1)
     if rig.name == "host":  # Nothing runs by itself there.
-        rig.backend.finish_postponed(0)
+        rig.backend.devices[0].pending.finish()
     assert rig.eventually(lambda: not inventory.host_bytes)
 
 
@@ -170,7 +170,10 @@ def test_devices_share_the_budget():
     rig = HostRig(SimulatedBackend(device_count=2, capacity=8 * MiB))
     pool = rig.pool(overflow="24MiB")
     first = pool.malloc(16 * MiB)
-    with rig.backend.device(1), pytest.raises(allocator.OutOfMemoryError, match="budget"):
+    with (
+        rig.backend.devices[1].made_current(),
+        pytest.raises(allocator.OutOfMemoryError, match="budget"),
+    ):
         pool.malloc(16 * MiB)
     assert first.ptr
 
@@ -221,7 +224,7 @@ def test_a_bad_budget_is_named(value):
 
 
 def test_a_device_with_no_host_pages_says_so(host):
-    host.backend.pages.has_host_pages = lambda _: False
+    host.backend.devices[0].pages.has_host_pages = lambda: False
     with pytest.raises(RuntimeError, match=r"cannot map host memory.*overflow"):
         HostRig(host.backend).pool(overflow="1GiB").malloc(1)
     with pytest.raises(RuntimeError, match=r"cannot map host memory.*offload"):

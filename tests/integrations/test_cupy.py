@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.memory._fast_path import CudaLocator
+from allocator.heap._fast_path import CudaLocator
 from allocator.runtime import runtime_of
 from tests.rigs import CudaRig, MiB, run_python
 
@@ -31,7 +31,7 @@ def pool(request, cp, growth):
 
 
 def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
-    from allocator.backends.cuda import backend as cuda
+    from allocator.device.cuda import backend as cuda
 
     locator = cuda.CudaBackend().locator
     assert type(locator) is CudaLocator
@@ -44,7 +44,7 @@ def test_the_compiled_path_is_in_use_and_agrees_with_the_portable_one(cp):
 
 
 def test_it_works_without_cupys_private_export(cp, monkeypatch):
-    from allocator.backends.cuda import backend as cuda
+    from allocator.device.cuda import backend as cuda
 
     monkeypatch.setattr("cupy_backends.cuda.stream.__pyx_capi__", {})
     with pytest.warns(UserWarning, match="get_stream_ptr .* slower"):
@@ -222,14 +222,14 @@ def test_a_free_inside_a_stream_callback(cp, cuda):
 
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_waiting_for_the_device_covers_a_capturing_stream_and_spares_it(cp, cuda, non_blocking):
-    from allocator.backends.cuda.backend import CudaBackend
+    from allocator.device.cuda.backend import CudaBackend
 
     backend, stream = CudaBackend(), cp.cuda.Stream(non_blocking=non_blocking)
     with stream:
         cuda.stall()
         stalled = stream.record()
         cp.cuda.runtime.streamBeginCapture(stream.ptr, cp.cuda.runtime.streamCaptureModeGlobal)
-        backend.wait_for_device(0)
+        assert backend.devices[0].wait()
         assert stream.is_capturing()
         cp.cuda.runtime.graphDestroy(cp.cuda.runtime.streamEndCapture(stream.ptr))
     assert stalled.done

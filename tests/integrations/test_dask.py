@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import allocator
-from allocator.backends.cupy_types import current_allocator
+from allocator.cupy_types import current_allocator
 from tests.rigs import MiB
 
 distributed = pytest.importorskip("distributed")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.backends.simulator.backend import SimulatedBackend
+from allocator.device.simulator.backend import SimulatedBackend
 from tests import pluggable
 from tests.rigs import HostRig, KiB, MiB, driver_calls, placement, run_python
 
@@ -198,13 +198,13 @@ def test_each_device_keeps_its_own(library, growth):
     rig = HostRig(SimulatedBackend(device_count=2))
     torch = pluggable.Torch(library, rig, rig.pool(growth=growth))
     for device in (0, 1, 0, 1):
-        with rig.backend.device(device):
+        with rig.backend.devices[device].made_current():
             torch.free(torch.empty(SIZE))
             tensor = torch.empty(SIZE)
         assert torch.pool.stats(device).allocated_bytes == SIZE
         torch.free(tensor)
     for peer in (torch.stream(0), rig.current_stream()):
-        with rig.backend.device(1):
+        with rig.backend.devices[1].made_current():
             tensor = torch.empty(SIZE)
         with peer:
             rig.stall()
@@ -321,7 +321,7 @@ def test_a_tensor_can_be_freed_after_python_has_exited(library, growth):
 
 @pytest.mark.filterwarnings("error")
 def test_cupy_streams_stand_for_bare_handles(cp):
-    from allocator.backends.cuda.handles import CudaHandles
+    from allocator.device.cuda.backend import CudaHandles
 
     wrap = CudaHandles().wrap
     assert [wrap(1, handle, lasting=False).ptr for handle in (0, 1, 2)] == [0, 0, 2]

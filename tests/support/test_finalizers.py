@@ -110,7 +110,7 @@ def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
     source = """
         import ctypes, gc
         from cupy.cuda import Graph
-        from allocator.backends import _launch
+        from allocator.device import _launch
         from allocator.support._driver_table import DriverTable
 
         exchange = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value

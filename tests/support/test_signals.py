@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.integrations.staging import Staging
-from allocator.memory._fast_path import current_tag
+from allocator.heap._fast_path import current_tag
+from allocator.host.staging import Staging
 from allocator.runtime import runtime_of
 from allocator.support._runtime import interruptibly, uninterrupted
 from tests.arrays import arrays_for
@@ -266,7 +266,7 @@ def assert_nothing_is_lost(w, cp):
     for each in rig.pools:
         each.trim()
     assert [each.total_bytes() for each in rig.pools] == [0] * len(rig.pools)
-    assert rig.name == "cuda" or rig.backend.used_memory(0) == 0
+    assert rig.name == "cuda" or rig.backend.devices[0].used == 0
     rig.pools.clear()
 
 
@@ -319,7 +319,7 @@ def test_a_memory_hook_stays_interruptible(host, cp):
     hook = type("Slow", (cp.cuda.MemoryHook,), {"alloc_postprocess": forever})()
     with interrupt_soon(), hook:
         pool.malloc(SIZE)
-    assert (pool.trim() > 0, host.backend.used_memory(0)) == (True, 0)
+    assert (pool.trim() > 0, host.backend.devices[0].used) == (True, 0)
 
 
 @pytest.mark.parametrize(("cut", "call"), [(False, 1), (False, 2), (True, 1), (True, 2), (True, 3)])

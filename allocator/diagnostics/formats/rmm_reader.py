@@ -117,7 +117,7 @@ class _Text:
             last = None if lines[-1].endswith(("\n", "\r")) else lines.pop()
             yield lines
             done += len(lines)
-            self._progress("Reading", done / (self._count + 1))
+            self._progress("ScanResult", done / (self._count + 1))
             if last is not None:
                 self.unterminated = True
                 yield [last.rstrip("\0\x1a\ufffd")]  # padding, DOS's end mark, or half a character

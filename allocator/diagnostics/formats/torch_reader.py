@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator.cache.settings import parse_settings
+from allocator.cache.stats import COUNTERS, Stats
 from allocator.diagnostics.files import BadInput, Progress, Source, Warn, quote
 from allocator.diagnostics.formats import safe_pickle
 from allocator.diagnostics.formats.safe_pickle import Fields
@@ -27,8 +29,6 @@ from allocator.diagnostics.records import (
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import MOST_EVENTS, MOST_LIVE, Contradiction, history
 from allocator.heap.events import EVENT, Action, Events
-from allocator.memory.settings import parse_settings
-from allocator.memory.stats import COUNTERS, Stats
 from allocator.support.call_sites import Frame, Stack
 
 MOST_BLOCKS = 5_000_000
@@ -212,7 +212,7 @@ class _Reader:
     ) -> Iterator[tuple[int, ...]]:
         for position, entry in enumerate(entries):
             if not position % (1 << 14):
-                progress("Reading", position / len(entries))
+                progress("ScanResult", position / len(entries))
             fields = Fields(entry, f"{place}[{position}]")
             action = _ACTIONS.get(fields.get("action", str))
             if action is None or EXTRA in fields.values:

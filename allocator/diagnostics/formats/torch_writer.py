@@ -5,10 +5,10 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
+from allocator.cache.stats import COUNTERS, Stats
 from allocator.diagnostics.formats.viewer_history import Audience, for_the_viewer
 from allocator.diagnostics.records import Block, Chunk, GraphInfo, Holder
 from allocator.heap.events import Action, Events
-from allocator.memory.stats import COUNTERS, Stats
 from allocator.support.call_sites import Stack
 
 EXTRA = "cupy_allocator"

@@ -6,7 +6,8 @@ array's pointer. A stand-in would defeat both, so such an argument gets a graph 
 
 from collections.abc import Iterable, Sequence
 
-from allocator.backends.base import Array, Graphs, Node
+from allocator.cupy_types import Array
+from allocator.device.capture_api import CaptureApi, Node
 from allocator.functions.capture.program import Touched
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.capture.stand_ins import StandIns
@@ -57,7 +58,7 @@ def variant(
 
 
 def meet_in_one_node(
-    api: Graphs, nodes: Sequence[Node], stand_ins: StandIns, aliased: Sequence[Array]
+    api: CaptureApi, nodes: Sequence[Node], stand_ins: StandIns, aliased: Sequence[Array]
 ) -> bool:
     """Whether a node names one of these arguments, and one of their allocations by another name."""
 
@@ -66,7 +67,7 @@ def meet_in_one_node(
 
     groups = groups_at(stand_ins.by_id[id(array)].data.ptr for array in aliased)
     for node in nodes:
-        (touched := Touched()).add(addresses := api.read([node]).addresses)
+        (touched := Touched()).add(addresses := api.scan([node]).addresses)
         if touched.reached(aliased) and groups & groups_at(addresses):
             return True
     return False

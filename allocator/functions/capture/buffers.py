@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from allocator.backends.base import Array, Copies, Stream
-from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
+from allocator.cupy_types import Array, MemoryPointer, Stream, UnownedMemory, alloc, ndarray
+from allocator.device.base import Copies
 from allocator.functions.python._guards import overlaps
-from allocator.graphs.strides import extent, layout_of, span_of
+from allocator.support.strides import extent, layout_of, span_of
 
 _LARGEST_ELEMENT = 16
 

@@ -8,20 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from allocator.backends import holding_back
-from allocator.backends.base import (
-    Array,
-    DeviceFull,
-    Executable,
-    Node,
-    Patchable,
-    Reading,
-    Stream,
-    handle_key,
-)
-from allocator.backends.cupy_internals import random_state, uploads
-from allocator.backends.cupy_internals.streams import unwrapped
-from allocator.backends.cupy_types import MemoryPointer
+from allocator.cache.cache import Cache
+from allocator.cache.zones import untagged
+from allocator.cupy_patches import holding_back, random_state, uploads
+from allocator.cupy_patches.streams import unwrapped
+from allocator.cupy_types import Array, MemoryPointer, Stream
+from allocator.device.base import UsingStream
+from allocator.device.capture_api import Executable, Node, Patchable, ScanResult, handle_key
 from allocator.functions import errors
 from allocator.functions.capture import aliases, other_devices
 from allocator.functions.capture.confinement import Confinement
@@ -46,15 +39,12 @@ from allocator.functions.errors import (
 )
 from allocator.functions.python.watch import Watch
 from allocator.functions.store import Entry
-from allocator.graphs import capturing
-from allocator.graphs.capture import Capture
+from allocator.graphs.api import MODES, prepare_capture
 from allocator.graphs.capture_memory import CaptureMemory
-from allocator.graphs.capturing_streams import lend_stream, using
-from allocator.graphs.ledger import ledger_of
-from allocator.graphs.lifetimes import PooledLifetime
-from allocator.memory._fast_path import current_tag
-from allocator.memory.cache import Cache
-from allocator.memory.tagging import untagged
+from allocator.graphs.pools import order_for
+from allocator.graphs.record import GraphRecord
+from allocator.graphs.registry import memory_of
+from allocator.heap._fast_path import current_tag
 from allocator.support._runtime import interruptibly
 from allocator.support.call_sites import trail_of
 
@@ -110,10 +100,9 @@ class Builder:
         self.recipes: list[Recipe] = []
         self.when_finished: list[Callable[[], None]] = []
         self.entry = entry
-        self._api = cache.backend.graphs
-        order = capturing.order_for(cache, pool_id)
-        self._lifetime = PooledLifetime(self._api, cache.device, order)
-        self.capture = Capture(self._lifetime, pool_id, running_on=stream, is_own=True)
+        self._api = cache.backend.captures
+        order = order_for(cache, pool_id)
+        self.capture = GraphRecord(cache.device, pool_id, order, running_on=stream, is_own=True)
         self.constants = Constants(cache, self.capture, entry.uploads)
         self.trace = Trace(scalars)
         self.program = Program(cache, order, self.capture)
@@ -152,16 +141,15 @@ class Builder:
         self._workspaces = Workspaces(self.outside)
         random_state.before_each_draw(errors.refuse_draw)
         if not self.dry:
-            capturing.prepare(self.cache, self.capture.pool_id)
-        self.capture.keep(self.program.order)
+            prepare_capture(self.cache, self.capture.pool_id)
         with (
             closing(self.views),
-            lend_stream(self.cache) as self.capturing,
+            self.cache.lend_stream() as self.capturing,
             self._other_devices.diverted(),
         ):
             self.confinement = Confinement(self._api, self.capturing, self.name)
             try:
-                with using(self.cache, self.capturing):
+                with UsingStream(self.cache.device, self.capturing):
                     self.resume()
                     yield
             except BaseException as error:
@@ -180,7 +168,7 @@ class Builder:
             else:
                 self._note_whether_it_ran()
                 self.capture.finish()
-                self._lifetime.launched = True
+                self.capture.was_launched_in_order = True
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the user's code in the capture."""
@@ -219,7 +207,7 @@ class Builder:
         with (
             self._api.confining(None),
             self._other_devices.restored(),
-            using(self.cache, self.stream),
+            UsingStream(self.cache.device, self.stream),
         ):
             yield
 
@@ -251,7 +239,7 @@ class Builder:
         return self.memory().owns(array.data.ptr)
 
     def memory(self) -> CaptureMemory:
-        return ledger_of(self.cache).entries[self.capture]
+        return memory_of(self.cache).entries[self.capture]
 
     def allocate(
         self, serve: Callable[[int], MemoryPointer], requested: int, stream: Stream
@@ -263,14 +251,14 @@ class Builder:
             if self.cache.heap.free <= WORTH_SHEDDING * needed:
                 self._has_shed = True
                 with self.outside():
-                    self.cache.shed()  # What the warm-up cached would lie idle beside the pool.
+                    self.cache.release_spare()  # The pool cannot use what the warm-up cached.
         # The graph serves callers under any tag, and each replay's results get their caller's.
         is_callers = self._callers_tag and current_tag() == self._callers_tag
         with untagged() if is_callers else nullcontext():
             if self.cache.guard:  # The results then stay between their guards, and are copied out.
                 return serve(requested)
             frontier, pointer = self._api.frontier(stream), serve(requested + 1)
-        if self._api.device_of(stream) == self.cache.device:
+        if self._api.device_of(stream).number == self.cache.device_id:
             self.history.add(
                 range(pointer.ptr, pointer.ptr + pointer.mem.size), requested, frontier
             )
@@ -285,7 +273,7 @@ class Builder:
         if not self.has_run:
             self.entry.has_cuts = True
             self._check_that_it_may_run()
-            self.has_run = self._lifetime.launched = True
+            self.has_run = self.capture.was_launched_in_order = True
             self.watch.abort = None
         if segment:
             self.capture.check_memory()
@@ -294,7 +282,7 @@ class Builder:
         self._add_increments(len(self.program.steps))
 
     def resume(self) -> None:
-        begin = partial(unwrapped(self.capturing, "begin_capture"), capturing.MODES["relaxed"])
+        begin = partial(unwrapped(self.capturing, "begin_capture"), MODES["relaxed"])
         holding_back.hold_back_others(self.capture)
         self._has_company |= threading.active_count() > 1
         self.capture.begin(self.capturing, begin, self.cache)
@@ -321,7 +309,7 @@ class Builder:
         if self._other_devices.end_segment():
             raise NotCapturable.at((), other_devices.PROBLEM, self.name, other_devices.REMEDY)
         self._check_substitutes()
-        if self.cache.backend.current_stream(self.cache.device) is not self.capturing:
+        if self.cache.device.current_stream() is not self.capturing:
             raise RuntimeError(
                 "an eager call must be made on the stream that the function was called on"
             )
@@ -335,7 +323,7 @@ class Builder:
         finally:
             holding_back.let_through(self.capture)
         self.program.graphs.append(graph)
-        if ledger_of(self.cache).uses_new_blocks_of_other_threads(self.capture, reading.addresses):
+        if memory_of(self.cache).uses_new_blocks_of_other_threads(self.capture, reading.addresses):
             problem = "it uses an array that another thread made while it was being captured"
             raise NotCapturable.at((), problem, self.name)
         if not (nodes := self.capture.nodes_in(graph.graph)):
@@ -353,7 +341,7 @@ class Builder:
         self.program.steps.append(segment)
         return segment
 
-    def _patchable(self, graph: Executable, reading: Reading) -> Patchable:
+    def _patchable(self, graph: Executable, reading: ScanResult) -> Patchable:
         first_output = len(self.views.arrays)
 
         def locate(position: int, address: int) -> tuple[int, int] | None:
@@ -410,7 +398,7 @@ class Builder:
                 "allow for that, and so does the first if the argument is declared static."
             )
 
-    def _check_aliases(self, nodes: list[Node], reading: Reading) -> None:
+    def _check_aliases(self, nodes: list[Node], reading: ScanResult) -> None:
         self.touched.add([*reading.addresses, *reading.handles])
         arrays = [self.arguments.arrays[index] for index in self.stand_ins.replaced]
         if not (aliased := self.touched.reached(arrays)):
@@ -428,9 +416,9 @@ class Builder:
     def _check_that_it_may_run(self) -> None:
         """In a shared pool the capture may end by waiting for its stream, which must be moving."""
         cache, stream = self.cache, self.stream
-        if ledger_of(cache).shares_scratch(self.capture):
-            stream_id = cache.backend.stream_id(cache.device, stream) or 0
-            is_idle = partial(cache.backend.is_idle, cache.device, stream, stream_id)
+        if memory_of(cache).shares_scratch(self.capture):
+            stream_id = cache.device.stream_id(stream) or 0
+            is_idle = partial(cache.device.is_stream_idle, stream, stream_id)
             with self.outside(), cache.lock:
                 if not (is_idle() or cache.streams.becomes_idle() or is_idle()):
                     raise Postponed
@@ -465,8 +453,7 @@ class Builder:
             if self.has_run:
                 self.program.order.record(self.stream)
             if self.confinement.may_have_run:  # That work may use the stand-ins or the scratch.
-                with suppress(DeviceFull):
-                    self.cache.streams.wait_for_device()
+                self.cache.streams.wait()
 
         self._note_whether_it_ran()
         try:

@@ -4,17 +4,18 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from allocator.backends.base import Graphs, Node, Stream, handle_key
-from allocator.backends.confinements import OTHER_STREAM
+from allocator.cupy_patches.confinements import OTHER_STREAM
+from allocator.cupy_types import Stream
+from allocator.device.capture_api import CaptureApi, Node, handle_key
 from allocator.functions.errors import NotCapturable
-from allocator.graphs.concurrency import walk_back
+from allocator.graphs.forks import walk_back
 from allocator.support.call_sites import Stack, callers
 
 
 class Confinement:
     """A stream may still join the capture after it has been named, so `check` has the last word."""
 
-    def __init__(self, api: Graphs, origin: Stream, name: str) -> None:
+    def __init__(self, api: CaptureApi, origin: Stream, name: str) -> None:
         self.origin = origin
         self._api = api
         self._name = name

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from allocator.backends.base import Graphs, Stream
-from allocator.backends.cupy_internals import uploads
+from allocator.cache.cache import Cache
+from allocator.cupy_patches import uploads
+from allocator.cupy_types import Stream
+from allocator.device.capture_api import CaptureApi
 from allocator.functions.capture.confinement import Confinement
-from allocator.graphs.capture import Capture
-from allocator.graphs.conditional_bodies import Parts
+from allocator.graphs.record import GraphRecord, Parts
 from allocator.graphs.uploads import capture_upload, digest_of
-from allocator.memory.cache import Cache
 from allocator.support.patches import assigned
 
 _REMEDY = (
@@ -19,7 +19,7 @@ _REMEDY = (
 
 
 @contextmanager
-def noting_uploads(api: Graphs, sizes: dict[bytes, int]) -> Iterator[None]:
+def noting_uploads(api: CaptureApi, sizes: dict[bytes, int]) -> Iterator[None]:
     """Add the digest and the size of each of a warm-up's uploads, which go ahead as usual."""
 
     def note(_: int | None, data: bytes, __: Stream | None) -> bool:
@@ -33,7 +33,7 @@ def noting_uploads(api: Graphs, sizes: dict[bytes, int]) -> Iterator[None]:
 class Constants:
     """Captures each upload that an earlier run has made too, and refuses any other."""
 
-    def __init__(self, cache: Cache, capture: Capture, known: set[bytes]) -> None:
+    def __init__(self, cache: Cache, capture: GraphRecord, known: set[bytes]) -> None:
         self.size = 0
         """The bytes that have been captured."""
         self._cache = cache
@@ -46,7 +46,7 @@ class Constants:
         self, confinement: Confinement, target: int | None, data: bytes, stream: Stream | None
     ) -> bool:
         api, cache = self._capture.api, self._cache
-        if not api.capture_of(stream or cache.backend.current_stream(cache.device)):
+        if not api.capture_of(stream or cache.device.current_stream()):
             return False
         if (digest := digest_of(api, data)) not in self._known:
             if self._unconfirmed is None:

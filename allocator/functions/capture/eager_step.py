@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from allocator.backends.base import Array, Stream
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import Array, Stream, ndarray
 from allocator.functions.capture.buffers import Buffer, copies_of, load, mirror
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.recipe import Arguments, Exchanged, Writer
@@ -31,9 +30,9 @@ from allocator.functions.python._objects import (
     value_key,
 )
 from allocator.functions.python.trees import Structure, leaves_of, unflatten
-from allocator.graphs.strides import layout_of, span_of
-from allocator.memory._fast_path import cache_of
+from allocator.heap._fast_path import cache_of
 from allocator.support._runtime import interruptibly
+from allocator.support.strides import layout_of, span_of
 
 
 class _Lease:

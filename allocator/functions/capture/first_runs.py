@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from allocator.cache.cache import Cache
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.constants import noting_uploads
@@ -23,7 +24,7 @@ from allocator.functions.errors import Unclean, this_thread
 from allocator.functions.python._guards import outdated
 from allocator.functions.python.effects import Substitutes
 from allocator.functions.python.watch import Proof, Root, Watch
-from allocator.memory.cache import Cache
+from allocator.graphs.libraries import cutting
 from allocator.support.patches import assigned, shared
 
 _YOUNG_OBJECTS = 100_000
@@ -55,10 +56,10 @@ def warm_up(
 
 def run_eagerly(watch: Watch, call: Call, cache: Cache, uploads: dict[bytes, int]) -> Any:
     """Graphed functions that it calls run inline, as they will in the capture."""
-    with assigned(this_thread, "warming", True), noting_uploads(cache.backend.graphs, uploads):
+    with assigned(this_thread, "warming", True), noting_uploads(cache.backend.captures, uploads):
         result = watch.run(call.warm_up)
     watch.finish(sum(uploads.values()))
-    if label := watch.fetched_handle(cache.backend.graphs.is_stream_handle):
+    if label := watch.fetched_handle(cache.backend.captures.is_stream_handle):
         watch.refuse(f"{label} is a stream's bare handle, on which no work can be captured")
     return result
 
@@ -134,7 +135,7 @@ def _run(call: Call, builder: Builder) -> Any:
     watch.abort = Unclean
     args = [*map(builder.given, call.args)]
     kwargs = {name: builder.given(value) for name, value in call.kwargs.items()}
-    with builder.cache.backend.graphs.cutting(cut_at):
+    with cutting(builder.cache, cut_at):
         return watch.run(call.capture, builder, args, kwargs)
 
 

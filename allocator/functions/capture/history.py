@@ -8,7 +8,7 @@ The second way saves the scratch under a large result.
 from bisect import bisect_right
 from typing import NamedTuple
 
-from allocator.backends.base import Node
+from allocator.device.capture_api import Node
 from allocator.functions.capture.outputs import Output
 from allocator.support.sizes import MiB
 

@@ -12,11 +12,11 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from allocator.backends.base import Backend, Stream, using_stream
-from allocator.backends.cupy_internals.streams import unwrapped
-from allocator.graphs.capturing import MODES
-from allocator.graphs.capturing_streams import lend_stream
-from allocator.memory.cache import Cache
+from allocator.cache.cache import Cache
+from allocator.cupy_patches.streams import unwrapped
+from allocator.cupy_types import Stream
+from allocator.device.base import Device, UsingStream
+from allocator.graphs.api import MODES
 
 PROBLEM = "it queues work on another device"
 REMEDY = "Wrap that work in allocator.eager(...), or graph each device's part by itself."
@@ -29,8 +29,8 @@ class OtherDevices:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._backend = backend = cache.backend
-        used = backend.devices_in_use() if backend.device_count > 1 else []
-        self._real = {each: backend.current_stream(each) for each in used if each != cache.device}
+        used = backend.devices_in_use() if len(backend.devices) > 1 else []
+        self._real = {each: each.current_stream() for each in used if each is not cache.device}
         self._decoy: Stream | None = None
 
     @contextmanager
@@ -38,11 +38,11 @@ class OtherDevices:
         """The block captures, and calls `begin_segment` and `end_segment` around each segment."""
         with ExitStack() as stack:
             if self._real:
-                self._decoy = decoy = stack.enter_context(lend_stream(self._cache))
+                self._decoy = decoy = stack.enter_context(self._cache.lend_stream())
                 stack.callback(self.end_segment)
                 for device in self._real:
-                    alias = self._backend.stream_for_peer(device, decoy)
-                    stack.enter_context(_current_on(self._backend, device, alias))
+                    alias = device.stream_for_peer(decoy)
+                    stack.enter_context(_current_on(device, alias))
             yield
 
     @contextmanager
@@ -50,17 +50,17 @@ class OtherDevices:
         """Work in this block runs on the other devices as usual."""
         with ExitStack() as stack:
             for device, stream in self._real.items():
-                stack.enter_context(_current_on(self._backend, device, stream))
+                stack.enter_context(_current_on(device, stream))
             yield
 
     def begin_segment(self) -> None:
         if decoy := self._decoy:
-            with self._backend.graphs.entering_capture(decoy):
+            with self._backend.captures.entering_capture(decoy):
                 unwrapped(decoy, "begin_capture")(MODES["relaxed"])
 
     def end_segment(self) -> bool:
         """Returns whether the decoy was given any work."""
-        api, decoy = self._backend.graphs, self._decoy
+        api, decoy = self._backend.captures, self._decoy
         if decoy is None or api.capture_of(decoy) is None:
             return False
         with suppress(RuntimeError):
@@ -74,13 +74,13 @@ class OtherDevices:
 
 
 @contextmanager
-def _current_on(backend: Backend, device: int, stream: Stream) -> Iterator[None]:
+def _current_on(device: Device, stream: Stream) -> Iterator[None]:
     """Make it a device's current stream, without making that the current device."""
-    context = using_stream(backend, device, stream)
-    with backend.on_device(device):
+    context = UsingStream(device, stream)
+    with device.made_current():
         context.__enter__()
     try:
         yield
     finally:
-        with backend.on_device(device):
+        with device.made_current():
             context.__exit__(None, None, None)

@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from allocator.backends.base import Array, Span
-from allocator.backends.cupy_types import alloc, ndarray
-from allocator.graphs.strides import Layout, layout_of, span_of
-from allocator.memory._fast_path import block_of, cache_of
-from allocator.memory.cache import Cache
-from allocator.memory.tagging import tagged
+from allocator.cache.cache import Cache
+from allocator.cache.zones import tagged
+from allocator.cupy_types import Array, alloc, ndarray
+from allocator.device.pages import Span
+from allocator.heap._fast_path import block_of, cache_of
+from allocator.support.strides import Layout, layout_of, span_of
 
 _ALIGNMENT = 256
 

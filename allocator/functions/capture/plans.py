@@ -8,9 +8,9 @@ import threading
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 
-from allocator.memory.cache import Cache
+from allocator.cache.cache import Cache
+from allocator.graphs.libraries import using_resources
 from allocator.support._runtime import finalizer
 from allocator.support.finalizers import WeakTable
 
@@ -20,7 +20,7 @@ class HeldPlan:
 
     def __init__(self, plan: object, cache: Cache) -> None:
         self.plan = plan
-        self._drop = partial(cache.backend.graphs.drop_when_idle, cache.device)
+        self._drop = cache.device.pending.drop_when_idle
 
     @finalizer
     def __del__(self) -> None:
@@ -36,7 +36,7 @@ _in_use = WeakTable[HeldPlan]()
 
 def gathering(plans: Plans, cache: Cache) -> AbstractContextManager[object]:
     """Add to `plans` those that the block uses."""
-    return cache.backend.graphs.using_resources(_Gatherer(plans, cache))
+    return using_resources(cache, _Gatherer(plans, cache))
 
 
 @dataclass
@@ -57,4 +57,4 @@ class _Gatherer:
         self.plans[key] = _in_use[key] = HeldPlan(plan, self.cache)
 
     def _qualified(self, key: Hashable) -> Hashable:
-        return threading.get_ident(), self.cache.backend.context_id(self.cache.device), key
+        return threading.get_ident(), self.cache.device.context_id(), key

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.backends._launch import LaunchOrder
-from allocator.backends.base import Array, Executable, Graphs, Patchable, Stream
-from allocator.backends.cupy_types import alloc
+from allocator.cache.cache import Cache
+from allocator.cupy_types import Array, Stream, alloc
+from allocator.device._launch import LaunchOrder
+from allocator.device.capture_api import CaptureApi, Executable, Patchable
 from allocator.functions.capture.recipe import Arguments
 from allocator.functions.python.additions import Increments
-from allocator.graphs.capture import Capture
-from allocator.memory.cache import Cache
+from allocator.graphs.record import GraphRecord
 from allocator.support._runtime import finalizer
 
 Step = Callable[[Arguments, list[int], Stream], object]
@@ -55,7 +55,7 @@ class Segment:
     """A `Step` that launches one graph."""
 
     def __init__(
-        self, api: Graphs, graph: Patchable, side_streams: list[Stream], workspaces: list[int]
+        self, api: CaptureApi, graph: Patchable, side_streams: list[Stream], workspaces: list[int]
     ) -> None:
         """`workspaces` are the sizes of those that a launch borrows from the current stream."""
         self._workspaces = workspaces
@@ -90,21 +90,21 @@ def add_to_counters(increments: Increments, arguments: Arguments, *_: object) ->
 class Program:
     """Its memory is frozen until it is dropped. Whoever runs its steps holds `order`."""
 
-    def __init__(self, cache: Cache, order: LaunchOrder, capture: Capture) -> None:
+    def __init__(self, cache: Cache, order: LaunchOrder, capture: GraphRecord) -> None:
         self.order = order
         self.check_memory = capture.check_memory
         """Call this once `order` is held, before the first step."""
         self.graphs: list[Executable] = []
         self.steps: list[Step] = []
         self._cache = cache
-        self._lifetime = capture.lifetime
+        self._capture = capture
 
     def discard(self) -> None:
-        with self._cache.backend.graphs.relaxed(self._cache.device):
+        with self._cache.device.relaxed():
             self.steps.clear()
             while self.graphs:
-                self._lifetime.keep_host_functions(self.graphs.pop())
-            self._lifetime.end()
+                self._capture.keep_host_functions(self.graphs.pop())
+            self._capture.drop()
 
     @finalizer
     def __del__(self) -> None:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import alloc, ndarray
+from allocator.cupy_types import Array, alloc, ndarray
 from allocator.functions.dynamic.moving_views import MovingViews
 from allocator.functions.dynamic.scalars import Scalar, Trace, number_of, value_of
 from allocator.functions.python import state, trust
@@ -24,7 +23,7 @@ from allocator.functions.python._objects import (
 from allocator.functions.python._reads import Read
 from allocator.functions.python.effects import Place
 from allocator.functions.python.watch import Watch
-from allocator.graphs.strides import extent, layout_of
+from allocator.support.strides import extent, layout_of
 
 _BOUND = (MethodType, partial)
 _CALLABLES = (FunctionType, BuiltinMethodType)

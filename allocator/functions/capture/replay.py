@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from allocator.backends.base import Array, Stream
+from allocator.cupy_types import Array, Stream
 from allocator.functions.capture.buffers import copies_of
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.outputs import Outputs

@@ -13,16 +13,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from allocator.backends.base import Array, DeviceFull
-from allocator.backends.cupy_types import MemoryPointer, UnownedMemory, alloc, ndarray
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import Zone
+from allocator.cache.pages import Range, Role
+from allocator.cache.reclaim import obtain_pages
+from allocator.cupy_types import Array, MemoryPointer, UnownedMemory, alloc, ndarray
+from allocator.device.pages import DeviceFull
 from allocator.functions.python._guards import misalignment, overlaps
-from allocator.graphs.strides import span_of
 from allocator.heap import SizeClass
-from allocator.memory.cache import Cache
-from allocator.memory.obtaining import obtain_pages
-from allocator.memory.sources.records import Range, Role
-from allocator.memory.zones import Zone
 from allocator.support.sizes import KiB, MiB, round_up
+from allocator.support.strides import span_of
 
 _MARGIN = 4 * KiB
 """A pointer that is this close to an argument, such as one past its end, moves with it."""
@@ -70,7 +70,7 @@ class StandIns:
             self._block = alloc(size)
         start = self._span.address if self._span else self._block.ptr if self._block else 0
         self.addresses = range(start, start + size)
-        self._memory = UnownedMemory(start, size, None, cache.device)
+        self._memory = UnownedMemory(start, size, None, cache.device_id)
         self._references = sys.getrefcount(self._memory) + len(offsets)
         for index, offset in offsets.items():
             array, pointer = arrays[index], MemoryPointer(self._memory, offset)

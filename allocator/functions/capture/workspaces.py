@@ -9,7 +9,7 @@ called on one stream thus use the same memory, and launches that can overlap nev
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 
-from allocator.backends.cupy_types import MemoryPointer, alloc
+from allocator.cupy_types import MemoryPointer, alloc
 
 
 class Workspaces:

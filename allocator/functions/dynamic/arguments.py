@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.base import Array, Copies, Stream
-from allocator.backends.cupy_internals.scalar_operands import lost_write, standing_for_numpy
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_patches.scalar_operands import lost_write, standing_for_numpy
+from allocator.cupy_types import Array, Stream, ndarray
+from allocator.device.base import Copies
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.dynamic.attributes import Path

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.dynamic.scalars import is_scalar, value_of
 from allocator.functions.python._objects import MISSING, defined_by, own
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import MemoryPointer, ndarray
+from allocator.cache.cache import Cache
+from allocator.cupy_types import Array, MemoryPointer, ndarray
 from allocator.functions.capture.stand_ins import Lent, StandIns
 from allocator.functions.dynamic.scalars import Scalar, Trace, number_of, value_of
 from allocator.functions.python._guards import misalignment
-from allocator.graphs.strides import layout_of
-from allocator.memory.cache import Cache
+from allocator.support.strides import layout_of
 
 
 class Move(NamedTuple):

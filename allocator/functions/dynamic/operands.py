@@ -7,9 +7,11 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from allocator.backends.base import Array, Copies, Graphs, Node, Use
-from allocator.backends.cupy_internals.scalar_operands import Operands, accepting, lost_write
-from allocator.backends.cupy_types import MemoryPointer, alloc, ndarray
+from allocator.cache.zones import untagged
+from allocator.cupy_patches.scalar_operands import Operands, accepting, lost_write
+from allocator.cupy_types import Array, MemoryPointer, alloc, ndarray
+from allocator.device.base import Copies
+from allocator.device.capture_api import CaptureApi, Node, Use
 from allocator.functions.capture.confinement import Confinement
 from allocator.functions.capture.program import Touched
 from allocator.functions.capture.recipe import Arguments, Exchanged
@@ -18,8 +20,7 @@ from allocator.functions.dynamic.scalars import Trace, number_of, value_of
 from allocator.functions.errors import NotCapturable, Unfit
 from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import Structure, unflatten
-from allocator.graphs.capture import Capture
-from allocator.memory.tagging import untagged
+from allocator.graphs.record import GraphRecord
 from allocator.support.patches import assigned
 
 _WORD, _WORDS_IN_TABLE = 8, 64
@@ -71,7 +72,7 @@ class _Building(Protocol):
     name: str
     has_run: bool
     touched: Touched
-    capture: Capture
+    capture: GraphRecord
     confinement: Confinement
 
     def outside(self) -> AbstractContextManager[None]: ...
@@ -152,15 +153,15 @@ class DynamicOperands(Operands):
     def is_uploaded(self, array: Array) -> bool:
         return (self._views.locate(array.data.ptr) or (-1,))[0] in self.uploaded
 
-    def obstacle_in(self, api: Graphs, nodes: Sequence[Node]) -> str | None:
+    def obstacle_in(self, api: CaptureApi, nodes: Sequence[Node]) -> str | None:
         """CuPy copies an input that overlaps an output, but cannot see that a moving view does."""
         for node in nodes if self._views.moves or self.uploaded else ():
-            addresses = api.read([node]).addresses
+            addresses = api.scan([node]).addresses
             members = {*map(self._views.root_of, addresses)}
             met = {root for root, view in members if view is not None}
             met = {root for root in met if sum(root == other for other, _ in members) > 1}
             if met or any(map(self._name_at, addresses)):
-                uses = api.read([node], with_uses=True).uses
+                uses = api.scan([node], with_uses=True).uses
                 output = _output_of(uses)
                 if output and (name := self._name_at(output)):
                     raise NotCapturable(lost_write(self._builder.name, name))

@@ -13,9 +13,8 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_internals.ufuncs import counterpart_of, dtypes_for
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_patches.ufuncs import counterpart_of, dtypes_for
+from allocator.cupy_types import Array, ndarray
 from allocator.functions.errors import Unfit
 from allocator.functions.python._objects import value_key
 

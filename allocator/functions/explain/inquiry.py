@@ -14,9 +14,9 @@ from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from allocator.backends import confinements
-from allocator.backends._launch import gated
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_patches import confinements
+from allocator.cupy_types import ndarray
+from allocator.device._launch import gated
 from allocator.functions.capture import first_runs
 from allocator.functions.capture.plans import gathering
 from allocator.functions.eager import cut_at
@@ -28,7 +28,8 @@ from allocator.functions.python._objects import MISSING
 from allocator.functions.python._recorder import local
 from allocator.functions.python._tracer import Site, current_tracer, untraced
 from allocator.functions.python.watch import Root, Watch
-from allocator.graphs import capturing
+from allocator.graphs.api import in_capture
+from allocator.graphs.libraries import cutting, spare_from_other_threads
 from allocator.runtime import current_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import Stack, callers, is_ours, trail_of
@@ -65,13 +66,13 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"explain needs a function, got {fn!r}")
-    if capturing.in_capture() or current_tracer():
+    if in_capture() or current_tracer():
         raise RuntimeError("explain cannot be called inside a capture or a graphed function")
     cache = current_runtime().cache()
-    capturing.spare_from_other_threads(cache)  # This wraps the routines that no capture allows.
+    spare_from_other_threads(cache)  # This wraps the routines that no capture allows.
     name, call, roots = call_of(fn, args, kwargs)
     with closing(_Inquiry(roots, call.device)) as inquiry:
-        with gathering({}, cache), cache.backend.graphs.cutting(cut_at), inquiry.listening():
+        with gathering({}, cache), cutting(cache, cut_at), inquiry.listening():
             result = first_runs.run_eagerly(inquiry, call, cache, {})
         inquiry.note_changes_to_arguments()
         blockers = [*inquiry.blockers.values()]

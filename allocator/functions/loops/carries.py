@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.base import Array, Copies, Stream
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import Array, Stream, ndarray
+from allocator.device.base import Copies
 from allocator.functions.capture.buffers import load_into
 from allocator.functions.dynamic.scalars import is_scalar, value_of
 from allocator.functions.errors import this_thread
 from allocator.functions.python._guards import check_device
 from allocator.functions.python._objects import leaves_if_alike, shared_indices
 from allocator.functions.python.trees import Structure, leaves_like
-from allocator.graphs.discarded import have_discarded, refuse_discarded
-from allocator.graphs.strides import layout_of, span_of
+from allocator.graphs.memory import have_discarded, refuse_discarded
+from allocator.support.strides import layout_of, span_of
 
 _WORD = 8
 

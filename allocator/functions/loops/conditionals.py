@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.base import Array, Conditional, Copies
-from allocator.backends.cupy_types import ndarray
+from allocator.cache.cache import Cache
+from allocator.cupy_types import Array, ndarray
+from allocator.device.base import Copies, UsingStream
+from allocator.device.capture_api import Conditional
 from allocator.functions.capture.buffers import load_into
 from allocator.functions.dynamic.scalars import Scalar, is_scalar
 from allocator.functions.errors import (
@@ -18,6 +20,7 @@ from allocator.functions.errors import (
     stack_of,
     this_thread,
 )
+from allocator.functions.loops.bodies import add_conditional, capturing_body, has_leaked
 from allocator.functions.loops.carries import (
     as_array,
     carry_over,
@@ -31,11 +34,7 @@ from allocator.functions.python._objects import flatten
 from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, leaves_like, read_attributes, unflatten
 from allocator.functions.python.watch import Root, Watch
-from allocator.graphs.capture import Capture
-from allocator.graphs.capturing_streams import using
-from allocator.graphs.conditional_bodies import Parts
-from allocator.graphs.conditionals import add_conditional, capturing_body, has_leaked
-from allocator.memory.cache import Cache
+from allocator.graphs.record import GraphRecord, Parts
 from allocator.support._runtime import interruptibly
 from allocator.support.call_sites import callers, trail_of
 
@@ -43,10 +42,10 @@ from allocator.support.call_sites import callers, trail_of
 class Nodes:
     """Adds one loop or branch to the capture of the current stream."""
 
-    def __init__(self, cache: Cache, capture: Capture) -> None:
+    def __init__(self, cache: Cache, capture: GraphRecord) -> None:
         self.copies = cache.backend.copies
-        self.current_stream = partial(cache.backend.current_stream, cache.device)
-        self.outside = partial(using, cache, stream := self.current_stream())
+        self.current_stream = cache.device.current_stream
+        self.outside = partial(UsingStream, cache.device, stream := self.current_stream())
         """In its block, allocations belong to what surrounds the conditional."""
         self.results: list[Array] = []
         self.has_run_bodies = False
@@ -118,7 +117,7 @@ class Nodes:
             stream, parts = stack.enter_context(self._body())
             if builder:
                 stack.enter_context(builder.confinement.within(stream))
-            stack.enter_context(using(self._cache, stream))
+            stack.enter_context(UsingStream(self._cache.device, stream))
             try:
                 run()
             except Exception as error:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from allocator.backends._launch import gated
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import ndarray
+from allocator.cache.cache import Cache
+from allocator.cupy_types import Array, ndarray
+from allocator.device._launch import gated
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.recipe import Arguments
@@ -29,9 +29,8 @@ from allocator.functions.loops.slices import whole_number
 from allocator.functions.python._guards import check_device
 from allocator.functions.python._objects import flatten
 from allocator.functions.python.trees import read_attributes, unflatten
-from allocator.graphs import capturing
-from allocator.graphs.capture import capture_on
-from allocator.memory.cache import Cache
+from allocator.graphs.api import check_pool_id, in_capture
+from allocator.graphs.record import capture_on
 from allocator.runtime import current_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.patches import assigned
@@ -66,7 +65,7 @@ def while_loop(
     _check_functions("while_loop", cond=cond, body=body)
     if not isinstance(invariants, (tuple, list)):
         raise TypeError(f"invariants must be a tuple, got {type(invariants).__name__}")
-    capturing.check_pool_id(pool_id)
+    check_pool_id(pool_id)
     if this_thread.builder and this_thread.builder.trace.owns(max_steps):
         max_steps = this_thread.builder.trace.apply(_checked_steps, max_steps)
     elif max_steps is not None:
@@ -74,8 +73,8 @@ def while_loop(
     cache, leaves = current_runtime().cache(), list[Any]()
     copies, structure = cache.backend.copies, flatten(init, leaves, read_attributes)
     loop = WhileLoop(cond, body, structure, invariants)
-    check_leaves(leaves, "init", cache.device)
-    if capturing.in_capture():
+    check_leaves(leaves, "init", cache.device_id)
+    if in_capture():
 
         def on_device(nodes: Nodes) -> Any:
             return unflatten(structure, _loop_on_device(nodes, loop, leaves, max_steps))
@@ -83,7 +82,7 @@ def while_loop(
         again = partial(while_loop, cond, body, init, max_steps=max_steps, invariants=invariants)
         return _in_capture(cache, on_device, again)
     if this_thread.warming or max_steps == 0:
-        carry = own_copies(copies, leaves, "init", cache.device)
+        carry = own_copies(copies, leaves, "init", cache.device_id)
         return unflatten(structure, loop.on_host(copies, carry, max_steps)[0])
     dispatcher = registry.dispatcher_for("while_loop", body, pool_id, _LOOP_NAMES)
     is_long = False
@@ -154,8 +153,8 @@ class _LoopCall(Call):
         kinds = *self._numbers, *map(type, self.scalars)
         context = registry.context_of(cache), loop.structure, kinds
         args = loop.cond, loop.body, (*loop.invariants,), (*given,)
-        stream = cache.backend.current_stream(cache.device)
-        super().__init__(None, args, {}, cache.device, context, stream)
+        stream = cache.device.current_stream()
+        super().__init__(None, args, {}, cache.device_id, context, stream)
 
     def warm_up(self) -> tuple[list[Array], int | None]:
         return self._on_host(1)
@@ -193,9 +192,9 @@ class _BranchCall(Call):
     is_one_conditional = True
 
     def __init__(self, cache: Cache, branches: Branches, pred: Array) -> None:
-        self._cache, stream = cache, cache.backend.current_stream(cache.device)
+        self._cache, stream = cache, cache.device.current_stream()
         context = registry.context_of(cache)
-        super().__init__(None, (pred, *branches), {}, cache.device, context, stream)
+        super().__init__(None, (pred, *branches), {}, cache.device_id, context, stream)
 
     def warm_up(self) -> Any:
         pred, *branches = self.args
@@ -215,7 +214,7 @@ def _loop_on_device(nodes: Nodes, loop: WhileLoop, leaves: list[Any], most: Any)
 
 def _in_capture(cache: Cache, on_device: Callable[[Nodes], Any], again: Callable[[], Any]) -> Any:
     """If the host must test it, the outermost loop or branch becomes an eager call to `again`."""
-    capture = capture_on(cache.backend.graphs, cache.backend.current_stream(cache.device))
+    capture = capture_on(cache.backend.captures, cache.device.current_stream())
     if capture is None or not capture.is_own:
         raise RuntimeError(
             "during capture a loop or branch needs allocator.capture or allocator.graphed, and a "

@@ -11,12 +11,12 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+from allocator.cache.cache import Cache
 from allocator.functions.call import Call
 from allocator.functions.dispatch import Dispatcher, Options
 from allocator.functions.errors import name_of
 from allocator.functions.python._objects import defined_by
-from allocator.graphs import capturing
-from allocator.memory.cache import Cache
+from allocator.graphs.api import new_pool_id
 from allocator.support.sizes import MiB
 
 _MAX_GRAPHS, _MOST_CODES = 32, 64
@@ -35,7 +35,7 @@ def dispatcher_for(
     if (known := _by_code.pop(key, None)) is None:
         options = Options(
             name_of(body),
-            pool_id or capturing.new_pool_id(),
+            pool_id or new_pool_id(),
             _MAX_GRAPHS,
             names,
             static={},
@@ -56,7 +56,7 @@ def existing(kind: str, body: Callable[..., Any], pool_id: int | None) -> Dispat
 
 def context_of(cache: Cache) -> Hashable:
     """Graphs that outlast their function must not tie later calls to an earlier allocator."""
-    return weakref.ref(cache), cache.backend.context_id(cache.device)
+    return weakref.ref(cache), cache.device.context_id()
 
 
 def run(dispatcher: Dispatcher, call: Call, body: Callable[..., Any]) -> Any:

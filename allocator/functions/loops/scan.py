@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from allocator.backends._launch import gated
+from allocator.cache.cache import Cache
+from allocator.cache.settings import one_of
+from allocator.device._launch import gated
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.stand_ins import StandIns
@@ -20,11 +22,9 @@ from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, leaves_like, leaves_of, read_attributes
 from allocator.functions.python.watch import Watch
 from allocator.functions.store import Entry
-from allocator.graphs import capturing
-from allocator.graphs.capturing_streams import lend_stream
-from allocator.graphs.discarded import refuse_discarded
-from allocator.memory.cache import Cache
-from allocator.memory.settings import one_of
+from allocator.graphs.api import check_pool_id, new_pool_id
+from allocator.graphs.libraries import cutting
+from allocator.graphs.memory import refuse_discarded
 from allocator.runtime import current_runtime
 from allocator.support._runtime import uninterrupted
 
@@ -72,7 +72,7 @@ def scan(
         raise TypeError(f"reverse must be True or False, got {reverse!r}")
     if not isinstance(invariants, (tuple, list)):
         raise TypeError(f"invariants must be a tuple, got {type(invariants).__name__}")
-    capturing.check_pool_id(pool_id)
+    check_pool_id(pool_id)
     cache = current_runtime().cache()
     options = length, reverse, axis, start, stride, part_size, output, output_axis
     operands = body, init, xs, tuple(invariants), options
@@ -91,8 +91,8 @@ class _WholeScan(Call):
 
     def __init__(self, cache: Cache, operands: tuple[Any, ...], pool_id: int | None) -> None:
         self._cache, self._pool_id = cache, pool_id
-        stream = cache.backend.current_stream(cache.device)
-        super().__init__(None, operands, {}, cache.device, registry.context_of(cache), stream)
+        stream = cache.device.current_stream()
+        super().__init__(None, operands, {}, cache.device_id, registry.context_of(cache), stream)
 
     def warm_up(self) -> Any:
         return _run_inline(self._cache, *self.args)
@@ -127,9 +127,9 @@ def _run_by_steps(
         names = "the body", "init", "xs", "invariants", "its options"
         short = registry.dispatcher_for(_SHORT, body, pool_id, names)
         return short.run(_WholeScan(cache, operands, pool_id))
-    stream = cache.backend.current_stream(cache.device)
+    stream = cache.device.current_stream()
     while loop.done < loop.count:
-        step = Step(body, loop, cache.device, registry.context_of(cache), stream)
+        step = Step(body, loop, cache.device_id, registry.context_of(cache), stream)
         loop.carry = registry.run(dispatcher, step, body) or loop.carry
     return loop.result()
 
@@ -139,7 +139,7 @@ def _prepare(
 ) -> Loop:
     length, reverse, axis, start, stride, part_size, output, output_axis = options
     slicing = {"axis": axis, "start": start, "stride": stride, "part_size": part_size}
-    input_structure, inputs, count = _inputs(xs, length, slicing, cache.device)
+    input_structure, inputs, count = _inputs(xs, length, slicing, cache.device_id)
     for kind in leaves_of(output):
         one_of("output", kind, slices.OUTPUTS)
 
@@ -157,29 +157,29 @@ def _prepare(
     return Loop(
         backend,
         count,
-        own_copies(backend.copies, carry, "init", cache.device),
+        own_copies(backend.copies, carry, "init", cache.device_id),
         carry_structure,
         [each.reversed(count) if each and reverse else each for each in inputs],
         input_structure,
         invariants,
         place_outputs,
-        backend.current_stream(cache.device) if backend.copies.is_loaded() else None,
+        cache.device.current_stream() if backend.copies.is_loaded() else None,
     )
 
 
 def _learn_outputs(body: Callable[..., Any], loop: Loop, cache: Cache) -> None:
     """With no steps, only a capture that is never launched can tell the shapes of the outputs."""
-    with suppress(Unknowable), lend_stream(cache) as aside:
-        step = Step(body, loop, cache.device, None, aside)
+    with suppress(Unknowable), cache.lend_stream() as aside:
+        step = Step(body, loop, cache.device_id, None, aside)
         with closing(untraced(Watch, step.labelled_roots(name_of(body), (), {}), None)) as watch:
             watch.abort = Unknowable
             entry = Entry(watch.proof(), None, None)
-            builder = Builder(cache, name_of(body), capturing.new_pool_id(), aside, entry, dry=True)
+            builder = Builder(cache, name_of(body), new_pool_id(), aside, entry, dry=True)
             nothing = Guards([], (), []).match_of([])
             try:
                 with (
                     builder.segments(nothing, StandIns(cache, [], ()), watch),
-                    cache.backend.graphs.cutting(cut_at),
+                    cutting(cache, cut_at),
                 ):
                     watch.run(step.capture, builder, step.args, {})
             finally:

@@ -3,8 +3,7 @@
 import operator
 from typing import Any, NamedTuple, SupportsIndex
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import Array, ndarray
 
 OUTPUTS = ("stack", "concatenate", "last")
 

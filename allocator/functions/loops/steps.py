@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.base import Array, Backend, Stream
-from allocator.backends.cupy_types import ndarray
+from allocator.cache.zones import untagged
+from allocator.cupy_types import Array, Stream, ndarray
+from allocator.device.base import Backend
 from allocator.functions.call import Call
 from allocator.functions.capture.builder import Builder
 from allocator.functions.capture.recipe import Arguments
@@ -28,7 +29,6 @@ from allocator.functions.python._objects import flatten, leaves_if_alike
 from allocator.functions.python._tracer import untraced
 from allocator.functions.python.trees import Structure, read_attributes, unflatten
 from allocator.functions.store import Entry
-from allocator.memory.tagging import untagged
 from allocator.support._runtime import interruptibly
 from allocator.support.sizes import MiB
 

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from allocator.backends.base import Array
+from allocator.cupy_types import Array
 
 VARIES: object
 

@@ -27,7 +27,7 @@ import gc
 from collections import OrderedDict, deque
 from types import FunctionType, MappingProxyType
 
-from allocator.backends import cupy_types
+from allocator import cupy_types
 from allocator.functions.python._objects import MISSING, store
 
 cdef extern from "Python.h":

@@ -16,8 +16,8 @@ from typing import Generic
 
 import numpy as np
 
-from allocator.backends import cupy_types
-from allocator.memory._fast_path import cache_of
+from allocator import cupy_types
+from allocator.heap._fast_path import cache_of
 
 cdef extern from "Python.h":
     """

@@ -32,7 +32,7 @@ from types import (
 
 import numpy as np
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.python import trust
 from allocator.functions.python._guards import VARIES, data_of, layout_of_array, members_of
 from allocator.functions.python.effects import is_copied

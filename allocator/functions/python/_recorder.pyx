@@ -27,7 +27,7 @@ from types import FrameType, FunctionType, ModuleType
 
 import numpy as np
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.python import trust
 from allocator.functions.python._guards import names_of
 from allocator.functions.python._objects import MISSING, own, store

@@ -21,7 +21,7 @@ import sys
 import threading
 from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 
-from allocator.backends import cupy_types
+from allocator import cupy_types
 
 cdef extern from "frameobject.h":
     """

@@ -39,7 +39,7 @@ LIBRARIES: dict[str, bool] = {
     **_each("torch", "_VariableFunctionsClass _C.TensorBase _C._TensorMeta cuda.streams", True),
     **_each("torch.cuda", "stream device current_stream current_device is_available", True),
     **_each("allocator.functions", "graphed.graphed eager pure loops", True),
-    **_each("allocator", "memory.tagging.tagged graphs.ledger.persistent backends.simulator", True),
+    **_each("allocator", "cache.zones.tagged graphs.memory.persistent device.simulator", True),
 }
 """These are never traced. True is trusted to depend only on its arguments, and False refuses."""
 
@@ -123,7 +123,7 @@ INSTANCES: dict[str, Rule] = {
     **_each(
         "torch", "dtype layout memory_format _ops cuda.streams _VariableFunctionsClass", IDENTITY
     ),
-    **_each("allocator", "backends.simulator functions.dynamic.scalars.Scalar", IDENTITY),
+    **_each("allocator", "device.simulator functions.dynamic.scalars.Scalar", IDENTITY),
     **_each("builtins", "mappingproxy", REFERENTS),
     **_each("operator", "attrgetter itemgetter methodcaller", REFERENTS),
     **_each("functools", "_lru_cache_wrapper", REFERENTS),
@@ -209,7 +209,8 @@ def dotted_name(value: Any) -> str:
 
 
 _WRAPPERS = (
-    "allocator.backends",
+    "allocator.cupy_patches",
+    "allocator.device",
     "allocator.graphs",
     "allocator.integrations",
     "allocator.support",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.backends.cupy_types import ndarray
+from allocator.cupy_types import ndarray
 from allocator.functions.python import state, trust
 from allocator.functions.python._guards import Fetch, Guard, Guards, Test, names_of, outdated
 from allocator.functions.python._objects import defined_by, is_constant, shared_parts

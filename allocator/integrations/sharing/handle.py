@@ -6,8 +6,7 @@ from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-from allocator.backends.base import Array
-from allocator.backends.cupy_types import ndarray, require_cupy
+from allocator.cupy_types import Array, ndarray, require_cupy
 from allocator.integrations.sharing.link import GoneError, Hold, released_error
 from allocator.integrations.sharing.mapping import Mapping
 from allocator.integrations.sharing.server import server, server_at

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
-from allocator.backends.base import Backend, DeviceFull
-from allocator.backends.cupy_types import MemoryPointer, UnownedMemory
-from allocator.backends.exports import Export
-from allocator.backends.select import open_backend
+from allocator.cupy_types import MemoryPointer, UnownedMemory
+from allocator.device.base import Backend, Device, Wait
+from allocator.device.pages import DeviceFull, Export
+from allocator.device.select import open_backend
 from allocator.integrations.sharing import wire
 from allocator.integrations.sharing.link import Hold
 from allocator.support.finalizers import when_dropped
@@ -26,36 +26,36 @@ class Mapping:
                 self._device = device = _device_named(backend, layout["device"])
                 self._size, self._offset = layout["size"], layout["offset"]
                 if layout["is_paged"]:
-                    self._start = self._map_pages(backend, hold, exports, undo)
+                    self._start = self._map_pages(hold, exports, undo)
                 else:
-                    self._start = backend.exports.open_chunk(device, exports[0])
-                    undo.callback(backend.exports.close_chunk, device, self._start, self._size)
-            close = partial(_close, backend, device, undo.pop_all().close)
-            when_dropped(self, backend.when_idle, device, close)
+                    self._start = device.exports.open_chunk(exports[0])
+                    undo.callback(device.exports.close_chunk, self._start, self._size)
+            close = partial(_close, device, undo.pop_all().close)
+            when_dropped(self, device.pending.when_idle, close)
 
     def pointer(self) -> MemoryPointer:
-        memory = UnownedMemory(self._start, self._size, self, self._device)
+        memory = UnownedMemory(self._start, self._size, self, self._device.number)
         return MemoryPointer(memory, self._offset)
 
-    def _map_pages(self, backend: Backend, hold: Hold, first: list[Export], undo: ExitStack) -> int:
+    def _map_pages(self, hold: Hold, first: list[Export], undo: ExitStack) -> int:
         device, count, end = self._device, 0, 0
 
         def map_next(exports: list[Export]) -> None:
             nonlocal count, end
             for export in exports:
-                backend.exports.map_page(device, end, export)
-                undo.callback(backend.pages.unmap, device, end, export.size)
+                device.exports.map_page(end, export)
+                undo.callback(device.pages.unmap, end, export.size)
                 count, end = count + 1, end + export.size
 
         try:
-            start = end = backend.pages.reserve(device, self._size)
-            undo.callback(backend.pages.unreserve, device, start, self._size)
+            start = end = device.pages.reserve(self._size)
+            undo.callback(device.pages.unreserve, start, self._size)
             map_next(first)
             while end < start + self._size:
                 with _described(hold, count) as (_, exports):
                     map_next(exports)
         except DeviceFull:
-            raise MemoryError(f"device {device} is too full to map a shared array") from None
+            raise MemoryError(f"device {device.number} is too full to map a shared array") from None
         return start
 
 
@@ -74,15 +74,17 @@ def _described(hold: Hold, first: int) -> Iterator[tuple[wire.Message, list[Expo
         wire.close_all(files)
 
 
-def _device_named(backend: Backend, name: str) -> int:
-    for device in range(backend.device_count):
-        if backend.exports.identify(device) == name:
+def _device_named(backend: Backend, name: str) -> Device:
+    for device in backend.devices:
+        if device.exports.identify() == name:
             return device
     raise RuntimeError(
         "the array is on a GPU that this process cannot see: check CUDA_VISIBLE_DEVICES"
     )
 
 
-def _close(backend: Backend, device: int, undo: Callable[[], None]) -> None:
-    backend.wait_for_device(device, if_idle=True)  # Unmapping does not wait for kernels.
+def _close(device: Device, undo: Callable[[], None]) -> bool:
+    if not device.wait(Wait.IF_IDLE):  # Unmapping does not wait for kernels.
+        return False
     undo()
+    return True

@@ -2,17 +2,18 @@
 
 import secrets
 
-from allocator.backends.base import Array, Backend, DeviceFull
-from allocator.backends.exports import Export
-from allocator.backends.select import open_backend
-from allocator.graphs.capturing import is_capturing_here
-from allocator.graphs.discarded import refuse_discarded
-from allocator.graphs.strides import span_of
+from allocator.cache.cache import Cache
+from allocator.cache.pages import Page
+from allocator.cupy_types import Array
+from allocator.device.base import Backend, Device
+from allocator.device.pages import Export
+from allocator.device.select import open_backend
+from allocator.graphs.api import is_capturing_here
+from allocator.graphs.memory import refuse_discarded
 from allocator.integrations.sharing import wire
-from allocator.memory.cache import Cache
-from allocator.memory.sources.records import Page
 from allocator.runtime import every_cache
 from allocator.support.finalizers import when_dropped
+from allocator.support.strides import span_of
 
 
 class Shared:
@@ -22,21 +23,19 @@ class Shared:
         self.array = array
         self.key = secrets.token_hex(16)
         """Nobody is told of the memory who does not know this."""
-        self._device = array.data.device_id
         self._pages: list[Page] = []
         self._start = 0
         start, end = span_of(array)
         caches = [each for each in every_cache() if _has(each, start)]  # Upstreams have it too.
         self._backend: Backend = caches[0].backend if caches else open_backend("cuda")
+        self._device: Device = self._backend.devices[array.data.device_id]
         if is_capturing_here() or self._backend.locator()[1] is None:
             raise RuntimeError("share() cannot be called during a capture")
         for cache in caches:
             self._pin_pages(cache, start, end)
         refuse_discarded([array], "share()")
-        try:
-            self._backend.wait_for_device(self._device)
-        except DeviceFull:
-            raise RuntimeError("share() cannot wait for a full device beside a capture") from None
+        if not self._device.wait():
+            raise RuntimeError("share() cannot wait for a full device beside a capture")
         try:
             wire.close_all([self._export(0).file])
         except RuntimeError as error:
@@ -55,8 +54,8 @@ class Shared:
             wire.close_all([each.file for each in exports])
             raise
         message = {
-            "backend": self._backend.exports.backend_name,
-            "device": self._backend.exports.identify(self._device),
+            "backend": self._backend.name,
+            "device": self._device.exports.identify(),
             "is_paged": bool(self._pages),
             "size": sum(each.size for each in self._pages or exports),
             "offset": self.array.data.ptr - self._start,
@@ -65,11 +64,11 @@ class Shared:
         return message, [each.file for each in exports if each.file is not None]
 
     def _export(self, number: int) -> Export:
-        exports = self._backend.exports
+        exports = self._device.exports
         if self._pages:
             page = self._pages[number]
-            return exports.export_page(self._device, page.backing.handle, page.size)
-        self._start, export = exports.export_chunk(self._device, self.array.data.ptr)
+            return exports.export_page(page.handle, page.size)
+        self._start, export = exports.export_chunk(self.array.data.ptr)
         return export
 
     def _pin_pages(self, cache: Cache, start: int, end: int) -> None:

@@ -4,10 +4,9 @@ import sys
 import threading
 from typing import Any
 
-from allocator.backends.base import Handles
-from allocator.facade import Allocator
+from allocator.device.base import Handles
+from allocator.installation import shared_pool
 from allocator.integrations._leases import Borrower
-from allocator.integrations.cupy import shared_pool
 from allocator.integrations.extras import require
 from allocator.integrations.torch import _hooks
 from allocator.integrations.torch.client import TorchClient
@@ -18,6 +17,7 @@ from allocator.integrations.torch.mem_pool import patch_mem_pool
 from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import Statistics
 from allocator.integrations.torch.vtable import patch_allocator
+from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support._runtime import uninterrupted
 
@@ -63,7 +63,7 @@ def _install(torch: Any, pool: Allocator | None) -> Allocator:
                 "install_torch() before the first CUDA tensor, stream or device query."
             )
         pool = shared_pool(pool, "PyTorch")
-        from allocator.backends.cuda.handles import CudaHandles
+        from allocator.device.cuda.backend import CudaHandles
 
         client = _connect(torch, pool, CudaHandles())
         _installed = pool

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from allocator.backends.base import PER_THREAD, Handles, Stream
-from allocator.backends.cupy_types import MemoryPointer
+from allocator.cache.errors import OutOfMemoryError
+from allocator.cupy_types import PER_THREAD, MemoryPointer, Stream
+from allocator.device.base import Handles
 from allocator.heap import Arena
 from allocator.integrations.borrowing import Client
 from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import start_tallies
-from allocator.memory.errors import OutOfMemoryError
 from allocator.runtime import Runtime
 from allocator.support._runtime import interruptibly, uninterrupted
 
@@ -36,21 +36,21 @@ class TorchClient(Client):
         except OutOfMemoryError:
             most = cache.settings.limit or cache.settings.capacity
             for observer in self.observers:
-                interruptibly(observer, device, size, most, cache.backend.free_memory(device))
+                interruptibly(observer, device, size, most, cache.device.free_memory())
             raise
 
     def record_stream(self, address: int, handle: int) -> None:
         """A tensor from DLPack may be CuPy's block, which counts too, or nobody's."""
         caches = self.runtime.open_caches()
         # PyTorch does not say whose stream it is, and only its own handles tell.
-        devices = self.runtime.backend.devices_in_use()
+        devices = [each.number for each in self.runtime.backend.devices_in_use()]
         devices = [each for each in devices if handle in self._own(each, handle)] or devices
         for cache in caches:
             with cache.lock:
                 blocks = cache.inventory.locate([address])[0]
             for block in blocks:
                 for device in devices:
-                    with self.api.relaxed(device):
+                    with self.runtime.backend.devices[device].relaxed():
                         cache.record_stream(block, self.stream(device, handle))
 
     def set_fraction(self, fraction: float, device: int) -> None:
@@ -108,7 +108,7 @@ class TorchClient(Client):
         """Wrap each of PyTorch's own streams, which also makes them known to the backend."""
         if device not in self._pooled:
             self._pooled[device] = pooled = {}
-            with self.api.relaxed(device):
+            with self.runtime.backend.devices[device].relaxed():
                 for handle in _pooled_handles(self._torch, device):
                     pooled[handle] = self.handles.wrap(device, handle, lasting=True)
 

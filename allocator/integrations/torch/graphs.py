@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from allocator.graphs.capturing import new_pool_id
+from allocator.graphs.api import new_pool_id
 from allocator.graphs.foreign import ForeignGraph
 from allocator.integrations.torch.client import TorchClient
 from allocator.integrations.torch.patches import Patch, parameters_of
@@ -64,7 +64,7 @@ class GraphWatcher:
         given = pool_of(*begin.args, **begin.keywords)
         handle, pool = tuple(getattr(given, "id", given) or ()), _Pool()
         pool = self._pools.setdefault(handle, pool) if any(handle) else pool
-        cache = client.runtime.cache(client.api.device_of(stream))
+        cache = client.runtime.cache(client.api.device_of(stream).number)
         graph._allocator_graph = ForeignGraph(cache, stream, begin, pool.id)
         graph._allocator_pool = pool
 

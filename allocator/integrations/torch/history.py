@@ -6,9 +6,9 @@ from typing import Any
 
 from allocator.diagnostics.formats.torch_writer import EXTRA
 from allocator.diagnostics.recorder import Recorder
-from allocator.facade import Allocator
 from allocator.integrations.torch.client import TorchClient
 from allocator.integrations.torch.patches import Patch, parameters_of
+from allocator.pool import Allocator
 
 _MOST_EVENTS = 1_000_000
 """PyTorch's default is no bound, and the recorder's ring has a fixed size."""
@@ -83,12 +83,14 @@ class History:
     def snapshot(self, which: tuple[int, ...] | None = None) -> dict[str, Any]:
         """`which` is the two numbers of a graph pool, or zeros, and whether to give the traces."""
         caches = self._client.runtime.open_caches()
-        parts = {cache.device: self._pool.snapshot(cache.device).to_dict() for cache in caches}
+        parts = {
+            cache.device_id: self._pool.snapshot(cache.device_id).to_dict() for cache in caches
+        }
         segments = [segment for part in parts.values() for segment in part["segments"]]
         if which and any(which[:2]):
             wanted = 0, self._pool_id_of(which[:2])
             segments = [each for each in segments if each["segment_pool_id"] == wanted]
-        traces: list[list[object]] = [[] for _ in range(self._client.runtime.backend.device_count)]
+        traces: list[list[object]] = [[] for _ in range(len(self._client.runtime.backend.devices))]
         for device, part in parts.items() if self._has_traces else ():
             events = part["device_traces"][device]
             events = [each for each in events if each["action"] not in self._skipped]
@@ -96,5 +98,5 @@ class History:
         snapshot: dict[str, Any] = {"segments": segments, "device_traces": traces}
         snapshot |= {"allocator_settings": {}, "external_annotations": []}
         if len(parts) == 1:  # The extra keys describe one device.
-            snapshot[EXTRA] = parts[caches[0].device][EXTRA]
+            snapshot[EXTRA] = parts[caches[0].device_id][EXTRA]
         return snapshot

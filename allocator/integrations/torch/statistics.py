@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import Counters
 from allocator.heap._heap import has_tallies, keep_tallies, read_tallies, reset_tallies
 from allocator.integrations.torch.patches import Patch
-from allocator.memory.cache import Cache
-from allocator.memory.inventory import Counters
 from allocator.runtime import Runtime
 from allocator.support._runtime import uninterrupted
 
@@ -89,7 +89,7 @@ class Statistics:
         return min(round(settings.limit / settings.capacity, 9), 1.0) if settings.limit else 1.0
 
     def _cache(self, device: int) -> Cache | None:
-        if not 0 <= device < self._runtime.backend.device_count:
+        if not 0 <= device < len(self._runtime.backend.devices):
             raise RuntimeError(f"Invalid device argument {device}")
         if cache := self._runtime.cache_if_open(device):
             start_tallies(cache)

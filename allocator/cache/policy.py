@@ -1,0 +1,349 @@
+"""Decides what a miss should do: wait for other streams' memory, split a chunk, release, or grow.
+
+Growing is quick but wastes memory. Everything else needs the device to be idle, and takes driver
+calls. The policy weighs the two against the peak live bytes: the most that the program has had
+allocated at once since the last trim. The budget is a little above that peak, and a miss that would
+take the reserved bytes past it tries to reuse free memory first.
+
+`Policy.plan` reads the heap's counters once, and every decision about that miss is made from that
+reading. The policy only decides: the cache and its sources act, and safety rests on none of this.
+
+The `release` setting chooses how eagerly memory goes back:
+
+- "adaptive" keeps near the budget. Releases take time, so a short loop is settled: it grows until
+  it stops missing, and nothing is released or moved for it.
+- "on_demand" releases only in a trim, or when memory runs out, and "never" not even then.
+- "before_growth" releases all that is free at each miss, and "after_free" at each free.
+
+`tuning.py` gives the reason for each rule. The caller holds the cache's lock.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from allocator.cache.inventory import MAIN, Chunk, Inventory, Request
+from allocator.cache.streams import Streams
+from allocator.device.base import Wait
+from allocator.support.sizes import DRIVER_PAGE, LARGEST_SIZE, round_up
+
+_GEOMETRIC_SHARE_OF_ROOM = 0.5
+_STEADY = 1.05
+
+
+@dataclass(slots=True)
+class Plan:
+    """One reading of the counters for a miss, and what is to be done about it."""
+
+    peak_live: int
+    """The peak live bytes, with this request's."""
+    budget: int
+    held: int
+    """The reserved bytes, less frozen ones and those that are free in other tags' zones."""
+    out_of_reach: int
+    """The free bytes of the request's zone that it could have only after a wait for the device."""
+    ceiling: int
+    room: int
+
+    wait: bool = False
+    """Whether to wait for the device and take other streams' memory, in place of growing."""
+    split: bool = False
+    """Whether to split a free chunk that the heap kept whole, as a new one would be no better."""
+    release: Sequence[Chunk] = ()
+    """The chunks to release before a new one is taken."""
+    grow_by: int = 0
+    """The size of the new chunk, or 0 if a free chunk should serve after all."""
+
+
+class PageGrowth(NamedTuple):
+    """How virtual growth should find the pages for one request."""
+
+    allowance: int
+    """How many bytes of new pages it may create before it moves free pages instead."""
+    least: int
+    """The fewest bytes that it should create, if it creates any."""
+    page_size: int
+    """The size of the largest new page."""
+    leeway: int = 0
+    """How many more bytes it may create before it takes free pages from another size class."""
+
+
+class Policy:
+    """The decisions of one cache, and what they remember from one miss to the next."""
+
+    def __init__(self, inventory: Inventory, streams: Streams) -> None:
+        release = inventory.settings.release
+        self.may_release = release != "never"
+        """Whether a trim, or running out of memory, may give memory back to the driver."""
+        self.releases_after_free = release == "after_free"
+        self.wait_before_growth = Wait.MUST if release == "before_growth" else Wait.IF_IDLE
+        """How the chunks in a plan's `release` are to be waited for."""
+        self._is_adaptive = release == "adaptive"
+        self._is_eager = release in ("before_growth", "after_free")
+        self._inventory = inventory
+        self._streams = streams
+        self._heap = inventory.heap
+        self._settings = inventory.settings
+        self._tuning = inventory.tuning
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh, as the user has asked for memory back."""
+        heap = self._heap
+        heap.forget_history()
+        heap.medium_allowed = 0
+        self._most_reserved = self._ask_driver_at = 0
+        self._releases = self._steady_peak = 0
+        self._thrashing, self._released_at = 0.0, heap.large_requests
+        """The releases in excess of the rate that is tolerated, as of the last one."""
+        self._loosening = 0.0
+        self._settled_loop, self._loops_settled = -1, 0
+        self._is_settling = False
+        """Whether the latest miss was in the settled loop."""
+        self._worth_headroom = self._inventory.headroom
+        """The free bytes from which a release for the sake of headroom is made."""
+        self._worth_other_zones = self._tuning.least_slack
+        """The free bytes of other zones from which they are released for the sake of one."""
+        if self._is_adaptive:
+            if heap.divert_from < LARGEST_SIZE:
+                heap.divert_from = self._worth_headroom
+            self._set_split_rules()
+
+    # Planning a miss
+
+    def plan(self, request: Request, *, may_wait: bool = False) -> Plan:
+        """Read the counters, and decide whether to wait or split, and how large a chunk to take."""
+        heap, tuning, inventory, zone = self._heap, self._tuning, self._inventory, request.zone
+        peak_live = max(heap.peak_live, heap.allocated + request.size) + inventory.extra_live
+        uses_chunks = self._settings.growth == "chunks"
+        if uses_chunks:
+            share, slack = tuning.chunk_budget + self._loosening, tuning.least_slack
+        else:
+            share, slack = tuning.page_budget, tuning.least_page_slack
+        ceiling = inventory.ceiling
+        plan = Plan(
+            peak_live,
+            max(int(peak_live * share), peak_live + slack),
+            heap.unfrozen if zone is MAIN else heap.unfrozen + heap.free_in(zone.number),
+            heap.out_of_reach(request.arena, zone.number),
+            ceiling,
+            max(ceiling - heap.reserved, 0),
+        )
+        if may_wait and plan.out_of_reach:
+            plan.wait = self._should_wait(request, plan)
+        if uses_chunks or inventory.chunks:
+            plan.grow_by = self.chunk_size(request, plan)
+        if plan.grow_by > tuning.always_split:
+            for chunk in inventory.free_chunks(request.arena):
+                plan.split |= chunk.large and request.size <= chunk.size <= plan.grow_by
+        return plan
+
+    def _should_wait(self, request: Request, plan: Plan) -> bool:
+        heap, tuning, streams = self._heap, self._tuning, self._streams
+        if not request.zone.on_device:
+            return plan.out_of_reach >= request.size  # A wait is far quicker than new host pages.
+        if request.size > plan.ceiling or plan.out_of_reach < tuning.least_slack:
+            return False
+        if plan.held + request.size <= plan.budget:
+            return False
+        hoarding = self.is_hoarding(request, plan)
+        thrashing = streams.losses(request.arena) >= tuning.losses_tolerated
+        if hoarding and (not thrashing or heap.orphaned > plan.peak_live):
+            return True
+        is_settling = streams.are_few and heap.loop[1] >= tuning.settling_pass
+        if thrashing and not hoarding and is_settling:
+            return False  # Once each of the loop's streams has its own, it will need no more waits.
+        return streams.are_mostly_idle(request.arena)
+
+    def is_hoarding(self, request: Request, plan: Plan) -> bool:
+        """Say whether growing would leave far more reserved than the program has ever had live."""
+        most = max(self._tuning.hoard_share * plan.peak_live, self._tuning.least_hoard)
+        return plan.held + request.size > most
+
+    def should_release_other_zones(self, request: Request, plan: Plan) -> bool:
+        """Say whether other zones' free memory on the device should go before this zone grows."""
+        if not self._is_adaptive:
+            return self._is_eager
+        heap = self._heap
+        free = heap.free + heap.zoned_free - heap.free_in(request.zone.number)
+        excess = heap.unfrozen + heap.zoned_free + request.size - plan.budget
+        if min(free, excess) < self._worth_other_zones or self._is_settling:
+            return False
+        self._worth_other_zones *= 2  # Zones that take turns soon keep their own.
+        return True
+
+    def before_growth(self, request: Request, plan: Plan) -> None:
+        """Note that nothing cached will serve the request, and settle its loop if that is due."""
+        if not self._is_adaptive:
+            return
+        tuning, (loop, pass_number) = self._tuning, self._heap.loop
+        delay = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
+        is_due = request.large and pass_number >= tuning.settling_pass << delay
+        if is_due and loop != self._settled_loop:
+            self._settled_loop, self._loops_settled = loop, self._loops_settled + 1
+        if self._is_settling != (loop == self._settled_loop):
+            self._is_settling = not self._is_settling
+            plan.grow_by = self.chunk_size(request, plan)
+
+    def after_growth(self, *, found_room: bool) -> None:
+        """Note that a source has grown on the device, or has found no room."""
+        if not self._is_adaptive:
+            return
+        heap, tuning = self._heap, self._tuning
+        tolerated = int(heap.peak_live * (tuning.chunk_budget + tuning.stranded_share))
+        self._most_reserved = max(self._most_reserved, min(heap.unfrozen, tolerated))
+        # Asking the driver slows its next allocations, so that is done only now and then.
+        if found_room and heap.reserved < self._ask_driver_at:
+            return
+        # No call says that a library is about to need the driver's memory, but an allocation for
+        # its result comes first. So on a full device, even a hit is looked at once much is free.
+        if self._inventory.lacks_headroom:
+            heap.divert_from = self._worth_headroom
+        else:
+            self._ask_driver_at = heap.reserved + self._inventory.headroom // 2
+
+    def should_leave_headroom(self) -> bool:
+        """Say whether to release what is free, because the driver has too little for others.
+
+        Call this once the free bytes have reached the heap's `divert_from`.
+        """
+        if not self._is_adaptive:
+            return False
+        self._heap.divert_from = LARGEST_SIZE
+        if lacking := self._inventory.lacks_headroom:
+            backed_off = self._worth_headroom * self._tuning.headroom_backoff
+            self._worth_headroom = min(backed_off, LARGEST_SIZE)
+        return lacking
+
+    # Chunks
+
+    def chunk_size(self, request: Request, plan: Plan, least: int = 0) -> int:
+        """Return the size of a new chunk. `least` asks for geometric growth, if there is room."""
+        size, tuning, settings = request.size, self._tuning, self._settings
+        fixed = settings.chunk_size if request.large else settings.small_chunk_size
+        if fixed is not None:
+            return max(size, fixed)
+        if request.arena.frozen:
+            least = max(least, self._capture_growth(request))
+        room = max(plan.room - size, 0)
+        if 0 < least - size <= room * _GEOMETRIC_SHARE_OF_ROOM:
+            return round_up(least, DRIVER_PAGE)
+        blocks = int(plan.peak_live * tuning.packed_share) // size
+        wanted = size * min(4, blocks) if blocks > 2 else size
+        if self._is_adaptive and request.large:
+            if self._is_settling:
+                wanted = max(wanted, int(plan.peak_live * tuning.loop_growth_share))
+            elif self._inventory.chunks_released:
+                step = (1 << size.bit_length() - 1) // tuning.size_steps
+                wanted = max(wanted, round_up(size, max(step, 1)))
+        wanted = round_up(wanted, DRIVER_PAGE)
+        spare = int(room * tuning.spare_share_of_room)
+        return wanted if wanted - size <= spare else size + spare // size * size
+
+    def choose_releases(self, request: Request, plan: Plan) -> None:
+        """Add to the plan the chunks that should go before the new one is taken."""
+        inventory = self._inventory
+        if self._settings.release == "before_growth":
+            plan.release = [chunk for chunk in inventory.free_chunks() if chunk.made_for]
+            kept = self._heap.reserved - sum(chunk.size for chunk in plan.release)
+            plan.room = max(plan.ceiling - kept, 0)
+            plan.grow_by = self.chunk_size(request, plan)
+        elif self._is_adaptive and not self._is_settling:
+            # Below the most that has been reserved, a release would not lower the peak.
+            allowed = max(plan.budget, self._most_reserved)
+            excess = plan.held - plan.out_of_reach + plan.grow_by - allowed
+            if excess > 0 and self._heap.free:
+                self._release_excess(request, plan, excess)
+
+    def _release_excess(self, request: Request, plan: Plan, excess: int) -> None:
+        free = [chunk for chunk in self._inventory.free_chunks(request.arena) if chunk.made_for]
+        if not free:
+            return
+        self._note_release()
+        if not self._streams.can_pause():
+            # The free chunks have to stay. So they are split, and the next ones had better be few.
+            if any(chunk.large == request.large and chunk.size >= request.size for chunk in free):
+                plan.grow_by = 0
+            else:
+                plan.grow_by = self.chunk_size(request, plan, 1 << (request.size - 1).bit_length())
+            return
+        free.sort(key=attrgetter("size"))
+        plan.release = victims = []
+        while free and excess > 0:
+            # Make as few calls as will do, and release as little as will do with the last.
+            enough = bisect_left(free, excess, key=attrgetter("size"))
+            victims.append(free.pop(min(enough, len(free) - 1)))
+            excess -= victims[-1].size
+
+    def _note_release(self) -> None:
+        """Note that a release is due, whether or not the device allows it, and ease the rules."""
+        heap, tuning = self._heap, self._tuning
+        since = (heap.large_requests - self._released_at) % (1 << 32)
+        self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
+        if heap.peak_live > self._steady_peak * _STEADY:  # A growing program has to release.
+            self._steady_peak, self._thrashing = heap.peak_live, 0
+        self._releases, self._released_at = self._releases + 1, heap.large_requests
+        self._loosening = min(self._releases * tuning.loosening, tuning.most_loosening)
+        self._set_split_rules()
+
+    def _set_split_rules(self) -> None:
+        """Tell the heap which free chunks to keep whole, which it decides on the fast path."""
+        tuning, settings = self._tuning, self._settings
+        easing = 1 + max(self._thrashing - tuning.releases_in_a_burst, 0) / 3
+        self._heap.set_split_rules(
+            whole_above=max(tuning.always_split, settings.chunk_size or 0, settings.preallocate),
+            negligible=tuning.negligible_share,
+            oversize=tuning.oversize * easing,
+            stranded=tuning.stranded_share * easing + self._loosening,
+            dwarfing=tuning.dwarfing,
+        )
+
+    def _capture_growth(self, request: Request) -> int:
+        """Return the least growth for a capture that has outgrown its blocks, or else 0.
+
+        A capture can release nothing, so only geometric growth bounds what it holds.
+        """
+        has_outgrown = request.arena.frozen and request.arena.free_bytes >= request.size
+        return int(request.size * self._tuning.capture_growth) if has_outgrown else 0
+
+    # Pages
+
+    def page_growth(self, request: Request, plan: Plan) -> PageGrowth:
+        """Decide how many pages to create before free ones are moved, and how large."""
+        tuning, settings, zone, peak_live = (
+            self._tuning,
+            self._settings,
+            request.zone,
+            plan.peak_live,
+        )
+        largest = min(request.size, tuning.largest_page)
+        if zone is MAIN:  # Other zones' pages are to be moved, which costs driver calls for each.
+            largest = min(largest, peak_live // tuning.pages_in_peak)
+        page_size = self._page_size(largest, plan)
+        if not zone.on_device:
+            return PageGrowth(0, 0, page_size)
+        least = settings.chunk_size if request.large else settings.small_chunk_size
+        if least is None:
+            least = self._capture_growth(request)
+        if not self._is_adaptive:
+            return PageGrowth(0 if self._is_eager else plan.ceiling, least, page_size)
+        if self._is_settling:
+            if zone is MAIN:
+                least = max(least, int(peak_live * tuning.loop_growth_share))
+            return PageGrowth(plan.ceiling, least, page_size)
+        allowance = plan.budget - plan.held
+        if zone is not MAIN:
+            return PageGrowth(allowance, least, page_size)
+        if request.large and plan.out_of_reach > peak_live and not self._streams.can_share():
+            unshared = min(request.size * tuning.blocks_unshared, peak_live // 2)
+            least = max(least, unshared)
+            page_size = max(page_size, self._page_size(unshared // 4, plan))
+        blocks = min(tuning.blocks_ahead, allowance // 4 // request.size)
+        least = max(least, blocks * request.size)
+        return PageGrowth(allowance, least, page_size, int(peak_live * tuning.page_leeway))
+
+    def _page_size(self, most: int, plan: Plan) -> int:
+        largest = min(most, plan.ceiling // self._tuning.pages_in_ceiling)
+        return self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)

@@ -1,0 +1,270 @@
+"""Gives each stream an arena, and waits for the device so that memory can change streams.
+
+A freed block may still be in use by the kernels queued on its stream. That stream can reuse it at
+once, since its later kernels run after those. Any other stream can have it only once the device has
+been waited for. `Streams.clean` makes that wait, after which the blocks are clean: free for all.
+
+Most such waits only save memory, and they must not hang the program. A kernel can spin until the
+host does something, as a collective waits for its peer, and nothing tells it from a long one. So a
+`Wait.IF_SOON` first polls for a bounded time, and the cache grows instead if the device stays busy.
+`WaitBudget` sets that bound, and also bounds the share of time that streams lose to sharing memory.
+
+Safety rests only on the wait itself. Everything else here is a guess about what a wait would cost.
+
+The caller holds the cache's lock, except for a `Wait.MUST`, which needs none.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import accumulate, islice
+
+from allocator.cache.inventory import Inventory
+from allocator.cache.tuning import Tuning
+from allocator.cupy_types import LEGACY, Stream
+from allocator.device import stream_refs
+from allocator.device.base import Backend, Device, Wait
+from allocator.device.pending import Fence
+from allocator.heap import Arena, Heap
+
+_MOST_MARKS = 64
+_STALL_CREDIT = 0.1  # seconds
+_MOST_OVERHEAD = 0.001  # seconds. If a step takes longer, the thread was waiting or descheduled.
+
+
+class WaitBudget:
+    """Limits the time that one device's allocations spend on waits which only save memory."""
+
+    def __init__(self, device: Device, heap: Heap, tuning: Tuning) -> None:
+        self._device = device
+        self._heap = heap
+        self._tuning = tuning
+        self._seconds = tuning.patience
+        """How long the next wait may poll."""
+        self._last_wait = time.monotonic()
+        self._marks: deque[list[Fence]] = deque()
+        """The ends of the queues at each refusal since the device was last idle, oldest first."""
+        self._stalls_paid_off_at = 0.0
+
+    def device_becomes_idle(self) -> bool:
+        """Say whether the device is idle now, or becomes so within the bound.
+
+        Work that has outlasted one wait is not waited for again, until some of it is seen to end.
+        """
+        idle = self._device.becomes_idle(0)
+        if not idle and (not self._marks or self._has_passed_a_mark()):
+            while self._marks and self._has_passed_a_mark():
+                self._marks.popleft()
+            idle = self._poll_until_idle()
+        if idle:
+            self._marks.clear()
+        elif len(self._marks) < _MOST_MARKS:
+            self._marks.append(self._device.queued_work())
+        return idle
+
+    def can_afford_stall(self) -> bool:
+        """Say whether stalls of several streams have kept within their share of the time."""
+        return self._stalls_paid_off_at - time.monotonic() < _STALL_CREDIT
+
+    @contextmanager
+    def stalling(self, most: float = math.inf) -> Iterator[None]:
+        """Count the block's time as a stall, up to `most` seconds."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            owed = min(time.monotonic() - start, most) / self._tuning.stall_share
+            self._stalls_paid_off_at = max(self._stalls_paid_off_at, start) + owed
+
+    def _poll_until_idle(self) -> bool:
+        tuning, heap = self._tuning, self._heap
+        regained = (time.monotonic() - self._last_wait) * tuning.patience_regained
+        self._seconds = min(self._seconds + regained, tuning.patience)
+        # Other threads would keep the device busy. Their hits now queue for the lock instead.
+        divert_from, heap.divert_from = heap.divert_from, 0
+        try:
+            idle = self._device.becomes_idle(self._seconds)
+        finally:
+            heap.divert_from, self._last_wait = divert_from, time.monotonic()
+        # A long queue that is seen to move will be caught up with. Any other wait was in vain.
+        if not idle and not (self._marks and self._marks[0] and self._has_passed_a_mark()):
+            self._seconds /= 2
+        return idle
+
+    def _has_passed_a_mark(self) -> bool:
+        return all(fence.done() for fence in self._marks[0])
+
+
+class Streams:
+    """The streams that have allocated on one device. Their arenas are in `arenas`, by stream id."""
+
+    def __init__(self, inventory: Inventory, arenas: dict[int, Arena]) -> None:
+        self.spare: dict[int, list[Stream]] = {}
+        """Streams of our own to capture on, by context."""
+        self.are_few = True
+        """Whether so few streams are taking turns that each could keep memory of its own."""
+        self._device = inventory.device
+        self._heap = inventory.heap
+        self._tuning = inventory.tuning
+        self._counters = inventory.counters
+        self._budget = WaitBudget(self._device, self._heap, self._tuning)
+        self._arenas = arenas
+        self._refs: dict[int, stream_refs.StreamRef] = {}
+        """The streams by id, with the one that missed last at the end."""
+        self._losses: dict[Arena, int] = {}
+        """How often each arena's free memory was taken for other streams."""
+        self._serial_turns = 0
+        """How many streams in a row had finished by the time that the next one missed."""
+        self._turns_since_large = self._tuning.serial_turns
+        """How often the stream has changed since a miss of at least `Tuning.least_serial` bytes."""
+
+    # Arenas
+
+    def arena(self, stream_id: int, requested: int) -> Arena:
+        """Return the arena of the current stream, which has this id and has just missed."""
+        stream = self._device.current_stream()
+        if (arena := self._arenas.get(stream_id)) is None:
+            self._device.note_use(stream)
+        if next(reversed(self._refs), None) != stream_id:
+            self._note_turn(stream_id)
+        if requested >= self._tuning.least_serial:
+            self._turns_since_large = 0
+        ref = self._refs.pop(stream_id, None)
+        self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
+        if arena is None:
+            label = stream.ptr if stream.ptr > LEGACY else 0
+            arena = self._arenas[stream_id] = Arena(self._heap, stream=label)
+            self._losses[arena] = 0
+            if len(self._refs) > self._tuning.streams_remembered:
+                # No call tells us that a stream is gone. Forgetting a live one costs it only its
+                # free blocks, which the next wait for the device collects.
+                oldest = next(iter(self._refs))
+                del self._refs[oldest], self._losses[self._arenas.pop(oldest)]
+        return arena
+
+    def ids_of(self, stream: Stream) -> list[int]:
+        """Return the ids under which this object has allocated, without asking the driver."""
+        return [stream_id for stream_id, ref in list(self._refs.items()) if ref.stream is stream]
+
+    def losses(self, arena: Arena) -> int:
+        return self._losses.get(arena, 0)
+
+    # Waiting
+
+    def becomes_idle(self) -> bool:
+        """Say whether the known streams are idle now, or soon."""
+        return self._budget.device_becomes_idle()
+
+    def wait(self, how: Wait = Wait.MUST) -> bool:
+        """Wait for the device, and say whether the wait was made. Every cache's wait comes here."""
+        if how is Wait.IF_SOON and not self._budget.device_becomes_idle():
+            return False
+        if not self._device.wait(how):
+            return False
+        self._counters.device_waits += 1
+        return True
+
+    def clean(self, how: Wait = Wait.MUST) -> bool:
+        """Wait for the device and let any stream have every free block, or return False."""
+        with nullcontext() if how is Wait.MUST else self._overhead():
+            if how is not Wait.MUST and not self._drain():
+                return False
+            for arena in self._losses:
+                if arena.free_bytes:
+                    self._losses[arena] += 1
+            return self._heap.clean(partial(self.wait, how if how is Wait.MUST else Wait.IF_IDLE))
+
+    def _drain(self) -> bool:
+        """Poll until the device is idle, and charge the budget if that holds up several streams.
+
+        Waiting for one stream leaves the device working, but waiting for several starves some.
+        """
+        if not self._are_several_busy():
+            return self.becomes_idle()
+        self._serial_turns = 0
+        with self._budget.stalling():
+            return self.becomes_idle()
+
+    def _overhead(self) -> AbstractContextManager[None]:
+        """Charge the budget for the driver calls that sharing takes even on an idle device."""
+        is_charged = self._device.is_timed and not self.are_serial
+        return self._budget.stalling(_MOST_OVERHEAD) if is_charged else nullcontext()
+
+    # Guessing what a wait would cost
+
+    @property
+    def are_serial(self) -> bool:
+        """Whether the program itself waits for each stream before it turns to the next."""
+        return self._serial_turns >= self._tuning.serial_turns
+
+    def can_share(self) -> bool:
+        """Say whether sharing memory holds up no stream, or has kept within its share of time."""
+        return self.are_serial or self._budget.can_afford_stall()
+
+    def can_pause(self) -> bool:
+        """Say whether the device becomes idle soon, unless that would stall streams too often."""
+        return (self._budget.can_afford_stall() or not self._are_several_busy()) and self._drain()
+
+    def are_mostly_idle(self, taker: Arena) -> bool:
+        """Say whether most of the free memory that `taker` cannot reach is on idle streams."""
+        # During a capture any stream may be about to join it, and a query would invalidate it.
+        if self._heap.capture_open or not self.can_share():
+            return False
+        half = self._heap.out_of_reach(taker) // 2
+        with self._overhead():
+            busy = self._busy_arenas(lambda arena: arena is not taker and arena.free_bytes > 0)
+            return all(total <= half for total in accumulate(each.free_bytes for each in busy))
+
+    def _note_turn(self, stream_id: int) -> None:
+        """Note that this stream has missed after another one did."""
+        self.are_few = stream_id in islice(reversed(self._refs), self._tuning.few_streams)
+        self._turns_since_large += 1
+        # This queries the driver, so it is done only around large requests.
+        if self._turns_since_large < self._tuning.serial_turns and self._last_has_finished():
+            self._serial_turns += 1
+        else:
+            self._serial_turns = 0
+
+    def _last_has_finished(self) -> bool:
+        """Say whether the stream that missed last is known to be idle."""
+        stream_id, ref = next(reversed(self._refs.items()))
+        return not self._heap.capture_open and not self._is_busy(stream_id, ref)
+
+    def _are_several_busy(self) -> bool:
+        if len(self._refs) < 2 or self._heap.capture_open:
+            return False
+        busy = self._busy_arenas(lambda arena: arena.owned_bytes > 0)
+        return not self._device.becomes_idle(0) and len([*islice(busy, 2)]) > 1
+
+    def _busy_arenas(self, among: Callable[[Arena], bool]) -> Iterator[Arena]:
+        stream_refs.let_go()
+        for stream_id, ref in reversed(list(self._refs.items())):
+            if among(arena := self._arenas[stream_id]) and self._is_busy(stream_id, ref):
+                yield arena
+
+    def _is_busy(self, stream_id: int, ref: stream_refs.StreamRef) -> bool:
+        """Count a stream that cannot be queried as busy, and one that was dropped as idle."""
+        stream = ref.stream
+        return stream is not None and not self._device.is_stream_idle(stream, stream_id)
+
+
+class LentStream:
+    """Lends a stream of our own to capture on. Threads that capture at once each get one."""
+
+    def __init__(self, backend: Backend, device: Device, streams: Streams) -> None:
+        self._captures = backend.captures
+        self._spare = streams.spare.setdefault(device.context_id(), [])
+        try:
+            self._stream = self._spare.pop()
+        except IndexError:
+            self._stream = backend.new_stream()
+
+    def __enter__(self) -> Stream:
+        return self._stream
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._captures.capture_of(self._stream):
+            self._spare.append(self._stream)

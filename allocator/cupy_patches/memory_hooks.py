@@ -1,0 +1,51 @@
+"""Fires CuPy's `MemoryHook`s with the arguments that its own pool gives them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from allocator.cupy_patches import Internal
+from allocator.cupy_types import import_error
+from allocator.support._runtime import interruptibly
+
+Hooks = Mapping[str, Any]
+
+
+@cache
+def _getter() -> Callable[[], Hooks]:
+    if import_error is None:
+        from cupy.cuda import memory_hook
+
+        get = getattr(memory_hook, "get_memory_hooks", tuple)
+        if Internal.MEMORY_HOOKS.fits(isinstance(get(), dict) and get() is get()):
+            return get  # type: ignore[return-value]
+    return dict
+
+
+def current() -> Hooks:
+    """This thread's hooks. The one dict lasts as long as the thread, so a caller may keep it."""
+    return _getter()()
+
+
+@contextmanager
+def around(step: str, **arguments: int) -> Iterator[dict[str, int]]:
+    """Call each hook's `{step}_preprocess` and `_postprocess`. The body adds to the arguments."""
+    hooks = current()
+    for hook in list(hooks.values()):
+        interruptibly(getattr(hook, f"{step}_preprocess"), **arguments)
+    try:
+        yield arguments
+    finally:
+        for hook in list(hooks.values()):
+            interruptibly(getattr(hook, f"{step}_postprocess"), **arguments)
+
+
+def around_growth(device: int, size: int, grow: Callable[[], int]) -> None:
+    """Call `grow`, which takes `size` bytes from the driver and returns their address."""
+    if not _getter()():
+        grow()
+        return
+    with around("alloc", device_id=device, mem_size=size) as arguments:
+        arguments["mem_ptr"] = 0
+        arguments["mem_ptr"] = grow()

@@ -1,0 +1,377 @@
+"""One cache's side of every capture and graph: routing, freezing and thawing.
+
+While a capture is open, any block in the process may be in use by its nodes. So the heap is told to
+send frees through the cache, and `GraphMemory.freed` holds each block back until the nodes have
+been scanned. Two kinds of free stay on the fast path: that of a block which another thread both
+allocates and frees meanwhile, and that of the capture's own block while it has only one stream.
+
+An allocation on a capturing stream comes to `GraphMemory.allocate`, and is served from that graph's
+`CaptureMemory`. A graph that has died is put in a list by whichever thread notices, and its memory
+thaws at the cache's next poll.
+
+A block that a graph can touch is never given to anything else while that graph can run. A graph
+whose memory has been discarded is refused before its launch.
+
+The cache's lock guards all of this, other than the list of dead graphs.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import cast
+
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import MAIN, Location, Zone
+from allocator.cache.pages import Page
+from allocator.cupy_types import Array, MemoryPointer, Stream
+from allocator.device._launch import take_raised
+from allocator.device.capture_api import ScanResult, handle_key
+from allocator.device.pages import DeviceFull
+from allocator.graphs.capture_memory import Branch, CaptureMemory
+from allocator.graphs.pools import ScratchPools, lend, take_back
+from allocator.graphs.record import GraphRecord, capture_on
+from allocator.graphs.registry import registry
+from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
+from allocator.heap._fast_path import block_of, current_tag
+from allocator.support._runtime import uninterrupted_context
+from allocator.support.finalizers import WeakTable
+
+_BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
+_MOST_SEGMENTS = (1 << 32) - 1  # Their numbers then begin again.
+
+_persistent = ContextVar("persistent", default=False)
+
+have_discarded = WeakTable[Cache]()
+"""The caches that may have discarded pages."""
+
+
+@uninterrupted_context
+def persistent() -> Iterator[None]:
+    """Inside a capture, allocate ordinary memory, which the graph's temporaries never overlap.
+
+    It can be used at once on a stream that is not capturing. Kernels on the capturing stream,
+    such as the one that `cupy.zeros` runs, are still captured. Elsewhere this changes nothing.
+    """
+    token = _persistent.set(True)
+    try:
+        yield
+    finally:
+        _persistent.reset(token)
+
+
+class GraphMemory:
+    """The captures and graphs that have memory in one cache. It is the cache's `GraphHooks`."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.entries: dict[GraphRecord, CaptureMemory] = {}
+        self._cache: Cache = weakref.proxy(cache)
+        self._strong_cache = weakref.ref(cache)
+        self._api = cache.device.captures
+        self._heap = cache.heap
+        self._lock = cache.lock
+        self._pools = ScratchPools()
+        self._followed: dict[CaptureMemory, None] = {}
+        """The entries of the open captures whose nodes will be scanned."""
+        self._segments_begun = 0
+        self._branches: dict[int, tuple[CaptureMemory, Branch]] = {}
+        """The branches of open captures, by the number of each of their arenas."""
+        self._dead: list[CaptureMemory] = []
+        """The entries that are due to be thawed."""
+
+    # Allocating and freeing while a capture is open
+
+    def allocate(self, requested: int, stream_id: int | None, repeats: int | None) -> MemoryPointer:
+        cache = self._cache
+        if stream_id is not None:  # This stream is not capturing.
+            self._close_abandoned()
+            return cache.allocate(cache.arena_for(stream_id, requested), requested, repeats)
+        stream = cache.device.current_stream()
+        record = capture_on(self._api, stream)
+        if record is None:
+            for each in list(registry.open.values()):
+                if each.supervisor and each.thread == threading.get_ident():
+                    each.supervisor.note_stray_allocation()
+        if record is None or _persistent.get():
+            return self._allocate_persistent(requested, record)
+        if record.supervisor:
+            serve = partial(self._allocate_in_branch, record, stream)
+            pointer = record.supervisor.allocate(serve, requested, stream)
+        else:
+            pointer = self._allocate_in_branch(record, stream, requested)
+        if record.bodies.open and requested:
+            record.bodies.allocated.add(pointer.ptr)
+        return pointer
+
+    def _allocate_in_branch(
+        self, record: GraphRecord, stream: Stream, requested: int
+    ) -> MemoryPointer:
+        cache = self._cache
+        with self._lock:
+            memory = self.entries.get(record) or self.enter(record)
+            branch = memory.by_stream.get(handle_key(stream)) or self._open_branch(memory, stream)
+            if cache.free_queue:
+                cache.poll()
+            zone = cache.zones.for_tag(tag) if (tag := current_tag()) else MAIN
+            arena = memory.arena_for(branch, stream, requested, zone)
+            is_private = arena is branch.private
+            owned, has_outgrown = arena.owned_bytes, arena.free_bytes >= requested
+            pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY, zone.number)
+        if not is_private:
+            return pointer or memory.allocate_scratch(arena, requested, zone)
+        pointer = pointer or cache.allocate(arena, requested, repeats=0)
+        if has_outgrown and arena.owned_bytes > owned and memory.forks:
+            memory.leave_room_after(pointer, arena)
+        return pointer
+
+    def _allocate_persistent(self, requested: int, record: GraphRecord | None) -> MemoryPointer:
+        """Allocate an ordinary block that neither queued work nor an earlier node can touch."""
+        arena = Arena(self._heap, State.FROZEN)
+        try:
+            pointer = self._cache.allocate(arena, requested, repeats=0)
+        finally:
+            arena.thaw()
+        if record:
+            with self._lock:
+                self.enter(record).freeze_block(block_of(pointer.mem))
+        return pointer
+
+    def _open_branch(self, memory: CaptureMemory, stream: Stream) -> Branch:
+        branch = memory.open_branch(stream)
+        self._index(memory, branch)
+        memory.record.note_stream(stream)
+        self.update_routing()
+        return branch
+
+    def _index(self, memory: CaptureMemory, branch: Branch) -> None:
+        for arena in branch.arenas:
+            self._branches[arena.number] = memory, branch
+
+    def capture_with(self, arena: Arena) -> GraphRecord | None:
+        """Return the open capture whose arena this is."""
+        found = self._branches.get(arena.number)
+        return found[0].record if found else None
+
+    def freed(self, block: BlockId, thread: int) -> None:
+        owner, branch = self._branches.get(self._heap.block(block).arena, (None, None))
+        if owner and branch:
+            owner.freed_own(branch, block)
+        allocated_on, begun = self._heap.origin(block)
+        for memory in self._followed:
+            # A capture cannot know a block that another thread both allocated and freed meanwhile.
+            is_elsewhere = allocated_on == thread != memory.record.thread
+            is_newer = memory.segment_number <= begun <= self._segments_begun
+            if memory is not owner and not (is_elsewhere and is_newer):
+                memory.hold_until_scanned(block)
+
+    # Following a capture
+
+    def enter(self, record: GraphRecord) -> CaptureMemory:
+        """Give the graph an entry, and defer frees for as long as its segment is open."""
+        with self._lock:
+            if (memory := self.entries.get(record)) is None:
+                memory = self.entries[record] = CaptureMemory(record, self._cache, self._pools)
+                record.caches.append(cast(Cache, self._strong_cache()))
+                if record.is_dead:  # Another thread has just ended it.
+                    self.note_dead(record)
+            if (segment := record.segment) and memory not in self._followed:
+                self._cache.collect_frees()  # These frees are older than the capture.
+                self._segments_begun = self._segments_begun % _MOST_SEGMENTS + 1
+                self._followed[memory], memory.segment_number = None, self._segments_begun
+                if memory.branches:
+                    memory.begin_segment(segment.origin_key)
+                    for branch in memory.branches:
+                        self._index(memory, branch)
+                self.update_routing()
+            return memory
+
+    def update_routing(self) -> None:
+        """Tell the heap which allocations and frees leave the fast path. Nothing else does."""
+        with self._lock:
+            followed = list(self._followed)
+            # With one capture on one stream, stream order alone makes reuse within it safe.
+            is_simple = len(followed) == 1 and not followed[0].forks
+            exempt = list(followed[0].arenas.values()) if is_simple else []
+            threads = [each.record.thread for each in followed]
+            self._heap.route(capturing=threads, captures_begun=self._segments_begun, exempt=exempt)
+
+    def freeze(self, record: GraphRecord, scan: ScanResult) -> set[int]:
+        """Freeze the blocks that the scan names, and return the addresses in none of ours."""
+        with self._lock:
+            memory = self.entries.get(record)
+            return memory.freeze(scan) if memory else scan.addresses
+
+    def leave(self, record: GraphRecord, *, for_good: bool) -> None:
+        """Stop deferring frees for the capture: until its next segment, or for good."""
+        with self._lock:
+            if (memory := self.entries.get(record)) is None:
+                return
+            self._cache.collect_frees()
+            self._stop_following(memory)
+        if for_good and memory.scratch:
+            memory.make_private()
+
+    def _stop_following(self, memory: CaptureMemory) -> None:
+        for number in memory.arenas:
+            self._branches.pop(number, None)
+        if memory in self._followed:
+            del self._followed[memory]
+            self.update_routing()
+        memory.end_segment()
+
+    def _close_abandoned(self) -> None:
+        for memory in list(self._followed):
+            memory.record.close_if_abandoned()
+
+    def uses_new_blocks_of_other_threads(self, record: GraphRecord, addresses: set[int]) -> bool:
+        """Say whether another thread allocated any of these since the last segment began."""
+        with self._lock:
+            first = self.entries[record].segment_number
+            origins = map(self._heap.origin, self._cache.inventory.locate(addresses)[0])
+            return any(
+                thread and thread != record.thread and first <= begun <= self._segments_begun
+                for thread, begun in origins
+            )
+
+    def shares_scratch(self, record: GraphRecord) -> bool:
+        """Say whether another graph has scratch in this one's pool."""
+        pool = self._pools.get(record.pool_id or 0)
+        own = self.entries.get(record)
+        return pool is not None and pool.users > (1 if own and own.scratch else 0)
+
+    # Thawing
+
+    def note_dead(self, record: GraphRecord) -> None:
+        """Thaw the graph's memory at the next poll. This takes no lock, and may be called twice."""
+        if memory := self.entries.get(record):
+            self._dead.append(memory)
+
+    def poll(self) -> None:
+        if registry.fenced_devices:
+            registry.poll_fences(self._api, briefly=True)
+        if take_raised(registry.raised):
+            registry.poll_flags()
+        while self._dead:
+            memory = self._dead.pop()
+            try:
+                self._thaw(memory)
+            except BaseException:
+                self._dead.append(memory)  # The driver has failed. The next poll tries again.
+                raise
+
+    def _thaw(self, memory: CaptureMemory) -> None:
+        if self.entries.pop(memory.record, None):
+            self._stop_following(memory)
+            memory.thaw()
+        if memory.scratch:
+            memory.scratch.retire()
+            memory.scratch = None
+            self._cache.retired.unreserve_empty()
+
+    def catch_up(self, *, briefly: bool = False) -> None:
+        self._close_abandoned()
+        if registry.fenced_devices:
+            registry.poll_fences(self._api, briefly=briefly)
+        if registry.dropped:
+            registry.await_flags(_BRIEFLY, in_all=_BRIEFLY)
+
+    def wait_for_dropped(self) -> None:
+        has_fences = any(each.captures is self._api for each in list(registry.fenced_devices))
+        if has_fences or registry.dropped:
+            self._cache.streams.wait()  # If that cannot be done, those graphs stay frozen.
+            registry.poll_fences(self._api)
+            registry.await_flags(_PATIENTLY)
+
+    # Memory that leaves the device
+
+    def lend_scratch(self, requested: int) -> bool:
+        heap = self._heap
+        with self._lock, suppress(DeviceFull):
+            pages = [page for page in self.shared_pages() if page.location is Location.DEVICE]
+            unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
+            if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
+                return lend(self._cache, self._pools, Location.DEVICE)
+        return False
+
+    def drop_scratch(self, location: Location) -> None:
+        """Lend all the scratch that any pool has in this location."""
+        while lend(self._cache, self._pools, location):
+            pass
+
+    def prepare_launch(self, record: GraphRecord) -> bool:
+        """Take back lent scratch, and refuse discarded memory. False asks for another call."""
+        if (memory := self.entries.get(record)) is None:
+            return True
+        with self._lock:
+            if self._cache.zones.any_discarded and (zone := memory.uses_discarded()):
+                raise _discarded_error("the graph uses", zone)
+        if memory.scratch is None or not memory.scratch.can_be_lent:
+            return True
+        return take_back(self._cache, memory.scratch.borrowed)
+
+    def shared_pages(self) -> set[Page]:
+        memories = [*self.entries.values(), *self._dead]
+        return {page for each in memories if each.scratch for page in each.scratch.borrowed}
+
+    def registered_pages(self) -> set[Page]:
+        """Return the pages that a collective may have registered, whose memory must not change."""
+        return {page for each in list(self.entries.values()) for page in each.registered_pages()}
+
+    def held_by_graphs(self) -> list[BlockInfo]:
+        """Return the blocks that nobody may be able to fill again: dropped ones, and kept ones."""
+        frozen = {block for memory in self.entries.values() for block in memory.frozen}
+        kept = [address for record in self.entries for address in record.kept_addresses()]
+        blocks = {*filter(self._cache.deferred.is_freed, frozen)}
+        return [*map(self._heap.block, blocks | self._cache.inventory.locate(kept)[0])]
+
+    # Figures
+
+    def frozen_by_pool(self) -> dict[int | None, int]:
+        pools = defaultdict(list)
+        for record, memory in list(self.entries.items()):
+            pools[record.pool_id].append(memory)
+        stragglers = self._cache.ranges.stragglers() if pools else []
+        sizes = {pool_id: self._frozen_by(each, stragglers) for pool_id, each in pools.items()}
+        return {pool_id: size for pool_id, size in sizes.items() if size}
+
+    def _frozen_by(
+        self, memories: list[CaptureMemory], stragglers: list[tuple[BlockInfo, int]]
+    ) -> int:
+        """Add up the graphs' freed older blocks, free private blocks and free scratch."""
+        ranges, is_freed = self._cache.ranges, self._cache.deferred.is_freed
+        blocks = {block for memory in memories for block in memory.frozen if is_freed(block)}
+        spans = [span for each in memories if each.scratch for span in each.scratch.spans]
+        arenas = {branch.private.number for each in memories for branch in each.branches}
+        pages = {page for span in spans for page in span.pages.values()}
+        busy = [(s.pages[at], size) for s in spans for at, size in ranges.busy_bytes(s).items()]
+        return (
+            sum(block.size for block in map(self._heap.block, blocks) if block.on_device)
+            + sum(branch.private.free_on_device for each in memories for branch in each.branches)
+            + sum(n for b, n in stragglers if (b.id in blocks if b.id else b.arena in arenas))
+            + sum(page.size for page in pages if page.location is Location.DEVICE)
+            - sum(size for page, size in busy if page.location is Location.DEVICE)
+        )
+
+
+def refuse_discarded(arrays: Iterable[Array], function: str) -> None:
+    """Raise if any of the arrays has been discarded, since a kernel would fault on it."""
+    caches = [cache for cache in have_discarded.values() if cache.zones.any_discarded]
+    addresses = [array.data.ptr for array in arrays if array.size] if caches else []
+    for cache in caches:
+        with cache.lock:
+            for block in map(cache.heap.block, cache.inventory.locate(addresses)[0]):
+                span = cache.ranges.by_chunk.get(cache.inventory.chunk_at(block.address))
+                if span and span.has_discarded(block):
+                    raise _discarded_error(f"{function} was given", span.zone)
+
+
+def _discarded_error(user: str, zone: Zone) -> RuntimeError:
+    tag = "" if zone.tag is None else repr(zone.tag)
+    arguments = f"{tag}, discard=True" if tag else "discard=True"
+    return RuntimeError(
+        f"{user} memory that offload({arguments}) has discarded. Call restore({tag}) first, and "
+        "then fill its arrays again."
+    )

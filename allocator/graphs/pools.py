@@ -1,0 +1,371 @@
+"""Lets the graphs of one pool share scratch memory, in any order of capture and launch.
+
+A graph's temporaries hold nothing between launches, so graphs that never run at once can share
+them. Its outputs must stay its own. But during a capture nobody knows which arrays will be outputs.
+So each capture places its blocks in ranges of its own, mapped onto the pool's pages. At its end,
+the pages under the arrays that are still alive are swapped for private ones. No kernel has run, so
+they need no contents, unless earlier segments have been launched.
+
+After that, no array that the program can reach lies in a shared page, and the pool's `LaunchOrder`
+keeps its graphs' launches from overlapping.
+
+When memory runs out, a pool's scratch is lent: its pages lose their memory until the next launch
+takes it back. Two kinds of pool lend nothing. PyTorch's users read a graph's results by their
+addresses after the tensors are gone, and launch graphs by their raw handles. And a collective may
+have registered its pool's pages.
+
+A `source` is the zone as for which new pages are made: the main one, or that of overflow. Callers
+of `Scratch` hold the cache's lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+
+from sortedcontainers import SortedSet
+
+from allocator.cache.backing import move
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import MAIN, Location, Zone
+from allocator.cache.pages import Page, Place, Range, Role
+from allocator.cache.reclaim import obtain_pages
+from allocator.cupy_types import Stream
+from allocator.device._launch import LaunchOrder, gate
+from allocator.device.base import Wait
+from allocator.device.pages import DeviceFull
+from allocator.graphs.registry import registry
+from allocator.heap import Arena, BlockInfo, SizeClass
+from allocator.support.sizes import LARGEST_SIZE, round_up
+
+
+@dataclass
+class ScratchPool:
+    """One pool id's scratch on one device."""
+
+    offered: SortedSet[Page] = field(
+        default_factory=lambda: SortedSet(key=lambda page: (page.size, -page.serial))
+    )
+    """The pool's pages, less those that an open capture is using."""
+    users: int = 0
+    capturing: set[Scratch] = field(default_factory=set)
+    """The open captures. The pool lends nothing meanwhile, as they would need it back at once."""
+    in_place: set[Scratch] = field(default_factory=set)
+    """The graphs whose memory is used behind the allocator's back, so that nothing can be lent."""
+
+
+ScratchPools = dict[int, ScratchPool]
+
+
+class Scratch:
+    """The ranges of one pooled capture on one device."""
+
+    def __init__(self, cache: Cache, pools: ScratchPools, pool_id: int) -> None:
+        self.spans: list[Range] = []
+        self.borrowed: set[Page] = set()
+        """The pool's pages that this graph maps. Every other page in its ranges is private."""
+        self.mapped = 0
+        """The bytes by which the graph's ranges have grown."""
+        self._cache = cache
+        self._ranges = cache.ranges
+        self._pools = pools
+        self._pool_id = pool_id
+        self._pool = pools.setdefault(pool_id, ScratchPool())
+        self._pool.users += 1
+        self._pool.capturing.add(self)
+        self._latest: dict[tuple[Arena, Zone], Range] = {}
+
+    @property
+    def can_be_lent(self) -> bool:
+        return not self._pool.in_place
+
+    def keep_in_place(self) -> None:
+        """Lend none of the pool's pages for as long as this graph lives."""
+        self._pool.in_place.add(self)
+
+    def grow(self, arena: Arena, size: int, zone: Zone, source: Zone) -> bool:
+        """Map enough for the arena to have a free block of `size`, or return False."""
+        taken: list[Page] = []
+        try:
+            with suppress(DeviceFull), self._ranges.change():
+                span, missing = self._place_for(arena, size, zone)
+                pages = self._shared_pages(missing, span.capacity - span.length, taken, source)
+                self._ranges.extend(span, span.length, pages, arena.number)
+                self.mapped += sum(page.size for page in pages)
+                self.borrowed.update(pages)
+                return True
+            return False
+        finally:
+            self._give_back(taken)
+
+    def shared_survivors(self) -> list[Place]:
+        """Return the place of each of the pool's pages that lies under a live block."""
+        busy = [(span, at) for span in self.spans for at in self._ranges.busy_bytes(span)]
+        return [(span, at) for span, at in busy if span.pages[at] in self.borrowed]
+
+    def make_private(self, written_on: Stream | None, source: Zone) -> bool:
+        """Give the live blocks pages that no other graph maps. False if there is no room.
+
+        If work on some stream has already written to them, their contents are copied there.
+        """
+        if written_on is None:
+            for place, parts in self._partly_busy().items():
+                with suppress(DeviceFull):
+                    self._split(*place, parts)
+        ranges, aliased = self._ranges, []
+        for span, offset in self.shared_survivors():
+            if len(span.pages[offset].mappings) == 1:
+                self.borrowed.remove(span.pages[offset])
+            else:
+                aliased.append((span, offset))
+        stream = written_on if aliased else None
+        with suppress(DeviceFull), ranges.change():
+            created = ranges.create([span.pages[offset].size for span, offset in aliased], source)
+            if stream:
+                self._wait_for(stream)
+            try:
+                for (span, offset), page in zip(aliased, created, strict=True):
+                    shared = self._replace(span, offset, [page])
+                    if stream:  # The shared page is still mapped for another graph.
+                        copy = page.address, shared.address, page.size
+                        self._cache.backend.copies.copy_spans([copy], stream)
+            finally:
+                if stream:
+                    stream.synchronize()
+            return True
+        return False
+
+    def vacate(self, start: int, end: int) -> None:
+        """Give up the pages that lie wholly between two addresses, which no launch will touch."""
+        with self._ranges.change():
+            for span in self.spans:
+                for offset in list(span.pages.irange(start - span.address, end - span.address)):
+                    if span.address + offset + (page := span.pages[offset]).size <= end:
+                        self._ranges.unmap(span, offset)
+                        self.borrowed.remove(page)
+                        if page.mappings:
+                            self._pool.offered.add(page)
+
+    def offer(self) -> None:
+        """Let later captures in the pool map the same pages."""
+        # If `make_private` failed, the pages under survivors are never offered again.
+        self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
+        self._pool.offered.update(self.borrowed)
+        self._pool.capturing.discard(self)
+        if any(page.location is Location.HOST for page in self.borrowed):
+            gate.note_change()  # Each launch then looks for room on the device.
+        for span in self.spans:
+            if any(p.location is Location.HOST for p in {*span.pages.values()} - self.borrowed):
+                self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
+            report = partial(self._cache.retired.note_free, span)
+            for block in self._ranges.busy_blocks(span):
+                with suppress(ValueError):  # It has just been freed.
+                    self._cache.deferred.report_settling(block.id, report)
+
+    def retire(self) -> None:
+        """Unmap the shared pages of a dead graph. If the driver fails, this can be called again."""
+        while self.spans:
+            for offset, page in list(self.spans[-1].pages.items()):
+                if page in self.borrowed:
+                    self._ranges.unmap(self.spans[-1], offset)
+                    if not page.mappings:
+                        self._pool.offered.discard(page)
+            self._cache.retired.add(self.spans.pop())
+        self._pool.in_place.discard(self)
+        self._pool.users -= 1
+        if not self._pool.users:
+            del self._pools[self._pool_id]
+
+    def _shared_pages(
+        self, size: int, most: int, taken: list[Page], source: Zone = MAIN
+    ) -> list[Page]:
+        """Return pages for `size` bytes and at most `most`: the pool's, and then new ones.
+
+        The pool's pages are also added to `taken`.
+        """
+        offered, pages, step = self._pool.offered, [], self._ranges.page_size
+        total = self.mapped + size
+        largest = max(total // self._cache.inventory.tuning.pages_in_scratch // step, 1) * step
+        while size > 0 and offered:
+            # The largest go first, which leaves small ones to go around survivors. Among equals it
+            # is the oldest, so graphs overlap as far as they can.
+            probe = Page(min(total, most) + 1, LARGEST_SIZE, Location.LENT)
+            index = max(offered.bisect_left(probe) - 1, 0)
+            if offered[index].size > most:
+                break
+            pages.append(page := offered.pop(index))
+            taken.append(page)
+            size, most = size - page.size, most - page.size
+        sizes = [min(largest, size - start) for start in range(0, size, largest)]
+        _give_memory(self._cache, pages, source)
+        return pages + self._ranges.create(sizes, source)
+
+    def _give_back(self, taken: list[Page]) -> None:
+        self._pool.offered.update(page for page in taken if page not in self.borrowed)
+
+    def _partly_busy(self) -> dict[Place, list[tuple[int, bool]]]:
+        """Divide each large page with survivors into runs of small pages, as (size, is busy)."""
+        step, blocks = self._ranges.page_size, dict[Place, list[BlockInfo]]()
+        for span in self.spans:
+            for block in self._ranges.busy_blocks(span):
+                for offset, _ in span.overlaps(block):
+                    if (page := span.pages[offset]).size > step and page in self.borrowed:
+                        blocks.setdefault((span, offset), []).append(block)
+        found = {}
+        for (span, offset), within in blocks.items():
+            start, busy = span.address + offset, [False] * (span.pages[offset].size // step)
+            for block in within:
+                first = max((block.address - start) // step, 0)
+                end = min(round_up(block.address + block.size - start, step) // step, len(busy))
+                busy[first:end] = [True] * (end - first)
+            if not all(busy):
+                found[span, offset] = [(len([*run]) * step, kind) for kind, run in groupby(busy)]
+        return found
+
+    def _split(self, span: Range, offset: int, parts: list[tuple[int, bool]]) -> None:
+        """Put smaller pages in place of one, so that a small survivor does not cost all of it."""
+        taken: list[Page] = []
+        try:
+            with self._ranges.change():
+                pages, shared = list[Page](), list[Page]()
+                for size, busy in parts:
+                    new = [] if busy else self._shared_pages(size, size, taken)
+                    pages += new or self._ranges.create([size])
+                    shared += new
+                self._replace(span, offset, pages)
+                self.borrowed.update(shared)
+        finally:
+            self._give_back(taken)
+
+    def _replace(self, span: Range, offset: int, pages: list[Page]) -> Page:
+        shared = span.pages[offset]
+        self._ranges.replace(span, offset, pages)
+        self.borrowed.remove(shared)
+        if shared.mappings:
+            self._pool.offered.add(shared)
+        return shared
+
+    def _wait_for(self, stream: Stream) -> None:
+        """Wait for the device if it is soon idle, and otherwise for the stream alone.
+
+        An eager call may have left work on another stream, but the pool orders only this one.
+        """
+        if not self._cache.streams.wait(Wait.IF_SOON):
+            with self._cache.device.relaxed():
+                stream.synchronize()
+
+    def _place_for(self, arena: Arena, size: int, zone: Zone) -> tuple[Range, int]:
+        """Return the range to extend, and by how much."""
+        ranges = self._ranges
+        if span := self._latest.get((arena, zone)):
+            _, missing = ranges.shortfall(span, span.length, arena.number, size)
+            if span.length + missing <= span.capacity:
+                return span, missing
+        missing = round_up(size, ranges.page_size)
+        capacity = max(4 * missing, self._cache.inventory.tuning.least_scratch_range)
+        span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE, zone)
+        self._latest[arena, zone] = span
+        self.spans.append(span)
+        return span, missing
+
+
+def order_for(cache: Cache, pool_id: int) -> LaunchOrder:
+    """Return the order that keeps the pool's launches on the cache's device from overlapping."""
+    if (order := registry.orders.get(key := _order_key(cache, pool_id))) is not None:
+        return order
+    order = LaunchOrder(cache.backend, cache.device, cache.streams.wait)
+    return registry.orders.setdefault(key, order)
+
+
+def _order_key(cache: Cache, pool_id: int) -> tuple[int, int, int]:
+    return id(cache.device.captures), cache.device_id, pool_id
+
+
+def why_unshared(cache: Cache) -> str | None:
+    """Return the reason why the graphs of a pool cannot share scratch on this device, if any."""
+    if cache.settings.has_upstream:
+        return "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
+    if not cache.ranges.page_size:
+        return (
+            f"Device {cache.device} cannot map pages, so graphs do not share memory. If more than "
+            "nine GPUs are visible, try fewer."
+        )
+    if cache.backend.captures.collectives_register():
+        return (
+            "Graphs share no scratch, since that replaces pages which NCCL may have registered. "
+            "Unset NCCL_GRAPH_REGISTER, or set it to 0."
+        )
+    return None
+
+
+# Lending
+
+
+def lend(cache: Cache, pools: ScratchPools, location: Location) -> bool:
+    """Release one pool's pages in this location, and say whether any pool had some to spare.
+
+    DeviceFull says that the device could not be waited for.
+    """
+    with cache.lock:
+        if cache.ranges.changing:
+            return False
+        for pool_id, pool in list(pools.items()):
+            pages = [page for page in pool.offered if page.location is location]
+            order = registry.orders.get(_order_key(cache, pool_id))
+            can_lend = pages and not pool.capturing and not pool.in_place
+            if can_lend and order and order.lock_if_unused():
+                try:
+                    if not _take_memory(cache, pages, Wait.MUST):
+                        raise DeviceFull
+                    return True
+                finally:
+                    order.unlock()
+    return False
+
+
+def take_back(cache: Cache, pages: Collection[Page]) -> bool:
+    """Give a graph's scratch memory for a launch, and say whether all of it is on the device.
+
+    The caller holds the pool, and not the cache's lock.
+    """
+
+    def give_memory(source: Zone) -> bool:
+        with suppress(DeviceFull):
+            _give_memory(cache, pages, source)
+            return True
+        return False
+
+    with cache.lock:
+        _leave_host(cache, [page for page in pages if page.location is Location.HOST])
+        size = sum(page.size for page in pages if page.location is Location.LENT)
+    if size:
+        purpose = "That is a graph's scratch, which was lent. It can run once there is room."
+        obtain_pages(cache, give_memory, lambda: size, purpose)
+    return all(page.location is Location.DEVICE for page in pages)
+
+
+def _leave_host(cache: Cache, pages: list[Page]) -> None:
+    """Drop scratch that overflowed once the device has room, so that it is taken back there."""
+    size, inventory = sum(page.size for page in pages), cache.inventory
+    if pages and inventory.available < size <= inventory.available + cache.heap.free:
+        cache.release_spare()
+    if pages and size <= inventory.available:
+        _take_memory(cache, pages, Wait.IF_SOON)
+
+
+def _take_memory(cache: Cache, pages: list[Page], how: Wait) -> bool:
+    """Wait for the device and leave the pages with no memory, or return False."""
+    if not cache.streams.wait(how):
+        return False
+    gate.note_change()
+    move(cache, pages, Location.LENT)
+    return True
+
+
+def _give_memory(cache: Cache, pages: Collection[Page], source: Zone) -> None:
+    """Put new memory behind the pages that are lent, or raise DeviceFull."""
+    if lent := [page for page in pages if page.location is Location.LENT]:
+        move(cache, lent, source.location, is_overflow=cache.inventory.is_overflow(source))

@@ -1,0 +1,554 @@
+# cython: binding=False, boundscheck=False, wraparound=False
+"""The path that every allocation and free takes: from CuPy to the heap and back.
+
+It uses borrowed pointers where it can. From Python 3.12 an increment writes half of a reference
+count, and the decrement that reads all of it straight afterwards stalls the processor.
+"""
+
+cimport cython
+from cpython.contextvars cimport get_value
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.number cimport PyNumber_Index
+from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
+from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
+
+from allocator.cupy_patches._layouts cimport checked_methods, fill
+from allocator.heap._heap cimport (
+    NEW, Arena, Core, Fit, Grant, Heap, allocate, deallocate, is_diverted,
+)
+from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
+from allocator.support._runtime cimport (
+    enter, enter_finalizer, leave_finalizer, leave_without_raising,
+)
+
+from collections import deque
+from contextvars import ContextVar
+from gc import get_referents
+
+from allocator import cupy_types
+from allocator.cupy_patches import Internal, memory_hooks
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+
+    static PyObject *subtype(const char *name, PyObject *base, int size, destructor dealloc) {
+        PyType_Slot slots[] = {{Py_tp_dealloc, (void *)dealloc}, {0, NULL}};
+        PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT, slots};
+        return PyType_FromSpecWithBases(&spec, base);
+    }
+
+    static inline PyObject *blank(PyObject *type, PyObject *no_arguments) {
+        return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
+    }
+
+    /* No memset, and no tracking by the collector: neither object can be part of a cycle. */
+    static inline PyObject *unfilled(PyObject *type) {
+        PyTypeObject *t = (PyTypeObject *)type;
+        return PyType_IS_GC(t) ? PyObject_GC_New(PyObject, t) : PyObject_New(PyObject, t);
+    }
+
+    static inline void dealloc_base(PyObject *self) {
+        PyTypeObject *type = Py_TYPE(self);
+        PyTypeObject *base = type->tp_base;
+        int base_drops_type = base->tp_flags & Py_TPFLAGS_HEAPTYPE;
+        base->tp_dealloc(self);
+        if (!base_drops_type) Py_DECREF(type);
+    }
+
+    #define thread_number() (PyThreadState_Get()->id)
+    #define stolen(reference) (reference)
+    """
+    bint Py_IsFinalizing()
+    object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
+    PyObject* blank(object type, tuple no_arguments)
+    PyObject* unfilled(object type)
+    object stolen(PyObject* reference)  # NULL raises the error that is set.
+    PyObject* PyObject_Init(PyObject* memory, void* type)
+    void dealloc_base(PyObject* self)
+    uint64_t thread_number()
+    Py_ssize_t PyDict_GET_SIZE(PyObject*)
+    Py_ssize_t PyList_GET_SIZE(PyObject*)
+    PyObject* PyList_GET_ITEM(PyObject*, Py_ssize_t)
+    void PyObject_GC_Track(PyObject*)
+    void PyObject_GC_UnTrack(PyObject*)
+    void PyErr_Clear()
+    void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
+    void PyErr_Restore(PyObject*, PyObject*, PyObject*)
+
+
+# --- Tags -----------------------------------------------------------------------------------------
+#
+# The tag of the current thread or task, in a form that costs a hit nothing while there is none.
+
+cdef object open_tags = ContextVar("tags", default=())  # The outermost comes first.
+
+
+cdef class Tag:
+    """It outlives its `with` block if a task was started there, with a copy of the context."""
+
+    cdef object name
+    cdef bint is_abandoned  # Its block was left in another context, as a generator's can be.
+
+    def __cinit__(self, name):
+        global tags_alive
+        tags_alive += 1
+        self.name = name
+
+    def __dealloc__(self):
+        global tags_alive
+        tags_alive -= 1
+
+
+cpdef object current_tag():
+    """Its name, or None."""
+    if tags_alive:
+        for tag in reversed(<tuple>get_value(open_tags)):
+            if not (<Tag>tag).is_abandoned:
+                return (<Tag>tag).name
+    return None
+
+
+def enter_tag(name):
+    """Returns what to pass to `leave_tag`. A name of None hides the outer tags."""
+    tag = Tag(name)
+    open_tags.set((*open_tags.get(), tag))
+    return tag
+
+
+def leave_tag(Tag tag not None):
+    """Generators can leave their blocks in any order."""
+    tags = open_tags.get()
+    tag.is_abandoned = tag not in tags
+    open_tags.set(tuple([each for each in tags if each is not tag]))
+
+
+# --- The locator ----------------------------------------------------------------------------------
+#
+# Finds the calling thread's device and stream, once for every allocation.
+
+ctypedef intptr_t (*GetStream)(int) except? -1
+
+
+cdef class Locator:
+    """Asks a Python function for (device, stream id). The id is None during a capture."""
+
+    def __init__(self, ask):
+        self.ask = ask
+
+    cpdef size_t context(self) noexcept:
+        """A number for the thread's current context, or 0 if that is not known."""
+        return 0
+
+    cdef int locate(self, Place* place) except -1:
+        """Fill in the place. Zero means that the stream is capturing, and has no id."""
+        cdef bint entered = enter()
+        try:
+            place.device, stream = self.ask()
+        finally:
+            leave_without_raising(entered)
+        if stream is None:
+            return 0
+        place.stream = stream
+        return 1
+
+    def __call__(self):
+        cdef Place place
+        cdef bint eager = self.locate(&place)
+        return place.device, (place.stream if eager else None)
+
+
+cdef class CudaLocator(Locator):
+    """Calls CuPy and the driver directly, and the Python function whenever they report an error."""
+
+    cdef GetStream get_stream
+    cdef bint has_several_devices
+    # CuPy takes 30 ns to find a thread's stream. So the last thread's list of handles is kept, and
+    # CuPy is asked again only when the entry in it is another object.
+    cdef object thread_local
+    cdef uint64_t thread
+    cdef list handles
+    cdef object entry
+    cdef intptr_t handle
+    cdef Driver driver
+
+    def __init__(self, ask, DriverTable table not None):
+        """Until `connect`, every call goes to the Python function."""
+        self.ask, self.driver = ask, table.functions
+
+    def connect(self, get_stream, thread_local, bint has_several_devices):
+        """The first two are CuPy's, or None."""
+        self.thread_local, self.has_several_devices = thread_local, has_several_devices
+        if get_stream is not None:
+            self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
+
+    cpdef size_t context(self) noexcept:
+        cdef uint64_t number = 0
+        return 0 if self.driver.cuCtxGetId(0, &number) else number + 1
+
+    cdef int locate(self, Place* place) except -1:
+        place.device = 0
+        if not self.get_stream:
+            return Locator.locate(self, place)
+        if self.has_several_devices and self.driver.cuCtxGetDevice(&place.device):
+            return Locator.locate(self, place)
+        cdef intptr_t handle = current_handle(self, place.device)
+        cdef int found = find_stream_id(&self.driver, handle, &place.stream)
+        return found if found >= 0 else Locator.locate(self, place)
+
+
+@cython.boundscheck(True)
+@cython.wraparound(True)
+cdef inline intptr_t current_handle(CudaLocator self, int device) except? -1:
+    cdef PyObject* handles = <PyObject*>self.handles
+    # CuPy lets go of the list as its thread ends, and would make another for a finalizer.
+    if self.thread == thread_number() and handles.ob_refcnt > 1:
+        if device < PyList_GET_SIZE(handles):
+            if PyList_GET_ITEM(handles, device) == <PyObject*>self.entry:
+                return self.handle
+    elif self.thread_local is None:
+        return self.get_stream(device)
+    else:
+        self.get_stream(device)  # This makes the thread's list.
+        self.handles = get_referents(self.thread_local.tls)[-1]
+        self.thread = thread_number()
+    # No Python code can run from here on, so the two agree.
+    self.handle = self.get_stream(device)
+    self.entry = self.handles[device]
+    return self.handle
+
+
+# --- Memory objects -------------------------------------------------------------------------------
+
+# What our subtype adds after the fields of BaseMemory. At this size Python puts the memory
+# object next to its pointer object, which saves a cache miss on every free.
+cdef struct Lease:
+    PyObject* cache
+    uint32_t block
+
+cdef object MemoryPointer = cupy_types.MemoryPointer
+cdef size_t lease_offset = cupy_types.BaseMemory.__basicsize__
+cdef object Memory = subtype(
+    "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
+cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
+cdef void* pointer_methods = NULL  # NULL while the public constructors are in use
+cdef PyObject* spare_memory = NULL  # The storage of a dead memory object, for the next one.
+
+
+cdef inline Lease* lease_of(PyObject* memory) noexcept:
+    return <Lease*>(<char*>memory + lease_offset)
+
+
+def fill_directly(bint wanted):
+    """Choose between CuPy's layouts and its public constructors; say if the layouts are in use."""
+    global pointer_methods
+    usable = wanted and not memory_is_tracked
+    pointer_methods = checked_methods(Memory, MemoryPointer) if usable else NULL
+    return pointer_methods != NULL
+
+
+cdef object in_section(function, tuple arguments):
+    """An interrupt waits until CuPy has the block: Thrust's caller would print it and go on."""
+    cdef bint entered = enter()
+    try:
+        return function(*arguments)
+    finally:
+        leave_without_raising(entered)
+
+
+cdef inline PyObject* new_memory() noexcept:
+    global spare_memory
+    cdef PyObject* memory = spare_memory
+    if not pointer_methods:
+        return blank(Memory, ())
+    spare_memory = NULL
+    return PyObject_Init(memory, <void*>Memory) if memory else unfilled(Memory)
+
+
+cdef inline object pointer_to(FastPath cache, const Grant* grant):
+    """A MemoryPointer that owns the block, which is freed if this fails."""
+    cdef PyObject* memory = new_memory()
+    cdef PyObject* pointer
+    if not memory:
+        PyErr_Clear()
+        if grant.block:
+            cache.give_back(grant.block)
+        raise MemoryError
+    lease_of(memory).cache = <PyObject*>cache if grant.block else <PyObject*>NULL
+    lease_of(memory).block = grant.block
+    Py_XINCREF(lease_of(memory).cache)
+    if not pointer_methods:
+        return constructed_pointer(stolen(memory), grant, cache.device_id)
+    pointer = unfilled(MemoryPointer)
+    if pointer:
+        fill(memory, pointer, pointer_methods, grant.address, grant.size, cache.device_id)
+    else:
+        Py_XDECREF(memory)
+    return stolen(pointer)
+
+
+cdef object constructed_pointer(memory, const Grant* grant, int device):
+    memory.ptr, memory.size, memory.device_id = grant.address, grant.size, device
+    return MemoryPointer(memory, 0)
+
+
+# CuPy takes 30 ns to find a thread's hooks, so the last thread's are kept here.
+cdef object thread_hooks = {}
+cdef uint64_t hooks_thread = 0
+
+
+cdef inline bint surely_no_hooks() noexcept:
+    return hooks_thread == thread_number() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
+
+
+cdef object current_hooks():
+    global thread_hooks, hooks_thread
+    found = memory_hooks.current()
+    previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
+    thread_hooks = found
+    hooks_thread = thread_number()
+    del previous
+    return found
+
+
+cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
+    try:
+        if not Py_IsFinalizing() and current_hooks():
+            address, size = cache.heap.block(block)[1:3]
+            with memory_hooks.around("free", device_id=cache.device_id, mem_size=size,
+                                     mem_ptr=address, pmem_id=identity):
+                cache.give_back(block)
+                block = 0
+    finally:
+        if block:
+            cache.give_back(block)
+
+
+cdef inline void end_lease(PyObject* memory) noexcept:
+    cdef Lease* lease = lease_of(memory)
+    cdef PyObject* cache = lease.cache
+    cdef PyObject* kind
+    cdef PyObject* value
+    cdef PyObject* traceback
+    cdef bint plain, entered
+    if not cache:
+        return
+    lease.cache = NULL
+    plain = surely_no_hooks()
+    if not (plain and deallocate((<FastPath>cache).core, lease.block)):
+        PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
+        entered = enter_finalizer()
+        if plain:
+            (<FastPath>cache).defer(lease.block)
+        else:
+            free_slowly(<FastPath>cache, lease.block, <size_t>memory)
+        leave_finalizer(entered)
+        PyErr_Restore(kind, value, traceback)
+    Py_XDECREF(cache)
+
+
+cdef void dealloc_memory(PyObject* memory) noexcept:
+    global spare_memory
+    if memory_is_tracked:
+        # The collector must not find this object while the free calls Python.
+        PyObject_GC_UnTrack(memory)
+        end_lease(memory)
+        PyObject_GC_Track(memory)
+    else:
+        end_lease(memory)
+    if pointer_methods and not spare_memory:  # That layout has nothing for the base to release.
+        spare_memory = memory
+        Py_XDECREF(<PyObject*>memory.ob_type)
+    else:
+        dealloc_base(memory)
+
+
+@cython.binding(True)
+def free(memory):
+    """Free the block now, as `PooledMemory.free` does. Arrays over it must not be used again."""
+    if type(memory) is not Memory:
+        raise TypeError(f"expected this allocator's memory, not {type(memory).__name__}")
+    memory.ptr = 0
+    end_lease(<PyObject*>memory)
+
+
+Memory.identity = "Memory"  # CuPy reads this to tell device memory from managed memory.
+Memory.free = free
+Internal.MEMORY_LAYOUT.fits(fill_directly(True) or cupy_types.import_error is not None)
+
+
+def cache_of(memory):
+    """The cache behind a memory object of ours that is not yet freed, or None."""
+    if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
+        return None
+    return <FastPath>lease_of(<PyObject*>memory).cache
+
+
+def block_of(memory):
+    if cache_of(memory) is None:
+        raise ValueError("the memory is not a live block of this allocator")
+    return lease_of(<PyObject*>memory).block
+
+
+def detach(memory):
+    """Let a memory object go without freeing its block, which the caller must then free."""
+    block_of(memory)
+    cdef PyObject* cache = lease_of(<PyObject*>memory).cache
+    lease_of(<PyObject*>memory).cache = NULL
+    Py_XDECREF(cache)
+
+
+# --- Allocating -----------------------------------------------------------------------------------
+
+
+cdef class FastPath:
+    """The part of `Cache` that allocations and frees reach without calling Python."""
+
+    cdef readonly Heap heap
+    cdef readonly int device_id
+    cdef readonly uint64_t guard  # The bytes before each array. With any, there are no hits.
+    cdef readonly dict arenas  # by stream id
+    cdef readonly dict zone_numbers  # by tag, for those whose hits are served on the device
+    cdef readonly object free_queue  # The (block, thread) of each deferred free.
+    cdef public object _find_site  # None, or a function that numbers the call site
+    cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
+    cdef uint64_t last_stream
+    cdef Core* core
+
+    def __init__(self, Heap heap not None, int device, uint64_t guard=0):
+        self.heap, self.core = heap, &heap.core
+        self.device_id, self.guard = device, guard
+        self.arenas, self.zone_numbers = {}, {}
+        self.free_queue = deque()
+
+    def take(self, Arena arena not None, requested, Fit fit, uint16_t zone=0):
+        """A MemoryPointer to a cached block, or None."""
+        cdef Grant grant
+        if arena.heap is not self.heap:
+            raise ValueError("the arena belongs to another heap")
+        grant.site = self.call_site()
+        if requested >> 63 or not allocate(self.core, arena.number, zone, requested, fit, &grant):
+            return None
+        if self.guard:
+            grant.address, grant.size = grant.address + self.guard, requested
+        return pointer_to(self, &grant)
+
+    def null_pointer(self):
+        cdef Grant grant = Grant(0, 0, 0, 0, 0)
+        return pointer_to(self, &grant)
+
+    cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
+        if self._find_site is None:
+            return 0
+        return in_section(self._find_site, ())
+
+    cdef inline bint select(self, uint64_t stream) except -1:
+        """Make `last_arena` the stream's, if it has one."""
+        cdef PyObject* arena
+        if self.last_arena is None or self.last_stream != stream:
+            arena = PyDict_GetItemWithError(self.arenas, stream)
+            if not arena or self.guard:
+                return False
+            self.last_arena = <Arena?>arena
+            self.last_stream = stream
+        return True
+
+    cdef int tagged_zone(self) except -2:
+        """The zone for this thread's hits, or -1 if Python must see its requests."""
+        tag = current_tag()
+        return 0 if tag is None else self.zone_numbers.get(tag, -1)
+
+    cdef void give_back(self, uint32_t block) noexcept:
+        if not deallocate(self.core, block):
+            self.defer(block)
+
+    cdef void defer(self, uint32_t block) noexcept:
+        if not Py_IsFinalizing():
+            self.free_queue.append((block, <unsigned long>PyThread_get_thread_ident()))
+            self.on_deferred_free(block)
+
+
+cpdef object checked_size(size):
+    try:
+        if not isinstance(size, bool):
+            size = PyNumber_Index(size)
+            if size < 0:
+                raise ValueError(f"size must not be negative, got {size}")
+            return size
+    except TypeError:
+        pass
+    raise TypeError(f"size must be an integer number of bytes, got {size!r}")
+
+
+def runtime_of(Dispatcher allocator not None):
+    return allocator.runtime
+
+
+cdef class Dispatcher:
+    """The compiled base of `Allocator`, which sends each request to its device's cache."""
+
+    cdef object runtime
+    cdef Locator locator
+    cdef list caches
+
+    def __init__(self, runtime):
+        self.runtime, self.caches = runtime, runtime.caches
+        self.locator = runtime.backend.locator
+
+    def malloc(self, size):
+        """malloc($self, /, size)
+--
+
+Allocate `size` bytes on the current device, for use on the current stream.
+
+The memory is freed when the last reference to the returned MemoryPointer goes.
+"""
+        cdef int overflow
+        if type(size) is not int:
+            size = checked_size(size)
+        cdef long long requested = PyLong_AsLongLongAndOverflow(size, &overflow)
+        if requested < 0:
+            checked_size(size)
+        if surely_no_hooks():
+            return self.serve(size, requested)
+        return in_section(self._serve_with_any_hooks, (size, requested))
+
+    def _serve_with_any_hooks(self, size, long long requested):
+        if not current_hooks():
+            return self.serve(size, requested)
+        cache = self.runtime.cache()
+        rounded = cache.heap.rounded(size) if size else 0
+        with memory_hooks.around("malloc", device_id=cache.device_id, size=size,
+                                 mem_size=rounded) as arguments:
+            arguments.update(mem_ptr=0, pmem_id=0)
+            pointer = self.serve(size, requested)
+            arguments.update(mem_ptr=pointer.ptr, pmem_id=id(pointer.mem))
+        return pointer
+
+    cdef inline object serve(self, size, long long requested):
+        cdef Place place
+        cdef Grant grant
+        cdef FastPath cache
+        if self.locator is None:
+            raise RuntimeError("the allocator was not initialised")
+        cdef bint eager = self.locator.locate(&place)
+        cdef PyObject* caches = <PyObject*>self.caches
+        cdef bint known = 0 <= place.device < PyList_GET_SIZE(caches)
+        cache = <FastPath>(PyList_GET_ITEM(caches, place.device) if known else <PyObject*>None)
+        if cache is None:
+            cache = in_section(self.runtime.cache, (place.device,))
+        if not eager:
+            return in_section(cache.miss, (size, None, None))
+        grant.site = cache.call_site()  # Other threads may run in here.
+        cdef int zone = cache.tagged_zone() if tags_alive else 0
+        if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):
+            return in_section(cache.miss, (size, place.stream, None))
+        if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
+            return pointer_to(cache, &grant)
+        return in_section(cache.miss, (size, place.stream, grant.repeats))

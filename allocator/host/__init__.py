@@ -1,0 +1,1 @@
+"""Memory on the host: offloading and restoring tags, the pinned pool, and uploads through it."""

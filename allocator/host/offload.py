@@ -1,0 +1,213 @@
+"""`Allocator.offload` and `restore`: moves a tag's memory off the device and back, in place.
+
+The addresses stay, so arrays and graphs remain valid. A range is offloaded by putting it in its
+tag's host zone, and having `cache/backing.py` move each of its pages. With `discard`, the pages get
+no memory at all, and graphs that use them are refused until a restore.
+
+A range leaves the device's zone before its pages move, and returns to it after they have. So no
+request for device memory is ever given a host page. The statistics go by each page's own location,
+and stay right if a move is interrupted.
+
+Some pages never move: those that another process has open, and those that a collective may have
+registered. The pools' scratch belongs to no tag, and is simply dropped when everything is moved.
+
+The work is done with the launch gate closed and the cache's lock held, so that none of this
+package's launches is being made, and no capture is open or can begin.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from allocator.cache import reclaim
+from allocator.cache.backing import move
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import MAIN, Location, Zone
+from allocator.cache.pages import Page, Range, Role
+from allocator.device._launch import gate
+from allocator.device.pages import DeviceFull
+from allocator.graphs.api import is_capturing_here
+from allocator.graphs.memory import have_discarded
+from allocator.graphs.registry import memory_of
+from allocator.heap import BlockInfo
+
+
+def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
+    """Move or discard one tag's pages, or all, and return the device bytes that were freed."""
+    cache.require_host_pages("offload")
+    graphs, pages = memory_of(cache), _TaggedPages(cache, tag)
+    with _alone(cache, "offload"), suppress(DeviceFull):
+        before = cache.heap.reserved
+        if tag is None:
+            cache.trim(whatever_the_policy=True)
+            graphs.drop_scratch(Location.DEVICE)
+            graphs.drop_scratch(Location.HOST)
+        pages.release_free()
+        tags = {tag} if tag else {span.zone.tag for span in cache.ranges.by_chunk.values()}
+        try:
+            if discard:
+                have_discarded.add(cache)
+                gate.note_change()
+                pages.discard(keep=graphs.held_by_graphs())
+            else:
+                pages.offload()
+        finally:
+            cache.zones.forget_hits()
+            cache.forget_discarded()
+        cache.inventory.host.offloaded_tags.update(filter(None, tags))
+        return before - cache.heap.reserved
+    with cache.lock:
+        size = pages.bytes_in(Location.DEVICE)
+    raise reclaim.host_failure(cache, size, "offload() needs that much on the host")
+
+
+def restore(cache: Cache, tag: str | None) -> int:
+    """Bring one tag's pages, or all, back to the device, and return their bytes."""
+    pages, restored = _TaggedPages(cache, tag), 0
+
+    def attempt(*, make_room: bool) -> bool:
+        nonlocal restored
+        with _alone(cache, "restore"), suppress(DeviceFull):
+            if make_room:
+                reclaim.make_room(cache)
+            if tag is None:
+                memory_of(cache).drop_scratch(Location.HOST)
+            restored = pages.restore()
+            if not cache.zones.any_discarded:
+                have_discarded.discard(id(cache))
+            return True
+        return False
+
+    if not attempt(make_room=False):
+        with cache.lock:
+            size = pages.bytes_in(Location.HOST, Location.DISCARDED)
+        purpose = "restore() needs that much at once. It stays where it is, and nothing is lost."
+        reclaim.recover(cache, size, partial(attempt, make_room=True), purpose=purpose)
+    return restored
+
+
+@contextmanager
+def _alone(cache: Cache, action: str) -> Iterator[None]:
+    """Close the launch gate and take the cache's lock, or raise if a capture is open."""
+    refusal = f"{action}() cannot be called during a capture"
+    if gate.is_entered:
+        raise RuntimeError(f"{refusal}, or inside a graphed function, a loop or a branch")
+    if is_capturing_here() or cache.backend.locator()[1] is None:
+        raise RuntimeError(refusal)
+    gate.close()
+    try:
+        cache.graphs.catch_up()
+        cache.graphs.wait_for_dropped()
+        with cache.lock:
+            if cache.device.captures.any_open():
+                raise RuntimeError(f"{refusal}, and another thread or stream has one open")
+            yield
+    finally:
+        gate.open()
+
+
+class _TaggedPages:
+    """The pages of one tag on one device, or with None of all tags.
+
+    A move raises DeviceFull if there is no room, and nothing has moved then.
+    """
+
+    def __init__(self, cache: Cache, tag: str | None) -> None:
+        self._cache = cache
+        self._ranges = cache.ranges
+        self._tag = tag
+
+    def bytes_in(self, *locations: Location) -> int:
+        return sum(page.size for page in self._movable(self._spans(), *locations))
+
+    def release_free(self) -> None:
+        """Wait for the device and release the free pages, which are not worth moving."""
+        cache = self._cache
+        cache.poll()
+        if not (cache.deferred.wait() and cache.streams.clean()):
+            raise DeviceFull
+        cache.zones.release(lambda zone: zone is not MAIN and self._covers(zone))
+        cache.release_retired()
+
+    def offload(self) -> None:
+        spans = [span for span in self._spans() if not span.zone.is_discarded]
+        pages = self._movable(spans, Location.DEVICE)
+        leave = partial(self._leave_device, spans, Location.HOST)
+        move(self._cache, pages, Location.HOST, once_there_is_room=leave)
+
+    def discard(self, keep: Iterable[BlockInfo]) -> None:
+        """Drop the pages' memory. Those under the blocks to keep go to the host instead."""
+        cache, spans, kept = self._cache, self._spans(), set[Page]()
+        for block in keep:
+            if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
+                kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
+        pages = [page for page in self._movable(spans, Location.DEVICE) if page in kept]
+        leave = partial(self._leave_device, spans, Location.DISCARDED)
+        with self._ranges.change():
+            move(cache, pages, Location.HOST, once_there_is_room=leave)
+            pages = self._movable(spans, Location.DEVICE, Location.HOST)
+            move(cache, [page for page in pages if page not in kept], Location.DISCARDED)
+
+    def restore(self) -> int:
+        """Bring the pages back, and return their bytes."""
+        cache = self._cache
+        self.release_free()
+        away = [span for span in self._spans() if not span.zone.on_device]
+        self._remove_stale_mappings(away)
+        pages = self._movable(self._spans(), Location.HOST, Location.DISCARDED)
+        size = sum(page.size for page in pages)
+        if size > cache.inventory.available:
+            raise DeviceFull
+        with self._ranges.change():
+            move(cache, pages, Location.DEVICE)
+            staying = [span for span in away if self._has_host_pages(span)]
+            self._set_zones(staying, Location.HOST)
+            self._set_zones([span for span in away if span not in staying], Location.DEVICE)
+        cache.zones.release(lambda zone: self._covers(zone) and not zone.on_device)
+        return size
+
+    def _covers(self, zone: Zone) -> bool:
+        return self._tag in (None, zone.tag)
+
+    def _spans(self) -> list[Range]:
+        return [span for span in self._ranges.by_chunk.values() if self._covers(span.zone)]
+
+    def _movable(self, spans: list[Range], *locations: Location) -> list[Page]:
+        """Return the pages of these ranges that are in these locations, and can move."""
+        graphs = memory_of(self._cache)
+        staying = graphs.registered_pages()
+        if self._tag is not None:
+            staying |= graphs.shared_pages()
+        pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
+        return [page for page in pages if page.location in locations and page not in staying]
+
+    def _leave_device(self, spans: list[Range], location: Location) -> None:
+        self._remove_stale_mappings(spans)
+        self._set_zones(spans, location)
+        if not self._cache.streams.wait():  # Until now a hit could have had one of their blocks.
+            raise DeviceFull
+
+    def _remove_stale_mappings(self, spans: list[Range]) -> None:
+        """Wait for the device, and leave each page of virtual growth mapped at one address only."""
+        if not self._cache.streams.wait():
+            raise DeviceFull
+        for zone in {span.zone for span in spans}:
+            self._cache.zones.let_go_of_ranges(zone)
+
+    def _set_zones(self, spans: list[Range], location: Location) -> None:
+        cache = self._cache
+        for span in spans:
+            if self._ranges.by_chunk.get(span.chunk) is not span:
+                continue  # It had no pages, and has been let go.
+            zone = cache.zones.get(span.zone.tag, location)
+            # Beside chunks, the main zone takes no ranges: its new arrays must allow CUDA IPC.
+            if zone.tag is None and zone.on_device and cache.settings.growth == "virtual":
+                zone = MAIN
+            elif span.role is Role.GROWTH:
+                cache.zones.sources_of(zone)  # A source is what releases a zone's free pages.
+            self._ranges.set_zone(span, zone)
+
+    def _has_host_pages(self, span: Range) -> bool:
+        """Say whether a restore has left pages on the host, as shared or registered ones stay."""
+        scratch = self._cache.graphs.shared_pages() if span.role is not Role.GROWTH else ()
+        return any(p.location is Location.HOST and p not in scratch for p in span.pages.values())

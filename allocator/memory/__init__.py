@@ -1,1 +1,0 @@
-"""The cache of one device, with the sources of its memory and the policy that steers it."""

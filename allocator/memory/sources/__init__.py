@@ -1,1 +1,0 @@
-"""Where a cache's memory comes from: chunks, or pages that are mapped in ranges of addresses."""
