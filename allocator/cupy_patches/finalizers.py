@@ -9,8 +9,7 @@ from cupy.cuda import pinned_memory
 
 from allocator.cupy_patches import Internal, host_objects
 from allocator.cupy_types import WITH_HANDLES
-from allocator.device._launch import add_finalizer
-from allocator.support._runtime import finalizer
+from allocator.support._runtime import add_finalizer, finalizer
 
 _BIRTH = "_allocator_birth"
 

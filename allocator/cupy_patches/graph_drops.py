@@ -3,8 +3,8 @@
 from types import GetSetDescriptorType
 
 from allocator.cupy_patches import Internal
-from allocator.device._launch import wrap_deallocator
 from allocator.support._driver_table import DriverTable
+from allocator.support._runtime import wrap_deallocator
 
 
 def watch(graph_type: type, table: DriverTable) -> bool:

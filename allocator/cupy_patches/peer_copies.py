@@ -15,17 +15,16 @@ from typing import Any
 from allocator import cupy_types
 from allocator.cupy_patches import Internal
 from allocator.cupy_types import Array, MemoryPointer, Stream, ndarray
-from allocator.device.base import Copies
 from allocator.support.finalizers import WeakTable
 from allocator.support.patches import set_on_compiled_class
 
 _QUEUED = "copy_from_device_async", "copy_from_async"
 _BLOCKING = "copy_from_device", "copy_from"
 
-_backends = WeakTable[Copies]()
+_backends = WeakTable[Any]()
 
 
-def install(copies: Copies) -> None:
+def install(copies: Any) -> None:
     _backends.add(copies)
     if cupy_types.import_error is None:
         _wrap()
@@ -41,7 +40,7 @@ def _wrap() -> None:
         ndarray.copy, ndarray.__setitem__ = _copy(ndarray.copy), _assign(ndarray.__setitem__)
 
 
-def _backend_for(target: Any, source: Any) -> Copies | None:
+def _backend_for(target: Any, source: Any) -> Any | None:
     """None if CuPy's own call can make this copy."""
     if not hasattr(source, "device_id") or source.device_id == target.device_id:
         return None

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple, NewType
 
-if TYPE_CHECKING:  # The compiled module imports this one.
+# The compiled module imports this one.
+if TYPE_CHECKING:
     from allocator.heap._heap import State
 
 BlockId = NewType("BlockId", int)

@@ -1,7 +1,7 @@
-from allocator.integrations._leases import Borrower
+from allocator.integrations._external import ExternalAllocator
 
 class Callback:
-    def __init__(self, borrower: Borrower, device: int) -> None: ...
+    def __init__(self, external: ExternalAllocator, device: int) -> None: ...
 
 class Allocate(Callback):
     def __call__(self, size: int, stream: object) -> int: ...

@@ -9,7 +9,7 @@ here take its place, and call it only for what needs Python. It also throws RMM'
 from cpython.exc cimport PyErr_SetInterrupt
 from libc.stdint cimport uint64_t, uintptr_t
 
-from allocator.integrations._leases cimport Borrower, Request, free
+from allocator.integrations._external cimport ExternalAllocator, Request, free
 from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
@@ -27,11 +27,11 @@ cdef extern from "_rmm_hooks.h" nogil:
 cdef class Callback:
     """RMM passes its address to the C function."""
 
-    cdef Borrower borrower
+    cdef ExternalAllocator external
     cdef int device
 
-    def __init__(self, Borrower borrower not None, int device):
-        self.borrower, self.device = borrower, device
+    def __init__(self, ExternalAllocator external not None, int device):
+        self.external, self.device = external, device
 
 
 cdef class Allocate(Callback):
@@ -41,12 +41,12 @@ cdef class Allocate(Callback):
         cdef bint was_tried = has_missed
         has_missed = False
         request.handle = stream.__cuda_stream__()[1]
-        cdef uint64_t address = 0 if was_tried or not size else self.borrower.hit(&request)
+        cdef uint64_t address = 0 if was_tried or not size else self.external.hit(&request)
         if address or not size:
             return address
         cdef bint entered = enter()
         try:
-            return self.borrower.miss(&request)
+            return self.external.miss(&request)
         except KeyboardInterrupt:
             PyErr_SetInterrupt()  # RMM turns it into a RuntimeError.
             raise
@@ -57,11 +57,11 @@ cdef class Allocate(Callback):
 cdef class Deallocate(Callback):
     def __call__(self, uint64_t address, size, stream):
         cdef uintptr_t handle = stream.__cuda_stream__()[1]
-        if self.borrower.free_on(address, handle):
+        if self.external.free_on(address, handle):
             return
         cdef bint entered = enter_finalizer()
         try:
-            self.borrower.client.quarantine(address, self.device)
+            self.external.client.quarantine(address, self.device)
             free(address)
         finally:
             leave_finalizer(entered)
@@ -70,14 +70,14 @@ cdef class Deallocate(Callback):
 cdef uint64_t hit(size_t size, uintptr_t handle, void* callback) noexcept nogil:
     global has_missed, was_counted, repeats
     cdef Request request = Request(size, (<Callback>callback).device, handle, False, 0)
-    cdef uint64_t address = (<Callback>callback).borrower.hit(&request)
+    cdef uint64_t address = (<Callback>callback).external.hit(&request)
     if not address:
         has_missed, was_counted, repeats = True, request.was_counted, request.repeats
     return address
 
 
 cdef bint free_on(uint64_t address, uintptr_t handle, void* callback) noexcept nogil:
-    return (<Callback>callback).borrower.free_on(address, handle)
+    return (<Callback>callback).external.free_on(address, handle)
 
 
 def in_place_of(uintptr_t allocate, uintptr_t deallocate):

@@ -9,8 +9,8 @@ from typing import Any
 
 from allocator.device.base import Handles
 from allocator.installation import shared_pool
-from allocator.integrations._leases import Borrower
-from allocator.integrations.borrowing import Client
+from allocator.integrations._external import ExternalAllocator
+from allocator.integrations.client import Client
 from allocator.integrations.extras import require
 from allocator.integrations.rmm_resource import new_resource
 from allocator.pool import Allocator
@@ -88,8 +88,8 @@ def _connect(rmm: Any, pool: Allocator, handles: Handles) -> None:
     if _installed and _installed.pool is pool:
         resources = _installed.resources
     else:
-        borrower = Borrower(Client(runtime, handles), handles.functions())
-        resources = [new_resource(rmm, borrower, device) for device in _possible_devices(pool)]
+        external = ExternalAllocator(Client(runtime, handles), handles.functions())
+        resources = [new_resource(rmm, external, device) for device in _possible_devices(pool)]
     for device, resource in enumerate(resources):
         rmm.mr.set_per_device_resource(device, resource)
     _disconnect(rmm)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from allocator.integrations import _rmm_hooks
-from allocator.integrations._leases import Borrower
+from allocator.integrations._external import ExternalAllocator
 from allocator.support.call_sites import users_stack_level
 from allocator.support.symbols import symbol_at
 
@@ -21,8 +21,8 @@ _FUNCTION = 4  # The words of a std::function, of which the first holds a plain 
 _SEARCHED = 16  # words in each object
 
 
-def new_resource(rmm: Any, borrower: Borrower, device: int) -> Any:
-    callbacks = _rmm_hooks.Allocate(borrower, device), _rmm_hooks.Deallocate(borrower, device)
+def new_resource(rmm: Any, external: ExternalAllocator, device: int) -> Any:
+    callbacks = _rmm_hooks.Allocate(external, device), _rmm_hooks.Deallocate(external, device)
     resource = rmm.mr.CallbackMemoryResource(*callbacks)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))  # C++ can free after Python has ended.
     found = next(_stored_functions(id(resource), [*map(id, callbacks)], depth=2), 0)

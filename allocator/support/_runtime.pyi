@@ -3,6 +3,8 @@ from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Final, ParamSpec, TypeVar
 
+from allocator.support._driver_table import DriverTable
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -42,3 +44,7 @@ class MemoryPointer:
     ptr: Final[int]
     device_id: Final[int]
     mem: Final[BaseMemory]
+
+def wrap_deallocator(kind: type, table: DriverTable) -> None: ...
+def before_deallocation(instance: object, callback: Callable[[list[object]], object]) -> None: ...
+def add_finalizer(kind: type, callback: Callable[[object], None]) -> None: ...

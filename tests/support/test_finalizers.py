@@ -110,15 +110,15 @@ def test_a_dying_graphs_callback_spares_an_exception_and_can_collect():
     source = """
         import ctypes, gc
         from cupy.cuda import Graph
-        from allocator.device import _launch
+        from allocator.support import _runtime
         from allocator.support._driver_table import DriverTable
 
         exchange = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
-        _launch.wrap_deallocator(Graph, DriverTable(lambda *_: exchange))
+        _runtime.wrap_deallocator(Graph, DriverTable(lambda *_: exchange))
 
         def watched():
             graph = Graph.__new__(Graph)
-            _launch.before_deallocation(graph, lambda _: print("dying", gc.collect() >= 0))
+            _runtime.before_deallocation(graph, lambda _: print("dying", gc.collect() >= 0))
             return graph
 
         try:

@@ -25,7 +25,7 @@ from allocator.cupy_patches import escapes, graph_drops
 from allocator.cupy_patches.confinements import Confinement
 from allocator.cupy_patches.stream_lives import device_behind, keeps_handle
 from allocator.cupy_types import PER_THREAD, Stream
-from allocator.device._launch import EndFlag, before_deallocation
+from allocator.device._launch import EndFlag
 from allocator.device.base import Device
 from allocator.device.capture_api import (
     Bodies,
@@ -46,6 +46,7 @@ from allocator.device.cuda.contexts import CudaFence, relaxed_on
 from allocator.device.cuda.driver import NON_BLOCKING, checked, driver_table
 from allocator.device.cuda.nodes import patchable, repoint, shift, uses_in
 from allocator.device.pending import Fence
+from allocator.support._runtime import before_deallocation
 
 _ON_HOST, _DEVICE_OR_MANAGED = 1, (2, 3)
 _NCCL_REGISTERS = "NCCL_GRAPH_REGISTER"

@@ -1,7 +1,7 @@
-from allocator.integrations._leases import Borrower
+from allocator.integrations._external import ExternalAllocator
 
 def connect(
-    borrower: Borrower,
+    external: ExternalAllocator,
     error_symbols: tuple[int, ...],
     profiler_symbols: tuple[int, ...],
     set_eval_frame: object,

@@ -8,7 +8,7 @@ from cpython.exc cimport PyErr_SetInterrupt
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from allocator.heap._heap cimport ALLOCATED, Core, rounded
-from allocator.integrations._leases cimport Borrower, Request, core_of, free
+from allocator.integrations._external cimport ExternalAllocator, Request, core_of, free
 from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
@@ -43,7 +43,7 @@ cdef extern from "_hooks.h" nogil:
     void refuse_checkpoints()
     void refuse_inspection()
 
-cdef Borrower torch = None
+cdef ExternalAllocator torch = None
 cdef object set_tracer = None
 
 
@@ -148,8 +148,8 @@ cdef void report(error, Failure* failure) noexcept:
         PyErr_SetInterrupt()
 
 
-def connect(Borrower borrower not None, error_symbols, profiler_symbols, set_eval_frame):
-    """Serve the hooks' calls through a borrower from now on, and return their addresses by name.
+def connect(ExternalAllocator external not None, error_symbols, profiler_symbols, set_eval_frame):
+    """Serve the hooks' calls through a external from now on, and return their addresses by name.
 
     Args:
         error_symbols: The addresses of c10::Error's constructor and of c10::OutOfMemoryError's
@@ -159,7 +159,7 @@ def connect(Borrower borrower not None, error_symbols, profiler_symbols, set_eva
             It would trace the slow path of an allocation between two of its graphs.
     """
     global torch, set_tracer, error_constructor, out_of_memory_type, is_profiling, report_usage
-    torch, set_tracer = borrower, set_eval_frame
+    torch, set_tracer = external, set_eval_frame
     error_constructor, out_of_memory_type = error_symbols
     is_profiling, report_usage = profiler_symbols
     return {

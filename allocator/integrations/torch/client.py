@@ -8,7 +8,7 @@ from allocator.cache.errors import OutOfMemoryError
 from allocator.cupy_types import PER_THREAD, MemoryPointer, Stream
 from allocator.device.base import Handles
 from allocator.heap import Arena
-from allocator.integrations.borrowing import Client
+from allocator.integrations.client import Client
 from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import start_tallies
 from allocator.runtime import Runtime

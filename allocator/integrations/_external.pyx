@@ -22,7 +22,7 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil,
                        void (*)() noexcept nogil)
 
-cdef extern from "_leases.h" nogil:
+cdef extern from "_external.h" nogil:
     cppclass Table[Value]:
         bint add(uint64_t, const Value&)
         Value* find(uint64_t)
@@ -47,7 +47,7 @@ cdef Table[Lease]* leases = new Table[Lease]()  # by address. Tensors outlive st
 cdef uint64_t last_deferred = 0  # The address of a freed block that its cache has not heard of.
 
 
-cdef class Borrower:
+cdef class ExternalAllocator:
     """One library, with the arenas of its latest streams. Its `Client` serves the misses."""
 
     def __init__(self, client, DriverTable table not None):

@@ -1,4 +1,4 @@
 from allocator.support._driver_table import DriverTable
 
-class Borrower:
+class ExternalAllocator:
     def __init__(self, client: object, table: DriverTable) -> None: ...

@@ -23,7 +23,7 @@ cdef struct Request:
     uint64_t repeats
 
 
-cdef class Borrower:
+cdef class ExternalAllocator:
     cdef Route[ROUTES] routes
     cdef size_t routes_made
     cdef list arenas

@@ -7,7 +7,7 @@ from allocator.runtime import Runtime
 
 
 class Client:
-    """What a `Borrower` calls, with the GIL."""
+    """What a `ExternalAllocator` calls, with the GIL."""
 
     def __init__(self, runtime: Runtime, handles: Handles) -> None:
         self.api = runtime.backend.captures
