@@ -1,5 +1,12 @@
-# The C layouts of CuPy's two memory objects. Filling them directly halves the cost of a cache hit.
-# CuPy ships no headers, so they are checked against real objects before they are used.
+# The C layouts of CuPy's two memory objects, BaseMemory and MemoryPointer.
+#
+# Every allocation returns one of each, and filling their fields directly halves the cost of a hit.
+# CuPy ships no headers, so the structs below are this package's copy of something private.
+#
+# Nothing is written through them until `checked_methods` has compared them with real objects. If a
+# version of CuPy differs, the fast path uses the public constructors, and is only slower.
+#
+# There is no state here, and so no lock. The caller holds the GIL.
 
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
@@ -20,7 +27,7 @@ cdef struct PointerLayout:
 
 
 cdef inline void* checked_methods(Memory, MemoryPointer) except? NULL:
-    """MemoryPointer's table of C methods, or NULL if a layout differs from the structs above."""
+    """Return MemoryPointer's table of C methods, or NULL if a layout differs from the structs."""
     if (Memory.__base__.__basicsize__ != sizeof(MemoryLayout)
             or MemoryPointer.__basicsize__ != sizeof(PointerLayout)
             or not hasattr(MemoryPointer, "__pyx_vtable__")):
@@ -40,7 +47,7 @@ cdef inline void* checked_methods(Memory, MemoryPointer) except? NULL:
 
 cdef inline void fill(PyObject* memory, PyObject* pointer, void* methods, intptr_t address,
                       size_t size, int device) noexcept:
-    """The pointer takes over the caller's reference to the memory."""
+    """Fill in both objects. The pointer takes over the caller's reference to the memory."""
     cdef MemoryLayout* m = <MemoryLayout*>memory
     cdef PointerLayout* p = <PointerLayout*>pointer
     m.ptr = p.ptr = address

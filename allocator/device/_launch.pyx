@@ -1,7 +1,19 @@
-"""The compiled parts of a graph's life, which are launching it, ending it, moving its pages.
+"""Keeps the launches of graphs safe from each other, and from changes to the memory under them.
 
-The gate holds launches back while pages move, and `LaunchOrder` orders those that share a pool.
-`EndFlag` and the wrapped deallocator tell when a graph has gone. `move_pages` does the moving.
+A graph has fixed addresses. Those must have memory behind them whenever it runs, and nothing else
+may use that memory meanwhile. Four parts see to that, and each has a note of its own below:
+
+- The gate holds launches back while pages move, and has each graph check its memory afterwards.
+- `LaunchOrder` keeps the launches of graphs that share a pool's scratch from overlapping.
+- `EndFlag` tells the cache that a graph can run no more, so that its memory can be reused.
+- `move_pages` and `remap` change the memory behind addresses.
+
+The first two are compiled because every launch passes through them (`benchmarks/test_graphs.py`).
+A flag is raised by a thread of the driver's, which has no GIL. Pages are moved without ever letting
+go of the GIL, which no Python function can promise.
+
+In the lock order the gate comes first, then a pool's `LaunchOrder`, and then the cache's lock. The
+GIL guards the gate's own variables, and the flags use only atomic operations.
 """
 
 cimport cython
@@ -23,9 +35,15 @@ from allocator.support._runtime import interruptibly
 
 # --- The gate -------------------------------------------------------------------------------------
 #
-# Holds back this package's launches while pages move, and has each graph notice that they have.
+# The gate guards every address between its unmapping and its mapping. It works as a readers-writer
+# lock: any number of threads can be inside to launch, and one that moves pages closes it to all the
+# others. A thread that is inside can enter again. Only this package's launches pass through it.
 #
-# The GIL guards all of this. There is one gate, since a graph can use any allocator's memory.
+# Lent scratch and discarded pages stay without memory after the gate has opened. Whoever makes
+# either calls `note_change`, and each graph then calls `prepare_launch` before its next launch,
+# which takes its scratch back or refuses. Any other launch pays only for comparing two numbers.
+#
+# There is one gate for the process, since a graph can use any allocator's memory.
 
 cdef extern from *:
     """
@@ -33,11 +51,11 @@ cdef extern from *:
     """
     int depth "allocator_gate_depth"  # How many times this thread is inside.
 
-cdef double POLL = 0.0005, FIRST_PATIENCE = 0.05  # seconds
+cdef double POLL = 0.0005, FIRST_PATIENCE = 0.05  # Both are in seconds.
 
-cdef int inside = 0  # threads
+cdef int inside = 0  # How many threads are inside.
 cdef bint is_closed = False
-cdef long epoch = 0
+cdef long epoch = 0  # How many times `note_change` has been called.
 
 
 cdef int enter_gate() except -1:
@@ -57,20 +75,22 @@ cdef void leave_gate() noexcept:
 
 
 cdef class Launchable:
-    """The base of `GraphRecord`, whose `prepare_launch` is called once after each `note_change`."""
+    """The base of `GraphRecord`, which remembers whether the graph's memory needs a check."""
 
-    cdef public long checked_at
+    cdef public long checked_at  # The epoch at which the memory was last found whole, or -1.
 
     cpdef check_memory(self):
+        """Call `prepare_launch` if there has been a `note_change` since it last returned True."""
         cdef long now = epoch
         if self.checked_at != now:
             self.checked_at = now if self.prepare_launch() else -1
 
 
 cdef class Gate:
-    """It is open, other than between `close` and `open`."""
+    """Holds back other threads' launches between `close` and `open`."""
 
     def launch(self, Launchable capture not None, order, graph, stream):
+        """Launch a graph from inside the gate. `order` is its pool's `LaunchOrder`, or None."""
         enter_gate()
         try:
             if order is None:
@@ -83,19 +103,19 @@ cdef class Gate:
 
     @property
     def is_entered(self):
-        """By this thread."""
+        """Whether this thread is inside the gate."""
         return depth > 0
 
     def note_change(self):
-        """Some pages that graphs may use no longer have memory behind them."""
+        """Note that some pages that graphs may use no longer have memory behind them."""
         global epoch
         epoch += 1
 
     def close(self):
-        """Return once no other thread is inside, and keep them out until `open`.
+        """Return once no other thread is inside, and keep them all out until `open`.
 
-        A thread that is inside may be waiting for one that is held back. So those are let through
-        from time to time, ever more rarely.
+        A thread that is inside may be waiting for one that is held back. So the waiting threads are
+        let through from time to time, ever more rarely.
         """
         global is_closed
         cdef double patience = FIRST_PATIENCE
@@ -122,7 +142,7 @@ cdef class Gate:
 
 
 def gated(function):
-    """Make each call one passage through the gate."""
+    """Wrap a function so that each call runs inside the gate."""
 
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
@@ -146,12 +166,14 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 # --- The order of launches ------------------------------------------------------------------------
 #
-# Makes each use of a pool's scratch follow the one before it, on the device.
+# The graphs of one pool share their scratch, so on the device each launch must follow the one
+# before it. The pool's reentrant lock guards the scratch during a launch or a graphed call, and
+# every field of its `LaunchOrder`.
 
 
 @cython.binding(False)
 def is_lasting(api, stream):
-    """Whether the object is sure to mean the same stream later, on any thread."""
+    """Say whether a stream object is sure to mean the same stream later, on any thread."""
     return stream.ptr == 0 or api.owns_handle(stream)
 
 
@@ -164,11 +186,16 @@ cdef class LaunchOrder:
     has to follow all the work on the last stream, and doubles how many launches will record.
     """
 
-    cdef object _backend, _device, _wait_for_device, _acquire, _release, _event, _stream
+    cdef object _backend, _device, _wait_for_device, _acquire, _release
+    cdef object _event  # It follows the pool's work so far, unless `_unrecorded` is set.
+    cdef object _stream  # The last stream, or None if its object may come to mean another.
     cdef object __weakref__
     cdef Locator _locator
-    cdef size_t _context  # The null stream is another stream in each.
-    cdef bint _launched, _held, _unrecorded, _event_is_lent
+    cdef size_t _context  # The last context. Each context has a null stream of its own.
+    cdef bint _launched  # The pool has been used, so there is work to follow.
+    cdef bint _held  # A launch or a graphed call is using the scratch now.
+    cdef bint _unrecorded  # The last launch recorded no event.
+    cdef bint _event_is_lent  # A fence has `_event`, so the next record needs a new one.
     cdef long _launches_to_record, _left_to_record
 
     def __init__(self, backend, device, wait_for_device):
@@ -180,6 +207,7 @@ cdef class LaunchOrder:
         self._launches_to_record = 64
 
     def launch(self, Launchable capture not None, graph, stream):
+        """Launch a graph after the pool's earlier work, with signals deferred."""
         self._acquire()
         cdef bint entered = enter()
         try:
@@ -208,10 +236,10 @@ cdef class LaunchOrder:
     cpdef lock(self):
         """Keep other threads' launches out, and the scratch from being lent, until `unlock`."""
         if not self._acquire(False):
-            interruptibly(self._acquire)  # Its holder may be running the user's code.
+            interruptibly(self._acquire)  # The lock's holder may be running the user's code.
 
     def lock_if_unused(self):
-        """The same unless a launch is being made, even by this thread."""
+        """Do as `lock` does, or return False if another thread has the lock or any is launching."""
         if not self._acquire(False):
             return False
         if self._held:
@@ -222,7 +250,10 @@ cdef class LaunchOrder:
         self._release()
 
     cdef _take_over(self, stream):
-        """The lock is held, and is released if this fails."""
+        """Make the stream follow the pool's work, and mark the scratch as in use.
+
+        The caller holds the lock, which is released if this fails.
+        """
         cdef size_t context = self._locator.context() or self._context
         try:
             if stream is not self._stream or self._held or context != self._context:
@@ -233,6 +264,7 @@ cdef class LaunchOrder:
         self._held = True
 
     cpdef release(self, stream):
+        """End a `hold`, and record the end of the pool's work on the stream."""
         try:
             self._held = False
             self.record(stream)
@@ -240,17 +272,18 @@ cdef class LaunchOrder:
             self._release()
 
     cpdef record(self, stream):
-        """Mark the end of the pool's work so far, all of which the stream follows."""
+        """Record the event that marks the end of the pool's work, on a stream that follows it."""
         event = self._backend.new_event() if self._event_is_lent else self._event
         self._event, self._event_is_lent = stream.record(event), False
         self._unrecorded = False
 
     def fences(self):
-        """They follow everything up to the last `release` or `record`."""
+        """Return fences that follow all the pool's work up to the last `release` or `record`."""
         self._event_is_lent = True
         return [] if self._event is None else [self._device.as_fence(self._event)]
 
     cdef _follow(self, stream, size_t context):
+        """Make a stream that may differ from the last one wait for the pool's work."""
         if self._held:
             raise RuntimeError(
                 "a graph cannot run inside an eager call of a graphed function in the same pool, "
@@ -269,7 +302,10 @@ cdef class LaunchOrder:
         self._launched, self._context = True, context
 
     cdef bint _record_late(self, size_t context) except -1:
-        """False if the last stream is out of reach, and the device was waited for instead."""
+        """Record on the last stream the event that the last launch left out.
+
+        If that stream is out of reach, wait for the device instead and return False.
+        """
         device, last = self._device, self._stream
         elsewhere = last.ptr == 0 and self._context and context != self._context
         stream_id = None if elsewhere else device.stream_id(last)
@@ -283,7 +319,9 @@ cdef class LaunchOrder:
 
 # --- End flags ------------------------------------------------------------------------------------
 #
-# A flag that the driver can raise from its own thread, where neither Python nor CUDA may run.
+# The driver reports the end of a graph on a thread of its own, where neither Python nor CUDA may
+# run. So a flag is plain C data, and raising it pushes it onto a lock-free stack. The cache's poll
+# takes the whole stack, and never has to look at the graphs that are still alive.
 
 cdef extern from * nogil:
     """
@@ -297,9 +335,9 @@ cdef extern from * nogil:
     bint atomic_replace(void**, void**, void*)
 
 cdef struct Flag:
-    long owners
-    long ended
-    long label
+    long owners  # A count of references, from the `EndFlag`, the driver and the stack.
+    long ended  # How many times the flag was raised. Only the first time pushes it.
+    long label  # The number by which `take_raised` reports the flag.
     void* next_raised
 
 cdef void* raised = NULL  # A stack of the flags that `take_raised` has yet to report.
@@ -323,9 +361,9 @@ cdef void on_destroyed(void* flag) noexcept nogil:
 
 
 def take_raised(dict news):
-    """Add the label of each flag that was raised since the last call, under a key of its own.
+    """Add to `news` the label of each flag raised since the last call, under a key of its own.
 
-    Returns whether there is any news.
+    Returns whether `news` now holds anything.
     """
     cdef Flag* flag = <Flag*>atomic_swap(&raised, NULL)
     cdef Flag* taken
@@ -338,7 +376,7 @@ def take_raised(dict news):
 
 
 cdef class EndFlag:
-    """Says that a graph can run no more."""
+    """A flag that is raised, by Python or by the driver, once a graph can run no more."""
 
     cdef Flag* flag
 
@@ -363,16 +401,18 @@ cdef class EndFlag:
         raise_flag(self.flag)
 
     def callback(self):
-        """The addresses of a C function that raises the flag, and of its argument. Call once."""
+        """Return the addresses of a C function that raises the flag, and of its argument.
+
+        The function must be called at most once, since it gives up a reference to the flag.
+        """
         atomic_add(&self.flag.owners, 1)
         return <uintptr_t>on_destroyed, <uintptr_t>self.flag
 
 
 # --- Remapping ------------------------------------------------------------------------------------
 #
-# Changes the memory behind addresses. It is compiled so that it never has to let go of the GIL.
-#
-# That is what keeps other threads off the addresses, so these functions must not call Python code.
+# These functions change the memory behind addresses. Holding the GIL throughout is what keeps other
+# threads off the addresses, so they must not call Python code. `cuda/_page_mover.pxi` says more.
 
 
 def remap(map_pages, unmap, addresses, size, old, new):
@@ -407,28 +447,29 @@ def move_pages(mover, double patience, window, list batches, list moved):
     driver's calls for one batch are made while the next is being copied.
 
     Args:
+        patience: How many seconds to wait for other threads to pause.
         window: Reserved addresses, at which the new backings are mapped while they are filled.
-        batches: Lists of (addresses, size, old backing, new backing).
-        moved: Each of those is added to this once it is done, in order.
+        batches: Lists of moves. A move is (addresses, size, old backing, new backing).
+        moved: A list to which each move is added once it is done, in order.
     """
     obstacle = mover.pause_others(patience)
     if obstacle is not None:
         return obstacle
-    shown, previous = deque(), []
+    in_window, previous = deque(), []
     try:
         for batch in [*batches, []]:
             if batch:
                 mover.map(window, [(new, size) for _, size, _, new in batch])
             spans = []
             for addresses, size, _, _ in batch:
-                shown.append((window, size))
+                in_window.append((window, size))
                 spans.append((window, addresses[0], size))
                 window += size
             mover.finish_copies()
             mover.start_copies(spans)
             for each in previous:
-                mover.unmap(*shown[0])
-                shown.popleft()
+                mover.unmap(*in_window[0])
+                in_window.popleft()
                 remap(mover.map, mover.unmap, *each)
                 moved.append(each)
             previous = batch
@@ -436,6 +477,6 @@ def move_pages(mover, double patience, window, list batches, list moved):
         try:
             mover.finish_copies()
         finally:
-            for place in shown:
+            for place in in_window:
                 mover.unmap(*place)
     return None

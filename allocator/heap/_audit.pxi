@@ -1,4 +1,15 @@
-# Recomputes everything that the heap keeps, and names the first thing that disagrees.
+# Checks the invariants that `_heap.pxd` and `_index.pxd` give, for `Allocator.check`.
+#
+# The heap keeps each fact in several places: in the blocks, in the indexes and in running totals.
+# A mistake in one would show only much later, as two arrays that overlap or as a leak. So the audit
+# recomputes what it can from the blocks, and names the first thing that disagrees:
+#
+# 1. `audit_chunks` walks each chunk by address, and compares the blocks with the counters.
+# 2. `audit_arena` walks each arena's indexes by size, and compares them with what the first saw.
+#
+# Each function returns a message, or NULL if all is well, and sets `address` to the block at fault,
+# or to 0 if the fault is in a total. Nothing in the heap changes. The caller holds the heap's lock,
+# which is why the messages are C strings.
 
 cdef struct ArenaTotals:
     uint64_t owned
@@ -30,16 +41,16 @@ cdef const char* audit_block(const Core* core, uint32_t b) noexcept nogil:
     return NULL
 
 
-cdef bint agree(const Counters* found, const Counters* kept) noexcept nogil:
+cdef bint agree(const CoreCounters* found, const CoreCounters* kept) noexcept nogil:
     return (not memcmp(found.bytes, kept.bytes, sizeof(found.bytes))
             and found.zoned_free == kept.zoned_free and found.requested == kept.requested
             and found.large_allocated == kept.large_allocated)
 
 
-cdef const char* audit_chunks(const Core* core, ArenaTotals* tallies,
+cdef const char* audit_chunks(const Core* core, ArenaTotals* totals,
                               uint64_t* address) noexcept nogil:
-    cdef Counters found, off_device
-    cdef Counters* side
+    cdef CoreCounters found, off_device
+    cdef CoreCounters* side
     cdef const Block* block
     cdef const char* problem
     cdef uint32_t chunk, b
@@ -69,8 +80,8 @@ cdef const char* audit_chunks(const Core* core, ArenaTotals* tallies,
                 side.requested += block.requested
                 side.large_allocated += block.size if block.size_class else 0
                 found.allocs += 1
-            tallies[block.arena].owned += block.size
-            tallies[block.arena].free_blocks += block.indexed
+            totals[block.arena].owned += block.size
+            totals[block.arena].free_blocks += block.indexed
             address[0] += block.size
             b = block.next
         if address[0] != end:
@@ -125,7 +136,7 @@ cdef const char* audit_index(const Core* core, uint32_t arena, int number,
     return NULL
 
 
-cdef const char* audit_arena(const Core* core, uint32_t arena, const ArenaTotals* tally,
+cdef const char* audit_arena(const Core* core, uint32_t arena, const ArenaTotals* found,
                              uint64_t* address) noexcept nogil:
     cdef const char* problem = NULL
     cdef uint64_t count = 0
@@ -133,21 +144,21 @@ cdef const char* audit_arena(const Core* core, uint32_t arena, const ArenaTotals
     for number in range(INDEXES):
         problem = problem if problem else audit_index(core, arena, number, address)
         count += core.arenas[arena].index[number].count
-    if not problem and (tally.owned != core.arenas[arena].owned or tally.free_blocks != count):
+    if not problem and (found.owned != core.arenas[arena].owned or found.free_blocks != count):
         return "an arena's totals differ from its blocks"
     return problem
 
 
 cdef const char* audit(const Core* core, uint64_t* address) noexcept nogil:
-    """The first broken invariant, or NULL. The caller holds the lock."""
-    cdef ArenaTotals* tallies = <ArenaTotals*>calloc(core.arena_slots, sizeof(ArenaTotals))
+    """Return a message for the first broken invariant, or NULL."""
+    cdef ArenaTotals* totals = <ArenaTotals*>calloc(core.arena_slots, sizeof(ArenaTotals))
     cdef const char* problem
     cdef uint32_t arena
-    if not tallies:
+    if not totals:
         return "the host has no memory left for the check"
-    problem = audit_chunks(core, tallies, address)
+    problem = audit_chunks(core, totals, address)
     for arena in range(core.arena_slots):
         if not problem and core.arenas[arena]:
-            problem = audit_arena(core, arena, &tallies[arena], address)
-    free(tallies)
+            problem = audit_arena(core, arena, &totals[arena], address)
+    free(totals)
     return problem

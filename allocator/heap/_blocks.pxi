@@ -1,15 +1,29 @@
-# Best fit over chunks, with splitting and merging.
+# Splits blocks as they are allocated, merges them as they are freed, and moves them between arenas.
 #
-# This is plain C data. It knows addresses but never touches them, needs no GIL and calls no Python,
-# so the garbage collector cannot re-enter it.
+# `allocate` has `_fit.pxi` choose a free block, and cuts the request from the front of it.
+# `deallocate` gives the block back to its arena, where it merges with its free neighbours of the
+# same arena. If another stream or a capture may still use the block, the free is deferred instead,
+# and Python calls `settle` later. Merging across arenas is left to `join_clean` and `move_free`.
 #
-# `allocate`, `deallocate` and `change_arena` take the lock. The caller of any other holds it.
+# A block's state changes only together with the counters, and its arena only together with the
+# arenas' totals. A function that needs a new record first makes sure that there is a spare one, so
+# a host that is out of memory fails the call and leaves the heap as it was.
+#
+# This is plain C data. The code knows addresses but never touches them, needs no GIL and calls no
+# Python, so the garbage collector cannot re-enter it.
+#
+# `allocate`, `deallocate` and `change_arena` take the heap's lock. For any other function the
+# caller holds it.
 
 cdef enum:
     HUGE_PAGE = 2 << 20
 
 
+# --- Records and counters -------------------------------------------------------------------------
+
+
 cdef bint widen_blocks(Core* core) noexcept nogil:
+    """Double the array of blocks, or return False if the host is out of memory."""
     cdef uint32_t old = core.block_slots
     cdef uint32_t slots = 2 * old if old else 256
     cdef size_t size = slots * sizeof(Block)
@@ -31,6 +45,7 @@ cdef bint widen_blocks(Core* core) noexcept nogil:
 
 
 cdef bint widen(void** array, uint32_t* slots, size_t item) noexcept nogil:
+    """Grow an array and zero its new slots, or return False if the host is out of memory."""
     cdef uint32_t added = slots[0] + 8
     cdef char* memory = <char*>realloc(array[0], (slots[0] + added) * item)
     if not memory:
@@ -41,26 +56,8 @@ cdef bint widen(void** array, uint32_t* slots, size_t item) noexcept nogil:
     return True
 
 
-cdef void note(Core* core, int action, uint64_t address, uint64_t size, int64_t stream,
-               uint32_t site) noexcept nogil:
-    log_add(&core.log, new_event(action, address, size, stream, site))
-
-
-cdef inline void note_block(Core* core, int action, uint32_t b) noexcept nogil:
-    cdef Block* block = &core.blocks[b]
-    if core.log.ring:
-        note(core, action, block.address, block.requested, core.arenas[block.arena].stream,
-             block.site)
-
-
-cdef inline void note_chunk(Core* core, int action, uint32_t chunk) noexcept nogil:
-    cdef Block* first = &core.blocks[core.chunks[chunk].first]
-    if core.log.ring and not core.chunks[chunk].is_range:
-        note(core, action, first.address, core.chunks[chunk].size,
-             core.arenas[first.arena].stream, 0)
-
-
 cdef inline uint32_t new_block(Core* core) noexcept nogil:
+    """Take a spare record. The caller has made sure that there is one."""
     cdef uint32_t b = core.spare
     core.spare = core.blocks[b].next
     return b
@@ -76,8 +73,8 @@ cdef inline Index* index_of(Core* core, uint32_t b) noexcept nogil:
     return &core.arenas[core.blocks[b].arena].index[index_number(&core.blocks[b])]
 
 
-cdef void count(Core* core, const Block* block, int64_t size) noexcept nogil:
-    """Add to the bytes in the block's state."""
+cdef void count_bytes(Core* core, const Block* block, int64_t size) noexcept nogil:
+    """Add `size`, which may be negative, to the counter of the block's zone and state."""
     if block.zone and block.state == FREE:
         counters_of(core, block).zoned_free += size
         core.free_by_zone[block.zone] += size
@@ -88,9 +85,9 @@ cdef void count(Core* core, const Block* block, int64_t size) noexcept nogil:
 cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
     cdef Block* block = &core.blocks[b]
     if block.zone:
-        count(core, block, -block.size)
+        count_bytes(core, block, -block.size)
         block.state = state
-        count(core, block, block.size)
+        count_bytes(core, block, block.size)
         if state == FREE or state == PENDING:
             core.off_device_frees += block.zone & 1
     else:
@@ -99,30 +96,9 @@ cdef void set_state(Core* core, uint32_t b, uint8_t state) noexcept nogil:
         block.state = state
 
 
-cdef void tally(Core* core, Measure measure, int group, int64_t change) noexcept nogil:
-    cdef Tally* figures = &core.tallies[<int>measure * SIZE_GROUPS + group]
-    figures.current += change
-    figures.peak = max(figures.peak, figures.current)
-    figures.allocated += max(change, 0)
-    figures.freed += max(-change, 0)
-
-
-cdef void tally_block(Core* core, const Block* block, int64_t sign) noexcept nogil:
-    cdef int[2] groups
-    cdef int group
-    groups[0] = EVERY_SIZE
-    groups[1] = OTHER_SIZES if block.size > core.small_threshold else SMALL_SIZES
-    if block.zone & 1:
-        return
-    for group in groups:
-        tally(core, ALLOCATIONS, group, sign)
-        tally(core, ALLOCATED_BYTES, group, sign * block.size)
-        tally(core, REQUESTED_BYTES, group, sign * block.requested)
-
-
 cdef inline void count_request(Core* core, const Block* block, int64_t sign) noexcept nogil:
-    """Count an allocated block's request, or with a sign of -1 cease to."""
-    cdef Counters* counters = counters_of(core, block)
+    """Add an allocated block to the counters of requests, or with a sign of -1 take it out."""
+    cdef CoreCounters* counters = counters_of(core, block)
     counters.requested += sign * block.requested
     counters.large_allocated += sign * block.size if block.size_class else 0
     if core.tallies:
@@ -134,6 +110,7 @@ cdef inline void count_request(Core* core, const Block* block, int64_t sign) noe
 
 
 cdef void disown(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
+    """Take bytes from an arena's total, and destroy the arena if it is closed and now empty."""
     core.arenas[arena].owned -= size
     if core.arenas[arena].closed and not core.arenas[arena].owned:
         free(core.arenas[arena])
@@ -149,6 +126,9 @@ cdef inline void set_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogi
         block.arena = arena
 
 
+# --- Allocating and freeing -----------------------------------------------------------------------
+
+
 cdef inline void absorb_next(Core* core, uint32_t b) noexcept nogil:
     cdef Block* blocks = core.blocks
     cdef uint32_t gone = blocks[b].next
@@ -159,6 +139,7 @@ cdef inline void absorb_next(Core* core, uint32_t b) noexcept nogil:
 
 
 cdef inline void merge_and_index(Core* core, uint32_t b) noexcept nogil:
+    """Merge a block with the free neighbours in its arena, and index the result."""
     cdef Block* blocks = core.blocks
     cdef Index* index = index_of(core, b)
     cdef uint32_t arena = blocks[b].arena
@@ -175,11 +156,11 @@ cdef inline void merge_and_index(Core* core, uint32_t b) noexcept nogil:
 
 
 cdef void settle(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
-    """Make a block, idle or deferred, an idle block of `arena`."""
+    """Make a free or deferred block a free block of `arena`."""
     if core.blocks[b].indexed:
         index_remove(index_of(core, b), core.blocks, b)
     else:
-        note_block(core, SETTLE, b)
+        record_block(core, SETTLE, b)
     core.blocks[b].deferring = False
     set_arena(core, b, arena)
     set_state(core, b, core.arenas[arena].state)
@@ -191,7 +172,7 @@ cdef uint64_t rounded(const Core* core, uint64_t requested) noexcept nogil:
 
 
 cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
-    """Take an idle block out of its index, and put back all but its first `size` bytes."""
+    """Take a free block out of its index, and put back all but its first `size` bytes."""
     cdef Block* blocks = core.blocks
     cdef Index* index = index_of(core, b)
     cdef uint32_t rest
@@ -217,6 +198,7 @@ cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
 
 cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested, Fit fit,
                    Grant* grant) noexcept nogil:
+    """Serve a request from the arena's free blocks or the clean ones. False means a miss."""
     cdef uint64_t size = rounded(core, requested)
     cdef uint32_t b = 0
     if not requested or (requested | size) >> LARGEST_LOG:
@@ -235,7 +217,7 @@ cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested
         stamp(core, &core.blocks[b])
         core.blocks[b].bin = size < core.medium_below and core.blocks[b].size_class == LARGE
         core.medium_among_large += core.blocks[b].bin
-        note_block(core, ALLOCATE, b)
+        record_block(core, ALLOCATE, b)
         count_request(core, &core.blocks[b], 1)
         core.counters.allocs += 1
         grant.address = core.blocks[b].address
@@ -247,14 +229,18 @@ cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested
     return b != 0
 
 
-cdef inline bint captures_may_know(const Core* core, const Block* block) noexcept nogil:
-    """They cannot if another thread both allocated it and is freeing it while they are all open."""
+cdef inline bint captures_may_use(const Core* core, const Block* block) noexcept nogil:
+    """Say whether an open capture may use a block that is being freed.
+
+    None can if the block is in an ordinary arena, and one thread that is not capturing has both
+    allocated and freed it since the latest capture began.
+    """
     return (block.left != core.captures_begun or stamped_thread(block) != this_thread()
             or core.arenas[block.arena].state != FREE or is_capturing_thread(core))
 
 
 cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
-    """Free a block. False means that it is pending, and the caller must settle it later."""
+    """Free a block. False means that the free is deferred, and the caller must settle it later."""
     cdef Block* block
     cdef bint deferred
     if core.used_without_gil:
@@ -265,9 +251,9 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     core.medium_among_large -= block.bin
     deferred = block.deferring or (
         (core.always_defer or block.zone & 1
-         or (core.open_captures and captures_may_know(core, block)))
+         or (core.open_captures and captures_may_use(core, block)))
         and core.arenas[block.arena].exempt_in != core.routing_version)
-    note_block(core, DEFER if deferred else DEALLOCATE, b)
+    record_block(core, DEFER if deferred else DEALLOCATE, b)
     if deferred:
         set_state(core, b, PENDING)
     else:
@@ -277,8 +263,14 @@ cdef bint deallocate(Core* core, uint32_t b) noexcept nogil:
     return not deferred
 
 
+# --- Arenas ---------------------------------------------------------------------------------------
+
+
 cdef bint change_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
-    """Choose where an allocated block goes at its free. False if it is a graph's, and must stay."""
+    """Choose the arena that an allocated block joins when it is freed.
+
+    A graph's block must stay in its arena, and gives False.
+    """
     lock(&core.lock)
     cdef bint can_change = core.arenas[core.blocks[b].arena].state == FREE
     if can_change:
@@ -288,7 +280,7 @@ cdef bint change_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil:
 
 
 cdef int open_arena(Core* core, State state) noexcept nogil:
-    """The number of a new arena, or -1 if the host is out of memory."""
+    """Make an arena and return its number, or -1 if the host is out of memory."""
     cdef uint32_t arena = core.first_vacant_arena
     cdef int size_class
     while arena < core.arena_slots and core.arenas[arena]:
@@ -308,12 +300,13 @@ cdef int open_arena(Core* core, State state) noexcept nogil:
 
 
 cdef void close_arena(Core* core, uint32_t arena) noexcept nogil:
-    """Let the arena go once the last of its blocks has left it."""
+    """Have the arena destroyed once the last of its blocks has left it."""
     core.arenas[arena].closed = True
     disown(core, arena, 0)
 
 
 cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
+    """Make a frozen arena an ordinary one, whose free blocks count as FREE."""
     cdef Index* index
     cdef uint32_t b
     cdef int number
@@ -326,7 +319,8 @@ cdef void thaw(Core* core, uint32_t arena) noexcept nogil:
             b = index_next(index, core.blocks, b)
 
 
-cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil:
+cdef void move_free(Core* core, uint32_t source, uint32_t target) noexcept nogil:
+    """Move all the free blocks of `source` to `target`. That can destroy a closed `source`."""
     cdef int number
     for number in range(INDEXES):
         while core.arenas[source] and core.arenas[source].index[number].count:
@@ -334,14 +328,15 @@ cdef void move_idle(Core* core, uint32_t source, uint32_t target) noexcept nogil
 
 
 cdef inline bint is_usable(const Block* block, uint32_t arena) noexcept nogil:
+    """Say whether the block is free, and the arena may take it without a wait."""
     return block.indexed and (block.arena == arena or block.arena == CLEAN)
 
 
 cdef bint join_clean(Core* core, uint32_t arena, uint32_t zone, uint64_t size) noexcept nogil:
-    """Merge one run of the arena's idle blocks and clean ones into a block of at least `size`.
+    """Merge one run of the arena's free blocks and clean ones into a block of at least `size`.
 
-    A free does not do this, because streams that share a clean chunk would take all of it from
-    each other in turn.
+    Freeing a block does not do this, because streams that share a clean chunk would take all of it
+    from each other in turn.
     """
     if not (core.spare or widen_blocks(core)):
         return False
@@ -349,7 +344,7 @@ cdef bint join_clean(Core* core, uint32_t arena, uint32_t zone, uint64_t size) n
     cdef uint32_t first, b, start = 0
     cdef uint64_t total
     if core.arenas[CLEAN].owned:
-        start = first_idle(core, arena, zone, class_of(core, size), core.alignment)
+        start = first_free(core, arena, zone, class_of(core, size), core.alignment)
     while start:
         first = blocks[start].prev if is_usable(&blocks[blocks[start].prev], arena) else start
         b, total = first, 0
@@ -365,19 +360,25 @@ cdef bint join_clean(Core* core, uint32_t arena, uint32_t zone, uint64_t size) n
                     split(core, b, size - blocks[first].size)
                 settle(core, b, arena)
             return True
-        start = next_idle(core, start)
+        start = next_free(core, start)
     return False
+
+
+# --- Chunks and ranges ----------------------------------------------------------------------------
 
 
 cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
                    uint32_t arena) noexcept nogil:
-    """The number of the new chunk, or -1 if the host is out of memory."""
+    """Add a chunk as one free block, and return its number, or -1 if the host is out of memory.
+
+    A chunk that is added to a VACANT arena is a range.
+    """
     cdef uint32_t chunk = core.first_vacant_chunk
     cdef uint32_t b
     while chunk < core.chunk_slots and core.chunks[chunk].size:
         chunk += 1
     if chunk == core.chunk_slots:
-        if not widen(<void**>&core.chunks, &core.chunk_slots, sizeof(Chunk)):
+        if not widen(<void**>&core.chunks, &core.chunk_slots, sizeof(CoreChunk)):
             return -1
     if not core.spare and not widen_blocks(core):
         return -1
@@ -390,18 +391,18 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
     core.blocks[b].state = core.arenas[arena].state
     core.blocks[b].size_class = size_class
     index_insert(index_of(core, b), core.blocks, b)
-    core.chunks[chunk] = Chunk(size, b, b, core.arenas[arena].state == VACANT)
+    core.chunks[chunk] = CoreChunk(size, b, b, core.arenas[arena].state == VACANT)
     core.first_vacant_chunk = chunk + 1
     core.arenas[arena].owned += size
     core.counters.bytes[core.blocks[b].state] += size
     if not core.chunks[chunk].is_range:
         add_reserved(core, size)
-    note_chunk(core, ADD_CHUNK, chunk)
+    record_chunk(core, ADD_CHUNK, chunk)
     return chunk
 
 
 cdef bint set_zone(Core* core, uint32_t chunk, uint32_t zone) noexcept nogil:
-    """Move all of a chunk's blocks to a zone. False if the host is out of memory."""
+    """Move all of a chunk's blocks to a zone, or return False if the host is out of memory."""
     cdef uint32_t b = core.chunks[chunk].first
     cdef Block* block
     cdef bint indexed
@@ -415,9 +416,9 @@ cdef bint set_zone(Core* core, uint32_t chunk, uint32_t zone) noexcept nogil:
             index_remove(index_of(core, b), core.blocks, b)
         elif block.state == ALLOCATED:
             count_request(core, block, -1)
-        count(core, block, -block.size)
+        count_bytes(core, block, -block.size)
         block.zone = zone
-        count(core, block, block.size)
+        count_bytes(core, block, block.size)
         if indexed:
             index_insert(index_of(core, b), core.blocks, b)
         elif block.state == ALLOCATED:
@@ -442,14 +443,17 @@ cdef inline uint64_t distance(const Block* block, uint64_t address) noexcept nog
 
 cdef inline uint32_t nearer(const Block* blocks, uint32_t b, uint32_t other,
                             uint64_t address) noexcept nogil:
-    """The other block may have gone, or belong to another chunk by now."""
+    """Return whichever of `b` and `other` is nearer to the address.
+
+    `other` is only a hint. By now its record may be unused, or belong to another chunk.
+    """
     if other and blocks[other].size and blocks[other].chunk == blocks[b].chunk:
         return other if distance(&blocks[other], address) < distance(&blocks[b], address) else b
     return b
 
 
 cdef uint32_t block_at(Core* core, uint32_t chunk, uint64_t address) noexcept nogil:
-    """The chunk's block that holds an address, or 0.
+    """Return the chunk's block that holds an address, or 0.
 
     An index by address would slow every hit, so this walks from the nearest block that it knows.
     """
@@ -468,14 +472,17 @@ cdef uint32_t block_at(Core* core, uint32_t chunk, uint64_t address) noexcept no
 
 
 cdef inline void split(Core* core, uint32_t b, uint64_t size) noexcept nogil:
-    """Make the first `size` bytes of an idle block one of their own, until one of the two moves."""
+    """Split a free block in two, after its first `size` bytes.
+
+    Free neighbours in one arena must not stay apart, so the caller then moves one of the two.
+    """
     cut(core, b, size)
     index_insert(index_of(core, b), core.blocks, b)
 
 
 cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
                    uint32_t target) noexcept nogil:
-    """Move a span of idle addresses to another arena. False if it is not idle in `source`."""
+    """Move a span of addresses to another arena, or return False unless it is free in `source`."""
     cdef uint32_t b = block_at(core, chunk, address)
     if (not core.blocks[b].indexed or core.blocks[b].arena != source
             or address + size > core.blocks[b].address + core.blocks[b].size
@@ -491,7 +498,7 @@ cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address
 
 cdef uint64_t free_before(Core* core, uint32_t chunk, uint64_t address,
                           uint32_t arena) noexcept nogil:
-    """How many bytes that the arena can use end at `address`."""
+    """Return the length of the run of blocks, usable by the arena, that ends at `address`."""
     cdef uint32_t b = block_at(core, chunk, address - 1)
     cdef uint64_t start = address
     while is_usable(&core.blocks[b], arena):
@@ -500,34 +507,34 @@ cdef uint64_t free_before(Core* core, uint32_t chunk, uint64_t address,
     return address - start
 
 
-cdef bint chunk_is_idle(const Core* core, uint32_t chunk, int arena) noexcept nogil:
-    """Whether all of the chunk is free and, unless `arena` is negative, usable by that arena."""
-    cdef uint8_t idle = VACANT if core.chunks[chunk].is_range else FREE
+cdef bint is_wholly_free(const Core* core, uint32_t chunk, int arena) noexcept nogil:
+    """Say whether all of a chunk is free and, unless `arena` is negative, usable by that arena."""
+    cdef uint8_t wanted = VACANT if core.chunks[chunk].is_range else FREE
     cdef uint32_t b = core.chunks[chunk].first
     if not core.chunks[chunk].size:
         return False
     while b:
-        if core.blocks[b].state != idle or (arena >= 0 and not is_usable(&core.blocks[b], arena)):
+        if core.blocks[b].state != wanted or (arena >= 0 and not is_usable(&core.blocks[b], arena)):
             return False
         b = core.blocks[b].next
     return True
 
 
 cdef void remove_chunk(Core* core, uint32_t chunk) noexcept nogil:
-    """Forget a chunk whose blocks are all idle."""
+    """Forget a chunk whose blocks are all free."""
     cdef uint32_t b = core.chunks[chunk].first
     cdef uint32_t after
-    note_chunk(core, REMOVE_CHUNK, chunk)
+    record_chunk(core, REMOVE_CHUNK, chunk)
     while b:
         after = core.blocks[b].next
         index_remove(index_of(core, b), core.blocks, b)
-        count(core, &core.blocks[b], -core.blocks[b].size)
+        count_bytes(core, &core.blocks[b], -core.blocks[b].size)
         disown(core, core.blocks[b].arena, core.blocks[b].size)
         drop_block(core, b)
         b = after
     if not core.chunks[chunk].is_range:
         add_reserved(core, -<int64_t>core.chunks[chunk].size)
-    core.chunks[chunk] = Chunk(0, 0, 0, False)
+    core.chunks[chunk] = CoreChunk(0, 0, 0, False)
     core.first_vacant_chunk = min(core.first_vacant_chunk, chunk)
 
 

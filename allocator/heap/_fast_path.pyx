@@ -1,13 +1,29 @@
 # cython: binding=False, boundscheck=False, wraparound=False
-"""The path that every allocation and free takes: from CuPy to the heap and back.
+"""The path that every allocation and free takes, from CuPy to the heap and back.
 
-It uses borrowed pointers where it can. From Python 3.12 an increment writes half of a reference
-count, and the decrement that reads all of it straight afterwards stalls the processor.
+A hit has to be faster than one in CuPy's own pool (`benchmarks/test_speed.py`), so it is compiled:
+
+1. `Dispatcher.malloc` asks the `Locator` for the current device and stream id.
+2. The heap finds the exact best fit among the stream's arena and the clean blocks.
+3. `pointer_to` fills CuPy's two objects directly. Their layouts are private to CuPy, so they are
+   verified as this module loads, and the public constructors are used where they differ.
+4. As the memory object dies, `dealloc_memory` returns the block to its arena.
+
+None of that calls Python or takes the cache's lock. The GIL guards the state of this module. Any
+other request goes to `Cache.miss`, with signals deferred. A block that a graph or another stream
+uses, or that an open capture may use, goes to `free_queue` in step 4. The cache's next poll takes
+it from there, and the block becomes free once its last user has finished.
+
+A block that CuPy holds has one memory object, which keeps the cache alive and frees it once.
+
+The code uses borrowed pointers where it can. From Python 3.12 an increment writes half of a
+reference count, and the decrement that reads all of it straight afterwards stalls the processor.
 """
 
 cimport cython
 from cpython.contextvars cimport get_value
 from cpython.dict cimport PyDict_GetItemWithError
+from cpython.exc cimport PyErr_Clear, PyErr_Fetch, PyErr_Restore
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport Py_TPFLAGS_HAVE_GC, PyObject
@@ -22,7 +38,7 @@ from allocator.heap._heap cimport (
 )
 from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
 from allocator.support._runtime cimport (
-    enter, enter_finalizer, leave_finalizer, leave_without_raising,
+    Py_IsFinalizing, enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
 
 from collections import deque
@@ -34,10 +50,6 @@ from allocator.cupy_patches import Internal, memory_hooks
 
 cdef extern from "Python.h":
     """
-    #if PY_VERSION_HEX < 0x030D0000
-    #define Py_IsFinalizing _Py_IsFinalizing
-    #endif
-
     static PyObject *subtype(const char *name, PyObject *base, int size, destructor dealloc) {
         PyType_Slot slots[] = {{Py_tp_dealloc, (void *)dealloc}, {0, NULL}};
         PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT, slots};
@@ -62,39 +74,39 @@ cdef extern from "Python.h":
         if (!base_drops_type) Py_DECREF(type);
     }
 
-    #define thread_number() (PyThreadState_Get()->id)
+    #define thread_state_id() (PyThreadState_Get()->id)
     #define stolen(reference) (reference)
     """
-    bint Py_IsFinalizing()
     object subtype(const char* name, object base, int size, void (*dealloc)(PyObject*) noexcept)
     PyObject* blank(object type, tuple no_arguments)
     PyObject* unfilled(object type)
-    object stolen(PyObject* reference)  # NULL raises the error that is set.
+    object stolen(PyObject* reference)  # Takes over the reference. NULL raises the set error.
     PyObject* PyObject_Init(PyObject* memory, void* type)
     void dealloc_base(PyObject* self)
-    uint64_t thread_number()
+    uint64_t thread_state_id()
     Py_ssize_t PyDict_GET_SIZE(PyObject*)
     Py_ssize_t PyList_GET_SIZE(PyObject*)
     PyObject* PyList_GET_ITEM(PyObject*, Py_ssize_t)
     void PyObject_GC_Track(PyObject*)
     void PyObject_GC_UnTrack(PyObject*)
-    void PyErr_Clear()
-    void PyErr_Fetch(PyObject**, PyObject**, PyObject**)
-    void PyErr_Restore(PyObject*, PyObject*, PyObject*)
 
 
 # --- Tags -----------------------------------------------------------------------------------------
 #
-# The tag of the current thread or task, in a form that costs a hit nothing while there is none.
+# Tags are kept in a context variable, so each thread and task has its own. Reading that is slow, so
+# a hit looks only while `tags_alive` says that some tag exists.
 
 cdef object open_tags = ContextVar("tags", default=())  # The outermost comes first.
 
 
 cdef class Tag:
-    """It outlives its `with` block if a task was started there, with a copy of the context."""
+    """Stands for one `with` block that tags allocations.
+
+    The object outlives the block if a task was started there, since a task copies the context.
+    """
 
     cdef object name
-    cdef bint is_abandoned  # Its block was left in another context, as a generator's can be.
+    cdef bint is_abandoned  # The `with` ended in another context, as a generator's can.
 
     def __cinit__(self, name):
         global tags_alive
@@ -107,7 +119,7 @@ cdef class Tag:
 
 
 cpdef object current_tag():
-    """Its name, or None."""
+    """Return the name of the innermost tag of this thread or task, or None."""
     if tags_alive:
         for tag in reversed(<tuple>get_value(open_tags)):
             if not (<Tag>tag).is_abandoned:
@@ -116,14 +128,14 @@ cpdef object current_tag():
 
 
 def enter_tag(name):
-    """Returns what to pass to `leave_tag`. A name of None hides the outer tags."""
+    """Open a tag, and return what to pass to `leave_tag`. A name of None hides the outer tags."""
     tag = Tag(name)
     open_tags.set((*open_tags.get(), tag))
     return tag
 
 
 def leave_tag(Tag tag not None):
-    """Generators can leave their blocks in any order."""
+    """Close a tag. It need not be the innermost, since generators can finish in any order."""
     tags = open_tags.get()
     tag.is_abandoned = tag not in tags
     open_tags.set(tuple([each for each in tags if each is not tag]))
@@ -131,23 +143,27 @@ def leave_tag(Tag tag not None):
 
 # --- The locator ----------------------------------------------------------------------------------
 #
-# Finds the calling thread's device and stream, once for every allocation.
+# Every allocation needs the calling thread's device and stream. A stream is known by an id and not
+# by its handle, because the driver recycles handles, and each context has its own null stream.
 
 ctypedef intptr_t (*GetStream)(int) except? -1
 
 
 cdef class Locator:
-    """Asks a Python function for (device, stream id). The id is None during a capture."""
+    """Finds the current device and stream id by calling `ask`, a Python function.
+
+    `ask` returns the two as a tuple, with None for the id of a stream that is capturing.
+    """
 
     def __init__(self, ask):
         self.ask = ask
 
     cpdef size_t context(self) noexcept:
-        """A number for the thread's current context, or 0 if that is not known."""
+        """Return a number for the thread's current context, or 0 if that is not known."""
         return 0
 
-    cdef int locate(self, Place* place) except -1:
-        """Fill in the place. Zero means that the stream is capturing, and has no id."""
+    cdef int locate(self, DeviceStream* place) except -1:
+        """Fill in `place` and return 1, or only its device and 0 if the stream is capturing."""
         cdef bint entered = enter()
         try:
             place.device, stream = self.ask()
@@ -159,13 +175,13 @@ cdef class Locator:
         return 1
 
     def __call__(self):
-        cdef Place place
+        cdef DeviceStream place
         cdef bint eager = self.locate(&place)
         return place.device, (place.stream if eager else None)
 
 
 cdef class CudaLocator(Locator):
-    """Calls CuPy and the driver directly, and the Python function whenever they report an error."""
+    """Asks CuPy and the driver directly, and falls back on `ask` if they report an error."""
 
     cdef GetStream get_stream
     cdef bint has_several_devices
@@ -179,11 +195,14 @@ cdef class CudaLocator(Locator):
     cdef Driver driver
 
     def __init__(self, ask, DriverTable table not None):
-        """Until `connect`, every call goes to the Python function."""
+        """Make a locator that leaves every call to `ask`, until `connect` is called."""
         self.ask, self.driver = ask, table.functions
 
     def connect(self, get_stream, thread_local, bint has_several_devices):
-        """The first two are CuPy's, or None."""
+        """Take CuPy's C function for the current stream, and the thread-local that it reads.
+
+        Either is None if this version of CuPy does not have it in the expected form.
+        """
         self.thread_local, self.has_several_devices = thread_local, has_several_devices
         if get_stream is not None:
             self.get_stream = <GetStream>PyCapsule_GetPointer(get_stream, "intptr_t (int)")
@@ -192,7 +211,7 @@ cdef class CudaLocator(Locator):
         cdef uint64_t number = 0
         return 0 if self.driver.cuCtxGetId(0, &number) else number + 1
 
-    cdef int locate(self, Place* place) except -1:
+    cdef int locate(self, DeviceStream* place) except -1:
         place.device = 0
         if not self.get_stream:
             return Locator.locate(self, place)
@@ -206,9 +225,10 @@ cdef class CudaLocator(Locator):
 @cython.boundscheck(True)
 @cython.wraparound(True)
 cdef inline intptr_t current_handle(CudaLocator self, int device) except? -1:
+    """Return the handle of the thread's current stream, asking CuPy only if it may have changed."""
     cdef PyObject* handles = <PyObject*>self.handles
     # CuPy lets go of the list as its thread ends, and would make another for a finalizer.
-    if self.thread == thread_number() and handles.ob_refcnt > 1:
+    if self.thread == thread_state_id() and handles.ob_refcnt > 1:
         if device < PyList_GET_SIZE(handles):
             if PyList_GET_ITEM(handles, device) == <PyObject*>self.entry:
                 return self.handle
@@ -217,8 +237,8 @@ cdef inline intptr_t current_handle(CudaLocator self, int device) except? -1:
     else:
         self.get_stream(device)  # This makes the thread's list.
         self.handles = get_referents(self.thread_local.tls)[-1]
-        self.thread = thread_number()
-    # No Python code can run from here on, so the two agree.
+        self.thread = thread_state_id()
+    # No Python code can run from here on, so the handle and the entry agree.
     self.handle = self.get_stream(device)
     self.entry = self.handles[device]
     return self.handle
@@ -226,35 +246,39 @@ cdef inline intptr_t current_handle(CudaLocator self, int device) except? -1:
 
 # --- Memory objects -------------------------------------------------------------------------------
 
-# What our subtype adds after the fields of BaseMemory. At this size Python puts the memory
-# object next to its pointer object, which saves a cache miss on every free.
-cdef struct Lease:
-    PyObject* cache
+# The fields that `Memory` adds after those of CuPy's BaseMemory. At this size Python puts a memory
+# object next to its pointer object, which saves a CPU cache miss on every free.
+cdef struct OwnedBlock:
+    PyObject* cache  # A strong reference to the FastPath, or NULL if no block is owned.
     uint32_t block
 
 cdef object MemoryPointer = cupy_types.MemoryPointer
-cdef size_t lease_offset = cupy_types.BaseMemory.__basicsize__
+cdef size_t owned_offset = cupy_types.BaseMemory.__basicsize__
 cdef object Memory = subtype(
-    "allocator.Memory", cupy_types.BaseMemory, lease_offset + sizeof(Lease), dealloc_memory)
+    "allocator.Memory", cupy_types.BaseMemory, owned_offset + sizeof(OwnedBlock), dealloc_memory)
 cdef bint memory_is_tracked = Memory.__flags__ & Py_TPFLAGS_HAVE_GC
-cdef void* pointer_methods = NULL  # NULL while the public constructors are in use
+cdef void* pointer_methods = NULL  # This is NULL while the public constructors are in use.
 cdef PyObject* spare_memory = NULL  # The storage of a dead memory object, for the next one.
 
 
-cdef inline Lease* lease_of(PyObject* memory) noexcept:
-    return <Lease*>(<char*>memory + lease_offset)
+cdef inline OwnedBlock* owned_by(PyObject* memory) noexcept:
+    return <OwnedBlock*>(<char*>memory + owned_offset)
 
 
 def fill_directly(bint wanted):
-    """Choose between CuPy's layouts and its public constructors; say if the layouts are in use."""
+    """Choose whether to fill CuPy's objects directly, and say whether that is now being done."""
     global pointer_methods
     usable = wanted and not memory_is_tracked
     pointer_methods = checked_methods(Memory, MemoryPointer) if usable else NULL
     return pointer_methods != NULL
 
 
-cdef object in_section(function, tuple arguments):
-    """An interrupt waits until CuPy has the block: Thrust's caller would print it and go on."""
+cdef object with_signals_deferred(function, tuple arguments):
+    """Call a Python function with signals deferred, and leave the handlers for the next bytecode.
+
+    An interrupt must wait until CuPy has the block. If it were raised from an allocation for
+    Thrust, Thrust's caller would print it and go on.
+    """
     cdef bint entered = enter()
     try:
         return function(*arguments)
@@ -263,6 +287,7 @@ cdef object in_section(function, tuple arguments):
 
 
 cdef inline PyObject* new_memory() noexcept:
+    """Return a new memory object whose fields the caller must fill, or NULL."""
     global spare_memory
     cdef PyObject* memory = spare_memory
     if not pointer_methods:
@@ -272,7 +297,7 @@ cdef inline PyObject* new_memory() noexcept:
 
 
 cdef inline object pointer_to(FastPath cache, const Grant* grant):
-    """A MemoryPointer that owns the block, which is freed if this fails."""
+    """Return a MemoryPointer that owns the granted block. If this fails, the block is freed."""
     cdef PyObject* memory = new_memory()
     cdef PyObject* pointer
     if not memory:
@@ -280,9 +305,9 @@ cdef inline object pointer_to(FastPath cache, const Grant* grant):
         if grant.block:
             cache.give_back(grant.block)
         raise MemoryError
-    lease_of(memory).cache = <PyObject*>cache if grant.block else <PyObject*>NULL
-    lease_of(memory).block = grant.block
-    Py_XINCREF(lease_of(memory).cache)
+    owned_by(memory).cache = <PyObject*>cache if grant.block else <PyObject*>NULL
+    owned_by(memory).block = grant.block
+    Py_XINCREF(owned_by(memory).cache)
     if not pointer_methods:
         return constructed_pointer(stolen(memory), grant, cache.device_id)
     pointer = unfilled(MemoryPointer)
@@ -304,20 +329,23 @@ cdef uint64_t hooks_thread = 0
 
 
 cdef inline bint surely_no_hooks() noexcept:
-    return hooks_thread == thread_number() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
+    """Say, without calling Python, that this thread has no memory hooks. False proves nothing."""
+    return hooks_thread == thread_state_id() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
 
 
 cdef object current_hooks():
+    """Return this thread's CuPy memory hooks, and keep them for `surely_no_hooks`."""
     global thread_hooks, hooks_thread
     found = memory_hooks.current()
     previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
     thread_hooks = found
-    hooks_thread = thread_number()
+    hooks_thread = thread_state_id()
     del previous
     return found
 
 
-cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
+cdef void free_with_hooks(FastPath cache, uint32_t block, size_t identity) noexcept:
+    """Free a block inside the thread's memory hooks, if it has any, and even if one raises."""
     try:
         if not Py_IsFinalizing() and current_hooks():
             address, size = cache.heap.block(block)[1:3]
@@ -330,24 +358,25 @@ cdef void free_slowly(FastPath cache, uint32_t block, size_t identity) noexcept:
             cache.give_back(block)
 
 
-cdef inline void end_lease(PyObject* memory) noexcept:
-    cdef Lease* lease = lease_of(memory)
-    cdef PyObject* cache = lease.cache
+cdef inline void free_owned_block(PyObject* memory) noexcept:
+    """Free the block that a memory object owns, if it still owns one."""
+    cdef OwnedBlock* owned = owned_by(memory)
+    cdef PyObject* cache = owned.cache
     cdef PyObject* kind
     cdef PyObject* value
     cdef PyObject* traceback
     cdef bint plain, entered
     if not cache:
         return
-    lease.cache = NULL
+    owned.cache = NULL
     plain = surely_no_hooks()
-    if not (plain and deallocate((<FastPath>cache).core, lease.block)):
+    if not (plain and deallocate((<FastPath>cache).core, owned.block)):
         PyErr_Fetch(&kind, &value, &traceback)  # The free may be part of unwinding a stack.
         entered = enter_finalizer()
         if plain:
-            (<FastPath>cache).defer(lease.block)
+            (<FastPath>cache).defer(owned.block)
         else:
-            free_slowly(<FastPath>cache, lease.block, <size_t>memory)
+            free_with_hooks(<FastPath>cache, owned.block, <size_t>memory)
         leave_finalizer(entered)
         PyErr_Restore(kind, value, traceback)
     Py_XDECREF(cache)
@@ -358,10 +387,10 @@ cdef void dealloc_memory(PyObject* memory) noexcept:
     if memory_is_tracked:
         # The collector must not find this object while the free calls Python.
         PyObject_GC_UnTrack(memory)
-        end_lease(memory)
+        free_owned_block(memory)
         PyObject_GC_Track(memory)
     else:
-        end_lease(memory)
+        free_owned_block(memory)
     if pointer_methods and not spare_memory:  # That layout has nothing for the base to release.
         spare_memory = memory
         Py_XDECREF(<PyObject*>memory.ob_type)
@@ -375,7 +404,7 @@ def free(memory):
     if type(memory) is not Memory:
         raise TypeError(f"expected this allocator's memory, not {type(memory).__name__}")
     memory.ptr = 0
-    end_lease(<PyObject*>memory)
+    free_owned_block(<PyObject*>memory)
 
 
 Memory.identity = "Memory"  # CuPy reads this to tell device memory from managed memory.
@@ -384,23 +413,23 @@ Internal.MEMORY_LAYOUT.fits(fill_directly(True) or cupy_types.import_error is no
 
 
 def cache_of(memory):
-    """The cache behind a memory object of ours that is not yet freed, or None."""
-    if type(memory) is not Memory or not lease_of(<PyObject*>memory).cache:
+    """Return the cache of a memory object that owns one of our blocks, and otherwise None."""
+    if type(memory) is not Memory or not owned_by(<PyObject*>memory).cache:
         return None
-    return <FastPath>lease_of(<PyObject*>memory).cache
+    return <FastPath>owned_by(<PyObject*>memory).cache
 
 
 def block_of(memory):
     if cache_of(memory) is None:
         raise ValueError("the memory is not a live block of this allocator")
-    return lease_of(<PyObject*>memory).block
+    return owned_by(<PyObject*>memory).block
 
 
 def detach(memory):
     """Let a memory object go without freeing its block, which the caller must then free."""
     block_of(memory)
-    cdef PyObject* cache = lease_of(<PyObject*>memory).cache
-    lease_of(<PyObject*>memory).cache = NULL
+    cdef PyObject* cache = owned_by(<PyObject*>memory).cache
+    owned_by(<PyObject*>memory).cache = NULL
     Py_XDECREF(cache)
 
 
@@ -412,11 +441,11 @@ cdef class FastPath:
 
     cdef readonly Heap heap
     cdef readonly int device_id
-    cdef readonly uint64_t guard  # The bytes before each array. With any, there are no hits.
-    cdef readonly dict arenas  # by stream id
-    cdef readonly dict zone_numbers  # by tag, for those whose hits are served on the device
+    cdef readonly uint64_t guard  # The debug mode's bytes before each array. Any turn hits off.
+    cdef readonly dict arenas  # The arena of each stream id.
+    cdef readonly dict zone_numbers  # The zone of each tag whose hits are served on the device.
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
-    cdef public object _find_site  # None, or a function that numbers the call site
+    cdef public object _find_site  # A function that numbers the call site, or None.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef uint64_t last_stream
     cdef Core* core
@@ -428,7 +457,7 @@ cdef class FastPath:
         self.free_queue = deque()
 
     def take(self, Arena arena not None, requested, Fit fit, uint16_t zone=0):
-        """A MemoryPointer to a cached block, or None."""
+        """Allocate a free block and return its MemoryPointer, or return None if none fits."""
         cdef Grant grant
         if arena.heap is not self.heap:
             raise ValueError("the arena belongs to another heap")
@@ -446,10 +475,10 @@ cdef class FastPath:
     cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
         if self._find_site is None:
             return 0
-        return in_section(self._find_site, ())
+        return with_signals_deferred(self._find_site, ())
 
     cdef inline bint select(self, uint64_t stream) except -1:
-        """Make `last_arena` the stream's, if it has one."""
+        """Make `last_arena` the stream's arena, or return False if the stream can have no hit."""
         cdef PyObject* arena
         if self.last_arena is None or self.last_stream != stream:
             arena = PyDict_GetItemWithError(self.arenas, stream)
@@ -460,7 +489,7 @@ cdef class FastPath:
         return True
 
     cdef int tagged_zone(self) except -2:
-        """The zone for this thread's hits, or -1 if Python must see its requests."""
+        """Return the zone of the current tag, or -1 if its requests must take the slow path."""
         tag = current_tag()
         return 0 if tag is None else self.zone_numbers.get(tag, -1)
 
@@ -469,12 +498,14 @@ cdef class FastPath:
             self.defer(block)
 
     cdef void defer(self, uint32_t block) noexcept:
+        """Queue a block whose free the heap has deferred, and tell the cache."""
         if not Py_IsFinalizing():
             self.free_queue.append((block, <unsigned long>PyThread_get_thread_ident()))
             self.on_deferred_free(block)
 
 
 cpdef object checked_size(size):
+    """Return a size as an int, or raise the error that a user should see for it."""
     try:
         if not isinstance(size, bool):
             size = PyNumber_Index(size)
@@ -517,7 +548,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             checked_size(size)
         if surely_no_hooks():
             return self.serve(size, requested)
-        return in_section(self._serve_with_any_hooks, (size, requested))
+        return with_signals_deferred(self._serve_with_any_hooks, (size, requested))
 
     def _serve_with_any_hooks(self, size, long long requested):
         if not current_hooks():
@@ -532,7 +563,11 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         return pointer
 
     cdef inline object serve(self, size, long long requested):
-        cdef Place place
+        """Serve a hit, or hand the request to `Cache.miss`.
+
+        `requested` is `size` as a C integer, or -1 if it is too large for one.
+        """
+        cdef DeviceStream place
         cdef Grant grant
         cdef FastPath cache
         if self.locator is None:
@@ -542,13 +577,13 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         cdef bint known = 0 <= place.device < PyList_GET_SIZE(caches)
         cache = <FastPath>(PyList_GET_ITEM(caches, place.device) if known else <PyObject*>None)
         if cache is None:
-            cache = in_section(self.runtime.cache, (place.device,))
+            cache = with_signals_deferred(self.runtime.cache, (place.device,))
         if not eager:
-            return in_section(cache.miss, (size, None, None))
-        grant.site = cache.call_site()  # Other threads may run in here.
+            return with_signals_deferred(cache.miss, (size, None, None))
+        grant.site = cache.call_site()  # Other threads may run during this call.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
         if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):
-            return in_section(cache.miss, (size, place.stream, None))
+            return with_signals_deferred(cache.miss, (size, place.stream, None))
         if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
             return pointer_to(cache, &grant)
-        return in_section(cache.miss, (size, place.stream, grant.repeats))
+        return with_signals_deferred(cache.miss, (size, place.stream, grant.repeats))

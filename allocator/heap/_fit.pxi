@@ -1,11 +1,23 @@
-# Which idle block a request gets: the best fit, less those that would strand a large chunk.
+# Chooses the free block that a request gets. `choose`, at the end, is the whole decision.
+#
+# The choice is the exact best fit among the blocks of the request's arena and the clean blocks,
+# in its zone and size class. A large request that finds none tries the medium class too.
+#
+# Best fit alone strands memory, since no part of a chunk can be released while one block lives in
+# it. So a request that is not small passes over two kinds of block: a much larger chunk that is
+# wholly free, and the headroom that a much larger array leaves at the end of its chunk. That can
+# turn a hit into a miss, after which the policy either grows the cache or asks for a looser `Fit`.
+#
+# A repeat passes over nothing, so that a short loop stops missing once it has the memory it needs.
+#
+# Choosing changes no block, only the history of requests. The caller holds the heap's lock.
 
 
-cdef inline uint32_t history_note(History* history, uint64_t a, uint64_t b) noexcept nogil:
+cdef inline uint32_t history_note(RequestHistory* history, uint64_t a, uint64_t b) noexcept nogil:
     """Remember the pair, and return how many pairs ago it last came, or 0 if that is forgotten."""
     cdef uint64_t mixed = (a * 0x9E3779B97F4A7C15ULL + b) * 0xBF58476D1CE4E5B9ULL
     cdef uint32_t mark = ((mixed ^ (mixed >> 31)) * 0x94D049BB133111EBULL >> 32) | 1
-    cdef Slot* slots = &history.slots[(mark >> 1) % SLOTS]
+    cdef HistorySlot* slots = &history.slots[(mark >> 1) % SLOTS]
     cdef int i, oldest = 0
     cdef uint32_t age, now = history.clock + 1
     history.clock = now
@@ -15,17 +27,17 @@ cdef inline uint32_t history_note(History* history, uint64_t a, uint64_t b) noex
             slots[i].noted_at = now
             return age
         oldest = i if age > <uint32_t>(now - slots[oldest].noted_at) else oldest
-    slots[oldest] = Slot(mark, now)
+    slots[oldest] = HistorySlot(mark, now)
     return 0
 
 
 cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size) noexcept nogil:
-    """Whether the block is what a large array leaves of its chunk, and `size` is far smaller.
+    """Say whether the block is what a large array leaves of its chunk, and `size` is far less.
 
-    If that outlived the array, the chunk could neither go back nor take a slightly larger one.
-    Only a few chunks can be this large, so a search passes over only a few.
+    If a block placed there outlived the array, the chunk could neither be released nor take a
+    slightly larger array. Only a few chunks can be this large, so a search passes over only a few.
     """
-    cdef const Chunk* chunk = &core.chunks[block.chunk]
+    cdef const CoreChunk* chunk = &core.chunks[block.chunk]
     return (
         not block.next and block.prev == chunk.first and 2 * block.size < chunk.size
         and chunk.size > core.rules.whole_above and chunk.size >= core.rules.dwarfing * size
@@ -35,6 +47,7 @@ cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size
 
 cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
                             bint spare_headroom) noexcept nogil:
+    """Return the best fit in one index, passing over headroom if asked to, or 0."""
     cdef uint32_t b = index_best_fit(index, core.blocks, size)
     while spare_headroom and b and is_headroom(core, &core.blocks[b], size):
         b = index_next(index, core.blocks, b)
@@ -43,6 +56,7 @@ cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
 
 cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64_t size,
                               bint spare_headroom) noexcept nogil:
+    """Return the best fit in zone 0 among the arena's blocks and the clean ones, or 0."""
     cdef uint32_t own = fit_in(core, &core.arenas[arena].index[size_class], size, spare_headroom)
     cdef Index* index = &core.arenas[CLEAN].index[size_class]
     cdef uint32_t clean
@@ -56,16 +70,17 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64
 
 cdef inline uint32_t best_in_zone(const Core* core, uint32_t arena, uint32_t zone, int size_class,
                                   uint64_t size) noexcept nogil:
-    cdef uint32_t own = first_idle(core, arena, zone, size_class, size)
+    """Return the best fit in another zone among the arena's blocks and the clean ones, or 0."""
+    cdef uint32_t own = first_free(core, arena, zone, size_class, size)
     cdef uint32_t clean = 0
     if core.arenas[arena].state != VACANT:
-        clean = first_idle(core, CLEAN, zone, size_class, size)
+        clean = first_free(core, CLEAN, zone, size_class, size)
     return clean if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])) else own
 
 
 cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t zone, uint64_t size,
                                     Fit fit) noexcept nogil:
-    """Such a zone has only ranges, so there is no chunk to strand."""
+    """Choose a block in a zone other than 0, which has only ranges and so no chunk to strand."""
     cdef int other, size_class = class_of(core, size)
     cdef uint32_t b = best_in_zone(core, arena, zone, size_class, size)
     for other in range(SIZE_CLASSES):
@@ -76,7 +91,7 @@ cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t z
 
 cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
                                   uint64_t size) noexcept nogil:
-    """Whether to keep an idle chunk whole: while a block lives in it, none of it can go back."""
+    """Say whether a free chunk should be kept whole, and not split for a request of `size`."""
     cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
     cdef const SplitRules* rules = &core.rules
     cdef double peak_live = max(core.counters.peak_live, core.counters.bytes[<int>ALLOCATED] + size)
@@ -88,7 +103,7 @@ cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk
 
 
 cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
-    """Whether a large request is a repeat: it came lately, with the same stream and live bytes."""
+    """Add a large request to the history, and say whether it is a repeat."""
     cdef uint64_t request = size ^ <uint64_t>arena << 44
     cdef uint32_t period = history_note(&core.history, request, core.counters.large_allocated)
     if 0 < period <= core.short_loop:
@@ -102,6 +117,7 @@ cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcep
 
 cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t size,
                             Fit fit) noexcept nogil:
+    """Return the free block from which to cut a request, or 0 for a miss."""
     cdef int size_class = class_of(core, size)
     cdef bint large = size_class != SMALL
     cdef uint32_t b

@@ -1,4 +1,25 @@
-# The heap's C records, and what other compiled modules may call.
+# The heap's C records, each with its invariants, and what other compiled modules may call.
+#
+# chunk       One piece of memory that the heap was given, normally by one cudaMalloc.
+# range       A chunk that is only reserved addresses, at some of which pages are mapped.
+# block       A piece of a chunk. It is allocated, deferred or free.
+# deferred    Freed by the program, but kept from reuse until Python *settles* it, because another
+#             stream or a graph may still touch it.
+# free        In the index of an arena, and in that arena's state. So the free blocks of a graph's
+#             arena count as FROZEN, and those of an ordinary arena as FREE.
+# arena       The blocks that one user, normally a stream, may reuse without waiting.
+# clean       Free since before a wait for the device, so that any stream may take it.
+# orphaned    Free, but last used on an unknown stream. The next wait for the device cleans it.
+# zone        The chunks that serve one tag from one location. Zone 0 is untagged device memory.
+#             The others have only ranges, and those with odd numbers are not on the device.
+# size class  Small, medium or large. Each chunk serves one, so small blocks strand no large chunk.
+# hit, miss   A request that a free block serves at once, and one that has to go to Python.
+# repeat      A large request that came recently from the same arena, with the same bytes live in
+#             large blocks. An unbroken run of repeats is a *short loop*.
+#
+# Blocks, arenas and chunks are known by their positions in the arrays of `Core`. `b` is always the
+# number of a block, and block 0 stands for none. `Core.lock` guards everything here, and
+# `_heap.pyx` gives its rules. `_audit.pxi` checks the invariants.
 
 cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
@@ -20,40 +41,41 @@ cdef extern from * nogil:
         __atomic_store_n(flag, 0, __ATOMIC_RELEASE);
     }
     """
-    unsigned long this_thread "allocator_thread"()  # The same as `threading.get_ident`.
+    unsigned long this_thread "allocator_thread"()  # The same number as `threading.get_ident`.
     void lock "allocator_lock"(int*)
     void unlock "allocator_unlock"(int*)
 
+# The counter in which a block's bytes are counted.
 cpdef enum State:
     FREE
     ALLOCATED
-    PENDING
-    FROZEN
-    VACANT  # Idle addresses in a range: holes, or scratch whose bytes are counted as pages.
+    PENDING  # The block is deferred or orphaned, and waits for work on the device to finish.
+    FROZEN  # A graph can touch the block.
+    VACANT  # The block is a hole in a range, or scratch whose bytes are counted as pages.
 
-# Each chunk and range serves one of these.
 cpdef enum SizeClass:
     SMALL
     LARGE
-    MEDIUM  # In virtual growth, those that are not small, but smaller than a large page.
+    MEDIUM  # Only virtual growth has this class, for sizes between small and a large page.
 
+# Which free blocks a request accepts. From SNUG on, each accepts more than the one before.
 cpdef enum Fit:
-    NEW  # A request's first try: SNUG, or LOOSE if the history shows that it is a repeat.
-    SNUG  # As SPLIT, but also leave a much larger idle chunk whole.
+    NEW  # A request's first try, which is LOOSE if the request is a repeat and otherwise SNUG.
+    SNUG  # As SPLIT, but a much larger free chunk is also kept whole.
     SPLIT  # The best fit, except for the headroom at the end of a much larger array's chunk.
     LOOSE  # Any block of the request's size class.
     ANY  # Any block of any size class.
 
 cdef enum:
     STATES = 5
-    ZONED = 3  # An arena has an index for each size class of zone 0, and this one for the rest.
+    ZONED = 3  # An arena has an index for each size class of zone 0, and this one for other zones.
     INDEXES = 4
-    CLEAN = 0  # The arena that no queued work can touch, on which every other may draw.
-    ORPHANS = 1  # The arena that becomes clean at the next wait for the device.
+    CLEAN = 0  # The arena of the clean blocks, from which other arenas' requests are served too.
+    ORPHANS = 1  # The arena of the orphaned blocks.
     CAPTURING_THREADS = 8
     LANDMARKS = 1024
 
-# `events.Action` and `events.EVENT` mirror these two.
+# `events.Action` has the same numbers as this enum, and `events.EVENT` the same layout as `Event`.
 cdef enum:
     ALLOCATE
     DEALLOCATE
@@ -72,62 +94,74 @@ cdef struct Event:
     uint32_t site
     uint64_t action
 
-cdef struct Log:
-    Event* ring  # The latest events. NULL while nothing is recorded.
+# The recorded events. The ring holds the latest `min(total, ring_slots)` of them.
+cdef struct Journal:
+    Event* ring  # NULL while nothing is recorded.
     uint64_t ring_slots
-    uint64_t next
+    uint64_t next  # The slot of the ring that is written next.
     uint64_t total
-    Event* spool  # Every event that the writer has yet to take. NULL if there is no writer.
+    Event* spool  # Every event that the log's writer has yet to take. NULL if there is no writer.
     uint64_t spool_slots
     uint64_t spooled
-    uint64_t lost  # because the host had no memory for them
+    uint64_t lost  # How many events the spool dropped because the host had no memory.
 
-# The latest requests, by which the heap notices that a program is in a short loop.
 cdef enum:
     SLOTS = 1024
     PROBES = 8
 
-cdef struct Slot:
-    uint32_t mark
-    uint32_t noted_at
+cdef struct HistorySlot:
+    uint32_t mark  # A hash of the request. It is odd, so an unused slot matches nothing.
+    uint32_t noted_at  # The clock when the request last came.
 
-cdef struct History:
-    uint32_t clock
-    Slot slots[SLOTS + PROBES]
+# A hash table of the latest large requests, by which the heap recognises a repeat. A request lies
+# within PROBES slots of its hash, where a new one replaces the oldest.
+cdef struct RequestHistory:
+    uint32_t clock  # It advances by one for each large request.
+    HistorySlot slots[SLOTS + PROBES]
 
-# The idle blocks that one user, normally a stream, may reuse without waiting.
+# An arena.
+# - Each of its free blocks is in exactly one of its indexes, and has its state.
+# - No two of its free blocks are neighbours, since a free merges them.
+# - A closed arena is destroyed when `owned` reaches 0, so every block's arena exists.
 cdef struct CoreArena:
-    uint64_t owned  # bytes, in every state
-    int64_t stream  # These two are labels for reports: a handle or -1, and a pool id or 0.
-    int64_t pool
-    uint64_t exempt_in  # While this equals `Core.routing_version`, its frees are not deferred.
-    uint8_t state  # of its idle blocks
-    uint8_t closed
+    uint64_t owned  # The bytes of all its blocks, free or not.
+    int64_t stream  # For reports only: the stream's handle, or -1.
+    int64_t pool  # For reports only: the pool id, or 0.
+    uint64_t exempt_in  # While this equals `Core.routing_version`, it is exempt from deferring.
+    uint8_t state
+    uint8_t closed  # Python has dropped its `Arena`.
     Index index[INDEXES]
 
-cdef struct Chunk:
-    uint64_t size  # 0 in a vacant slot
+# A chunk or a range.
+# - Its blocks tile it without gaps, and are linked in address order from `first`.
+# - All its blocks have the same zone and size class. They may belong to different arenas.
+# - Only a range has VACANT blocks.
+cdef struct CoreChunk:
+    uint64_t size  # 0 in an unused slot.
     uint32_t first
-    uint32_t visited  # The last block that `block_at` found in it, which may since have gone.
-    bint is_range  # It is only addresses, some of which are backed by pages.
+    uint32_t visited  # The last block that `block_at` found here. It is a hint, and may be stale.
+    bint is_range
 
-# A request is served only from the chunks of its own zone, which is normally 0. The zones with odd
-# numbers are not on the device, and have counters of their own.
-cdef struct Counters:
-    uint64_t bytes[STATES]  # The free ones are those of zone 0.
-    uint64_t zoned_free
+# The running totals of the blocks on the device, or of those off it.
+# - Each block's size is in `bytes[state]`, unless it is in `zoned_free`.
+# - `reserved` is `paged` plus the sizes of the chunks that are not ranges.
+# - `allocs - frees` is the number of allocated blocks, and no peak is below its current value.
+# `reserved`, `paged`, `allocs` and `frees` are kept only in `Core.counters`.
+cdef struct CoreCounters:
+    uint64_t bytes[STATES]
+    uint64_t zoned_free  # The FREE bytes of zones other than 0.
     uint64_t reserved
-    uint64_t paged  # the part of reserved that is pages
-    uint64_t requested
-    uint64_t large_allocated
+    uint64_t paged  # The bytes of the pages behind ranges, as Python has reported them.
+    uint64_t requested  # The bytes that the allocated blocks asked for, before rounding.
+    uint64_t large_allocated  # The bytes of the allocated blocks that are medium or large.
     uint64_t peak_requested
     uint64_t peak_allocated
     uint64_t peak_reserved
-    uint64_t peak_live  # peak of allocated bytes for the policy, which users cannot reset
+    uint64_t peak_live  # The policy's own peak of allocated bytes, which users cannot reset.
     uint64_t allocs
     uint64_t frees
 
-# What `_tallies.pxi` counts, each for every size and, if it is of blocks, for two groups of sizes.
+# What `_tallies.pxi` counts. The first three are also kept apart for small and other blocks.
 cdef enum Measure:
     ALLOCATIONS
     ALLOCATED_BYTES
@@ -142,72 +176,82 @@ cdef enum:
     OTHER_SIZES = 2
     SIZE_GROUPS = 3
 
+# One of PyTorch's statistics. `allocated` and `freed` sum the rises and the falls of `current`.
 cdef struct Tally:
     int64_t current
     int64_t peak
     int64_t allocated
     int64_t freed
 
-# When a snug fit refuses to split an idle chunk or headroom. `Tuning` explains each rule.
+# When a snug fit keeps a free chunk whole, or passes over headroom. A share is a fraction of the
+# peak live bytes. `Tuning` gives the reason for each rule.
 cdef struct SplitRules:
-    uint64_t whole_above  # never, up to this size
-    double negligible  # never, if the rest of the chunk is within this share
-    double oversize  # always, if the chunk is over this many times the request
-    double stranded  # always, if the idle bytes of the chunks in use would pass this share
-    double dwarfing  # headroom, if its chunk is this many times the request
+    uint64_t whole_above  # A chunk up to this size is always split.
+    double negligible  # So is one of which the request would leave no more than this share.
+    double oversize  # Otherwise a chunk is kept whole if it is over this many times the request,
+    double stranded  # or if the free bytes of partly used chunks would pass this share.
+    double dwarfing  # Headroom is passed over if its chunk is this many times the request.
 
+# All of one heap.
+# - `blocks`, `arenas` and `chunks` move as they grow, so no pointer to an entry outlives the lock.
+# - `blocks[0]` is never indexed. It absorbs writes to a missing neighbour, which saves a branch.
+# - The arenas CLEAN and ORPHANS always exist.
+# - Only `Heap.route` writes `open_captures`, `captures_begun`, `capturing` and `routing_version`.
 cdef struct Core:
     int lock
-    bint used_without_gil  # Until then the GIL stands in for the lock in a hit and a free.
+    bint used_without_gil  # Until this is set, the GIL stands in for the lock in a hit and a free.
     bint always_defer  # Every free is deferred, so that Python hears of it.
-    uint32_t open_captures  # While there are any, a free is deferred if one may know the block.
+    uint32_t open_captures  # While any is open, the free of a block that it may use is deferred.
     uint32_t captures_begun
-    uint64_t divert_from  # While this much is free, every allocation takes the slow path.
+    uint64_t divert_from  # While this many bytes are free, every allocation takes the slow path.
     uint64_t routing_version
-    uint64_t repeats  # how many of the latest large requests were repeats, in a row
+    uint64_t repeats  # How many of the latest large requests in a row were repeats.
     uint64_t loops_ended
-    uint32_t loop_length  # the furthest back that any of those had last come
-    uint32_t short_loop  # A request that last came further back than this is no repeat.
-    uint32_t spare  # head of the list of unused entries in `blocks`
+    uint32_t loop_length  # The longest period of those repeats, in large requests.
+    uint32_t short_loop  # A request with a longer period than this is no repeat.
+    uint32_t spare  # The first unused entry of `blocks`. They are linked through `next`.
     Block* blocks
     CoreArena** arenas
     uint64_t alignment
     uint64_t padding
     uint64_t small_threshold
     uint64_t medium_below
-    uint32_t medium_allowed  # So many live medium blocks may lie in the large class's ranges.
-    uint32_t medium_among_large
+    uint32_t medium_allowed  # This many live blocks of medium size may lie in large ranges.
+    uint32_t medium_among_large  # This many do.
     SplitRules rules
-    Counters counters
-    Log log
-    Tally* tallies  # NULL, or by measure and then by group of sizes
-    Chunk* chunks
-    uint64_t* free_by_zone
+    CoreCounters counters
+    Journal log
+    Tally* tallies  # A table by measure and then by group of sizes, or NULL if none are kept.
+    CoreChunk* chunks
+    uint64_t* free_by_zone  # The FREE bytes of each zone but 0.
     uint32_t zone_slots
     uint32_t block_slots
     uint32_t arena_slots
     uint32_t chunk_slots
-    uint32_t first_vacant_chunk
+    uint32_t first_vacant_chunk  # No slot below this one is unused.
     uint32_t first_vacant_arena
-    unsigned long capturing[CAPTURING_THREADS]  # the threads that began the open captures
-    History history
-    Counters off_device
-    uint64_t off_device_frees  # how often a block there has become free or pending
-    uint32_t landmarks[LANDMARKS]  # By a hash of an address, a block that was once near it.
+    unsigned long capturing[CAPTURING_THREADS]  # The threads that began the open captures.
+    RequestHistory history
+    CoreCounters off_device
+    uint64_t off_device_frees  # How often a block off the device has become free or pending.
+    uint32_t landmarks[LANDMARKS]  # Hints for `block_at`: a block near each hashed address.
 
+# The answer of `allocate`. A hit fills in the first three fields, and a miss the last.
 cdef struct Grant:
     uint64_t address
     uint64_t size
     uint32_t block
-    uint32_t site  # The caller fills this in.
-    uint64_t repeats  # On a miss, `Core.repeats` as this request left it.
+    uint32_t site  # The number of the call site, which the caller fills in beforehand.
+    uint64_t repeats  # `Core.repeats`, as this request left it.
 
 
 cdef inline int index_number(const Block* block) noexcept nogil:
+    """Return which of its arena's indexes a free block belongs in."""
     return ZONED if block.zone else block.size_class
 
 
 cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
+    """Return the size class that serves a request. A few medium sizes count as large."""
     cdef bint exempt
     if size <= core.small_threshold:
         return SMALL
@@ -217,21 +261,21 @@ cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
     return LARGE if exempt else MEDIUM
 
 
-cdef inline Counters* counters_of(Core* core, const Block* block) noexcept nogil:
+cdef inline CoreCounters* counters_of(Core* core, const Block* block) noexcept nogil:
     return &core.off_device if block.zone & 1 else &core.counters
 
 
-cdef inline uint32_t first_idle(const Core* core, uint32_t arena, uint32_t zone, int size_class,
+cdef inline uint32_t first_free(const Core* core, uint32_t arena, uint32_t zone, int size_class,
                                 uint64_t size) noexcept nogil:
-    """The arena's smallest idle block of at least this size."""
+    """Return the arena's smallest free block of at least this size, or 0."""
     cdef const Index* indexes = core.arenas[arena].index
     if zone:
         return zone_best_fit(&indexes[<int>ZONED], core.blocks, zone, size_class, size)
     return index_best_fit(&indexes[size_class], core.blocks, size)
 
 
-cdef inline uint32_t next_idle(const Core* core, uint32_t b) noexcept nogil:
-    """The next larger idle block of the same arena, zone and size class."""
+cdef inline uint32_t next_free(const Core* core, uint32_t b) noexcept nogil:
+    """Return the next larger free block of the same arena, zone and size class, or 0."""
     cdef const Block* block = &core.blocks[b]
     cdef const Index* index = &core.arenas[block.arena].index[index_number(block)]
     b = index_next(index, core.blocks, b)
@@ -239,7 +283,10 @@ cdef inline uint32_t next_idle(const Core* core, uint32_t b) noexcept nogil:
 
 
 cdef inline bint is_capturing_thread(const Core* core) noexcept nogil:
-    """Whether this thread may have begun an open capture."""
+    """Say whether this thread may have begun an open capture.
+
+    With more captures than `Core.capturing` has room for, every thread may have.
+    """
     cdef uint32_t i
     for i in range(core.open_captures):
         if i == CAPTURING_THREADS or core.capturing[i] == this_thread():
@@ -248,16 +295,23 @@ cdef inline bint is_capturing_thread(const Core* core) noexcept nogil:
 
 
 cdef inline uint32_t* landmark(Core* core, uint64_t address) noexcept nogil:
+    """Return the slot of `Core.landmarks` for the 64 KiB around an address."""
     return &core.landmarks[((address >> 16) * 0x9E3779B97F4A7C15ULL >> 32) % LANDMARKS]
 
 
 cdef inline bint is_diverted(const Core* core) noexcept nogil:
-    """Whether Python must see the next allocation. A stale answer is safe, so no lock is needed."""
+    """Say whether the next allocation must take the slow path.
+
+    A stale answer is safe, so the caller needs no lock.
+    """
     return core.counters.bytes[<int>FREE] >= core.divert_from or is_capturing_thread(core)
 
 
 cdef inline void stamp(const Core* core, Block* block) noexcept nogil:
-    """Note who allocated a block beside open captures, and how many captures had begun by then."""
+    """Note which thread allocated a block during captures, and how many had begun by then.
+
+    The stamp is kept in the block's tree links, which only a free block needs.
+    """
     block.left = 0
     if core.open_captures:
         block.left = core.captures_begun
@@ -268,7 +322,7 @@ cdef inline unsigned long stamped_thread(const Block* block) noexcept nogil:
     return <unsigned long>block.right << 32 | block.parent
 
 
-# These three take the lock themselves.
+# `_blocks.pxi` defines the next four functions. The first three take the lock themselves.
 cdef bint change_arena(Core* core, uint32_t b, uint32_t arena) noexcept nogil
 cdef bint allocate(Core* core, uint32_t arena, uint32_t zone, uint64_t requested, Fit fit,
                    Grant* grant) noexcept nogil

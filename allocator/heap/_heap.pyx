@@ -1,7 +1,25 @@
-"""Python's view of the heap.
+"""A best-fit heap over the addresses of one device. Read `_heap.pxd` first, for the vocabulary.
 
-No Python object is made while the heap's lock is held: that could start a collection, which could
-free a block, which takes the lock.
+The heap decides which block serves a request, and keeps the books. It never calls a driver, and
+never touches the memory. When it has no block to give, the cache gets more and adds it as a chunk.
+Every byte of a chunk is in exactly one block, and a free block goes only to the arena that owns
+it, or to any arena once it is clean. That is what makes reuse safe without waiting for the device.
+
+It is compiled because every allocation and free passes through it (`benchmarks/test_speed.py`), and
+because PyTorch and RMM call it without the GIL. This file is Python's interface, and includes:
+
+    _fit.pxi      which free block a request gets     _tallies.pxi  PyTorch's statistics
+    _blocks.pxi   splitting, merging and arenas       _survey.pxi   a copy of it all at one instant
+    _journal.pxi  recorded events                     _audit.pxi    the check of the invariants
+
+One spin lock guards each heap's blocks and counters, and is the last in the package's lock order.
+Its holder never blocks and never needs the GIL, so a waiter can simply spin. Its holder makes no
+Python object either: that could start a collection, which could free a block, which takes the lock.
+So the methods here copy what they need into C variables, unlock, and only then build their results.
+A property that reads one counter takes no lock.
+
+Hits and frees skip the lock until a client such as PyTorch or RMM is connected. Until then every
+caller holds the GIL, which excludes the others just as well.
 """
 
 cimport cython
@@ -28,7 +46,7 @@ include "_survey.pxi"
 include "_audit.pxi"
 
 cdef enum:
-    FIRST_OPENED = ORPHANS + 1
+    FIRST_OPENED = ORPHANS + 1  # The first arena that can belong to an `Arena` object.
 
 CLEAN_ARENA = CLEAN
 LARGEST_CHUNK = <uint64_t>1 << LARGEST_LOG
@@ -38,7 +56,7 @@ ZONES = 1 << 16
 @cython.final
 @cython.no_gc
 cdef class Arena:
-    """The idle blocks that one stream may reuse without waiting, eagerly or in one capture.
+    """Owns the blocks that one stream may reuse without waiting, eagerly or in one capture.
 
     Dropping this object abandons its blocks, which `Heap.clean` collects like any others.
     """
@@ -62,18 +80,20 @@ cdef class Arena:
             unlock(&self.heap.core.lock)
 
     cdef CoreArena* _locked(self) noexcept:
+        """Take the heap's lock, which the caller must release, and return the arena's record."""
         lock(&self.heap.core.lock)
         return self.heap.core.arenas[self.number]
 
     @property
     def free_bytes(self):
-        """Those in zone 0."""
+        """The bytes of the arena's free blocks in zone 0."""
         cdef uint64_t size = free_bytes(self._locked())
         unlock(&self.heap.core.lock)
         return size
 
     @property
     def free_on_device(self):
+        """The bytes of the arena's free blocks in all the zones on the device."""
         cdef const CoreArena* arena = self._locked()
         cdef const Block* blocks = self.heap.core.blocks
         cdef uint64_t size = free_bytes(arena)
@@ -86,7 +106,7 @@ cdef class Arena:
 
     @property
     def owned_bytes(self):
-        """Its blocks in every state."""
+        """The bytes of all the arena's blocks, free or not."""
         cdef uint64_t size = self._locked().owned
         unlock(&self.heap.core.lock)
         return size
@@ -108,27 +128,30 @@ cdef inline uint64_t free_bytes(const CoreArena* arena) noexcept:
     return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
 
 
-cdef uint64_t idle_in_zone(const Core* core, uint32_t arena, uint32_t zone) noexcept:
+cdef uint64_t arena_free_bytes(const Core* core, uint32_t arena, uint32_t zone) noexcept:
+    """Return the bytes of one arena's free blocks in a zone."""
     cdef uint64_t size = 0
     cdef uint32_t b
     cdef int size_class
     if not zone:
         return free_bytes(core.arenas[arena])
     for size_class in range(SIZE_CLASSES):
-        b = first_idle(core, arena, zone, size_class, core.alignment)
+        b = first_free(core, arena, zone, size_class, core.alignment)
         while b:
             size += core.blocks[b].size
-            b = next_idle(core, b)
+            b = next_free(core, b)
     return size
 
 
 cdef inline uint64_t free_in_zone(const Core* core, uint32_t zone) noexcept:
+    """Return the FREE bytes of a zone, in all arenas."""
     if not zone:
         return core.counters.bytes[<int>FREE]
     return core.free_by_zone[zone] if zone < core.zone_slots else 0
 
 
 cdef inline uint64_t usable_blocks(const Core* core, uint32_t arena) noexcept:
+    """Return how many free blocks of zone 0 are clean or the arena's."""
     cdef uint64_t count = 0
     cdef int size_class
     for size_class in range(SIZE_CLASSES):
@@ -137,8 +160,11 @@ cdef inline uint64_t usable_blocks(const Core* core, uint32_t arena) noexcept:
     return count
 
 
-cdef inline bint surely_no_idle_chunk(const Core* core, uint32_t arena) noexcept:
-    """One would be a single block, or have both clean blocks and the arena's."""
+cdef inline bint surely_no_free_chunk(const Core* core, uint32_t arena) noexcept:
+    """Say cheaply whether the arena can have no free chunk to use. False proves nothing.
+
+    Such a chunk would be a single block, or have both clean blocks and the arena's.
+    """
     cdef int size_class
     cdef const Index* own
     cdef const Index* clean
@@ -149,13 +175,14 @@ cdef inline bint surely_no_idle_chunk(const Core* core, uint32_t arena) noexcept
     return True
 
 
-cdef inline bint is_idle_chunk(const Core* core, uint32_t chunk, int user) noexcept:
-    return not core.chunks[chunk].is_range and chunk_is_idle(core, chunk, user)
+cdef inline bint is_free_chunk(const Core* core, uint32_t chunk, int user) noexcept:
+    """Say whether a chunk that is no range is wholly free, and usable by `user` unless it is -1."""
+    return not core.chunks[chunk].is_range and is_wholly_free(core, chunk, user)
 
 
-cdef size_t idle_chunks_from(const Core* core, uint32_t arena, int user,
+cdef size_t free_chunks_from(const Core* core, uint32_t arena, int user,
                              uint32_t* found) noexcept:
-    """List those that begin with a block of the arena, and return their number."""
+    """List in `found` the free chunks that begin with a block of `arena`, and count them."""
     cdef size_t count = 0
     cdef uint32_t b
     cdef int size_class
@@ -163,19 +190,19 @@ cdef size_t idle_chunks_from(const Core* core, uint32_t arena, int user,
         b = index_first(&core.arenas[arena].index[size_class], core.blocks)
         while b:
             found[count] = core.blocks[b].chunk
-            count += not core.blocks[b].prev and is_idle_chunk(core, core.blocks[b].chunk, user)
+            count += not core.blocks[b].prev and is_free_chunk(core, core.blocks[b].chunk, user)
             b = index_next(&core.arenas[arena].index[size_class], core.blocks, b)
     return count
 
 
-cdef inline object info(uint32_t b, const Block* block):
+cdef inline object block_info(uint32_t b, const Block* block):
     return tuple.__new__(
         BlockInfo, (b, block.address, block.size, block.state, block.arena, block.zone))
 
 
 @cython.final
 cdef class Heap:
-    """The chunks and blocks of one device, each known by a number."""
+    """Holds the chunks and blocks of one device, each known by a number."""
 
     def __cinit__(self, *, uint64_t alignment, uint64_t padding, uint64_t small_threshold,
                   bint always_defer, uint32_t short_loop):
@@ -196,7 +223,7 @@ cdef class Heap:
 
     def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
                         double stranded, double dwarfing):
-        """Set when a snug fit passes over an idle chunk, which at first it never does."""
+        """Set when a snug fit keeps a free chunk whole. Until this is called, it never does."""
         lock(&self.core.lock)
         self.core.rules = SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
         unlock(&self.core.lock)
@@ -204,7 +231,7 @@ cdef class Heap:
     # Blocks that no MemoryPointer owns
 
     def allocate(self, uint64_t requested, bint of_any_class):
-        """The id of a block from the clean arena, or 0."""
+        """Allocate a clean block and return its id, or 0 if none fits."""
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         allocate(&self.core, CLEAN, 0, requested, ANY if of_any_class else LOOSE, &grant)
         return grant.block
@@ -217,7 +244,7 @@ cdef class Heap:
     # Chunks
 
     def add_chunk(self, uint64_t address, uint64_t size, int size_class, Arena arena):
-        """Add idle memory to `arena`, or for any arena to use if that is None."""
+        """Add free memory to `arena`, or as clean if that is None. Return the chunk's number."""
         if size > LARGEST_CHUNK:
             raise MemoryError(f"the heap cannot index {size:,} bytes in one piece")
         lock(&self.core.lock)
@@ -229,21 +256,21 @@ cdef class Heap:
         return chunk
 
     def free_chunks(self, Arena arena=None):
-        """The chunks that are wholly free and, if an arena is given, usable by it."""
+        """Return the chunks that are wholly free and, if an arena is given, usable by it."""
         cdef int user = -1 if arena is None else arena.number
         cdef uint32_t chunk
         cdef size_t i, count = 0
         lock(&self.core.lock)
         cdef uint32_t* found = <uint32_t*>malloc((self.core.chunk_slots + 1) * sizeof(uint32_t))
-        if user >= 0 and surely_no_idle_chunk(&self.core, user):
+        if user >= 0 and surely_no_free_chunk(&self.core, user):
             pass
         elif found and user >= 0 and usable_blocks(&self.core, user) < self.core.chunk_slots:
-            count = idle_chunks_from(&self.core, CLEAN, user, found)
-            count += idle_chunks_from(&self.core, user, user, found + count)
+            count = free_chunks_from(&self.core, CLEAN, user, found)
+            count += free_chunks_from(&self.core, user, user, found + count)
         elif found and self.core.counters.bytes[<int>FREE]:
             for chunk in range(self.core.chunk_slots):
                 found[count] = chunk
-                count += is_idle_chunk(&self.core, chunk, user)
+                count += is_free_chunk(&self.core, chunk, user)
         unlock(&self.core.lock)
         if not found:
             raise MemoryError
@@ -255,15 +282,14 @@ cdef class Heap:
     def remove_chunk(self, uint32_t chunk):
         """Forget the chunk if it is still wholly free, and say whether it was."""
         lock(&self.core.lock)
-        cdef bint idle = (
-            chunk < self.core.chunk_slots and chunk_is_idle(&self.core, chunk, -1))
-        if idle:
+        cdef bint is_free = chunk < self.core.chunk_slots and is_wholly_free(&self.core, chunk, -1)
+        if is_free:
             remove_chunk(&self.core, chunk)
         unlock(&self.core.lock)
-        return idle
+        return is_free
 
     def blocks(self, uint32_t chunk):
-        """The chunk's blocks, in address order. Idle ones can merge or split at any moment."""
+        """Return the chunk's blocks in address order. Free ones can change at any moment."""
         cdef Block* copies = NULL
         cdef uint32_t b, i, first, count = 0
         lock(&self.core.lock)
@@ -273,24 +299,28 @@ cdef class Heap:
             b = self.core.blocks[b].next
         copies = <Block*>malloc((count + 1) * sizeof(Block))
         b = first
-        for i in range(count if copies else 0):
-            copies[i] = self.core.blocks[b]
-            b = copies[i].next
+        if copies:
+            for i in range(count):
+                copies[i] = self.core.blocks[b]
+                b = copies[i].next
         unlock(&self.core.lock)
         if not copies:
             raise MemoryError
         try:
+            # A record does not hold its own number, but the one before it does.
             return [
-                info(0 if copies[i].indexed else copies[i - 1].next if i else first, &copies[i])
+                block_info(
+                    0 if copies[i].indexed else copies[i - 1].next if i else first, &copies[i])
                 for i in range(count)
             ]
         finally:
             free(copies)
 
     def look_up(self, uint32_t chunk, uint64_t[:] addresses not None):
-        """Replace sorted addresses with their blocks' ids, as `blocks` gives them.
+        """Replace sorted addresses with the ids of their blocks, or with 0 for free blocks.
 
-        The first is not below the chunk. This stops at its end, and returns how many were in it.
+        The first address must not be below the chunk. The search stops at the chunk's end, and
+        returns how many addresses it replaced.
         """
         cdef Py_ssize_t count = 0
         cdef uint32_t b
@@ -305,11 +335,11 @@ cdef class Heap:
         unlock(&self.core.lock)
         return count
 
-    # Ranges: chunks that were added to a vacant arena
+    # Ranges, which are chunks that were added to a VACANT arena
 
     def reassign(self, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
                  uint32_t target):
-        """Move idle addresses between the arenas with these numbers, and say if they were idle."""
+        """Move a span between the arenas with these numbers, if it is free, and say if it was."""
         lock(&self.core.lock)
         cdef bint done = (
             target < self.core.arena_slots and self.core.arenas[target] != NULL and size >= 64
@@ -325,7 +355,7 @@ cdef class Heap:
             raise MemoryError
 
     def free_before(self, uint32_t chunk, uint64_t address, uint32_t arena):
-        """How many bytes that the arena can use end at `address`."""
+        """Return the length of the run of blocks, usable by the arena, that ends at `address`."""
         lock(&self.core.lock)
         cdef uint64_t size = free_before(&self.core, chunk, address, arena)
         unlock(&self.core.lock)
@@ -333,7 +363,7 @@ cdef class Heap:
 
     def free_blocks(self, uint32_t arena, uint16_t zone, SizeClass size_class, uint64_t least,
                     uint32_t most):
-        """The arena's `most` smallest idle blocks of at least that size, each with its chunk."""
+        """Return (chunk, block) for the arena's `most` smallest free blocks of size >= `least`."""
         cdef uint32_t b = 0
         cdef size_t i, count = 0
         cdef Block* copies = <Block*>malloc((most + <size_t>1) * sizeof(Block))
@@ -341,19 +371,19 @@ cdef class Heap:
             raise MemoryError
         lock(&self.core.lock)
         if arena < self.core.arena_slots and self.core.arenas[arena] and not least >> LARGEST_LOG:
-            b = first_idle(&self.core, arena, zone, size_class, max(least, self.core.alignment))
+            b = first_free(&self.core, arena, zone, size_class, max(least, self.core.alignment))
         while b and count < most:
             copies[count] = self.core.blocks[b]
             count += 1
-            b = next_idle(&self.core, b)
+            b = next_free(&self.core, b)
         unlock(&self.core.lock)
         try:
-            return [(copies[i].chunk, info(0, &copies[i])) for i in range(count)]
+            return [(copies[i].chunk, block_info(0, &copies[i])) for i in range(count)]
         finally:
             free(copies)
 
     def free_arenas(self):
-        """The numbers of the arenas that have free blocks."""
+        """Return the numbers of the ordinary arenas that have free blocks."""
         cdef uint32_t number
         cdef const CoreArena* arena
         cdef bint has_any
@@ -369,26 +399,27 @@ cdef class Heap:
         return found
 
     def count_pages(self, int64_t size):
-        """Add to the reserved bytes, or take from them."""
+        """Count a page of `size` bytes as reserved, or as released if `size` is negative."""
         lock(&self.core.lock)
         self.core.counters.paged += size
         add_reserved(&self.core, size)
         unlock(&self.core.lock)
 
-    # Moving idle blocks between streams
+    # Moving free blocks between streams
 
     def clean(self, wait):
-        """Let any stream use what is free or orphaned now, if `wait()` returns True.
+        """Call `wait`, and if it returns True make clean what was free or orphaned before it.
 
-        Those blocks are pending meanwhile. Blocks freed during the wait stay with their streams.
+        Those blocks are pending meanwhile, and are orphaned if the wait fails. Blocks that are
+        freed during the wait stay with their streams.
         """
         cdef Arena batch = Arena(self, PENDING)
         cdef uint32_t arena, target = ORPHANS
         lock(&self.core.lock)
-        move_idle(&self.core, ORPHANS, batch.number)
+        move_free(&self.core, ORPHANS, batch.number)
         for arena in range(FIRST_OPENED, self.core.arena_slots):
             if self.core.arenas[arena] and self.core.arenas[arena].state == FREE:
-                move_idle(&self.core, arena, batch.number)
+                move_free(&self.core, arena, batch.number)
         unlock(&self.core.lock)
         try:
             if wait():
@@ -396,11 +427,11 @@ cdef class Heap:
             return target == CLEAN
         finally:
             lock(&self.core.lock)
-            move_idle(&self.core, batch.number, target)
+            move_free(&self.core, batch.number, target)
             unlock(&self.core.lock)
 
     def join_clean(self, Arena arena not None, uint64_t size, uint16_t zone=0):
-        """Try to make a block of `size` from the arena's idle blocks and clean neighbours."""
+        """Try to make a block of `size` from the arena's free blocks and clean neighbours."""
         lock(&self.core.lock)
         cdef bint joined = join_clean(&self.core, arena.number, zone, size)
         unlock(&self.core.lock)
@@ -409,7 +440,7 @@ cdef class Heap:
     # Deferred frees
 
     cdef Block* _block(self, uint32_t b) except NULL:
-        """Take the lock, and return a block that is allocated or deferred."""
+        """Take the lock, which the caller must release, and return a block that is not free."""
         lock(&self.core.lock)
         if b < self.core.block_slots:
             if self.core.blocks[b].size and not self.core.blocks[b].indexed:
@@ -418,7 +449,7 @@ cdef class Heap:
         raise ValueError(f"block {b} is neither allocated nor deferred")
 
     def defer_free(self, uint32_t b):
-        """Make the block pending, and not free, when it is freed."""
+        """Have the block's free deferred, when it comes."""
         self._block(b).deferring = True
         unlock(&self.core.lock)
 
@@ -431,12 +462,13 @@ cdef class Heap:
     def block(self, uint32_t b):
         cdef Block block = self._block(b)[0]
         unlock(&self.core.lock)
-        return info(b, &block)
+        return block_info(b, &block)
 
     def settle(self, uint32_t b, *, bint orphaned=False):
-        """Return a deferred block to its arena, or leave it until the next wait for the device.
+        """Make a deferred block free, in its own arena or as an orphaned block.
 
-        A graph's block always returns: memory leaves such an arena only after that wait anyway.
+        A graph's block always returns to its own arena, since memory leaves that only after a wait
+        for the device anyway.
         """
         cdef Block* block = self._block(b)
         cdef bint live = block.state == ALLOCATED
@@ -448,13 +480,18 @@ cdef class Heap:
             raise ValueError(f"block {b} is still allocated")
 
     def origin(self, uint32_t b):
-        """The thread that allocated a block, and `captures_begun` then. 0 if none was open."""
+        """Return the thread that allocated a block, and `captures_begun` at that time.
+
+        Both are 0 if no capture was open then.
+        """
         cdef Block block = self._block(b)[0]
         unlock(&self.core.lock)
         return stamped_thread(&block) if block.left else 0, block.left
 
+    # Which requests and frees go to Python, and which size class serves a request
+
     def route(self, *, list capturing, uint32_t captures_begun, list exempt):
-        """Say, in one step, which threads have open captures and which arenas free at once."""
+        """Set, in one step, which threads have open captures and which arenas free at once."""
         cdef unsigned long[CAPTURING_THREADS] threads
         threads = (capturing + [0] * CAPTURING_THREADS)[:CAPTURING_THREADS]
         lock(&self.core.lock)
@@ -472,7 +509,7 @@ cdef class Heap:
 
     @property
     def divert_from(self):
-        """While this many bytes are free, hits take the slow path too."""
+        """The number of free bytes from which hits take the slow path too."""
         return self.core.divert_from
 
     @divert_from.setter
@@ -481,7 +518,7 @@ cdef class Heap:
 
     @property
     def medium_below(self):
-        """Requests from above the small threshold up to this are of the medium size class."""
+        """The size below which a request that is not small is of the medium size class."""
         return self.core.medium_below
 
     @medium_below.setter
@@ -490,20 +527,20 @@ cdef class Heap:
 
     @property
     def medium_allowed(self):
-        """So many live blocks of those sizes may be of the large class all the same."""
+        """How many live blocks of medium size may be served from the large size class."""
         return self.core.medium_allowed
 
     @medium_allowed.setter
     def medium_allowed(self, uint32_t count):
         self.core.medium_allowed = count
 
-    # Figures
+    # Sizes and counters
 
     def class_of(self, size):
         return class_of(&self.core, min(size, LARGEST_CHUNK))
 
     def rounded(self, requested):
-        """The size of the block that serves a request."""
+        """Return the size of the block that serves a request, which can be any Python int."""
         return (requested + self.core.padding + self.core.alignment - 1) & -<int>self.core.alignment
 
     @property
@@ -516,12 +553,12 @@ cdef class Heap:
 
     @property
     def free(self):
-        """The free bytes of zone 0."""
+        """The free bytes of zone 0, in all ordinary arenas."""
         return self.core.counters.bytes[<int>FREE]
 
     @property
     def zoned_free(self):
-        """Those of the other zones on the device."""
+        """The free bytes of the zones on the device other than 0."""
         return self.core.counters.zoned_free
 
     @property
@@ -530,7 +567,7 @@ cdef class Heap:
 
     @property
     def off_device_frees(self):
-        """It changes whenever a block that is not on the device becomes free or pending."""
+        """A count that changes whenever a block off the device becomes free or pending."""
         return self.core.off_device_frees
 
     def free_in(self, uint16_t zone):
@@ -541,7 +578,7 @@ cdef class Heap:
 
     @property
     def unfrozen(self):
-        """The reserved bytes that no graph accounts for."""
+        """The reserved bytes that no graph accounts for, less the free ones of zones but 0."""
         cdef uint64_t* size = self.core.counters.bytes
         return size[<int>ALLOCATED] + size[<int>PENDING] + size[<int>FREE]
 
@@ -560,6 +597,7 @@ cdef class Heap:
 
     @property
     def orphaned(self):
+        """The bytes of the free blocks whose last stream is unknown."""
         lock(&self.core.lock)
         cdef const CoreArena* arena = self.core.arenas[ORPHANS]
         cdef uint64_t size = free_bytes(arena) + arena.index[<int>ZONED].bytes
@@ -567,15 +605,17 @@ cdef class Heap:
         return size
 
     def out_of_reach(self, Arena arena not None, uint16_t zone=0):
-        """The bytes of a zone that `arena` could use only after a wait for the device."""
+        """Return the bytes of a zone that `arena` could use only after a wait for the device."""
         cdef const Core* core = &self.core
         lock(&self.core.lock)
-        cdef uint64_t size = (free_in_zone(core, zone) + idle_in_zone(core, ORPHANS, zone)
-                              - idle_in_zone(core, CLEAN, zone))
+        cdef uint64_t size = (free_in_zone(core, zone) + arena_free_bytes(core, ORPHANS, zone)
+                              - arena_free_bytes(core, CLEAN, zone))
         if core.arenas[arena.number].state == FREE:
-            size -= idle_in_zone(core, arena.number, zone)
+            size -= arena_free_bytes(core, arena.number, zone)
         unlock(&self.core.lock)
         return size
+
+    # The history of large requests
 
     def note_request(self, Arena arena not None, size):
         """Add a request to the history, as `Fit.NEW` does, and return the repeats in a row."""
@@ -589,19 +629,20 @@ cdef class Heap:
 
     @property
     def large_requests(self):
-        """Counts them, modulo 2 ** 32."""
+        """A clock that advances with each large request, modulo 2 ** 32."""
         return self.core.history.clock
 
     @property
     def loop(self):
-        """A number for the short loop that the latest large request was in, and for its pass.
+        """The number of the short loop that the latest large request was in, and of its pass.
 
-        A loop shows from its second pass on. Outside one, the pass is 0.
+        A loop is recognised from its second pass on. Outside a loop, the pass is 0.
         """
         cdef uint64_t length = self.core.loop_length, repeats = self.core.repeats
         return self.core.loops_ended, 2 + (repeats - 1) // length if length and repeats else 0
 
     def forget_history(self):
+        """End any short loop, and start the peak live bytes again from what is live now."""
         lock(&self.core.lock)
         self.core.history.clock += self.core.short_loop
         self.core.loops_ended += 1
@@ -612,15 +653,16 @@ cdef class Heap:
     def reset_peaks(self):
         cdef int i
         lock(&self.core.lock)
-        for i in range(<int>MEASURES * SIZE_GROUPS if self.core.tallies else 0):
-            self.core.tallies[i].peak = self.core.tallies[i].current
+        if self.core.tallies:
+            for i in range(TALLIES):
+                self.core.tallies[i].peak = self.core.tallies[i].current
         self.core.counters.peak_requested = self.core.counters.requested
         self.core.counters.peak_allocated = self.core.counters.bytes[<int>ALLOCATED]
         self.core.counters.peak_reserved = self.core.counters.reserved
         unlock(&self.core.lock)
 
     def audit(self):
-        """The first broken invariant, or None."""
+        """Return a message for the first broken invariant, or None."""
         cdef uint64_t address = 0
         lock(&self.core.lock)
         cdef const char* problem = audit(&self.core, &address)

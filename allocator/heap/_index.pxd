@@ -1,13 +1,18 @@
-# An index of idle blocks that finds the exact best fit.
+# An index of free blocks that finds the exact best fit.
 #
-# Sizes fall into log-linear bins, and two levels of bitmaps find the next bin in use. Each bin is
-# a treap ordered by (size, chunk, address), so a tie never depends on the driver's addresses.
+# Sizes fall into log-linear bins: a row for each power of two, divided into 32 columns. Two levels
+# of bitmaps find the next bin in use. Each bin is a treap ordered by (size, chunk, address), so a
+# tie goes to the chunk with the lowest number, normally the oldest, and then to the lowest address.
+# Which block wins therefore never depends on where the driver put a chunk.
 #
-# The bins of tiny sizes are the exception. Each holds one size, and can hold thousands of blocks,
-# where walking a tree doubled the cost of an allocation. They are lists, linked through `right`,
-# and only the first few places are kept in order.
+# The bins of tiny sizes, below 32 KiB at the default alignment, are the exception. Each holds one
+# size, and can hold thousands of blocks, where walking a tree doubled the cost of an allocation.
+# They are lists, linked through `right`, and only the first few places are kept in order.
 #
 # The blocks of every zone but 0 share one index. There a bin stands for a zone and a size class.
+#
+# A block must be taken out of its index before its size or zone changes, since those decide its
+# place. The caller holds the heap's lock.
 
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
@@ -24,31 +29,39 @@ cdef enum:
     ORDERED_PLACES = 3
     SIZE_CLASSES = 3
 
-# One cache line. Links are positions in the heap's array of blocks, and 0 is "none".
+# A block. The record fills one cache line. Links are numbers of blocks, and 0 stands for none.
+# - A block is free exactly when it is `indexed`. Otherwise it is allocated or deferred.
+# - A block that is not free keeps its number, address and size. A free one can merge or split.
+# - `next` starts at `address + size`, and its `prev` is this block.
+# - While it is allocated, 0 < `requested` <= `size`. An unused record has the size 0.
 cdef struct Block:
     uint64_t address
     uint64_t size
     uint64_t requested
-    uint32_t prev  # neighbours in the chunk
+    uint32_t prev  # These two are the block's neighbours in its chunk.
     uint32_t next
-    uint32_t left  # Its place in a bin, while indexed. Otherwise `_heap.stamp` uses these three.
+    uint32_t left  # These three are a free block's links in its bin, and any other's `stamp`.
     uint32_t right
     uint32_t parent
-    uint16_t bin  # While it is allocated, whether `Core.medium_among_large` counts it.
+    uint16_t bin  # In an allocated block, this is 1 if `Core.medium_among_large` counts it.
     uint16_t zone
     uint32_t chunk
     uint32_t arena
-    uint32_t site  # who asked for it, if that was recorded
+    uint32_t site  # The number of the call site that allocated it, if sites were recorded.
     uint8_t state
     uint8_t size_class
     uint8_t indexed
-    uint8_t deferring  # Its free leaves it pending, until Python settles it.
+    uint8_t deferring  # Freeing the block leaves it deferred, until Python settles it.
 
+# An index.
+# - A bin's bit in `columns` is set exactly when the bin has a root, and a row's bit in `rows`
+#   exactly when any of its columns is set.
+# - In a treap no block has a higher `priority` than its parent.
 cdef struct Index:
     uint64_t rows
-    uint64_t tiny_below
+    uint64_t tiny_below  # The bins of smaller sizes are lists.
     uint64_t bytes
-    uint64_t whole_bytes  # in blocks that are a whole chunk
+    uint64_t whole_bytes  # The part of `bytes` in blocks that are a whole chunk.
     uint64_t count
     uint32_t columns[ROWS]
     uint32_t roots[ROWS * COLUMNS]
@@ -68,10 +81,12 @@ cdef inline uint32_t bin_for(const Block* block) noexcept nogil:
 
 
 cdef inline bint is_whole(const Block* block) noexcept nogil:
+    """Say whether the block is all of its chunk."""
     return not (block.prev | block.next)
 
 
 cdef inline uint32_t priority(uint32_t b) noexcept nogil:
+    """Return a block's priority in its treap, which is a hash of its number."""
     b *= 0x9E3779B1U
     return (b ^ (b >> 15)) * 0x85EBCA6BU
 
@@ -85,6 +100,7 @@ cdef inline bint precedes(const Block* a, const Block* b) noexcept nogil:
 
 
 cdef inline uint32_t* link_to(Index* index, Block* blocks, uint32_t b) noexcept nogil:
+    """Return the link that leads to a block, in its parent or at the root of its bin."""
     cdef Block* parent = &blocks[blocks[b].parent]
     if not blocks[b].parent:
         return &index.roots[blocks[b].bin]
@@ -175,7 +191,7 @@ cdef inline void index_remove(Index* index, Block* blocks, uint32_t b) noexcept 
 
 cdef inline uint32_t first_after(const Index* index, const Block* blocks,
                                  uint32_t slot) noexcept nogil:
-    """The first block of the bins after `slot`."""
+    """Return the first block of the bins after `slot`, or 0."""
     cdef uint32_t row = slot // COLUMNS
     cdef uint64_t bits = index.columns[row] & (~1ULL << (slot % COLUMNS))
     cdef uint32_t b
@@ -206,6 +222,7 @@ cdef inline uint32_t best_in_bin(const Index* index, const Block* blocks, uint32
 
 cdef inline uint32_t index_best_fit(const Index* index, const Block* blocks,
                                     uint64_t size) noexcept nogil:
+    """Return the smallest block of at least this size, or 0."""
     cdef uint32_t slot = bin_of(size)
     cdef uint32_t best = best_in_bin(index, blocks, slot, size)
     return best if best else first_after(index, blocks, slot)
@@ -217,6 +234,7 @@ cdef inline uint32_t index_first(const Index* index, const Block* blocks) noexce
 
 cdef inline uint32_t index_next(const Index* index, const Block* blocks,
                                 uint32_t b) noexcept nogil:
+    """Return the block after `b` in the index's order, or 0."""
     if blocks[b].right:
         b = blocks[b].right
         while blocks[b].left:
@@ -231,7 +249,7 @@ cdef inline uint32_t index_next(const Index* index, const Block* blocks,
 
 cdef inline uint32_t within_zone(const Index* index, const Block* blocks, uint32_t b,
                                  uint32_t zone, int size_class) noexcept nogil:
-    """The first block from `b` on that has this zone and size class. Zones can share a bin."""
+    """Return the first block from `b` on with this zone and size class. Zones can share a bin."""
     while b and blocks[b].bin == zone_bin(zone, size_class):
         if blocks[b].zone == zone:
             return b

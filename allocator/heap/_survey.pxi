@@ -1,7 +1,17 @@
-# Copies everything in a heap at one instant.
+# Copies a heap's counters, blocks and latest events at one instant, for statistics and snapshots.
+#
+# Other threads allocate and free all the time, so figures that were read one by one would not add
+# up. `survey` copies everything in one hold of the heap's lock, and so its rows sum to the counters
+# and its events lead up to exactly those rows.
+#
+# No Python object may be made under that lock. The copies go into C buffers, which become `bytes`
+# once the lock is released, and `cache/survey.py` reads them as NumPy arrays.
+#
+# The rows are in order of chunk and then of address, and the events in order of time.
 
-# `memory.survey.ROW` mirrors this.
-cdef struct Row:
+# One block. `ROW`, in `cache/survey.py`, has the same layout. The heap leaves `stranded` and
+# `location` at 0, for Python to fill in.
+cdef struct SurveyRow:
     int64_t address
     int64_t size
     int64_t requested
@@ -19,41 +29,43 @@ cdef struct Row:
     uint32_t zone
 
 
-cdef size_t copy_blocks(const Core* core, Row* rows) noexcept nogil:
+cdef size_t copy_blocks(const Core* core, SurveyRow* rows) noexcept nogil:
+    """Write a row for every block, and return how many there are."""
     cdef const Block* block
     cdef const CoreArena* arena
     cdef size_t count = 0
     cdef uint32_t chunk, b
-    cdef bint busy
+    cdef bint in_use
     for chunk in range(core.chunk_slots):
         b = core.chunks[chunk].first
         while b:
             block = &core.blocks[b]
             arena = core.arenas[block.arena]
-            busy = not block.indexed
-            rows[count] = Row(
-                block.address, block.size, block.requested if busy else 0, 0, arena.stream,
-                arena.pool, b if busy else 0, chunk, block.arena, block.site if busy else 0,
+            in_use = not block.indexed
+            rows[count] = SurveyRow(
+                block.address, block.size, block.requested if in_use else 0, 0, arena.stream,
+                arena.pool, b if in_use else 0, chunk, block.arena, block.site if in_use else 0,
                 block.state, block.size_class != 0, core.chunks[chunk].is_range, 0, block.zone)
             count += 1
             b = block.next
     return count
 
 
-cdef void copy_events(const Log* log, Event* events, size_t count) noexcept nogil:
+cdef void copy_events(const Journal* log, Event* events, size_t count) noexcept nogil:
+    """Copy the ring's `count` events, oldest first."""
     if count:
         memcpy(events, log.ring + log.next, (count - log.next) * sizeof(Event))
         memcpy(events + count - log.next, log.ring, log.next * sizeof(Event))
 
 
 def survey(Heap heap not None, bint with_events):
-    """The counters under the names that `Stats` gives them, the rows, and the latest events."""
+    """Return the counters under the names that `Stats` gives them, the rows, and the events."""
     cdef Core* core = &heap.core
     cdef size_t row_count = 0
     lock(&core.lock)
-    cdef Counters counters = core.counters
+    cdef CoreCounters counters = core.counters
     cdef size_t event_count = min(core.log.total, core.log.ring_slots) if with_events else 0
-    cdef Row* rows = <Row*>malloc((core.block_slots + 1) * sizeof(Row))
+    cdef SurveyRow* rows = <SurveyRow*>malloc((core.block_slots + 1) * sizeof(SurveyRow))
     cdef Event* events = <Event*>malloc((event_count + 1) * sizeof(Event))
     if rows and events:
         row_count = copy_blocks(core, rows)
@@ -70,7 +82,7 @@ def survey(Heap heap not None, bint with_events):
                 "allocs": counters.allocs,
                 "frees": counters.frees,
             },
-            (<char*>rows)[:row_count * sizeof(Row)],
+            (<char*>rows)[:row_count * sizeof(SurveyRow)],
             (<char*>events)[:event_count * sizeof(Event)],
         )
     finally:

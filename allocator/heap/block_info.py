@@ -1,4 +1,4 @@
-"""How Python refers to the heap's blocks."""
+"""The types by which Python code refers to the heap's blocks."""
 
 from typing import TYPE_CHECKING, NamedTuple, NewType
 
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from allocator.heap._heap import State
 
 BlockId = NewType("BlockId", int)
-"""Names a block while it is allocated or its free is deferred. An idle block has the id 0."""
+"""The number of a block, valid while it is allocated or deferred. A free block has the id 0."""
 
 
 class BlockInfo(NamedTuple):
@@ -22,4 +22,5 @@ class BlockInfo(NamedTuple):
 
     @property
     def on_device(self) -> bool:
+        """Whether the block is in device memory, as those of the even zones are."""
         return not self.zone & 1

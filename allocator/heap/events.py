@@ -1,4 +1,4 @@
-"""Recorded events, as NumPy arrays."""
+"""The events that a heap records, as NumPy sees them. `Event`, in `_heap.pxd`, is the C side."""
 
 from enum import IntEnum
 
@@ -9,12 +9,12 @@ NO_STREAM = -1
 
 EVENT = np.dtype(
     [
-        ("time", "i8"),  # microseconds
+        ("time", "i8"),  # Microseconds since the epoch.
         ("address", "u8"),
-        ("size", "i8"),  # as requested
-        ("stream", "i8"),  # its handle
-        ("thread", "u4"),
-        ("site", "u4"),
+        ("size", "i8"),  # For a block, the size that was requested.
+        ("stream", "i8"),  # The stream's handle, or NO_STREAM.
+        ("thread", "u4"),  # The kernel's id, as `threading.get_native_id` gives it.
+        ("site", "u4"),  # The number of the call site, or 0.
         ("action", "u8"),
     ]
 )
@@ -30,7 +30,7 @@ class Action(IntEnum):
     """A free that leaves the block pending or frozen, until SETTLE."""
     SETTLE = 3
     FAIL = 4
-    """Its address is the bytes that the device had free."""
+    """An allocation that failed. The event's address field holds the device's free bytes."""
     ADD_CHUNK = 5
     REMOVE_CHUNK = 6
     MAP = 7

@@ -1,3 +1,5 @@
+# The signatures of the driver's functions. `_driver_table.pyx` looks them up at run time.
+
 from libc.stdint cimport uint64_t, uintptr_t
 
 # The driver's functions that compiled code calls. Each returns a CUresult. `nogil` only permits a
@@ -32,7 +34,7 @@ cdef struct Driver:
     int (*cuMemcpyAsync)(uint64_t target, uint64_t source, size_t size,
                          uintptr_t stream) noexcept nogil
 
-    # CaptureApi
+    # Captures and graphs
     int (*cuStreamGetCaptureInfo)(uintptr_t stream, int* status, uint64_t* id, uintptr_t* graph,
                                   uintptr_t** nodes, size_t* count) noexcept nogil
     int (*cuGraphGetNodes)(uintptr_t graph, uintptr_t* nodes, size_t* count) noexcept nogil
@@ -48,7 +50,7 @@ cdef struct Driver:
     int (*cuTexObjectGetResourceDesc)(void* resource, uint64_t texture) noexcept nogil
     int (*cuSurfObjectGetResourceDesc)(void* resource, uint64_t surface) noexcept nogil
 
-    # These are newer than CUDA 12.0, and are NULL if the driver lacks them.
+    # These functions are newer than CUDA 12.0, and are NULL if the driver lacks them.
     int (*cuFuncGetName)(const char** name, uintptr_t function) noexcept nogil
     int (*cuKernelGetName)(const char** name, uintptr_t kernel) noexcept nogil
     int (*cuFuncGetParamInfo)(uintptr_t function, size_t index, size_t* offset,
@@ -57,8 +59,8 @@ cdef struct Driver:
                                 size_t* size) noexcept nogil
     int (*cuCtxRecordEvent)(uintptr_t context, uintptr_t event) noexcept nogil
 
-    # So are these. Their older forms fail on an edge with data, as a programmatic dependent launch
-    # makes.
+    # These two may be NULL as well. Their older forms fail on an edge with data, such as a
+    # programmatic dependent launch makes.
     int (*cuStreamGetCaptureInfo_v3)(uintptr_t stream, int* status, uint64_t* id, uintptr_t* graph,
                                      uintptr_t** nodes, uint64_t** edges,
                                      size_t* count) noexcept nogil
@@ -75,7 +77,10 @@ cdef class DriverTable:
 
 cdef inline int find_stream_id(const Driver* driver, uintptr_t handle,
                                uint64_t* stream_id) noexcept nogil:
-    """Find a number that no other stream ever has: 1 if done, 0 in a capture, -1 on an error."""
+    """Find a stream's id, which unlike its handle no other stream ever has.
+
+    The result is 1 if the id was stored, 0 if the stream is capturing, and -1 on an error.
+    """
     cdef int status = 0
     cdef uint64_t context = 0
     if handle <= 1:

@@ -2,8 +2,10 @@
 
 The package is not linked to CUDA, so that it imports without a driver and one build serves CUDA 12
 and 13. The functions are looked up at run time instead, each as of the version of CUDA whose
-signature `_driver_table.pxd` declares.
+signature `_driver_table.pxd` declares. A function that the driver lacks is NULL, so a caller
+checks before it uses one that is newer than CUDA 12.0.
 
+This module is compiled because its users call through C pointers, some of them without the GIL.
 Every compiled class that calls the driver is given a `DriverTable`, and a test can fill one with
 functions of its own. A table never changes once it is made, so it needs no lock.
 """
@@ -18,10 +20,10 @@ cdef int find(void* slot, address_of, str name, int since=12000) except -1:
 
 
 cdef class DriverTable:
-    """Carries a `Driver` through Python code."""
+    """Carries a `Driver` struct through Python code, to the compiled classes that need one."""
 
     def __init__(self, address_of):
-        """`address_of(name, version)` finds a function, or gives 0 if the driver lacks it."""
+        """Fill the table from `address_of(name, version)`, which gives 0 for a missing function."""
         cdef Driver* driver = &self.functions
         find(&driver.cuCtxGetId, address_of, "cuCtxGetId")
         find(&driver.cuStreamIsCapturing, address_of, "cuStreamIsCapturing")

@@ -1,7 +1,19 @@
 """What the package needs of the interpreter, and cannot do in Python.
 
-That is deferring signals, a lock that pauses the garbage collector, walking the stack without
-adding to it, and two types with CuPy's C layout.
+There are five independent parts. Each has a note of its own below, and a reason to be compiled:
+
+- Signals are deferred while the package changes its records, so that Ctrl-C cannot leave them half
+  changed. Deferring has to begin and end with no bytecode in between.
+- `GcPausingLock` keeps finalizers out of those records in the same way. It has to take its lock and
+  pause the collector with no bytecode in between.
+- `innermost` and `trail` find call sites, which the debug mode does at every allocation.
+- `BaseMemory` and `MemoryPointer` stand in for CuPy's types, which the fast path extends in C.
+- The deallocation hooks replace C slots of CuPy's types.
+
+The first two keep one invariant: no code of the user's starts unasked in the middle of a change.
+A deferred signal is never lost. Its handler runs as soon as the outermost change has ended.
+
+The GIL guards all the state of this module.
 """
 
 cimport cython
@@ -16,40 +28,53 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
 import threading
 import warnings
 
-
-# --- Signals --------------------------------------------------------------------------------------
-#
-# Critical sections, in which Python's signal handlers are put off.
-#
-# A handler can raise between any two bytecodes, as Ctrl-C's does, so no `try` in Python can keep
-# the books straight. Each entry into the package is therefore a section, and the user's code inside
-# one runs through `interruptibly`. This is compiled so that a section begins and ends between
-# bytecodes.
-#
-# CPython runs handlers only on the thread whose id it has stored as the main thread's, and leaves a
-# signal pending otherwise. A section blanks that id. Replacing the handlers in its place would take
-# system calls for every section, and would undo what C libraries have installed over them. Masking
-# the signals does nothing, since another thread then receives them.
-
 cdef extern from "Python.h":
     """
-    #if PY_VERSION_HEX < 0x030D0000
-    #define Py_IsFinalizing _Py_IsFinalizing
-    #endif
+    #define CODE_OF_FRAME(frame) ((PyObject*)PyFrame_GetCode((PyFrameObject*)(frame)))
+    #define finalizer_slot(type) (&((PyTypeObject *)(type))->tp_finalize)
     """
-    bint Py_IsFinalizing()
     unsigned long PyThread_get_thread_ident()
     int PyErr_CheckSignals()
     int Py_MakePendingCalls()
     int Py_AddPendingCall(int (*)(void*) noexcept, void*)
+    int PyGC_Disable()
+    int PyGC_Enable()
+    void* PyEval_GetFrame()
+    object code_of "CODE_OF_FRAME"(object)  # Unlike `f_code`, this runs no audit hooks.
+    void* finalizer_slot(object)
+    bint PyObject_IS_GC(PyObject*)
+    void PyObject_GC_UnTrack(void*)
 
 cdef extern from "<dlfcn.h>":
     void* RTLD_DEFAULT
     void* dlsym(void*, const char*)
+
+
+# --- Signals --------------------------------------------------------------------------------------
+#
+# A signal handler can raise between any two bytecodes, as Ctrl-C's does, so no `try` in Python can
+# keep the records consistent. Every entry into the package that changes anything therefore runs
+# with signals deferred, and so does a `with` on a `GcPausingLock`, such as the cache's lock. New
+# code follows four rules:
+#
+# 1. A function or a context manager that users call is wrapped in `uninterrupted` or
+#    `uninterrupted_context`.
+# 2. A call to the user's code, or a long wait, goes through `interruptibly`, at a point where an
+#    exception does no harm.
+# 3. A `__del__` is wrapped in `finalizer`, after which the handlers run at the next bytecode.
+# 4. `WeakTable` and `when_dropped` take the place of weak containers and `weakref.finalize`.
+#
+# CPython runs handlers only on the thread whose id it has stored as the main thread's, and leaves a
+# signal pending otherwise. Deferring blanks that id. The word that holds it is private, so it is
+# found and checked at the first use. If a later Python has none, a warning says that interrupts are
+# unsafe. While the id is blank CPython takes no thread for the main one, so `signal.signal` raises
+# ValueError while signals are deferred.
+#
+# Replacing the handlers instead would take system calls every time, and would undo what C libraries
+# have installed over them. Masking the signals does nothing, as another thread then receives them.
 
 ctypedef int (*IsMainThread)() noexcept
 
@@ -57,13 +82,13 @@ cdef enum:
     WORDS_SEARCHED = 256
 
 cdef IsMainThread is_main_thread = <IsMainThread>dlsym(RTLD_DEFAULT, "_PyOS_IsMainThread")
-cdef unsigned long* main_thread = NULL  # CPython's own record
-cdef unsigned long holder = 0  # The main thread's id, while `depth` is not 0.
-cdef long depth = 0
-cdef long finalizers = 0  # How many of the open sections have nobody to raise to.
+cdef unsigned long* main_thread = NULL  # Points to CPython's record of the main thread's id.
+cdef unsigned long saved_id = 0  # The main thread's id, while that record is blank.
+cdef long depth = 0  # How many calls of `enter` the main thread has yet to leave.
+cdef long finalizers = 0  # How many of those are in finalizers, which have nobody to raise to.
 
 
-cdef void warn_of_misfit() noexcept:
+cdef void warn_cannot_defer() noexcept:
     global is_main_thread
     is_main_thread = NULL
     warnings.warn(
@@ -72,24 +97,26 @@ cdef void warn_of_misfit() noexcept:
 
 
 cdef bint find_main_thread() noexcept:
-    """Its place is private, so find the word that decides whether this is the main thread."""
+    """Find CPython's record of the main thread's id, by blanking each candidate word in turn."""
     global main_thread
     cdef unsigned long* words = <unsigned long*>dlsym(RTLD_DEFAULT, "_PyRuntime")
     cdef unsigned long thread = PyThread_get_thread_ident()
     cdef int i
-    for i in range(WORDS_SEARCHED if words else 0):
-        if words[i] == thread:
-            words[i] = 0
-            main_thread = NULL if is_main_thread() else &words[i]
-            words[i] = thread
-            if main_thread:
-                return True
-    warn_of_misfit()
+    if words:
+        for i in range(WORDS_SEARCHED):
+            if words[i] == thread:
+                words[i] = 0
+                main_thread = NULL if is_main_thread() else &words[i]
+                words[i] = thread
+                if main_thread:
+                    return True
+    warn_cannot_defer()
     return False
 
 
-cdef inline bint in_section() noexcept:
-    return depth and holder == PyThread_get_thread_ident()
+cdef inline bint is_deferring() noexcept:
+    """Say whether this thread has signals deferred."""
+    return depth and saved_id == PyThread_get_thread_ident()
 
 
 cdef int run_pending_handlers(void* argument) noexcept:
@@ -100,7 +127,7 @@ cdef inline void set_depth(long value) noexcept:
     global depth
     cdef bint opening = value and not depth
     depth = value
-    main_thread[0] = 0 if value else holder
+    main_thread[0] = 0 if value else saved_id
     # Under a tracer, 3.11 retries for ever while it thinks that this thread has a handler to run.
     # A pending call makes it think again.
     if opening and PY_VERSION_HEX < 0x030C0000:
@@ -108,23 +135,29 @@ cdef inline void set_depth(long value) noexcept:
 
 
 cdef inline int run_handlers_now() except -1:
-    """The first is slower, but also takes the call that `set_depth` queued."""
+    """Run the pending handlers.
+
+    `Py_MakePendingCalls` is the slower way, but it also takes the call that `set_depth` queued.
+    """
     return Py_MakePendingCalls() if PY_VERSION_HEX < 0x030C0000 else PyErr_CheckSignals()
 
 
 cdef bint enter() noexcept:
-    """Begin a section. The result is for `leave`, and is false on a thread that runs no handler."""
-    global holder
-    if not in_section():
+    """Begin deferring signals. Calls nest, and each result must be passed to `leave`.
+
+    The result is false on a thread that runs no handlers, where there is nothing to defer.
+    """
+    global saved_id
+    if not is_deferring():
         if not (is_main_thread and is_main_thread() and (main_thread or find_main_thread())):
             return False
-        holder = main_thread[0]
+        saved_id = main_thread[0]
     set_depth(depth + 1)
     return True
 
 
 cdef int leave(bint entered) except -1:
-    """End a section. The outermost one runs the handlers, and raises what they raise."""
+    """Undo one `enter`. The outermost call runs the handlers, and raises what they raise."""
     if entered:
         set_depth(depth - 1)
         if not depth:
@@ -133,15 +166,15 @@ cdef int leave(bint entered) except -1:
 
 
 cdef void leave_without_raising(bint entered) noexcept:
-    """The same, but the handlers run at the next bytecode."""
+    """Undo one `enter`, and leave the handlers to run at the next bytecode."""
     if entered:
         set_depth(depth - 1)
         if not depth:
-            Py_AddPendingCall(run_pending_handlers, NULL)  # If there is no room, one is queued.
+            Py_AddPendingCall(run_pending_handlers, NULL)  # A full queue already has such a call.
 
 
 cdef bint enter_finalizer() noexcept:
-    """Begin a section in which even the user's code is not interrupted, as that would be lost."""
+    """Begin deferring signals even within `interruptibly`, since a finalizer's error is lost."""
     global finalizers
     cdef bint entered = enter()
     finalizers += entered
@@ -155,12 +188,12 @@ cdef void leave_finalizer(bint entered) noexcept:
 
 
 def uninterrupted(function, undo=None):
-    """Make each call of the function a section.
+    """Wrap a function so that each call runs with signals deferred.
 
-    If a handler raises as a call ends, its caller cannot know that it took effect. So `undo` is
-    then called, with the result and the arguments.
+    If a handler raises as a call ends, the caller cannot know that the call took effect. So `undo`
+    is then called, with the result and the arguments.
     """
-    def section(*args, **kwargs):
+    def wrapper(*args, **kwargs):
         cdef bint entered = enter()
         try:
             result = function(*args, **kwargs)
@@ -175,12 +208,15 @@ def uninterrupted(function, undo=None):
             raise
         return result
 
-    return functools.update_wrapper(section, function)
+    return functools.update_wrapper(wrapper, function)
 
 
 def finalizer(function):
-    """The same for a `__del__` or a weak reference's callback. It is skipped as Python exits."""
-    def section(*args):
+    """Wrap a `__del__` or a weak reference's callback so that it runs with signals deferred.
+
+    The call is skipped while Python exits.
+    """
+    def wrapper(*args):
         if Py_IsFinalizing():
             return
         cdef bint entered = enter_finalizer()
@@ -189,13 +225,13 @@ def finalizer(function):
         finally:
             leave_finalizer(entered)
 
-    return functools.update_wrapper(section, function)
+    return functools.update_wrapper(wrapper, function)
 
 
 def interruptibly(function, /, *args, **kwargs):
-    """Call the user's code, or wait, with the handlers running. Any that were put off run first."""
+    """Call the user's code, or wait, without deferring signals. Pending handlers run first."""
     cdef long outer = depth
-    if not in_section() or finalizers:
+    if not is_deferring() or finalizers:
         return function(*args, **kwargs)
     set_depth(0)
     try:
@@ -206,12 +242,12 @@ def interruptibly(function, /, *args, **kwargs):
 
 
 def run_handlers():
-    """Run those that were put off, at a point in a section where an exception does no harm."""
+    """Run the handlers of deferred signals now, at a point where an exception does no harm."""
     interruptibly(tuple)
 
 
-cdef class _Context:
-    """A context manager whose entry and exit are sections, and whose block is not."""
+cdef class _UninterruptedContext:
+    """Wraps a context manager so that its entry and exit defer signals, and its block does not."""
 
     cdef object make, inner
 
@@ -219,7 +255,7 @@ cdef class _Context:
         self.make, self.inner = make, make()
 
     def __call__(self, function):
-        """As a decorator, it makes a context for each call."""
+        """Decorate a function, so that each call of it runs in a new context."""
         kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if any([is_kind(function) for is_kind in kinds]):
             raise TypeError(
@@ -227,7 +263,7 @@ cdef class _Context:
                 "`with` block inside it in place of this decorator")
 
         def decorated(*args, **kwargs):
-            with _Context(self.make):
+            with _UninterruptedContext(self.make):
                 result = function(*args, **kwargs)
             return result  # Cython 3.3 leaks a value that is being returned when an exit raises.
 
@@ -257,19 +293,19 @@ cdef class _Context:
 
 
 def uninterrupted_context(generator):
-    """Like `contextlib.contextmanager`, but the code around the `yield` runs in sections."""
+    """Do as `contextlib.contextmanager` does, but defer signals before and after the `yield`."""
     make = contextlib.contextmanager(generator)
 
     def context(*args, **kwargs):
-        return _Context(functools.partial(make, *args, **kwargs))
+        return _UninterruptedContext(functools.partial(make, *args, **kwargs))
 
     return functools.update_wrapper(context, generator)
 
 
 def _after_fork():
-    """The forking thread is the child's main thread, and another's sections do not exist there."""
+    """Keep only the forking thread's deferral, since that thread is the child's main thread."""
     global depth, finalizers
-    if in_section():
+    if is_deferring():
         set_depth(depth)
     else:
         depth = finalizers = 0
@@ -277,28 +313,23 @@ def _after_fork():
 
 os.register_at_fork(after_in_child=_after_fork)
 if not is_main_thread:
-    warn_of_misfit()
+    warn_cannot_defer()
 
 
 # --- The garbage collector ------------------------------------------------------------------------
 #
-# A reentrant lock under which the garbage collector does not start.
-#
-# A collection runs finalizers on the thread that triggers it, between any two steps. One that used
-# the allocator would get through a reentrant lock and find its records half changed. This is
-# compiled so that no collection can start between taking the lock and pausing the collector. Signal
-# handlers can do the same harm, so a `with` block is also a section in which those are put off.
+# A collection runs finalizers on the thread that triggers it, between any two steps. A finalizer
+# that used the allocator would get through a reentrant lock and find its records half changed. So
+# the collector is paused for as long as such a lock is held. Signal handlers can do the same harm,
+# so a `with` block on the lock also runs with signals deferred.
 
-cdef extern from "Python.h":
-    int PyGC_Disable()
-    int PyGC_Enable()
-
-# There is one collector, so every lock shares these. The GIL guards them.
+# There is one collector, so all the locks share one count of how often they are held.
 cdef long holds = 0
 cdef bint was_collecting = False
 
 
-cdef void count_holds(long count) noexcept:
+cdef void set_holds(long count) noexcept:
+    """Set the count of holds, and pause or resume the collector as it leaves or reaches 0."""
     global holds, was_collecting
     if count > 0 and not holds:
         was_collecting = PyGC_Disable()
@@ -308,11 +339,11 @@ cdef void count_holds(long count) noexcept:
 
 
 cdef class GcPausingLock:
-    """The collector is paused, in every thread, for as long as any of these is held."""
+    """A reentrant lock that pauses the garbage collector, in every thread, while it is held."""
 
     cdef object _acquire, _release
     cdef long depth
-    cdef bint entered  # Its holder is the main thread.
+    cdef bint entered  # What `enter` returned to the thread that holds the lock.
 
     def __init__(self):
         lock = threading.RLock()
@@ -329,7 +360,10 @@ cdef class GcPausingLock:
         leave(entered)
 
     def acquire_if_free(self):
-        """False if any thread holds it, this one included."""
+        """Take the lock and return True, unless any thread holds it, this one included.
+
+        Unlike a `with` block, this does not defer signals.
+        """
         if self.depth or not self._acquire(False):
             return False
         self.note(1)
@@ -341,12 +375,12 @@ cdef class GcPausingLock:
 
     cdef void note(self, long change) noexcept:
         self.depth += change
-        count_holds(holds + change)
+        set_holds(holds + change)
 
 
 def _forget_holds():
-    """The threads that held locks do not exist in a forked child."""
-    count_holds(0)
+    """Resume the collector in a forked child, where the threads that held locks do not exist."""
+    set_holds(0)
 
 
 os.register_at_fork(after_in_child=_forget_holds)
@@ -354,16 +388,10 @@ os.register_at_fork(after_in_child=_forget_holds)
 
 # --- Frames ---------------------------------------------------------------------------------------
 #
-# Walks the Python stack without adding a frame to it.
+# These functions walk the Python stack without adding a frame to it.
 
-cdef extern from "Python.h":
-    """
-    #define CODE_OF_FRAME(frame) ((PyObject*)PyFrame_GetCode((PyFrameObject*)(frame)))
-    """
-    void* PyEval_GetFrame()
-    object code_of "CODE_OF_FRAME"(object)  # Unlike `f_code`, this runs no audit hooks.
-
-# Whose code a file has. A library is CuPy, NumPy or the like, or is compiled.
+# Whose code a file holds. LIBRARY is CuPy, NumPy or the like, or compiled code. PACKAGE is any
+# other installed package.
 cpdef enum Origin:
     OURS
     LIBRARY
@@ -373,7 +401,10 @@ cpdef enum Origin:
 
 @cython.binding(False)
 def innermost(is_wanted, str last_file):
-    """The file, line and function of the first frame whose file is wanted, or None."""
+    """Return the file, line and function of the innermost frame whose file is wanted, or None.
+
+    The search gives up at a frame of `last_file`.
+    """
     cdef void* first = PyEval_GetFrame()
     frame = <object>first if first else None
     while frame is not None and (filename := code_of(frame).co_filename) != last_file:
@@ -385,10 +416,10 @@ def innermost(is_wanted, str last_file):
 
 @cython.binding(False)
 def trail(origin_of):
-    """The file, line and function of each frame that can matter to a message, innermost first.
+    """Return the file, line and function of each frame that a message may need, innermost first.
 
-    It ends with the first frame of the user's. Of other packages' frames it has only the first,
-    since a line number takes long to find and their stacks can be deep.
+    The list ends with the first frame of the user's. Of other packages' frames it has only the
+    first, since a line number takes long to find and their stacks can be deep.
     """
     cdef void* first = PyEval_GetFrame()
     cdef bint has_package = False
@@ -406,11 +437,11 @@ def trail(origin_of):
 
 # --- Stand-ins ------------------------------------------------------------------------------------
 #
-# CuPy's two memory types, for where CuPy is not installed.
+# These take the place of CuPy's two memory types where CuPy is not installed.
 
 
 cdef class BaseMemory:
-    """It is compiled because the fast path extends it in C."""
+    """A piece of device memory, with the fields that CuPy's class of this name has."""
 
     cdef public intptr_t ptr
     cdef public size_t size
@@ -418,7 +449,7 @@ cdef class BaseMemory:
 
 
 cdef class MemoryPointer:
-    """An address in a `BaseMemory`, which it keeps alive."""
+    """An address in a `BaseMemory`, which the pointer keeps alive."""
 
     cdef readonly intptr_t ptr
     cdef readonly int device_id
@@ -432,27 +463,19 @@ cdef class MemoryPointer:
 
 # --- Deallocation ---------------------------------------------------------------------------------
 #
-# Steps in as one of CuPy's compiled objects dies. They take no weak reference and no `__del__`.
+# These hooks run as one of CuPy's compiled objects dies, since its types take no weak reference and
+# no `__del__`.
 #
 # Destroying a Graph invalidates a strict capture that is open, and ends the chance to wait for its
 # launches, so its deallocator is wrapped. A texture may have to outlive its last reference, so its
 # class is given a finalizer, which can keep it alive.
 
-cdef extern from "Python.h":
-    """
-    #define finalizer_slot(type) (&((PyTypeObject *)(type))->tp_finalize)
-    """
-    void* finalizer_slot(object)
-    bint PyObject_IS_GC(PyObject*)
-    void PyObject_GC_UnTrack(void*)
-
 ctypedef void (*Dealloc)(PyObject*) noexcept
 
-cdef Dealloc original = NULL
+cdef Dealloc original_dealloc = NULL
 cdef Driver driver
-cdef dict callbacks = {}
-cdef dict type_finalizers = {}  # by type
-cdef object is_finalizing = sys.is_finalizing
+cdef dict callbacks = {}  # The callback of each instance, by its id.
+cdef dict type_finalizers = {}  # The callback of each class.
 
 
 cdef int add_referent(PyObject* referent, void* found) except -1:
@@ -460,9 +483,9 @@ cdef int add_referent(PyObject* referent, void* found) except -1:
     return 0
 
 
-cdef void call_back(PyObject* instance) noexcept:
+cdef void run_callback(PyObject* instance) noexcept:
     callback = callbacks.pop(<uintptr_t>instance, None)
-    if callback is None or is_finalizing():
+    if callback is None or Py_IsFinalizing():
         return
     referents = []
     if PyObject_IS_GC(instance):
@@ -474,7 +497,8 @@ cdef void call_back(PyObject* instance) noexcept:
         leave_finalizer(entered)
 
 
-cdef void wrapped(PyObject* instance) noexcept:
+cdef void dealloc_wrapper(PyObject* instance) noexcept:
+    """Run the instance's callback, and then its own deallocator in relaxed capture mode."""
     cdef PyObject* kind
     cdef PyObject* error
     cdef PyObject* traceback
@@ -483,35 +507,36 @@ cdef void wrapped(PyObject* instance) noexcept:
     if PyObject_IS_GC(instance):
         PyObject_GC_UnTrack(instance)
     PyErr_Fetch(&kind, &error, &traceback)
-    call_back(instance)
+    run_callback(instance)
     PyErr_Restore(kind, error, traceback)
     cdef bint exchanged = driver.cuThreadExchangeStreamCaptureMode(&mode) == 0
-    original(instance)
+    original_dealloc(instance)
     if exchanged:
         driver.cuThreadExchangeStreamCaptureMode(&mode)
 
 
 def wrap_deallocator(type kind not None, DriverTable table not None):
-    """Do so for one type."""
-    global original, driver
-    if original:
+    """Wrap a type's deallocator, for `before_deallocation`. Only one type can be wrapped."""
+    global original_dealloc, driver
+    if original_dealloc:
         raise RuntimeError("a deallocator is already wrapped")
     driver = table.functions
     cdef Dealloc* slot = <Dealloc*>&(<PyTypeObject*>kind).tp_dealloc
-    original = slot[0]
-    slot[0] = wrapped
+    original_dealloc = slot[0]
+    slot[0] = dealloc_wrapper
 
 
 def before_deallocation(instance, callback):
-    """For an instance of the wrapped type, to which `callback` must not refer.
+    """Have `callback` called just before an instance of the wrapped type is destroyed.
 
-    It is given a list of the objects that the instance refers to.
+    The callback must not refer to the instance. It is given a list of the objects that the instance
+    refers to.
     """
     callbacks[id(instance)] = callback
 
 
 cdef void call_finalizer(instance) noexcept:
-    if is_finalizing():
+    if Py_IsFinalizing():
         return
     cdef bint entered = enter_finalizer()
     try:
@@ -532,7 +557,10 @@ cdef void finalize(PyObject* instance) noexcept:
 
 
 def add_finalizer(type kind not None, callback):
-    """Call back once with each instance that is about to die. A class that has its own keeps it."""
+    """Have `callback` called once with each instance of a class that is about to die.
+
+    Nothing is done for a class that has a finalizer of its own.
+    """
     cdef Dealloc* slot = <Dealloc*>finalizer_slot(kind)
     if slot[0] == NULL or slot[0] == finalize:
         slot[0] = finalize

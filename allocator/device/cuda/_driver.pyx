@@ -1,7 +1,20 @@
 """The calls to the CUDA driver that Python would make too slowly, or could not make atomically.
 
-Each class is given the `DriverTable`. A call keeps the GIL unless it is in a `with nogil` block,
-and `StreamProbe` and `PageMover` rely on that to keep other threads out.
+The rest of the package calls the driver through CuPy or `cuda.bindings`. These classes are compiled
+for speed, which the named file in `benchmarks/` measures:
+
+- `Relaxed` surrounds nearly every driver call, and `NodeWalker` scans graphs (`test_graphs.py`).
+- `NodePatcher` and `SpanCopier` run at each replay of a graphed function (`test_functions.py`).
+- `PatternLauncher` runs at each allocation and free in the debug mode (`test_programs.py`).
+
+These are compiled so that they never let go of the GIL:
+
+- `StreamProbe` holds it from the check of a stream to its query.
+- `PageMover` holds it while pages move, which keeps other threads off them.
+
+So a call keeps the GIL unless it is in a `with nogil` block, and no such block may be added to
+those two. The module has no lock of its own. Each class calls the driver through a `DriverTable`.
+The package is built without CUDA's headers, so the constants and structs here copy the driver's.
 """
 
 cimport cython
@@ -52,12 +65,14 @@ include "_page_mover.pxi"
 
 # --- Relaxed capture mode -------------------------------------------------------------------------
 #
-# The context manager around nearly every driver call. In Python it costs more than they do.
+# In a stricter mode, a call such as cudaMalloc can be refused during a capture, and invalidate it.
+# So this context manager surrounds nearly every driver call. Written in Python, it would cost
+# more than the calls do.
 
 
 @cython.no_gc
 cdef class Relaxed:
-    """In its block the context is current, and the thread's capture mode is relaxed."""
+    """Makes a CUDA context current, and the thread's capture mode relaxed, for a `with` block."""
 
     cdef DriverTable table
     cdef uintptr_t context
@@ -90,14 +105,17 @@ cdef class Relaxed:
 
 # --- Probing streams ------------------------------------------------------------------------------
 #
-# Queries streams without letting go of the GIL.
-#
-# The driver crashes on a handle that has been destroyed, and a query invalidates a capture. Another
-# Python thread can bring about neither between the check and the query.
+# The driver crashes on a handle that has been destroyed, and a query invalidates a capture. So each
+# stream is checked first, and the GIL is held from the check to the query. No other Python thread
+# can then destroy the stream, or begin a capture on it, in between.
 
 
 cdef class StreamProbe:
-    """Call it in relaxed capture mode. After any other error, a stream counts as idle."""
+    """Queries streams, and records events on them, without disturbing a capture.
+
+    The caller must be in relaxed capture mode. A stream counts as idle if the driver reports an
+    error that has nothing to do with a capture.
+    """
 
     cdef Driver driver
     cdef readonly list entering  # The handles that are about to begin or join a capture.
@@ -106,20 +124,21 @@ cdef class StreamProbe:
         self.driver, self.entering = table.functions, []
 
     def record(self, dict alive, uintptr_t handle, uintptr_t event):
-        """Record the event, unless the stream has gone or a capture is in the way."""
+        """Record the event on a stream, unless the stream has gone or a capture is in the way."""
         cdef int status = 0
         if (handle in alive or handle == LEGACY) and not self.is_entering(handle):
             if not self.driver.cuStreamIsCapturing(handle, &status) and not status:
                 self.driver.cuEventRecord(event, handle)
 
     cdef bint is_entering(self, uintptr_t handle) except -1:
+        """Say whether a capture that is about to begin could involve this stream."""
         return len(self.entering) and (handle <= LEGACY or handle in self.entering)
 
     def survey(self, handles):
-        """The handles that have work queued, and those that a capture keeps from being asked.
+        """Return the handles that have work queued, and those that a capture hides from a query.
 
         The legacy stream answers for every blocking stream of the current context, so it cannot be
-        asked while one of those is capturing.
+        queried while one of those is capturing.
         """
         cdef uintptr_t handle
         cdef int status, error
@@ -139,7 +158,7 @@ cdef class StreamProbe:
 
 # --- Copying spans --------------------------------------------------------------------------------
 #
-# Launches the kernel that copies several spans at once, which is cheaper than one memcpy.
+# One kernel copies several spans of memory at once. Launching it is cheaper than even one memcpy.
 
 cdef enum:
     SPANS = 16
@@ -150,18 +169,22 @@ SPANS_PER_LAUNCH = SPANS
 
 @cython.binding(False)
 cdef class SpanCopier:
-    """The part of `CudaCopies` that the replay of a graphed function can call."""
+    """The compiled base of `CudaCopies`, which the replay of a graphed function calls."""
 
     cdef Driver driver
     cdef object load_kernel, get_device
     cdef dict kernels
 
     def __init__(self, DriverTable table not None, load_kernel, get_device):
-        """`get_device` is None where there is one device."""
+        """Take a function that loads the kernel, and one that finds the current device.
+
+        `get_device` is None on a machine with one device.
+        """
         self.driver = table.functions
         self.load_kernel, self.get_device, self.kernels = load_kernel, get_device, {}
 
     def copy_spans(self, list spans, stream):
+        """Queue a copy of each (target, source, size). A failed launch reloads the kernel once."""
         cdef uintptr_t handle = stream.ptr
         cdef uint64_t[3 * SPANS] words
         cdef void* arguments[1]
@@ -182,6 +205,7 @@ cdef class SpanCopier:
 
     cdef int run(self, device, uint64_t largest, unsigned count, uintptr_t stream,
                  void** arguments) except -1:
+        """Launch the kernel on `count` spans, and return the driver's status."""
         cdef uintptr_t kernel = self.kernels[device].ptr
         cdef unsigned blocks = min(largest // COPIED_PER_BLOCK + 1, <uint64_t>MOST_BLOCKS)
         with nogil:
@@ -191,45 +215,54 @@ cdef class SpanCopier:
 
 # --- The debug mode's patterns --------------------------------------------------------------------
 #
-# Launches the debug mode's kernel, which happens at every allocation and every free.
+# One kernel fills and checks arrays and their guards. `device/patterns.py` describes it. Its
+# argument holds negated addresses, so that no scan of a graph takes them for memory that is in use.
 
 cdef enum:
     ARRAYS = 16
     CHECKED_PER_BLOCK = 4 * 16 * THREADS  # bytes
 
-cdef struct Guarded:
+# An array and its guards, as `patterns.LAYOUT` packs them.
+cdef struct GuardedArray:
     int64_t negated_address, size, after, number
 
-cdef struct Launch:
+# The kernel's only argument. `each` holds the main array, and then `others` more.
+cdef struct PatternArgument:
     int64_t negated_table, before, tasks, others
-    Guarded each[ARRAYS]
+    GuardedArray each[ARRAYS]
 
-assert (ARRAYS, sizeof(Guarded)) == (1 + patterns.MOST_OTHERS, patterns.LAYOUT.size)
+assert (ARRAYS, sizeof(GuardedArray)) == (1 + patterns.MOST_OTHERS, patterns.LAYOUT.size)
 cdef int64_t FILL_ARRAY = patterns.Task.FILL_ARRAY, CHECK_ARRAY = patterns.Task.CHECK_ARRAY
 
 
 @cython.binding(False)
 cdef class PatternLauncher:
-    """The compiled part of `CudaPatterns`. The caller's lock guards the kernel's argument."""
+    """The compiled base of `CudaPatterns`. The caller's lock guards the kernel's argument."""
 
     cdef Driver driver
     cdef uintptr_t kernel, own_stream
     cdef object relaxed, keeps_handle
-    cdef Launch argument
+    cdef PatternArgument argument
 
     def __init__(self, DriverTable table not None, keeps_handle, relaxed, kernel, stream, damage,
                  before):
-        """`relaxed` makes the kernel's context current. `damage` is its table's address."""
+        """Prepare to launch `kernel`, which reports to the table at the address `damage`.
+
+        `relaxed` makes the kernel's context current. `stream` is the launcher's own, and `before`
+        is the size of the guard before each array.
+        """
         self.driver = table.functions
         self.keeps_handle, self.relaxed = keeps_handle, relaxed
         self.kernel, self.own_stream = kernel, stream
         self.argument.negated_table, self.argument.before = -damage, before
 
     def start(self, tasks, array, others):
+        """Launch the kernel on the launcher's own stream."""
         with self.relaxed:
             self.launch(self.own_stream, tasks, array, others)
 
     def run(self, launches):
+        """Start these launches, and wait for all that have been started."""
         cdef int status
         with self.relaxed:
             try:
@@ -241,6 +274,7 @@ cdef class PatternLauncher:
                 check(status, "cuStreamSynchronize")
 
     def queue(self, stream, uint64_t stream_id, tasks, array):
+        """Launch on the stream that had this id, or return False if it cannot safely be reached."""
         cdef uintptr_t handle = stream.ptr
         cdef uint64_t found = 0
         cdef int capturing = 0
@@ -256,19 +290,19 @@ cdef class PatternLauncher:
         return True
 
     cpdef launch(self, uintptr_t stream, int64_t tasks, bytes array, others):
-        """The kernel's context must be current."""
-        cdef Launch* argument = &self.argument
+        """Launch the kernel on a stream. The kernel's context must be current."""
+        cdef PatternArgument* argument = &self.argument
         cdef void* arguments[1]
         cdef Py_ssize_t i
         cdef int status
         if len(others) >= ARRAYS:
             raise ValueError(f"a launch takes at most {ARRAYS} arrays")
         arguments[0], argument.tasks, argument.others = <void*>argument, tasks, len(others)
-        memcpy(&argument.each[0], <char*>array, sizeof(Guarded))
+        memcpy(&argument.each[0], <char*>array, sizeof(GuardedArray))
         cdef int64_t size = argument.each[0].size if tasks & (FILL_ARRAY | CHECK_ARRAY) else 0
         for i in range(argument.others):
             array = others[i]
-            memcpy(&argument.each[1 + i], <char*>array, sizeof(Guarded))
+            memcpy(&argument.each[1 + i], <char*>array, sizeof(GuardedArray))
             if tasks & CHECK_ARRAY:
                 size = max(size, argument.each[1 + i].size)
         cdef unsigned blocks = min(size // CHECKED_PER_BLOCK + 1, <int64_t>MOST_BLOCKS)

@@ -1,4 +1,17 @@
-# The driver's graph calls that are made for every node, or for every allocation in a capture.
+# Scans a graph's nodes for the memory that they use, and points its kernels at other memory.
+#
+# CUDA does not say which of a kernel's arguments are pointers. So the scan is conservative, as a
+# garbage collector for C is: any eight bytes of an argument that could be an address count as one.
+# A false address only keeps a block frozen for longer, whereas a missed one would let the graph
+# write to memory that has been reused. So a node that cannot be scanned raises RuntimeError, and is
+# never skipped. The caller then freezes every live block.
+#
+# `NodeWalker` makes the driver calls that are needed for every node, or for every allocation in a
+# capture, and collects what it finds in a `Scan`. `NodePatcher` rewrites addresses in the kernels
+# of an executable before a launch.
+#
+# There is no lock here. A `Scan` or a `NodePatcher` must be used by one thread at a time, and the
+# GIL guards `lowest_address`.
 
 # CUDA_KERNEL_NODE_PARAMS_v2
 cdef struct KernelParams:
@@ -48,7 +61,8 @@ cdef enum Listing:
     NODES_OF_GRAPH
     DEPENDENCIES_OF_NODE
 
-# A word at an odd offset is nearly always parts of two others, so it must also be this high.
+# A word at an unaligned offset is nearly always parts of two others. So it counts as an address
+# only from this value up, which `note_address` keeps at or below all of the allocator's memory.
 cdef uint64_t lowest_address = <uint64_t>1 << 46
 
 
@@ -59,7 +73,7 @@ cdef int require(bint is_present, str function) except -1:
 
 
 cdef int add_addresses(set found, const char* data, size_t size, size_t step) except -1:
-    """Add the words that could be addresses. A packed struct can have one at any offset."""
+    """Add to `found` the words that could be addresses. A packed struct can have one anywhere."""
     cdef uint64_t word
     cdef size_t i = 0
     while i + 8 <= size:
@@ -72,7 +86,10 @@ cdef int add_addresses(set found, const char* data, size_t size, size_t step) ex
 
 
 cdef bint is_indexer(const char* data, size_t size) noexcept:
-    """CuPy's CIndexer is a size, a shape, and as many words again of whatever was in its heap."""
+    """Say whether an argument has the layout of CuPy's CIndexer.
+
+    That is a size, a shape, and as many words again of whatever was in CuPy's heap.
+    """
     cdef uint64_t word, product = 1
     cdef size_t axis
     if size < 24 or size % 16 != 8:
@@ -85,7 +102,7 @@ cdef bint is_indexer(const char* data, size_t size) noexcept:
 
 
 cdef bytes packed_arguments(KernelParams* params):
-    """Those of a kernel that was launched with one buffer in place of a list."""
+    """Return the arguments of a kernel that was launched with one buffer in place of a list."""
     cdef char* buffer = NULL
     cdef size_t i = 0, size = 0
     while params.extra and params.extra[i]:
@@ -98,16 +115,16 @@ cdef bytes packed_arguments(KernelParams* params):
 
 
 cdef class Scan:
-    """What walks over some nodes have found."""
+    """Collects what `NodeWalker.walk` finds in the nodes of a graph."""
 
     cdef readonly set addresses  # The words that could be addresses.
-    cdef readonly set doubtful  # Those in an argument that has an indexer's layout.
+    cdef readonly set doubtful  # Such words from arguments that have an indexer's layout.
     cdef readonly set arrays  # The handles of the CUDA arrays that copies use.
     cdef readonly set collective  # The collectives' addresses, or None if there is no such kernel.
     cdef readonly list leaves  # Each kernel, copy and memset as (node, kind, arguments), if wanted.
-    cdef set small_words  # These could be the handles of textures or surfaces.
+    cdef set small_words  # The words that could be the handles of textures or surfaces.
     cdef uint64_t recent[RECENT_WORDS]  # Most small words repeat, and this saves adding them again.
-    cdef dict kernels  # By function, its parameters' sizes and whether it is a collective.
+    cdef dict kernels  # The sizes of each function's parameters, and whether it is a collective.
 
     def __init__(self, *, bint with_leaves=False):
         self.addresses, self.doubtful, self.arrays, self.small_words = set(), set(), set(), set()
@@ -130,7 +147,7 @@ cdef class Scan:
 
 
 cdef class NodeWalker:
-    """Reads graphs through the driver's functions."""
+    """Lists and scans the nodes of graphs and of open captures."""
 
     cdef Driver driver
 
@@ -139,13 +156,16 @@ cdef class NodeWalker:
         require(self.driver.cuStreamGetCaptureInfo != NULL, "cuStreamGetCaptureInfo")
 
     def note_address(self, uint64_t address):
-        """The allocator has memory here."""
+        """Note that the allocator has memory at this address, so that no scan dismisses it."""
         global lowest_address
         lowest_address = min(lowest_address, address)
 
     cdef int get_handles(self, Listing listing, uintptr_t owner, uintptr_t* nodes,
                          size_t* count) except -1:
-        """`nodes` is NULL, or has room for `count` handles and then as many words of edge data."""
+        """List a graph's nodes or a node's dependencies, or only count them if `nodes` is NULL.
+
+        `nodes` must have room for `count` handles, and then for as many words of edge data.
+        """
         cdef uint64_t* edges = <uint64_t*>nodes + count[0] if nodes else <uint64_t*>NULL
         cdef int status
         if listing == NODES_OF_GRAPH:
@@ -171,6 +191,10 @@ cdef class NodeWalker:
             free(found)
 
     def capture_of(self, uintptr_t stream):
+        """Return the id and the graph of a stream's capture, or None if it is not capturing.
+
+        A capture that has been invalidated gives (0, None).
+        """
         cdef int status = 0
         cdef uint64_t capture = 0
         cdef uintptr_t graph = 0
@@ -183,6 +207,7 @@ cdef class NodeWalker:
         return (capture, graph) if status == CAPTURE_ACTIVE else (0, None)
 
     def frontier(self, uintptr_t stream):
+        """Return the nodes on which the next node that the stream captures will depend."""
         cdef int status = 0
         cdef uintptr_t* nodes = NULL
         cdef size_t i, count = 0
@@ -205,11 +230,14 @@ cdef class NodeWalker:
         return count
 
     def dependencies(self, uintptr_t node):
-        """A programmatic edge counts too: its kernel waits before it touches the other's data."""
+        """Return the nodes on which a node depends.
+
+        A programmatic edge counts too, since its kernel waits before it touches the other's data.
+        """
         return self.handles(DEPENDENCIES_OF_NODE, node)
 
     def walk(self, nodes, Scan scan not None):
-        """Add what the nodes name to the scan. A RuntimeError says why it stopped short."""
+        """Add what the nodes name to the scan, or raise RuntimeError at one that cannot be read."""
         cdef uint64_t[64] raw
         cdef CopySide* sides = <CopySide*>raw
         cdef uintptr_t child = 0
@@ -241,10 +269,11 @@ cdef class NodeWalker:
                 scan.leaves.append((node, kind, arguments))
 
     def textures(self, Scan scan not None):
-        """The live textures and surfaces that the kernels may be given, and the memory behind them.
+        """Return the live textures and surfaces that the kernels may use, and their memory.
 
-        That is a set of handles, and a list with the start and end of each that is linear memory. A
-        handle is a small number, so any bytes that happen to equal one count too.
+        The result is a set of handles, and a list with the start and end of each texture that is
+        over linear memory. A handle is a small number, so any bytes that happen to equal one count
+        too.
         """
         cdef Resource found
         cdef uint64_t word
@@ -261,6 +290,7 @@ cdef class NodeWalker:
         return handles, spans
 
     cdef object read_kernel(self, uintptr_t node, Scan scan, list arguments):
+        """Add a kernel node's arguments to the scan, and to `arguments` unless that is None."""
         cdef KernelParams params
         cdef size_t i, length
         memset(&params, 0, sizeof(params))
@@ -282,7 +312,7 @@ cdef class NodeWalker:
                 arguments.append(params.arguments[i][:length])
 
     cdef bint is_collective(self, KernelParams* params) except -1:
-        """NCCL and NVSHMEM put their own names in those of their kernels."""
+        """Say whether a kernel is NCCL's or NVSHMEM's, which put their names in their kernels'."""
         cdef str function = "cuFuncGetName" if params.function else "cuKernelGetName"
         cdef const char* name = NULL
         get = self.driver.cuFuncGetName if params.function else self.driver.cuKernelGetName
@@ -291,7 +321,7 @@ cdef class NodeWalker:
         return strstr(name, b"nccl") != NULL or strstr(name, b"nvshmem") != NULL
 
     cdef list layout(self, KernelParams* params):
-        """The size of each of the kernel's parameters."""
+        """Return the size of each of the kernel's parameters."""
         cdef str name = "cuFuncGetParamInfo" if params.function else "cuKernelGetParamInfo"
         cdef uintptr_t kernel = params.function or params.kernel
         cdef size_t offset = 0, size = 0
@@ -302,7 +332,7 @@ cdef class NodeWalker:
         found = []
         while True:
             status = get(kernel, len(found), &offset, &size)
-            if status == INVALID_VALUE:  # There is no other way to learn their number.
+            if status == INVALID_VALUE:  # There is no other way to count the parameters.
                 return found
             check(status, name)
             found.append(size)
@@ -310,37 +340,38 @@ cdef class NodeWalker:
 
 # --- Patching -------------------------------------------------------------------------------------
 #
-# Points an executable's kernels at other memory. Every replay of a graphed function does this.
+# Every replay of a graphed function points the executable's kernels at that call's arrays.
 
-# An address in a kernel's arguments. Those of one node are adjacent.
-cdef struct Slot:
+# One address in a kernel's arguments. The slots of one node are adjacent.
+cdef struct PatchSlot:
     int64_t node
     int64_t params  # The node's CUDA_KERNEL_NODE_PARAMS, which leads to the slot.
-    int64_t place
-    int64_t target
-    int64_t distance
+    int64_t place  # Where the address is stored, in host memory.
+    int64_t target  # Which of a launch's addresses it follows.
+    int64_t distance  # Its offset from that address.
 
 
 @cython.binding(False)
 cdef class NodePatcher:
-    """`Patchable` for CUDA."""
+    """Launches an executable on other memory each time. This is `Patchable` for CUDA."""
 
     cdef readonly object executable
     cdef object kept, launch_executable
     cdef bytes slots
     cdef Driver driver
     cdef uintptr_t handle
-    cdef bint in_doubt
+    cdef bint in_doubt  # The executable may not have what the slots hold, so all are patched.
 
     def __init__(self, DriverTable table not None, executable, bytes slots, kept):
-        """`kept` owns what the slots point to."""
+        """Take `slots`, an array of `PatchSlot`, and `kept`, which owns what they point to."""
         self.executable, self.slots, self.kept = executable, slots, kept
         self.launch_executable, self.handle = executable.launch, executable.graphExec
         self.driver = table.functions
 
     def launch(self, list addresses, stream):
-        cdef const Slot* slots = <const Slot*><const char*>self.slots
-        cdef size_t i, count = len(self.slots) // sizeof(Slot)
+        """Update the nodes whose addresses have changed, and launch the executable."""
+        cdef const PatchSlot* slots = <const PatchSlot*><const char*>self.slots
+        cdef size_t i, count = len(self.slots) // sizeof(PatchSlot)
         cdef bint changed = False, patch_all = self.in_doubt
         cdef int64_t address
         cdef int status

@@ -5,9 +5,12 @@
 # calls, but Python has one: no method here lets go of the GIL, so no thread can begin a new call.
 #
 # A call that is already under way runs without the GIL, and may launch many more kernels, as a sort
-# or PyTorch's backward pass does. So `pause_others` also waits until the kernel shows every other
+# or PyTorch's backward pass does. So `pause_others` also waits until Linux shows every other
 # thread asleep while the devices are idle. Each is then waiting for the GIL, or for another
 # sleeper.
+#
+# The GIL is therefore the lock here. The caller, `move_pages`, is compiled too, and runs no Python
+# code from `pause_others` until its last page is mapped again.
 
 cdef extern from "<dirent.h>":
     ctypedef struct DIR:
@@ -25,8 +28,8 @@ cdef extern from "<sys/syscall.h>":
 cdef enum:
     ON_DEVICE = 1  # CUmemLocationType
     READ_WRITE = 3
-    # One thread can wake another between the looks at the two, and the device wakes a thread a
-    # little after it falls idle. So all must be still this many times running.
+    # One thread can wake another between the checks of the two, and the device wakes a thread a
+    # little after it falls idle. So everything must be found still this many times in a row.
     ROUNDS = 3
     PAUSE = 100  # microseconds
 
@@ -38,7 +41,7 @@ cdef double now() noexcept:
 
 
 cpdef str running_thread():
-    """The name and id of another thread of this process that is not asleep, or None."""
+    """Return the id and name of another thread of this process that is not asleep, or None."""
     cdef char[128] text
     cdef char* end_of_name
     cdef long thread, own = syscall(SYS_gettid)
@@ -70,19 +73,23 @@ cpdef str running_thread():
 
 
 cdef class PageMover:
-    """`Mover` for CUDA. The device's primary context is current, in relaxed capture mode."""
+    """Maps and copies pages while it holds the GIL. This is `Mover` for CUDA.
+
+    The device's primary context must be current, in relaxed capture mode.
+    """
 
     cdef Driver driver
     cdef list contexts
-    cdef bytes grants  # A CUmemAccessDesc for each user.
+    cdef bytes grants  # A CUmemAccessDesc for each device that gets access.
     cdef size_t user_count
 
     def __init__(self, DriverTable table not None, list users, list contexts):
-        """`users` are the devices that get access. Each context's handle comes with an event."""
+        """Take the devices that get access, and a (handle, event) for each context to wait for."""
         self.driver, self.contexts, self.user_count = table.functions, contexts, len(users)
         self.grants = b"".join([struct.pack("3i", ON_DEVICE, user, READ_WRITE) for user in users])
 
     def pause_others(self, double seconds):
+        """Wait until other threads are asleep and the devices idle, or return what was not."""
         cdef double deadline = now() + seconds
         cdef int rounds = 0
         while rounds < ROUNDS:
@@ -100,6 +107,7 @@ cdef class PageMover:
         return None
 
     def map(self, uint64_t address, list pages):
+        """Map every (page, size), one after another from `address`, or map none."""
         cdef const char* grants = self.grants
         cdef uint64_t size, end = address
         mapped = []
@@ -127,7 +135,10 @@ cdef class PageMover:
         check(self.driver.cuStreamSynchronize(PER_THREAD), "cuStreamSynchronize", DeviceFull)
 
     cdef bint await_devices(self, double deadline) except -1:
-        """This polls, since queued work may be waiting for a thread that needs the GIL."""
+        """Wait until every context is idle, or return False at the deadline.
+
+        This polls, since queued work may be waiting for a thread that needs the GIL.
+        """
         cdef uintptr_t popped
         cdef int status
         for context, event in self.contexts:
