@@ -1,5 +1,20 @@
 # cython: binding=False
-"""The steps of the debug mode that run at every allocation and every free."""
+"""The steps of the debug mode that run at every allocation and every free, compiled for speed.
+
+`GuardedArrays` keeps an `Allocation` for each array, and launches the pattern kernel for it:
+
+- A new array and its guards are filled on a stream of the kernel's own. The host waits for that,
+  since a correct program may use the array on any stream at once. The same launch checks the
+  guards of the newest live arrays.
+- A freed array has its guards checked and is poisoned on its own stream, once its recorded streams
+  and graphs are done. It then stays in the quarantine until `cache.py` releases it.
+
+An array that was allocated outside a capture is in exactly one of `live` and `quarantined` until
+its block may be reused. It stays in `by_number` for as long as a kernel may still report on it.
+
+`DebugFastPath` serves the hits and plain frees that the heap's own fast path leaves alone in this
+mode. It takes the cache's lock, and the callers of `GuardedArrays` hold that lock.
+"""
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
@@ -22,8 +37,6 @@ from allocator.support.call_sites import RUNNER, Frame, current_site, is_users_c
 
 
 # --- Guarded arrays -------------------------------------------------------------------------------
-#
-# The records of guarded arrays, and the steps that each takes at its allocation and its free.
 
 cdef enum:
     LEGACY = 1
@@ -35,21 +48,22 @@ cdef int64_t NUMBERS = patterns.NUMBERS
 
 
 cdef tuple users_site():
-    """The fields of `current_site()`, which usually need no call of Python."""
+    """Return the fields of `current_site()`, usually without calling any Python."""
     return innermost(is_users_code, RUNNER) or tuple(current_site() or ())
 
 
 @cython.no_gc
 cdef class Allocation:
-    """One guarded array."""
+    """The record of one guarded array, from which a finding describes it."""
 
     cdef readonly object block
-    cdef readonly int64_t number, address, size
-    cdef readonly uint64_t handle
-    cdef readonly bytes guarded
+    cdef readonly int64_t number  # The kernel's name for the array, which picks its pattern.
+    cdef readonly int64_t address, size
+    cdef readonly uint64_t handle  # The stream that allocated it.
+    cdef readonly bytes guarded  # The array and its guards, packed as the kernel takes them.
     cdef readonly bint is_captured, is_freed, is_poisoned
-    cdef public int reported  # The caller's flags for the findings that have been made in it.
-    cdef object stream  # The one on which it can be poisoned, with the next two fields.
+    cdef public int reported  # A bit for each part of the array that `MisuseLog` has reported.
+    cdef object stream  # The stream to poison it on, if it still has this id and arena, or None.
     cdef object stream_id
     cdef uint32_t arena
     cdef tuple _allocated_at, _freed_at
@@ -69,16 +83,16 @@ cdef class Allocation:
 
 
 cdef class GuardedArrays:
-    """One device's. The caller holds the cache's lock."""
+    """The live and the quarantined arrays of one device. The caller holds the cache's lock."""
 
-    cdef readonly dict by_number  # All on which a kernel may still report.
+    cdef readonly dict by_number  # Every array on which a kernel may still report.
     cdef readonly dict live  # By block. A capture's arrays are never here, nor in the quarantine.
     cdef readonly object quarantined  # By block, the oldest first.
     cdef readonly uint64_t quarantined_bytes
     cdef readonly object launcher
     cdef object current_stream, locator
     cdef Heap heap
-    cdef void* newest
+    cdef void* newest  # The head of the list of live arrays.
     cdef int device
     cdef int64_t last_number
 
@@ -119,6 +133,7 @@ cdef class GuardedArrays:
             self.launcher.run(())
 
     cdef Allocation lay_out(self, pointer):
+        """Make a block's record, with an unused number and the extent of its guards."""
         cdef Allocation array = Allocation.__new__(Allocation)
         memory = pointer.mem
         array.block, array.address, array.size = block_of(memory), memory.ptr, memory.size
@@ -152,7 +167,7 @@ cdef class GuardedArrays:
         return array
 
     cpdef quarantine(self, block, bint may_poison):
-        """Take in a freed block that only its own stream may still be using."""
+        """Quarantine a freed block that only its own stream may still be using."""
         cdef Allocation array = self.remove(block)
         array.is_freed = True
         self.quarantined[block] = array
@@ -161,6 +176,7 @@ cdef class GuardedArrays:
         array.stream = None
 
     cdef bint poison(self, Allocation array) except -1:
+        """Queue the poison on the array's stream, or return False if that is not safe."""
         # While a capture is open, any stream may be about to join it.
         if self.heap.core.open_captures or array.stream is None:
             return False
@@ -174,7 +190,7 @@ cdef class GuardedArrays:
             return False
 
     def oldest(self, uint64_t bytes_left, Py_ssize_t blocks_left):
-        """Those that must leave for no more than this to stay. The newest always stays."""
+        """List the arrays that must leave to meet these bounds. The newest always stays."""
         cdef list found = []
         cdef uint64_t size = self.quarantined_bytes
         cdef Py_ssize_t count = len(self.quarantined)
@@ -185,8 +201,11 @@ cdef class GuardedArrays:
             size, count = size - (<Allocation>array).size, count - 1
         return found
 
-    def let_go(self, list arrays, dict with_users):
-        """Take them out of the quarantine. The caller settles those of the blocks `with_users`."""
+    def release(self, list arrays, dict with_users):
+        """Take arrays out of the quarantine, and make their blocks free.
+
+        Blocks that are in `with_users` are returned instead, for the caller to settle.
+        """
         cdef Allocation array
         cdef list unsettled = []
         for array in arrays:
@@ -199,12 +218,7 @@ cdef class GuardedArrays:
         return unsettled
 
 
-# --- Shortcuts ------------------------------------------------------------------------------------
-#
-# Serves a `DebugCache`'s hits and plain frees, which `FastPath` hands to it.
-#
-# Each does what the slow path would, where there is no capture, tag or recorded stream to allow
-# for.
+# --- Hits and plain frees -------------------------------------------------------------------------
 
 cdef object take = FastPath.take, slow_path = Cache.miss, LOOSE = Fit.LOOSE, SNUG = Fit.SNUG
 cdef long forks = 0  # Asking for the process's id is a system call.
@@ -218,8 +232,11 @@ def _count_fork():
 os.register_at_fork(after_in_child=_count_fork)
 
 
-cdef class Shortcuts:
-    """It is given the cache at each call, since no member may keep that alive."""
+cdef class DebugFastPath:
+    """Does what a `DebugCache`'s slow path would, given no capture, tag or recorded stream.
+
+    The cache is passed at each call, since a member of the cache must not keep it alive.
+    """
 
     cdef GuardedArrays arrays
     cdef Heap heap
@@ -265,7 +282,7 @@ cdef class Shortcuts:
         return self.arrays.quarantined_bytes > most_bytes or blocks > most_blocks
 
     def free(self, block):
-        """Note the free of a block that is in the free queue, and say whether that was all."""
+        """Note the free of a block in the free queue, and return whether it is now quarantined."""
         cdef Allocation array = self.arrays.live.get(block)
         if array is None:
             return False

@@ -1,11 +1,11 @@
-// A table that cannot throw.
+// A hash table by address that never throws, since its callers hold a spin lock and no GIL.
 
 #include <cstdint>
 #include <new>
 #include <unordered_map>
 
 template <typename Value>
-class Table {
+class AddressTable {
   std::unordered_map<uint64_t, Value> map;
 
  public:

@@ -7,7 +7,7 @@ from allocator.support._driver_table cimport Driver
 cdef enum:
     ROUTES = 64
 
-# Where one stream's blocks come from.
+# The cache and the arena that serve one of a client's streams, which is named by its stream id.
 cdef struct Route:
     uint64_t stream
     int device
@@ -15,26 +15,27 @@ cdef struct Route:
     Core* core
     PyObject* cache
 
-cdef struct Request:
+# One allocation that a client asks for, on the stream with this handle.
+cdef struct ExternalRequest:
     size_t size
     int device
     uintptr_t handle
-    bint was_counted  # The heap has seen it, and found it to follow so many `repeats`.
-    uint64_t repeats
+    bint was_counted  # Whether the heap counted the request in `hit`, so that `miss` must not.
+    uint64_t repeats  # What the heap said then. The policy uses it to recognize a loop.
 
 
 cdef class ExternalAllocator:
-    cdef Route[ROUTES] routes
+    cdef Route[ROUTES] routes  # A ring, in which a new stream replaces the oldest.
     cdef size_t routes_made
-    cdef list arenas
+    cdef list arenas  # The Python object of each route's arena, which this keeps alive.
     cdef readonly object client
     cdef Driver driver
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil
-    cdef uint64_t hit(self, Request* request) noexcept nogil
-    cdef uint64_t miss(self, const Request* request) except 0
+    cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil
+    cdef uint64_t miss(self, const ExternalRequest* request) except 0
     cdef bint free_on(self, uint64_t address, uintptr_t handle) noexcept nogil
-    cdef object add_route(self, const Request* request, cache, arena)
+    cdef object add_route(self, const ExternalRequest* request, cache, arena)
 
 
 cdef void free(uint64_t address) noexcept nogil

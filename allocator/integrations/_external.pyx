@@ -1,8 +1,21 @@
 # distutils: language = c++
-"""Blocks that another library holds by their bare addresses, on any thread and without the GIL.
+"""Serves PyTorch and RMM, which allocate and free by bare address, on any thread and with no GIL.
 
-A cache hit takes no GIL. Nor does a free, since a library frees under its own locks, and on threads
-that the GIL's holder may be joining.
+Such a library is a client, and a block that it holds is an external block. No Python object stands
+for one, so a table here gives its cache, its block and its stream by address.
+
+- A hit takes no GIL. `ExternalAllocator` remembers the arena of each of the client's latest
+  streams, and goes straight to the heap.
+- A miss takes the GIL. The library's `Client` sends it down the same path as CuPy's misses.
+- A free never takes the GIL, since a library frees under its own locks, and on threads that the
+  GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
+  next polls. No hit is served while that list has a block, so the next allocation forces the poll.
+
+A block is in the table from its allocation until the heap or its cache has taken the free. A free
+cannot drop a reference, so a cache that has served a client lasts as long as the process.
+
+`table_lock` is a spin lock that protects the table, that list and every route. It is taken before a
+heap's lock, and its holder needs no GIL and calls neither Python nor the driver.
 """
 
 from cpython.object cimport PyObject
@@ -23,7 +36,7 @@ cdef extern from "<pthread.h>" nogil:
                        void (*)() noexcept nogil)
 
 cdef extern from "_external.h" nogil:
-    cppclass Table[Value]:
+    cppclass AddressTable[Value]:
         bint add(uint64_t, const Value&)
         Value* find(uint64_t)
         void remove(uint64_t)
@@ -32,23 +45,23 @@ cdef enum:
     LEGACY = 1
     PER_THREAD = 2
 
-cdef struct Lease:
+cdef struct ExternalBlock:
     Core* core
     PyObject* cache
     uint32_t block
     int device
-    uintptr_t handle
-    unsigned long thread  # The one that allocated it, and once its free is deferred, that freed it.
-    uint64_t deferred_before
+    uintptr_t handle  # The stream that allocated it.
+    unsigned long thread  # The thread that allocated it or, after a deferred free, that freed it.
+    uint64_t deferred_before  # The address of the next block in the list of deferred frees, or 0.
 
-# `guard` protects these and every route. It is taken before a heap's lock, and needs no GIL.
-cdef int guard = 0
-cdef Table[Lease]* leases = new Table[Lease]()  # by address. Tensors outlive static destructors.
-cdef uint64_t last_deferred = 0  # The address of a freed block that its cache has not heard of.
+cdef int table_lock = 0
+# The table is never deleted, since tensors outlive static destructors.
+cdef AddressTable[ExternalBlock]* blocks = new AddressTable[ExternalBlock]()
+cdef uint64_t last_deferred = 0  # The head of the list of frees that no cache has heard of, or 0.
 
 
 cdef class ExternalAllocator:
-    """One library, with the arenas of its latest streams. Its `Client` serves the misses."""
+    """Serves one library's hits and frees, and passes its misses to its `Client`."""
 
     def __init__(self, client, DriverTable table not None):
         self.client, self.arenas = client, [None] * ROUTES
@@ -61,15 +74,15 @@ cdef class ExternalAllocator:
                 return &self.routes[i]
         return NULL
 
-    cdef uint64_t hit(self, Request* request) noexcept nogil:
-        """The address of a cached block, or 0."""
+    cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil:
+        """Allocate a cached block and return its address, or return 0 if Python is needed."""
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         cdef Route* route
         cdef uint64_t stream
         request.was_counted = False
         if find_stream_id(&self.driver, request.handle, &stream) <= 0:
             return 0
-        lock(&guard)
+        lock(&table_lock)
         route = self.route_of(request.device, stream)
         # Deferred frees, open captures, call sites and tags need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
@@ -77,14 +90,14 @@ cdef class ExternalAllocator:
                           or route.core.log.ring or tags_alive):
             if not allocate(route.core, route.arena, 0, request.size, NEW, &grant):
                 request.was_counted, request.repeats = True, grant.repeats
-            elif not add_lease(grant.address, route.core, route.cache, grant.block, request):
+            elif not add_block(grant.address, route.core, route.cache, grant.block, request):
                 deallocate(route.core, grant.block)
                 grant.address = 0
-        unlock(&guard)
+        unlock(&table_lock)
         return grant.address
 
-    cdef uint64_t miss(self, const Request* request) except 0:
-        """The caller is in a section."""
+    cdef uint64_t miss(self, const ExternalRequest* request) except 0:
+        """Allocate through the client. The caller holds the GIL, and has signals deferred."""
         hand_over()
         repeats = request.repeats if request.was_counted else None
         pointer, arena = self.client.allocate(request.size, request.device, request.handle, repeats)
@@ -94,9 +107,9 @@ cdef class ExternalAllocator:
         cdef uint64_t address = pointer.ptr
         cdef uint32_t block = block_of(pointer.mem)
         cdef Core* core = &(<Heap?>cache.heap).core
-        lock(&guard)
-        cdef bint added = add_lease(address, core, <PyObject*>cache, block, request)
-        unlock(&guard)
+        lock(&table_lock)
+        cdef bint added = add_block(address, core, <PyObject*>cache, block, request)
+        unlock(&table_lock)
         if not added:
             raise RuntimeError("the host is out of memory")
         detach(pointer.mem)
@@ -105,102 +118,110 @@ cdef class ExternalAllocator:
     cdef bint free_on(self, uint64_t address, uintptr_t handle) noexcept nogil:
         """Free a block in the order of a stream that may not be its own.
 
-        False says that it is a graph's block on another stream, and that it is still allocated.
+        The block moves to that stream's arena. If the stream has no route, the block is orphaned
+        until the next wait for the device. A graph's block cannot change its arena, so it then
+        stays allocated, and the result is False.
         """
         cdef uint32_t arena = ORPHANS
         cdef uint64_t stream = 0
         cdef Route* route = NULL
-        lock(&guard)
-        cdef Lease* lease = leases.find(address)
-        cdef bint can_free = lease == NULL or is_on_stream(lease, handle)
+        lock(&table_lock)
+        cdef ExternalBlock* held = blocks.find(address)
+        cdef bint can_free = held == NULL or is_on_stream(held, handle)
         if not can_free:
-            unlock(&guard)
+            unlock(&table_lock)
             # The collector can run on any thread, whose default stream has nothing to do with it.
             if handle == PER_THREAD or find_stream_id(&self.driver, handle, &stream) <= 0:
                 stream = 0
-            lock(&guard)
-            lease = leases.find(address)
-            route = self.route_of(lease.device, stream) if lease and stream else NULL
-            if route and route.core == lease.core:
+            lock(&table_lock)
+            held = blocks.find(address)
+            route = self.route_of(held.device, stream) if held and stream else NULL
+            if route and route.core == held.core:
                 arena = route.arena
-            can_free = lease == NULL or change_arena(lease.core, lease.block, arena)
-        if lease and can_free:
-            end_lease(lease, address)
-        unlock(&guard)
+            can_free = held == NULL or change_arena(held.core, held.block, arena)
+        if held and can_free:
+            free_block(held, address)
+        unlock(&table_lock)
         return can_free
 
-    cdef object add_route(self, const Request* request, cache, arena):
+    cdef object add_route(self, const ExternalRequest* request, cache, arena):
+        """Remember the arena, so that the stream's next allocations can be hits."""
         cdef Arena known = <Arena?>arena
         cdef Route route = Route(
             0, request.device, known.number, &known.heap.core, <PyObject*>cache)
         cdef Route* place
         if find_stream_id(&self.driver, request.handle, &route.stream) <= 0:
             return
-        lock(&guard)
+        lock(&table_lock)
         place = self.route_of(request.device, route.stream)
         if not place:
             place = &self.routes[self.routes_made % ROUTES]
             self.routes_made += 1
         place[0] = route
-        unlock(&guard)
+        unlock(&table_lock)
         self.arenas[place - self.routes] = arena
 
 
-cdef inline bint add_lease(uint64_t address, Core* core, PyObject* cache, uint32_t block,
-                           const Request* request) noexcept nogil:
-    return leases.add(
-        address, Lease(core, cache, block, request.device, request.handle, this_thread(), 0))
+cdef inline bint add_block(uint64_t address, Core* core, PyObject* cache, uint32_t block,
+                           const ExternalRequest* request) noexcept nogil:
+    return blocks.add(address, ExternalBlock(
+        core, cache, block, request.device, request.handle, this_thread(), 0))
 
 
-cdef inline bint is_on_stream(const Lease* lease, uintptr_t handle) noexcept nogil:
-    """A recycled handle may count: a dead stream's arena serves nobody until the next wait."""
+cdef inline bint is_on_stream(const ExternalBlock* held, uintptr_t handle) noexcept nogil:
+    """Whether the handle names the stream that allocated the block.
+
+    A recycled handle may count, since a dead stream's arena serves nobody until the next wait.
+    """
     if handle <= LEGACY:
-        return lease.handle <= LEGACY
-    return handle == lease.handle and (handle != PER_THREAD or lease.thread == this_thread())
+        return held.handle <= LEGACY
+    return handle == held.handle and (handle != PER_THREAD or held.thread == this_thread())
 
 
-cdef inline void end_lease(Lease* lease, uint64_t address) noexcept nogil:
+cdef inline void free_block(ExternalBlock* held, uint64_t address) noexcept nogil:
+    """Give the block to the heap, or list its free as deferred. The caller holds `table_lock`."""
     global last_deferred
-    if deallocate(lease.core, lease.block):
-        leases.remove(address)
+    if deallocate(held.core, held.block):
+        blocks.remove(address)
     else:
-        lease.thread = this_thread()
-        lease.deferred_before, last_deferred = last_deferred, address
+        held.thread = this_thread()
+        held.deferred_before, last_deferred = last_deferred, address
 
 
 cdef void free(uint64_t address) noexcept nogil:
     """Free a block in the order of the stream that allocated it."""
-    lock(&guard)
-    cdef Lease* lease = leases.find(address)
-    if lease:
-        end_lease(lease, address)
-    unlock(&guard)
+    lock(&table_lock)
+    cdef ExternalBlock* held = blocks.find(address)
+    if held:
+        free_block(held, address)
+    unlock(&table_lock)
 
 
 cdef const Core* core_of(uint64_t address) noexcept nogil:
-    lock(&guard)
-    cdef Lease* lease = leases.find(address)
-    cdef Core* core = lease.core if lease else NULL
-    unlock(&guard)
+    """The heap of the external block at this address, or NULL."""
+    lock(&table_lock)
+    cdef ExternalBlock* held = blocks.find(address)
+    cdef Core* core = held.core if held else NULL
+    unlock(&table_lock)
     return core
 
 
 cpdef hand_over():
-    """Tell each cache of its deferred frees."""
+    """Move every deferred free to the free queue of its cache."""
     global last_deferred
-    cdef Lease lease
+    cdef ExternalBlock held
     cdef uint64_t address
     while True:
-        lock(&guard)
+        lock(&table_lock)
         address = last_deferred
         if address:
-            lease = leases.find(address)[0]
-            leases.remove(address)
-            last_deferred = lease.deferred_before
-        unlock(&guard)
+            held = blocks.find(address)[0]
+            blocks.remove(address)
+            last_deferred = held.deferred_before
+        unlock(&table_lock)
         if not address:
             break
-        (<object>lease.cache).free_queue.append((lease.block, lease.thread))
+        (<object>held.cache).free_queue.append((held.block, held.thread))
 
 
 cdef set kept = set()
@@ -208,7 +229,7 @@ Py_INCREF(kept)
 
 
 cdef object keep(cache):
-    """A free cannot drop a reference, so a cache lasts as long as the process."""
+    """Keep a cache for the rest of the process, and prepare it for callers without the GIL."""
     if cache not in kept:
         (<Heap?>cache.heap).core.used_without_gil = True
         cache.add_free_queue(hand_over)
@@ -217,11 +238,11 @@ cdef object keep(cache):
 
 
 cdef void before_fork() noexcept nogil:
-    lock(&guard)
+    lock(&table_lock)
 
 
 cdef void after_fork() noexcept nogil:
-    unlock(&guard)
+    unlock(&table_lock)
 
 
 # A child would wait for ever for a lock that another thread held at the fork.

@@ -1,13 +1,14 @@
-// RMM's exceptions pass through these two functions, which Cython therefore cannot write.
+// The two functions that RMM calls. Its exceptions pass through them, so Cython cannot write them.
 
 #include <cstddef>
 #include <cstdint>
 
+// RMM's original functions, which take the GIL, and those of _rmm_hooks.pyx, which are tried first.
 static uintptr_t rmm_allocate, rmm_deallocate;
 static uint64_t (*try_allocate)(size_t, uintptr_t, void*);
 static int (*try_deallocate)(uint64_t, uintptr_t, void*);
 
-// What the heap said of the request that this thread is taking to Python.
+// Whether this thread's hook has just missed, and what the heap said of that request.
 static thread_local int has_missed, was_counted;
 static thread_local uint64_t repeats;
 

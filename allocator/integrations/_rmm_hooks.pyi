@@ -1,12 +1,12 @@
 from allocator.integrations._external import ExternalAllocator
 
-class Callback:
+class ResourceCallback:
     def __init__(self, external: ExternalAllocator, device: int) -> None: ...
 
-class Allocate(Callback):
+class AllocateCallback(ResourceCallback):
     def __call__(self, size: int, stream: object) -> int: ...
 
-class Deallocate(Callback):
+class DeallocateCallback(ResourceCallback):
     def __call__(self, address: int, size: int, stream: object) -> None: ...
 
-def in_place_of(allocate: int, deallocate: int) -> tuple[int, int]: ...
+def wrap_functions(allocate: int, deallocate: int) -> tuple[int, int]: ...

@@ -2,14 +2,22 @@
 # cython: binding=False
 """The callbacks of RMM's `CallbackMemoryResource`, as Python objects and as C functions.
 
-RMM calls a Python callback through a C function of its own, which takes the GIL. The C functions
-here take its place, and call it only for what needs Python. It also throws RMM's exceptions.
+RMM calls a Python callback through a C function of its own, which takes the GIL and turns Python's
+errors into RMM's exceptions. `rmm.py` stores the two hooks of `_rmm_hooks.h` in place of those
+functions. The hooks serve hits and frees with no GIL, and call the originals for the rest. So RMM
+throws its own exceptions, and nothing here is built against RMM.
+
+The Python callbacks are complete on their own, for a version of RMM where the hooks do not fit.
+Either way the heap counts each request once: a hook that has missed says so in thread-local
+variables, and the callback then goes straight to the miss.
+
+This module has no lock. `_external.pyx` has the one for the blocks.
 """
 
 from cpython.exc cimport PyErr_SetInterrupt
 from libc.stdint cimport uint64_t, uintptr_t
 
-from allocator.integrations._external cimport ExternalAllocator, Request, free
+from allocator.integrations._external cimport ExternalAllocator, ExternalRequest, free
 from allocator.support._runtime cimport (
     enter, enter_finalizer, leave_finalizer, leave_without_raising,
 )
@@ -24,8 +32,8 @@ cdef extern from "_rmm_hooks.h" nogil:
     uint64_t repeats
 
 
-cdef class Callback:
-    """RMM passes its address to the C function."""
+cdef class ResourceCallback:
+    """The state of one device's callback. RMM passes this object's address to the C hook."""
 
     cdef ExternalAllocator external
     cdef int device
@@ -34,10 +42,10 @@ cdef class Callback:
         self.external, self.device = external, device
 
 
-cdef class Allocate(Callback):
+cdef class AllocateCallback(ResourceCallback):
     def __call__(self, size_t size, stream):
         global has_missed
-        cdef Request request = Request(size, self.device, 0, was_counted, repeats)
+        cdef ExternalRequest request = ExternalRequest(size, self.device, 0, was_counted, repeats)
         cdef bint was_tried = has_missed
         has_missed = False
         request.handle = stream.__cuda_stream__()[1]
@@ -54,14 +62,15 @@ cdef class Allocate(Callback):
             leave_without_raising(entered)
 
 
-cdef class Deallocate(Callback):
+cdef class DeallocateCallback(ResourceCallback):
     def __call__(self, uint64_t address, size, stream):
         cdef uintptr_t handle = stream.__cuda_stream__()[1]
         if self.external.free_on(address, handle):
             return
+        # It is a graph's block, which another stream has used.
         cdef bint entered = enter_finalizer()
         try:
-            self.external.client.quarantine(address, self.device)
+            self.external.client.hold_until_wait(address, self.device)
             free(address)
         finally:
             leave_finalizer(entered)
@@ -69,19 +78,20 @@ cdef class Deallocate(Callback):
 
 cdef uint64_t hit(size_t size, uintptr_t handle, void* callback) noexcept nogil:
     global has_missed, was_counted, repeats
-    cdef Request request = Request(size, (<Callback>callback).device, handle, False, 0)
-    cdef uint64_t address = (<Callback>callback).external.hit(&request)
+    cdef ExternalRequest request = ExternalRequest(
+        size, (<ResourceCallback>callback).device, handle, False, 0)
+    cdef uint64_t address = (<ResourceCallback>callback).external.hit(&request)
     if not address:
         has_missed, was_counted, repeats = True, request.was_counted, request.repeats
     return address
 
 
 cdef bint free_on(uint64_t address, uintptr_t handle, void* callback) noexcept nogil:
-    return (<Callback>callback).external.free_on(address, handle)
+    return (<ResourceCallback>callback).external.free_on(address, handle)
 
 
-def in_place_of(uintptr_t allocate, uintptr_t deallocate):
-    """Given the addresses of RMM's two C functions, return those of their replacements."""
+def wrap_functions(uintptr_t allocate, uintptr_t deallocate):
+    """Take the addresses of RMM's two C functions, and return the hooks that wrap them."""
     global rmm_allocate, rmm_deallocate
     rmm_allocate, rmm_deallocate = allocate, deallocate
     return <uintptr_t>allocate_hook, <uintptr_t>deallocate_hook

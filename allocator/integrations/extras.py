@@ -1,4 +1,4 @@
-"""Imports a library that only an extra installs."""
+"""Imports an optional library, with an error that names the extra which installs it."""
 
 import importlib
 from typing import Any

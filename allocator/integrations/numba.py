@@ -1,4 +1,15 @@
-"""Numba's external memory manager."""
+"""Makes Numba allocate from the same memory as CuPy, through its external memory manager interface.
+
+Numba names no stream when it allocates or frees, and relies on its own free waiting for the device.
+So a block for Numba must be one that no queued work can touch. It comes from an arena that belongs
+to no stream, and once freed it is pending until the allocator next waits for the device.
+
+Numba makes a `MemoryManager` for each context, and keeps it from its first use of the GPU. The
+allocator therefore cannot be changed after that. Pinned and mapped host memory stay with Numba.
+
+`_lock` protects the choice of allocator. A free runs in a finalizer, on any thread, and takes no
+lock of this module's.
+"""
 
 import threading
 import weakref
@@ -42,11 +53,7 @@ def install_numba(pool: Allocator | None = None) -> Allocator:
 
 
 class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore
-    """Serves one of Numba's contexts. Numba names no stream, and its own free waits for the device.
-
-    So a block is one that no queued work can touch, and once freed it is pending until this
-    allocator next waits for the device.
-    """
+    """Serves the device memory of one of Numba's contexts."""
 
     interface_version = 1
 
@@ -54,10 +61,11 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         # Numba also makes one with no context, to read the version.
         super().__init__(*args, **kwargs)
         self._opened: tuple[Cache, Arena] | None = None
-        self._deferred: list[list[object]] = []
+        self._held_back: list[list[object]] = []
+        """For each open `defer_cleanup`, the freed blocks that it keeps. The outermost has all."""
 
     def initialize(self) -> None:
-        """Numba calls this whenever the context becomes current."""
+        """Open the cache. Numba calls this whenever the context becomes current."""
         self._open()
 
     @uninterrupted
@@ -78,7 +86,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     @uninterrupted
     def get_memory_info(self) -> Any:
-        """What is cached counts as free, and a limit as the total."""
+        """Report cached memory as free, and the limit, if there is one, as the total."""
         cache, _ = self._open()
         _, cached = cache.totals()
         unreserved = min(cache.device.free_memory(), cache.inventory.room)
@@ -96,22 +104,23 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     @uninterrupted
     def reset(self) -> None:
-        """`cuda.close()` goes on to destroy the context, so nothing may stay cached in it."""
+        """Release all cached memory, since `cuda.close()` goes on to destroy the context."""
         super().reset()
         if self._opened:
             self._opened[0].trim(whatever_the_policy=True)
 
     @uninterrupted_context
     def defer_cleanup(self) -> Iterator[None]:
-        self._deferred.append([])
+        self._held_back.append([])
         try:
             with super().defer_cleanup():
                 yield
         finally:
-            self._deferred.pop()
+            self._held_back.pop()
 
     @uninterrupted
     def _open(self) -> tuple[Cache, Arena]:
+        """Return the context's cache, and the arena for Numba's blocks."""
         global _pool
         if self._opened is None:
             with _lock:
@@ -122,10 +131,12 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     @finalizer
     def _free(self, block: int, owner: list[object]) -> None:
+        """Drop the only reference to a block, which `owner` holds, or hold the block back."""
         self.allocations.pop((self, block), None)
-        for outermost in self._deferred[:1]:
-            outermost.extend(owner)
+        if outermost := self._held_back[:1]:  # A slice, since another thread may empty the list.
+            outermost[0].extend(owner)
         owner.clear()
 
 
 _numba_memory_manager = MemoryManager
+"""Numba looks this name up in the module that NUMBA_CUDA_MEMORY_MANAGER names."""

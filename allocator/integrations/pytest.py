@@ -1,4 +1,15 @@
-"""Runs any test suite under the allocator: `pytest -p allocator.integrations.pytest`."""
+"""Runs any test suite under the allocator: `pytest -p allocator.integrations.pytest`.
+
+The plugin installs one allocator for the run, and makes it CuPy's again before each test. After
+each test it calls `check()`. In the debug mode a finding fails the test, even if the test caught
+the error.
+
+A suite that never allocates proves nothing about the allocator, so the plugin counts allocations,
+and fails a run that had none. Under pytest-xdist each worker has its own allocator, and the counts
+reach the controller in the tests' reports.
+
+pytest calls the hooks on one thread, so there is no lock.
+"""
 
 from collections.abc import Generator
 from typing import Any, get_args
@@ -26,13 +37,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help:
         return
     try:
-        config.pluginmanager.register(_Run(config))
+        config.pluginmanager.register(_SuiteHooks(config))
     except (ImportError, RuntimeError) as error:
         raise pytest.UsageError(str(error)) from error
     config.add_cleanup(uninstall)
 
 
-class _Run:
+class _SuiteHooks:
     """The hooks for one run of pytest, which check the allocator and count its allocations."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -43,11 +54,11 @@ class _Run:
         self._pool = install(growth=self._growth, **options)
         self._counted = self._findings = 0
         self._allocs: list[int] = []
-        """For each test. Reports carry the counts, since tests may run in other processes."""
+        """The number of allocations in each test, as its report gives it."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        """An earlier test may have reset the allocator."""
+        """Make the pool CuPy's allocator again, since an earlier test may have reset it."""
         import cupy
 
         cupy.cuda.set_allocator(self._pool.malloc)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import allocator
-from allocator.debug import quarantine
 from allocator.debug.cache import DebugCache
 from allocator.debug.findings import MemoryMisuseError
 from allocator.device.patterns import pattern_of
@@ -174,7 +173,7 @@ def test_a_new_array_can_be_written_on_any_stream_at_once(rig, pool):
 
 
 def test_the_quarantine_is_bounded_and_checks_what_leaves(rig, monkeypatch):
-    monkeypatch.setattr(quarantine, "_MOST_BLOCKS", 64)
+    monkeypatch.setattr("allocator.debug.cache._MOST_BLOCKS", 64)
     pool = rig.pool(debug=True, limit="160MiB")
     for size in (MiB, 100):
         for _ in range(200):

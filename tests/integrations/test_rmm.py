@@ -11,7 +11,6 @@ import pytest
 
 import allocator
 from allocator.integrations import rmm as integration
-from allocator.integrations import rmm_resource
 from tests import pluggable
 from tests.arrays import arrays_for
 from tests.rigs import MiB, driver_calls, placement, run_python
@@ -61,7 +60,7 @@ class Library:
 @pytest.fixture(params=["native", "callbacks"])
 def connect(request, rig, cp, get_context, monkeypatch):
     if request.param == "callbacks":
-        monkeypatch.setattr(rmm_resource, "_stored_functions", lambda *_, **__: iter(()))
+        monkeypatch.setattr(integration, "_stored_functions", lambda *_, **__: iter(()))
 
     def connect(pool=None, **options):
         with warnings.catch_warnings(record=True) as caught:

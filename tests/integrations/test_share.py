@@ -11,7 +11,7 @@ import pytest
 
 import allocator
 from allocator.integrations.sharing import wire
-from allocator.integrations.sharing.server import server
+from allocator.integrations.sharing.owner import server
 from tests.rigs import CudaRig, MiB, cache_of
 
 pytest.importorskip("cupy")
@@ -47,7 +47,7 @@ def is_freed(rig, pool):
     return rig.eventually(lambda: pool.stats().allocated_bytes == 0)
 
 
-def are_unpinned(rig, pool):
+def may_move_again(rig, pool):
     return rig.eventually(lambda: not any(page.shares for page in cache_of(pool).ranges.pages))
 
 
@@ -156,7 +156,7 @@ def test_the_owner_opens_its_own_array(xp):
     x = full(xp, 3)[::-2]
     again = pickle.loads(pickle.dumps(handle := allocator.share(x))).open()
     assert (again.data.ptr, again.shape, again.strides) == (x.data.ptr, x.shape, x.strides)
-    assert handle._name.key not in repr(handle)
+    assert handle._description.key not in repr(handle)
     assert pickle.loads(pickle.dumps(allocator.share(x[:0]))).open().shape == (0,)
 
 
@@ -204,7 +204,7 @@ def test_shared_pages_stay_on_the_device(rig, xp, pool, reader, discard):
     reader.fill(5)
     assert (xp.asnumpy(x) == 5).all()
     reader.drop()
-    assert are_unpinned(rig, pool)
+    assert may_move_again(rig, pool)
     assert pool.offload("a") == x.nbytes + other.nbytes
 
 
@@ -219,7 +219,7 @@ def test_shared_pages_stay_on_the_host(rig, xp, pool, reader):
     assert (pool.stats().host_bytes, pool.stats().allocated_bytes) == (x.nbytes, other.nbytes)
     pool.check()
     reader.drop()
-    assert are_unpinned(rig, pool)
+    assert may_move_again(rig, pool)
     assert pool.restore("a") == x.nbytes
     assert (xp.asnumpy(x) == 5).all()
     assert (xp.asnumpy(other) == 2).all()
@@ -258,7 +258,7 @@ def test_another_user_is_refused(xp, reader):
     with pytest.raises(PermissionError, match="another user"):
         reader.open(pickled)
     with pytest.raises(ConnectionError):  # The owner checks too, and hangs up.
-        reader.ask(server().address, handle._name.key)
+        reader.ask(server().address, handle._description.key)
 
 
 @pytest.mark.growth("chunks")

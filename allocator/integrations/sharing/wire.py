@@ -1,6 +1,17 @@
 """The messages between a reader and an owner: JSON and file descriptors, over a Unix socket.
 
-The socket has an abstract name, so it leaves no file behind and needs no privilege.
+The socket has an abstract name, so it leaves no file behind and needs no privilege. Such a name has
+no permissions either, so each end checks that its peer belongs to the same user.
+
+A reader sends one of four requests. The first three also have the array's `key`, and a `serial`
+that the reply repeats. That reply has `is_gone` if the owner no longer has the array.
+
+- `hold`, with a new number: keep the array for this reader. Any `ticket` is used up.
+- `ticket`: keep the array for the reader to whom the handle is being forwarded.
+- `first`: describe the memory from this page on, with at most `MOST_FILES` descriptors.
+- `release`, with a hold's number: end that hold. There is no reply.
+
+Each message is one packet, so two threads can send at once without a lock.
 """
 
 import json
@@ -24,7 +35,7 @@ def new_socket() -> socket.socket:
 
 
 def peer_of(connection: socket.socket) -> int | None:
-    """Its process id, or None if it belongs to another user."""
+    """Return the peer's process id, or None if it belongs to another user."""
     found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     process, user, _ = _CREDENTIALS.unpack(found)
     return process if user == os.geteuid() else None

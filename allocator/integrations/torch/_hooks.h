@@ -1,4 +1,5 @@
-// The C++ in PyTorch's hooks: the functions that throw, and those that call its own.
+// The part of PyTorch's hooks that Cython cannot write: the functions that throw C++ exceptions,
+// and those that call PyTorch's C++ functions by address. _hooks.pyx explains the whole.
 
 #include <cxxabi.h>
 
@@ -8,8 +9,8 @@
 #include <string>
 #include <typeinfo>
 
-// What a hook has to report once it has let go of the GIL and of every lock.
-struct Failure {
+// The error that a hook throws once it has released the GIL and every lock.
+struct HookFailure {
   std::string message;
   bool out_of_memory = false;
 
@@ -26,8 +27,8 @@ struct Failure {
 // The addresses of c10::Error's constructor and of c10::OutOfMemoryError's type, or 0.
 static uintptr_t error_constructor, out_of_memory_type;
 
-// Only that type becomes torch.OutOfMemoryError, or makes cuDNN try a smaller workspace. It adds
-// nothing to c10::Error, whose size is some 130 bytes.
+// Only c10::OutOfMemoryError becomes torch.OutOfMemoryError, or makes cuDNN try a smaller
+// workspace. It adds nothing to c10::Error, whose size is some 130 bytes.
 [[noreturn]] static void throw_out_of_memory(const std::string& message) {
   struct SourceLocation {
     const char *function, *file;
@@ -54,16 +55,16 @@ static bool profiler_listens() {
 
 static void tell_profiler(void* address, int64_t change, size_t allocated, size_t reserved,
                           int number) {
-  struct Device {
+  struct C10Device {
     int8_t type, index;
   };
   const int8_t cuda = 1;
-  using Report = void (*)(void*, int64_t, size_t, size_t, Device);
+  using Report = void (*)(void*, int64_t, size_t, size_t, C10Device);
   reinterpret_cast<Report>(report_usage)(address, change, allocated, reserved,
                                          {cuda, static_cast<int8_t>(number)});
 }
 
-static void throw_if_failed(const Failure& failure) {
+static void throw_if_failed(const HookFailure& failure) {
   if (failure.message.empty()) return;
 #if _GLIBCXX_USE_CXX11_ABI
   if (failure.out_of_memory && error_constructor && out_of_memory_type)
@@ -72,28 +73,28 @@ static void throw_if_failed(const Failure& failure) {
   throw std::runtime_error(failure.message);
 }
 
-// Cython cannot throw, so PyTorch calls these, and they call the module's own functions.
-static void* (*try_alloc)(size_t, int, uintptr_t, Failure*);
-static void (*try_record_stream)(uintptr_t, uintptr_t, Failure*);
-static void (*try_set_fraction)(double, int, Failure*);
-static size_t (*try_largest_block)(int, Failure*);
+// Cython cannot throw, so PyTorch calls the hooks below, which call these functions of _hooks.pyx.
+static void* (*try_alloc)(size_t, int, uintptr_t, HookFailure*);
+static void (*try_record_stream)(uintptr_t, uintptr_t, HookFailure*);
+static void (*try_set_fraction)(double, int, HookFailure*);
+static size_t (*try_largest_block)(int, HookFailure*);
 
 static void* alloc_hook(size_t size, int device, void* stream) {
-  Failure failure;
+  HookFailure failure;
   void* address = try_alloc(size, device, reinterpret_cast<uintptr_t>(stream), &failure);
   throw_if_failed(failure);
   return address;
 }
 
 static void record_stream_hook(void* address, void* stream) {
-  Failure failure;
+  HookFailure failure;
   try_record_stream(reinterpret_cast<uintptr_t>(address), reinterpret_cast<uintptr_t>(stream),
                     &failure);
   throw_if_failed(failure);
 }
 
 static void set_fraction_hook(double fraction, int device) {
-  Failure failure;
+  HookFailure failure;
   try_set_fraction(fraction, device, &failure);
   throw_if_failed(failure);
 }
@@ -101,13 +102,14 @@ static void set_fraction_hook(double fraction, int device) {
 // The rest stand in for virtual methods of PyTorch's pluggable allocator.
 
 static void cache_info_method(void*, signed char device, size_t* largest) {
-  Failure failure;
+  HookFailure failure;
   size_t found = try_largest_block(device, &failure);
   throw_if_failed(failure);
   if (found > *largest) *largest = found;
 }
 
-// PyTorch's own allocator accepts the null pointer that an empty request gave, and this one throws.
+// An empty request gives a null pointer. PyTorch's caching allocator accepts that in raw_delete,
+// but its pluggable allocator throws.
 static uintptr_t raw_delete;
 
 static void raw_delete_method(void* self, void* address) {
