@@ -30,9 +30,8 @@ from allocator.device.base import Device
 from allocator.device.select import open_backend
 from allocator.diagnostics.files import PathLike
 from allocator.diagnostics.holders import describe_holders
-from allocator.diagnostics.recorder import Recorder
-from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.take_snapshot import take_snapshot
+from allocator.diagnostics.recorder import Recorder, start_recording
+from allocator.diagnostics.snapshot import Snapshot, take_snapshot
 from allocator.graphs.foreign import intercept, watch
 from allocator.graphs.memory import GraphMemory
 from allocator.heap import BlockId
@@ -221,7 +220,7 @@ class Allocator(Dispatcher):
         """
         self._cache(None)
         make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
-        return uninterrupted(self._runtime.observe, undo=lambda made, _: made.stop())(make)
+        return uninterrupted(start_recording, undo=lambda made, _: made.stop())(self._runtime, make)
 
     @uninterrupted
     def record_stream(self, array: Any, stream: Stream) -> None:

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Protocol, TypeVar
 
 from allocator.cache.cache import Cache
 from allocator.cupy_patches import for_captures
@@ -28,18 +27,6 @@ from allocator.support.finalizers import WeakTable
 
 preallocates_at_once = ContextVar("preallocates_at_once", default=True)
 """Whether a new allocator preallocates on the current device at once, or at its first use."""
-
-
-class Observer(Protocol):
-    """Something that follows every cache of a runtime until it stops: the recorder."""
-
-    @property
-    def active(self) -> bool: ...
-
-    def _attach(self, cache: Cache) -> None: ...
-
-
-AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
 
 class Runtime:
@@ -61,9 +48,11 @@ class Runtime:
         """A function that is called before the user is given any figures."""
         self.caches: list[Cache | None] = []
         """The caches by device number. The list is empty until the first opens."""
+        self.opening = threading.RLock()
+        """The runtime's lock. No cache opens while it is held."""
         self._make_cache = make_cache
-        self._opening = threading.RLock()
-        self._observer: Observer | None = None
+        self._attach_recorder: Callable[[Cache], object] = lambda cache: None
+        self._is_recording: Callable[[], bool] = lambda: False
         _runtimes.add(self)
         if backend.captures.has_libraries:
             for_captures.watch_handles(
@@ -86,13 +75,13 @@ class Runtime:
 
     @uninterrupted
     def _open(self, number: int) -> Cache:
-        with self._opening:
+        with self.opening:
             if not self.caches:
                 self.caches += [None] * len(self.backend.devices)
             if not (cache := self.caches[number]):
                 cache = self._make_cache(self.backend.devices[number])
-                if self._observer and self._observer.active:
-                    self._observer._attach(cache)
+                if self.is_observed:
+                    self._attach_recorder(cache)
                 self.caches[number] = cache
             return cache
 
@@ -105,17 +94,17 @@ class Runtime:
 
     @property
     def is_observed(self) -> bool:
-        return self._observer is not None and self._observer.active
+        """Whether a recorder is active."""
+        return self._is_recording()
 
-    def observe(self, make: Callable[[], AnyObserver]) -> AnyObserver:
-        """Make an observer, unless one is active, and attach it to present and future caches."""
-        with self._opening:
-            if self.is_observed:
-                raise RuntimeError("events are already being recorded: stop() that recorder first")
-            self._observer = observer = make()
-            for cache in self.open_caches():
-                observer._attach(cache)
-        return observer
+    def observe(self, attach: Callable[[Cache], object], is_active: Callable[[], bool]) -> None:
+        """Call `attach` with each open cache, and with each that opens while `is_active()`.
+
+        The caller holds `opening`.
+        """
+        self._attach_recorder, self._is_recording = attach, is_active
+        for cache in self.open_caches():
+            attach(cache)
 
 
 _runtimes = WeakTable[Runtime]()

@@ -8,8 +8,7 @@ import pytest
 import allocator
 from allocator.device.simulator.backend import DryBackend
 from allocator.diagnostics.loading import load
-from allocator.replay.player import Player
-from allocator.replay.policies import smallest_limit
+from allocator.report.replay import Player, smallest_limit
 from benchmarks import workloads
 from benchmarks.misses import known_miss
 from benchmarks.peers import NAMES, OURS, VIRTUAL, with_peer

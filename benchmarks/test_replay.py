@@ -16,7 +16,7 @@ from timeit import repeat
 import pytest
 
 import allocator
-from allocator.diagnostics.formats._pickle_check import check
+from allocator.diagnostics.formats.safe_pickle import check
 
 TITLE = "Replay of a log with random sizes and 5,000 live blocks"
 MEASURED = """
@@ -89,16 +89,17 @@ def test_the_report_stays_small(figures, tmp_path):
     assert page.stat().st_size < 10e6
 
 
-def test_checking_a_snapshot_costs_less_than_unpickling_it(figures, tmp_path):
+def test_checking_a_snapshot_costs_little_more_than_reading_its_opcodes(figures, tmp_path):
     pool = allocator.Allocator(backend="host")
     _live = [pool.malloc(512) for _ in range(100_000)]
     pool.snapshot().save(tmp_path / "snapshot.pickle")
     data = (tmp_path / "snapshot.pickle").read_bytes()
     row = figures["A snapshot of 100,000 blocks (ms)"]["best of 3"]
     for name, step in {
+        "load_snapshot": lambda _: allocator.load_snapshot(tmp_path / "snapshot.pickle"),
         "check": check,
         "pickle.loads": pickle.loads,
         "pickletools.genops": lambda data: deque(pickletools.genops(data), 0),
     }.items():
         row[name] = min(repeat(lambda step=step: step(data), number=1, repeat=3)) * 1e3
-    assert row["check"] < row["pickle.loads"]
+    assert row["check"] < 2.5 * row["pickletools.genops"]

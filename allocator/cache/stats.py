@@ -1,4 +1,17 @@
-"""The figures that describe one device's memory. `docs/statistics.md` defines each of them."""
+"""The figures that describe one device's memory. `docs/statistics.md` defines each of them.
+
+Most figures are sums over the table of blocks in `survey.py`, so the allocating path keeps no
+counter for them, and they cannot disagree with a snapshot. The rest are `COUNTERS`: the peaks and
+the counts of calls, which the cache keeps and a saved snapshot stores.
+
+In every `Usage`, reserved = allocated + frozen + pending + free. Each `by_` mapping of a `Stats`
+puts every block in exactly one group, so its groups add up to the total.
+
+`Stats` and `Usage` are immutable, and can be pickled to another process that runs the same release.
+The form to store is `to_dict()`.
+
+Nothing here takes a lock. The cache copies the table and the counters together, under its own.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -20,54 +33,54 @@ _RARE = [
     f"{name}_bytes"
     for name in ("host", "discarded", "peak_host", "overflow", "overflow_limit", "library")
 ]
-"""The table leaves these out while they are 0."""
+"""The printed table leaves these figures out while they are 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """Some of a device's memory, in which reserved = allocated + frozen + pending + free."""
+    """The figures for some of a device's memory. Reserved = allocated + frozen + pending + free."""
 
     __module__ = "allocator"  # Pickles then name the public path, which never changes.
 
     reserved_bytes: int = 0
-    """Taken from the driver."""
+    """The bytes that were taken from the driver."""
     allocated_bytes: int = 0
-    """In live arrays, after padding and rounding."""
+    """The bytes in live arrays, after padding and rounding."""
     requested_bytes: int = 0
-    """What those arrays asked for."""
+    """The bytes that the live arrays asked for."""
     frozen_bytes: int = 0
-    """Held only for graphs."""
+    """The bytes that are held only for graphs."""
     pending_bytes: int = 0
-    """Freed, and waiting for a stream or for the end of an open capture."""
+    """The freed bytes that wait for a stream, or for the end of an open capture."""
     free_bytes: int = 0
     stranded_bytes: int = 0
-    """Free, but in a chunk or a page that cannot be released."""
+    """The free bytes in chunks or pages that cannot be released."""
     largest_free_block: int = 0
     free_blocks: int = 0
     host_bytes: int = 0
-    """In pages on the host, which no figure above counts."""
+    """The bytes in pages on the host, which no figure above counts."""
     discarded_bytes: int = 0
-    """In pages that have no memory until they are restored."""
+    """The bytes in pages that have no memory until they are restored."""
 
     @property
     def rounding_bytes(self) -> int:
-        """What alignment and padding waste."""
+        """The bytes that alignment and padding waste."""
         return self.allocated_bytes - self.requested_bytes
 
     @property
     def fragmentation(self) -> float:
-        """1 - largest free block / free bytes, or 0 with nothing free."""
+        """The ratio 1 - largest free block / free bytes, or 0 with nothing free."""
         return 1 - self.largest_free_block / self.free_bytes if self.free_bytes else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, in types that survive a trip through JSON."""
+        """Return every figure, in types that survive a trip through JSON."""
         names = [each.name for each in fields(Usage)]
         return {name: getattr(self, name) for name in (*names, *_DERIVED)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats(Usage):
-    """One consistent reading of a device. Each `by_` mapping divides all of its reserved bytes."""
+    """One device's figures at one instant. Each `by_` mapping divides all of its reserved bytes."""
 
     __module__ = "allocator"
 
@@ -75,40 +88,42 @@ class Stats(Usage):
     limit_bytes: int = 0
     """The cap on reserved bytes and `library_bytes` together, or 0."""
     library_bytes: int = 0
-    """In the handles that captures have made, which take their memory from the driver."""
+    """The bytes in the library handles that captures have made, which come straight from the
+    driver.
+    """
     peak_reserved_bytes: int = 0
     peak_allocated_bytes: int = 0
     peak_requested_bytes: int = 0
     allocs: int = 0
     frees: int = 0
     cache_misses: int = 0
-    """Allocations that needed the driver."""
+    """The number of allocations that needed the driver."""
     retries: int = 0
-    """Requests that found no room at first."""
+    """The number of requests that found no room at first."""
     failures: int = 0
-    """Requests that ended in OutOfMemoryError."""
+    """The number of requests that ended in OutOfMemoryError."""
     driver_allocs: int = 0
     driver_frees: int = 0
     page_moves: int = 0
-    """Times that an idle page was mapped at a new address."""
+    """The number of times that a free page was mapped at a new address."""
     device_waits: int = 0
-    """Waits for the device so that memory could change streams or be unmapped."""
+    """The number of waits for the device, so that memory could change streams or be unmapped."""
     peak_host_bytes: int = 0
     overflow_bytes: int = 0
     """The host bytes of all the allocator's devices that count against `overflow`."""
     overflow_limit_bytes: int = 0
     by_size: dict[str, Usage] = field(hash=False)
-    """For "small" and for "large" blocks."""
+    """The figures for "small" and for "large" blocks."""
     by_stream: dict[int | None, Usage] = field(hash=False)
-    """By `stream.ptr`, with None for what belongs to no stream."""
+    """The figures by `stream.ptr`, with None for what belongs to no stream."""
     by_pool: dict[int | None, Usage] = field(hash=False)
-    """By the pool id of the capture that allocated it, with None for everything else."""
+    """The figures by the pool id of the allocating capture, with None for everything else."""
     frozen_bytes_by_pool: dict[int | None, int] = field(hash=False)
-    """By pool id, with None for graphs in no pool. A block frozen by two pools is in both."""
+    """The frozen bytes by pool id, or None for no pool. A block that two pools froze is in both."""
     free_histogram: dict[int, int] = field(hash=False)
-    """For powers of two n, how many free blocks have a size from n up to 2n."""
+    """For each power of two n, the number of free blocks with a size from n up to 2n."""
     by_tag: dict[str | None, Usage] = field(hash=False, default_factory=dict)
-    """With None for what has no tag."""
+    """The figures by tag, with None for what has no tag."""
 
     @property
     def cache_hits(self) -> int:
@@ -119,7 +134,7 @@ class Stats(Usage):
         return self.driver_allocs + self.driver_frees + self.page_moves
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, in types that survive a trip through JSON. Keys become text."""
+        """Return every figure, in types that survive a trip through JSON. Keys become text."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, dict):
@@ -162,7 +177,7 @@ class Stats(Usage):
 
 
 COUNTERS = tuple(each.name for each in fields(Stats)[len(fields(Usage)) :] if each.default == 0)
-"""The figures that the blocks alone do not give."""
+"""The names of the figures that the blocks alone do not give."""
 
 
 def measure(
@@ -172,7 +187,7 @@ def measure(
     frozen_by_pool: dict[int | None, int],
     tags: Mapping[int, str | None],
 ) -> Stats:
-    """`tags` is by the rows' zones."""
+    """Add up a table of blocks. `tags` gives the tag of each zone that the rows name."""
     free_sizes = rows["size"][(rows["state"] == State.FREE) & (rows["location"] == Location.DEVICE)]
     names = [None, *sorted({tag for tag in tags.values() if tag is not None})]
     numbers = {name: number for number, name in enumerate(names)}
@@ -197,20 +212,22 @@ def measure(
 
 
 def _usage_by(rows: Rows, keys: NDArray[Any]) -> dict[int, Usage]:
+    """Add up the rows in groups, of which `keys` names one for each row."""
     order = np.argsort(keys, kind="stable")
     labels, starts = np.unique(keys[order], return_index=True)
-    located = {each: rows["size"][order] * (rows["location"][order] == each) for each in Location}
+    sizes, location = rows["size"][order], rows["location"][order]
+    located = {each: np.where(location == each, sizes, 0) for each in Location}
     size = located[Location.DEVICE]
     state = np.where(size > 0, rows["state"][order], State.VACANT)
-    in_state = {each: size * (state == each) for each in State}
+    in_state = {each: np.where(state == each, size, 0) for each in State}
     summed = {
         "reserved_bytes": size,
         "allocated_bytes": in_state[State.ALLOCATED],
-        "requested_bytes": rows["requested"][order] * (state == State.ALLOCATED),
+        "requested_bytes": np.where(state == State.ALLOCATED, rows["requested"][order], 0),
         "frozen_bytes": in_state[State.FROZEN],
         "pending_bytes": in_state[State.PENDING],
         "free_bytes": in_state[State.FREE],
-        "stranded_bytes": rows["stranded"][order] * (size > 0),
+        "stranded_bytes": np.where(size > 0, rows["stranded"][order], 0),
         "free_blocks": (state == State.FREE).astype(int),
         "host_bytes": located[Location.HOST],
         "discarded_bytes": located[Location.DISCARDED],

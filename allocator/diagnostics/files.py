@@ -1,4 +1,15 @@
-"""Opens the files that users give us within stated limits, and replaces files whole."""
+"""Opens the files that users give us within stated limits, and replaces files whole.
+
+An input may be gzipped, may be a pipe, and may have been cut off when its job was killed.
+`InputFile` hides those differences, and can be read more than once, so that a reader can refuse a
+file that is too large before it holds any of it.
+
+An output is checked by `writable` before the work begins, so that a long job does not end in a
+mistyped path. `replacing` writes beside the target and then renames, so the target is always either
+the old file or the whole new one.
+
+Nothing here takes a lock.
+"""
 
 import gzip
 import io
@@ -16,7 +27,7 @@ MOST_BYTES = 2 * GiB
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str, float], None]
-"""Told what is being done, and what share of it is finished."""
+"""A function that is told what is being done, and what share of it is finished."""
 Warn = Callable[[str], object]
 
 _FOREIGN = {
@@ -33,11 +44,11 @@ class BadInput(ValueError):
 
 
 def quietly(task: str, done: float) -> None:
-    """The `Progress` that shows nothing."""
+    """Show no progress."""
 
 
 def quote(value: object) -> str:
-    """A value from a file, made short and safe for a message."""
+    """Return a value from a file in a form that is short and safe for a message."""
     if isinstance(value, str):
         return repr(value if len(value) <= 60 else value[:60] + "...")
     plain = value is None or isinstance(value, float)
@@ -45,13 +56,13 @@ def quote(value: object) -> str:
     return repr(value) if plain or small else f"a {type(value).__name__}"
 
 
-class Source:
+class InputFile:
     """A file's bytes, decompressed, which can be read more than once."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.truncated = False
-        """Whether its compressed stream stopped short."""
+        """Whether the compressed stream stopped short."""
         file.seek(0)
         self._compressed = file.read(2) == b"\x1f\x8b"
         self.head = next(self.blocks(), b"")
@@ -60,12 +71,13 @@ class Source:
                 raise BadInput(f"it is {kind}: give a CSV file or a pickle, plain or gzip")
 
     def open(self) -> IO[bytes]:
-        """A reader from the start. Closing it leaves the file open."""
+        """Return a reader from the start. Closing the reader leaves the file open."""
         self._file.seek(0)
         file = gzip.GzipFile(fileobj=self._file, mode="rb") if self._compressed else self._file
         return io.BufferedReader(_Tolerant(cast(io.BufferedIOBase, file), self), MiB)
 
     def blocks(self, most: int = MOST_BYTES) -> Iterator[bytes]:
+        """Yield the bytes a piece at a time, and refuse a file that has more than `most`."""
         if self._file.seek(0, os.SEEK_END) > most:
             raise _too_large(most)
         file, total = self.open(), 0
@@ -77,9 +89,9 @@ class Source:
 
 
 class _Tolerant(io.RawIOBase):
-    """Ends where gzip data is cut off, so that all that came before the cut can be read."""
+    """A reader that ends where gzip data is cut off, so that all before the cut can be read."""
 
-    def __init__(self, file: io.BufferedIOBase, source: Source) -> None:
+    def __init__(self, file: io.BufferedIOBase, source: InputFile) -> None:
         self._file, self._source = file, source
 
     def readable(self) -> bool:
@@ -100,8 +112,8 @@ def _too_large(most: int) -> BadInput:
 
 
 @contextmanager
-def opened(path: PathLike) -> Iterator[Source]:
-    """Errors in the block get the file's name."""
+def opened(path: PathLike) -> Iterator[InputFile]:
+    """Open a user's file. A `BadInput` that is raised in the `with` block gets the file's name."""
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(open(path, "rb"))
@@ -109,13 +121,13 @@ def opened(path: PathLike) -> Iterator[Source]:
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 while file.tell() <= MOST_BYTES and file.write(pipe.read(MiB)):
                     pass
-            yield Source(file)
+            yield InputFile(file)
     except BadInput as error:
         raise BadInput(f"{os.fspath(path)}: {error}") from None
 
 
 def writable(name: str, path: object) -> Path:
-    """An absolute path at which a file can be written later. Errors call it `name`."""
+    """Return an absolute path at which a file can be written later. Errors call it `name`."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a file's path, got {path!r}")
     target = Path(path).absolute()
@@ -148,5 +160,5 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def packed_for(path: PathLike, data: bytes) -> bytes:
-    """`data`, as a gzip member if the name asks for that. Members can follow one another."""
+    """Return `data`, as a gzip member if the name asks for that. Members can follow one another."""
     return gzip.compress(data, compresslevel=1) if os.fspath(path).endswith(".gz") else data

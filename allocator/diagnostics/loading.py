@@ -1,13 +1,22 @@
-"""Opens a trace or a snapshot, telling which it is by its contents."""
+"""Opens a user's file as a trace or a snapshot.
+
+A file's name says little, since logs and pickles get renamed, compressed and piped. So its first
+bytes choose the reader: a pickle is a snapshot, and anything else is taken for an RMM log.
+
+A file that cannot be read without guessing raises `BadInput`, which names the file, the place and
+the cause. What can be safely left out, such as a last line that was cut off, gives a warning.
+
+Nothing here takes a lock.
+"""
 
 import warnings
 
 from allocator.diagnostics.files import BadInput, PathLike, Progress, Warn, opened, quietly
-from allocator.diagnostics.formats.rmm_reader import read_log
+from allocator.diagnostics.formats.rmm_log import read_log
 from allocator.diagnostics.formats.safe_pickle import is_pickle
 from allocator.diagnostics.formats.torch_reader import read_snapshot
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.trace import Trace
+from allocator.diagnostics.trace import RequestTrace
 
 
 def load_snapshot(path: PathLike, device: int | None = None) -> Snapshot:
@@ -28,7 +37,8 @@ def load_snapshot(path: PathLike, device: int | None = None) -> Snapshot:
 
 def load(
     path: PathLike, device: int | None, warn: Warn, progress: Progress = quietly
-) -> Trace | Snapshot:
+) -> RequestTrace | Snapshot:
+    """Read a file of either kind, for the command line, which shows warnings and progress."""
     with opened(path) as source:
         if not source.head:
             raise BadInput("it is empty")

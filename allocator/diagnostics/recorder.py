@@ -1,28 +1,49 @@
-"""Records an allocator's events, on every device that it uses."""
+"""Records an allocator's events, on every device that it uses.
+
+The heap itself writes each event into its journal, so recording runs no Python in an allocation
+unless call sites are wanted. A `Recorder` turns that journal on in each cache, including caches
+that open later. The journal keeps the latest events in a ring, for snapshots. If the recorder has a
+file, the journal also queues every event, and a background thread drains that queue into an RMM
+log.
+
+A runtime has at most one active recorder. A failure to write never fails an allocation: `stop()`
+raises it. A forked child records nothing, and leaves its parent's file alone.
+
+A recorder is attached under the runtime's lock, so that it misses no cache. It starts and stops
+with signals deferred. The background thread takes only the heap's own lock, and never a cache's.
+"""
 
 import atexit
 import operator
 import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import SupportsIndex
+
+import numpy as np
 
 from allocator.cache.cache import Cache
 from allocator.diagnostics.files import PathLike, writable
+from allocator.diagnostics.formats.rmm_log import LogWriter
 from allocator.diagnostics.holders import find_holders
-from allocator.diagnostics.log_streamer import Streamer
-from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.take_snapshot import take_snapshot
+from allocator.diagnostics.snapshot import Snapshot, take_snapshot
 from allocator.diagnostics.trace import MOST_EVENTS
-from allocator.heap._heap import start_journal, stop_journal
+from allocator.heap._heap import drain_journal, start_journal, stop_journal
+from allocator.heap.events import EVENT
+from allocator.runtime import Runtime
 from allocator.support._runtime import uninterrupted
-from allocator.support.call_sites import sites
+from allocator.support.call_sites import Stack, sites
+
+_PERIOD = 0.05
+"""The seconds between writes to a log."""
 
 
 class Recorder:
-    """What `Allocator.record_events` returns. It records until `stop()`, or its block's end."""
+    """The result of `Allocator.record_events`, which records until `stop()` or its block's end."""
 
     __module__ = "allocator"
 
@@ -53,16 +74,16 @@ class Recorder:
         self._streamer = None
         if path is not None:
             stacks = sites.stacks if call_sites and sites_in_file else None
-            self._streamer = Streamer(writable("path", path), stacks)
+            self._streamer = _LogStreamer(writable("path", path), stacks)
             atexit.register(self._at_exit)
 
     @property
     def active(self) -> bool:
-        """A forked child records nothing."""
+        """Whether events are being recorded. In a forked child they never are."""
         return self._last is None and os.getpid() == self._process
 
     def snapshot(self, device: int | None = None) -> Snapshot:
-        """The memory and the latest events: now, or once stopped, at the stop.
+        """Return the memory and the latest events, as they are now or as they were at `stop()`.
 
         `device` is by default the one that reserves the most.
         """
@@ -128,3 +149,66 @@ class Recorder:
         if os.getpid() == self._process:
             self._last = {}
             self._finish()
+
+
+def start_recording(runtime: Runtime, make: Callable[[], Recorder]) -> Recorder:
+    """Attach a new recorder to the runtime's present and future caches.
+
+    `make` is not called if a recorder is active, since a new one empties its file.
+    """
+    with runtime.opening:
+        if runtime.is_observed:
+            raise RuntimeError("events are already being recorded: stop() that recorder first")
+        recorder = make()
+        runtime.observe(recorder._attach, lambda: recorder.active)
+    return recorder
+
+
+class _LogStreamer:
+    """A thread that writes a log for each device. The first gets the path, and others `.devN`."""
+
+    def __init__(self, path: Path, stacks: Sequence[Stack] | None) -> None:
+        self.caches: list[Cache] = []
+        self._path = path
+        self._stacks = stacks
+        self._first = self._open(path)
+        self._writers: dict[int, LogWriter] = {}
+        self._error: Exception | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="allocator trace", daemon=True)
+        self._thread.start()
+
+    def close(self) -> Exception | None:
+        """Write what is left, and return the error that cut the file short, if any did."""
+        self._stopping.set()
+        self._thread.join()
+        self._write()
+        for writer in {self._first, *self._writers.values()}:
+            try:
+                writer.file.close()
+            except OSError as error:
+                self._error = self._error or error
+        return self._error
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_PERIOD):
+            self._write()
+
+    def _write(self) -> None:
+        for cache in list(self.caches):
+            try:
+                events = np.frombuffer(drain_journal(cache.heap), EVENT)
+                if len(events) and not self._error:
+                    self._writer(cache.device_id).write(events)
+            except (OSError, MemoryError) as error:
+                self._error = self._error or error
+
+    def _writer(self, device: int) -> LogWriter:
+        if device not in self._writers:
+            stem, dot, suffixes = self._path.name.partition(".")
+            other = self._path.with_name(f"{stem}.dev{device}{dot}{suffixes}")
+            self._writers[device] = self._open(other) if self._writers else self._first
+        return self._writers[device]
+
+    def _open(self, path: Path) -> LogWriter:
+        return LogWriter(path.open("wb"), path, self._stacks)

@@ -1,75 +1,110 @@
 """Rebuilds memory as it was at an earlier event, by undoing the later ones.
 
-Events do not say what graphs had frozen, or how large each page was. So idle memory is frozen if it
-is at the end, and this allocator's pages are taken to be the smallest.
+A snapshot is usually taken at a program's end, but a report is about its peak or its failure. The
+chunks at that moment follow from undoing the later growth and releases. The blocks that were in use
+follow from the first later event at each address: a free means that a block was there, and an
+allocation that none was. The rest of each chunk was free.
+
+Events do not say what graphs had frozen, or how large each page was. So unused memory is taken to
+be frozen if it is so at the end, and this allocator's pages are taken to be the smallest. Memory
+that was off the device is left out.
+
+The result is a new table of blocks, which shares the snapshot's stacks, tags and graph ids. Nothing
+here takes a lock.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
-from typing import TypeVar
 
 import numpy as np
 
-from allocator.cache.stats import COUNTERS
-from allocator.diagnostics.layout import SMALLEST_PAGE, stats_of, torch_page_size, with_stranding
-from allocator.diagnostics.records import Block, BlockState, Chunk
+from allocator.cache.inventory import Location
+from allocator.cache.stats import COUNTERS, measure
+from allocator.cache.survey import ROW, Rows, chunks_in, mark_stranded_by_page_size
+from allocator.diagnostics.records import (
+    SMALLEST_PAGE,
+    TORCH_PAGES,
+    BlockRow,
+)
 from allocator.diagnostics.snapshot import Snapshot
+from allocator.heap import State
 from allocator.heap.events import Action, Events
-from allocator.support.sizes import MiB, round_up
+from allocator.support.sizes import LARGEST_SIZE, MiB, round_up
 
 _BLOCK_ACTIONS = Action.ALLOCATE, Action.FREE, Action.DEFER, Action.SETTLE
 _address = attrgetter("address")
-Part = TypeVar("Part", Block, Chunk)
 
 
 def rewound(snapshot: Snapshot, count: int) -> Snapshot:
-    """The device's memory once so many of the snapshot's events had happened."""
+    """Return the device's memory as it was once `count` of the snapshot's events had happened."""
     earlier, later = snapshot._events[:count], snapshot._events[count:]
-    busy = sorted(_busy_blocks(snapshot, earlier, later), key=_address)
-    frozen = [block for block in snapshot.blocks if block.state == "frozen" and not block.requested]
-    threshold, chunks = snapshot.settings.get("small_threshold", MiB), []
-    for start, end, paged in sorted(_spans(snapshot, later)):
-        blocks = tuple(_tiled(start, end, busy, frozen))
-        sizes = [block.size for block in blocks if block.requested] or [(end - start) // 2]
-        chunk = Chunk(start, end - start, max(sizes) > threshold, paged, blocks)
-        for last in _overlapping(snapshot.chunks, start, end)[:1]:
-            if last.paged == paged and (paged or last.size == chunk.size):
-                chunk = replace(chunk, large=last.large, tag=last.tag)
-        page_size = SMALLEST_PAGE if snapshot.settings else torch_page_size(chunk)
-        chunks.append(with_stranding(chunk, page_size))
+    table, settings = snapshot._table, snapshot.settings
+    final = table.rows[table.rows["location"] == Location.DEVICE]
+    firsts, sizes = chunks_in(final)
+    heads = final[firsts]
+    heads["size"] = sizes
+    final_chunks = _as_tuples(heads)
+    busy = sorted(_busy_blocks(snapshot, final, earlier, later), key=_address)
+    frozen = _as_tuples(final[(final["state"] == State.FROZEN) & (final["requested"] == 0)])
+
+    chunks = [np.zeros(0, ROW)]
+    for number, (start, end, paged) in enumerate(sorted(_spans(final_chunks, later))):
+        chunk = np.array([*_tiled(start, end, busy, frozen)], ROW)
+        largest = chunk["size"][chunk["requested"] > 0].max(initial=0) or (end - start) // 2
+        large, zone = largest > settings.get("small_threshold", MiB), 0
+        for last in _overlapping(final_chunks, start, end)[:1]:
+            if last.paged == paged and (paged or last.size == end - start):
+                large, zone = last.large, last.zone
+        chunk["chunk"], chunk["paged"], chunk["large"], chunk["zone"] = number, paged, large, zone
+        chunks.append(chunk)
+    rows = np.concatenate(chunks, dtype=ROW)
+    pages = (SMALLEST_PAGE, SMALLEST_PAGE) if settings else TORCH_PAGES
+    mark_stranded_by_page_size(rows, *pages)
+
     counters = {name: getattr(snapshot.stats, name) for name in COUNTERS}
-    stats = stats_of(snapshot.device, chunks, counters, snapshot.stats.frozen_bytes_by_pool)
-    return replace(snapshot, stats=stats, chunks=tuple(chunks), _events=earlier, off_device=())
+    frozen_by_pool = snapshot.stats.frozen_bytes_by_pool
+    stats = measure(snapshot.device, rows, counters, frozen_by_pool, table.tags)
+    return replace(snapshot, stats=stats, _table=replace(table, rows=rows), _events=earlier)
 
 
-def _busy_blocks(snapshot: Snapshot, earlier: Events, later: Events) -> Iterator[Block]:
-    """The first later event at an address says what was there."""
+def _as_tuples(rows: Rows) -> list[BlockRow]:
+    return [*map(BlockRow._make, rows.tolist())]
+
+
+def _busy_blocks(
+    snapshot: Snapshot, final: Rows, earlier: Events, later: Events
+) -> Iterator[BlockRow]:
+    """Yield the blocks that were live or pending. The first later event at an address tells."""
     later = later[np.isin(later["action"], _BLOCK_ACTIONS)]
     addresses, firsts = np.unique(later["address"], return_index=True)
-    changed = set(addresses.tolist())
-    yield from (b for b in snapshot.blocks if b.requested and b.address not in changed)
+    is_changed = np.isin(final["address"], addresses.astype(np.int64))
+    yield from _as_tuples(final[(final["requested"] > 0) & ~is_changed])
     made = earlier[earlier["action"] == Action.ALLOCATE]
     origins = dict(zip(made["address"].tolist(), made["site"].tolist(), strict=True))
-    alignment, padding = (
-        snapshot.settings.get("alignment", 512),
-        snapshot.settings.get("padding", 0),
-    )
+    alignment = snapshot.settings.get("alignment", 512)
+    padding = snapshot.settings.get("padding", 0)
     for _, address, size, stream, _, site, action in later[firsts].tolist():
         if action != Action.ALLOCATE:
-            state: BlockState = "pending" if action == Action.SETTLE else "allocated"
-            frames = snapshot._stacks[origins.get(address, site)]
-            rounded = round_up(size + padding, alignment)
-            yield Block(address, rounded, state, size, stream=max(stream, 0), frames=frames)
+            yield BlockRow(
+                address,
+                round_up(size + padding, alignment),
+                requested=size,
+                stream=max(stream, 0),
+                site=origins.get(address, site),
+                state=State.PENDING if action == Action.SETTLE else State.ALLOCATED,
+            )
 
 
-def _spans(snapshot: Snapshot, later: Events) -> Iterator[tuple[int, int, bool]]:
-    """The start and end of each chunk, and of each run of pages, and whether it is the latter."""
+def _spans(final_chunks: list[BlockRow], later: Events) -> Iterator[tuple[int, int, bool]]:
+    """Yield the start and end of each chunk and each run of pages, and whether it is a run."""
     changes = later[later["action"] >= Action.ADD_CHUNK][["address", "size", "action"]].tolist()
-    whole = {chunk.address: chunk.size for chunk in snapshot.chunks if not chunk.paged}
-    paged = [(chunk.address, chunk.size, True) for chunk in snapshot.chunks if chunk.paged]
+    whole = {chunk.address: chunk.size for chunk in final_chunks if not chunk.paged}
+    paged = [(chunk.address, chunk.size, True) for chunk in final_chunks if chunk.paged]
     for address, size, action in reversed(changes):
+        if address + size > LARGEST_SIZE:
+            continue  # Only a damaged file has such an address, and the table cannot hold it.
         if action == Action.ADD_CHUNK:
             whole.pop(address, None)
         elif action == Action.REMOVE_CHUNK:
@@ -85,23 +120,24 @@ def _spans(snapshot: Snapshot, later: Events) -> Iterator[tuple[int, int, bool]]
     yield from ((edges[first], edges[last], True) for first, last in turns)
 
 
-def _overlapping(parts: Sequence[Part], start: int, end: int) -> list[Part]:
-    """They are in address order."""
+def _overlapping(parts: list[BlockRow], start: int, end: int) -> list[BlockRow]:
+    """Return the parts that reach into a span. `parts` is in address order."""
     first = max(bisect_right(parts, start, key=_address) - 1, 0)
     near = parts[first : bisect_left(parts, end, key=_address)]
     return [part for part in near if part.address + part.size > start]
 
 
-def _tiled(start: int, end: int, *layers: list[Block]) -> Iterator[Block]:
-    """Blocks that cover the span. Each layer fills gaps of the one before, and the rest is free."""
+def _tiled(start: int, end: int, *layers: list[BlockRow]) -> Iterator[BlockRow]:
+    """Yield blocks that cover a span. Each layer fills gaps in the last, and the rest is free."""
     if not layers:
-        yield from [Block(start, end - start, "free")] * (start < end)
+        if start < end:
+            yield BlockRow(start, end - start)
         return
     for block in _overlapping(layers[0], start, end):
         first, last = max(block.address, start), min(block.address + block.size, end)
         if first < last:
             yield from _tiled(start, first, *layers[1:])
             requested = min(max(block.requested - (first - block.address), 0), last - first)
-            yield replace(block, address=first, size=last - first, requested=requested)
+            yield block._replace(address=first, size=last - first, requested=requested)
             start = last
     yield from _tiled(start, end, *layers[1:])

@@ -1,4 +1,16 @@
-"""A program's requests, in which every free follows its allocation."""
+"""A program's requests for memory, checked so that they can be replayed.
+
+Recorded events mix the program's requests with the allocator's own actions, may begin in mid-run,
+and in a file may be damaged. `pair` keeps only the requests, and matches each free with its
+allocation by address.
+
+In a `RequestTrace`, every free follows an allocation of the same address and size, and no address
+is allocated while it is live. Events that break this rule raise `Contradiction`, since a replay of
+them would give a wrong answer.
+
+A trace can have 20 million events, so everything here works on whole NumPy arrays. A trace is
+immutable, and needs no lock.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +29,7 @@ REQUESTS = Action.ALLOCATE, Action.FREE, Action.DEFER, Action.FAIL
 
 
 class Contradiction(BadInput):
-    """Event number `event` cannot follow the ones before it."""
+    """The event with the number `event` cannot follow the ones before it."""
 
     def __init__(self, event: int, problem: str) -> None:
         super().__init__(problem)
@@ -25,15 +37,15 @@ class Contradiction(BadInput):
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
-    """What a replay is fed."""
+class RequestTrace:
+    """The requests that a replay makes, in order."""
 
     events: Events
-    """Only ALLOCATE, FREE and FAIL."""
+    """The events, whose actions are only ALLOCATE, FREE and FAIL."""
     stacks: Sequence[Stack]
-    """By an event's `site`."""
+    """The call stacks, by an event's `site`."""
     earlier: int = 0
-    """So many of the first events stand for blocks that are older than the recording."""
+    """The number of first events that stand for blocks older than the recording."""
 
     @cached_property
     def live(self) -> NDArray[np.int64]:
@@ -42,7 +54,7 @@ class Trace:
 
     @cached_property
     def origins(self) -> NDArray[np.intp]:
-        """For each event the number of the stack that made its request. A free has its block's."""
+        """The number of the stack behind each event. A free has that of its allocation."""
         events, site = self.events, self.events["site"].astype(np.intp)
         order = np.flatnonzero(events["action"] != Action.FAIL)
         order = order[np.argsort(events["address"][order], kind="stable")]
@@ -52,7 +64,7 @@ class Trace:
 
     @cached_property
     def blamed(self) -> tuple[list[Frame | None], NDArray[np.intp]]:
-        """Call sites, and for each event the number of its origin's."""
+        """The distinct call sites, and for each event the index of the one that made its block."""
         numbers: dict[Frame | None, int] = {}
         used, which = np.unique(self.origins, return_inverse=True)
         table = [numbers.setdefault(blame(self.stacks[each]), len(numbers)) for each in used]
@@ -71,7 +83,7 @@ class Trace:
         return np.flatnonzero(self.events["action"] == Action.FAIL)
 
     def live_after(self, event: int) -> Events:
-        """The allocations that are live once that event has happened."""
+        """Return the allocations that are live once that event has happened."""
         events = self.events[: event + 1]
         events = events[events["action"] != Action.FAIL][::-1]
         latest = events[np.unique(events["address"], return_index=True)[1]]
@@ -82,12 +94,11 @@ class Trace:
 def change_in_live(events: Events) -> NDArray[np.int64]:
     action = events["action"]
     freed = (action == Action.FREE) | (action == Action.DEFER)
-    change: NDArray[np.int64] = events["size"] * ((action == Action.ALLOCATE).astype(int) - freed)
-    return change
+    return _signed(events["size"], action == Action.ALLOCATE, freed)
 
 
 def pair(events: Events) -> tuple[Events, Events]:
-    """The requests, and apart from them the frees of what was allocated before they began.
+    """Return the requests, and apart from them the frees of blocks older than the events.
 
     A free's size may be 0 for unknown.
     """
@@ -114,7 +125,7 @@ def pair(events: Events) -> tuple[Events, Events]:
 
     orphan = action == Action.FREE
     orphan[later[frees]] = False
-    over = np.cumsum(change_in_live(events) * ~orphan, dtype=float) > MOST_LIVE
+    over = np.cumsum(np.where(orphan, 0, change_in_live(events)), dtype=float) > MOST_LIVE
     if over.any():
         raise Contradiction(int(places[over.argmax()]), "more than the limit of 16 TiB is live")
     return events[~orphan] if orphan.any() else events, events[orphan]
@@ -123,9 +134,18 @@ def pair(events: Events) -> tuple[Events, Events]:
 def history(
     events: Events, live_at_end: int, reserved_at_end: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Live and reserved bytes before the first event and after each, worked back from the end."""
+    """Return live and reserved bytes before the first event and after each, from their last values."""
     grows = np.isin(events["action"], (Action.ADD_CHUNK, Action.MAP))
     shrinks = np.isin(events["action"], (Action.REMOVE_CHUNK, Action.UNMAP))
     live = np.cumsum(np.append(0, change_in_live(events)))
-    reserved = np.cumsum(np.append(0, events["size"] * (grows.astype(int) - shrinks)))
+    reserved = np.cumsum(np.append(0, _signed(events["size"], grows, shrinks)))
     return live - live[-1] + live_at_end, reserved - reserved[-1] + reserved_at_end
+
+
+def _signed(
+    sizes: NDArray[np.int64], adds: NDArray[np.bool_], takes: NDArray[np.bool_]
+) -> NDArray[np.int64]:
+    """Return each size as a gain, as a loss, or as 0 where its event is neither."""
+    signs = adds.astype(np.int8) - takes
+    changes: NDArray[np.int64] = sizes * signs
+    return changes

@@ -1,32 +1,47 @@
-"""Gathers what a report shows, from a snapshot or by replaying a trace."""
+"""Gathers the facts that a report is about, from a snapshot or from a trace.
 
+A report shows memory at one moment: the last failure if there was one, or else the peak of live
+bytes. The two kinds of input reach that moment from opposite ends.
+
+- A snapshot has the real blocks at its end, so its later events are undone.
+- A trace has only requests, so it is replayed, and the replay's blocks are shown.
+
+Either way the result is a `Case`, and the rest of the report need not know where that came from.
+`shares` then divides the memory at that moment among the call sites that are to blame for it.
+
+A case is immutable, and needs no lock.
+"""
+
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allocator.diagnostics.files import Progress
-from allocator.diagnostics.records import Holder
+from allocator.diagnostics.records import ArrayHolder, SnapshotBlock, SnapshotChunk
 from allocator.diagnostics.rewind import rewound
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.trace import REQUESTS, Trace, history
+from allocator.diagnostics.trace import REQUESTS, RequestTrace, history
 from allocator.heap.events import Action, Events
-from allocator.replay.player import Observer, Options, Player
-from allocator.support.call_sites import Stack
+from allocator.report.replay import Player, ReplayDetails, ReplayOptions
+from allocator.support.call_sites import Frame, Stack
 
 _NEAR_THE_PEAK = 0.95
 
 
 class Timeline(NamedTuple):
-    """Each array has a value before the first event, and one after each."""
+    """Memory over time. Each array has a value before the first event, and one after each."""
 
     time: NDArray[np.int64]
     live: NDArray[np.int64]
     reserved: NDArray[np.int64]
     requests: NDArray[np.int64]
-    """How many of the trace's events have happened."""
+    """The number of the trace's requests that have been made."""
     failures: NDArray[np.intp]
+    """The indices of the events that failed. This array alone is not by event."""
 
 
 class Failure(NamedTuple):
@@ -37,10 +52,10 @@ class Failure(NamedTuple):
     frames: Stack
     live: int
     ceiling: int | None
-    """What the allocator could have had in all, if that is known."""
+    """The most that the allocator could have had in all, if that is known."""
     is_limit: bool
-    requests: Trace
-    """Everything up to it, and it."""
+    requests: RequestTrace
+    """The requests up to and including the one that failed."""
     in_replay: bool = False
     is_whole: bool = False
     """Whether `requests` are those of a job that finished."""
@@ -48,16 +63,16 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """All that one report is about."""
+    """Everything that one report is about."""
 
     snapshot: Snapshot
-    """Memory at the failure, or else at the peak."""
+    """The memory at the failure, or else at the peak."""
     moment: str
     final: Snapshot
-    """The one that was really taken, from which the first may have been rebuilt."""
+    """The snapshot that was really taken, from which `snapshot` may have been rebuilt."""
     timeline: Timeline
     player: Player
-    options: Options
+    options: ReplayOptions
     failure: Failure | None
     replayed: bool
     was_caught: bool = False
@@ -66,7 +81,7 @@ class Case:
     """Whether a signal ended the program."""
 
     @property
-    def trace(self) -> Trace:
+    def trace(self) -> RequestTrace:
         return self.player.trace
 
     @property
@@ -75,22 +90,26 @@ class Case:
 
     @property
     def frozen_bytes(self) -> int:
-        """A replay has no graphs."""
+        """The bytes that graphs had frozen. A replay has no graphs."""
         return 0 if self.replayed else self.snapshot.stats.frozen_bytes
 
     @property
-    def holders(self) -> tuple[Holder, ...]:
-        """Those at the end explain an earlier moment only if most of its memory was still live."""
+    def holders(self) -> tuple[ArrayHolder, ...]:
+        """The holders at the end, which explain an earlier moment only if most of it was still
+        live.
+        """
         is_alike = 2 * self.final.stats.requested_bytes >= self.snapshot.stats.requested_bytes
         return self.final.holders if is_alike else ()
 
 
 def from_snapshot(
-    snapshot: Snapshot, options: Options, device_memory: int | None, progress: Progress
+    snapshot: Snapshot, options: ReplayOptions, device_memory: int | None, progress: Progress
 ) -> Case:
-    """`options` replace the snapshot's own in the replays behind the advice."""
+    """Make a snapshot's case. `options` replace its own in the replays behind the advice."""
     events, trace, stats = snapshot._events, snapshot._trace(with_earlier=True), snapshot.stats
-    live, reserved = history(events, snapshot._live_bytes(), stats.reserved_bytes)
+    live, reserved = history(
+        events, int(snapshot._live_rows()["requested"].sum()), stats.reserved_bytes
+    )
     requests = trace.earlier + np.cumsum(np.append(0, np.isin(events["action"], REQUESTS)))
     failures = np.flatnonzero(events["action"] == Action.FAIL)
     count, moment, failure = len(events), "when the snapshot was taken", None
@@ -116,19 +135,20 @@ def from_snapshot(
 
 
 def from_trace(
-    trace: Trace, options: Options, device_memory: int | None, progress: Progress
+    trace: RequestTrace, options: ReplayOptions, device_memory: int | None, progress: Progress
 ) -> Case:
+    """Make a trace's case, by replaying it under `options`."""
     player = Player(trace, device_memory, progress=progress)
     failures, failure = trace.failures, None
-    observer = Observer(int(trace.live.argmax()) if len(trace.events) else -1)
+    details = ReplayDetails(int(trace.live.argmax()) if len(trace.events) else -1)
     moment = "at the peak of live memory"
     if len(failures):
-        observer.moment, moment = int(failures[-1]), "when the request failed"
+        details.moment, moment = int(failures[-1]), "when the request failed"
         failure = _failure(trace, failures[-1], None, False)
-    outcome = player.play(options, observer=observer)
-    assert observer.snapshot
+    outcome = player.play(options, details=details)
+    assert details.snapshot
     limit = outcome.stats.limit_bytes
-    reserved = np.append(0, np.frombuffer(observer.reserved, np.int64))
+    reserved = np.append(0, np.frombuffer(details.reserved, np.int64))
     if outcome.failed_at is not None:
         moment, reserved = "when memory ran out", np.append(reserved, outcome.stats.reserved_bytes)
         is_whole = bool(
@@ -143,11 +163,13 @@ def from_trace(
     if failure and failure.in_replay:
         requests[-1] -= 1
     live, times = np.append(0, trace.live)[requests], _times(trace.events)[: len(reserved)]
-    timeline, shown = Timeline(times, live, reserved, requests, failures), observer.snapshot
+    timeline, shown = Timeline(times, live, reserved, requests, failures), details.snapshot
     return Case(shown, moment, shown, timeline, player, options, failure, replayed=True)
 
 
-def _failure(trace: Trace, at: int | np.intp, ceiling: int | None, is_limit: bool) -> Failure:
+def _failure(
+    trace: RequestTrace, at: int | np.intp, ceiling: int | None, is_limit: bool
+) -> Failure:
     event, before = trace.events[at], trace.events[:at]
     events = np.append(before[before["action"] != Action.FAIL], event)
     return Failure(
@@ -162,7 +184,60 @@ def _failure(trace: Trace, at: int | np.intp, ceiling: int | None, is_limit: boo
 
 
 def _times(events: Events) -> NDArray[np.int64]:
+    """Return the timeline's microseconds since the first event, which never go backwards."""
     time = np.maximum.accumulate(events["time"]) if len(events) else np.zeros(0, np.int64)
     if len(events) > 1 and events["action"][-1] == Action.FAIL:
         time[-1] = time[-2]  # The attempts to find room can take longer than all the rest.
     return np.append(0, time - time[:1])
+
+
+@dataclass
+class Share:
+    """The memory that one call site is to blame for."""
+
+    site: Frame | None = None
+    blocks: int = 0
+    live: int = 0
+    """The bytes that the site's live arrays asked for."""
+    held: int = 0
+    """The bytes of the site's frozen and pending blocks."""
+    stranded: float = 0
+
+
+def shares(snapshot: Snapshot) -> list[Share]:
+    """Divide a snapshot's memory among call sites, with the site that holds the most first."""
+    found: defaultdict[Frame | None, Share] = defaultdict(Share)
+    captured_at = {graph.id: graph.site for graph in snapshot.graphs}
+
+    def share_of(block: SnapshotBlock) -> Share:
+        is_scratch = block.graphs and not block.requested
+        return found[captured_at.get(block.graphs[0]) if is_scratch else block.site]
+
+    for chunk in snapshot.chunks:
+        for block in chunk.blocks:
+            if block.state != "free":
+                share = share_of(block)
+                share.blocks += 1
+                share.live += block.requested if block.state == "allocated" else 0
+                share.held += block.size if block.state != "allocated" else 0
+        for size, keepers in _strandings(chunk):
+            for block in keepers:
+                share_of(block).stranded += size / len(keepers)
+    for site, share in found.items():
+        share.site = site
+    return sorted(found.values(), key=lambda share: -(share.live + share.held))
+
+
+def _strandings(chunk: SnapshotChunk) -> list[tuple[int, list[SnapshotBlock]]]:
+    """Return amounts of stranded bytes, each with the blocks that share the blame equally."""
+    if not chunk.paged:
+        return [(chunk.stranded, [block for block in chunk.blocks if block.state != "free"])]
+    runs = [list(run) for _, run in groupby(chunk.blocks, lambda block: block.state == "free")]
+    return [
+        (
+            sum(block.stranded for block in run),
+            (runs[i - 1][-1:] if i else []) + (runs[i + 1][:1] if i + 1 < len(runs) else []),
+        )
+        for i, run in enumerate(runs)
+        if run[0].state == "free"
+    ]

@@ -1,29 +1,52 @@
-"""Finds how live memory was changing as a trace reached some event: growing, rising, or a spike."""
+"""Finds how live memory was changing as a trace reached its failure or its peak.
 
+The right advice depends on what would have come next. More memory cures a spike, but only puts off
+the failure of a job that leaks. `trend_at` looks for these patterns, in this order:
+
+1. A part of a PyTorch training step failed the first time that it ran.
+2. One call site's live bytes grew steadily, step after step.
+3. The peak kept rising, though no one site grew.
+4. The request was a spike above what the job usually needs.
+
+A false report of a leak misleads more than none. A model's layers look like the steps of a loop,
+and so do the activations that a backward pass will free, so several tests here only rule those out.
+
+These are heuristics over an immutable trace, and take no lock.
+"""
+
+import re
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator.diagnostics.trace import Trace, change_in_live
+from allocator.diagnostics.trace import RequestTrace, change_in_live
 from allocator.heap.events import Action
-from allocator.report import training
 from allocator.report.case import Case, Failure
-from allocator.support.call_sites import Frame, blame
+from allocator.support.call_sites import IN_BACKWARD, Frame, Stack, blame
 from allocator.support.sizes import MiB
 
 _NOTICEABLE_SHARE, _LEAST_SHARE = 0.1, 0.01
-"""Of the live bytes."""
+"""These are shares of the live bytes."""
 _LEAST_GROWTH = 16 * MiB
 _FEWEST_STEPS = 4
 _MOST_SITES = 20
 _OUTLIER = 2
 """A request that is this many times any like it is no part of the loop before it."""
 _USUAL = 0.8
-"""A spike is one if what came before it stayed under this share of it."""
+"""A request is a spike if what came before it stayed under this share of its need."""
+
+_IN_A_MODULE = re.compile(r"torch[/\\]nn[/\\]")
+_IN_AN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\]")
+_TOO_LARGE = {
+    IN_BACKWARD: "the first backward pass did not fit beside the model and its activations: use a "
+    "smaller batch or model, lower precision, or activation checkpointing",
+    _IN_AN_OPTIMIZER: "the optimizer's first step did not fit beside the model and its gradients: "
+    "use a smaller model, lower precision, or an optimizer that keeps less state",
+}
 
 
-class Growth(NamedTuple):
+class SiteGrowth(NamedTuple):
     """A call site whose live bytes kept rising."""
 
     site: Frame | None
@@ -31,7 +54,7 @@ class Growth(NamedTuple):
     steps: int
     total: int
     first: int
-    """The event of its first step."""
+    """The event of the first step."""
     caller: Frame | None = None
     """The line that called the site's function, if other lines call that too."""
 
@@ -39,19 +62,19 @@ class Growth(NamedTuple):
 class Trend(NamedTuple):
     """What the requests up to a failure say about the ones that would have followed."""
 
-    growth: Growth | None = None
+    growth: SiteGrowth | None = None
     is_rising: bool = False
     spike_above: int | None = None
-    """If it was a spike, what the job usually needs."""
+    """The bytes that the job usually needs, if the failure was a spike."""
     has_steps: bool = False
     """Whether memory fell back between its rising peaks, which it does not in one long pass."""
     too_large: str | None = None
-    """A clause, if part of a PyTorch training step failed the first time that it ran."""
+    """A clause for the headline, if part of a PyTorch training step failed at its first run."""
 
 
 def trend_at(case: Case, failure: Failure) -> Trend:
     trace, need = case.trace, failure.live + failure.size
-    if clause := training.too_large(trace, failure.event):  # Each layer would look like a step.
+    if clause := _first_step_too_large(trace, failure.event):  # Each layer would look like a step.
         return Trend(is_rising=True, too_large=clause)
     # A program that catches the error goes on at about the same level, and grows no more.
     alike = trace.failures[trace.live[trace.failures] >= (1 - _NOTICEABLE_SHARE) * failure.live]
@@ -71,8 +94,8 @@ def trend_at(case: Case, failure: Failure) -> Trend:
     return Trend(spike_above=None if is_lasting else usual)
 
 
-def growth_to_peak(case: Case) -> Growth | None:
-    """That which went on for much of a job that did not fail."""
+def growth_to_peak(case: Case) -> SiteGrowth | None:
+    """Return the growth that went on for much of a job that did not fail, if there was any."""
     trace = case.trace
     growth = _growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
     if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
@@ -81,8 +104,8 @@ def growth_to_peak(case: Case) -> Growth | None:
     return None
 
 
-def _is_used_up(trace: Trace, growth: Growth, peak: int) -> bool:
-    """Whether the job worked on and let most of it go, as a backward pass does with activations."""
+def _is_used_up(trace: RequestTrace, growth: SiteGrowth, peak: int) -> bool:
+    """Say whether the job went on and freed most of the growth, as a backward pass does."""
     numbers, made = trace.blamed[1], np.flatnonzero(trace.events["action"] == Action.ALLOCATE)
     during, after = ((made >= growth.first) & (made <= peak)).sum(), (made > peak).sum()
     later = slice(peak + 1, made[-1])
@@ -90,8 +113,8 @@ def _is_used_up(trace: Trace, growth: Growth, peak: int) -> bool:
     return bool(4 * after >= during and np.cumsum(own).min(initial=0) < -growth.total / 2)
 
 
-def _growth_at(trace: Trace, moment: int) -> Growth | None:
-    """What had grown the most, of all that was still growing at that request.
+def _growth_at(trace: RequestTrace, moment: int) -> SiteGrowth | None:
+    """Return what had grown the most, of all that was still growing at that request.
 
     That is one stack, unless a site grew far more through several.
     """
@@ -102,14 +125,17 @@ def _growth_at(trace: Trace, moment: int) -> Growth | None:
     origins, sites = trace.origins, trace.blamed[1]
     own = trace.stacks[origins[by_stack.first]]
     others = [trace.stacks[each] for each in np.unique(origins[sites == sites[by_stack.first]])]
-    for depth in range(own.index(by_stack.site) + 1, len(own)) if by_stack.site else ():
-        if any(other[: depth + 1] != own[: depth + 1] for other in others):
-            return by_stack._replace(caller=blame(own[depth:]))
+    if by_stack.site:
+        for depth in range(own.index(by_stack.site) + 1, len(own)):
+            if any(other[: depth + 1] != own[: depth + 1] for other in others):
+                return by_stack._replace(caller=blame(own[depth:]))
     return by_stack
 
 
-def _largest_growth(trace: Trace, moment: int, numbers: NDArray[np.intp]) -> Growth | None:
-    """Events with one number count together."""
+def _largest_growth(
+    trace: RequestTrace, moment: int, numbers: NDArray[np.intp]
+) -> SiteGrowth | None:
+    """Return the largest growth of any group of events. `numbers` gives each event's group."""
     changes, numbers = change_in_live(trace.events[: moment + 1]), numbers[: moment + 1]
     made = trace.events["action"][: moment + 1] == Action.ALLOCATE
     found = []
@@ -128,8 +154,8 @@ def _growth_of(
     changes: NDArray[np.int64],
     requests: NDArray[np.bool_],
     start: int,
-) -> Growth | None:
-    """A step is a rise below which the site's live bytes never fell again."""
+) -> SiteGrowth | None:
+    """Return a site's steady growth. A step is a rise below which its live bytes never fell again."""
     events = np.flatnonzero(own & (changes != 0))
     live = np.cumsum(changes[events])
     rises = np.diff(np.minimum.accumulate(live[::-1])[::-1], prepend=0)
@@ -152,18 +178,18 @@ def _growth_of(
     has_fallen_before = counts[: places[0]].max(initial=0) - counts[places[0]] > len(steps) / 2
     if not is_steady or has_fallen_before or gaps[-1] > 2 * gaps[:-1].max():
         return None
-    return Growth(site, per_step, len(steps), total, int(steps[0]))
+    return SiteGrowth(site, per_step, len(steps), total, int(steps[0]))
 
 
-def _is_like_earlier_ones(trace: Trace, first: int, moment: int) -> bool:
-    """Whether the request belongs to the loop that has run since the first event."""
+def _is_like_earlier_ones(trace: RequestTrace, first: int, moment: int) -> bool:
+    """Say whether the request belongs to the loop that has run since the event `first`."""
     events, numbers = trace.events[first:moment], trace.blamed[1]
     alike = (numbers[first:moment] == numbers[moment]) & (events["action"] == Action.ALLOCATE)
     return bool(trace.events["size"][moment] <= _OUTLIER * events["size"][alike].max(initial=0))
 
 
-def _is_rising_at(trace: Trace, moment: int, need: int) -> bool:
-    """Whether the peak kept being passed, as by temporaries that are larger at each step."""
+def _is_rising_at(trace: RequestTrace, moment: int, need: int) -> bool:
+    """Say whether the peak kept being passed, as by temporaries that are larger at each step."""
     made = np.flatnonzero(trace.events["action"][:moment] == Action.ALLOCATE)[trace.earlier :]
     if len(made) < 2 * _FEWEST_STEPS or not _is_like_earlier_ones(trace, int(made[0]), moment):
         return False
@@ -172,8 +198,8 @@ def _is_rising_at(trace: Trace, moment: int, need: int) -> bool:
     return bool((np.diff(peaks) > 0.005 * need).all())
 
 
-def _falls_back(trace: Trace, moment: int) -> bool:
-    """Whether memory was ever lower in the last quarter than at its peak in the first half.
+def _falls_back(trace: RequestTrace, moment: int) -> bool:
+    """Say whether memory was ever lower in the last quarter than at its peak in the first half.
 
     Only the latest attempt counts, since a program that catches the error begins again.
     """
@@ -185,8 +211,8 @@ def _falls_back(trace: Trace, moment: int) -> bool:
     return bool(lowest < trace.live[made[: len(made) // 2]].max())
 
 
-def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
-    """If the need at that event is a spike, the peak of the steps before it."""
+def _usual_peak_before(trace: RequestTrace, moment: int, need: int) -> int | None:
+    """Return the peak of the steps before that event, if the need at the event is a spike."""
     if not len(live := trace.live[trace.earlier : moment]):
         return None
     calm = trace.earlier + int(np.flatnonzero(live <= np.median(live))[-1]) + 1
@@ -195,6 +221,44 @@ def _usual_peak_before(trace: Trace, moment: int, need: int) -> int | None:
     return usual if frees >= _FEWEST_STEPS and usual <= _USUAL * need else None
 
 
-def _is_seldom_above(trace: Trace, ceiling: int) -> bool:
+def _is_seldom_above(trace: RequestTrace, ceiling: int) -> bool:
     made = trace.events["action"] == Action.ALLOCATE
     return bool((trace.live[made] > ceiling).mean() <= 0.25)
+
+
+def _first_step_too_large(trace: RequestTrace, moment: int) -> str | None:
+    """Return a clause if the request was in the first backward pass or optimizer step."""
+    numbers = _stacks_of_requests(trace, 0, moment)
+    for pattern, clause in _TOO_LARGE.items():
+        own = [n for n in np.unique(numbers) if _passes_through(trace.stacks[n], pattern)]
+        if (inside := np.isin(numbers, own))[inside.argmax() :].all():
+            return clause
+    return None
+
+
+def may_be_layers(case: Case, first: int) -> bool:
+    """Say whether the steps since the event `first` may be the layers of a model.
+
+    Stacks cannot tell one forward pass from many, if nothing is allocated between them.
+    """
+    trace = case.trace
+    last = case.failure.event if case.failure else int(trace.live.argmax())
+    numbers = np.unique(_stacks_of_requests(trace, first, last))
+    return all(_passes_through(trace.stacks[number], _IN_A_MODULE) for number in numbers)
+
+
+def is_kept_by_autograd(case: Case, first: int, size: int) -> bool:
+    """Say whether a module made the growth since the event `first`, and variables hold far less."""
+    trace, found = case.trace, sum(holder.size for holder in case.holders)
+    is_a_modules = _passes_through(trace.stacks[trace.origins[first]], _IN_A_MODULE)
+    return is_a_modules and 0 < found < size / 2
+
+
+def _stacks_of_requests(trace: RequestTrace, first: int, last: int) -> NDArray[np.uint32]:
+    events = trace.events[first : last + 1]
+    numbers: NDArray[np.uint32] = events["site"][events["action"] != Action.FREE]
+    return numbers
+
+
+def _passes_through(stack: Stack, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(frame.filename) or pattern.search(frame.name) for frame in stack)

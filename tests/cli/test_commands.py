@@ -9,7 +9,7 @@ import time
 import pytest
 
 import allocator
-from allocator.cli.terminal import progress_bar
+from allocator.cli.common import progress_bar
 from benchmarks.recorded import FOLDER, peak_live, replay
 from tests.commands import RMM_SAMPLE, ROOT, invoke, refusal, replayed, spawn, write_log
 from tests.rigs import MiB, driver_calls, run_python

@@ -13,7 +13,7 @@ import pytest
 
 import allocator
 from allocator.diagnostics import holders
-from allocator.diagnostics.records import Holder
+from allocator.diagnostics.records import ArrayHolder
 from tests.rigs import MiB
 
 pytestmark = pytest.mark.growth("chunks")
@@ -174,7 +174,7 @@ def test_a_pickled_error_carries_the_names(new):
 
 @pytest.mark.parametrize(("are_tensors", "call"), [(False, ".copy()"), (True, ".clone()")])
 def test_a_saved_holder_still_says_how_to_copy(host, tmp_path, are_tensors, call):
-    holder = Holder("`rows`", "variable", 8 * MiB, 2, 8 * MiB, 64, None, are_tensors)
+    holder = ArrayHolder("`rows`", "variable", 8 * MiB, 2, 8 * MiB, 64, None, are_tensors)
     dataclasses.replace(host.pool().snapshot(), holders=(holder,)).save(tmp_path / "s.pickle")
     assert allocator.load_snapshot(tmp_path / "s.pickle").holders == (holder,)
     assert f"keep a {call} of each" in str(holder)

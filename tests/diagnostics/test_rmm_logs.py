@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allocator.diagnostics import files
-from allocator.diagnostics.formats import rmm_reader
+from allocator.diagnostics.formats import rmm_log
 from allocator.diagnostics.loading import load
 from tests.commands import HEADER, RMM_SAMPLE, invoke, refusal, replayed, spawn
 
@@ -172,7 +172,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
 
 
 def test_limits_are_checked_before_parsing(log, monkeypatch):
-    monkeypatch.delattr(rmm_reader, "Parser")
+    monkeypatch.delattr(rmm_log, "Parser")
     with log(CLEAN).open("ab") as file:
         file.truncate(files.MOST_BYTES + 1)
     assert "limit of 2.00 GiB" in refusal("replay", file.name)

@@ -1,6 +1,8 @@
 import gzip
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 
 import allocator
 from allocator.diagnostics.formats import safe_pickle
-from tests.commands import TORCH_SAMPLE, invoke, refusal, replayed
+from allocator.diagnostics.loading import load
+from tests.commands import RMM_SAMPLE, ROOT, TORCH_SAMPLE, invoke, refusal, replayed
 from tests.rigs import KiB, MiB
 
 
@@ -223,10 +226,26 @@ def test_loading_runs_no_code(tmp_path, monkeypatch, protocol):
         (b"\x80\x04})" + b"\x85" * 500_000 + b"Ns.", "not a plain value"),
         (TORCH_SAMPLE.read_bytes()[:-50], "cut off"),
         (gzip.compress(TORCH_SAMPLE.read_bytes())[:-500], "cut off"),
+        (b"\x80\x04}\x8a\x09" + b"\x01" * 9 + b"Ns.", "not a plain value"),
+        (b"\x80\x04\x95\x01" + bytes(7) + b"K\x01.", "breaks out of its frame"),
+        (b"\x80\x04]e.", "more than the stack holds"),
+        (b"\x80\x04\xff.", "byte 2 is no opcode"),
         ([1, 2], "[0] is 1, not a dict"),
         ({"device_traces": []}, "no 'segments'"),
     ],
-    ids=["memo", "length", "deep key", "cut", "cut gzip", "list", "no segments"],
+    ids=[
+        "memo",
+        "length",
+        "deep key",
+        "cut",
+        "cut gzip",
+        "long key",
+        "frame",
+        "no mark",
+        "no opcode",
+        "list",
+        "no segments",
+    ],
 )
 def test_a_bad_pickle(tmp_path, data, cause):
     assert cause in refusal("replay", saved(tmp_path, data))
@@ -271,3 +290,21 @@ def test_no_damaged_field_gives_a_traceback(host, cp, tmp_path):
         assert done.exit_code == 0 or done.stderr.startswith(f"error: {tmp_path}")
 
     damage()
+
+
+def test_the_public_classes_pickle_under_the_packages_name(busy):
+    for kind in (allocator.Recorder, allocator.Snapshot, allocator.Stats, allocator.Usage):
+        assert kind.__module__ == "allocator"
+    snapshot = busy[0]
+    code = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer), sys.stdout.buffer)"
+    command = [sys.executable, "-c", code]
+    copy = pickle.loads(subprocess.check_output(command, input=pickle.dumps(snapshot), cwd=ROOT))
+    assert (copy.stats, copy.chunks) == (snapshot.stats, snapshot.chunks)
+    assert copy.to_dict() == snapshot.to_dict()
+
+
+def test_progress_names_its_task():
+    for path in (RMM_SAMPLE, TORCH_SAMPLE):
+        tasks = set()
+        load(path, None, lambda _: None, lambda task, _, tasks=tasks: tasks.add(task))
+        assert tasks == {"Reading"}

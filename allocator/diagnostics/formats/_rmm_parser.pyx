@@ -1,5 +1,11 @@
 # cython: boundscheck=False, wraparound=False
-"""The parser for the rows of an RMM log. `rmm_cells` knows the ways that a cell can be spelled."""
+"""Parses the rows of an RMM log into events.
+
+A log can have millions of rows, and parsing them in Python takes twice as long. This module reads
+only cells that are spelled as RMM writes them, and hands any other spelling to `rmm_cells`.
+
+A parser belongs to one thread, and takes no lock.
+"""
 
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.stdint cimport int64_t, uint32_t, uint64_t

@@ -1,4 +1,13 @@
-"""Reads the cells of an RMM log. Each error is a ValueError that says what is wrong."""
+"""Reads the cells of an RMM log, in the spellings that people and spreadsheets give them.
+
+A spreadsheet groups a number's digits, adds decimals to it or rounds it to scientific notation, and
+changes the case of words. A cell is read only if it can have one meaning. Otherwise it raises a
+ValueError that says what is wrong, to which `rmm_log` adds the line.
+
+The compiled parser reads plain numbers itself, and calls these functions for everything else.
+
+Nothing here takes a lock.
+"""
 
 import json
 import re
@@ -19,7 +28,7 @@ _TIME = re.compile(r"([0-9]{1,2}):([0-9]{2}):([0-9]{2})(?:[.,:]([0-9]{1,9}))?")
 
 
 def word(cell: str) -> str:
-    """A heading or an action, without its case, spaces and punctuation."""
+    """Return a heading or an action without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", cell).lower()
 
 
@@ -30,6 +39,7 @@ def action(cell: str) -> int:
 
 
 def handle(column: str, cell: str) -> int:
+    """Return the address or the stream handle in a cell."""
     text = cell.strip()
     if text.lower() in ("(nil)", "nil", "null", "nullptr"):
         return 0
@@ -41,7 +51,7 @@ def handle(column: str, cell: str) -> int:
 
 
 class Sizes:
-    """Reads sizes. 800.000 is ambiguous, unless the file has shown what its separator means."""
+    """A reader of one file's sizes. It refuses 800.000 until the file has shown what "." means."""
 
     def __init__(self, delimiter: str) -> None:
         self._separators = set(" '\u2019\u00a0\u202f" + ("," if delimiter == "," else ""))
@@ -74,7 +84,7 @@ def stack(cell: str) -> Stack:
 
 
 def time(cell: str) -> int:
-    """Microseconds since midnight. Only a chart needs them, so a bad one is just NO_TIME."""
+    """Return microseconds since midnight. Only a chart needs them, so a bad cell is just NO_TIME."""
     if not (match := _TIME.search(cell)):
         return NO_TIME
     seconds = int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])

@@ -1,4 +1,16 @@
-"""Reads a snapshot that PyTorch or this package wrote."""
+"""Reads a snapshot that PyTorch or this package wrote.
+
+Both write PyTorch's format: `segments` with their blocks, and a list of events for each device.
+This package's files add the key `cupy_allocator`, with the states, graphs, counters and settings
+that the format lacks. For PyTorch's own files, the stranded bytes are worked out from the blocks,
+and the peaks from the events.
+
+The segments are read straight into the table of blocks. Every field is checked for its type and
+range, each segment must be covered by its blocks, and the events must lead to the segments. So a
+snapshot that loads can be replayed and reported on, and any other raises `BadInput` with the place.
+
+Nothing here takes a lock.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,39 +22,45 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocator.cache.settings import parse_settings
-from allocator.cache.stats import COUNTERS, Stats
-from allocator.diagnostics.files import BadInput, Progress, Source, Warn, quote
+from allocator.cache.stats import COUNTERS, Stats, measure
+from allocator.cache.survey import ROW, Rows, mark_stranded_by_page_size
+from allocator.diagnostics.files import BadInput, InputFile, Progress, Warn, quote
 from allocator.diagnostics.formats import safe_pickle
 from allocator.diagnostics.formats.safe_pickle import Fields
 from allocator.diagnostics.formats.torch_writer import ACTIONS, EXTRA, HIDDEN, VERSION
-from allocator.diagnostics.layout import stats_of, torch_page_size, with_stranding
 from allocator.diagnostics.records import (
     LOCATIONS,
     REMEDIES,
     STATES,
-    Block,
-    BlockState,
-    Chunk,
+    TORCH_PAGES,
+    ArrayHolder,
+    BlockRow,
+    BlockTable,
     GraphInfo,
-    Holder,
 )
 from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import MOST_EVENTS, MOST_LIVE, Contradiction, history
-from allocator.heap.events import EVENT, Action, Events
+from allocator.heap import State
+from allocator.heap.events import EVENT, NO_STREAM, Action, Events
 from allocator.support.call_sites import Frame, Stack
 
 MOST_BLOCKS = 5_000_000
 _ACTIONS = {name: action for action, name in ACTIONS.items()} | {"free": Action.FREE}
 _ACTIONS |= {HIDDEN + name: action for action, name in ACTIONS.items()}
-_STATES: dict[str, BlockState] = {
-    "active_allocated": "allocated",
-    "active_pending_free": "pending",
-    "active_awaiting_free": "pending",
-    "inactive": "free",
+_TORCH_STATES: dict[str, int] = {
+    "active_allocated": State.ALLOCATED,
+    "active_pending_free": State.PENDING,
+    "active_awaiting_free": State.PENDING,
+    "inactive": State.FREE,
 }
+_OUR_STATES: dict[str, int] = {name: number for number, name in enumerate(STATES)}
+_LOCATIONS: dict[str, int] = {name: number for number, name in enumerate(LOCATIONS)}
 
 
-def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Progress) -> Snapshot:
+def read_snapshot(
+    source: InputFile, device: int | None, warn: Warn, progress: Progress
+) -> Snapshot:
+    """Read one device of a snapshot, by default the one that reserves the most."""
     loaded = safe_pickle.load(source)
     top = Fields({"segments": loaded} if isinstance(loaded, list) else loaded, "snapshot")
     extra = top.child(EXTRA) if EXTRA in top.values else None
@@ -51,31 +69,25 @@ def read_snapshot(source: Source, device: int | None, warn: Warn, progress: Prog
         extra = None
     traces = top.get("device_traces", list, [])
     device = _choose_device(top, traces, device, extra, warn)
-    reader = _Reader(ours=extra is not None)
+    reader = _SnapshotReader(ours=extra is not None)
     segments = [s for s in top.children("segments") if s.number("device", 0) == device]
     if extra and "off_device" in extra.values:
         segments += extra.children("off_device")
     if sum(len(segment.get("blocks", list)) for segment in segments) > MOST_BLOCKS:
         top.refuse(f"it has more than the limit of {MOST_BLOCKS:,} blocks")
-    chunks = tuple(sorted(map(reader.chunk, segments), key=lambda chunk: chunk.address))
-    for chunk, following in pairwise(chunks):
-        if chunk.address + chunk.size > following.address:
-            top.refuse(f"the segments at {chunk.address:#x} and {following.address:#x} overlap")
-    if sum(chunk.size for chunk in chunks) > MOST_LIVE:
-        top.refuse("its segments hold more than the limit of 16 TiB")
+    rows = reader.rows(top, segments)
     place = f"snapshot['device_traces'][{device}]"
     events = reader.events(traces[device] if device < len(traces) else [], place, progress)
-    if not extra and (missing := _skipped(events, chunks)):
+    if not extra and (missing := _skipped(events, rows)):
         warn(f"it was recorded without its {missing} events, so only its segments are read")
         events = events[events["action"] >= Action.FAIL]
+    table = BlockTable(rows, reader.stacks, reader.tags, reader.graph_ids)
     snapshot = Snapshot(
-        _stats(device, chunks, events, extra),
-        tuple(chunk for chunk in chunks if chunk.location == "device"),
+        _stats(device, table, events, extra),
         tuple(map(reader.graph, extra.children("graphs"))) if extra else (),
         _settings(extra.child("settings")) if extra else {},
+        table,
         events,
-        reader.stacks,
-        tuple(chunk for chunk in chunks if chunk.location != "device"),
         tuple(map(reader.holder, extra.children("holders", []))) if extra else (),
     )
     with_earlier = False
@@ -105,24 +117,45 @@ def _choose_device(
     return chosen
 
 
-class _Reader:
-    """Reads a snapshot's parts. A pickle can use one list many times, so each is read once."""
+class _SnapshotReader:
+    """The reader of a snapshot's parts. A pickle can share one list widely, so each is read once."""
 
     def __init__(self, *, ours: bool) -> None:
         self.stacks: list[Stack] = [()]
+        self.tags: dict[int, str | None] = {0: None}
+        self.graph_ids: list[tuple[int, ...]] = [()]
         self.positions: list[int] = []
-        """Where each event is in the file's list."""
+        """The index of each event in the file's list."""
         self._ours = ours
         self._sites: dict[Stack, int] = {(): 0}
         self._sites_by_id: dict[int, int] = {}
         self._frames_by_id: dict[int, Frame] = {}
-        self._graphs_by_id: dict[int, tuple[int, ...]] = {}
+        self._graphs_by_id: dict[int, int] = {}
+        self._zones: dict[str | None, int] = {None: 0}
 
-    def chunk(self, segment: Fields) -> Chunk:
+    def rows(self, top: Fields, segments: list[Fields]) -> Rows:
+        """Read the segments as a table of blocks."""
+        read = sorted(map(self._segment, segments), key=lambda pair: pair[0].address)
+        chunks = [chunk for chunk, _ in read]
+        for chunk, following in pairwise(chunks):
+            if chunk.address + chunk.size > following.address:
+                top.refuse(f"the segments at {chunk.address:#x} and {following.address:#x} overlap")
+        if sum(chunk.size for chunk in chunks) > MOST_LIVE:
+            top.refuse("its segments hold more than the limit of 16 TiB")
+        rows = np.array([block for _, blocks in read for block in blocks], ROW)
+        rows["chunk"] = np.repeat(np.arange(len(read)), [len(blocks) for _, blocks in read])
+        shared = ["large", "paged", "location", "zone"]
+        rows[shared] = np.array(chunks, ROW)[rows["chunk"]][shared]
+        if not self._ours:  # Our files say what was stranded, and the size of their pages varies.
+            mark_stranded_by_page_size(rows, *TORCH_PAGES)
+        return rows
+
+    def _segment(self, segment: Fields) -> tuple[BlockRow, list[BlockRow]]:
+        """Return a row that spans the segment and has what its blocks share, and their own rows."""
         address = end = segment.number("address", most=1 << 62)
         pool = segment.values.get("segment_pool_id")
         ids = [n for n in pool[:2] if isinstance(n, int)] if isinstance(pool, tuple | list) else []
-        pool_id = max((n for n in ids if 0 < n < 1 << 62), default=None)
+        pool_id = max((n for n in ids if 0 < n < 1 << 62), default=0)
         blocks = []
         for fields in segment.children("blocks"):
             if fields.number("address", end) != end:
@@ -133,42 +166,46 @@ class _Reader:
             segment.refuse(f"its blocks add up to {end - address} bytes, not to its total_size")
         large = segment.get("segment_type", str, "large") != "small"
         paged = segment.get("is_expandable", bool, False)
-        chunk = Chunk(address, end - address, large, paged, tuple(blocks))
-        if not self._ours:
-            return with_stranding(chunk, torch_page_size(chunk))
-        if EXTRA not in segment.values:
-            return chunk
-        extra = segment.child(EXTRA)
-        tag = None if extra.values.get("tag") is None else extra.get("tag", str) or None
-        return replace(chunk, tag=tag, location=extra.choice("location", {n: n for n in LOCATIONS}))
+        chunk = BlockRow(address, end - address, large=large, paged=paged)
+        if self._ours and EXTRA in segment.values:
+            extra = segment.child(EXTRA)
+            tag = None if extra.values.get("tag") is None else extra.get("tag", str) or None
+            zone = self._zones.setdefault(tag, len(self._zones))
+            self.tags[zone] = tag
+            chunk = chunk._replace(zone=zone, location=extra.choice("location", _LOCATIONS))
+        return chunk, blocks
 
-    def _block(self, fields: Fields, address: int, stream: int, pool_id: int | None) -> Block:
-        size, state = fields.number("size", most=MOST_LIVE), fields.choice("state", _STATES)
-        requested = 0 if state == "free" else fields.number("requested_size", size, most=size)
-        frames = () if state == "free" else self.stacks[self._site(fields)]
+    def _block(self, fields: Fields, address: int, stream: int, pool_id: int) -> BlockRow:
+        size, state = fields.number("size", most=MOST_LIVE), fields.choice("state", _TORCH_STATES)
+        requested = site = 0
+        if state != State.FREE:
+            requested, site = fields.number("requested_size", size, most=size), self._site(fields)
         if not size:
             fields.refuse("its size is 0")
         if not self._ours:
-            return Block(address, size, state, requested, 0, stream, pool_id, (), frames)
+            return BlockRow(address, size, requested, 0, stream, pool_id, site=site, state=state)
         extra = fields.child(EXTRA)
-        return Block(
+        return BlockRow(
             address,
             size,
-            extra.choice("state", {name: name for name in STATES}),
             requested,
-            extra.number("stranded", most=size),
-            extra.optional_number("stream"),
-            extra.optional_number("pool_id"),
-            self._graph_ids(extra),
-            frames,
+            state=extra.choice("state", _OUR_STATES),
+            stranded=extra.number("stranded", most=size),
+            stream=extra.number("stream", NO_STREAM),
+            pool=extra.number("pool_id", 0),
+            number=self._graphs(extra),
+            site=site,
         )
 
-    def _graph_ids(self, extra: Fields) -> tuple[int, ...]:
-        ids = extra.get("graphs", list)
+    def _graphs(self, extra: Fields) -> int:
+        """Return the index in `graph_ids` of a block's list of graphs."""
+        if not (ids := extra.get("graphs", list)):
+            return 0
         if id(ids) not in self._graphs_by_id:
             if not all(isinstance(number, int) and 0 <= number < 1 << 63 for number in ids):
                 extra.refuse("'graphs' holds something other than ids")
-            self._graphs_by_id[id(ids)] = tuple(ids)
+            self._graphs_by_id[id(ids)] = len(self.graph_ids)
+            self.graph_ids.append(tuple(ids))
         return self._graphs_by_id[id(ids)]
 
     def graph(self, fields: Fields) -> GraphInfo:
@@ -180,8 +217,8 @@ class _Reader:
             *(fields.number(f"{name}_bytes") for name in ("private", "shared", "referenced")),
         )
 
-    def holder(self, fields: Fields) -> Holder:
-        return Holder(
+    def holder(self, fields: Fields) -> ArrayHolder:
+        return ArrayHolder(
             fields.get("name", str),
             fields.choice("kind", {kind: kind for kind in REMEDIES}),
             fields.number("size"),
@@ -193,6 +230,7 @@ class _Reader:
         )
 
     def events(self, entries: object, place: str, progress: Progress) -> Events:
+        """Read a device's events. A free that completes at once becomes one event, and not two."""
         if not isinstance(entries, list):
             raise BadInput(f"{place} is {quote(entries)}, not a list")
         if len(entries) > MOST_EVENTS:
@@ -212,7 +250,7 @@ class _Reader:
     ) -> Iterator[tuple[int, ...]]:
         for position, entry in enumerate(entries):
             if not position % (1 << 14):
-                progress("ScanResult", position / len(entries))
+                progress("Reading", position / len(entries))
             fields = Fields(entry, f"{place}[{position}]")
             action = _ACTIONS.get(fields.get("action", str))
             if action is None or EXTRA in fields.values:
@@ -226,6 +264,7 @@ class _Reader:
                 yield time, address, size, stream, 0, self._site(fields), action
 
     def _site(self, owner: Fields, key: str = "frames") -> int:
+        """Return the index in `stacks` of a list of frames."""
         entries = owner.get(key, list, [])
         if not entries:
             return 0
@@ -247,7 +286,7 @@ class _Reader:
 
 
 def _unrequested(events: Events) -> NDArray[np.intp]:
-    """The completions of frees whose requests `skip_actions` left out."""
+    """Return the indices of the completed frees whose requests `skip_actions` left out."""
     action, address = events["action"], events["address"]
     if not (action == Action.DEFER).any():
         return np.flatnonzero(action == Action.SETTLE)
@@ -259,25 +298,25 @@ def _unrequested(events: Events) -> NDArray[np.intp]:
     return found
 
 
-def _skipped(events: Events, chunks: tuple[Chunk, ...]) -> str | None:
-    """The kind of event that `skip_actions` left out, if the rest make no sense without it."""
+def _skipped(events: Events, rows: Rows) -> str | None:
+    """Return the kind of event that `skip_actions` left out, if the rest make no sense alone."""
     requests = events[events["action"] < Action.SETTLE]
     made, addresses = requests["action"] == Action.ALLOCATE, requests["address"].tolist()
-    live = {block.address for chunk in chunks for block in chunk.blocks if block.requested}
+    live = set(rows["address"][rows["requested"] > 0].tolist())
     has_repeats = len({*addresses}) < len(addresses)
     if made.all() and (has_repeats or not live.issuperset(addresses)):
         return "free"
     return "alloc" if not made.any() and has_repeats else None
 
 
-def _stats(device: int, chunks: tuple[Chunk, ...], events: Events, extra: Fields | None) -> Stats:
+def _stats(device: int, table: BlockTable, events: Events, extra: Fields | None) -> Stats:
     if extra:
         saved = extra.child("counters")
         pools = extra.children("frozen_by_pool")
         frozen = {pool.optional_number("pool_id"): pool.number("size") for pool in pools}
         counters = {name: saved.number(name, 0) for name in COUNTERS}
-        return stats_of(device, chunks, counters, frozen)
-    stats = stats_of(device, chunks, {}, {})
+        return measure(device, table.rows, counters, frozen, table.tags)
+    stats = measure(device, table.rows, {}, {}, table.tags)
     live, reserved = history(events, stats.requested_bytes, stats.reserved_bytes)
     return replace(
         stats,

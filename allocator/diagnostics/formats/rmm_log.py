@@ -1,20 +1,40 @@
-"""Reads an RMM log, also one that went through a spreadsheet. `docs/formats.md` has the rules."""
+"""Writes and reads RMM's log, a CSV file with a row for each allocation, free and failure.
+
+A log is often written by a job that gets killed, so each write leaves a whole file behind, gzipped
+or not. The heap's compiled code formats the rows.
+
+A log is often read after a trip through a spreadsheet, so the reader looks for the header below any
+title rows, takes the delimiter from it, and finds the columns by name. `_rmm_parser` turns the rows
+into events, with `rmm_cells` for unusual spellings. `docs/formats.md` has the rules.
+
+The reader never guesses. It leaves out only a last line that was cut off and the frees of blocks
+older than the log, each with a warning. Anything else that is wrong is refused, with its line.
+
+A writer or a reader belongs to one thread at a time, and takes no lock.
+"""
 
 import csv
 import io
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
+from typing import IO
 
 import numpy as np
 
-from allocator.diagnostics.files import BadInput, Progress, Source, Warn
+from allocator.diagnostics.files import BadInput, InputFile, PathLike, Progress, Warn, packed_for
 from allocator.diagnostics.formats import rmm_cells as cells
 from allocator.diagnostics.formats._rmm_parser import Parser
-from allocator.diagnostics.formats.rmm_writer import HEADER
-from allocator.diagnostics.trace import MOST_EVENTS, Contradiction, Trace, pair
-from allocator.heap.events import EVENT
+from allocator.diagnostics.trace import MOST_EVENTS, Contradiction, RequestTrace, pair
+from allocator.heap._heap import format_rows
+from allocator.heap.events import EVENT, Events
+from allocator.support.call_sites import Stack, blame
 from allocator.support.sizes import MiB
+
+HEADER = "Thread,Time,Action,Pointer,Size,Stream"
+_SITE_COLUMN = "CallSite.v1"
+_BATCH = 1 << 16
 
 _NEEDED = cells.COLUMNS[:3]
 _TITLE_LINES = 100
@@ -22,7 +42,47 @@ _LONGEST_LINE = 1 << 16
 _DAY = 86400 * 10**6
 
 
-def read_log(source: Source, warn: Warn, progress: Progress) -> Trace:
+class LogWriter:
+    """The writer of one log. Each write leaves a whole file, in case the program is killed."""
+
+    def __init__(self, file: IO[bytes], path: PathLike, stacks: Sequence[Stack] | None) -> None:
+        """With `stacks`, which may grow, each row names its call site."""
+        self.file = file
+        self._path = path
+        self._stacks = stacks
+        self._endings: dict[int, bytes] = {}
+        self._put((HEADER + ("\n" if stacks is None else f",{_SITE_COLUMN}\n")).encode())
+
+    def write(self, events: Events) -> None:
+        for start in range(0, len(events), _BATCH):
+            batch = events[start : start + _BATCH].copy()
+            if self._stacks is None:
+                sites, batch["site"] = np.zeros(1, int), 0
+            else:
+                sites, batch["site"] = np.unique(batch["site"], return_inverse=True)
+            endings = [self._ending(site) for site in sites.tolist()]
+            starts = np.cumsum([0, *map(len, endings)], dtype=np.int64)
+            offset = time.localtime().tm_gmtoff
+            self._put(format_rows(batch.tobytes(), offset, b"".join(endings), starts))
+
+    def _ending(self, site: int) -> bytes:
+        """Return what follows the standard columns in a row from this call site."""
+        if self._stacks is None:
+            return b"\n"
+        if site not in self._endings:
+            # As JSON, a name can hold anything and a spreadsheet never takes it for a formula.
+            frame = blame(self._stacks[site])
+            cell = json.dumps(frame).replace('"', '""') if frame else ""
+            self._endings[site] = f',"{cell}"\n'.encode() if cell else b",\n"
+        return self._endings[site]
+
+    def _put(self, rows: bytes) -> None:
+        self.file.write(packed_for(self._path, rows))
+        self.file.flush()
+
+
+def read_log(source: InputFile, warn: Warn, progress: Progress) -> RequestTrace:
+    """Read an RMM log as a trace, or raise `BadInput` with the line that is wrong."""
     text = _Text(source, progress)
     lines = chain.from_iterable(text.batches())
     headings, delimiter, header = _find_header(lines)
@@ -67,21 +127,21 @@ def read_log(source: Source, warn: Warn, progress: Progress) -> Trace:
             f"the log starts in mid-run: {len(orphans):,} of its frees have no allocation, and "
             "are left out"
         )
-    return Trace(requests, parser.stacks)
+    return RequestTrace(requests, parser.stacks)
 
 
 def _find_header(lines: Iterator[str]) -> tuple[list[str], str, int]:
-    """The headings, the delimiter, and the number of the line."""
+    """Return the headings, the delimiter, and the number of the header's line."""
     nearest = None
     for number, line in enumerate(islice(lines, _TITLE_LINES), start=1):
         for delimiter in ",;\t|":
             plain = line.replace("\0", "")
             headings = [cells.word(x) for x in next(csv.reader([plain], delimiter=delimiter), [])]
             missing = [name for name in _NEEDED if name not in headings]
-            for name in () if missing else cells.COLUMNS:
-                if headings.count(name) > 1:
-                    raise BadInput(f"line {number}: there are two {name.title()} columns")
             if not missing:
+                for name in cells.COLUMNS:
+                    if headings.count(name) > 1:
+                        raise BadInput(f"line {number}: there are two {name.title()} columns")
                 last = max(i for i, heading in enumerate(headings) if heading)
                 return headings[: last + 1], delimiter, number
             if len(missing) == 1:
@@ -92,9 +152,9 @@ def _find_header(lines: Iterator[str]) -> tuple[list[str], str, int]:
 
 
 class _Text:
-    """A log's lines. A file past the limits is refused before any time goes into parsing it."""
+    """The lines of a log. A file past the limits is refused before any time goes into parsing it."""
 
-    def __init__(self, source: Source, progress: Progress) -> None:
+    def __init__(self, source: InputFile, progress: Progress) -> None:
         self.unterminated = False
         """Whether the last line has been reached, and has no line ending."""
         self._source = source
@@ -117,7 +177,7 @@ class _Text:
             last = None if lines[-1].endswith(("\n", "\r")) else lines.pop()
             yield lines
             done += len(lines)
-            self._progress("ScanResult", done / (self._count + 1))
+            self._progress("Reading", done / (self._count + 1))
             if last is not None:
                 self.unterminated = True
                 yield [last.rstrip("\0\x1a\ufffd")]  # padding, DOS's end mark, or half a character

@@ -1,4 +1,14 @@
-"""The `replay` command."""
+"""The commands `replay` and `report`, which read a trace or a snapshot and need no GPU.
+
+`replay` prints what the requests would need under some settings, as a table or as JSON. Both are
+made from one dict, so they cannot disagree. `report` writes a page, and prints its diagnosis.
+
+A snapshot's events may begin after some of its blocks were allocated. `report` counts those blocks,
+and `replay` does so only if asked, or to retry a recorded failure. Each says which it did, since
+their peaks then differ.
+
+Warnings are held until the progress bar has gone. Nothing here takes a lock.
+"""
 
 import json
 from dataclasses import replace
@@ -7,22 +17,34 @@ from typing import Annotated, Any
 
 import typer
 
-from allocator.cli.options import Device, DeviceMemory, Input, device_bytes, with_settings
-from allocator.cli.terminal import OUT_OF_MEMORY, plain_errors, progress_bar, say
+from allocator.cli.common import (
+    OUT_OF_MEMORY,
+    DeviceMemoryOption,
+    DeviceOption,
+    FileArgument,
+    device_bytes,
+    outputs,
+    plain_errors,
+    printable,
+    progress_bar,
+    say,
+    with_settings,
+)
 from allocator.diagnostics.files import BadInput, Warn
 from allocator.diagnostics.loading import load
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.diagnostics.trace import Trace
-from allocator.replay.player import Options, Player
-from allocator.replay.policies import VARIANTS, smallest_limit
+from allocator.diagnostics.trace import RequestTrace
+from allocator.report.case import from_snapshot, from_trace
+from allocator.report.page import write_report
+from allocator.report.replay import VARIANTS, Player, ReplayOptions, smallest_limit
 from allocator.support import tables
 from allocator.support.sizes import format_size
 
 
 @with_settings
 def replay(
-    file: Input,
-    settings: Options,
+    file: FileArgument,
+    settings: ReplayOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     compare: Annotated[bool, typer.Option("--compare", help="Also try every policy.")] = False,
     min_limit: Annotated[
@@ -35,8 +57,8 @@ def replay(
         bool,
         typer.Option("--include-earlier", help="Count a snapshot's blocks older than its events."),
     ] = False,
-    device: Device = None,
-    device_memory: DeviceMemory = None,
+    device: DeviceOption = None,
+    device_memory: DeviceMemoryOption = None,
 ) -> None:
     """Replay a trace without a GPU, under any settings."""
     notes: list[str] = []
@@ -68,8 +90,10 @@ def replay(
         raise typer.Exit(OUT_OF_MEMORY)
 
 
-def _requests(file: Path, snapshot: Snapshot, with_earlier: bool, warn: Warn) -> tuple[Trace, str]:
-    """What to replay, and a sentence on what that counts."""
+def _requests(
+    file: Path, snapshot: Snapshot, with_earlier: bool, warn: Warn
+) -> tuple[RequestTrace, str]:
+    """Return the requests of a snapshot to replay, and a sentence on what they count."""
     traced, whole = snapshot._trace(with_earlier=False), snapshot._trace(with_earlier=True)
     if not with_earlier and not len(traced.events) and snapshot.stats.requested_bytes:
         raise BadInput(
@@ -94,8 +118,8 @@ def _requests(file: Path, snapshot: Snapshot, with_earlier: bool, warn: Warn) ->
     )
 
 
-def _result(player: Player, options: Options, roomy: Player | None) -> dict[str, Any]:
-    """`roomy` looks for the smallest limit, if that is wanted."""
+def _result(player: Player, options: ReplayOptions, roomy: Player | None) -> dict[str, Any]:
+    """Replay under one policy. `roomy` is the player that looks for the smallest limit, if wanted."""
     policy = {name: options.get(name, default) for name, default in VARIANTS[0].items()}
     outcome = player.play(options, f"Replaying ({', '.join(policy.values())})")
     return {
@@ -142,3 +166,27 @@ def _as_text(result: dict[str, Any]) -> str:
     if rows := [_cells(each) for each in result.get("policies", ())]:
         shown.append([list(rows[0]), *(list(row.values()) for row in rows)])
     return "\n".join(filter(None, [tables.as_text(shown), result["counts"]]))
+
+
+@with_settings
+def report(
+    file: FileArgument,
+    settings: ReplayOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML page to write.")],
+    device: DeviceOption = None,
+    device_memory: DeviceMemoryOption = None,
+) -> None:
+    """Write one page that says where the memory went, and what would help."""
+    notes: list[str] = []
+    with plain_errors(), progress_bar() as progress:
+        outputs(file, output=output)
+        capacity = device_bytes(device_memory)
+        loaded = load(file, device, notes.append, progress)
+        if isinstance(loaded, Snapshot):
+            case = from_snapshot(loaded, settings, capacity, progress)
+        else:
+            case = from_trace(loaded, settings, capacity, progress)
+        diagnosis = write_report(case, file.name, notes, output)
+    for note in notes:
+        say(f"warning: {file}: {note}")
+    print(printable(f"{diagnosis}\nWrote {output}"))

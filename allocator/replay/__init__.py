@@ -1,1 +1,0 @@
-"""Replays traces through an allocator, without a GPU."""
