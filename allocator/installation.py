@@ -19,8 +19,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from allocator.cupy_patches.default_pool import has_temporary_allocator, set_default_pool
-from allocator.cupy_patches.pinned import set_pinned_pool
+from allocator.cupy_patches.default_pool import (
+    has_temporary_allocator,
+    set_default_pool,
+    set_pinned_pool,
+)
 from allocator.cupy_types import current_allocator, get_allocator, require_cupy
 from allocator.device.select import why_no_gpu
 from allocator.device.simulator.backend import SimulatedBackend

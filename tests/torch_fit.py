@@ -64,8 +64,8 @@ def check_symmetric_memory():
 def main():
     assert torch.version.cuda, "this needs a CUDA build of PyTorch"
     warnings.simplefilter("error", RuntimeWarning)
-    checked, fits, symbols = set(), Patch.fits, Patch.symbols
-    Patch.fits = lambda patch, verdict: checked.add(patch) or fits(patch, verdict)
+    checked, report, symbols = set(), Patch.report, Patch.symbols
+    Patch.report = lambda patch, verdict: checked.add(patch) or report(patch, verdict)
     Patch.symbols = lambda patch, *names: checked.add(patch) or symbols(patch, *names)
     pool = allocator.Allocator(backend="host")
     handles = SimpleNamespace(functions=lambda: (0, 0, 0))

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from allocator.cache.errors import HostFullError, OutOfMemoryError
 from allocator.cache.inventory import MAIN, Location, Request, Zone
 from allocator.cache.zones import Source
-from allocator.cupy_patches import for_captures
+from allocator.cupy_patches.libraries import cufft, cusolver
 from allocator.cupy_types import MemoryPointer
 from allocator.device.base import Wait
 from allocator.heap import Fit
@@ -178,7 +178,7 @@ def collect_garbage() -> None:
 
 def _evict_library_caches(cache: Cache) -> None:
     if cache.device.captures.has_libraries:
-        for_captures.evict_resources()
+        cufft.evict()
         destroy_spare_handles(cache)
 
 
@@ -186,7 +186,7 @@ def destroy_spare_handles(cache: Cache) -> None:
     """Destroy the library handles that no graph needs, unless a capture is open. This may wait."""
     if cache.device.captures.has_libraries:
         with cache.device.relaxed():
-            for_captures.destroy_spare_handles(cache.device.is_capturing)
+            cusolver.destroy_spare_handles(cache.device.is_capturing)
 
 
 # The attempts

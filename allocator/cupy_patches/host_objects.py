@@ -3,24 +3,34 @@
 Nothing leads from a node back to the Python object that owns such a thing, so the object comes to
 the graph instead. As it dies, its finalizer calls `hold` with its addresses or its handle. Each
 graph whose nodes name one of those then keeps it until the graph is gone. An open capture has not
-been read yet, so it keeps whatever dies meanwhile, and sorts that out at its end.
+been scanned yet, so it keeps whatever dies meanwhile, and sorts that out at its end.
+
+CuPy's classes get those finalizers at the first capture. A texture, a surface or a CUDA array is
+kept by a new reference to it. For pinned memory the graph keeps a `Release`, which runs CuPy's own
+finalizer later.
 
 `hold` runs in finalizers, on any thread and at any moment, so nothing here takes a lock.
 """
 
+import functools
+import gc
 import itertools
+import sys
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from allocator.support._runtime import finalizer
+from allocator.cupy_patches import Internal
+from allocator.cupy_types import WITH_HANDLES
+from allocator.support._runtime import add_finalizer, finalizer
 
+_BIRTH = "_allocator_birth"
 _clock = itertools.count(1)
 
 
 class Birth(NamedTuple):
-    """On which thread an object was made, and when. The default is older than every capture."""
+    """The thread that made an object, and the time. The default is older than every capture."""
 
     thread: int = 0
     time: int = 0
@@ -35,9 +45,9 @@ class Dying(NamedTuple):
 
     thing: object
     names: range
-    """Its addresses, or its one handle."""
+    """The object's addresses, or its one handle."""
     birth: Birth | None
-    """None for a kind of object whose making is not seen."""
+    """The object's birth, or None for a kind of object whose making is not seen."""
 
 
 class Release:
@@ -51,38 +61,40 @@ class Release:
         self._function()
 
 
-class Holder:
+class HostObjects:
     """The objects that one capture, and then its graph, keeps alive."""
 
     def __init__(self) -> None:
         self._held: list[Dying] = []
         self._names: list[int] = []
-        """Sorted."""
+        """The addresses and handles that the graph's nodes name, in order."""
         self._opened: Birth | None = None
-        self._unread_until = 0
-        """When the last segment that could not be read ended. It may use anything older."""
+        self._unscanned_until = 0
+        """When the last segment that could not be scanned ended. It may use anything older."""
 
     def open(self) -> None:
-        """A segment of the capture is about to begin, on this thread."""
+        """Note that a segment of the capture is about to begin, on this thread."""
         self._opened = now()
         holders[self] = None
 
-    def note_reading(self, names: Iterable[int], *, is_complete: bool) -> None:
-        """The nodes that have been captured so far name these."""
+    def note_scan(self, names: Iterable[int], *, is_complete: bool) -> None:
+        """Note the addresses and handles that the nodes captured so far name."""
         self._names = sorted({*self._names, *names})
         if not is_complete:
-            self._unread_until = next(_clock)
+            self._unscanned_until = next(_clock)
 
     def close(self) -> None:
-        """The segment has ended, and has been read."""
+        """Note that the segment has ended, and has been scanned."""
         self._opened = None
-        if not (self._names or self._unread_until):
+        if not (self._names or self._unscanned_until):
             holders.pop(self, None)
 
     def take_unused(self) -> list[object]:
-        """Give up the objects that the last reading did not name."""
+        """Give up the objects that the last scan did not name."""
+        if self._unscanned_until:
+            return []
         unused = []
-        for _ in range(0 if self._unread_until else len(self._held)):
+        for _ in range(len(self._held)):
             if self._is_named(dying := self._held.pop(0)):
                 self._held.append(dying)
             else:
@@ -90,13 +102,13 @@ class Holder:
         return unused
 
     def let_go(self) -> list[object]:
-        """The graph is gone. Returns all that it held."""
+        """Give up every object, since the graph is gone."""
         holders.pop(self, None)
         held, self._held = self._held, []
         return [dying.thing for dying in held]
 
     def offer(self, dying: Dying) -> None:
-        is_older = dying.birth is not None and dying.birth.time < self._unread_until
+        is_older = dying.birth is not None and dying.birth.time < self._unscanned_until
         if is_older or self._may_be_in_open_segment(dying) or self._is_named(dying):
             self._held.append(dying)
 
@@ -114,8 +126,8 @@ class Holder:
         return at < len(names) and names[at] < dying.names.stop
 
 
-holders: dict[Holder, None] = {}
-"""Those that may want anything. A finalizer need not call `hold` while there are none."""
+holders: dict[HostObjects, None] = {}
+"""The graphs that may want an object. A finalizer need not call `hold` while there are none."""
 
 
 def hold(thing: object, names: range, birth: Birth | None = None) -> None:
@@ -123,3 +135,59 @@ def hold(thing: object, names: range, birth: Birth | None = None) -> None:
     dying = Dying(thing, names, birth)
     for holder in list(holders):
         holder.offer(dying)
+
+
+# The finalizers of CuPy's classes
+
+
+def install_finalizers() -> None:
+    """Have CuPy's textures, surfaces, CUDA arrays and pinned memory call `hold` as they die."""
+    from cupy.cuda import pinned_memory
+
+    Internal.TEXTURE_FINALIZERS.fits(_watch_handles(WITH_HANDLES))
+    kinds = pinned_memory.PinnedMemory, getattr(pinned_memory, "PooledPinnedMemory", object)
+    if Internal.PINNED_FINALIZERS.fits(*kinds):
+        for kind in kinds:
+            _watch_pinned(kind)
+
+
+def every_handle() -> set[int]:
+    """Find the handles of all textures and CUDA arrays, for a graph that cannot be scanned."""
+    return {each.ptr for each in gc.get_objects() if issubclass(type(each), WITH_HANDLES)}
+
+
+def _watch_handles(kinds: tuple[Any, ...]) -> bool:
+    """Give each class a finalizer, and see that it is called for an object with no handle."""
+    blanks = []
+
+    def dying(thing: Any) -> None:
+        if not thing.ptr:
+            blanks.append(type(thing))
+        elif holders:
+            hold(thing, range(thing.ptr, thing.ptr + 1))
+
+    for kind in kinds:
+        add_finalizer(kind, dying)
+        kind.__new__(kind)
+    return blanks == [*kinds]
+
+
+def _watch_pinned(kind: Any) -> None:
+    initialize, free = kind.__init__, kind.__del__
+    graphs, is_finalizing = holders, sys.is_finalizing  # Globals go as Python exits.
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        setattr(self, _BIRTH, now())
+
+    def __del__(self: Any) -> None:
+        if graphs and not is_finalizing() and vars(self).get("ptr"):
+            birth = getattr(self, _BIRTH, Birth())
+            release = Release(functools.partial(free, self))
+            hold(release, range(self.ptr, self.ptr + self.size), birth)
+        else:
+            free(self)
+
+    Internal.PINNED_FINALIZERS.put(kind, "__init__", __init__)
+    Internal.PINNED_FINALIZERS.put(kind, "__del__", finalizer(__del__))

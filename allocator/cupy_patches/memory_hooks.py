@@ -1,4 +1,15 @@
-"""Fires CuPy's `MemoryHook`s with the arguments that its own pool gives them."""
+"""Fires CuPy's `MemoryHook`s with the arguments that its own pool gives them.
+
+Profilers such as `LineProfileHook` are called by CuPy's pool, and not by `cupy.cuda.alloc`, so an
+allocator that takes the pool's place must call them itself. There are three steps: "malloc" and
+"free" for a block, and "alloc" for memory from the driver.
+
+CuPy keeps each thread's hooks in one dict, which lasts as long as the thread. The compiled path of
+an allocation holds on to that dict, and tests only whether it is empty. A hook is the user's code,
+so signals are not deferred while it runs. Without CuPy there are no hooks.
+
+The dict is its thread's alone, so no lock is taken.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,13 +29,13 @@ def _getter() -> Callable[[], Hooks]:
         from cupy.cuda import memory_hook
 
         get = getattr(memory_hook, "get_memory_hooks", tuple)
-        if Internal.MEMORY_HOOKS.fits(isinstance(get(), dict) and get() is get()):
+        if Internal.MEMORY_HOOKS.fits(get):
             return get  # type: ignore[return-value]
     return dict
 
 
 def current() -> Hooks:
-    """This thread's hooks. The one dict lasts as long as the thread, so a caller may keep it."""
+    """Return this thread's hooks. The dict lasts as long as the thread, so a caller may keep it."""
     return _getter()()
 
 

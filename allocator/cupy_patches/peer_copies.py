@@ -6,6 +6,8 @@ through the host if it must, but for mapped pages it fails, and only `cudaMemcpy
 CuPy makes that call from compiled code, so each way to it is wrapped: the methods of a pointer,
 which `copyto` uses, `ndarray.copy`, which `asarray` uses, and assignment to a slice. Nothing is
 wrapped until there are pages on a machine with such devices.
+
+The patches are permanent, and pass every other copy on to CuPy. No lock is taken.
 """
 
 import functools
@@ -16,15 +18,12 @@ from allocator import cupy_types
 from allocator.cupy_patches import Internal
 from allocator.cupy_types import Array, MemoryPointer, Stream, ndarray
 from allocator.support.finalizers import WeakTable
-from allocator.support.patches import set_on_compiled_class
-
-_QUEUED = "copy_from_device_async", "copy_from_async"
-_BLOCKING = "copy_from_device", "copy_from"
 
 _backends = WeakTable[Any]()
 
 
 def install(copies: Any) -> None:
+    """Send the copies that need it to a backend's `copies`, for as long as that object lives."""
     _backends.add(copies)
     if cupy_types.import_error is None:
         _wrap()
@@ -32,16 +31,18 @@ def install(copies: Any) -> None:
 
 @functools.cache
 def _wrap() -> None:
-    fits = all(name in vars(MemoryPointer) for name in (*_QUEUED, *_BLOCKING))
-    if Internal.PEER_COPIES.fits(fits and not {"copy", "__setitem__"} & vars(ndarray).keys()):
-        for name in (*_QUEUED, *_BLOCKING):
-            method = _pointer_method(getattr(MemoryPointer, name), blocks=name in _BLOCKING)
-            set_on_compiled_class(MemoryPointer, name, method)
-        ndarray.copy, ndarray.__setitem__ = _copy(ndarray.copy), _assign(ndarray.__setitem__)
+    row = Internal.PEER_COPIES
+    if row.fits(MemoryPointer, ndarray):
+        for name in row.names_in("cupy.cuda:MemoryPointer"):
+            blocks = not name.endswith("_async")
+            method = _pointer_method(getattr(MemoryPointer, name), blocks=blocks)
+            row.put_on_compiled_class(MemoryPointer, name, method)
+        row.wrap(ndarray, "copy", _copy)
+        row.wrap(ndarray, "__setitem__", _assign)
 
 
 def _backend_for(target: Any, source: Any) -> Any | None:
-    """None if CuPy's own call can make this copy."""
+    """Return the backend that must make this copy, or None if CuPy's own call can."""
     if not hasattr(source, "device_id") or source.device_id == target.device_id:
         return None
     return next((each for each in _backends.values() if each.needs_peer_copy(target, source)), None)
@@ -60,7 +61,8 @@ def _pointer_method(original: Callable[..., None], *, blocks: bool) -> Callable[
 
             original(target, source, 0)  # This refuses a capture.
             stream = cupy.cuda.Stream.null
-        return copies.peer_copy(target, source, given["size"], stream)
+        copies.peer_copy(target, source, given["size"], stream)
+        return None
 
     return method
 

@@ -1,55 +1,77 @@
-"""Wraps the capture methods of a stream class, and reaches what CuPy's streams keep private."""
+"""Patches CuPy's streams and graphs, so that the allocator sees captures, and sees handles die.
+
+A program may capture with CuPy's own `Stream.begin_capture`. The allocator must know of that, to
+freeze the memory that the graph uses, so the capture methods are sent to hooks. The allocator's own
+captures call the originals, through `unwrapped`.
+
+The driver cannot list its streams, and a destroyed handle may crash it or name a newer stream. So
+the constructor and the finalizer of `Stream` report each handle as it is made, and just before it
+is destroyed. A handle may be used later only while an object is held for which `keeps_handle` is
+true. `Graph` takes no weak reference, so its deallocator is wrapped to learn when one is dropped.
+
+The rest of the module reaches what CuPy keeps private: the current stream, for the compiled path of
+an allocation, and a capture's host functions.
+
+The patches are permanent, and each is applied once. No lock is taken, since finalizers run on any
+thread at any moment.
+"""
 
 import functools
 import gc
 import importlib
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 from allocator.cupy_patches import Internal
-from allocator.cupy_types import Stream
-from allocator.support._runtime import uninterrupted
+from allocator.cupy_types import PER_THREAD, Stream
+from allocator.support._driver_table import DriverTable
+from allocator.support._runtime import finalizer, uninterrupted, wrap_deallocator
 
 StreamHook = Callable[[Stream, Callable[[], Any]], Any]
-"""Runs in place of a stream's method, and is given the stream and the original call."""
+"""A function that runs in place of a stream's method. It is given the stream and the original call.
+"""
 
 
-_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _HOST_FUNCTIONS = "_graph_host_funcargs"
+_OWNER = "_foreign_stream_ref"
+_CONTEXT = "_allocator_context"
 _UNDO = {"begin_capture": lambda _, stream, *__: stream.end_capture()}
 
 
 def wrap_methods(stream_type: type, hooks: dict[str, StreamHook]) -> None:
     """Send the calls of each named method to its hook, in the class that defines the method."""
     owners = [next((c for c in stream_type.__mro__ if n in vars(c)), None) for n in hooks]
-    mutable = all(owner and not owner.__flags__ & _IMMUTABLE for owner in owners)
-    if Internal.STREAM_METHODS.fits(mutable):
+    if Internal.STREAM_METHODS.fits(*owners):
         for owner, (name, hook) in zip(owners, hooks.items(), strict=True):
-            setattr(owner, name, _wrapper(getattr(owner, name), hook, _UNDO.get(name)))
+            wrap = functools.partial(_wrapper, hook=hook, undo=_UNDO.get(name))
+            Internal.STREAM_METHODS.wrap(owner, name, wrap)
 
 
 def unwrapped(stream: Stream, name: str) -> Callable[..., Any]:
-    """The stream's own method, whether or not it was wrapped."""
+    """Return the stream's own method, whether or not it was wrapped."""
     method: Callable[..., Any] = getattr(stream, name)
     original = getattr(method, "_without_allocator", None)
     return functools.partial(original, stream) if original else method
 
 
 def take_host_functions(stream: Stream) -> object:
-    """What the host nodes of its capture need, which `end_capture` would hand to CuPy's graph."""
+    """Take what a capture's host nodes need, which `end_capture` would give to CuPy's graph."""
+    Internal.HOST_FUNCTIONS.fits_once()
     functions, vars(stream)[_HOST_FUNCTIONS] = vars(stream).get(_HOST_FUNCTIONS), None
     return functions
 
 
 def current_stream_function() -> object:
-    """The capsule of the C function that gives the current stream's handle, or None."""
+    """Return the capsule of the C function that gives the current stream's handle, or None."""
     try:
         module = importlib.import_module("cupy_backends.cuda.stream")
         capsule = module.__pyx_capi__["get_stream_ptr"]
     except (ImportError, AttributeError, KeyError):
         capsule = None
-    return capsule if Internal.CURRENT_STREAM.fits('"intptr_t (int)"' in repr(capsule)) else None
+    return capsule if Internal.CURRENT_STREAM.fits(capsule) else None
 
 
 @functools.cache
@@ -79,7 +101,7 @@ def stream_storage() -> threading.local | None:
 
 
 def external_stream(handle: int, device: int) -> Stream:
-    """An ExternalStream, made without CuPy's deprecation warning."""
+    """Make an ExternalStream without CuPy's deprecation warning."""
     from cupy.cuda import ExternalStream
 
     stream = ExternalStream.__new__(ExternalStream)
@@ -100,3 +122,132 @@ def _wrapper(
     wrapper = functools.wraps(original)(uninterrupted(method, undo))
     wrapper._without_allocator = original  # type: ignore[attr-defined]
     return wrapper
+
+
+# The lives of streams and graphs
+
+
+class Lasting(NamedTuple):
+    """A stream of another library's that is never destroyed, as `Stream.from_external` takes it."""
+
+    device_index: int
+    cuda_stream: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+
+def keeps_handle(stream: object) -> bool:
+    """Return whether a stream's handle is sure to be alive for as long as the object is.
+
+    `Stream.from_external` makes a plain `Stream`, whose owner can destroy the handle at any time.
+    """
+    import cupy
+
+    if not isinstance(stream, cupy.cuda.Stream) or not hasattr(stream, _OWNER):
+        return False
+    owner = getattr(stream, _OWNER)
+    if owner is None:
+        return not _has_lost_its_context(stream)
+    return is_lasting(owner) or keeps_handle(owner)
+
+
+def device_behind(stream: Any) -> int | None:
+    """Return the stream's device, if it or its owner says.
+
+    `Stream.from_external` leaves the device unset.
+    """
+    while stream is not None:
+        for name in ("device_id", "device_index"):  # CuPy's, and PyTorch's
+            if isinstance(device := getattr(stream, name, None), int) and device >= 0:
+                return device
+        stream = getattr(stream, _OWNER, None)
+    return None
+
+
+def note_context(stream: Any, context: object) -> None:
+    """Tie a stream to its context. Once `context.alive` is false, the handle is dead.
+
+    It may then name another stream.
+    """
+    setattr(stream, _CONTEXT, context)
+
+
+def is_lasting(owner: Any) -> bool:
+    """Return whether another library's stream is never destroyed.
+
+    That is true of PyTorch's own streams. PyTorch numbers any other stream by its handle.
+    """
+    torch_stream = getattr(sys.modules.get("torch.cuda"), "Stream", ())
+    if isinstance(owner, torch_stream):
+        return bool(owner.stream_id != owner.cuda_stream)
+    return isinstance(owner, Lasting)
+
+
+def watch_lives(
+    made: Callable[[Any], None], dying: Callable[[int], None], lasting: Callable[[int, int], None]
+) -> list[Any]:
+    """Report the lives of streams from now on, and return the streams that already exist.
+
+    Args:
+        made: Is given each new stream that owns its handle.
+        dying: Is given such a handle just before it is destroyed.
+        lasting: Is given the device and handle of each lasting stream that CuPy wraps.
+    """
+    import cupy
+
+    kind = cupy.cuda.Stream
+    if not Internal.STREAM_LIVES.fits(kind):
+        return []
+    initialize, destroy, wrap = kind.__init__, kind.__del__, kind.from_external.__func__
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if _made_handle(self):
+            made(self)
+
+    def __del__(self: Any) -> None:
+        if _made_handle(self):
+            # The program may have dropped it in good time, while the allocator still held it.
+            if _has_lost_its_context(self):
+                return
+            with suppress(RuntimeError):  # As in a forked child.
+                dying(self.ptr)
+        destroy(self)
+
+    @functools.wraps(wrap)
+    def from_external(cls: type, obj: Any) -> Any:
+        stream = wrap(cls, obj)
+        if is_lasting(obj):
+            lasting(obj.device_index, stream.ptr)
+        return stream
+
+    Internal.STREAM_LIVES.put(kind, "__init__", uninterrupted(__init__))
+    Internal.STREAM_LIVES.put(kind, "__del__", finalizer(__del__))
+    Internal.STREAM_LIVES.put(kind, "from_external", classmethod(from_external))
+    # An instance refers to its class.
+    found = gc.get_referrers(*_with_subclasses(kind))
+    return [each for each in found if issubclass(type(each), kind) and _made_handle(each)]
+
+
+def _made_handle(stream: Any) -> bool:
+    return getattr(stream, _OWNER, stream) is None and stream.ptr > PER_THREAD
+
+
+def _has_lost_its_context(stream: object) -> bool:
+    context = getattr(stream, _CONTEXT, None)
+    return context is not None and not context.alive
+
+
+def _with_subclasses(kind: type[object]) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def watch_graph_drops(graph_type: type, table: DriverTable) -> bool:
+    """Wrap the deallocator of CuPy's Graph for `before_deallocation`. Return whether that fits."""
+    if fits := Internal.GRAPH_DEALLOCATOR.fits(graph_type):
+        wrap_deallocator(graph_type, table)
+    return fits

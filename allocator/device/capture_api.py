@@ -21,7 +21,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol
 
-from allocator.cupy_patches.confinements import Confinement
+from allocator.cupy_patches.escapes import EscapeListener
 from allocator.cupy_types import PER_THREAD, Stream
 from allocator.device._launch import EndFlag
 from allocator.device.pending import Fence
@@ -181,7 +181,7 @@ class CaptureApi(Protocol):
     def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
         """Return a context for a call by which the stream may begin or join a capture."""
 
-    def confining(self, confinement: Confinement | None) -> AbstractContextManager[object]:
+    def confining(self, confinement: EscapeListener | None) -> AbstractContextManager[object]:
         """Report which streams this thread uses in the block. None suspends an outer block."""
 
     # Scanning nodes

@@ -24,8 +24,8 @@ from typing import Any
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import Zone
 from allocator.cache.reclaim import obtain_pages
-from allocator.cupy_patches import for_captures
-from allocator.cupy_patches.libraries.hooks import LibraryCall, LibraryHooks, Resources
+from allocator.cupy_patches import libraries as adapters
+from allocator.cupy_patches.libraries.routines import LibraryCall, LibraryHooks, Resources
 from allocator.cupy_types import Stream, alloc
 from allocator.device.base import Device
 from allocator.device.capture_api import CaptureApi, ScanResult, Use, handle_key
@@ -41,7 +41,7 @@ def watch_libraries(api: CaptureApi) -> None:
     """Have the libraries' adapters report each call that is captured."""
     if api.has_libraries:
         in_call = partial(_library_call, api)
-        for_captures.watch_libraries(LibraryHooks(in_call, _order_key, is_watched, registry.open))
+        adapters.install_adapters(LibraryHooks(in_call, _order_key, is_watched, registry.open))
 
 
 def spare_from_other_threads(cache: Cache) -> None:
@@ -51,19 +51,19 @@ def spare_from_other_threads(cache: Cache) -> None:
     """
     if cache.device.captures.has_libraries:
         with registry.lock:
-            for_captures.guard_captures(registry.open)
-            for_captures.spare_captures(partial(_wait_for, tuple(cache.backend.devices)))
+            adapters.guard_captures(registry.open)
+            adapters.hold_back_disturbances(partial(_wait_for, tuple(cache.backend.devices)))
 
 
 def using_resources(cache: Cache, resources: Resources) -> AbstractContextManager[object]:
     """Have this thread's library calls keep their plans in `resources`, for a capture to use."""
     has_libraries = cache.device.captures.has_libraries
-    return for_captures.using_resources(resources) if has_libraries else nullcontext()
+    return adapters.using_resources(resources) if has_libraries else nullcontext()
 
 
 def cutting(cache: Cache, run: Callable[..., Any]) -> AbstractContextManager[object]:
     """Have `run` make each call to a pure library function that cannot be captured."""
-    return for_captures.cutting(run) if cache.device.captures.has_libraries else nullcontext()
+    return adapters.cutting(run) if cache.device.captures.has_libraries else nullcontext()
 
 
 def _wait_for(devices: Sequence[Device], number: int) -> None:

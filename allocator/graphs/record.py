@@ -33,7 +33,7 @@ from typing import Any, Protocol
 
 from allocator import cupy_types
 from allocator.cache.cache import Cache
-from allocator.cupy_patches import for_captures, host_objects
+from allocator.cupy_patches import host_objects, libraries
 from allocator.cupy_types import Stream
 from allocator.device import stream_refs
 from allocator.device._launch import EndFlag, Launchable, LaunchOrder
@@ -173,7 +173,7 @@ class GraphRecord(Launchable):
         """By id, the objects that launches need, and that are harmless to drop."""
         self._resources: dict[int, object] = {}
         """By id, the kept objects that may wait for the device as they die, as an FFT plan does."""
-        self._host_objects = host_objects.Holder()
+        self._host_objects = host_objects.HostObjects()
         self.holds: set[object] = {_CREATOR} if is_own else set()
         self._flags: list[EndFlag] = []
         self.was_launched_in_order = False
@@ -193,7 +193,7 @@ class GraphRecord(Launchable):
         try:
             if api.has_libraries:
                 with registry.lock:
-                    for_captures.guard_captures(registry.open)
+                    libraries.guard_captures(registry.open)
             self._host_objects.open()
             for cache in dict.fromkeys((*registry.watchers.values(), *also, *self.caches)):
                 if cache.device.captures is api:
@@ -332,9 +332,9 @@ class GraphRecord(Launchable):
         """Keep the textures and the pinned memory that the scan names, and let the others go."""
         handles = scan.handles
         if not scan.complete and self.api.has_libraries:
-            handles = for_captures.every_handle()
+            handles = host_objects.every_handle()
         names = [*handles, *filter(self.api.is_pinned, foreign)]
-        self._host_objects.note_reading(names, is_complete=scan.complete)
+        self._host_objects.note_scan(names, is_complete=scan.complete)
         if is_last:
             self._host_objects.close()
         if unused := self._host_objects.take_unused():

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from allocator.cupy_patches import host_objects
-from allocator.cupy_patches.pinned import drop_finished_uploads
+from allocator.cupy_patches.default_pool import drop_finished_uploads
 from allocator.cupy_types import Array, Event, ndarray
 from allocator.device.pending import Fence
 from allocator.graphs.registry import registry

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of devices: sizes, text tables, call sites and a lock."""
+"""Helpers that know nothing of devices or of the cache, and import nothing else of the package."""

@@ -1,4 +1,15 @@
-"""Call sites: the Python frames that asked for a block or began a capture."""
+"""Finds the line of the user's program that asked for a block or began a capture.
+
+The innermost frame is nearly always inside CuPy, PyTorch or this package, which tells the user
+nothing. So each file is classed by its path as ours, a GPU library's, another installed package's
+or the user's own, and a stack is blamed on the innermost frame of the user's. A stack may also come
+from one of PyTorch's snapshots, and then has C++ frames too.
+
+A stack holds only file names, lines and function names. It never holds a frame object, which would
+keep that frame's arrays alive. Recorded blocks store just the number that `sites` gives a stack.
+
+The lock of `Sites` guards the adding of a stack. Looking one up takes no lock.
+"""
 
 import os
 import re
@@ -19,7 +30,7 @@ _NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|
 _LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
 _GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
 IN_BACKWARD = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)\.py$|^torch::autograd::Engine::")
-"""It matches a Python frame's file, or a C++ frame's name."""
+"""A pattern for the file of a Python frame, or the name of a C++ frame, in a backward pass."""
 _AUTOGRAD_NODE = re.compile(r"^torch::autograd::[\w:]+::apply\(")
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
@@ -36,7 +47,7 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]
-"""Innermost first."""
+"""The frames of a stack, innermost first."""
 
 
 def _callers() -> tuple[tuple[str, int, str], ...]:
@@ -44,7 +55,7 @@ def _callers() -> tuple[tuple[str, int, str], ...]:
 
 
 def _waiting_for_autograd() -> FrameType | None:
-    """PyTorch runs a backward pass on a thread with no Python frames, while its caller waits."""
+    """Find the frame that waits for a backward pass, whose own thread has no Python frames."""
     if "torch" not in sys.modules:
         return None
     # A variable for all the frames would make a cycle with this one, and keep the others' tensors.
@@ -70,7 +81,9 @@ def is_ours(filename: str) -> bool:
 
 
 def users_stack_level() -> int:
-    """The `stacklevel` at which the caller's warning names the line that called this package."""
+    """Return the `stacklevel` at which the caller's warning names the line that called this
+    package.
+    """
     frame, level = sys._getframe(1), 1
     while frame.f_back and is_ours(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
@@ -84,12 +97,14 @@ def current_site() -> Frame | None:
 
 
 def callers() -> Stack:
-    """The frames that `trail_of` needs, as far out as the first of the user's own."""
+    """Return the frames that `trail_of` needs, as far out as the first of the user's own."""
     return tuple(map(Frame._make, trail(_origin_of)))
 
 
 def trail_of(stack: Stack) -> str:
-    """The line to blame. If that is in another package, the user's line that led there follows."""
+    """Describe the line to blame. If that is in another package, add the user's line that led
+    there.
+    """
     stack = tuple(frame for frame in stack if not frame.filename.startswith(_OURS))
     users = blame(stack)
     for frame in stack[: stack.index(users)] if users else ():
@@ -114,7 +129,7 @@ def is_users_code(filename: str) -> bool:
 
 
 def is_users_module(name: str) -> bool:
-    """One that was never imported has been run from a file or a cell."""
+    """Return whether a module is the user's, as one run from a file or a cell is."""
     if name == "__main__" or (module := sys.modules.get(name)) is None:
         return True
     return is_users_code(object.__getattribute__(module, "__dict__").get("__file__") or "?")
@@ -122,7 +137,7 @@ def is_users_module(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def blame(stack: Stack) -> Frame | None:
-    """The innermost frame of the user's own code, or failing that the nearest thing to it."""
+    """Return the innermost frame of the user's own code, or failing that the nearest thing to it."""
     python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
     folders = _library_folders()
     for foreign in (_INSTALLED, _GPU_LIBRARY):
@@ -135,7 +150,7 @@ def blame(stack: Stack) -> Frame | None:
 
 
 def _library_folders() -> tuple[str, ...]:
-    """They can be anywhere on the path. A plain `vars` would import `cupyx`, which is lazy."""
+    """Return the GPU libraries' folders. A plain `vars` would import `cupyx`, which is lazy."""
     modules = filter(None, map(sys.modules.get, _LIBRARIES))
     paths = [object.__getattribute__(each, "__dict__").get("__path__", ()) for each in modules]
     return tuple(folder + os.sep for path in paths for folder in path)
@@ -165,4 +180,4 @@ class Sites:
 
 
 sites = Sites()
-"""One for the process, since a block keeps its number after the recording has stopped."""
+"""The process's one table, since a block keeps its number after the recording has stopped."""

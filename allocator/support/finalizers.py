@@ -1,7 +1,12 @@
-"""What happens as an object dies, in ways that a signal cannot interrupt.
+"""Acts as an object dies, in ways that a signal cannot interrupt.
 
-`weakref.finalize` and the weak containers run Python code of their own at that moment, and a
-KeyboardInterrupt that lands there is printed and lost.
+`weakref.finalize` and the weak containers run Python code of their own at that moment. A
+KeyboardInterrupt that lands there is printed and lost, and the cleanup is left half done.
+`when_dropped` runs its callback with signals deferred, and `WeakTable` removes an entry without
+running any Python code.
+
+An object can die on any thread and at any moment, even while that thread holds a lock. So nothing
+here takes one, and each change is a single operation on a dict.
 """
 
 import os
@@ -18,7 +23,10 @@ _watching: dict[int, object] = {}
 
 
 def when_dropped(owner: object, free: Callable[..., object], *arguments: object) -> None:
-    """This is skipped at exit, when the driver may have shut down, and in a forked child."""
+    """Call `free(*arguments)` as `owner` dies.
+
+    This is skipped at exit, when the driver may have shut down, and in a forked child.
+    """
     process = os.getpid()
 
     @finalizer
@@ -44,7 +52,9 @@ class WeakTable(Generic[Value]):
         self._references[key] = self._reference(key, value)
 
     def setdefault(self, key: Hashable, value: Value) -> Value:
-        """Threads that race to add a key all get one value."""
+        """Return the key's value, adding this one if it has none. Threads that race all get one
+        value.
+        """
         if (found := self._references.setdefault(key, self._reference(key, value))()) is None:
             self[key] = found = value
         return found

@@ -1,7 +1,13 @@
-"""How much memory the host has for this process, within the limits of its control groups.
+"""Reads how much memory the host has for this process.
+
+Overflow, offloading and the pinned pool take host pages that cannot be swapped out. If they take
+too many, the kernel kills the process instead of failing the request. So each figure here is the
+least of the machine's, and of every control group above the process, in cgroup v1 or v2.
 
 On Grace, a GPU's own memory can be a NUMA node, and the kernel's totals then include it. Such a
 node has no CPU, so only the nodes that have one count as the host.
+
+The figures are read from /proc and /sys at each call. There is no state, and so no lock.
 """
 
 import re
@@ -17,11 +23,11 @@ _VERSIONS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-"""By controller: its mount, the files of the limit and the usage, and the statistics' prefix."""
+"""For each controller, its mount, the files of its limit and usage, and its statistics' prefix."""
 
 
 class HostFigures(NamedTuple):
-    """In bytes. What is available includes cached files, which the kernel can drop."""
+    """The host's memory in bytes. What is available includes cached files, which can be dropped."""
 
     total: int
     available: int
@@ -34,7 +40,7 @@ def read_host_figures(root: Path = Path("/")) -> HostFigures:
 
 
 def memory_nodes(root: Path = Path("/")) -> list[int]:
-    """The host's NUMA nodes that have memory which this process may use."""
+    """Return the host's NUMA nodes that have memory which this process may use."""
     found = re.search(r"^Mems_allowed:(.*)", (root / "proc/self/status").read_text(), re.MULTILINE)
     mask = int(found[1].replace(",", ""), 16) if found else 1
     allowed = {node for node in range(mask.bit_length()) if mask >> node & 1}
@@ -42,7 +48,7 @@ def memory_nodes(root: Path = Path("/")) -> list[int]:
 
 
 def _nodes(root: Path, state: str) -> set[int]:
-    """Those in a list such as "0-1,4". A kernel without NUMA has none."""
+    """Return the nodes in a state, from a list such as "0-1,4". A kernel without NUMA has none."""
     with suppress(OSError):
         spans = re.findall(r"(\d+)(?:-(\d+))?", (root / _NODES / state).read_text())
         return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
@@ -50,7 +56,7 @@ def _nodes(root: Path, state: str) -> set[int]:
 
 
 def _without_gpus(root: Path) -> Iterator[HostFigures]:
-    """The figures of the nodes that have a CPU, if any other has memory."""
+    """Yield the figures of the nodes that have a CPU, if any other node has memory."""
     with_memory, with_cpu = _nodes(root, "has_memory"), _nodes(root, "has_cpu")
     if with_memory - with_cpu and (nodes := with_memory & with_cpu):
         kibibytes = Counter[str]()
@@ -63,7 +69,7 @@ def _without_gpus(root: Path) -> Iterator[HostFigures]:
 
 
 def _groups(root: Path) -> Iterator[HostFigures]:
-    """Each limit from the process's own group up. A container sees its group as the root."""
+    """Yield each limit from the process's own group up. A container sees its group as the root."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

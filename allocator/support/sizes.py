@@ -1,4 +1,11 @@
-"""Reads and writes sizes in bytes."""
+"""Parses and formats sizes in bytes.
+
+A setting may be a whole number, text with a unit such as "512MiB" or "2 GB", or a share such as
+"80%". A share stays a `Fraction` until a device's capacity is known, since settings are checked
+before any device is opened. No float is used in parsing, so large sizes are exact.
+
+There is no state, and so no lock.
+"""
 
 import operator
 import re
@@ -22,7 +29,7 @@ _EXAMPLES = 'a whole number of bytes, or text such as "512MiB", "2 GB" or "80%"'
 
 
 def parse_size(name: str, value: object) -> Size:
-    """Errors call the value `name`."""
+    """Return the size that a value stands for. An error calls the value `name`."""
     if isinstance(value, str):
         size = _parse_text(name, value)
     elif isinstance(value, SupportsIndex) and not isinstance(value, bool):
@@ -54,10 +61,10 @@ def _parse_text(name: str, text: str) -> Size:
 
 
 def in_bytes(size: Size, total: int) -> int:
-    """A share that is not zero never becomes zero, which can mean "no limit"."""
+    """Turn a share of `total` into bytes. Only zero gives zero, which can mean "no limit"."""
     if isinstance(size, int):
         return size
-    return max(int(size * total), int(size > 0))
+    return max(int(size * total), 1) if size else 0
 
 
 def round_up(size: int, step: int) -> int:

@@ -1,4 +1,9 @@
-"""Where the elements of a strided array lie."""
+"""Works out where the elements of a strided array lie.
+
+A view may skip bytes, run backwards or repeat an element, so its address and `nbytes` do not say
+which memory it touches. These functions work from the shape, dtype and strides alone, and so serve
+CuPy's arrays and the simulator's alike. They read no device memory, and take no lock.
+"""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -48,8 +53,6 @@ def has_element_at(array: Any, address: int) -> bool:
 
 
 def _axes(layout: Layout) -> list[tuple[int, int]]:
-    """Return the absolute stride and the number of each axis with several elements, innermost
-    first.
-    """
+    """Return the absolute stride and number of each axis with several elements, innermost first."""
     shape, _, strides = layout
     return sorted((abs(strides[axis]), axis) for axis, length in enumerate(shape) if length > 1)

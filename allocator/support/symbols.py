@@ -1,4 +1,9 @@
-"""Asks the dynamic linker what is at an address."""
+"""Asks the dynamic linker which symbol is at an address.
+
+The integrations use this to recognise the functions and vtables of C++ libraries without their
+headers. A mangled name includes the signature, so a function that has changed is not mistaken for
+the one that was expected. This needs glibc's `dladdr1`. There is no state, and so no lock.
+"""
 
 import ctypes
 import os
@@ -9,7 +14,9 @@ _WITH_SYMBOL_ENTRY = 1  # RTLD_DL_SYMENT
 
 
 class Symbol(NamedTuple):
-    """The name is mangled. It is empty, and the size 0, for what is not exported."""
+    """A symbol's file, mangled name and size. If it is not exported, the name is empty and the size
+    0.
+    """
 
     file: str
     name: str
@@ -17,7 +24,7 @@ class Symbol(NamedTuple):
 
 
 class _Place(ctypes.Structure):
-    """Dl_info."""
+    """The C structure Dl_info."""
 
     _fields_ = ("file", c_char_p), ("base", c_void_p), ("name", c_char_p), ("start", c_void_p)
 

@@ -1,4 +1,8 @@
-"""Lays out small tables, whose first row is a heading and whose first column is labels."""
+"""Lays out small tables as text for a terminal, or as HTML for a notebook.
+
+A table is a list of rows of strings. Its first row is a heading, and its first column holds labels.
+The other cells are aligned to the right, as numbers are, unless they are prose.
+"""
 
 from collections.abc import Callable
 from html import escape
@@ -7,11 +11,12 @@ Table = list[list[str]]
 
 
 def as_text(tables: list[Table], *, is_prose: bool = False) -> str:
-    """Cells are aligned to the right, as numbers are, unless they are prose."""
+    """Return the tables as text, one below the other."""
     return "\n\n".join(_text(each, str.ljust if is_prose else str.rjust) for each in tables)
 
 
 def as_html(tables: list[Table], *, is_prose: bool = False) -> str:
+    """Return the tables as HTML, side by side, with every cell escaped."""
     cell = ' style="text-align:left"' if is_prose else ""
     style = "display:flex;flex-wrap:wrap;gap:2em;align-items:flex-start"
     return f'<div style="{style}">{"".join(_html(each, cell) for each in tables)}</div>'

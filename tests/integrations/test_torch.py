@@ -389,13 +389,13 @@ def test_a_copy_between_devices_that_are_not_peers_takes_the_peer_call(run):
     source = """
         import ctypes
         from ctypes import c_bool, c_int, c_size_t, c_void_p
-        from allocator.integrations.torch import vtable
+        from allocator.integrations.torch import client
         from allocator.support.symbols import symbol_at
 
-        current = c_void_p.in_dll(ctypes.CDLL(torch._C.__file__), vtable._CURRENT).value
-        original = ctypes.c_char.in_dll(ctypes.CDLL(torch._C.__file__), f"_ZTVN{vtable._CLASS}E")
+        current = c_void_p.in_dll(ctypes.CDLL(torch._C.__file__), client._CURRENT).value
+        original = ctypes.c_char.in_dll(ctypes.CDLL(torch._C.__file__), f"_ZTVN{client._CLASS}E")
         slots = (c_void_p * 60).from_address(ctypes.addressof(original) + 16)
-        number = next(n for n in range(60) if symbol_at(slots[n]).name.endswith(vtable._COPY))
+        number = next(n for n in range(60) if symbol_at(slots[n]).name.endswith(client._COPY))
         method = (c_void_p * 60).from_address(c_void_p.from_address(current).value)[number]
         types = c_void_p, c_void_p, c_int, c_void_p, c_int, c_size_t, c_void_p, c_bool
         copy = ctypes.CFUNCTYPE(c_int, *types)(method)

@@ -7,13 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import allocator
-from allocator.integrations.torch.graphs import GraphWatcher
-from allocator.integrations.torch.history import History
-from allocator.integrations.torch.mem_pool import patch_mem_pool
-from allocator.integrations.torch.statistics import Statistics
-from allocator.integrations.torch.vtable import patch_allocator
+from allocator.integrations.torch.client import patch_allocator
+from allocator.integrations.torch.graphs import GraphWatcher, patch_mem_pool
+from allocator.integrations.torch.statistics import MemoryHistory, Statistics
 from allocator.runtime import runtime_of
-from allocator.support.imports import when_imported
 from tests import pluggable
 from tests.rigs import KiB, MiB
 
@@ -216,7 +213,7 @@ def test_a_capture_that_is_ended_unseen_does_not_hold_up_frees(host, torch):
     ("patch", "lost"),
     [
         (lambda torch: Statistics(SimpleNamespace(open_caches=list)).patch(torch), "pool.stats"),
-        (lambda torch: History(None, torch, None).patch(torch), "pool.record_events"),
+        (lambda torch: MemoryHistory(None, torch, None).patch(torch), "pool.record_events"),
         (lambda torch: GraphWatcher(None).patch(torch), "freeze only what they allocate"),
         (patch_mem_pool, "making one raises"),
         (patch_allocator, "cudnn.benchmark raises"),
@@ -236,16 +233,3 @@ def test_a_patch_that_does_not_fit_says_what_is_lost_and_changes_nothing(library
     with pytest.warns(RuntimeWarning, match=f"does not fit this version of PyTorch.*{lost}"):
         patch(SimpleNamespace(_C=private, cuda=cuda, accelerator=None, observers=[]))
     assert (dict(vars(Changed)), vars(private)) == before
-
-
-def test_a_module_is_patched_as_it_is_imported(tmp_path, monkeypatch):
-    (tmp_path / "imported_later.py").write_text("value = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
-    for _ in range(2):
-        when_imported("imported_later", lambda module: setattr(module, "value", module.value * 3))
-    from imported_later import value
-
-    assert value == 9
-    when_imported("imported_later", lambda module: setattr(module, "value", 0))
-    assert sys.modules.pop("imported_later").value == 0

@@ -1,27 +1,35 @@
-"""The adapter for cuBLAS.
+"""Makes cuBLAS's routines safe to capture.
 
 Each captured call gets a workspace from the allocator. Without one, cuBLAS would add memory nodes,
-or use the handle's own, which eager calls and other graphs share.
+or use the handle's own, which eager calls and other graphs share. The workspace is as large as the
+handle's own, because cuBLAS chooses its kernels by that size, and a replay must give the result of
+an eager call.
+
+A call borrows CuPy's handle, and leaves it as it was: on its previous stream, with its own
+workspace. A routine that would return its result to the host is refused.
+
+CuPy has a handle for each thread, so no lock is taken.
 """
 
 from functools import partial
 from typing import Any
 
-import cupy
-
-from allocator.cupy_patches.libraries.hooks import LibraryHooks
-from allocator.cupy_patches.libraries.loading import when_loaded
-from allocator.cupy_patches.libraries.routines import Library, Routine
+from allocator.cupy_patches.libraries.routines import Library, LibraryHooks, Routine, when_loaded
+from allocator.cupy_types import import_error
 from allocator.support.sizes import MiB
 
+if import_error is None:
+    import cupy
+
+
 _RETURNING = "i[sdcz]am(ax|in)|(s|d|sc|dz)(asum|nrm2)|[sdcz]dot[uc]?"
-"""These write their result to the host, unless the handle's pointer mode says otherwise."""
+"""The routines that write their result to the host, unless the handle's pointer mode says not."""
 _OTHERS = (
     "[sdcz](axpy|[sd]?scal|gemv|ger[uc]?|sbmv|syrk|geam|dgmm|tpttr|trttp|get(rf|rs|ri)Batched"
     "|trsm(Batched)?|gemm(Batched|StridedBatched|Ex)?)|gemm(Batched|StridedBatched)?Ex"
 )
 _COMPUTE_TYPES = {0: "32F", 4: "32F", 1: "64F", 5: "64F", 2: "16F", 10: "32I"}
-"""By the cudaDataType that CuPy may pass in place of each, which only the C++ header converts."""
+"""The compute type for each cudaDataType that CuPy may pass. Only the C++ header converts it."""
 _PEDANTIC_MATH = 2
 
 
@@ -56,5 +64,5 @@ def _run(library: Library, routine: Routine) -> None:
 
 
 def workspace_size() -> int:
-    """That of a handle's own, so that cuBLAS chooses the kernels that it does in an eager call."""
+    """Return the size of a handle's own workspace on the current device."""
     return (32 if int(cupy.cuda.Device().compute_capability) >= 90 else 4) * MiB

@@ -1,10 +1,13 @@
-"""The adapter for cuSOLVER's dense factorisations and solvers that never return to the host.
+"""Makes it safe to capture cuSOLVER's dense factorisations and solvers that stay on the device.
 
 Their kernels may use device memory that belongs to the handle, so a captured call never has CuPy's.
 Usually that is only a cuBLAS workspace, which is replaced, and the handle can serve the next
 capture. Otherwise the graph keeps the handle, and shares it only with graphs that cannot run at the
 same time. A handle also keeps to one stream: it has a workspace for the first that it is given, and
 on any other a capture would get memory nodes.
+
+A finalizer on any thread may add to the lists of spare handles, so they are changed only by single
+appends and pops, and no lock is taken.
 """
 
 import ctypes
@@ -14,14 +17,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import cupy
-from cupy.cuda import driver
-
 from allocator.cupy_patches.libraries.cublas import workspace_size
-from allocator.cupy_patches.libraries.hooks import LibraryHooks
-from allocator.cupy_patches.libraries.loading import when_loaded
-from allocator.cupy_patches.libraries.routines import Library, Routine
+from allocator.cupy_patches.libraries.routines import Library, LibraryHooks, Routine, when_loaded
+from allocator.cupy_types import import_error
 from allocator.support.finalizers import WeakTable, when_dropped
+
+if import_error is None:
+    import cupy
+
 
 _ROUTINES = "([sdcz](getr[fs]|potr[fs](Batched)?|geqrf)|([sd]or|[cz]un)[gm]qr)(_bufferSize)?"
 
@@ -37,14 +40,15 @@ class _Handle(NamedTuple):
 
 
 _spare = defaultdict[tuple[int, int], list[_Handle]](list)
-"""Idle handles, by context and stream. Only a trim destroys them, as that waits for the device."""
+"""The spare handles, by context and stream. Only a trim destroys them, which waits for the device.
+"""
 
 
 class _Loan:
     """A handle that is in use. Graphs drop a loan only once the device is idle."""
 
     def __init__(self, module: Any, routine: Routine) -> None:
-        spare = _spare[driver.ctxGetCurrent(), routine.stream]
+        spare = _spare[cupy.cuda.driver.ctxGetCurrent(), routine.stream]
         try:
             handle = spare.pop()
         except IndexError:
@@ -61,15 +65,13 @@ class _Loan:
 _loans = WeakTable[_Loan]()
 
 
-def has_spare_handles() -> bool:
-    return any(_spare.copy().values())
-
-
-def destroy_spare_handles() -> None:
-    """Those of the current context. No capture may be open."""
+def destroy_spare_handles(is_capturing: Callable[[], bool]) -> None:
+    """Destroy the current context's handles that no graph needs, unless a capture is open."""
+    if not any(_spare.copy().values()) or is_capturing():
+        return
     for (context, _), spare in _spare.copy().items():
         with suppress(IndexError):
-            while context == driver.ctxGetCurrent():
+            while context == cupy.cuda.driver.ctxGetCurrent():
                 handle = spare.pop()
                 cupy.cuda.cusolver.destroy(handle.pointer)
                 handle.refund()

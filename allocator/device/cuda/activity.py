@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
-from allocator.cupy_patches import stream_lives
+from allocator.cupy_patches.streams import note_context, watch_lives
 from allocator.cupy_types import LEGACY, PER_THREAD
 from allocator.device.cuda import contexts
 from allocator.device.cuda._driver import StreamProbe
@@ -52,7 +52,7 @@ class Activity:
         self._homes: dict[int, Context] = {}
         self._before_capture: dict[int, _BeforeCapture] = {}
         self._per_thread_in_use = False
-        for stream in stream_lives.watch(self._made, self._dying, self.note_lasting):
+        for stream in watch_lives(self._made, self._dying, self.note_lasting):
             self._made(stream, contexts.primary(stream.device_id))
 
     def note_lasting(self, device: int, handle: int) -> None:
@@ -178,7 +178,7 @@ class Activity:
     def _made(self, stream: Any, context: Context | None = None) -> None:
         self._before_capture.pop(stream.ptr, None)
         context = self._homes[stream.ptr] = context or contexts.current_on(stream.device_id)
-        stream_lives.note_context(stream, context)
+        note_context(stream, context)
         # One that was already in its finalizer when it was found is forgotten through this.
         context.streams[stream.ptr] = weakref.ref(stream, partial(context.streams.pop, stream.ptr))
 

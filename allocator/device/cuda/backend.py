@@ -15,8 +15,12 @@ import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.cupy_patches.stream_lives import Lasting
-from allocator.cupy_patches.streams import current_stream_function, external_stream, stream_storage
+from allocator.cupy_patches.streams import (
+    Lasting,
+    current_stream_function,
+    external_stream,
+    stream_storage,
+)
 from allocator.cupy_types import Event, Stream
 from allocator.device.base import no_gpu
 from allocator.device.cuda.activity import activity

@@ -21,9 +21,9 @@ from typing import Any, cast
 import cupy
 from cuda.bindings import driver
 
-from allocator.cupy_patches import escapes, graph_drops
-from allocator.cupy_patches.confinements import Confinement
-from allocator.cupy_patches.stream_lives import device_behind, keeps_handle
+from allocator.cupy_patches import escapes
+from allocator.cupy_patches.escapes import EscapeListener
+from allocator.cupy_patches.streams import device_behind, keeps_handle, watch_graph_drops
 from allocator.cupy_types import PER_THREAD, Stream
 from allocator.device._launch import EndFlag
 from allocator.device.base import Device
@@ -138,7 +138,7 @@ class CudaCaptureApi(CaptureApi):
     def patchable(self, executable: Executable, locate: Locate, bodies: Bodies) -> Patchable:
         return patchable(self._walker, executable, locate, bodies)
 
-    def confining(self, confinement: Confinement | None) -> AbstractContextManager[object]:
+    def confining(self, confinement: EscapeListener | None) -> AbstractContextManager[object]:
         return escapes.confining(self._walker.capture_of, confinement)
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
@@ -166,7 +166,7 @@ class CudaCaptureApi(CaptureApi):
         return CudaFence.on(context, stream)
 
     def watch_drops(self) -> bool:
-        return graph_drops.watch(cupy.cuda.Graph, driver_table())
+        return watch_graph_drops(cupy.cuda.Graph, driver_table())
 
     def before_drop(self, executable: Any, callback: Callable[[Any], None]) -> None:
         handle = executable.graphExec

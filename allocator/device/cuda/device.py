@@ -23,8 +23,7 @@ import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.cupy_patches.stream_lives import keeps_handle
-from allocator.cupy_patches.streams import external_stream
+from allocator.cupy_patches.streams import external_stream, keeps_handle
 from allocator.cupy_types import LEGACY, PER_THREAD, Event, Stream
 from allocator.device.base import Device, Wait
 from allocator.device.cuda import contexts

@@ -26,7 +26,7 @@ from typing import Any
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.cupy_patches.array_argument import reach_of
+from allocator.cupy_patches.operands import reach_of
 from allocator.cupy_patches.streams import take_host_functions
 from allocator.cupy_types import Stream
 from allocator.device.capture_api import (

@@ -11,7 +11,7 @@ from functools import cache
 import cupy
 from cuda.bindings import driver
 
-from allocator.cupy_patches.stream_lives import keeps_handle
+from allocator.cupy_patches.streams import keeps_handle
 from allocator.cupy_types import Stream
 from allocator.device.cuda import contexts
 from allocator.device.cuda._driver import PatternLauncher

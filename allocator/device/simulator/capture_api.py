@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
-from allocator.cupy_patches import confinements
-from allocator.cupy_patches.confinements import Confinement
+from allocator.cupy_patches import escapes
+from allocator.cupy_patches.escapes import EscapeListener
 from allocator.cupy_patches.streams import unwrapped
 from allocator.cupy_types import Stream
 from allocator.device._launch import EndFlag
@@ -131,8 +131,8 @@ class SimulatedCaptureApi(CaptureApi):
         ]
         return _Patchable(executable, slots)
 
-    def confining(self, confinement: Confinement | None) -> AbstractContextManager[object]:
-        return confinements.reporting_to(confinement)
+    def confining(self, confinement: EscapeListener | None) -> AbstractContextManager[object]:
+        return escapes.reporting_to(confinement)
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
         flag = EndFlag()

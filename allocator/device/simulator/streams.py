@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from allocator.cupy_patches import confinements
+from allocator.cupy_patches import escapes
 from allocator.cupy_types import Stream
 from allocator.support._runtime import uninterrupted
 
@@ -195,7 +195,7 @@ class SimulatedStream:
 
     def launch(self, kernel: Callable[..., object], *arguments: int, opaque: bool = False) -> None:
         """Queue `kernel(*arguments)`. As on a GPU, an address does not keep its memory alive."""
-        confinement, here = confinements.this_thread.current, self.device.current_device()
+        confinement, here = escapes.this_thread.current, self.device.current_device()
         if confinement and simulated(confinement.origin).device is not here:
             # CuPy finds the current stream of the current device in C, where nothing sees it.
             confinement = None if self is here.current_stream() else confinement
@@ -204,7 +204,7 @@ class SimulatedStream:
         if capture := self.capture:
             self.frontier = [capture.add(Kernel(kernel, [*arguments], self.frontier, opaque))]
         elif confinement:
-            confinement.refuse(confinements.OTHER_STREAM)
+            confinement.refuse(escapes.OTHER_STREAM)
         else:
             self._queue.push(partial(kernel, *arguments))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from allocator.cache.cache import Cache
 from allocator.cache.zones import untagged
-from allocator.cupy_patches import holding_back, random_state, uploads
+from allocator.cupy_patches import escapes, holding_back, uploads
 from allocator.cupy_patches.streams import unwrapped
 from allocator.cupy_types import Array, MemoryPointer, Stream
 from allocator.device.base import UsingStream
@@ -139,7 +139,7 @@ class Builder:
         self.dynamic = DynamicOperands(self, self.trace, self.views, self.copies)
         self.inputs, self.capture.supervisor = self.dynamic.inputs, self
         self._workspaces = Workspaces(self.outside)
-        random_state.before_each_draw(errors.refuse_draw)
+        escapes.before_each_draw(errors.refuse_draw)
         if not self.dry:
             prepare_capture(self.cache, self.capture.pool_id)
         with (

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from allocator.cupy_patches.confinements import OTHER_STREAM
+from allocator.cupy_patches.escapes import OTHER_STREAM
 from allocator.cupy_types import Stream
 from allocator.device.capture_api import CaptureApi, Node, handle_key
 from allocator.functions.errors import NotCapturable

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocator.cupy_patches.scalar_operands import lost_write, standing_for_numpy
+from allocator.cupy_patches.operands import lost_write, standing_for_numpy
 from allocator.cupy_types import Array, Stream, ndarray
 from allocator.device.base import Copies
 from allocator.functions.call import Call

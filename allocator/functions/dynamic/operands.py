@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from allocator.cache.zones import untagged
-from allocator.cupy_patches.scalar_operands import Operands, accepting, lost_write
+from allocator.cupy_patches.operands import Operands, accepting, lost_write
 from allocator.cupy_types import Array, MemoryPointer, alloc, ndarray
 from allocator.device.base import Copies
 from allocator.device.capture_api import CaptureApi, Node, Use

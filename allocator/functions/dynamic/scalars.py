@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from allocator.cupy_patches.ufuncs import counterpart_of, dtypes_for
+from allocator.cupy_patches.operands import counterpart_of, dtypes_for
 from allocator.cupy_types import Array, ndarray
 from allocator.functions.errors import Unfit
 from allocator.functions.python._objects import value_key

@@ -14,8 +14,7 @@ from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from allocator.cupy_patches import confinements
-from allocator.cupy_types import ndarray
+from allocator.cupy_patches import escapes
 from allocator.device._launch import gated
 from allocator.functions.capture import first_runs
 from allocator.functions.capture.plans import gathering
@@ -33,7 +32,7 @@ from allocator.graphs.libraries import cutting, spare_from_other_threads
 from allocator.runtime import current_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import Stack, callers, is_ours, trail_of
-from allocator.support.patches import assigned, patched
+from allocator.support.patches import assigned
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -102,9 +101,9 @@ class _Inquiry(Watch):
         hook.malloc_postprocess = partial(_tell, self, self._note_array)
         with ExitStack() as stack:
             stack.enter_context(hook)
-            stack.enter_context(patched(ndarray, "get", _reporting_get))
+            stack.enter_context(escapes.watching_downloads(_reporting_get))
             listener = partial(_tell, self, self._note_routine)
-            stack.enter_context(assigned(confinements.this_thread, "on_routine", listener))
+            stack.enter_context(assigned(escapes.this_thread, "on_routine", listener))
             yield
 
     def refuse(self, problem: str, stack: Stack | None = None) -> None:

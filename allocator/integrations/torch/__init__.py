@@ -1,4 +1,17 @@
-"""Makes PyTorch allocate from the same memory as CuPy."""
+"""Makes PyTorch allocate from the same memory as CuPy.
+
+Two caching allocators on one device each hold free memory that the other cannot use. So
+`install_torch` gives PyTorch a pluggable allocator, whose compiled hooks take external blocks from
+this package's heap. It then puts back what PyTorch turns off under such an allocator.
+
+- `client.py` serves what the hooks cannot, and replaces the C++ methods that have no hook.
+- `statistics.py` answers PyTorch's statistics, history and snapshots.
+- `graphs.py` follows its CUDA graphs and memory pools, and adapts `torch.compile`.
+- `patches.py` is the table through which all of those patches are applied.
+
+PyTorch accepts an allocator only before it first uses the GPU, and never another one, so nothing
+here is ever undone. The module's lock makes sure that only one thread installs.
+"""
 
 import sys
 import threading
@@ -9,14 +22,10 @@ from allocator.installation import shared_pool
 from allocator.integrations._external import ExternalAllocator
 from allocator.integrations.extras import require
 from allocator.integrations.torch import _hooks
-from allocator.integrations.torch.client import TorchClient
-from allocator.integrations.torch.compiler import patch_compiler
-from allocator.integrations.torch.graphs import GraphWatcher
-from allocator.integrations.torch.history import History
-from allocator.integrations.torch.mem_pool import patch_mem_pool
+from allocator.integrations.torch.client import TorchClient, patch_allocator
+from allocator.integrations.torch.graphs import GraphWatcher, patch_compiler, patch_mem_pool
 from allocator.integrations.torch.patches import Patch
-from allocator.integrations.torch.statistics import Statistics
-from allocator.integrations.torch.vtable import patch_allocator
+from allocator.integrations.torch.statistics import MemoryHistory, Statistics
 from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support._runtime import uninterrupted
@@ -42,7 +51,7 @@ def install_torch(pool: Allocator | None = None) -> Allocator:
 
 
 def is_on_its_own() -> bool:
-    """Whether PyTorch has used the GPU without `install_torch`."""
+    """Return whether PyTorch has used the GPU without `install_torch`."""
     cuda = sys.modules.get("torch.cuda")
     return bool(_installed is None and cuda and cuda.is_initialized())
 
@@ -79,7 +88,7 @@ def _connect(torch: Any, pool: Allocator, handles: Handles) -> TorchClient:
         ExternalAllocator(client, handles.functions()),
         Patch.OUT_OF_MEMORY.symbols(torch, _ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE),
         Patch.PROFILER.symbols(torch, _IS_PROFILING, _REPORT_USAGE),
-        set_tracer if Patch.TRACING.fits(set_tracer) else bool,
+        set_tracer if Patch.TRACING.report(set_tracer) else bool,
     )
     pluggable = torch._C._cuda_customAllocator(hooks["alloc"], hooks["free"])
     # PyTorch ignores each of these calls unless it has a function for it.
@@ -98,6 +107,6 @@ def _patch(torch: Any, pool: Allocator, client: TorchClient) -> None:
         graphs.patch(torch)
     patch_allocator(torch)
     Statistics(client.runtime).patch(torch)
-    History(pool, client, graphs.pool_id_of).patch(torch)
+    MemoryHistory(pool, client, graphs.pool_id_of).patch(torch)
     patch_mem_pool(torch)
     patch_compiler(torch)

@@ -1,16 +1,38 @@
-"""Answers `torch.cuda.memory_stats` and its relatives, without walking the heap."""
+"""Answers PyTorch's functions for memory statistics, history and snapshots.
 
-from typing import Any
+Under a pluggable allocator those functions raise, though programs and profilers call them freely.
+The private functions in `torch._C` behind them are replaced, so the public ones work unchanged.
+
+Some programs read `torch.cuda.memory_stats` at every step, so it must not walk the heap. The heap
+keeps tallies in PyTorch's groups from the first time that PyTorch uses a cache. They count CuPy's
+arrays as well as tensors, since the two share the memory.
+
+PyTorch's history is this package's recorder, and its snapshot is one of ours in PyTorch's format.
+
+This module has no lock of its own. It takes a cache's lock to start that cache's tallies.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import Counters
+from allocator.diagnostics.formats.torch_writer import EXTRA
+from allocator.diagnostics.recorder import Recorder
 from allocator.heap._heap import has_tallies, keep_tallies, read_tallies, reset_tallies
 from allocator.integrations.torch.patches import Patch
+from allocator.pool import Allocator
 from allocator.runtime import Runtime
 from allocator.support._runtime import uninterrupted
 
+if TYPE_CHECKING:
+    from allocator.integrations.torch.client import TorchClient
+
 _MEASURES = "allocation", "allocated_bytes", "requested_bytes", "segment", "reserved_bytes"
-"""In the order of the heap's `Measure`."""
+"""PyTorch's names for the tallies, in the order of the heap's `Measure`."""
 _GROUPS = "all", "small_pool", "large_pool"
 _REPEATS = {"active": "allocation", "active_bytes": "allocated_bytes"}
 _COUNTERS = {
@@ -31,7 +53,9 @@ def start_tallies(cache: Cache) -> None:
 
 
 class Statistics:
-    """The figures of each device's cache. Asking about a device does not create its context."""
+    """Reports each device's cache in PyTorch's terms. Asking about a device does not create its
+    context.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -94,3 +118,103 @@ class Statistics:
         if cache := self._runtime.cache_if_open(device):
             start_tallies(cache)
         return cache
+
+
+# History and snapshots
+
+_MOST_EVENTS = 1_000_000
+"""The size of the recorder's ring when PyTorch asks for more, as by default it asks for no bound.
+"""
+
+
+class MemoryHistory:
+    """Records PyTorch's memory history. While the program has a recorder of its own, that serves
+    both.
+    """
+
+    def __init__(
+        self, pool: Allocator, client: TorchClient, pool_id_of: Callable[[object], int | None]
+    ) -> None:
+        self._pool = pool
+        self._client = client
+        self._pool_id_of = pool_id_of
+        self._recorder: Recorder | None = None
+        self._options: tuple[int, bool] | None = None
+        self._is_enabled = False
+        self._has_traces = True
+        self._most_entries = sys.maxsize
+        self._skipped: Sequence[str] = ()
+
+    def patch(self, torch: Any) -> None:
+        functions: dict[str, Callable[..., object]] = {
+            "_cuda_record_memory_history": self.record,
+            "_cuda_record_memory_history_legacy": self.record_by_flags,
+            "_cuda_isHistoryEnabled": lambda: self._is_enabled,
+            "_cuda_memorySnapshot": self.snapshot,
+            "_cuda_attach_out_of_memory_observer": self._client.observers.append,
+        }
+        if Patch.HISTORY.fits(torch.cuda.memory):
+            Patch.HISTORY.replace(torch._C, functions)
+
+    def record(
+        self,
+        enabled: str | None,
+        context: str | None,
+        stacks: str,
+        max_entries: int,
+        clear: bool,
+        *others: object,
+    ) -> None:
+        """Start, change or stop the recording. Only Python's frames are kept, whatever `stacks`
+        says.
+        """
+        if enabled not in (None, "state", "all"):
+            raise RuntimeError(f"expected enabled to be 'state', 'all' or None, got {enabled!r}")
+        events = min(max(max_entries, 1), _MOST_EVENTS) if enabled == "all" else 1
+        options = (events, context is not None) if enabled else None
+        if self._recorder and (clear or options != self._options):
+            recorder, self._recorder = self._recorder, None
+            recorder.stop()
+        if options and not self._client.runtime.is_observed:
+            self._recorder = self._pool.record_events(max_events=events, call_sites=options[1])
+        self._options, self._is_enabled = options, bool(enabled)
+        self._has_traces = enabled != "state"
+        self._most_entries = max(max_entries, 1) if self._recorder else sys.maxsize
+        self._skipped = next((each for each in others if isinstance(each, list)), ())
+
+    def record_by_flags(
+        self,
+        enabled: bool,
+        has_context: bool,
+        max_entries: int,
+        has_traced_context: bool,
+        has_cpp_context: bool,
+        clear: bool,
+        *others: object,
+    ) -> None:
+        context = "all" if has_context or has_traced_context else None
+        self.record("all" if enabled else None, context, "python", max_entries, clear, *others)
+
+    def snapshot(self, which: tuple[int, ...] | None = None) -> dict[str, Any]:
+        """Take a snapshot of every device, or only of the graph pool whose two numbers begin
+        `which`.
+        """
+        caches = self._client.runtime.open_caches()
+        parts = {
+            cache.device_id: self._pool.snapshot(cache.device_id).to_dict() for cache in caches
+        }
+        segments = [segment for part in parts.values() for segment in part["segments"]]
+        if which and any(which[:2]):
+            wanted = 0, self._pool_id_of(which[:2])
+            segments = [each for each in segments if each["segment_pool_id"] == wanted]
+        traces: list[list[object]] = [[] for _ in range(len(self._client.runtime.backend.devices))]
+        if self._has_traces:
+            for device, part in parts.items():
+                events = part["device_traces"][device]
+                events = [each for each in events if each["action"] not in self._skipped]
+                traces[device] = events[-self._most_entries :]  # Each of our frees is two of them.
+        snapshot: dict[str, Any] = {"segments": segments, "device_traces": traces}
+        snapshot |= {"allocator_settings": {}, "external_annotations": []}
+        if len(parts) == 1:  # The extra keys describe one device.
+            snapshot[EXTRA] = parts[caches[0].device_id][EXTRA]
+        return snapshot
