@@ -15,6 +15,7 @@ import torch
 import allocator
 from allocator.integrations import torch as integration
 from allocator.integrations.torch.patches import Patch
+from allocator.support._driver_table import DriverTable
 
 
 def check_statistics_and_history(pool):
@@ -68,7 +69,7 @@ def main():
     Patch.report = lambda patch, verdict: checked.add(patch) or report(patch, verdict)
     Patch.symbols = lambda patch, *names: checked.add(patch) or symbols(patch, *names)
     pool = allocator.Allocator(backend="host")
-    handles = SimpleNamespace(functions=lambda: (0, 0, 0))
+    handles = SimpleNamespace(functions=lambda: DriverTable(lambda *_: 0))
     integration._patch(torch, pool, integration._connect(torch, pool, handles))
     from torch._dynamo.backends import cudagraphs  # noqa: F401
     from torch._inductor.output_code import CompiledFxGraph

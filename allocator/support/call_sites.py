@@ -137,7 +137,7 @@ def is_users_module(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def blame(stack: Stack) -> Frame | None:
-    """Return the innermost frame of the user's own code, or failing that the nearest thing to it."""
+    """Return the innermost frame of the user's own code, or else the nearest thing to it."""
     python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
     folders = _library_folders()
     for foreign in (_INSTALLED, _GPU_LIBRARY):

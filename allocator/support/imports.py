@@ -109,8 +109,9 @@ def catch_up() -> None:
         return
     for watch in _watcher.watches:
         for name in watch.imported():
-            module = sys.modules[name]
-            if getattr(getattr(module, "__spec__", None), "_initializing", False):
+            module = sys.modules.get(name)  # A failed import removes it again.
+            spec = getattr(module, "__spec__", None)
+            if module is None or getattr(spec, "_initializing", False):
                 count = 0
             else:
                 watch.act(module)
