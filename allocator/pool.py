@@ -220,7 +220,8 @@ class Allocator(Dispatcher):
         """
         self._cache(None)
         make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
-        return uninterrupted(start_recording, undo=lambda made, _: made.stop())(self._runtime, make)
+        start = uninterrupted(start_recording, undo=lambda made, *_: made.stop())
+        return start(self._runtime, make)
 
     @uninterrupted
     def record_stream(self, array: Any, stream: Stream) -> None:
@@ -290,7 +291,8 @@ class Allocator(Dispatcher):
         elif isinstance(size, float) and 512 <= size < math.inf:
             size = int(size)  # CuPy's pool takes `0.8 * total`, and that cannot be a fraction.
         parsed = parse_size("size", 0 if size is None else size)
-        cache.settings.limit = in_bytes(parsed, cache.settings.capacity)
+        with cache.lock:
+            cache.inventory.set_limit(in_bytes(parsed, cache.settings.capacity))
 
     def get_limit(self) -> int:
         """Return the current device's cap in bytes, or 0."""

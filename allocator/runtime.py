@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from functools import partial
 
 from allocator.cache.cache import Cache
-from allocator.cupy_patches import for_captures
+from allocator.cupy_patches.libraries.handles import watch_handles
 from allocator.cupy_types import current_allocator, require_cupy
 from allocator.device.base import Backend, Device
 from allocator.heap import _fast_path
@@ -55,7 +55,7 @@ class Runtime:
         self._is_recording: Callable[[], bool] = lambda: False
         _runtimes.add(self)
         if backend.captures.has_libraries:
-            for_captures.watch_handles(
+            watch_handles(
                 _make_room_for_library, backend.captures.any_open, partial(_when_idle, backend)
             )
 

@@ -14,7 +14,7 @@ from tests.rigs import MiB
 
 PACKAGE = ROOT / "allocator"
 LAYERS = [
-    *("__main__", "__init__", "cli", "report", "replay", "integrations", "functions"),
+    *("__main__", "__init__", "cli", "report", "integrations", "functions"),
     *("installation", "pool", "diagnostics", "debug", "host", "graphs", "runtime", "cache"),
     *("device", "heap", "cupy_patches", "cupy_types", "support"),
 ]

@@ -75,8 +75,8 @@ def run(growth, release, fail_at=None, full=False):
 def test_a_failure_at_each_backend_call(growth, release, full):
     calls = run(growth, release)
     unused = {"allocate", "release"} if growth == "virtual" else set(PAGE_CALLS)
-    assert {*calls, "wait_for_device"} == {*CALLS, *PAGE_CALLS, "event_done"} - unused
-    assert "wait_for_device" in calls or release == "after_free"
+    assert {*calls, "wait"} == {*CALLS, *PAGE_CALLS, "event_done"} - unused
+    assert "wait" in calls or release == "after_free"
     for number in range(len(calls)):
         run(growth, release, number, full)
 

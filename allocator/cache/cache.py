@@ -195,7 +195,8 @@ class Cache(FastPath):
                     plan = policy.plan(request)
 
                 # 3. Release what dead graphs and other tags left free, which this cannot use.
-                if self.ranges.by_chunk and self._release_before_growth(request, plan):
+                has_pages = zone is not MAIN or self.ranges.by_chunk
+                if has_pages and self._release_before_growth(request, plan):
                     plan = policy.plan(request)
 
                 # 4. Split a chunk that the heap kept whole, if a new one would be no better.

@@ -28,7 +28,7 @@ from allocator.device.base import Backend, Device, UsingStream, Wait
 from allocator.device.pages import DeviceFull
 from allocator.heap import Arena
 from allocator.support.finalizers import when_dropped
-from allocator.support.sizes import DRIVER_PAGE, round_up
+from allocator.support.sizes import DRIVER_PAGE
 
 
 class ChunkSource:
@@ -45,8 +45,7 @@ class ChunkSource:
         return self._add(request, request.size, made_for=0)
 
     def grow(self, request: Request, plan: Plan) -> bool:
-        """Release the chunks that the policy names, and take one of the size that it advises."""
-        self._policy.choose_releases(request, plan)
+        """Release the chunks that the plan names, and take one of the size that it gives."""
         if plan.release:
             self._release(plan.release, self._policy.wait_before_growth)
         return not plan.grow_by or self._add(request, plan.grow_by, request.size)
@@ -70,7 +69,7 @@ class ChunkSource:
     def _add(self, request: Request, size: int, made_for: int) -> bool:
         inventory = self._inventory
         alignment = inventory.settings.alignment
-        size = round_up(size, DRIVER_PAGE if alignment > 512 else alignment)
+        size += -size % (DRIVER_PAGE if alignment > 512 else alignment)
         if inventory.heap.reserved + size > inventory.ceiling:
             return False
 

@@ -1,5 +1,4 @@
-"""The words of the cache, and its books: what it holds from the driver, and how much more it may
-take.
+"""The cache's vocabulary, and its books: what it holds from the driver, and how much it may take.
 
 - A chunk is memory from one cudaMalloc, or from one call of the `upstream`.
 - A range is reserved addresses, at which pages are mapped. To the heap it is one more chunk.
@@ -139,26 +138,28 @@ class Inventory:
         """The heap's number for the chunk or range at each of those addresses."""
         self.chunks_released = 0
         headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
+        self.headroom = 0 if settings.has_upstream else headroom
         """The bytes that the driver should keep for libraries' handles, kernels and graphs.
 
         An upstream may be a pool, which gives the driver nothing back, so with one this is 0.
         """
-        self.headroom = 0 if settings.has_upstream else headroom
-        """What the driver should keep for libraries' handles, kernels' code and graphs.
+        self.ceiling = 0
+        """The most bytes that may be reserved, if nobody else is using the device."""
+        self.set_limit(settings.limit)
 
-        An upstream may be a pool, which gives the driver nothing back.
-        """
+    def set_limit(self, limit: int) -> None:
+        self.settings.limit = limit
+        # Managed memory can exceed the device's.
+        most = LARGEST_SIZE if self.settings.has_upstream else self.settings.capacity
+        self.ceiling = min(limit or most, most) - self.library_bytes
+
+    def count_library_bytes(self, size: int) -> None:
+        self.library_bytes += size
+        self.ceiling -= size
 
     @property
     def lacks_headroom(self) -> bool:
         return self.device.free_memory() < self.headroom
-
-    @property
-    def ceiling(self) -> int:
-        """The most bytes that may be reserved, if nobody else is using the device."""
-        # Managed memory can exceed the device's.
-        most = LARGEST_SIZE if self.settings.has_upstream else self.settings.capacity
-        return min(self.settings.limit or most, most) - self.library_bytes
 
     @property
     def room(self) -> int:

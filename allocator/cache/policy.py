@@ -133,11 +133,11 @@ class Policy:
         )
         if may_wait and plan.out_of_reach:
             plan.wait = self._should_wait(request, plan)
-        if uses_chunks or inventory.chunks:
-            plan.grow_by = self.chunk_size(request, plan)
-        if plan.grow_by > tuning.always_split:
-            for chunk in inventory.free_chunks(request.arena):
-                plan.split |= chunk.large and request.size <= chunk.size <= plan.grow_by
+        plan.grow_by = self.chunk_size(request, plan)
+        if plan.grow_by > tuning.always_split and inventory.chunks:
+            for chunk in map(inventory.chunks.get, heap.free_chunks(request.arena)):
+                if chunk and chunk.large and request.size <= chunk.size <= plan.grow_by:
+                    plan.split = True
         return plan
 
     def _should_wait(self, request: Request, plan: Plan) -> bool:
@@ -175,10 +175,18 @@ class Policy:
         return True
 
     def before_growth(self, request: Request, plan: Plan) -> None:
-        """Note that nothing cached will serve the request, and settle its loop if that is due."""
+        """Complete the plan, now that nothing cached will serve the request.
+
+        This settles the request's loop if that is due, and chooses the chunks to release first.
+        """
+        heap, tuning, settings = self._heap, self._tuning, self._settings
+        takes_chunk = settings.growth == "chunks" and request.zone is MAIN
+        if takes_chunk and settings.release == "before_growth":
+            self._release_everything(request, plan)
         if not self._is_adaptive:
             return
-        tuning, (loop, pass_number) = self._tuning, self._heap.loop
+
+        loop, pass_number = heap.loop
         delay = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
         is_due = request.large and pass_number >= tuning.settling_pass << delay
         if is_due and loop != self._settled_loop:
@@ -186,6 +194,12 @@ class Policy:
         if self._is_settling != (loop == self._settled_loop):
             self._is_settling = not self._is_settling
             plan.grow_by = self.chunk_size(request, plan)
+
+        # Below the most that has been reserved, a release would not lower the peak.
+        allowed = max(plan.budget, self._most_reserved)
+        excess = plan.held - plan.out_of_reach + plan.grow_by - allowed
+        if takes_chunk and not self._is_settling and excess > 0 and heap.free:
+            self._release_excess(request, plan, excess)
 
     def after_growth(self, *, found_room: bool) -> None:
         """Note that a source has grown on the device, or has found no room."""
@@ -242,20 +256,11 @@ class Policy:
         spare = int(room * tuning.spare_share_of_room)
         return wanted if wanted - size <= spare else size + spare // size * size
 
-    def choose_releases(self, request: Request, plan: Plan) -> None:
-        """Add to the plan the chunks that should go before the new one is taken."""
-        inventory = self._inventory
-        if self._settings.release == "before_growth":
-            plan.release = [chunk for chunk in inventory.free_chunks() if chunk.made_for]
-            kept = self._heap.reserved - sum(chunk.size for chunk in plan.release)
-            plan.room = max(plan.ceiling - kept, 0)
-            plan.grow_by = self.chunk_size(request, plan)
-        elif self._is_adaptive and not self._is_settling:
-            # Below the most that has been reserved, a release would not lower the peak.
-            allowed = max(plan.budget, self._most_reserved)
-            excess = plan.held - plan.out_of_reach + plan.grow_by - allowed
-            if excess > 0 and self._heap.free:
-                self._release_excess(request, plan, excess)
+    def _release_everything(self, request: Request, plan: Plan) -> None:
+        plan.release = [chunk for chunk in self._inventory.free_chunks() if chunk.made_for]
+        kept = self._heap.reserved - sum(chunk.size for chunk in plan.release)
+        plan.room = max(plan.ceiling - kept, 0)
+        plan.grow_by = self.chunk_size(request, plan)
 
     def _release_excess(self, request: Request, plan: Plan, excess: int) -> None:
         free = [chunk for chunk in self._inventory.free_chunks(request.arena) if chunk.made_for]
@@ -312,12 +317,8 @@ class Policy:
 
     def page_growth(self, request: Request, plan: Plan) -> PageGrowth:
         """Decide how many pages to create before free ones are moved, and how large."""
-        tuning, settings, zone, peak_live = (
-            self._tuning,
-            self._settings,
-            request.zone,
-            plan.peak_live,
-        )
+        tuning, settings = self._tuning, self._settings
+        zone, peak_live = request.zone, plan.peak_live
         largest = min(request.size, tuning.largest_page)
         if zone is MAIN:  # Other zones' pages are to be moved, which costs driver calls for each.
             largest = min(largest, peak_live // tuning.pages_in_peak)

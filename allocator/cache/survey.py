@@ -133,7 +133,7 @@ def _mark_stranded(rows: Rows, start: _Numbers, lows: _Numbers, highs: _Numbers)
 
 
 def _located(rows: Rows, away: Sequence[MappedPage]) -> Rows:
-    """Set the location of the rows on pages that are off the device, cutting rows at their edges."""
+    """Set the location of the rows on pages that are off the device, and cut rows at the edges."""
     locations = {page.address + page.size: Location.DEVICE for page in away}
     locations |= {page.address: page.location for page in away}
     edges, values = np.array([(0, 0), *sorted(locations.items())]).T

@@ -119,7 +119,7 @@ def _requests(
 
 
 def _result(player: Player, options: ReplayOptions, roomy: Player | None) -> dict[str, Any]:
-    """Replay under one policy. `roomy` is the player that looks for the smallest limit, if wanted."""
+    """Replay under one policy. `roomy`, if given, is the player that finds the least limit."""
     policy = {name: options.get(name, default) for name, default in VARIANTS[0].items()}
     outcome = player.play(options, f"Replaying ({', '.join(policy.values())})")
     return {

@@ -68,7 +68,7 @@ class _AttributeStep(str):
 
 
 class _Route(NamedTuple):
-    """The way that an object was reached. A root has no parent, and its step is a variable's name."""
+    """How an object was reached. A root has no parent, and its step is a variable's name."""
 
     parent: "_Route | None"
     step: object

@@ -132,7 +132,7 @@ class Snapshot:
         return live
 
     def _ceiling(self, *, with_limit: bool = True) -> int | None:
-        """Return the most that the allocator could have had at its last failure, if that is known."""
+        """Return the most that the allocator could have had at its last failure, if known."""
         events, stats = self._events, self.stats
         if not len(failures := np.flatnonzero(events["action"] == Action.FAIL)):
             return None

@@ -134,7 +134,7 @@ def pair(events: Events) -> tuple[Events, Events]:
 def history(
     events: Events, live_at_end: int, reserved_at_end: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return live and reserved bytes before the first event and after each, from their last values."""
+    """Work back from the last live and reserved bytes to those before and after each event."""
     grows = np.isin(events["action"], (Action.ADD_CHUNK, Action.MAP))
     shrinks = np.isin(events["action"], (Action.REMOVE_CHUNK, Action.UNMAP))
     live = np.cumsum(np.append(0, change_in_live(events)))

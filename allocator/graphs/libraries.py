@@ -135,7 +135,7 @@ class CapturedCall:
         def take(source: Zone) -> bool:
             fits = source.on_device and size <= cache.inventory.room
             if fits:
-                cache.inventory.library_bytes += size
+                cache.inventory.count_library_bytes(size)
             return fits
 
         obtain_pages(cache, take, lambda: size, "A captured call needs a handle of its own.")
@@ -181,4 +181,4 @@ def is_watched(memory: object) -> bool:
 def _refund(cache: Cache | None, size: int) -> None:
     if cache:
         with cache.lock:
-            cache.inventory.library_bytes -= size
+            cache.inventory.count_library_bytes(-size)

@@ -271,7 +271,7 @@ def _frozen(size: int) -> str:
 
 
 def _cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) -> str:
-    """Return a clause for a failure. `saved_by` has the settings under which a replay got past it."""
+    """Return a clause for a failure. `saved_by` has the settings that got a replay past it."""
     need, ceiling = failure.live + failure.size, failure.ceiling
     frozen, stats = case.frozen_bytes, case.snapshot.stats
     if needless := _needless_memory(case, failure.live, trend.growth):

@@ -7,7 +7,7 @@ The page's size must not grow with the input, which can have millions of events 
 
 - The chart of memory over time has a bounded number of steps. Each shows the peak within it, so
   that no spike is lost.
-- The map shows the largest chunks as bars, and joins blocks that are too narrow to see into one cell.
+- The map shows the largest chunks as bars, and joins blocks that are too narrow to see.
 - The tables show only their largest rows.
 
 Nothing here takes a lock.
@@ -103,7 +103,7 @@ def _asset(name: str) -> str:
 
 
 class ChartLayer(NamedTuple):
-    """An area from the axis up to some bytes. Each layer covers the lower part of the one before."""
+    """An area from the axis up to some bytes. Each layer covers the lower part of the last."""
 
     name: str
     colour: str
@@ -238,7 +238,7 @@ def _chunk_map(chunks: Sequence[SnapshotChunk]) -> ChunkMap:
 
 
 def _runs(blocks: Sequence[SnapshotBlock], least: float) -> Iterator[list[SnapshotBlock]]:
-    """Yield the blocks of each cell. A wide block stands alone, and narrow neighbours go together."""
+    """Yield the blocks of each cell. A wide block stands alone, and narrow ones go together."""
     run: list[SnapshotBlock] = []
     size = 0
     for block in blocks:

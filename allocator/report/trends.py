@@ -155,7 +155,7 @@ def _growth_of(
     requests: NDArray[np.bool_],
     start: int,
 ) -> SiteGrowth | None:
-    """Return a site's steady growth. A step is a rise below which its live bytes never fell again."""
+    """Return a site's steady growth. A step is a rise that its live bytes never fell back from."""
     events = np.flatnonzero(own & (changes != 0))
     live = np.cumsum(changes[events])
     rises = np.diff(np.minimum.accumulate(live[::-1])[::-1], prepend=0)

@@ -3,7 +3,6 @@
 import gc
 import threading
 from contextlib import suppress
-from types import ModuleType
 
 import pytest
 
@@ -199,7 +198,7 @@ def test_a_real_device_that_idle_memory_fills_serves_a_first_handle(cp, growth, 
     assert run_python(source, growth, release) == "True\n"
 
 
-def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, monkeypatch):
+def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host):
     from allocator.cupy_patches.libraries import handles
     from allocator.runtime import _make_room_for_library
 
@@ -208,17 +207,12 @@ def test_a_library_that_fails_for_room_is_tried_again_after_a_trim(cp, host, mon
             raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
         return "handle"
 
-    pool, future = host.pool(), ModuleType("cupy_backends.cuda.libs.future")
-    future.create = create
-    monkeypatch.setattr(handles, "_CONSTRUCTORS", {"future": ["create"]})
-    handles.install(_make_room_for_library)
-    monkeypatch.setattr("cupy_backends.cuda.libs.future", future, raising=False)  # As import does.
-
+    pool, create = host.pool(), handles._with_room(create, _make_room_for_library)
     block = pool.malloc(MiB)
     with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
-        future.create()
+        create()
     del block
-    assert future.create() == "handle"
+    assert create() == "handle"
 
 
 @pytest.mark.parametrize("name", ["cudaErrorMemoryAllocation", "cudaErrorIllegalAddress"])

@@ -13,7 +13,7 @@ from allocator.debug.findings import MemoryMisuseError
 from allocator.device.patterns import pattern_of
 from allocator.device.simulator.kernels import SimulatedPatterns
 from allocator.diagnostics.loading import load
-from allocator.replay.player import Player
+from allocator.report.replay import Player
 from tests.arrays import arrays_for
 from tests.commands import ROOT, spawn
 from tests.rigs import KiB, MiB, run_python

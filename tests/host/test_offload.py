@@ -261,9 +261,9 @@ def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
             rig.add(block.ptr, block.ptr, 2 * MiB, 1)
         runs.append(None)
 
-    def finish_and_run(device):
+    def finish_and_run():
         """Queued work runs between a page's copy and its exchange."""
-        finish(device)
+        finish()
         rig.synchronize() if started else None
         started.clear()
 

@@ -11,6 +11,8 @@ import ctypes
 import errno
 import mmap
 import os
+from collections.abc import Callable
+from functools import partial
 
 from allocator.device.pages import DeviceFull
 from allocator.support.host_memory import HostFigures, read_host_figures
@@ -43,8 +45,8 @@ def _mmap(address: int, size: int, access: int, flags: int, file: int = -1, at: 
     return mapped
 
 
-def allocate(size: int) -> int:
-    return _mmap(0, size, _READ_WRITE, _LAZY)
+allocate: Callable[[int], int] = partial(_mmap, 0, access=_READ_WRITE, flags=_LAZY)
+"""Returns the address of this many bytes of new memory."""
 
 
 def reserve(size: int, address: int = 0) -> int:

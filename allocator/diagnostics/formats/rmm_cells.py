@@ -84,7 +84,7 @@ def stack(cell: str) -> Stack:
 
 
 def time(cell: str) -> int:
-    """Return microseconds since midnight. Only a chart needs them, so a bad cell is just NO_TIME."""
+    """Return microseconds since midnight. Only a chart needs them, so a bad cell is NO_TIME."""
     if not (match := _TIME.search(cell)):
         return NO_TIME
     seconds = int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])

@@ -152,7 +152,7 @@ def _find_header(lines: Iterator[str]) -> tuple[list[str], str, int]:
 
 
 class _Text:
-    """The lines of a log. A file past the limits is refused before any time goes into parsing it."""
+    """The lines of a log. A file past the limits is refused before any of it is parsed."""
 
     def __init__(self, source: InputFile, progress: Progress) -> None:
         self.unterminated = False

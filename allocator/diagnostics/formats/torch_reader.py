@@ -118,7 +118,7 @@ def _choose_device(
 
 
 class _SnapshotReader:
-    """The reader of a snapshot's parts. A pickle can share one list widely, so each is read once."""
+    """Reads a snapshot's parts. A pickle can share one list widely, so each is read once."""
 
     def __init__(self, *, ours: bool) -> None:
         self.stacks: list[Stack] = [()]

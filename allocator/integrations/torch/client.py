@@ -76,7 +76,8 @@ class TorchClient(Client):
 
     def set_fraction(self, fraction: float, device: int) -> None:
         cache = self.runtime.cache(device)
-        cache.settings.limit = max(int(fraction * cache.settings.capacity), 1)
+        with cache.lock:
+            cache.inventory.set_limit(max(int(fraction * cache.settings.capacity), 1))
 
     def largest_block(self, device: int) -> int:
         """Return the largest workspace that cuDNN should try. More might overflow, and be slow."""
