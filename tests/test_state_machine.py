@@ -305,7 +305,7 @@ def _quick_collections(monkeypatch):
 )
 def test_random_programs(cp, monkeypatch, no_gc, make_rig, growth):
     if make_rig is not CudaRig:  # The host runs nothing while we sleep.
-        monkeypatch.setattr(registry, "await_flags", lambda *_, **__: None)
+        monkeypatch.setattr(registry, "await_dropped", lambda *_, **__: None)
     examples = 40 if make_rig is CudaRig else 100
     run_state_machine_as_test(
         partial(Machine, make_rig, growth),

@@ -59,9 +59,9 @@ def move(
         if sum(page.size for page in pages) > room:
             raise DeviceFull
     must_copy = to.has_memory and any(page.location.has_memory for page in pages)
-    if must_copy:  # This raises now what the copy would raise after things had begun to change.
-        _with_others_paused(cache.device, lambda mover, seconds: mover.pause_others(seconds))
     with ranges.change():
+        if must_copy:  # This raises now what the copy would raise once things had begun to change.
+            _with_others_paused(cache.device, lambda mover, seconds: mover.pause_others(seconds))
         pairs: _Pairs = []
         for page in pages:
             pairs.append((page, ranges.create_one(page.size, to, is_overflow=is_overflow)))

@@ -15,6 +15,7 @@ stream may reuse it until the next wait for the device.
 The caller holds the cache's lock.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,7 +101,9 @@ class DeferredFrees:
                 fence = None
             if fence is not None:
                 users.fences += 1
-                self.pending.after(fence, partial(self._fence_passed, block), key)
+                # A bound method would form a cycle, which keeps a dropped allocator's pages.
+                passed = partial(DeferredFrees._fence_passed, weakref.proxy(self), block)
+                self.pending.after(fence, passed, key)
             elif device is self._device:
                 users.needs_wait = True
             else:

@@ -198,6 +198,7 @@ class Graph:
         with self._device.relaxed():
             self._owned = self._cache = self._order = self._rebinder = None
             self._last_launch = None, None
+        self._record.note_dropped()
 
     def _error(self, action: str) -> RuntimeError:
         return RuntimeError(f"the graph cannot {action}: {self._unusable}")

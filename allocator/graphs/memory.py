@@ -40,7 +40,6 @@ from allocator.heap._fast_path import block_of, current_tag
 from allocator.support._runtime import uninterrupted_context
 from allocator.support.finalizers import WeakTable
 
-_BRIEFLY, _PATIENTLY = 0.002, 0.05  # seconds
 _MOST_SEGMENTS = (1 << 32) - 1  # Their numbers then begin again.
 
 _persistent = ContextVar("persistent", default=False)
@@ -276,14 +275,14 @@ class GraphMemory:
         if registry.fenced_devices:
             registry.poll_fences(self._api, briefly=briefly)
         if registry.dropped:
-            registry.await_flags(_BRIEFLY, in_all=_BRIEFLY)
+            registry.await_dropped(self._api, briefly=True)
 
     def wait_for_dropped(self) -> None:
         has_fences = any(each.captures is self._api for each in list(registry.fenced_devices))
         if has_fences or registry.dropped:
             self._cache.streams.wait()  # If that cannot be done, those graphs stay frozen.
             registry.poll_fences(self._api)
-            registry.await_flags(_PATIENTLY)
+            registry.await_dropped(self._api, briefly=False)
 
     # Memory that leaves the device
 

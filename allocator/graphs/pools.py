@@ -290,8 +290,8 @@ def why_unshared(cache: Cache) -> str | None:
         return "Graphs share no scratch, since that takes pages, and an upstream gives chunks."
     if not cache.ranges.page_size:
         return (
-            f"Device {cache.device} cannot map pages, so graphs do not share memory. If more than "
-            "nine GPUs are visible, try fewer."
+            f"Device {cache.device_id} cannot map pages, so graphs do not share memory. If more "
+            "than nine GPUs are visible, try fewer."
         )
     if cache.backend.captures.collectives_register():
         return (

@@ -385,9 +385,11 @@ class GraphRecord(Launchable):
         return segment is not None and segment.is_open and not (self.is_own and self.pool_id)
 
     def _may_be_open(self) -> bool:
-        """Say whether it may be open. An adopted capture is, unless its stream says otherwise."""
+        """Say whether it may be open. For an adopted capture, only its stream or flag can tell."""
+        if self.stage is not Stage.ADOPTED:
+            return self.is_followed
         if self._adopted_on is None:
-            return self.is_open
+            return self.awaits_flag
         stream = self._adopted_on.stream
         return stream is not None and self.api.capture_of(stream) is not None
 
@@ -522,14 +524,18 @@ class GraphRecord(Launchable):
     def awaits_flag(self) -> bool:
         return not all(flag.is_set for flag in self._flags)
 
+    @property
+    def can_run(self) -> bool:
+        return bool(self.holds) or self.awaits_flag
+
     def note_dropped(self) -> None:
-        """Note that Python has let go of the graph, so that a trim waits for its flags."""
-        if self.awaits_flag:
+        """Note that Python has let go of the graph, so that a trim waits for its end."""
+        if self.can_run:
             registry.dropped[self] = 0
 
     def thaw_if_dead(self) -> None:
         """If the graph can run no more, have its caches thaw it, and drop what it kept."""
-        if self.holds or (self._flags and self.awaits_flag):
+        if self.can_run:
             return
         # A capture that is still open can have been ended, and its graph destroyed, unseen. But a
         # pool's scratch is given up only by closing the capture.

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from allocator.graphs.memory import GraphMemory
     from allocator.graphs.record import GraphRecord
 
-_MOST_AWAITED = 0.25  # seconds. The flag of a dropped graph is never raised while a copy exists.
+# These are in seconds. A flag comes some 0.2 ms after its graph's end, and a fence sooner.
+_POLL, _FOR_A_FENCE, _FOR_A_FLAG, _FOR_A_TRIM = 0.00005, 0.0002, 0.002, 0.05
+_MOST_AWAITED = 0.25  # The flag of a dropped graph is never raised while a copy of it exists.
 
 
 class Closeable(Protocol):
@@ -52,7 +54,7 @@ class Registry:
         self.by_capture_id: dict[tuple[CaptureApi, int], GraphRecord] = {}
         """By the driver's id for a capture, which is all that a capturing stream reveals."""
         self.dropped: dict[GraphRecord, float] = {}
-        """The graphs that Python has let go of, with how long their flags have been waited for."""
+        """The graphs that Python has let go of, with how long their ends have been waited for."""
         self.fenced_devices: dict[Device, None] = {}
         """The devices on which some graph's action is waiting for a fence."""
         self.raised: dict[object, int] = {}
@@ -98,17 +100,24 @@ class Registry:
                 record.thaw_if_dead()
             self.raised.pop(key, None)
 
-    def await_flags(self, seconds: float, *, in_all: float = _MOST_AWAITED) -> None:
-        """Wait for the flags of dropped graphs, which come some 0.2 ms after their end.
+    def await_dropped(self, api: CaptureApi, *, briefly: bool) -> None:
+        """Wait for dropped graphs to die, which takes a moment even on an idle device.
 
-        A graph that is known to be still running is not waited for, and neither is one that has
-        had `in_all` seconds already.
+        A brief wait is for the statistics, and is made once for each graph.
         """
-        waits = self.dropped.copy()
-        due = [record for record in waits if waits[record] < in_all and not record.holds]
-        start = time.monotonic()
-        while any(each.awaits_flag for each in due) and time.monotonic() - start < seconds:
-            time.sleep(1e-4)
+        waits, start = self.dropped.copy(), time.monotonic()
+
+        def is_awaited(record: GraphRecord) -> bool:
+            elapsed = time.monotonic() - start
+            if not briefly:
+                return record.can_run and elapsed < _FOR_A_TRIM
+            most = _FOR_A_FENCE if record.holds else _FOR_A_FLAG
+            return record.can_run and waits[record] + elapsed < most
+
+        due = [record for record in waits if record.api is api and is_awaited(record)]
+        while any(map(is_awaited, due)):
+            time.sleep(_POLL)
+            self.poll_fences(api, briefly=True)
         for record in due:
             self.dropped[record] = waited = waits[record] + time.monotonic() - start
             if waited >= _MOST_AWAITED or not record.awaits_flag:

@@ -18,6 +18,7 @@ undone.
 
 import ctypes
 import gc
+import inspect
 import os
 import pkgutil
 import re
@@ -132,10 +133,15 @@ class PatchTable(Enum):
         return shared((id(owner), name), partial(_swap, owner, name, wrap))
 
     def redirected(self, module: object, name: str, wrap: Wrap) -> AbstractContextManager[None]:
-        """Replace a module's function in the block, under every name by which it was imported."""
+        """Replace a module's function in the block, under every name by which it was imported.
+
+        If the program has wrapped the function, as a tracer does, the one inside is replaced.
+        """
         self._require_listed(name)
-        function = getattr(module, name, None)
-        return redirected(function, wrap) if self.report(_is_plain(function)) else nullcontext()
+        found: Any = getattr(module, name, None)
+        function = inspect.unwrap(found, stop=_is_plain)
+        self.report(isinstance(function, FunctionType))
+        return redirected(function, wrap)
 
     def _require_listed(self, name: str) -> None:
         if not self._value_.pattern.fullmatch(name):

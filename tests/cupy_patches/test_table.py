@@ -1,6 +1,7 @@
 """CuPy is patched only through the table, and the package works without CuPy."""
 
 import ast
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -80,6 +81,16 @@ def test_a_row_refuses_a_name_that_it_does_not_list(means):
     with pytest.raises(LookupError, match="does not list other"):
         getattr(Internal.UPLOADS, means)(owner, "other", id)
     assert owner.other == 1
+
+
+def test_a_function_that_the_program_has_wrapped_is_still_redirected():
+    def copyto():
+        return "original"
+
+    module = SimpleNamespace(copyto=functools.wraps(copyto)(lambda: copyto()))
+    with Internal.SCALAR_OPERANDS.redirected(module, "copyto", lambda _: lambda: "ours"):
+        assert module.copyto() == "ours"
+    assert module.copyto() == "original"
 
 
 def test_the_host_backend_works_without_cupy():

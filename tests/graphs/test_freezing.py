@@ -1,6 +1,7 @@
 """Guarantee 2: what a graph can touch is frozen, under a stream's own capture methods."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -95,6 +96,57 @@ def test_a_trim_waits_for_the_last_launch_of_a_dropped_graph(rig, no_gc):
     del graph
     pool.trim()
     assert pool.total_bytes() == 0
+
+
+def test_the_statistics_wait_a_moment_for_a_closed_graph(host, cp, monkeypatch):
+    """On a GPU, the fence after a graph's launches takes a moment even if there were none."""
+    pool, clock = host.current_pool(), mock.Mock(monotonic=lambda: 0)
+    with allocator.capture() as graph:
+        host.filled(pool, SIZE, 1)
+    fence = mock.Mock(done=lambda: clock.sleep.called)
+    monkeypatch.setattr("allocator.graphs.registry.time", clock)
+    monkeypatch.setattr(host.backend.captures, "after_launches", lambda _: fence)
+    graph.close()
+    assert pool.used_bytes() == 0
+
+
+def test_the_statistics_wait_only_once_for_a_graph_that_is_still_running(host, cp):
+    pool = host.current_pool()
+    with allocator.capture() as graph:
+        host.filled(pool, SIZE, 1)
+    graph.launch()
+    graph.close()
+    assert frozen(pool) == SIZE
+    with mock.patch("time.sleep", side_effect=AssertionError):
+        assert frozen(pool) == SIZE
+
+
+def test_another_librarys_capture_is_over_once_its_graph_is_gone(host, monkeypatch):
+    """That holds even if its stream cannot be queried, and no cache has polled since."""
+    pool = host.pool()
+    monkeypatch.setattr(host.backend.captures, "owns_handle", lambda _: False)
+    with host.new_stream() as stream:
+        unwrapped(stream, "begin_capture")()
+        host.filled(pool, SIZE, 1)
+        assert host.backend.captures.any_open()
+        unwrapped(stream, "end_capture")()
+    assert not host.backend.captures.any_open()
+
+
+def test_a_dropped_allocator_needs_no_collection_while_a_fence_is_pending(host, cp, no_gc):
+    pool, device = host.current_pool(), host.backend.devices[0]
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        output = host.filled(pool, 4 * MiB, 1)
+    graph.close()
+    with host.new_stream() as side:
+        host.stall()
+    pool.record_stream(output, side)
+    del output, graph
+    assert pool.stats().pending_bytes
+    side.synchronize()
+    cp.cuda.set_allocator(None)
+    del pool, host.pools[:]
+    assert device.used == 0
 
 
 def test_an_end_that_fails_leaves_the_capture_protected(host, monkeypatch):

@@ -1,6 +1,7 @@
 """`tagged`: which pages a request is served from."""
 
 import asyncio
+import contextvars
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -70,13 +71,17 @@ def test_generators_can_leave_their_blocks_in_any_order_and_on_any_thread(rig, p
         with allocator.tagged("generator"):
             yield
 
-    next(first := suspended())
-    next(second := suspended())
-    with allocator.tagged("outer"), ThreadPoolExecutor(1) as other:
-        first.close()
-        other.submit(second.close).result()
-        blocks = [pool.malloc(1)]
-    blocks.append(pool.malloc(10))
+    def allocate():
+        next(first := suspended())
+        next(second := suspended())
+        with allocator.tagged("outer"), ThreadPoolExecutor(1) as other:
+            first.close()
+            other.submit(second.close).result()
+            tagged = pool.malloc(1)
+        return tagged, pool.malloc(10)
+
+    # The abandoned tag stays in the context, where it would send later tests' hits to Python.
+    _blocks = contextvars.copy_context().run(allocate)
     assert live(pool) == {"outer": 1, None: 10}
 
 

@@ -36,11 +36,12 @@ def install_adapters(hooks: LibraryHooks) -> None:
 def guard_captures(open_captures: Sized) -> None:
     """Apply the patches that every capture needs, before each one."""
     global _is_guarding
+    # A library that was missed needs its adapter first, and then the refusal of its other routines.
+    imports.catch_up()
     if not _is_guarding:
         _is_guarding = True
         refuse_other_routines(open_captures)
         host_objects.install_finalizers()
-    imports.catch_up()  # A library that was missed would have routines that are not refused.
 
 
 def hold_back_disturbances(wait_for_device: Callable[[int], None]) -> None:
