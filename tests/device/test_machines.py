@@ -218,7 +218,7 @@ def test_the_decoy_for_another_devices_stream_takes_no_work(cp):
         from allocator.runtime import runtime_of
         cache, x = runtime_of(allocator.install()).cache(), cp.ones(9, "b")
         others = OtherDevices(cache)
-        others._real = {0: cp.cuda.Stream.null}
+        others._real = {cache.device: cp.cuda.Stream.null}
         _, context = driver.cuCtxCreate(None, 0, 0)
         (kernel := cp.RawKernel('extern "C" __global__ void nothing() {}', "nothing")).compile()
         driver.cuCtxPopCurrent()

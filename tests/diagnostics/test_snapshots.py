@@ -212,7 +212,7 @@ def test_loading_runs_no_code(tmp_path, monkeypatch, protocol):
 
     path = saved(tmp_path, {"segments": [Payload()]}, protocol)
     assert "only plain data" in refusal("replay", path)
-    monkeypatch.setattr(safe_pickle, "check", lambda data: None)  # Either guard is enough.
+    monkeypatch.setattr(safe_pickle, "check", lambda *_: None)  # Either guard is enough.
     with pytest.raises(ValueError, match="mkdir"):
         allocator.load_snapshot(path)
     assert not (tmp_path / "ran").exists()
@@ -229,7 +229,7 @@ def test_loading_runs_no_code(tmp_path, monkeypatch, protocol):
         (b"\x80\x04}\x8a\x09" + b"\x01" * 9 + b"Ns.", "not a plain value"),
         (b"\x80\x04\x95\x01" + bytes(7) + b"K\x01.", "breaks out of its frame"),
         (b"\x80\x04]e.", "more than the stack holds"),
-        (b"\x80\x04\xff.", "byte 2 is no opcode"),
+        (b"\x80\x04\xff.", "at position 2"),
         ([1, 2], "[0] is 1, not a dict"),
         ({"device_traces": []}, "no 'segments'"),
     ],
@@ -307,4 +307,4 @@ def test_progress_names_its_task():
     for path in (RMM_SAMPLE, TORCH_SAMPLE):
         tasks = set()
         load(path, None, lambda _: None, lambda task, _, tasks=tasks: tasks.add(task))
-        assert tasks == {"Reading"}
+        assert tasks - {"Checking"} == {"Reading"}

@@ -20,7 +20,7 @@ import pickletools
 from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
-from allocator.diagnostics.files import BadInput, InputFile, quote
+from allocator.diagnostics.files import BadInput, InputFile, Progress, quietly, quote
 from allocator.support.sizes import LARGEST_SIZE, GiB
 
 MOST_BYTES = GiB
@@ -29,20 +29,19 @@ Value = TypeVar("Value")
 
 # The opcodes that make plain data.
 _SCALARS = {
-    *("INT", "LONG", "FLOAT", "BININT", "BININT1", "BININT2", "BINFLOAT", "LONG1"),
-    *("NONE", "NEWTRUE", "NEWFALSE", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
+    *("FLOAT", "BININT", "BININT1", "BININT2", "BINFLOAT", "NONE", "NEWTRUE", "NEWFALSE"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
 }
-_PAIRING = {"DICT", "SETITEM", "SETITEMS"}
+_LONG_INTEGERS = {"INT", "LONG", "LONG1"}
 _STORES = {"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"}
 _FETCHES = {"GET", "BINGET", "LONG_BINGET"}
-_STRUCTURE = {
-    *("PROTO", "FRAME", "STOP", "MARK", "EMPTY_LIST", "LIST", "APPEND", "APPENDS"),
-    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_DICT"),
+_PAIRING = {"DICT", "SETITEM", "SETITEMS"}
+_CONTAINERS = _PAIRING | {
+    *("EMPTY_DICT", "EMPTY_LIST", "LIST", "APPEND", "APPENDS"),
+    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
 }
-_ALLOWED = _SCALARS | _PAIRING | _STORES | _FETCHES | _STRUCTURE
-_ALLOWED_BYTES = {ord(each.code) for each in pickletools.opcodes if each.name in _ALLOWED}
-_LONG_INTEGERS = {"INT", "LONG", "LONG1"}
+_NO_FRAME = LARGEST_SIZE
 
 # What `check` knows of a value on the stack or in the memo. Only a scalar is cheap to hash.
 _SCALAR, _OTHER, _MARK = range(3)
@@ -59,40 +58,58 @@ def is_pickle(source: InputFile) -> bool:
     return source.head.startswith((b"\x80", b"}q\x00", b"]q\x00", b"(dp0\n", b"(lp0\n"))
 
 
-def load(source: InputFile) -> object:
+def load(source: InputFile, progress: Progress) -> object:
     for _ in source.blocks(MOST_BYTES):  # Find out that it is too large before holding any of it.
         pass
     data = b"".join(source.blocks(MOST_BYTES))
     try:
-        check(data)
+        check(data, progress)
         return _Unpickler(io.BytesIO(data)).load()
     except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise BadInput(f"the pickle cannot be loaded: {error}") from None
 
 
-def check(data: bytes) -> None:
-    """Raise a ValueError that says why the pickle should not be loaded, if it should not."""
-    stack, memo = bytearray(), bytearray()
-    for opcode, argument, at, end in _opcodes(data):
-        name = opcode.name
-        if name in _FETCHES:
-            if not 0 <= argument < len(memo):
-                raise ValueError(f"byte {at} uses the memo out of order")
-            stack.append(memo[argument])
-        elif name in _STORES:
-            if not stack or argument not in (None, len(memo)):
-                raise ValueError(f"byte {at} uses the memo out of order")
-            memo.append(stack[-1])
-        elif name in _SCALARS:
-            can_collide = end - at > 10 and name in _LONG_INTEGERS
-            stack.append(_OTHER if can_collide else _SCALAR)
-        elif name == "MARK":
-            stack.append(_MARK)
-        else:
-            if opcode.stack_before:
+def check(data: bytes, progress: Progress = quietly) -> None:
+    """Raise an UnpicklingError that says why the pickle should not be loaded, if it should not."""
+    stack, memo, file, frame_end = bytearray(), bytearray(), io.BytesIO(data), _NO_FRAME
+    opcodes: Iterator[tuple[pickletools.OpcodeInfo, Any, Any]] = pickletools.genops(file)
+    try:
+        for opcode, argument, at in opcodes:
+            name = opcode.name
+            # Past a broken frame, the unpickler might read other opcodes than were checked.
+            if at == frame_end:
+                frame_end = _NO_FRAME
+            elif at > frame_end or (name == "FRAME" and frame_end != _NO_FRAME):
+                _refuse(at, "breaks out of its frame")
+
+            if name in _FETCHES and 0 <= argument < len(memo):
+                stack.append(memo[argument])
+            elif name in _SCALARS:
+                stack.append(_SCALAR)
+            elif name in _STORES and stack and argument in (None, len(memo)):
+                memo.append(stack[-1])
+            elif name == "MARK":
+                stack.append(_MARK)
+            elif name in _CONTAINERS:
                 _pop_operands(stack, opcode, at)
-            if opcode.stack_after:
                 stack.append(_OTHER)
+            elif name in _LONG_INTEGERS:  # Only those beyond 64 bits can be made to collide.
+                stack.append(_OTHER if argument.bit_length() > 63 else _SCALAR)
+            elif name == "FRAME":
+                if (frame_end := file.tell() + argument) > len(data):
+                    raise pickle.UnpicklingError("it is cut off")
+                progress("Checking", at / len(data))
+            elif name in _FETCHES or name in _STORES:
+                _refuse(at, "uses the memo out of order")
+            elif name not in ("PROTO", "STOP"):
+                _refuse(at, f"is {name}, and a snapshot holds only plain data. Nothing was run")
+    except ValueError as error:
+        is_cut_off = file.tell() >= len(data)
+        raise pickle.UnpicklingError("it is cut off" if is_cut_off else str(error)) from None
+
+
+def _refuse(at: int, problem: str) -> NoReturn:
+    raise pickle.UnpicklingError(f"byte {at} {problem}")
 
 
 def _pop_operands(stack: bytearray, opcode: pickletools.OpcodeInfo, at: int) -> None:
@@ -104,41 +121,10 @@ def _pop_operands(stack: bytearray, opcode: pickletools.OpcodeInfo, at: int) -> 
     else:
         lowest, first_key = len(stack) - len(opcode.stack_before), len(stack) - 2
     if lowest < 0:
-        raise ValueError(f"byte {at} takes more than the stack holds")
+        _refuse(at, "takes more than the stack holds")
     if opcode.name in _PAIRING and (keys := stack[first_key::2]).count(_SCALAR) < len(keys):
-        raise ValueError(f"byte {at} makes a key that is not a plain value")
+        _refuse(at, "makes a key that is not a plain value")
     del stack[lowest:]
-
-
-def _opcodes(data: bytes) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int, int]]:
-    """Yield each opcode before STOP, with its argument, and the offsets of its start and end."""
-    file = io.BytesIO(data)
-    opcodes, at, frame_end = pickletools.genops(file), 0, 0
-    while at < len(data):
-        if data[at] not in _ALLOWED_BYTES:  # Refuse it before its argument is decoded.
-            names = (each.name for each in pickletools.opcodes if ord(each.code) == data[at])
-            raise ValueError(
-                f"byte {at} is {next(names, 'no opcode')}, and a snapshot holds only plain data. "
-                "Nothing in it was run"
-            )
-        argument: Any
-        try:
-            opcode, argument, _ = next(opcodes)
-        except ValueError:
-            if file.tell() < len(data):
-                raise
-            break
-        name, end = opcode.name, file.tell()
-        if name == "STOP":
-            return
-        # Past a broken frame, the unpickler might read other opcodes than were checked.
-        if at < frame_end and (end > frame_end or name == "FRAME"):
-            raise ValueError(f"byte {at} breaks out of its frame")
-        if name == "FRAME" and (frame_end := end + argument) > len(data):
-            break
-        yield opcode, argument, at, end
-        at = end
-    raise ValueError("it is cut off")
 
 
 class Fields:

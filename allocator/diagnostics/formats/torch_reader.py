@@ -61,7 +61,7 @@ def read_snapshot(
     source: InputFile, device: int | None, warn: Warn, progress: Progress
 ) -> Snapshot:
     """Read one device of a snapshot, by default the one that reserves the most."""
-    loaded = safe_pickle.load(source)
+    loaded = safe_pickle.load(source, progress)
     top = Fields({"segments": loaded} if isinstance(loaded, list) else loaded, "snapshot")
     extra = top.child(EXTRA) if EXTRA in top.values else None
     if extra and extra.number("version") > VERSION:
