@@ -11,12 +11,13 @@ JOBS ?= $(if $(TOOLKIT),0,auto)
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
+BUILT := $(VENV)/.built
 READY := $(VENV)/.ready
 CYTHON := $(shell find allocator -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
 
 .PHONY: demo test test-watch bench lint fit fit-torch wheel packages sanitize clean
 
-demo: $(READY)
+demo: $(BUILT)
 	$(BIN)/python -m allocator demo
 
 test: $(READY)
@@ -65,7 +66,17 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info
 	find allocator -name '*.so' -delete
 
-$(READY): pyproject.toml setup.py $(CYTHON) $(shell find allocator -name '*.h')
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[cuda$(CUDA),rmm$(CUDA),test,lint]' $(TOOLKIT:%='%')
+SOURCES := pyproject.toml setup.py $(CYTHON) $(shell find allocator -name '*.h')
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile $(TOOLKIT:%='%') --editable
+
+# The demo needs only the package. Every other target needs the tools too.
+$(BUILT): $(SOURCES) | $(BIN)/python
+	$(INSTALL) '.[cuda$(CUDA)]'
 	touch $@
+
+$(READY): $(SOURCES) | $(BIN)/python
+	$(INSTALL) '.[cuda$(CUDA),rmm$(CUDA),test,lint]'
+	touch $(BUILT) $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

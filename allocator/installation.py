@@ -1,5 +1,4 @@
-"""`install` and `uninstall`: makes an allocator CuPy's own, default pools included, and undoes
-that.
+"""`install` makes an allocator CuPy's own, default pools included, and `uninstall` undoes that.
 
 Setting CuPy's allocator is not enough. Programs and CuPy itself call `get_default_memory_pool()` to
 read figures and to free memory, so that has to return ours too. The pool that is replaced is

@@ -35,14 +35,14 @@ from allocator.diagnostics.snapshot import Snapshot, take_snapshot
 from allocator.graphs.foreign import intercept, watch
 from allocator.graphs.memory import GraphMemory
 from allocator.heap import BlockId
-from allocator.heap._fast_path import Dispatcher, block_of, cache_of
+from allocator.heap._fast_path import AllocatorBase, block_of, cache_of
 from allocator.host.offload import offload, restore
 from allocator.runtime import Runtime, preallocates_at_once
 from allocator.support._runtime import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
 
 
-class Allocator(Dispatcher):
+class Allocator(AllocatorBase):
     """An auto-growth, best-fit caching allocator for every device.
 
     Give it to CuPy with `cupy.cuda.set_allocator(pool.malloc)`, or build it with `install()`.

@@ -21,7 +21,7 @@ from allocator.cupy_patches.libraries.handles import watch_handles
 from allocator.cupy_types import current_allocator, require_cupy
 from allocator.device.base import Backend, Device
 from allocator.heap import _fast_path
-from allocator.heap._fast_path import Dispatcher
+from allocator.heap._fast_path import AllocatorBase
 from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import WeakTable
 
@@ -134,18 +134,18 @@ def _make_room_for_library(failed: bool) -> bool:
     return False
 
 
-runtime_of: Callable[[Dispatcher], Runtime] = _fast_path.runtime_of
+runtime_of: Callable[[AllocatorBase], Runtime] = _fast_path.runtime_of
 """Returns the runtime of an `Allocator`."""
 
 
 def find_runtime() -> Runtime | None:
     """Return the runtime of the allocator that CuPy is using in this thread, if that is ours."""
-    return runtime_of(found) if isinstance(found := current_allocator(), Dispatcher) else None
+    return runtime_of(found) if isinstance(found := current_allocator(), AllocatorBase) else None
 
 
 def current_runtime() -> Runtime:
     """Return that runtime, or raise an error that says how a capture can get one."""
-    if not isinstance(found := current_allocator(), Dispatcher):
+    if not isinstance(found := current_allocator(), AllocatorBase):
         require_cupy("A capture")
         raise RuntimeError(
             "CuPy is not using this allocator, so a graph's memory would not be protected. Call "

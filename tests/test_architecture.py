@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -70,6 +71,18 @@ def test_no_modules_import_each_other():
 
 def trees():
     return [(path, ast.parse(path.read_text())) for path in SOURCES if path.suffix == ".py"]
+
+
+def test_no_two_types_share_a_name():
+    names = Counter()
+    for path in SOURCES:
+        if path.suffix == ".py":
+            tree = ast.parse(path.read_text())
+            names.update(node.name for node in tree.body if isinstance(node, ast.ClassDef))
+        elif path.suffix != ".pyi":  # A .pxd declares the classes of its .pyx.
+            kinds = "struct|enum" if path.suffix == ".pxd" else "struct|enum|class"
+            names.update(re.findall(rf"^(?:c\w*def )?(?:{kinds}) (\w+)", path.read_text(), re.M))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_private_names_of_an_allocator_stay_in_its_module():

@@ -224,8 +224,7 @@ class Ranges:
         del self.by_role[span.role][span], self.by_chunk[span.chunk]
 
     def shortfall(self, span: Range, end: int, arena: int, size: int) -> tuple[int, int]:
-        """Return the arena's free bytes just before offset `end`, and the bytes of pages to add
-        there.
+        """Return the arena's free bytes just before offset `end`, and the bytes to map there.
 
         Together they make a block of `size`.
         """

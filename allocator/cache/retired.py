@@ -37,9 +37,7 @@ class Retired:
         self._empty: list[Range] = []
 
     def add(self, span: Range) -> None:
-        """Retire a range. From now on, each of its blocks must be passed to `note_free` as it
-        settles.
-        """
+        """Retire a range. Each of its blocks must then be passed to `note_free` as it settles."""
         self._ranges.set_role(span, Role.RETIRED)
         self._busy[span] = busy = self._ranges.busy_bytes(span)
         for offset, page in span.pages.items():

@@ -14,9 +14,7 @@ from allocator.support.sizes import GiB, KiB, MiB
 
 @dataclass(frozen=True)
 class Tuning:
-    """A share is a fraction of the peak live bytes: the most that was allocated since the last
-    trim.
-    """
+    """The constants. A share is a fraction of the peak live bytes since the last trim."""
 
     # Short loops, which are settled: they grow until they stop missing, and nothing goes or moves
 

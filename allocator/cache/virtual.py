@@ -195,9 +195,7 @@ class PageSource:
                 yield found, min(max(allowance, 0), room) // step * step
 
     def _place(self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
-        """Map the moving pages and then new ones, empty `moving`, and return the new pages'
-        address.
-        """
+        """Map and remove the pages in `moving`, then map new ones and return their address."""
         created = self._ranges.create(sizes, self._zone)
         self._note_pages(hole.span.size_class, moving, created)
         old_places = [page.place for page in moving]
@@ -395,9 +393,7 @@ class FreePages:
         return any(next(self.of(arena, SizeClass), None) for arena in self._heap.free_arenas())
 
     def _blocks(self, arena: int, size_class: SizeClass) -> Iterator[tuple[Range, BlockInfo]]:
-        """Yield free blocks in falling bands of sizes, a few at a time, as a miss seldom needs
-        many.
-        """
+        """Yield free blocks in falling bands of sizes, a few at a time, as a miss needs few."""
         heap, step = self._heap, self._ranges.page_size
         least, seen = step << (heap.free_in(self._zone) // step).bit_length(), set[int]()
         while (least := least // 2) >= step:

@@ -50,9 +50,7 @@ def tagged(name: str) -> Iterator[None]:
 
 @contextmanager
 def untagged() -> Iterator[None]:
-    """Allocate this package's own memory, which must not move or be discarded with the caller's
-    tag.
-    """
+    """Allocate this package's own memory, which must not be offloaded with the caller's tag."""
     yield from _under(None)
 
 

@@ -152,9 +152,7 @@ class UserProgram:
         return self.status
 
     def let_go(self) -> None:
-        """Drop the globals. Left to the collector, a file that was never closed could lose its
-        buffer.
-        """
+        """Drop the globals. Left to the collector, a file that is open could lose its buffer."""
         self.variables, self._error = {}, None
         sys.last_value = sys.last_traceback = None
 
@@ -315,9 +313,7 @@ def _before_termination(finish: Callable[[], object]) -> None:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def watch() -> None:
-        """Terminate from this thread, since the main one runs no handler while it waits for a
-        kernel.
-        """
+        """Terminate from this thread, as the main one runs no handler while it waits for a GPU."""
         while os.read(woken, 1)[0] != signal.SIGTERM or not is_ours():
             pass
         time.sleep(_GRACE)

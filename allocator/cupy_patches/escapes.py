@@ -46,7 +46,7 @@ _SWITCHES = ("__enter__", "__exit__", "use")
 _HARMLESS = ("__eq__", "__hash__", "__repr__", "is_capturing", "is_non_blocking", "priority")
 
 
-class _Thread(threading.local):
+class _EscapeState(threading.local):
     """Whom this thread reports to."""
 
     current: EscapeListener | None = None
@@ -57,7 +57,7 @@ class _Thread(threading.local):
     """The patched method of a stream that is running, and may read the stream's handle."""
 
 
-this_thread = _Thread()
+this_thread = _EscapeState()
 
 
 def reporting_to(listener: EscapeListener | None) -> AbstractContextManager[None]:

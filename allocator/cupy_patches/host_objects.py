@@ -6,7 +6,7 @@ graph whose nodes name one of those then keeps it until the graph is gone. An op
 been scanned yet, so it keeps whatever dies meanwhile, and sorts that out at its end.
 
 CuPy's classes get those finalizers at the first capture. A texture, a surface or a CUDA array is
-kept by a new reference to it. For pinned memory the graph keeps a `Release`, which runs CuPy's own
+kept by a new reference to it. For pinned memory the graph keeps a `Releaser`, which runs CuPy's own
 finalizer later.
 
 `hold` runs in finalizers, on any thread and at any moment, so nothing here takes a lock.
@@ -50,7 +50,7 @@ class Dying(NamedTuple):
     """The object's birth, or None for a kind of object whose making is not seen."""
 
 
-class Release:
+class Releaser:
     """Calls a function as it dies, which is when the last graph that holds it lets go."""
 
     def __init__(self, function: Callable[[], object]) -> None:
@@ -184,7 +184,7 @@ def _watch_pinned(kind: Any) -> None:
     def __del__(self: Any) -> None:
         if graphs and not is_finalizing() and vars(self).get("ptr"):
             birth = getattr(self, _BIRTH, Birth())
-            release = Release(functools.partial(free, self))
+            release = Releaser(functools.partial(free, self))
             hold(release, range(self.ptr, self.ptr + self.size), birth)
         else:
             free(self)

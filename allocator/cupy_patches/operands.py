@@ -50,7 +50,7 @@ class Operands:
         return False
 
 
-class _Thread(threading.local):
+class _OperandState(threading.local):
     """The dynamic values of this thread. While `operands` is None, the patches change nothing."""
 
     operands: Operands | None = None
@@ -59,7 +59,7 @@ class _Thread(threading.local):
     """
 
 
-_this_thread = _Thread()
+_this_thread = _OperandState()
 
 
 @contextmanager

@@ -31,18 +31,18 @@ Receiver = Callable[[int | None, bytes, Any], bool]
 """A function that is given the target, the bytes and the stream or None, and returns whether it has
 queued the copy. A 0-d array has no target, because CuPy has already passed its bytes to a kernel.
 """
-Relaxed = Callable[[], AbstractContextManager[object]]
+MakeRelaxed = Callable[[], AbstractContextManager[object]]
 
 
-class _Thread(threading.local):
+class _UploadState(threading.local):
     """The receiver of this thread's uploads."""
 
     def __init__(self) -> None:
         self.receiver: Receiver | None = None
-        self.relaxed: Relaxed = nullcontext
+        self.relaxed: MakeRelaxed = nullcontext
 
 
-this_thread = _Thread()
+this_thread = _UploadState()
 
 
 class offering_to:
@@ -53,7 +53,7 @@ class offering_to:
 
     __slots__ = ("_outer", "_patches", "_receiver", "_relaxed")
 
-    def __init__(self, receiver: Receiver | None, relaxed: Relaxed = nullcontext) -> None:
+    def __init__(self, receiver: Receiver | None, relaxed: MakeRelaxed = nullcontext) -> None:
         self._receiver, self._relaxed = receiver, relaxed
 
     def __enter__(self) -> None:

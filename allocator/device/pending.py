@@ -30,7 +30,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     from allocator.device.base import Device
 
-Action = Callable[[], object]
+PendingAction = Callable[[], object]
 
 _MOST_POLLS_IN_VAIN = 8
 _WATCH_PERIOD, _LOCK_TIMEOUT = 0.05, 1  # seconds
@@ -60,16 +60,16 @@ class Pending:
     """The actions that are waiting for one device."""
 
     def __init__(self, device: Device) -> None:
-        self.queues = OrderedDict[object, deque[tuple[Fence, Action]]]()
+        self.queues = OrderedDict[object, deque[tuple[Fence, PendingAction]]]()
         """The actions that follow fences. The fences of each queue pass in order."""
         self._device = device
-        self._at_idle: list[tuple[float, Action]] = []
+        self._at_idle: list[tuple[float, PendingAction]] = []
         """The actions that wait for an idle device, each with its earliest time."""
         self._watching = threading.Lock()
 
     # Following particular work
 
-    def after(self, fence: Fence, action: Action, stream: object = None) -> None:
+    def after(self, fence: Fence, action: PendingAction, stream: object = None) -> None:
         """Call `action` at the first poll that finds the fence passed.
 
         Actions that name the same `stream` share a queue, so that a poll asks only about the oldest
@@ -120,7 +120,7 @@ class Pending:
 
     # Following all work
 
-    def when_idle(self, action: Action, not_before: float = 0) -> None:
+    def when_idle(self, action: PendingAction, not_before: float = 0) -> None:
         """Call `action` once the device is idle: now, or later on any thread.
 
         An action that returns False is called again later. `not_before` is a `time.monotonic()`.

@@ -11,9 +11,7 @@ from allocator.device.simulator.backend import SimulatedBackend
 
 
 def open_backend(name: object) -> Backend:
-    """Return a backend for "cuda" or "host". A simulator that the caller has built is taken as it
-    is.
-    """
+    """Return a backend for "cuda" or "host", or the simulator that the caller has built."""
     if isinstance(name, SimulatedBackend):
         return name
     if name == "host":

@@ -1,5 +1,4 @@
-"""One graph's memory in one cache: what its capture allocates, and the older blocks that it
-freezes.
+"""A graph's memory in one cache: what its capture allocates, and the older blocks it freezes.
 
 Each stream in a capture allocates from a branch of its own. A branch's arena is frozen from the
 start, so whatever the capture has once used stays the graph's, even after it is freed. The capture
@@ -179,9 +178,7 @@ class CaptureMemory:
     # The end of the record
 
     def freeze(self, scan: ScanResult) -> set[int]:
-        """Freeze the older blocks that the scan names, and return the addresses in no chunk or
-        range.
-        """
+        """Freeze the older blocks that the scan names, and return the foreign addresses."""
         if scan.collective is not None or not scan.complete:
             self._note_collectives(scan)
         addresses = scan.addresses

@@ -40,7 +40,7 @@ def walk_back(api: CaptureApi, frontier: Iterable[Node], seen: set[Node]) -> lis
 
 
 @dataclass
-class _View:
+class _Ancestry:
     """The nodes that one stream's next node follows, found only as far back as is needed."""
 
     barrier: int = -1
@@ -71,7 +71,7 @@ class Forks:
         """Each address that a node names, with the node."""
         self._opaque: list[int] = []
         """The nodes that cannot be scanned, and so may touch any block."""
-        self._views: dict[Hashable, _View] = defaultdict(_View)
+        self._views: dict[Hashable, _Ancestry] = defaultdict(_Ancestry)
         self._is_scannable = True
 
     def note_active(self, stream: Stream) -> None:
@@ -105,7 +105,7 @@ class Forks:
                     self._references.remove(each)
         return found
 
-    def _follow(self, view: _View, nodes: list[int]) -> list[BlockInfo]:
+    def _follow(self, view: _Ancestry, nodes: list[int]) -> list[BlockInfo]:
         """Add these nodes and those before them, and return the blocks that waited for any."""
         woken: list[BlockInfo] = []
         while True:

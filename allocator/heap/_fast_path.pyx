@@ -3,7 +3,7 @@
 
 A hit has to be faster than one in CuPy's own pool (`benchmarks/test_speed.py`), so it is compiled:
 
-1. `Dispatcher.malloc` asks the `Locator` for the current device and stream id.
+1. `AllocatorBase.malloc` asks the `Locator` for the current device and stream id.
 2. The heap finds the exact best fit among the stream's arena and the clean blocks.
 3. `pointer_to` fills CuPy's two objects directly. Their layouts are private to CuPy, so they are
    verified as this module loads, and the public constructors are used where they differ.
@@ -517,11 +517,11 @@ cpdef object checked_size(size):
     raise TypeError(f"size must be an integer number of bytes, got {size!r}")
 
 
-def runtime_of(Dispatcher allocator not None):
+def runtime_of(AllocatorBase allocator not None):
     return allocator.runtime
 
 
-cdef class Dispatcher:
+cdef class AllocatorBase:
     """The compiled base of `Allocator`, which sends each request to its device's cache."""
 
     cdef object runtime

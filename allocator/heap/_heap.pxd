@@ -75,7 +75,7 @@ cdef enum:
     CAPTURING_THREADS = 8
     LANDMARKS = 1024
 
-# `events.Action` has the same numbers as this enum, and `events.EVENT` the same layout as `Event`.
+# `events.Action` has this enum's numbers, and `events.EVENT` has the layout of `EventRecord`.
 cdef enum:
     ALLOCATE
     DEALLOCATE
@@ -85,7 +85,7 @@ cdef enum:
     ADD_CHUNK
     REMOVE_CHUNK
 
-cdef struct Event:
+cdef struct EventRecord:
     int64_t time
     uint64_t address
     uint64_t size
@@ -96,11 +96,11 @@ cdef struct Event:
 
 # The recorded events. The ring holds the latest `min(total, ring_slots)` of them.
 cdef struct Journal:
-    Event* ring  # NULL while nothing is recorded.
+    EventRecord* ring  # NULL while nothing is recorded.
     uint64_t ring_slots
     uint64_t next  # The slot of the ring that is written next.
     uint64_t total
-    Event* spool  # Every event that the log's writer has yet to take. NULL if there is no writer.
+    EventRecord* spool  # The events that the log's writer has yet to take, or NULL with no writer.
     uint64_t spool_slots
     uint64_t spooled
     uint64_t lost  # How many events the spool dropped because the host had no memory.

@@ -34,18 +34,18 @@ cdef enum:
     FEWEST_SPOOLED = 1024
 
 
-cdef inline Event new_event(int action, uint64_t address, uint64_t size, int64_t stream,
-                            uint32_t site) noexcept nogil:
+cdef inline EventRecord new_event(int action, uint64_t address, uint64_t size, int64_t stream,
+                                  uint32_t site) noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_REALTIME, &now)
-    return Event(now.tv_sec * 1000000 + now.tv_nsec // 1000, address, size, stream,
-                 native_thread(), site, action)
+    return EventRecord(now.tv_sec * 1000000 + now.tv_nsec // 1000, address, size, stream,
+                       native_thread(), site, action)
 
 
-cdef inline void journal_spool(Journal* log, Event event) noexcept nogil:
-    cdef Event* wider
+cdef inline void journal_spool(Journal* log, EventRecord event) noexcept nogil:
+    cdef EventRecord* wider
     if log.spooled == log.spool_slots:
-        wider = <Event*>realloc(log.spool, 2 * log.spool_slots * sizeof(Event))
+        wider = <EventRecord*>realloc(log.spool, 2 * log.spool_slots * sizeof(EventRecord))
         if not wider:
             log.lost += 1
             return
@@ -55,7 +55,7 @@ cdef inline void journal_spool(Journal* log, Event event) noexcept nogil:
     log.spooled += 1
 
 
-cdef inline void journal_add(Journal* log, Event event) noexcept nogil:
+cdef inline void journal_add(Journal* log, EventRecord event) noexcept nogil:
     log.ring[log.next] = event
     log.next = log.next + 1 if log.next + 1 < log.ring_slots else 0
     log.total += 1
@@ -94,9 +94,9 @@ def start_journal(Heap heap not None, uint64_t max_events, bint spool):
     cdef Journal log
     memset(&log, 0, sizeof(log))
     log.ring_slots = max_events or 1
-    log.ring = <Event*>calloc(log.ring_slots, sizeof(Event))
+    log.ring = <EventRecord*>calloc(log.ring_slots, sizeof(EventRecord))
     log.spool_slots = FEWEST_SPOOLED
-    log.spool = <Event*>malloc(FEWEST_SPOOLED * sizeof(Event)) if spool else NULL
+    log.spool = <EventRecord*>malloc(FEWEST_SPOOLED * sizeof(EventRecord)) if spool else NULL
     if not log.ring or (spool and not log.spool):
         free_journal(log)
         raise MemoryError(f"the host has no room for max_events={max_events}")
@@ -131,7 +131,7 @@ def drain_journal(Heap heap not None):
     """Empty the spool, and return its events as bytes."""
     cdef Journal* log = &heap.core.log
     cdef uint64_t count = 0, slots = max(log.spooled, <uint64_t>FEWEST_SPOOLED)
-    cdef Event* events = <Event*>malloc(slots * sizeof(Event))
+    cdef EventRecord* events = <EventRecord*>malloc(slots * sizeof(EventRecord))
     if not events:
         raise MemoryError
     lock(&heap.core.lock)
@@ -140,7 +140,7 @@ def drain_journal(Heap heap not None):
         count, log.spooled, log.spool_slots = log.spooled, 0, slots
     unlock(&heap.core.lock)
     try:
-        return (<char*>events)[:count * sizeof(Event)]
+        return (<char*>events)[:count * sizeof(EventRecord)]
     finally:
         free(events)
 
@@ -169,7 +169,7 @@ cdef int64_t SECOND = 1000000
 cdef int64_t DAY = 86400 * SECOND
 
 
-cdef int format_row(char* row, const Event* event, int64_t offset) noexcept nogil:
+cdef int format_row(char* row, const EventRecord* event, int64_t offset) noexcept nogil:
     """Write an event's six columns, and return their length. `offset` makes UTC local time."""
     cdef long long time = (event.time % DAY + offset + 2 * DAY) % DAY
     cdef long long seconds = time // SECOND
@@ -194,9 +194,9 @@ def format_rows(bytes events not None, int64_t utc_offset, bytes endings not Non
 
     Each row ends with `endings[starts[site]:starts[site + 1]]`, for the event's call site.
     """
-    cdef const Event* event = <const Event*><const char*>events
+    cdef const EventRecord* event = <const EventRecord*><const char*>events
     cdef const char* ending = endings
-    cdef size_t i, length, size = 1, count = len(events) // sizeof(Event)
+    cdef size_t i, length, size = 1, count = len(events) // sizeof(EventRecord)
     for i in range(count):
         if event[i].site + <uint64_t>1 >= <uint64_t>starts.shape[0]:
             raise ValueError("an event's site has no ending")

@@ -51,11 +51,11 @@ cdef size_t copy_blocks(const Core* core, SurveyRow* rows) noexcept nogil:
     return count
 
 
-cdef void copy_events(const Journal* log, Event* events, size_t count) noexcept nogil:
+cdef void copy_events(const Journal* log, EventRecord* events, size_t count) noexcept nogil:
     """Copy the ring's `count` events, oldest first."""
     if count:
-        memcpy(events, log.ring + log.next, (count - log.next) * sizeof(Event))
-        memcpy(events + count - log.next, log.ring, log.next * sizeof(Event))
+        memcpy(events, log.ring + log.next, (count - log.next) * sizeof(EventRecord))
+        memcpy(events + count - log.next, log.ring, log.next * sizeof(EventRecord))
 
 
 def survey(Heap heap not None, bint with_events):
@@ -66,7 +66,7 @@ def survey(Heap heap not None, bint with_events):
     cdef CoreCounters counters = core.counters
     cdef size_t event_count = min(core.log.total, core.log.ring_slots) if with_events else 0
     cdef SurveyRow* rows = <SurveyRow*>malloc((core.block_slots + 1) * sizeof(SurveyRow))
-    cdef Event* events = <Event*>malloc((event_count + 1) * sizeof(Event))
+    cdef EventRecord* events = <EventRecord*>malloc((event_count + 1) * sizeof(EventRecord))
     if rows and events:
         row_count = copy_blocks(core, rows)
         copy_events(&core.log, events, event_count)
@@ -83,7 +83,7 @@ def survey(Heap heap not None, bint with_events):
                 "frees": counters.frees,
             },
             (<char*>rows)[:row_count * sizeof(SurveyRow)],
-            (<char*>events)[:event_count * sizeof(Event)],
+            (<char*>events)[:event_count * sizeof(EventRecord)],
         )
     finally:
         free(rows)

@@ -1,4 +1,4 @@
-"""The events that a heap records, as NumPy sees them. `Event`, in `_heap.pxd`, is the C side."""
+"""The events that a heap records, as NumPy sees them. `_heap.pxd` has the C side."""
 
 from enum import IntEnum
 

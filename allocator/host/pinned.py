@@ -172,7 +172,7 @@ class _PinnedBlock(cupy_types.PinnedMemory):  # type: ignore[misc]
             heap.defer_free(block)
             heap.deallocate(block)
             heap.count_as(block, State.FROZEN)
-            thaw = host_objects.Release(partial(self._thaw, block))
+            thaw = host_objects.Releaser(partial(self._thaw, block))
             host_objects.hold(thaw, addresses, self._birth)
         elif block:
             heap.deallocate(block)

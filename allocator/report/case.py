@@ -95,9 +95,7 @@ class Case:
 
     @property
     def holders(self) -> tuple[ArrayHolder, ...]:
-        """The holders at the end, which explain an earlier moment only if most of it was still
-        live.
-        """
+        """The holders at the end. They explain an earlier moment only if most of it stayed live."""
         is_alike = 2 * self.final.stats.requested_bytes >= self.snapshot.stats.requested_bytes
         return self.final.holders if is_alike else ()
 

@@ -81,9 +81,7 @@ def is_ours(filename: str) -> bool:
 
 
 def users_stack_level() -> int:
-    """Return the `stacklevel` at which the caller's warning names the line that called this
-    package.
-    """
+    """Return the `stacklevel` at which a warning names the line that called this package."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and is_ours(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
@@ -102,15 +100,15 @@ def callers() -> Stack:
 
 
 def trail_of(stack: Stack) -> str:
-    """Describe the line to blame. If that is in another package, add the user's line that led
-    there.
-    """
+    """Describe the line to blame and, if another package has it, the user's line that led there."""
     stack = tuple(frame for frame in stack if not frame.filename.startswith(_OURS))
     users = blame(stack)
-    for frame in stack[: stack.index(users)] if users else ():
+    if users is None:
+        return "an unknown line"
+    for frame in stack[: stack.index(users)]:
         if _origin_of(frame.filename) is not Origin.LIBRARY:
             return f"{frame} (called from {users})"
-    return str(users or "an unknown line")
+    return str(users)
 
 
 @lru_cache(maxsize=4096)

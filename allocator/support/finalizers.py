@@ -52,9 +52,7 @@ class WeakTable(Generic[Value]):
         self._references[key] = self._reference(key, value)
 
     def setdefault(self, key: Hashable, value: Value) -> Value:
-        """Return the key's value, adding this one if it has none. Threads that race all get one
-        value.
-        """
+        """Return the key's value, or add this one. Threads that race all get the same value."""
         if (found := self._references.setdefault(key, self._reference(key, value))()) is None:
             self[key] = found = value
         return found

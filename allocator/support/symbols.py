@@ -14,9 +14,7 @@ _WITH_SYMBOL_ENTRY = 1  # RTLD_DL_SYMENT
 
 
 class Symbol(NamedTuple):
-    """A symbol's file, mangled name and size. If it is not exported, the name is empty and the size
-    0.
-    """
+    """A symbol's file, mangled name and size. One that is not exported has no name or size."""
 
     file: str
     name: str

@@ -44,7 +44,7 @@ _CANNOT_PLAN = (
 )
 
 
-class _Thread(threading.local):
+class _FftState(threading.local):
     """Whether a transform is running, and what replaces CuPy's cache of plans."""
 
     transforming = False
@@ -52,12 +52,14 @@ class _Thread(threading.local):
     has_cached_plans = False
 
 
-_this_thread = _Thread()
+_this_thread = _FftState()
 
 
 class _Rekeyed:
-    """A graphed function's plans. Their keys leave out the stream that CuPy 14.3 ends them with,
-    since a capture is not on its warm-up's stream.
+    """A graphed function's plans.
+
+    Their keys leave out the stream that CuPy 14.3 ends them with, since a capture is not on its
+    warm-up's stream.
     """
 
     def __init__(self, cache: Resources) -> None:

@@ -35,13 +35,13 @@ if import_error is None:
 _IS_CANONICAL = "_has_canonical_format"
 
 
-class _Thread(threading.local):
+class _SparseState(threading.local):
     """Whether this thread is running a graphed function, in its warm-up or its capture."""
 
     is_followed = False
 
 
-_this_thread = _Thread()
+_this_thread = _SparseState()
 
 
 def without_reading_back() -> AbstractContextManager[None]:

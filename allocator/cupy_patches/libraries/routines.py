@@ -60,8 +60,10 @@ class LibraryCall(Protocol):
         """
 
     def charge(self, size: int) -> Callable[[], None]:
-        """Count memory that the library is about to take from the driver, or raise if the limit
-        leaves no room for it. Call the result once the library has released it."""
+        """Count memory that the library is about to take, or raise if the limit has no room.
+
+        Call the result once the library has released the memory.
+        """
 
 
 class LibraryHooks(NamedTuple):

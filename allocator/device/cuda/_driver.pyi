@@ -8,7 +8,7 @@ from allocator.device.pages import Span
 from allocator.device.patterns import Guarded, Launch
 from allocator.support._driver_table import DriverTable
 
-_Leaf = tuple[Node, int, list[bytes]]
+_Leaf = tuple[Node, int, list[bytes]]  # A node, its CUgraphNodeType, and a kernel's arguments.
 
 class Scan:
     addresses: set[int]

@@ -128,8 +128,7 @@ class Activity:
         return fences
 
     def all_known_work(self, context: Context) -> tuple[list[CudaFence], bool]:
-        """Return fences for a caller that is about to wait, and whether they cover the legacy
-        stream.
+        """Return fences to wait for, and whether they cover the legacy stream.
 
         They do not while a capture hides that stream.
         """

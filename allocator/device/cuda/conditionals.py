@@ -39,8 +39,9 @@ extern "C" __global__ void set_condition(Handle handle, const bool* flag, long l
 
 @cache
 def _setter() -> Any:
-    """Return the kernel that sets a condition. It has its own module, which an old driver cannot
-    load.
+    """Return the kernel that sets a condition.
+
+    It has a module of its own, because an old driver cannot load it.
     """
     return cupy.RawKernel(_SOURCE, "set_condition")
 

@@ -77,9 +77,6 @@ class Uninstantiated:
         runtime.graphLaunch(self.graphExec, stream.ptr)
 
 
-Leaf = tuple[Node, int, list[bytes]]
-"""A kernel, copy or memset: the node, its CUgraphNodeType, and a kernel's arguments."""
-
 KINDS = ("Kernel", "Memcpy", "Memset")
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 

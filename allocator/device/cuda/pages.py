@@ -69,9 +69,7 @@ def are_peers(user: int, owner: int) -> bool:
 
 @cache
 def _access(device: int) -> list[Any]:
-    """Return a grant for each peer. CuPy enables peer access when first needed, but that misses
-    pages.
-    """
+    """Return a grant for each peer, since the peer access that CuPy enables misses pages."""
     grants = []
     for user in range(call(driver.cuDeviceGetCount)):
         if are_peers(user, device):
@@ -171,9 +169,7 @@ class CudaPages(Pages):
 
     @contextmanager
     def mover(self) -> Iterator[Mover]:
-        """Yield a mover that waits for every context, since a peer's kernels can touch the pages
-        too.
-        """
+        """Yield a mover that waits for every context, as a peer's kernels can touch the pages."""
         events: dict[contexts.Context, int] = {}
         try:
             for each in {self._device, *devices_in_use()}:

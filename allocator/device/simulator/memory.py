@@ -55,9 +55,7 @@ def reserve(size: int, address: int = 0) -> int:
 
 
 def new_file() -> int:
-    """Create a file in memory. Some builds of Python, such as conda-forge's, lack
-    `os.memfd_create`.
-    """
+    """Create a file in memory. conda-forge's Python, for one, lacks `os.memfd_create`."""
     file: int = _libc.memfd_create(b"allocator-pages", _CLOSE_ON_EXEC)
     if file < 0:
         raise _failure("memfd_create")

@@ -11,7 +11,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from allocator.heap._heap cimport DEALLOCATE, FAIL, Event
+from allocator.heap._heap cimport DEALLOCATE, FAIL, EventRecord
 
 from allocator.diagnostics.files import quote
 from allocator.diagnostics.formats import rmm_cells as cells
@@ -81,18 +81,18 @@ cdef class Parser:
 
     def parse(self, reader, text):
         """Read every row of a `csv.reader`. A ValueError says what is wrong at `line`."""
-        cdef Event event
+        cdef EventRecord event
         cdef uint32_t last
         for row in reader:
             last = reader.line_num
             if self.read(row, &event, text):
                 if last != self.line and any(["\n" in row[column] for column in self.used]):
                     raise ValueError("a quote is not closed")
-                append(self.events, &event, sizeof(Event))
+                append(self.events, &event, sizeof(EventRecord))
                 append(self.lines, &self.line, sizeof(uint32_t))
             self.line = last + 1
 
-    cdef bint read(self, list row, Event* event, text) except -1:
+    cdef bint read(self, list row, EventRecord* event, text) except -1:
         """False if the row holds no event."""
         cdef Py_ssize_t width = len(self.headings)
         action = self.actions.get(row[self.action]) if len(row) == width else None

@@ -22,7 +22,7 @@ from allocator.functions.capture.constants import Constants
 from allocator.functions.capture.history import History
 from allocator.functions.capture.outputs import Outputs
 from allocator.functions.capture.plans import gathering
-from allocator.functions.capture.program import Program, Segment, Touched, add_to_counters
+from allocator.functions.capture.program import Program, SegmentLaunch, Touched, add_to_counters
 from allocator.functions.capture.recipe import Arguments, Exchanged, Recipe, Writer
 from allocator.functions.capture.stand_ins import StandIns
 from allocator.functions.capture.workspaces import Workspaces
@@ -304,7 +304,7 @@ class Builder:
             self.program.steps.insert(position, partial(add_to_counters, increments))
         return bool(increments)
 
-    def _end_segment(self, outputs: Outputs | None) -> Segment | None:
+    def _end_segment(self, outputs: Outputs | None) -> SegmentLaunch | None:
         side_streams = self.confinement.check()
         if self._other_devices.end_segment():
             raise NotCapturable.at((), other_devices.PROBLEM, self.name, other_devices.REMEDY)
@@ -337,7 +337,7 @@ class Builder:
             self.history.move(outputs.each, outermost, self.memory().busy_addresses())
         patchable = self._patchable(graph, reading)
         self.program.graphs[-1] = patchable.executable
-        segment = Segment(self._api, patchable, side_streams, self._workspaces.end_segment())
+        segment = SegmentLaunch(self._api, patchable, side_streams, self._workspaces.end_segment())
         self.program.steps.append(segment)
         return segment
 

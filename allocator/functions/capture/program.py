@@ -17,7 +17,7 @@ from allocator.functions.python.additions import Increments
 from allocator.graphs.record import GraphRecord
 from allocator.support._runtime import finalizer
 
-Step = Callable[[Arguments, list[int], Stream], object]
+ReplayStep = Callable[[Arguments, list[int], Stream], object]
 """It is given a call's arguments, and the addresses of their arrays and then of the outputs."""
 
 
@@ -51,8 +51,8 @@ class Touched:
         return [index for index, array in enumerate(arrays) if self.uses(array)]
 
 
-class Segment:
-    """A `Step` that launches one graph."""
+class SegmentLaunch:
+    """A `ReplayStep` that launches one graph."""
 
     def __init__(
         self, api: CaptureApi, graph: Patchable, side_streams: list[Stream], workspaces: list[int]
@@ -82,7 +82,7 @@ class Segment:
 
 
 def add_to_counters(increments: Increments, arguments: Arguments, *_: object) -> None:
-    """With its first argument, this is a `Step`."""
+    """With its first argument, this is a `ReplayStep`."""
     for guard, amount in increments:
         guard.add(arguments.values, amount)
 
@@ -95,7 +95,7 @@ class Program:
         self.check_memory = capture.check_memory
         """Call this once `order` is held, before the first step."""
         self.graphs: list[Executable] = []
-        self.steps: list[Step] = []
+        self.steps: list[ReplayStep] = []
         self._cache = cache
         self._capture = capture
 

@@ -21,7 +21,7 @@ from allocator.functions.python._objects import (
     value_key,
 )
 from allocator.functions.python._reads import Read
-from allocator.functions.python.effects import Place
+from allocator.functions.python.effects import StateSlot
 from allocator.functions.python.watch import Watch
 from allocator.support.strides import extent, layout_of
 
@@ -70,7 +70,7 @@ class Recipe:
         """The steps that make a variable, container or object of the function's own."""
         self.older: list[int] = []
         """The addresses of the arrays that it holds, which trusted code made before the capture."""
-        self.assignments: list[tuple[Place, int]] = []
+        self.assignments: list[tuple[StateSlot, int]] = []
         self.appends: list[tuple[int, int]] = []
         """The number of a log's guard, and the step that gives its new item."""
 

@@ -29,7 +29,7 @@ _REMEDY = (
     "an index, branch with allocator.cond, or do not declare it dynamic."
 )
 
-Table = tuple[int, list[int]]
+OperandTable = tuple[int, list[int]]
 """An address, and the numbers of the values that are stored there. Each is a list of words."""
 
 
@@ -38,7 +38,7 @@ class Inputs:
 
     def __init__(self, trace: Trace, moves: list[Move], copies: Copies) -> None:
         self.trace = trace
-        self.tables: list[Table] = []
+        self.tables: list[OperandTable] = []
         self._moves = moves
         self._copies = copies
 

@@ -26,19 +26,19 @@ class GraphableCall(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class CallNode:
     """One call. `arrays` and `is_blocked` cover the calls inside it."""
 
     code: CodeType | None = None
-    parent: "Node | None" = None
+    parent: "CallNode | None" = None
     expression: str | None = None
     numbers: tuple[str, ...] = ()
-    children: list["Node"] = field(default_factory=list)
+    children: list["CallNode"] = field(default_factory=list)
     arrays: int = 0
     is_blocked: bool = False
 
-    def outwards(self) -> Iterator["Node"]:
-        node: Node | None = self
+    def outwards(self) -> Iterator["CallNode"]:
+        node: CallNode | None = self
         while node:
             yield node
             node = node.parent
@@ -48,14 +48,14 @@ class Node:
             node.is_blocked = True
 
 
-def largest_graphable(root: Node) -> list[GraphableCall]:
+def largest_graphable(root: CallNode) -> list[GraphableCall]:
     """The outermost calls with an expression that is blocked in none of its calls."""
     blocked, pending = set[str | None](), [root]
     while pending:
         node = pending.pop()
         blocked.add(node.expression if node.is_blocked else None)
         pending += node.children
-    found, pending = defaultdict[str, list[Node]](list), root.children[::-1]
+    found, pending = defaultdict[str, list[CallNode]](list), root.children[::-1]
     while pending:
         node = pending.pop()
         if node.expression is None or node.expression in blocked:

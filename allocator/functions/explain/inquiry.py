@@ -19,7 +19,7 @@ from allocator.device._launch import gated
 from allocator.functions.capture import first_runs
 from allocator.functions.capture.plans import gathering
 from allocator.functions.eager import cut_at
-from allocator.functions.explain.calls import Node, largest_graphable
+from allocator.functions.explain.calls import CallNode, largest_graphable
 from allocator.functions.explain.report import PASS_IT, REMEDIES, Blocker, Explanation, Kind
 from allocator.functions.graphed import call_of
 from allocator.functions.python._guards import Fetch, Test, outdated
@@ -84,12 +84,12 @@ class _Inquiry(Watch):
 
     def __init__(self, roots: Sequence[Root], device: int) -> None:
         self.blockers: dict[tuple[str, str], Blocker] = {}
-        self.tree = Node()
-        self._nodes: dict[int, Node] = {}
+        self.tree = CallNode()
+        self._nodes: dict[int, CallNode] = {}
         """By a frame's id, the latest call that it was the frame of."""
         self._callees: dict[Site | None, str] = {}
         """By the site of a call, the expression for what it is about to call."""
-        self._visitors = defaultdict[tuple[str, int], set[Node]](set)
+        self._visitors = defaultdict[tuple[str, int], set[CallNode]](set)
         """By line, the calls that have run it. Changes are found only once the run has ended."""
         super().__init__(roots, device, is_warm_up=True, excluded=set())
 
@@ -122,7 +122,7 @@ class _Inquiry(Watch):
             numbers = tuple(name for name, value in values.items() if isinstance(value, float))
             expression = self._callees.pop(site, None) or self._label_of(code, [*values.values()])
             is_inside = parent is not self.tree
-            node = Node(code, parent, expression if is_inside else None, numbers)
+            node = CallNode(code, parent, expression if is_inside else None, numbers)
             parent.children.append(node)
             self._nodes[id(self.frame)] = node
 
@@ -223,7 +223,7 @@ class _Inquiry(Watch):
         functions = [read for read in roots if type(read.value) is FunctionType]
         return next((read.guard.label for read in functions if read.value.__code__ is code), None)
 
-    def _node_of(self, frame: FrameType | None) -> Node:
+    def _node_of(self, frame: FrameType | None) -> CallNode:
         """The innermost traced call, from this frame outwards."""
         while frame:
             if (node := self._nodes.get(id(frame))) and node.code is frame.f_code:

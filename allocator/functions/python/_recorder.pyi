@@ -13,7 +13,7 @@ STORES_BY_NAME: set[str]
 
 class HasAttribute: ...
 
-class Recorder(Tracer):
+class ReadRecorder(Tracer):
     reads: Reads
     effects: Effects
     additions: Additions | None

@@ -46,7 +46,7 @@ _USED_IN_PART = (dict, list, int, np.ndarray)
 _NUMPY_LAYOUT = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize")
 
 
-cdef class Recorder(Tracer):
+cdef class ReadRecorder(Tracer):
     """The part of a watch that runs with the function.
 
     `refusal` says why the run is not clean. While `abort` is set, a refusal raises what that gives,

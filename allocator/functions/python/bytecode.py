@@ -63,7 +63,7 @@ class _Instruction(NamedTuple):
     argument: int
 
 
-class Use(NamedTuple):
+class ValueUse(NamedTuple):
     """What the next instructions do with the value that a site pushes."""
 
     attributes: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ class Use(NamedTuple):
     """The constant with which it is subscripted, or which is given to its `get`."""
     key_variable: str | None = None
     """The local variable that is used in that way."""
-    then: "Use | None" = None
+    then: "ValueUse | None" = None
     """What is done with that item."""
     adds_at: tuple[Site, ...] = ()
     """The store that ends its `+=` or `-=`, or the call of its `append`. The compiler may have
@@ -91,7 +91,7 @@ class Bytecode:
         self.code = code
         self.sites: list[Site | None] = [None] * (len(raw := code.co_code) // 2)
         self._instructions: list[_Instruction] = []
-        self._uses: dict[int, Use] = {}
+        self._uses: dict[int, ValueUse] = {}
         prefix, first = 0, 0
         for offset in range(0, len(raw), 2):
             name, argument = dis.opname[raw[offset]], prefix | raw[offset + 1]
@@ -106,7 +106,7 @@ class Bytecode:
                 self.sites[place // 2] = self.sites[offset // 2] = self._last_site()
             prefix, first = 0, offset + 2
 
-    def use_of(self, site: Site) -> Use:
+    def use_of(self, site: Site) -> ValueUse:
         if site.index not in self._uses:
             self._uses[site.index] = self._find_use(site.index + 1)
         return self._uses[site.index]
@@ -133,20 +133,20 @@ class Bytecode:
             for n in uses
         )
 
-    def local_before(self, site: Site) -> tuple[str | None, Use]:
+    def local_before(self, site: Site) -> tuple[str | None, ValueUse]:
         """The variable that an "append to local" site works on, and its use."""
         return self._local_at(site.index - 1), self._find_use(site.index)
 
-    def second_operand(self, site: Site) -> Use:
-        """For a callee whose first operand is a variable, the second, as the key of a `Use`."""
+    def second_operand(self, site: Site) -> ValueUse:
+        """For a callee whose first operand is a variable, the second, as a `ValueUse`'s key."""
         index = site.index + 1 + (self._instructions[site.index + 1].name == "PUSH_NULL")
         if not self._instructions[index].name.startswith("LOAD_FAST"):
-            return Use()
+            return ValueUse()
         index += len(self._locals_at(index)) == 1
         # The third operand must begin next, and must not take the second from the stack.
         call, above = self._instruction_that_takes_top(index + 1)
         is_operand = above == 1 and _ACTIONS.get(self._instructions[call].name) == "call"
-        return self._key_at(index) if is_operand else Use()
+        return self._key_at(index) if is_operand else ValueUse()
 
     def import_level(self, site: Site) -> int:
         level = self._constant_at(site.index - 2)
@@ -203,8 +203,8 @@ class Bytecode:
         is_load = "LOAD_FAST" in name and not name.endswith("CLEAR")
         return self._locals_at(index)[-1] if is_load else None
 
-    def _key_at(self, index: int) -> Use:
-        return Use(key=self._constant_at(index), key_variable=self._local_at(index))
+    def _key_at(self, index: int) -> ValueUse:
+        return ValueUse(key=self._constant_at(index), key_variable=self._local_at(index))
 
     def _free_variable(self, number: int) -> str | None:
         """The variable's name, unless it is one of the function's own."""
@@ -213,7 +213,7 @@ class Bytecode:
             own.update(self.code.co_varnames)
         return self.code.co_freevars[number - len(own)] if number >= len(own) else None
 
-    def _find_use(self, index: int) -> Use:
+    def _find_use(self, index: int) -> ValueUse:
         attributes = []
         while self._instructions[index].name in _GETS_ATTRIBUTE:
             attributes.append(self._name_at(index))
@@ -268,15 +268,15 @@ class Bytecode:
     def _targets(self) -> dict[int, int]:
         return {each.offset: each.argval for each in dis.get_instructions(self.code)}
 
-    def _final_use(self, attributes: tuple[str, ...], index: int, above: int) -> Use:
+    def _final_use(self, attributes: tuple[str, ...], index: int, above: int) -> ValueUse:
         """The instruction at the index takes the value, on which `above` others lie."""
         _, name, argument = self._instructions[index]
         if name == "BUILD_TUPLE" and (call := self._site_at(index + 1)) and call.action == "call":
-            return Use(attributes, last_operand_of=call)
+            return ValueUse(attributes, last_operand_of=call)
         if _ACTIONS.get(name) != "call":
-            return Use(attributes)
+            return ValueUse(attributes)
         call, is_callee = self._site_at(index), above >= argument + name.endswith("_KW")
-        return Use(attributes, call, is_callee, None if above or is_callee else call)
+        return ValueUse(attributes, call, is_callee, None if above or is_callee else call)
 
     def _site_at(self, index: int) -> Site | None:
         return self.sites[self._instructions[index].offset // 2]

@@ -26,7 +26,7 @@ from allocator.functions.python._objects import (
 )
 from allocator.support.call_sites import Stack
 
-Place = tuple[int, str | None]
+StateSlot = tuple[int, str | None]
 """The number of a holder's guard, and the name of an attribute. None stands for the items."""
 
 
@@ -86,9 +86,9 @@ class Effects:
         self.stored: dict[str, Stack] = {}
         """The names of the attributes that the run has stored or deleted, with the first place."""
         self.stores_any_name = False
-        self.always_changed: set[Place] = set()
+        self.always_changed: set[StateSlot] = set()
         """Dynamic attributes, which may begin with another value in the next call."""
-        self.counters: set[Place] = set()
+        self.counters: set[StateSlot] = set()
         """The run only adds to these, which does not count as a change here."""
         self.restorers: list[Callable[[], None]] = []
         """These undo changes that no replay makes, to a global or to NumPy data."""
@@ -98,8 +98,8 @@ class Effects:
         self._substitutes = substitutes
         self._containers: dict[int, _Saved] = {}
         self._copied: dict[int, Any] = {}
-        self._launched: dict[Place, Any] = {}
-        self._final: dict[Place, Any] | None = None
+        self._launched: dict[StateSlot, Any] = {}
+        self._final: dict[StateSlot, Any] | None = None
 
     def close(self) -> None:
         self.objects, self._containers, self._copied, self._launched = {}, {}, {}, {}
@@ -124,7 +124,7 @@ class Effects:
         is_changed = state.get(saved.holder, name) is not saved.before.get(name, MISSING)
         return is_changed or (number, name) in self.always_changed
 
-    def changes(self) -> dict[Place, Any]:
+    def changes(self) -> dict[StateSlot, Any]:
         """The new value of each place. MISSING is an attribute that the run has deleted."""
         if self._final is not None:
             return self._final
@@ -138,8 +138,8 @@ class Effects:
         """The run will change nothing more, so `changes` need not look again until an `undo`."""
         self._final = self.changes()
 
-    def _changed_attributes(self, numbers: Collection[int]) -> dict[Place, Any]:
-        found: dict[Place, Any] = {}
+    def _changed_attributes(self, numbers: Collection[int]) -> dict[StateSlot, Any]:
+        found: dict[StateSlot, Any] = {}
         for number in numbers:
             saved = self.objects[number]
             names = None if self.stores_any_name or saved.is_opaque else self.stored
@@ -177,7 +177,7 @@ class Effects:
             state.replace_items(self._copied[number], state.items_of(saved.holder))
 
     @contextmanager
-    def eager_call(self, clashes: list[Place]) -> Iterator[None]:
+    def eager_call(self, clashes: list[StateSlot]) -> Iterator[None]:
         """What the block changes is not the run's. `clashes` gains the places that both change."""
         ours = self.changes()
         try:
@@ -189,7 +189,7 @@ class Effects:
             self.restorers.clear()
 
     @contextmanager
-    def _originals_up_to_date(self, ours: dict[Place, Any]) -> Iterator[None]:
+    def _originals_up_to_date(self, ours: dict[StateSlot, Any]) -> Iterator[None]:
         """An eager call may reach the original of a copy, and each must see the other's changes."""
         copies = self._substitutes.containers
         first = [state.items_of(original) for original, _ in copies]
@@ -207,7 +207,7 @@ class Effects:
                     state.replace_items(original, before)
 
     @contextmanager
-    def _with_plain_numbers(self, ours: dict[Place, Any]) -> Iterator[None]:
+    def _with_plain_numbers(self, ours: dict[StateSlot, Any]) -> Iterator[None]:
         """An eager call may keep an attribute's value, so it must not get a dynamic scalar."""
         scalars = {place: value for place, value in ours.items() if self.plain(value) is not value}
         for (number, name), scalar in scalars.items():
@@ -219,7 +219,7 @@ class Effects:
                 if state.get(holder := self.objects[number].holder, name) is self.plain(scalar):
                     state.put(holder, name, scalar)
 
-    def _forget_all_but(self, ours: dict[Place, Any], clashes: list[Place]) -> None:
+    def _forget_all_but(self, ours: dict[StateSlot, Any], clashes: list[StateSlot]) -> None:
         for number, saved in self._containers.items():
             items = state.items_of(saved.holder)
             if not state.are_same(items, ours.get((number, None), saved.before)):

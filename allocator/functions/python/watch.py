@@ -22,10 +22,10 @@ from allocator.functions.python._recorder import (
     CONSTRUCTORS,
     STORES_BY_NAME,
     HasAttribute,
-    Recorder,
+    ReadRecorder,
 )
 from allocator.functions.python.bytecode import bytecode_of
-from allocator.functions.python.effects import Effects, Place, Substitutes, is_copied
+from allocator.functions.python.effects import Effects, StateSlot, Substitutes, is_copied
 from allocator.support.call_sites import Stack, callers, trail_of
 
 _MOST_BYTES = 1 << 16
@@ -63,7 +63,7 @@ class Proof(NamedTuple):
     """The assigned places that no traced instruction has stored. Two runs must agree on these."""
 
 
-class Watch(Recorder):
+class Watch(ReadRecorder):
     """The watch of one run. Call `run`, then `finish`, and `close` whatever has happened."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Watch(Recorder):
     @contextmanager
     def eager_call(self) -> Iterator[None]:
         """Each replay makes the call itself, so what it reads and changes is not the run's."""
-        guards, values, clashes = self.reads.guards, self.reads.values, list[Place]()
+        guards, values, clashes = self.reads.guards, self.reads.values, list[StateSlot]()
         before = self._check_changes()
         if self.additions:
             self.additions.note_launch()
@@ -140,7 +140,7 @@ class Watch(Recorder):
         self._borrowed += [(each, _contents_of(each), callers()) for each in shared.values()]
         return shared
 
-    def label_of(self, place: Place) -> str:
+    def label_of(self, place: StateSlot) -> str:
         number, name = place
         return self.reads.guards[number].label + (f".{name}" if name else "")
 
@@ -199,7 +199,7 @@ class Watch(Recorder):
             self.unseen_assignments(),
         )
 
-    def assignments(self) -> dict[Place, Any]:
+    def assignments(self) -> dict[StateSlot, Any]:
         """The changes that a replay can repeat. Any other stays as the run has made it."""
         changes = self.effects.changes()
         return {place: value for place, value in changes.items() if self._is_replayed(place)}
@@ -244,11 +244,11 @@ class Watch(Recorder):
             return f"a body changes {read.guard.label}, at {trail_of(stack)}"
         return None
 
-    def stack_of(self, place: Place) -> Stack:
+    def stack_of(self, place: StateSlot) -> Stack:
         stored = self.effects.stored.get(place[1] or "")
         return stored or self.reads.each[place[0]].stack or callers()
 
-    def _is_replayed(self, place: Place) -> bool:
+    def _is_replayed(self, place: StateSlot) -> bool:
         read = self.reads.each[place[0]]
         if place[1] is None:
             return read.is_argument and is_copied(read.value)
@@ -271,7 +271,7 @@ class Watch(Recorder):
             self.refuse("it draws from one of PyTorch's random number generators")
         return {*failing}
 
-    def _is_assigned(self, guard: Guard, changes: dict[Place, Any]) -> bool:
+    def _is_assigned(self, guard: Guard, changes: dict[StateSlot, Any]) -> bool:
         if guard.fetch == Fetch.INDEX:
             guard = self.reads.guards[guard.parent]
         if guard.fetch == Fetch.APPLY and (

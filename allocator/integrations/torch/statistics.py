@@ -53,9 +53,7 @@ def start_tallies(cache: Cache) -> None:
 
 
 class Statistics:
-    """Reports each device's cache in PyTorch's terms. Asking about a device does not create its
-    context.
-    """
+    """Reports each device's cache in PyTorch's terms, and creates no context to do so."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -128,9 +126,7 @@ _MOST_EVENTS = 1_000_000
 
 
 class MemoryHistory:
-    """Records PyTorch's memory history. While the program has a recorder of its own, that serves
-    both.
-    """
+    """Records PyTorch's memory history, or shares the recorder that the program has started."""
 
     def __init__(
         self, pool: Allocator, client: TorchClient, pool_id_of: Callable[[object], int | None]
@@ -165,9 +161,7 @@ class MemoryHistory:
         clear: bool,
         *others: object,
     ) -> None:
-        """Start, change or stop the recording. Only Python's frames are kept, whatever `stacks`
-        says.
-        """
+        """Start, change or stop the recording. Whatever `stacks` says, the frames are Python's."""
         if enabled not in (None, "state", "all"):
             raise RuntimeError(f"expected enabled to be 'state', 'all' or None, got {enabled!r}")
         events = min(max(max_entries, 1), _MOST_EVENTS) if enabled == "all" else 1
@@ -196,9 +190,7 @@ class MemoryHistory:
         self.record("all" if enabled else None, context, "python", max_entries, clear, *others)
 
     def snapshot(self, which: tuple[int, ...] | None = None) -> dict[str, Any]:
-        """Take a snapshot of every device, or only of the graph pool whose two numbers begin
-        `which`.
-        """
+        """Take a snapshot of every device, or of the graph pool whose id begins `which`."""
         caches = self._client.runtime.open_caches()
         parts = {
             cache.device_id: self._pool.snapshot(cache.device_id).to_dict() for cache in caches
