@@ -316,17 +316,17 @@ cdef class Heap:
         finally:
             free(copies)
 
-    def look_up(self, uint32_t chunk, uint64_t[:] addresses not None):
+    def look_up(self, uint32_t chunk, object[uint64_t] addresses not None):
         """Replace sorted addresses with the ids of their blocks, or with 0 for free blocks.
 
         The first address must not be below the chunk. The search stops at the chunk's end, and
         returns how many addresses it replaced.
         """
-        cdef Py_ssize_t count = 0
+        cdef Py_ssize_t count = 0, length = len(addresses)
         cdef uint32_t b
         lock(&self.core.lock)
         with cython.boundscheck(False), cython.wraparound(False):
-            while count < addresses.shape[0]:
+            while count < length:
                 b = block_at(&self.core, chunk, addresses[count])
                 if not b:
                     break

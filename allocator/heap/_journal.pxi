@@ -189,7 +189,7 @@ cdef int format_row(char* row, const EventRecord* event, int64_t offset) noexcep
 @cython.boundscheck(False)
 @cython.wraparound(False)
 def format_rows(bytes events not None, int64_t utc_offset, bytes endings not None,
-                const int64_t[:] starts not None):
+                object[int64_t] starts not None):
     """Return the log's rows for the allocations, frees and failures among the events.
 
     Each row ends with `endings[starts[site]:starts[site + 1]]`, for the event's call site.
@@ -197,8 +197,9 @@ def format_rows(bytes events not None, int64_t utc_offset, bytes endings not Non
     cdef const EventRecord* event = <const EventRecord*><const char*>events
     cdef const char* ending = endings
     cdef size_t i, length, size = 1, count = len(events) // sizeof(EventRecord)
+    cdef uint64_t bounds = len(starts)
     for i in range(count):
-        if event[i].site + <uint64_t>1 >= <uint64_t>starts.shape[0]:
+        if event[i].site + <uint64_t>1 >= bounds:
             raise ValueError("an event's site has no ending")
         size += LONGEST_ROW + starts[event[i].site + 1] - starts[event[i].site]
     cdef char* rows = <char*>malloc(size)

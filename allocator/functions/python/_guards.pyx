@@ -398,14 +398,14 @@ def data_of(array):
 
 
 cdef bint has_data(array, tuple expected) except -1:
-    cdef const unsigned char[::1] data
+    cdef object[unsigned char, mode="c"] data
     flags = array.flags
     if (array.shape, array.dtype, array.strides, flags.writeable) != expected[:4]:
         return False
     if not flags.c_contiguous or len(expected[4]) < 4096:  # A small copy is quicker than a view.
         return array.tobytes() == expected[4]
     data = array.reshape(-1).view("B")
-    return not memcmp(&data[0], <const char*><bytes>expected[4], data.shape[0])
+    return not memcmp(&data[0], <const char*><bytes>expected[4], len(data))
 
 
 cpdef Py_hash_t rough_hash(value, int depth=0) except? -1:
