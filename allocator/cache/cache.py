@@ -1,8 +1,8 @@
 """One device's cache: everything that happens when the heap alone cannot answer.
 
 A hit, and a plain free, are served by `FastPath` in compiled code, and never come here. A miss
-comes to `Cache.allocate`, which is the whole slow path in order. It stops at the first step that
-serves the request, and hands over to `reclaim.py` if none does.
+comes through `Cache.miss` to `Cache.allocate`, which is the whole slow path in order. It stops at
+the first step that serves the request, and hands over to `reclaim.py` if none does.
 
 The cache runs no thread of its own. Whatever has finished in the background, such as a deferred
 free or a dead graph, is noticed by `poll`, at the start of each miss and before any figure is read.
@@ -84,7 +84,7 @@ class GraphHooks(Protocol):
 
 
 class Cache(FastPath):
-    """The memory of one device."""
+    """Holds one device's memory, and serves the requests that `FastPath` cannot."""
 
     def __init__(
         self,
@@ -143,7 +143,8 @@ class Cache(FastPath):
         return LentStream(self.backend, self.device, self.streams)
 
     def _preallocate(self) -> None:
-        nobody = Arena(self.heap, State.FROZEN)  # What a source adds for it is left clean.
+        # Memory that is added for a frozen arena is left clean, so any stream can take it.
+        nobody = Arena(self.heap, State.FROZEN)
         sizes = self.settings.small_preallocate, self.settings.preallocate
         for large, size in zip((False, True), sizes, strict=True):
             if size and not self.zones.main[0].preallocate(Request(nobody, 0, size, large, 0)):
@@ -152,7 +153,10 @@ class Cache(FastPath):
     # Allocating
 
     def miss(self, requested: int, stream_id: int | None, repeats: int | None) -> MemoryPointer:
-        """Serve what the fast path did not, on the current stream. A capturing stream has no id."""
+        """Serve a request that the fast path did not, on the current stream.
+
+        `stream_id` is None if that stream is capturing. `repeats` is as in `allocate`.
+        """
         if not requested:
             return self.null_pointer()
         if stream_id is None or self.heap.capture_open:
@@ -162,11 +166,15 @@ class Cache(FastPath):
     def arena_for(self, stream_id: int, requested: int) -> Arena:
         with self.lock:
             arena = self.streams.arena(stream_id, requested)
-            self.last_arena = None  # Making an arena can evict that one.
+            self.last_arena = None  # A new arena can evict the one that the fast path remembers.
             return arena
 
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
-        """Serve a miss. `repeats` is None unless the heap has seen the request and counted it."""
+        """Serve a miss from the arena's free blocks or from new memory, or raise OutOfMemoryError.
+
+        `repeats` is the heap's count for `Request.repeats`. It is None if the request is not yet in
+        the heap's history, and the request is then added. `heap/_heap.pxd` defines each `Fit`.
+        """
         heap, policy = self.heap, self.policy
         size = heap.rounded(requested)
         repeats = heap.note_request(arena, size) if repeats is None else repeats
@@ -180,6 +188,7 @@ class Cache(FastPath):
             self.poll(briefly=True)
             if self.deferred.unfenced and policy.is_hoarding(request, policy.plan(request)):
                 self.deferred.wait_for_peers(Wait.IF_IDLE)
+            # When the driver is low on memory, the policy lowers `divert_from` to bring hits here.
             if heap.free >= heap.divert_from and policy.should_leave_headroom():
                 self._release_if_idle_soon()
             if pointer := self.take_cached(request, fit):
@@ -194,7 +203,7 @@ class Cache(FastPath):
                         return pointer
                     plan = policy.plan(request)
 
-                # 3. Release what dead graphs and other tags left free, which this cannot use.
+                # 3. Release dead graphs' and other zones' free memory, which the request can't use.
                 has_pages = zone is not MAIN or self.ranges.by_chunk
                 if has_pages and self._release_before_growth(request, plan):
                     plan = policy.plan(request)
@@ -203,7 +212,8 @@ class Cache(FastPath):
                 if plan.split and (pointer := self.take_cached(request)):
                     return pointer
 
-                # 5. Grow. A memory hook that allocates while pages are changing needs a chunk.
+                # 5. Grow from the preferred source. If a memory hook is allocating in the middle of
+                # a change of pages, only the last source, which is the `ChunkSource`, is safe.
                 policy.before_growth(request, plan)
                 sources = self.zones.main if zone is MAIN else self.zones.sources_of(zone)
                 source = sources[-1] if self.ranges.changing else sources[0]
@@ -214,19 +224,23 @@ class Cache(FastPath):
         return reclaim.allocate(self, request._replace(repeats=0))
 
     def take_cached(self, request: Request, fit: Fit = Fit.SPLIT) -> MemoryPointer | None:
-        """Take a free block, or one that is joined from the arena's and their clean neighbours."""
+        """Take a free block, merging the arena's blocks with clean neighbours if none fits."""
         arena, zone, heap = request.arena, request.zone.number, self.heap
         if pointer := self.take(arena, request.requested, fit, zone):
             return pointer
-        most = heap.free_in(zone) + (arena.owned_bytes if arena.frozen else 0)
-        if request.size <= most and heap.join_clean(arena, request.size, zone):
+        # The free blocks of a capture's arena count as frozen, so `free_in` leaves them out.
+        most_joinable = heap.free_in(zone) + (arena.owned_bytes if arena.frozen else 0)
+        if request.size <= most_joinable and heap.join_clean(arena, request.size, zone):
             return self.take(arena, request.requested, fit, zone)
         return None
 
     def grow(
         self, grow: Callable[[Request, Plan], bool], request: Request, plan: Plan | None = None
     ) -> MemoryPointer | None:
-        """Have a source add memory and take a block from it, or return None if it has no room."""
+        """Have a source add memory and take a block from it, or return None if it has no room.
+
+        `grow` is the `grow` or `grow_at_any_cost` method of a `ChunkSource` or a `PageSource`.
+        """
         pointer = None
         # Another thread on the same stream may get to the new memory first.
         while pointer is None and grow(request, plan or self.policy.plan(request)):
@@ -238,7 +252,10 @@ class Cache(FastPath):
         return pointer
 
     def _release_before_growth(self, request: Request, plan: Plan) -> bool:
-        """Release the free pages of dead graphs and other zones, and say whether there were any."""
+        """Release the free memory of dead graphs and other zones, if that is worth a wait.
+
+        Return whether anything may have been released, in which case the plan is out of date.
+        """
         has_retired = bool(self.ranges.by_role[Role.RETIRED])
         if has_retired:
             self.release_retired(Wait.IF_SOON)

@@ -7,8 +7,8 @@ device, so the policy decides when that is worth it.
 A chunk is taken out of the heap before it is released, so that no other thread can allocate from it
 meanwhile. If the release is refused, the chunk is put back, and no memory is ever lost track of.
 
-A new chunk belongs to the arena of the stream that asked for it. A capture's arena is given none:
-the chunk is left clean, so that a graph freezes only the blocks that it takes.
+A new chunk belongs to the arena of the stream that asked for it. A capture's arena, which is
+frozen, is given none: the chunk is left clean, so that a graph freezes only the blocks it takes.
 
 The caller holds the cache's lock.
 """
@@ -32,7 +32,7 @@ from allocator.support.sizes import DRIVER_PAGE
 
 
 class ChunkSource:
-    """Adds chunks to one cache's heap, and removes them. With no room, adding gives False."""
+    """Adds chunks to one cache's heap, and removes them. Adding returns False if it has no room."""
 
     def __init__(self, inventory: Inventory, policy: Policy, upstream: Upstream | None) -> None:
         self._supplier = upstream or inventory.device
@@ -53,7 +53,7 @@ class ChunkSource:
     def grow_at_any_cost(self, request: Request, plan: Plan) -> bool:
         """Take a chunk when memory has run out, even one that only just fits the request."""
         if self._inventory.settings.growth == "virtual":
-            # Chunks then serve only the last of a limit, which can be too little for a page.
+            # In virtual growth, this chunk only uses up room that may be too small for a page.
             fits = request.size < self._inventory.device.pages.page_size()
             return fits and self._add(request, request.size, request.size)
         sizes = plan.grow_by, request.size
@@ -67,6 +67,7 @@ class ChunkSource:
         return self._release([c for c in chunks if c.made_for or not keep_preallocated], how)
 
     def _add(self, request: Request, size: int, made_for: int) -> bool:
+        """Add a chunk of at least `size` bytes. `made_for` is as in `Chunk`."""
         inventory = self._inventory
         alignment = inventory.settings.alignment
         size += -size % (DRIVER_PAGE if alignment > 512 else alignment)
@@ -105,7 +106,8 @@ class ChunkSource:
                 is_released = self._supplier.release(address, size, how)
             finally:
                 if not is_released:
-                    # Which stream used it last is forgotten, so it waits in an arena of its own.
+                    # The chunk's last stream is no longer known. In an arena that no stream has, it
+                    # stays unused until a wait for the device makes it clean.
                     inventory.add_chunk(address, size, large, made_for, Arena(inventory.heap))
             if not is_released:
                 return False

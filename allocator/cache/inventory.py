@@ -75,6 +75,7 @@ class Request(NamedTuple):
     size: int
     """The size of the block, after padding and rounding."""
     large: bool
+    """Whether the size is above `small_threshold`, as that of a medium block also is."""
     repeats: int
     """How many large requests in a row, up to this one, were repeats. A loop has many.
 

@@ -5,15 +5,19 @@ calls. The policy weighs the two against the peak live bytes: the most that the 
 allocated at once since the last trim. The budget is a little above that peak, and a miss that would
 take the reserved bytes past it tries to reuse free memory first.
 
-`Policy.plan` reads the heap's counters once, and every decision about that miss is made from that
-reading. The policy only decides: the cache and its sources act, and safety rests on none of this.
+`Policy.plan` reads the heap's counters into a `Plan`, and the cache asks for a new plan after a
+wait or a release. `Policy.before_growth` completes the plan for a chunk, and `Policy.page_growth`
+derives one for pages. The cache and its sources carry plans out, and safety rests on none of this.
 
 The `release` setting chooses how eagerly memory goes back:
 
-- "adaptive" keeps near the budget. Releases take time, so a short loop is settled: it grows until
-  it stops missing, and nothing is released or moved for it.
+- "adaptive" keeps near the budget, except in a short loop: a run of large requests that the heap
+  has seen lately (see `Request.repeats`). Releases take time, so after a few passes the loop is
+  *settled*: the cache grows until the loop stops missing, and does not release or move memory to
+  keep to the budget. This is unrelated to the settling of a deferred free.
 - "on_demand" releases only in a trim, or when memory runs out, and "never" not even then.
-- "before_growth" releases all that is free at each miss, and "after_free" at each free.
+- "before_growth" releases every free chunk before it takes a new one, and moves free pages before
+  it creates any. "after_free" releases all that is free at each free.
 
 `tuning.py` gives the reason for each rule. The caller holds the cache's lock.
 """
@@ -30,7 +34,9 @@ from allocator.device.base import Wait
 from allocator.support.sizes import DRIVER_PAGE, LARGEST_SIZE, round_up
 
 _GEOMETRIC_SHARE_OF_ROOM = 0.5
-_STEADY = 1.05
+"""Geometric growth may take this share of the room that the request itself would leave."""
+_STEADY_PEAK_RATIO = 1.05
+"""A program counts as growing once its peak live bytes have risen by more than this factor."""
 
 
 @dataclass(slots=True)
@@ -40,12 +46,15 @@ class Plan:
     peak_live: int
     """The peak live bytes, with this request's."""
     budget: int
+    """The size that `held` may reach before a miss tries to reuse or release free memory."""
     held: int
     """The reserved bytes, less frozen ones and those that are free in other tags' zones."""
     out_of_reach: int
     """The free bytes of the request's zone that it could have only after a wait for the device."""
     ceiling: int
+    """The most bytes that may be reserved, under the user's limit and the device's capacity."""
     room: int
+    """The bytes that may still be reserved under the ceiling."""
 
     wait: bool = False
     """Whether to wait for the device and take other streams' memory, in place of growing."""
@@ -90,31 +99,38 @@ class Policy:
         self.forget()
 
     def forget(self) -> None:
-        """Start afresh, as the user has asked for memory back."""
+        """Reset the peak live bytes and all that the policy has learnt, as a trim does."""
         heap = self._heap
         heap.forget_history()
         heap.medium_allowed = 0
-        self._most_reserved = self._ask_driver_at = 0
+        self._most_reserved = 0
+        self._ask_driver_at = 0
+        """The reserved bytes at which the driver is next asked how much memory it has left."""
         self._releases = self._steady_peak = 0
-        self._thrashing, self._released_at = 0.0, heap.large_requests
-        """The releases in excess of the rate that is tolerated, as of the last one."""
+        self._thrashing = 0.0
+        """The number of releases in excess of the tolerated rate, as of the last release."""
+        self._released_at = heap.large_requests
         self._loosening = 0.0
+        """What releases have added to `Tuning.chunk_budget` and `Tuning.stranded_share`."""
         self._settled_loop, self._loops_settled = -1, 0
         self._is_settling = False
         """Whether the latest miss was in the settled loop."""
         self._worth_headroom = self._inventory.headroom
-        """The free bytes from which a release for the sake of headroom is made."""
+        """The cache must have this many bytes free before it releases them for the driver."""
         self._worth_other_zones = self._tuning.least_slack
-        """The free bytes of other zones from which they are released for the sake of one."""
+        """Other zones must have this many bytes free before a zone's growth releases them."""
         if self._is_adaptive:
-            if heap.divert_from < LARGEST_SIZE:
+            if heap.divert_from < LARGEST_SIZE:  # The driver was last seen to lack headroom.
                 heap.divert_from = self._worth_headroom
             self._set_split_rules()
 
     # Planning a miss
 
     def plan(self, request: Request, *, may_wait: bool = False) -> Plan:
-        """Read the counters, and decide whether to wait or split, and how large a chunk to take."""
+        """Read the counters, and decide whether to wait or split, and how large a chunk to take.
+
+        Deciding on a wait can query streams, so that is done only if `may_wait` is set.
+        """
         heap, tuning, inventory, zone = self._heap, self._tuning, self._inventory, request.zone
         peak_live = max(heap.peak_live, heap.allocated + request.size) + inventory.extra_live
         uses_chunks = self._settings.growth == "chunks"
@@ -124,12 +140,12 @@ class Policy:
             share, slack = tuning.page_budget, tuning.least_page_slack
         ceiling = inventory.ceiling
         plan = Plan(
-            peak_live,
-            max(int(peak_live * share), peak_live + slack),
-            heap.unfrozen if zone is MAIN else heap.unfrozen + heap.free_in(zone.number),
-            heap.out_of_reach(request.arena, zone.number),
-            ceiling,
-            max(ceiling - heap.reserved, 0),
+            peak_live=peak_live,
+            budget=max(int(peak_live * share), peak_live + slack),
+            held=heap.unfrozen if zone is MAIN else heap.unfrozen + heap.free_in(zone.number),
+            out_of_reach=heap.out_of_reach(request.arena, zone.number),
+            ceiling=ceiling,
+            room=max(ceiling - heap.reserved, 0),
         )
         if may_wait and plan.out_of_reach:
             plan.wait = self._should_wait(request, plan)
@@ -141,6 +157,7 @@ class Policy:
         return plan
 
     def _should_wait(self, request: Request, plan: Plan) -> bool:
+        """Say whether to wait for the device and take other streams' memory, and not grow."""
         heap, tuning, streams = self._heap, self._tuning, self._streams
         if not request.zone.on_device:
             return plan.out_of_reach >= request.size  # A wait is far quicker than new host pages.
@@ -152,9 +169,10 @@ class Policy:
         thrashing = streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.orphaned > plan.peak_live):
             return True
-        is_settling = streams.are_few and heap.loop[1] >= tuning.settling_pass
-        if thrashing and not hoarding and is_settling:
-            return False  # Once each of the loop's streams has its own, it will need no more waits.
+        _, pass_number = heap.loop
+        few_streams_in_loop = streams.are_few and pass_number >= tuning.settling_pass
+        if thrashing and not hoarding and few_streams_in_loop:
+            return False  # Once each stream has memory of its own, the loop needs no more waits.
         return streams.are_mostly_idle(request.arena)
 
     def is_hoarding(self, request: Request, plan: Plan) -> bool:
@@ -171,7 +189,7 @@ class Policy:
         excess = heap.unfrozen + heap.zoned_free + request.size - plan.budget
         if min(free, excess) < self._worth_other_zones or self._is_settling:
             return False
-        self._worth_other_zones *= 2  # Zones that take turns soon keep their own.
+        self._worth_other_zones *= 2  # So zones that alternate soon stop releasing each other's.
         return True
 
     def before_growth(self, request: Request, plan: Plan) -> None:
@@ -182,13 +200,13 @@ class Policy:
         heap, tuning, settings = self._heap, self._tuning, self._settings
         takes_chunk = settings.growth == "chunks" and request.zone is MAIN
         if takes_chunk and settings.release == "before_growth":
-            self._release_everything(request, plan)
+            self._plan_to_release_all(request, plan)
         if not self._is_adaptive:
             return
 
         loop, pass_number = heap.loop
-        delay = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
-        is_due = request.large and pass_number >= tuning.settling_pass << delay
+        doublings = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
+        is_due = request.large and pass_number >= (tuning.settling_pass << doublings)
         if is_due and loop != self._settled_loop:
             self._settled_loop, self._loops_settled = loop, self._loops_settled + 1
         if self._is_settling != (loop == self._settled_loop):
@@ -199,7 +217,7 @@ class Policy:
         allowed = max(plan.budget, self._most_reserved)
         excess = plan.held - plan.out_of_reach + plan.grow_by - allowed
         if takes_chunk and not self._is_settling and excess > 0 and heap.free:
-            self._release_excess(request, plan, excess)
+            self._plan_to_release(request, plan, excess)
 
     def after_growth(self, *, found_room: bool) -> None:
         """Note that a source has grown on the device, or has found no room."""
@@ -212,7 +230,8 @@ class Policy:
         if found_room and heap.reserved < self._ask_driver_at:
             return
         # No call says that a library is about to need the driver's memory, but an allocation for
-        # its result comes first. So on a full device, even a hit is looked at once much is free.
+        # its result comes first. So on a full device, hits take the slow path too once the cache
+        # has much free, and `should_leave_headroom` is asked there.
         if self._inventory.lacks_headroom:
             heap.divert_from = self._worth_headroom
         else:
@@ -244,31 +263,40 @@ class Policy:
         room = max(plan.room - size, 0)
         if 0 < least - size <= room * _GEOMETRIC_SHARE_OF_ROOM:
             return round_up(least, DRIVER_PAGE)
+        # A chunk holds one block, or three or four if they are small beside the peak.
         blocks = int(plan.peak_live * tuning.packed_share) // size
         wanted = size * min(4, blocks) if blocks > 2 else size
         if self._is_adaptive and request.large:
             if self._is_settling:
                 wanted = max(wanted, int(plan.peak_live * tuning.loop_growth_share))
             elif self._inventory.chunks_released:
-                step = (1 << size.bit_length() - 1) // tuning.size_steps
+                power_of_two_below = 1 << (size.bit_length() - 1)
+                step = power_of_two_below // tuning.size_steps
                 wanted = max(wanted, round_up(size, max(step, 1)))
         wanted = round_up(wanted, DRIVER_PAGE)
+        # Near the ceiling, the chunk shrinks to a whole number of blocks.
         spare = int(room * tuning.spare_share_of_room)
         return wanted if wanted - size <= spare else size + spare // size * size
 
-    def _release_everything(self, request: Request, plan: Plan) -> None:
+    def _plan_to_release_all(self, request: Request, plan: Plan) -> None:
+        """Put every free chunk that was not preallocated in `plan.release`."""
         plan.release = [chunk for chunk in self._inventory.free_chunks() if chunk.made_for]
         kept = self._heap.reserved - sum(chunk.size for chunk in plan.release)
         plan.room = max(plan.ceiling - kept, 0)
         plan.grow_by = self.chunk_size(request, plan)
 
-    def _release_excess(self, request: Request, plan: Plan, excess: int) -> None:
+    def _plan_to_release(self, request: Request, plan: Plan, excess: int) -> None:
+        """Put about `excess` bytes of free chunks in `plan.release`, but no preallocated ones.
+
+        This polls for the device to become idle, and changes `plan.grow_by` instead if it does not.
+        """
         free = [chunk for chunk in self._inventory.free_chunks(request.arena) if chunk.made_for]
         if not free:
             return
         self._note_release()
         if not self._streams.can_pause():
-            # The free chunks have to stay. So they are split, and the next ones had better be few.
+            # The free chunks have to stay. Use one that fits, or else grow by a power of two, so
+            # that few more chunks are outgrown.
             if any(chunk.large == request.large and chunk.size >= request.size for chunk in free):
                 plan.grow_by = 0
             else:
@@ -277,7 +305,7 @@ class Policy:
         free.sort(key=attrgetter("size"))
         plan.release = victims = []
         while free and excess > 0:
-            # Make as few calls as will do, and release as little as will do with the last.
+            # Take the smallest chunk that covers the excess, or else the largest, to save calls.
             enough = bisect_left(free, excess, key=attrgetter("size"))
             victims.append(free.pop(min(enough, len(free) - 1)))
             excess -= victims[-1].size
@@ -287,7 +315,8 @@ class Policy:
         heap, tuning = self._heap, self._tuning
         since = (heap.large_requests - self._released_at) % (1 << 32)
         self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
-        if heap.peak_live > self._steady_peak * _STEADY:  # A growing program has to release.
+        # A growing program has to release the chunks that it outgrows, which is not thrashing.
+        if heap.peak_live > self._steady_peak * _STEADY_PEAK_RATIO:
             self._steady_peak, self._thrashing = heap.peak_live, 0
         self._releases, self._released_at = self._releases + 1, heap.large_requests
         self._loosening = min(self._releases * tuning.loosening, tuning.most_loosening)
@@ -320,7 +349,8 @@ class Policy:
         tuning, settings = self._tuning, self._settings
         zone, peak_live = request.zone, plan.peak_live
         largest = min(request.size, tuning.largest_page)
-        if zone is MAIN:  # Other zones' pages are to be moved, which costs driver calls for each.
+        # A tag's pages stay large, because an offload makes driver calls for each page.
+        if zone is MAIN:
             largest = min(largest, peak_live // tuning.pages_in_peak)
         page_size = self._page_size(largest, plan)
         if not zone.on_device:
@@ -337,6 +367,7 @@ class Policy:
         allowance = plan.budget - plan.held
         if zone is not MAIN:
             return PageGrowth(allowance, least, page_size)
+        # While no time is left for sharing, each stream grows for itself, in fewer, larger steps.
         if request.large and plan.out_of_reach > peak_live and not self._streams.can_share():
             unshared = min(request.size * tuning.blocks_unshared, peak_live // 2)
             least = max(least, unshared)
@@ -346,5 +377,6 @@ class Policy:
         return PageGrowth(allowance, least, page_size, int(peak_live * tuning.page_leeway))
 
     def _page_size(self, most: int, plan: Plan) -> int:
+        """Return the user's page size, or else a power of two that is no more than `most`."""
         largest = min(most, plan.ceiling // self._tuning.pages_in_ceiling)
         return self._settings.page_size or 1 << max(largest.bit_length() - 1, 0)

@@ -2,8 +2,9 @@
 
 Whatever needs memory and finds no room calls `recover` with an attempt: a miss, a graph's scratch,
 or a restore. `recover` walks `STEPS` in order, from the cheapest to the most disruptive, and stops
-as soon as the attempt succeeds. Each attempt first waits for all that is pending and releases all
-that is free, so it picks up whatever the step before it has let go of.
+as soon as the attempt succeeds. Before an attempt gives up, it waits for all that is pending and
+releases the free memory that it cannot use, so it picks up whatever its step has let go of. A miss
+enters at `allocate`, and its attempt is `_allocate_at_any_cost`.
 
 A failure loses nothing. Every array stays valid, and the request can be made again.
 
@@ -72,8 +73,9 @@ def recover(
     """Repeat the attempt while ever more is done to free memory, or raise OutOfMemoryError.
 
     Args:
-        on_host: The last attempt of all, which is made if `overflow` is set. Without one this is
-            no request for new memory, and a recorder does not hear of its failure.
+        attempt: Tries to get the memory on the device, and returns something false if it cannot.
+        on_host: The last attempt of all, which is made if `overflow` is set. A restore has none.
+            It is no request for new memory, so its failure is not recorded as an event.
         purpose: A sentence for the error.
     """
     cache.inventory.counters.retries += 1
@@ -92,14 +94,16 @@ def recover(
 # The steps. Each returns the result of its last attempt.
 
 
-def _release_and_lend(shortage: _Shortage[Result]) -> Result | None:
-    """Make the attempt, which releases free memory and then borrows the pools' scratch."""
+def _release_free_memory(shortage: _Shortage[Result]) -> Result | None:
+    """Make the attempt, which itself releases free memory and, if need be, the pools' scratch."""
     return shortage.attempt()
 
 
 def _drop_garbage_and_library_caches(shortage: _Shortage[Result]) -> Result | None:
+    """Collect garbage, then evict the libraries' caches, and make the attempt after each."""
     cache, start = shortage.cache, time.monotonic()
-    # In a spike every request comes here, and a collection can take longer than its kernel.
+    # While a spike in demand overflows to the host, every request comes here, and a collection
+    # can take longer than the request's kernel. So those that free nothing useful are spaced out.
     can_overflow = cache.inventory.host.overflow_limit and shortage.on_host
     is_spike = can_overflow and cache.heap.free_off_device >= shortage.size
     if is_spike and start < cache.next_collection_at:
@@ -113,7 +117,7 @@ def _drop_garbage_and_library_caches(shortage: _Shortage[Result]) -> Result | No
     return None
 
 
-def _call_the_program(shortage: _Shortage[Result]) -> Result | None:
+def _call_on_out_of_memory(shortage: _Shortage[Result]) -> Result | None:
     """Call `on_out_of_memory` and make the attempt, for as long as that call frees arrays."""
     recovery, heap, thread = shortage.cache.recovery(), shortage.cache.heap, threading.get_ident()
     if not recovery or recovery.callback is None or thread in recovery.threads_in_callback:
@@ -132,7 +136,7 @@ def _call_the_program(shortage: _Shortage[Result]) -> Result | None:
 
 
 def _wait_for_other_threads(shortage: _Shortage[Result]) -> Result | None:
-    """Repeat the attempt as other threads free. This polls, so that a free signals nobody."""
+    """Repeat the attempt for up to `wait` seconds. This polls, so that frees need not notify it."""
     recovery, heap = shortage.cache.recovery(), shortage.cache.heap
     if not recovery or shortage.size > shortage.cache.inventory.ceiling:
         return None
@@ -157,15 +161,16 @@ def _overflow_to_host(shortage: _Shortage[Result]) -> Result | None:
 
 
 STEPS = (
-    _release_and_lend,
+    _release_free_memory,
     _drop_garbage_and_library_caches,
-    _call_the_program,
+    _call_on_out_of_memory,
     _wait_for_other_threads,
     _overflow_to_host,
 )
 
 
 def _attempt_while_lending(cache: Cache, size: int, attempt: Attempt[Result]) -> Result | None:
+    """Make the attempt, and after each failure release one graph pool's scratch and try again."""
     while not (result := attempt()) and cache.graphs.lend_scratch(size):
         pass
     return result
@@ -198,7 +203,8 @@ def allocate(cache: Cache, request: Request) -> MemoryPointer:
     if request.zone.on_device:
         return recover(cache, size, partial(_allocate_at_any_cost, cache, request), on_host)
     shortage = _Shortage(cache, size, on_host, None)
-    for step in STEPS[:2]:  # The later steps make room only on the device.
+    # The request's tag is offloaded, and the steps after these two make room only on the device.
+    for step in STEPS[:2]:
         if pointer := step(shortage):
             return pointer
     raise host_failure(cache, size, f"Its tag {request.zone.tag!r} is offloaded")
@@ -207,10 +213,12 @@ def allocate(cache: Cache, request: Request) -> MemoryPointer:
 def _allocate_at_any_cost(cache: Cache, request: Request) -> MemoryPointer | None:
     """Take other streams' memory, release free chunks, and accept any block that fits."""
     with cache.lock:
-        if request.zone.tag in cache.inventory.host.offloaded_tags:  # As by `on_out_of_memory`.
+        # The tag may have been offloaded since the miss began, as by `on_out_of_memory`.
+        if request.zone.tag in cache.inventory.host.offloaded_tags:
             return _allocate_on_host(cache, request)
         if not cache.streams.becomes_idle():
-            # Memory has not run out while any block fits, or the driver has just enough.
+            # The device stays busy and the waits below have no bound. So first try any block that
+            # fits, and then the least growth that will do.
             source = _ready_sources(cache, request)[0]
             pointer = cache.take_cached(request, Fit.ANY)
             if pointer := pointer or cache.grow(source.grow_at_any_cost, request):
@@ -228,7 +236,7 @@ def _allocate_at_any_cost(cache: Cache, request: Request) -> MemoryPointer | Non
 
 
 def _ready_sources(cache: Cache, request: Request) -> list[Source]:
-    """Return the request's sources. A memory hook can find pages changing, and needs a chunk."""
+    """Return the request's sources, or only the last if a memory hook finds pages in mid-change."""
     sources = cache.zones.sources_of(request.zone)
     return sources[-1:] if cache.ranges.changing else sources
 

@@ -74,7 +74,7 @@ class Retired:
                         yield page.size - busy[offset]
 
     def release(self, how: Wait, *, least: int = 0, off_device_only: bool = False) -> bool:
-        """Release the free pages if they come to `least` bytes, or return False."""
+        """Release the free pages if they come to `least` bytes. False says that the wait failed."""
         places = list(self._free_pages) if self._free_page_bytes >= least else []
         if off_device_only:
             places = [(s, at) for s, at in places if s.pages[at].location is not Location.DEVICE]

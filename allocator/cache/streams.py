@@ -31,7 +31,7 @@ from allocator.device.pending import Fence
 from allocator.heap import Arena, Heap
 
 _MOST_MARKS = 64
-_STALL_CREDIT = 0.1  # seconds
+_STALL_CREDIT = 0.1  # seconds. Stalls are allowed while they will be paid off within this time.
 _MOST_OVERHEAD = 0.001  # seconds. If a step takes longer, the thread was waiting or descheduled.
 
 
@@ -46,8 +46,12 @@ class WaitBudget:
         """How long the next wait may poll."""
         self._last_wait = time.monotonic()
         self._marks: deque[list[Fence]] = deque()
-        """The ends of the queues at each refusal since the device was last idle, oldest first."""
+        """A mark for each time that the device was found busy since it was last idle, oldest first.
+
+        A mark is the fences after the work that was queued then, so it shows when that work ends.
+        """
         self._stalls_paid_off_at = 0.0
+        """The moment when the stalls so far will be down to `Tuning.stall_share` of the time."""
 
     def device_becomes_idle(self) -> bool:
         """Say whether the device is idle now, or becomes so within the bound.
@@ -71,7 +75,7 @@ class WaitBudget:
 
     @contextmanager
     def stalling(self, most: float = math.inf) -> Iterator[None]:
-        """Count the block's time as a stall, up to `most` seconds."""
+        """Count the time spent in the `with` as a stall, up to `most` seconds."""
         start = time.monotonic()
         try:
             yield
@@ -90,8 +94,10 @@ class WaitBudget:
         finally:
             heap.divert_from, self._last_wait = divert_from, time.monotonic()
         # A long queue that is seen to move will be caught up with. Any other wait was in vain.
-        if not idle and not (self._marks and self._marks[0] and self._has_passed_a_mark()):
-            self._seconds /= 2
+        if not idle:
+            has_progressed = self._marks and self._marks[0] and self._has_passed_a_mark()
+            if not has_progressed:
+                self._seconds /= 2
         return idle
 
     def _has_passed_a_mark(self) -> bool:
@@ -150,6 +156,7 @@ class Streams:
         return [stream_id for stream_id, ref in list(self._refs.items()) if ref.stream is stream]
 
     def losses(self, arena: Arena) -> int:
+        """Return how often `clean` has taken the arena's free blocks in the main zone."""
         return self._losses.get(arena, 0)
 
     # Waiting
@@ -159,7 +166,11 @@ class Streams:
         return self._budget.device_becomes_idle()
 
     def wait(self, how: Wait = Wait.MUST) -> bool:
-        """Wait for the device, and say whether the wait was made. Every cache's wait comes here."""
+        """Wait for the device, and say whether the wait was made.
+
+        Only these waits count in `device_waits`. Releasing a chunk and `DeferredFrees.wait` call
+        the device directly.
+        """
         if how is Wait.IF_SOON and not self._budget.device_becomes_idle():
             return False
         if not self._device.wait(how):
@@ -205,7 +216,10 @@ class Streams:
         return self.are_serial or self._budget.can_afford_stall()
 
     def can_pause(self) -> bool:
-        """Say whether the device becomes idle soon, unless that would stall streams too often."""
+        """Poll for a bounded time until the device is idle, and say whether it became so.
+
+        This returns False at once if several streams are busy and the time for stalls is spent.
+        """
         return (self._budget.can_afford_stall() or not self._are_several_busy()) and self._drain()
 
     def are_mostly_idle(self, taker: Arena) -> bool:

@@ -16,7 +16,7 @@ from allocator.support.sizes import GiB, KiB, MiB
 class Tuning:
     """The constants. A share is a fraction of the peak live bytes since the last trim."""
 
-    # Short loops, which are settled: they grow until they stop missing, and nothing goes or moves
+    # Short loops. For a settled one, the cache grows past its budget until the loop stops missing.
 
     short_loop: int = 128
     """A loop has at most this many large requests. To settle a longer one costs too much."""
@@ -51,9 +51,11 @@ class Tuning:
     chunk_budget: float = 1.2
     """Growth past this share first releases free chunks, whose sizes the program has outgrown."""
     least_slack: int = 16 * MiB
-    """Less free memory than this is never worth a wait for the device."""
+    """Less free memory than this on the device is not worth a wait. With chunks, the budget is
+    also at least this far above the peak live bytes."""
     loosening: float = 0.001
-    """With each release, `chunk_budget` and `stranded_share` rise by this, so a long job calms."""
+    """With each release, `chunk_budget` and `stranded_share` rise by this, so that a long job
+    releases ever less often."""
     most_loosening: float = 0.15
 
     # Splitting chunks. While one block lives in a chunk, none of that chunk can be released.
@@ -72,8 +74,9 @@ class Tuning:
     releases_in_a_burst: int = 8
     """This many releases in quick succession are tolerated before the rules ease."""
     dwarfing: int = 16
-    """A block this many times smaller than a chunk keeps out of the headroom after the array that
-    fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
+    """A block this many times smaller than a chunk is not put in the free tail after an array that
+    fills most of it. If it outlived that array, the chunk could not take a slightly larger one.
+    The heap calls that tail headroom, which is unrelated to the driver's `headroom` below."""
 
     # Taking other streams' memory, which needs a wait for the device
 
@@ -123,6 +126,7 @@ class Tuning:
     page_leeway: float = 0.03
     """Growth this much further takes the pages of other classes, which soon want them back."""
     least_page_slack: int = 8 * MiB
+    """In virtual growth, the budget is at least this far above the peak live bytes."""
     blocks_ahead: int = 8
     """Growth makes room for this many blocks, if a quarter of the budget that is left will do."""
     largest_page: int = 16 * MiB
@@ -144,7 +148,7 @@ class Tuning:
     most_ranges: int = 16
     """Removing stale mappings is also worth a wait once this many ranges have been used up."""
 
-    # CaptureApi
+    # Captures and graphs
 
     least_shared_block: int = 64 * KiB
     """Smaller blocks are never scratch, since one that outlived its capture would cost a page."""

@@ -35,8 +35,8 @@ from allocator.device.pages import DeviceFull
 from allocator.heap import CLEAN_ARENA, LARGEST_CHUNK, Arena, BlockInfo, Heap, SizeClass, State
 from allocator.support.sizes import LARGEST_SIZE, GiB, round_up
 
-_BLOCKS_IN_VAIN = 16
-
+_MOST_PAGELESS_BLOCKS = 16
+"""A search for pages to move leaves a size class after this many free blocks with no whole page."""
 _UNMAPPED_AT_ONCE = 64
 _LEAST_ZONED_RANGE = GiB
 """Addresses would run out if each of thousands of tags had ranges as large as the main zone's."""
@@ -140,7 +140,11 @@ class PageSource:
         return None
 
     def _grow(self, request: Request, growth: PageGrowth, *, desperate: bool = False) -> bool:
-        """Map free and new pages at the end of what is in use, until the request fits there."""
+        """Map free and new pages at the end of what is in use, until the request fits there.
+
+        `desperate` says that memory has run out. The search for free pages then has no bound, and
+        a small block may be given a large page.
+        """
         ranges, step = self._ranges, self._ranges.page_size
         # A capture's arena is given nothing, so that a graph freezes only the blocks that it takes.
         arena = CLEAN_ARENA if request.arena.frozen else request.arena.number
@@ -151,16 +155,18 @@ class PageSource:
         moving: list[Page] = []
         with suppress(DeviceFull), ranges.change():
             hole = self._addresses.hole(size_class, request.size + growth.least + 2 * largest)
+            # The block will start in the `tail` free bytes that lie just before the hole.
             tail, missing = ranges.shortfall(hole.span, hole.offset, arena, request.size)
             try:
                 # 1. Take free pages out of use where they are, other than those in the free tail.
                 end, to_find = hole.span.address + hole.offset, missing
-                for found, allowed in self._sources_of_pages(arena, size_class, growth, desperate):
-                    while to_find > allowed and (page := next(found, None)):
-                        if not 0 < end - page.address <= tail and self._vacate(page, arena):
+                for found, may_create in self._movable_pages(arena, size_class, growth, desperate):
+                    while to_find > may_create and (page := next(found, None)):
+                        is_in_tail = end - tail <= page.address < end
+                        if not is_in_tail and self._vacate(page, arena):
                             moving.append(page)
                             to_find -= page.size
-                # 2. A small block must not hold a large page in place, so those go or are put back.
+                # 2. A small block would pin a large page, so release those pages or put them back.
                 too_large = [] if any_page else [page for page in moving if page.size > step]
                 if too_large and not self._release_vacated(too_large, moving) and not desperate:
                     for page in too_large:
@@ -179,25 +185,33 @@ class PageSource:
                     place()
                 return True
             finally:
-                for page in moving:  # The move failed, so these go back into use where they are.
+                # `_place` empties `moving` if it succeeds. Any pages left go back into use.
+                for page in moving:
                     self._occupy(page, arena)
         return False
 
-    def _sources_of_pages(
+    def _movable_pages(
         self, arena: int, size_class: SizeClass, growth: PageGrowth, desperate: bool
     ) -> Iterator[tuple[Iterator[Page], int]]:
-        """Yield free pages in order of preference, with the new bytes that come before them."""
+        """Yield an iterator over each size class's free pages, with the request's class first.
+
+        With each comes the number of bytes that may be created in preference to moving its pages.
+        """
         if self._heap.free_in(self._zone.number) >= (step := self._ranges.page_size):
             room = self._inventory.room_in(self._zone)
             for each in dict.fromkeys((size_class, *_SMALL_FIRST)):
                 allowance = growth.allowance + (0 if each == size_class else growth.leeway)
-                found = self._free.of(arena, [each], LARGEST_SIZE if desperate else _BLOCKS_IN_VAIN)
+                patience = LARGEST_SIZE if desperate else _MOST_PAGELESS_BLOCKS
+                found = self._free.of(arena, [each], patience)
                 yield found, min(max(allowance, 0), room) // step * step
 
     def _place(self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
-        """Map and remove the pages in `moving`, then map new ones and return their address."""
+        """Map the pages in `moving` in the hole, followed by new pages of these sizes.
+
+        This empties `moving`, and returns the address at which the new pages start.
+        """
         created = self._ranges.create(sizes, self._zone)
-        self._note_pages(hole.span.size_class, moving, created)
+        self._update_medium_class(hole.span.size_class, moving, created)
         old_places = [page.place for page in moving]
         start, moved = hole.offset, sum(page.size for page in moving)
         self._ranges.extend(hole.span, start, moving + created, arena)
@@ -209,7 +223,9 @@ class PageSource:
             self._inventory.counters.page_moves += len(old_places)
         return hole.span.address + start + moved
 
-    def _note_pages(self, size_class: SizeClass, moving: list[Page], created: list[Page]) -> None:
+    def _update_medium_class(
+        self, size_class: SizeClass, moving: list[Page], created: list[Page]
+    ) -> None:
         """Set which blocks are medium, and how many of them may lie in large pages."""
         if size_class == SizeClass.LARGE and self._zone is MAIN and not self._mixes_sizes:
             heap, tuning = self._heap, self._inventory.tuning
@@ -220,7 +236,10 @@ class PageSource:
                 heap.medium_allowed = tuning.medium_among_large
 
     def _release_vacated(self, pages: list[Page], vacated: list[Page]) -> bool:
-        """Release some of the vacated pages, to make room for smaller ones."""
+        """Release `pages` to make room for smaller ones, and remove them from `vacated`.
+
+        Return False, with nothing released, if releases are off or the device is not waited for.
+        """
         if not (self._policy.may_release and self._streams.can_pause()):
             return False
         if not self._streams.wait(Wait.IF_SOON):
@@ -245,6 +264,7 @@ class PageSource:
         self._heap.reassign(chunk, holes, page.address, page.size, arena)
 
     def _unmap_free(self, page: Page) -> int:
+        """Unmap a clean page and return its size, or 0 if a hit has just taken part of it."""
         if not self._vacate(page, CLEAN_ARENA):
             return 0
         try:
@@ -284,15 +304,16 @@ class Addresses:
         self._inventory = inventory
         self._streams = streams
         self._next: dict[SizeClass, Hole] = {}
+        """For each size class, the hole in which growth continues."""
 
     @property
     def spans(self) -> list[Range]:
         return [span for span in self._ranges.by_role[Role.GROWTH] if span.zone is self._zone]
 
     def hole(self, size_class: SizeClass, size: int) -> Hole:
-        """Return a hole of `size` addresses: the last one, the widest, or a new range."""
+        """Return a hole of at least `size` bytes: the one last used, the widest, or a new range."""
         tuning = self._inventory.tuning
-        # They go a few at a time, so that no one allocation pays for all.
+        # Stale mappings are removed a few at a time, so that no one allocation pays for all.
         if len(self.stale) > tuning.most_stale:
             self._remove_oldest(len(self.stale) - tuning.most_stale + _UNMAPPED_AT_ONCE)
         hole = self._next.pop(size_class, None)
@@ -319,7 +340,7 @@ class Addresses:
             self._unmap(place)
 
     def start_afresh(self) -> None:
-        """Let the ranges go that have no pages, even those that were to get the next ones."""
+        """Unreserve every range that has no pages, even one in which growth would continue."""
         self._next.clear()
         self.unreserve_empty()
 
@@ -342,6 +363,7 @@ class Addresses:
         del self.stale[place]
 
     def _widest_hole(self, size_class: SizeClass, size: int) -> Hole:
+        """Return the widest hole if it is at least twice `size`, or else reserve a new range."""
         holes = []
         for span in self.spans:
             if span.size_class == size_class:

@@ -97,6 +97,7 @@ class Zones:
         self._numbers_for_hits = numbers_for_hits
         self._zones = WeakTable[Zone]()
         self._sweep_at = len(self._pages) + _FEW_SOURCES
+        """With this many page sources, growth first releases other zones to drop the empty ones."""
 
     def get(self, tag: str | None, location: Location) -> Zone:
         """Return the zone for a tag and a location, and create it if need be.
@@ -121,7 +122,8 @@ class Zones:
             raise RuntimeError(f"device {device} cannot map pages, which allocator.tagged needs")
         is_offloaded = tag in self._inventory.host.offloaded_tags
         zone = self.get(tag, Location.HOST if is_offloaded else Location.DEVICE)
-        self.sources_of(zone)  # They keep the zone, and so its number, until hits are forgotten.
+        # Zones are held weakly. Its source keeps this one alive while hits may use its number.
+        self.sources_of(zone)
         if zone.on_device:
             self._numbers_for_hits[tag] = zone.number
         return zone
@@ -193,7 +195,8 @@ class Zones:
     def release_before_growth(self, request: Request, plan: Plan) -> None:
         """Release other zones' free memory before the request's grows, if that is worth a wait."""
         own, is_due = request.zone, self._policy.should_release_other_zones(request, plan)
-        are_many = len(self._pages) >= self._sweep_at  # A tag for each task leaves each a page.
+        # A program that makes a tag for each task would otherwise leave a free page in each zone.
+        are_many = len(self._pages) >= self._sweep_at
         if (is_due or are_many) and self._policy.may_release and self._streams.becomes_idle():
             self.release(lambda zone: zone not in (own, MAIN), Wait.IF_SOON)
             if is_due and own is not MAIN:
