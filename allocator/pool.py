@@ -143,7 +143,7 @@ class Allocator(AllocatorBase):
                 watch(cache)
             return cache
 
-        self._offloaded_tags = host.offloaded_tags
+        self._offloaded_tags = host.offloaded_tags  # Every device's cache shares this one set.
         aligned_to = parse_alignment(alignment)
         self._runtime = Runtime(opened, make_cache, watch_captures, aligned_to, upstream)
         super().__init__(self._runtime)
@@ -163,17 +163,21 @@ class Allocator(AllocatorBase):
     def offload(self, tag: str | None = None, *, discard: bool = False) -> int:
         """Move a tag's memory to the host at the same addresses, and return the device bytes freed.
 
-        Arrays and graphs stay usable, and the tag's new arrays are made on the host. This waits
-        for each device, and other threads wait while pages move.
+        Arrays and graphs stay usable, and until `restore` the tag's new arrays are made on the
+        host. This waits for each device, and other threads wait while pages move. It raises
+        OutOfMemoryError if the host has too little room, and RuntimeError during a capture.
 
         Args:
-            tag: None moves every page, trims, and drops the pools' scratch. Chunks cannot move.
+            tag: A name that was given to `allocator.tagged`. None moves every page, trims, and
+                releases the graph pools' scratch. Chunks cannot move, so with growth="chunks"
+                ordinary untagged arrays stay on the device.
             discard: Keep no copy. The arrays must not be used until `restore`, and their contents
-                are then undefined.
+                are then undefined. Launching a `Graph` that uses them raises RuntimeError.
         """
         if not isinstance(discard, bool):
             raise TypeError(f"discard must be True or False, got {discard!r}")
         tag = None if tag is None else checked_tag(tag)
+        # Even before the first allocation, a cache is needed to mark the tag as offloaded.
         caches = self._runtime.open_caches() or [self._cache(None)]
         return sum(offload(cache, tag, discard=discard) for cache in caches)
 
@@ -181,12 +185,15 @@ class Allocator(AllocatorBase):
     def restore(self, tag: str | None = None) -> int:
         """Bring a tag's memory, or all, back to its devices, and return how many bytes that was.
 
-        That includes what has overflowed. With too little room it raises OutOfMemoryError, and
-        loses nothing. It waits, and pauses other threads, as `offload` does.
+        That includes memory that the `overflow` option put on the host. With too little room this
+        raises OutOfMemoryError, and loses nothing. It waits, and pauses other threads, as `offload`
+        does.
         """
         tag = None if tag is None else checked_tag(tag)
         restored = sum(restore(cache, tag) for cache in self._runtime.open_caches())
-        self._offloaded_tags -= {tag} if tag else set(self._offloaded_tags)
+        # The tags' new arrays go to the devices again, but only once every device has succeeded.
+        restored_tags = {tag} if tag else set(self._offloaded_tags)
+        self._offloaded_tags -= restored_tags
         return restored
 
     def stats(self, device: SupportsIndex | None = None) -> Stats:

@@ -2,15 +2,20 @@
 
 Arrays and graphs hold addresses, so they go on working through such a change. `move` is the one way
 to make it. Offloading moves pages to the host, and restoring moves them back. Discarding, and
-lending a pool's scratch, move them to no memory at all.
+lending a pool's scratch (releasing it until its next launch), leave them with no memory at all.
 
-The contents are kept whenever both sides have memory. The new memory is filled through a temporary
-mapping, and takes the old memory's place only then, so a page is whole whenever a move stops. All
-the new memory is created first, so a move that lacks room changes nothing.
+Each page is paired with a spare: a new, unmapped page in the destination. The two exchange their
+memory, and the spare, which then has the old memory, is released when the outermost `Ranges.change`
+ends. All the spares are created first, so a move that lacks room changes nothing.
 
-Other threads may be using pages that are being copied, so they are paused meanwhile. Their queued
-work may in turn be waiting for one of them. So a pause that does not come soon is called off, to
-let them run, and the next try waits twice as long.
+The contents are kept whenever both sides have memory. The spare is filled through a temporary
+mapping, the window, and the exchange comes only then, so no data is lost if a move stops part-way.
+`move_pages` in `device/_launch.pyx` does both, with the driver calls of the device's `Mover`. For
+CUDA those are in `device/cuda/_page_mover.pxi`.
+
+Other threads may be using pages that are being copied, so the mover pauses them and waits for the
+devices to be idle. But queued work may itself be waiting for a paused thread. So each try has a
+timeout, after which the threads run again, and the next try waits twice as long.
 
 The caller holds the cache's lock. It also sees to it that no kernel can touch a page which is
 about to lose its memory.
@@ -29,10 +34,13 @@ from allocator.device.pages import DeviceFull, Mover
 from allocator.support._runtime import interruptibly, run_handlers
 from allocator.support.sizes import GiB, MiB
 
-_GROUP, _BATCH = 4 * GiB, 128 * MiB
-"""Other threads run between groups. The copy of one batch overlaps the driver calls for another."""
-_FIRST_PATIENCE, _RESPITE = 0.04, 0.01  # seconds
-_MOST_FOR_A_THREAD, _MOST_FOR_THE_DEVICE = 5, 60  # seconds, in the last try
+_GROUP = 4 * GiB
+"""About this many bytes move in one pause. Other threads and signal handlers run between groups."""
+_BATCH = 128 * MiB
+"""A group is copied in batches of about this size. One is remapped while the next is copied."""
+_FIRST_TIMEOUT, _SLEEP_BETWEEN_TRIES = 0.04, 0.01  # seconds
+_MOST_FOR_A_THREAD, _MOST_FOR_THE_DEVICE = 5, 60
+"""A failed try is the last once its timeout exceeds these seconds, on an idle or a busy device."""
 
 _Pairs = list[tuple[Page, Page]]
 """Pages, each with the spare page whose memory it is to get."""
@@ -46,11 +54,15 @@ def move(
     is_overflow: bool = False,
     once_there_is_room: Callable[[], object] = tuple,
 ) -> None:
-    """Put memory of another location behind the pages, or raise DeviceFull.
+    """Put memory of another location behind the pages.
+
+    This raises DeviceFull if there is no room or a wait for the device fails, and RuntimeError if
+    other threads or the devices cannot be paused for a copy.
 
     Args:
         is_overflow: Whether new host memory counts against the budget for overflow.
         once_there_is_room: Is called once the new memory exists, and before any page changes.
+            The default does nothing.
     """
     ranges, inventory = cache.ranges, cache.inventory
     if to.has_memory:
@@ -60,7 +72,7 @@ def move(
             raise DeviceFull
     must_copy = to.has_memory and any(page.location.has_memory for page in pages)
     with ranges.change():
-        if must_copy:  # This raises now what the copy would raise once things had begun to change.
+        if must_copy:  # A trial pause finds a thread that never stops before anything has changed.
             _with_others_paused(cache.device, lambda mover, seconds: mover.pause_others(seconds))
         pairs: _Pairs = []
         for page in pages:
@@ -75,64 +87,71 @@ def move(
         for group in _batches(pairs, _GROUP):
             if not cache.streams.wait():
                 raise DeviceFull
+            # A page has no mappings if a signal handler has had it released meanwhile.
             _copy_and_exchange(cache, [(page, spare) for page, spare in group if page.mappings])
             run_handlers()
 
 
 def _copy_and_exchange(cache: Cache, pairs: _Pairs) -> None:
-    copied: _Pairs = []
+    """Give each page its spare's memory, and copy the contents of the pages that have any."""
+    to_copy: _Pairs = []
     for page, spare in pairs:
         if page.location.has_memory:
-            copied.append((page, spare))
+            to_copy.append((page, spare))
         else:
             cache.ranges.exchange(page, spare)
-    if not copied:
+    if not to_copy:
         return
-    size = sum(page.size for page, _ in copied)
+    size = sum(page.size for page, _ in to_copy)
     window = cache.device.pages.reserve(size)
     try:
-        _with_others_paused(cache.device, partial(_try_to_copy, cache.ranges, window, copied))
+        _with_others_paused(cache.device, partial(_try_to_copy, cache.ranges, window, to_copy))
     finally:
         cache.device.pages.unreserve(window, size)
 
 
 def _try_to_copy(
-    ranges: Ranges, window: int, pairs: _Pairs, mover: Mover, patience: float
+    ranges: Ranges, window: int, pairs: _Pairs, mover: Mover, timeout: float
 ) -> str | None:
-    """Copy and remap the pages in compiled code, or return what did not pause in time."""
-    pairs = [(page, spare) for page, spare in pairs if page.mappings]  # A handler may have run.
+    """Copy and remap the pages and return None, or name the thread or device that stayed busy."""
+    # A signal handler may have had pages released since the last try.
+    pairs = [(page, spare) for page, spare in pairs if page.mappings]
     moves = [
         [(p.addresses, p.size, p.handle, spare.handle) for p, spare in batch]
         for batch in _batches(pairs, _BATCH)
     ]
     moved: list[tuple[list[int], int, int, int]] = []
     try:
-        return move_pages(mover, patience, window, moves, moved)
+        return move_pages(mover, timeout, window, moves, moved)
     finally:
+        # Pages move in order, so even after an error the first `len(moved)` have their new memory.
         for page, spare in pairs[: len(moved)]:
             ranges.note_exchange(page, spare)
 
 
 def _with_others_paused(device: Device, attempt: Callable[[Mover, float], str | None]) -> None:
-    """Repeat the attempt, with ever more seconds, until it does not name an obstacle."""
-    patience = _FIRST_PATIENCE
+    """Call `attempt(mover, timeout)` with a doubling timeout until it returns None.
+
+    The attempt itself calls `Mover.pause_others`, and returns the name of whatever stayed busy.
+    """
+    timeout = _FIRST_TIMEOUT
     while True:
         with device.pages.mover() as mover:
-            if (obstacle := attempt(mover, patience)) is None:
+            if (obstacle := attempt(mover, timeout)) is None:
                 return
         is_idle = device.becomes_idle(0)
-        if patience > (_MOST_FOR_A_THREAD if is_idle else _MOST_FOR_THE_DEVICE):
+        if timeout > (_MOST_FOR_A_THREAD if is_idle else _MOST_FOR_THE_DEVICE):
             raise RuntimeError(
                 f"memory cannot be moved while other threads may be using it, and {obstacle} has "
-                f"not paused in {patience:.0f} s. Every array is whole. Stop that work, and try "
+                f"not paused in {timeout:.0f} s. Every array is whole. Stop that work, and try "
                 "again."
             )
-        interruptibly(time.sleep, _RESPITE)
-        patience *= 2
+        interruptibly(time.sleep, _SLEEP_BETWEEN_TRIES)
+        timeout *= 2
 
 
 def _batches(pairs: _Pairs, least: int) -> Iterator[_Pairs]:
-    """Split the pairs into runs of at least so many bytes."""
+    """Split the pairs into runs of at least `least` bytes. The last run may be smaller."""
     start = size = 0
     for end, (page, _) in enumerate(pairs, start=1):
         size += page.size

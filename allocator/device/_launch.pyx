@@ -39,9 +39,11 @@ from allocator.support._runtime import interruptibly
 # lock: any number of threads can be inside to launch, and one that moves pages closes it to all the
 # others. A thread that is inside can enter again. Only this package's launches pass through it.
 #
-# Lent scratch and discarded pages stay without memory after the gate has opened. Whoever makes
-# either calls `note_change`, and each graph then calls `prepare_launch` before its next launch,
-# which takes its scratch back or refuses. Any other launch pays only for comparing two numbers.
+# Two kinds of page stay without memory after the gate has opened: discarded pages, and a pool's
+# scratch that is lent, which means released until its next launch. Whoever takes their memory calls
+# `note_change`. Before its next launch, each graph then calls `GraphRecord.prepare_launch` in
+# `graphs/record.py`, which maps its scratch again, or raises if it uses a discarded page. Any other
+# launch pays only for comparing two numbers. Offloaded pages have memory, so they need no check.
 #
 # There is one gate for the process, since a graph can use any allocator's memory.
 
@@ -77,7 +79,7 @@ cdef void leave_gate() noexcept:
 cdef class Launchable:
     """The base of `GraphRecord`, which remembers whether the graph's memory needs a check."""
 
-    cdef public long checked_at  # The epoch at which the memory was last found whole, or -1.
+    cdef public long checked_at  # The epoch at which `prepare_launch` last returned True, or -1.
 
     cpdef check_memory(self):
         """Call `prepare_launch` if there has been a `note_change` since it last returned True."""
@@ -90,7 +92,10 @@ cdef class Gate:
     """Holds back other threads' launches between `close` and `open`."""
 
     def launch(self, Launchable capture not None, order, graph, stream):
-        """Launch a graph from inside the gate. `order` is its pool's `LaunchOrder`, or None."""
+        """Enter the gate, waiting while it is closed, and check and launch a graph.
+
+        `capture` is the graph's `GraphRecord`, and `order` is its pool's `LaunchOrder`, or None.
+        """
         enter_gate()
         try:
             if order is None:
@@ -114,8 +119,8 @@ cdef class Gate:
     def close(self):
         """Return once no other thread is inside, and keep them all out until `open`.
 
-        A thread that is inside may be waiting for one that is held back. So the waiting threads are
-        let through from time to time, ever more rarely.
+        The caller counts as inside until then. Another thread that is inside may be waiting for one
+        that is held back, so after each timeout the gate opens briefly, and the timeout doubles.
         """
         global is_closed
         cdef double patience = FIRST_PATIENCE
@@ -411,12 +416,17 @@ cdef class EndFlag:
 
 # --- Remapping ------------------------------------------------------------------------------------
 #
-# These functions change the memory behind addresses. Holding the GIL throughout is what keeps other
-# threads off the addresses, so they must not call Python code. `cuda/_page_mover.pxi` says more.
+# These functions change the memory behind addresses. A backing is the driver's handle for a page's
+# physical memory. In `move_pages`, holding the GIL throughout is what keeps other threads off the
+# addresses, so neither function may run Python code of its own. `cuda/_page_mover.pxi` says more.
+# `Ranges.exchange` does give `remap` Python functions, but only for addresses that no kernel uses.
 
 
 def remap(map_pages, unmap, addresses, size, old, new):
-    """Put the page `new` in place of `old` at all of the addresses, or at none. None is no page."""
+    """Map the backing `new` in place of `old` at all of the addresses, or at none of them.
+
+    Either backing may be None, which means that the addresses are unmapped.
+    """
     cdef list done = []
     try:
         for address in addresses:
@@ -443,8 +453,9 @@ cdef remap_one(map_pages, unmap, address, size, old, new):
 def move_pages(mover, double patience, window, list batches, list moved):
     """Copy pages to new backings and remap them, or return what kept other threads from pausing.
 
-    A page changes its backing only once its copy has ended, so it is whole whenever this stops. The
-    driver's calls for one batch are made while the next is being copied.
+    A page changes its backing only once its copy has ended, so an error loses no data. Each turn of
+    the loop waits for the previous batch's copies, starts this batch's, and remaps the previous
+    batch while they run. An empty batch at the end gives the last one its turn.
 
     Args:
         patience: How many seconds to wait for other threads to pause.

@@ -43,20 +43,28 @@ class Mover(Protocol):
     """
 
     def pause_others(self, seconds: float) -> str | None:
-        """Wait for other threads to stop and for all devices to be idle, or say what did not."""
+        """Wait for other threads to stop and for all devices to be idle, and return None.
+
+        If that takes more than `seconds`, return a name for what is still busy, for an error.
+        """
 
     def map(self, address: int, pages: list[tuple[int, int]]) -> None:
         """Map every (page, size), one after another, or none."""
 
     def unmap(self, address: int, size: int) -> None: ...
 
-    def start_copies(self, spans: list[Span]) -> None: ...
+    def start_copies(self, spans: list[Span]) -> None:
+        """Queue the copies, without waiting for them."""
 
-    def finish_copies(self) -> None: ...
+    def finish_copies(self) -> None:
+        """Wait for every copy that has been started."""
 
 
 class Pages(Protocol):
-    """The driver's calls for one device's pages. A call that finds no room raises DeviceFull."""
+    """The driver's calls for one device's pages. A call that finds no room raises DeviceFull.
+
+    Here a page is the handle that `create` or `create_on_host` returned, which is `Page.handle`.
+    """
 
     def page_size(self) -> int:
         """Return the smallest size, of which every page is a multiple, or 0 if none can map."""
@@ -84,7 +92,7 @@ class Pages(Protocol):
         """Unmap one page, without waiting for queued work."""
 
     def mover(self) -> AbstractContextManager[Mover]:
-        """Return the calls by which pages change their backing. No capture may be open."""
+        """Provide a `Mover` for the length of a `with` block. No capture may be open."""
 
     def try_flags(
         self, size: int, advertised: PageFlags, create: Callable[[PageFlags], int]

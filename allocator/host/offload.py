@@ -1,18 +1,21 @@
 """`Allocator.offload` and `restore`: moves a tag's memory off the device and back, in place.
 
-The addresses stay, so arrays and graphs remain valid. A range is offloaded by putting it in its
-tag's host zone, and having `cache/backing.py` move each of its pages. With `discard`, the pages get
-no memory at all, and graphs that use them are refused until a restore.
+`tagged`, in `cache/zones.py`, gives a tag's arrays ranges of their own. A range is offloaded by
+putting it in its tag's host zone, and having `cache/backing.py` move each of its pages. The
+addresses stay, so arrays and graphs remain valid. With `discard`, the pages get no memory at all,
+and `GraphMemory.prepare_launch` refuses the graphs that use them until a restore.
 
 A range leaves the device's zone before its pages move, and returns to it after they have. So no
 request for device memory is ever given a host page. The statistics go by each page's own location,
 and stay right if a move is interrupted.
 
-Some pages never move: those that another process has open, and those that a collective may have
-registered. The pools' scratch belongs to no tag, and is simply dropped when everything is moved.
+Some pages never move: those that another process has open, and those that a collective, such as
+NCCL's, may have registered. The scratch of the graph pools belongs to no tag, so only a call with
+no tag affects it. An offload then releases the scratch that a later launch can map again (see
+`lend` in `graphs/pools.py`), and treats the rest like any other pages.
 
-The work is done with the launch gate closed and the cache's lock held, so that none of this
-package's launches is being made, and no capture is open or can begin.
+The work is done with the launch gate of `device/_launch.pyx` closed and the cache's lock held. So
+other threads' graph launches through this package wait, and no capture is open or can begin.
 """
 
 from collections.abc import Iterable, Iterator
@@ -36,7 +39,7 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
     """Move or discard one tag's pages, or all, and return the device bytes that were freed."""
     cache.require_host_pages("offload")
     graphs, pages = memory_of(cache), _TaggedPages(cache, tag)
-    with _alone(cache, "offload"), suppress(DeviceFull):
+    with _exclusive_access(cache, "offload"), suppress(DeviceFull):
         before = cache.heap.reserved
         if tag is None:
             cache.trim(whatever_the_policy=True)
@@ -46,16 +49,19 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
         tags = {tag} if tag else {span.zone.tag for span in cache.ranges.by_chunk.values()}
         try:
             if discard:
-                have_discarded.add(cache)
-                gate.note_change()
+                have_discarded.add(cache)  # Graphed functions and loops now check their arguments.
+                gate.note_change()  # Each graph checks its memory before its next launch.
                 pages.discard(keep=graphs.held_by_graphs())
             else:
                 pages.offload()
         finally:
+            # Even a move that stopped part-way may have put ranges in another zone.
             cache.zones.forget_hits()
             cache.forget_discarded()
+        # From now on, `Zones.for_tag` serves these tags' requests from the host.
         cache.inventory.host.offloaded_tags.update(filter(None, tags))
         return before - cache.heap.reserved
+    # Only a suppressed DeviceFull leads here. The error is built with the gate open again.
     with cache.lock:
         size = pages.bytes_in(Location.DEVICE)
     raise reclaim.host_failure(cache, size, "offload() needs that much on the host")
@@ -66,11 +72,12 @@ def restore(cache: Cache, tag: str | None) -> int:
     pages, restored = _TaggedPages(cache, tag), 0
 
     def attempt(*, make_room: bool) -> bool:
+        """Try the restore once, and say whether it succeeded. Its bytes go in `restored`."""
         nonlocal restored
-        with _alone(cache, "restore"), suppress(DeviceFull):
+        with _exclusive_access(cache, "restore"), suppress(DeviceFull):
             if make_room:
                 reclaim.make_room(cache)
-            if tag is None:
+            if tag is None:  # Scratch that has overflowed is mapped afresh by its next launch.
                 memory_of(cache).drop_scratch(Location.HOST)
             restored = pages.restore()
             if not cache.zones.any_discarded:
@@ -87,11 +94,12 @@ def restore(cache: Cache, tag: str | None) -> int:
 
 
 @contextmanager
-def _alone(cache: Cache, action: str) -> Iterator[None]:
+def _exclusive_access(cache: Cache, action: str) -> Iterator[None]:
     """Close the launch gate and take the cache's lock, or raise if a capture is open."""
     refusal = f"{action}() cannot be called during a capture"
     if gate.is_entered:
         raise RuntimeError(f"{refusal}, or inside a graphed function, a loop or a branch")
+    # The locator returns the current device and stream id. A capturing stream has no id.
     if is_capturing_here() or cache.backend.locator()[1] is None:
         raise RuntimeError(refusal)
     gate.close()
@@ -107,9 +115,10 @@ def _alone(cache: Cache, action: str) -> Iterator[None]:
 
 
 class _TaggedPages:
-    """The pages of one tag on one device, or with None of all tags.
+    """Moves one device's pages that belong to a tag, or all of its pages if the tag is None.
 
-    A move raises DeviceFull if there is no room, and nothing has moved then.
+    A method raises DeviceFull if the destination has no room, and no page has moved then. It also
+    does so if a wait for the device fails (see `device/base.py`), and some may have moved by then.
     """
 
     def __init__(self, cache: Cache, tag: str | None) -> None:
@@ -126,25 +135,33 @@ class _TaggedPages:
         cache.poll()
         if not (cache.deferred.wait() and cache.streams.clean()):
             raise DeviceFull
+        # The main zone is left to `trim`, which an offload with no tag has already called.
         cache.zones.release(lambda zone: zone is not MAIN and self._covers(zone))
         cache.release_retired()
 
     def offload(self) -> None:
+        """Copy the pages to the host. Ranges that were discarded stay so until a restore."""
         spans = [span for span in self._spans() if not span.zone.is_discarded]
         pages = self._movable(spans, Location.DEVICE)
         leave = partial(self._leave_device, spans, Location.HOST)
         move(self._cache, pages, Location.HOST, once_there_is_room=leave)
 
     def discard(self, keep: Iterable[BlockInfo]) -> None:
-        """Drop the pages' memory. Those under the blocks to keep go to the host instead."""
-        cache, spans, kept = self._cache, self._spans(), set[Page]()
+        """Release the pages' memory, but move the pages under the `keep` blocks to the host.
+
+        The program cannot fill those blocks again, as with a graph's constants. Their ranges go to
+        the discarded zone with all the others.
+        """
+        cache, spans = self._cache, self._spans()
+        kept = set[Page]()
         for block in keep:
             if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
                 kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
-        pages = [page for page in self._movable(spans, Location.DEVICE) if page in kept]
+        to_copy = [page for page in self._movable(spans, Location.DEVICE) if page in kept]
         leave = partial(self._leave_device, spans, Location.DISCARDED)
         with self._ranges.change():
-            move(cache, pages, Location.HOST, once_there_is_room=leave)
+            # The copy comes first, so that nothing is discarded if the host has no room for it.
+            move(cache, to_copy, Location.HOST, once_there_is_room=leave)
             pages = self._movable(spans, Location.DEVICE, Location.HOST)
             move(cache, [page for page in pages if page not in kept], Location.DISCARDED)
 
@@ -152,17 +169,18 @@ class _TaggedPages:
         """Bring the pages back, and return their bytes."""
         cache = self._cache
         self.release_free()
-        away = [span for span in self._spans() if not span.zone.on_device]
-        self._remove_stale_mappings(away)
+        off_device = [span for span in self._spans() if not span.zone.on_device]
+        self._remove_stale_mappings(off_device)
         pages = self._movable(self._spans(), Location.HOST, Location.DISCARDED)
         size = sum(page.size for page in pages)
         if size > cache.inventory.available:
             raise DeviceFull
         with self._ranges.change():
             move(cache, pages, Location.DEVICE)
-            staying = [span for span in away if self._has_host_pages(span)]
+            staying = [span for span in off_device if self._has_host_pages(span)]
             self._set_zones(staying, Location.HOST)
-            self._set_zones([span for span in away if span not in staying], Location.DEVICE)
+            self._set_zones([span for span in off_device if span not in staying], Location.DEVICE)
+        # This drops the host and discarded zones that are now empty, which `any_discarded` sees.
         cache.zones.release(lambda zone: self._covers(zone) and not zone.on_device)
         return size
 
@@ -176,31 +194,42 @@ class _TaggedPages:
         """Return the pages of these ranges that are in these locations, and can move."""
         graphs = memory_of(self._cache)
         staying = graphs.registered_pages()
-        if self._tag is not None:
+        if self._tag is not None:  # A pool's scratch can be mapped in a tag's ranges.
             staying |= graphs.shared_pages()
+        # The dict lists a page once, however many mappings it has. A page with `shares` may be open
+        # in another process.
         pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
         return [page for page in pages if page.location in locations and page not in staying]
 
     def _leave_device(self, spans: list[Range], location: Location) -> None:
+        """Put the ranges in the zones of `location`, just before their pages move."""
         self._remove_stale_mappings(spans)
         self._set_zones(spans, location)
-        if not self._cache.streams.wait():  # Until now a hit could have had one of their blocks.
+        # A hit takes no lock, so another thread may have taken a block in these ranges, and queued
+        # work on it, since the last wait.
+        if not self._cache.streams.wait():
             raise DeviceFull
 
     def _remove_stale_mappings(self, spans: list[Range]) -> None:
-        """Wait for the device, and leave each page of virtual growth mapped at one address only."""
+        """Wait for the device, and unmap the old addresses of pages that have moved to new ones.
+
+        A zone's `PageSource` keeps the record of those, so they must go before a range changes
+        zones. This also unreserves the zones' ranges that have no pages.
+        """
         if not self._cache.streams.wait():
             raise DeviceFull
         for zone in {span.zone for span in spans}:
             self._cache.zones.let_go_of_ranges(zone)
 
     def _set_zones(self, spans: list[Range], location: Location) -> None:
+        """Put each range in the zone that has the range's own tag and this location."""
         cache = self._cache
         for span in spans:
             if self._ranges.by_chunk.get(span.chunk) is not span:
-                continue  # It had no pages, and has been let go.
+                continue  # The range had no pages, so `_remove_stale_mappings` unreserved it.
             zone = cache.zones.get(span.zone.tag, location)
-            # Beside chunks, the main zone takes no ranges: its new arrays must allow CUDA IPC.
+            # An untagged range returns to the main zone only in virtual growth. With chunks, new
+            # untagged arrays must work with CUDA IPC, which pages do not.
             if zone.tag is None and zone.on_device and cache.settings.growth == "virtual":
                 zone = MAIN
             elif span.role is Role.GROWTH:
@@ -208,6 +237,6 @@ class _TaggedPages:
             self._ranges.set_zone(span, zone)
 
     def _has_host_pages(self, span: Range) -> bool:
-        """Say whether a restore has left pages on the host, as shared or registered ones stay."""
+        """Say whether the range has host pages, other than scratch, that could not be restored."""
         scratch = self._cache.graphs.shared_pages() if span.role is not Role.GROWTH else ()
         return any(p.location is Location.HOST and p not in scratch for p in span.pages.values())

@@ -69,7 +69,10 @@ def are_peers(user: int, owner: int) -> bool:
 
 @cache
 def _access(device: int) -> list[Any]:
-    """Return a grant for each peer, since the peer access that CuPy enables misses pages."""
+    """Return the descriptors by which cuMemSetAccess opens a page to the device and its peers.
+
+    The peer access that CuPy enables does not cover pages.
+    """
     grants = []
     for user in range(call(driver.cuDeviceGetCount)):
         if are_peers(user, device):
@@ -95,7 +98,8 @@ class CudaPages(Pages):
         self._note_address = note_address
 
     def page_size(self) -> int:
-        with suppress(DeviceFull):  # The next page to be made finds out instead.
+        # `flags` maps a trial page. If the device is too full for that, `create` tries it again.
+        with suppress(DeviceFull):
             if _granularity(self._device) and self.flags is None:
                 return 0
         return _granularity(self._device)
@@ -196,6 +200,7 @@ class CudaPages(Pages):
         # Some drivers crash when they are asked for a node that has no memory.
         nodes = memory_nodes() if size and not status else []
         for node in sorted(nodes, key=lambda node: node != nearest):
+            # A node that is too full for the trial is assumed to work with these flags.
             flags: PageFlags | None = PageFlags(exports=True)
             create = partial(_create, _ON_HOST, node, size)
             with suppress(DeviceFull), relaxed_in_primary(self._device):
