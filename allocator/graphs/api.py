@@ -53,7 +53,8 @@ def capture(
 
     Args:
         pool_id: From `new_pool_id`. Graphs with the same id share their scratch memory.
-        stream: The stream to capture, which is current in the block. None lends a non-blocking one.
+        stream: The stream to capture, which is current in the block. With None, the capture
+            borrows a non-blocking stream from the allocator.
         mode: CUDA's capture mode, which says what other calls are refused meanwhile.
     """
     one_of("mode", mode, tuple(MODES))
@@ -65,6 +66,7 @@ def capture(
     if stream is not None and stream.ptr in (0, 1):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare_capture(cache, pool_id, device.current_stream(), stream)
+    # `prepare_capture` gives the same warning, except where the reason is an upstream.
     if pool_id and (reason := why_unshared(cache)):
         registry.warn_once("unshared", reason)
     order = order_for(cache, pool_id) if pool_id else None
@@ -86,7 +88,9 @@ def capture(
         graph._discard("its capture failed")
         raise
     finally:
-        if not record.is_followed:  # From here on only its executable, if any, holds the graph.
+        # Giving up the creator's hold leaves only that of the executable, if there is one. The hold
+        # is kept if the capture could not be ended, and so is still open.
+        if not record.is_followed:
             record.drop()
 
 
@@ -107,7 +111,9 @@ def teardown() -> None:
         cache.streams.wait()  # This fails only beside another thread's capture on a full device.
     for cache in caches:
         cache.trim()
-        destroy_spare_handles(cache)  # An allocator that is gone may have paid.
+        # `trim` does this only if the handles count against this cache, and they may have been
+        # charged to an allocator that is gone.
+        destroy_spare_handles(cache)
 
 
 def check_pool_id(pool_id: object) -> None:
@@ -123,6 +129,7 @@ def prepare_capture(cache: Cache, pool_id: int | None, *streams: Stream | None) 
     """Raise if this thread or one of `streams` is capturing, and note the cache for `teardown`."""
     if any(map(cache.backend.captures.capture_of, filter(None, streams))) or is_capturing_here():
         raise RuntimeError("captures cannot be nested: one is already open")
+    # A graphed function always has a pool, asked for or not, so an upstream is no cause to warn.
     if pool_id and not cache.settings.has_upstream and (reason := why_unshared(cache)):
         registry.warn_once("unshared", reason)
     registry.captured_on.add(cache)

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 class Footprint(NamedTuple):
-    """The bytes behind `Graph.private_bytes` and its two relatives."""
+    """The values of `Graph.private_bytes`, `shared_bytes` and `referenced_bytes`."""
 
     private: int = 0
     shared: int = 0
@@ -97,6 +97,7 @@ class CaptureMemory:
     # Allocating
 
     def open_branch(self, stream: Stream) -> Branch:
+        """Make the arenas for a stream that is about to allocate in the capture."""
         labels = stream.ptr, self.record.pool_id or 0
         scratch = Arena(self._heap, State.VACANT, *labels) if self.scratch else None
         self.branches.append(branch := Branch(Arena(self._heap, State.FROZEN, *labels), scratch))
@@ -106,7 +107,7 @@ class CaptureMemory:
         return branch
 
     def arena_for(self, branch: Branch, stream: Stream, requested: int, zone: Zone) -> Arena:
-        """Return the arena for the stream's next block, with the blocks that it may reuse."""
+        """Choose the private or the scratch arena, after returning reusable blocks to both."""
         # The nodes of a body that is still open are in no graph that `forks` can see.
         if (forks := self.forks) and not self.record.bodies.open:
             self._recycle(branch, stream, forks)
@@ -162,7 +163,7 @@ class CaptureMemory:
 
     def freed_own(self, branch: Branch, block: BlockId) -> None:
         """Hold back a block of the branch's, unless its stream's order alone makes reuse safe."""
-        if self._deferred.is_recorded(block):
+        if self._deferred.is_recorded(block):  # `record_stream` has named another stream for it.
             self.hold_until_scanned(block)
         elif self.forks:
             self.hold_until_scanned(block)
@@ -175,10 +176,14 @@ class CaptureMemory:
             self._unscanned.remove(block.id)
             self._deferred.count_users(block.id, captures=-1)
 
-    # The end of the record
+    # The end of a segment, or of the capture
 
     def freeze(self, scan: ScanResult) -> set[int]:
-        """Freeze the older blocks that the scan names, and return the foreign addresses."""
+        """Freeze the older blocks that the scan names, and return the foreign addresses.
+
+        If the scan is incomplete, every allocated or deferred block is frozen. The graph's own
+        blocks are skipped, since nothing else allocates from its arenas.
+        """
         if scan.collective is not None or not scan.complete:
             self._note_collectives(scan)
         addresses = scan.addresses
@@ -250,9 +255,8 @@ class CaptureMemory:
             if not span.zone.is_discarded:
                 continue
             for block in self._heap.blocks(span.chunk):
-                if (block.arena in self.arenas or block.id in self.frozen) and span.has_discarded(
-                    block
-                ):
+                can_touch = block.arena in self.arenas or block.id in self.frozen
+                if can_touch and span.has_discarded(block):
                     return span.zone
         return None
 
@@ -302,7 +306,8 @@ class CaptureMemory:
 
     def footprint(self) -> Footprint:
         with self._cache.lock:
-            spans, borrowed = (s.spans, s.borrowed) if (s := self.scratch) else ([], set())
+            scratch = self.scratch
+            spans, borrowed = (scratch.spans, scratch.borrowed) if scratch else ([], set())
             mapped = sum(page.size for span in spans for page in span.pages.values())
             shared = sum(page.size for page in borrowed)
             private = sum(branch.private.owned_bytes for branch in self.branches)
@@ -310,6 +315,12 @@ class CaptureMemory:
             return Footprint(private + mapped - shared, shared, referenced)
 
     def thaw(self) -> None:
+        """Unfreeze the older blocks and the private arenas of a graph that is dead.
+
+        An older block that has been freed goes back to its arena, unless it has other users. The
+        private arenas belong to no stream, so their free blocks are reused only once a wait for
+        the device has made them clean. Scratch is left to `Scratch.retire`.
+        """
         while self.frozen:
             self._deferred.count_users(self.frozen.pop(), graphs=-1)
         for branch in self.branches:

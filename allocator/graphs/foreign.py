@@ -8,7 +8,11 @@ a record through `ForeignGraph`.
 We do not hold these graphs' executables, and the program can copy a graph by its handle. So each
 gets a flag, which every copy inherits, and stays frozen until the driver raises it. The flag slows
 launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
-directly and marked by a fence.
+directly and marked by a fence. `record.py` describes flags and holds.
+
+CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls `dying` in
+`_instantiate`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do not pass
+through the launch gate.
 
 The registry's lock guards the wrapping.
 """
@@ -66,8 +70,9 @@ def watch(cache: Cache) -> None:
 def _begin_capture(
     api: CaptureApi, sees_drops: bool, stream: Stream, begin: Callable[[], None]
 ) -> None:
+    """Begin a capture with a record. `sees_drops` says whether `api.before_drop` works."""
     if api.capture_of(stream) or stream.ptr in (0, 1):
-        begin()  # This raises.
+        begin()  # This raises, since the stream is already capturing or is the null stream.
     else:
         record = GraphRecord(api.device_of(stream))
         record.becomes_cupy_graph = sees_drops
@@ -90,8 +95,9 @@ def _instantiate(record: GraphRecord, stream: Stream, end: Callable[[], Executab
             record.detach_flag(source)
         executable = end()
     except BaseException:
+        # The capture may still be open, as when the wrong thread tried to end it.
         if (source := api.open_graph(stream)) is not None:
-            record.attach_flag(source)  # It goes on, as when the wrong thread tried to end it.
+            record.attach_flag(source)
         record.release(hold)
         raise
 

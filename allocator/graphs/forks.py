@@ -25,6 +25,7 @@ from allocator.device.capture_api import CaptureApi, Node, handle_key
 from allocator.heap import BlockInfo
 
 _ASKED_BEFORE_COUNTING = 3
+"""After asking this many streams for new nodes, count the graph's nodes to see if any are left."""
 
 
 def walk_back(api: CaptureApi, frontier: Iterable[Node], seen: set[Node]) -> list[Node]:
@@ -52,13 +53,14 @@ class _Ancestry:
     waiting: dict[int, list[BlockInfo]] = field(default_factory=lambda: defaultdict(list))
     """Freed blocks, each under a concurrent node that references it."""
     explored_to: float = float("inf")
+    """The lowest node that has been asked about. The search goes no further back."""
 
 
 class Forks:
     """The streams and nodes of a forked capture. A node's number is above its dependencies'."""
 
-    def __init__(self, api: CaptureApi, capture_id: int, origin: dict[Hashable, Stream]) -> None:
-        self._streams = origin
+    def __init__(self, api: CaptureApi, capture_id: int, streams: dict[Hashable, Stream]) -> None:
+        self._streams = streams
         """The capture's streams, with the one that was last seen to be active at the end."""
         self._api = api
         self._capture_id = capture_id
@@ -71,7 +73,7 @@ class Forks:
         """Each address that a node names, with the node."""
         self._opaque: list[int] = []
         """The nodes that cannot be scanned, and so may touch any block."""
-        self._views: dict[Hashable, _Ancestry] = defaultdict(_Ancestry)
+        self._ancestries: dict[Hashable, _Ancestry] = defaultdict(_Ancestry)
         self._is_scannable = True
 
     def note_active(self, stream: Stream) -> None:
@@ -80,8 +82,8 @@ class Forks:
 
     def reusable(self, stream: Stream, freed: list[BlockInfo]) -> list[BlockInfo]:
         """Return the stream's freed blocks, new or earlier, that no concurrent node names."""
-        view = self._views[handle_key(stream)]
-        if not self._is_scannable or not (freed or view.waiting):
+        ancestry = self._ancestries[handle_key(stream)]
+        if not self._is_scannable or not (freed or ancestry.waiting):
             return []
         try:
             self._find_new_nodes(stream)
@@ -89,40 +91,42 @@ class Forks:
         except (RuntimeError, KeyError):
             self._is_scannable = False
             return []
-        candidates, found = freed + self._follow(view, frontier), []
+        candidates, found = freed + self._follow(ancestry, frontier), []
         while candidates:
             block = candidates.pop()
             span = (block.address, 0), (block.address + block.size, -1)
             references = list(self._references.irange(*span))
             nodes = [node for _, node in references] + self._opaque
-            view.explored_to = min([view.explored_to, *nodes])
-            candidates += self._follow(view, [])
-            if concurrent := {node for node in nodes if node > view.barrier} - view.before:
-                view.waiting[max(concurrent)].append(block)
+            ancestry.explored_to = min([ancestry.explored_to, *nodes])
+            candidates += self._follow(ancestry, [])
+            if concurrent := {node for node in nodes if node > ancestry.barrier} - ancestry.before:
+                ancestry.waiting[max(concurrent)].append(block)
             else:
                 found.append(block)
                 for each in references:
                     self._references.remove(each)
         return found
 
-    def _follow(self, view: _Ancestry, nodes: list[int]) -> list[BlockInfo]:
+    def _follow(self, ancestry: _Ancestry, nodes: list[int]) -> list[BlockInfo]:
         """Add these nodes and those before them, and return the blocks that waited for any."""
         woken: list[BlockInfo] = []
         while True:
             for node in nodes:
-                if node <= view.barrier or node in view.before:
+                if node <= ancestry.barrier or node in ancestry.before:
                     continue
                 if node in self._barriers:
-                    view.barrier = node
-                    for earlier in [each for each in view.waiting if each <= node]:
-                        woken += view.waiting.pop(earlier)
+                    ancestry.barrier = node
+                    for earlier in [each for each in ancestry.waiting if each <= node]:
+                        woken += ancestry.waiting.pop(earlier)
                 else:
-                    view.before.add(node)
-                    heappush(view.unexplored, -node)
-                    woken += view.waiting.pop(node, ())
-            if not view.unexplored or -view.unexplored[0] <= max(view.explored_to, view.barrier):
+                    ancestry.before.add(node)
+                    heappush(ancestry.unexplored, -node)
+                    woken += ancestry.waiting.pop(node, ())
+            if not ancestry.unexplored:
                 return woken
-            nodes = self._dependencies[-heappop(view.unexplored)]
+            if -ancestry.unexplored[0] <= max(ancestry.explored_to, ancestry.barrier):
+                return woken
+            nodes = self._dependencies[-heappop(ancestry.unexplored)]
 
     def _find_new_nodes(self, current: Stream) -> None:
         """Ask the streams that were active last, until the graph has no other nodes."""

@@ -1,12 +1,17 @@
 """`allocator.Graph`: the graph that `capture` yields, which the program launches and closes.
 
-A launch passes through the gate, which holds it back while pages move, and through its pool's
-order. Otherwise it takes no lock, and costs about as much as CuPy's own.
+A launch passes through the launch gate, which holds it back while pages move, and through its
+pool's `LaunchOrder`. Both are in `device/_launch.pyx`. Otherwise a launch takes no lock, and costs
+about as much as CuPy's own.
 
 No call leads from `close` to the thaw, since the last launch may still be running, and another
 thread may be in the middle of making one. `close` only drops the graph's reference to its
-`OwnedExecutable`. As that dies, it queues a fence after its launches, and the record releases its
-hold once the fence has passed.
+`OwnedExecutable`, and the thaw follows in three steps:
+
+1. `OwnedExecutable.__del__` calls `GraphRecord.release_after_launches`, which queues a fence.
+2. Once the fence has passed, a poll calls `GraphRecord.release`. If that was the last hold,
+   `thaw_if_dead` reports the graph to the `GraphMemory` of each of its caches.
+3. Each cache thaws its share of the memory in `GraphMemory.poll`.
 
 The graph's own lock only keeps two calls of `rebind` apart.
 """
@@ -43,7 +48,11 @@ class _ExecutableEnd(NamedTuple):
 
 
 class OwnedExecutable:
-    """An executable with a hold on its graph. A thread that is launching it refers to this."""
+    """An executable, with a hold that keeps the graph's memory frozen until its last launch ends.
+
+    A thread that is launching the executable has a reference to this object. So even if another
+    thread closes the graph meanwhile, `__del__` queues its fence after that launch.
+    """
 
     def __init__(self, record: GraphRecord, executable: Executable) -> None:
         self.executable = executable
@@ -75,7 +84,8 @@ class Graph:
         self._context = cache.backend.locator.context
         self._last_launch: tuple[Stream | None, int | None] = None, None
         """The latest launch's stream, with its context if that is a default stream."""
-        self._unusable = "its capture has not ended"
+        self._why_unusable = "its capture has not ended"
+        """The reason that errors give while the graph has no executable."""
         self._rebinding = threading.Lock()
         self._rebinder: Rebinder | None = Rebinder(record, cache)
 
@@ -105,18 +115,20 @@ class Graph:
 
     def launch(self, stream: Stream | None = None) -> None:
         """Queue the graph on a stream, by default its device's current one. This does not block."""
-        order = self._order  # `_discard` clears this last, so it must be read first.
+        # `_discard` clears `_owned` before `_order`. Reading them the other way round means that
+        # a `close` on another thread cannot leave this launch an executable without its order.
+        order = self._order
         owned = self._owned
         if owned is None:
             raise self._error("be launched")
         if self._has_peers and self._backend.current_device() is not self._device:
-            with self._device.made_current():  # Handle 0 means this one's null stream.
+            with self._device.made_current():  # Handle 0 means the current device's null stream.
                 return self.launch(stream)
         if stream is None:
             stream = self._current_stream()
         last_stream, context = self._last_launch
         if stream is not last_stream or (context is not None and context != self._context()):
-            self._note(stream)
+            self._note_stream(stream)
         return gate.launch(self._record, order, owned, stream)
 
     @uninterrupted
@@ -181,7 +193,7 @@ class Graph:
         return memory.footprint() if memory else Footprint()
 
     @uninterrupted
-    def _note(self, stream: Stream) -> None:
+    def _note_stream(self, stream: Stream) -> None:
         """Check a stream that the latest launch did not use, and remember it for `rebind`."""
         api = self._record.api
         if self._has_peers or not isinstance(stream, api.stream_type):
@@ -194,11 +206,12 @@ class Graph:
             self._last_launch = stream, context if stream.ptr <= PER_THREAD else None
 
     def _discard(self, reason: str) -> None:
-        self._unusable = reason
+        """Drop the executable, which starts the thaw, and give `reason` in later errors."""
+        self._why_unusable = reason
         with self._device.relaxed():
             self._owned = self._cache = self._order = self._rebinder = None
             self._last_launch = None, None
         self._record.note_dropped()
 
     def _error(self, action: str) -> RuntimeError:
-        return RuntimeError(f"the graph cannot {action}: {self._unusable}")
+        return RuntimeError(f"the graph cannot {action}: {self._why_unusable}")

@@ -9,6 +9,9 @@ An allocation on a capturing stream comes to `GraphMemory.allocate`, and is serv
 `CaptureMemory`. A graph that has died is put in a list by whichever thread notices, and its memory
 thaws at the cache's next poll.
 
+`GraphHooks`, in `cache/cache.py`, describes the methods that the cache calls. To route is to tell
+the heap which frees it must defer, and so leave to `freed`.
+
 A block that a graph can touch is never given to anything else while that graph can run. A graph
 whose memory has been discarded is refused before its launch.
 
@@ -68,7 +71,7 @@ class GraphMemory:
     def __init__(self, cache: Cache) -> None:
         self.entries: dict[GraphRecord, CaptureMemory] = {}
         self._cache: Cache = weakref.proxy(cache)
-        self._strong_cache = weakref.ref(cache)
+        self._cache_ref = weakref.ref(cache)
         self._api = cache.device.captures
         self._heap = cache.heap
         self._lock = cache.lock
@@ -76,6 +79,7 @@ class GraphMemory:
         self._followed: dict[CaptureMemory, None] = {}
         """The entries of the open captures whose nodes will be scanned."""
         self._segments_begun = 0
+        """A count that dates blocks. The heap stamps it on those allocated during any capture."""
         self._branches: dict[int, tuple[CaptureMemory, Branch]] = {}
         """The branches of open captures, by the number of each of their arenas."""
         self._dead: list[CaptureMemory] = []
@@ -89,7 +93,7 @@ class GraphMemory:
             self._close_abandoned()
             return cache.allocate(cache.arena_for(stream_id, requested), requested, repeats)
         stream = cache.device.current_stream()
-        record = capture_on(self._api, stream)
+        record = capture_on(self._api, stream)  # This is None if the capture was invalidated.
         if record is None:
             for each in list(registry.open.values()):
                 if each.supervisor and each.thread == threading.get_ident():
@@ -117,17 +121,19 @@ class GraphMemory:
             zone = cache.zones.for_tag(tag) if (tag := current_tag()) else MAIN
             arena = memory.arena_for(branch, stream, requested, zone)
             is_private = arena is branch.private
-            owned, has_outgrown = arena.owned_bytes, arena.free_bytes >= requested
+            owned_before, had_enough_free = arena.owned_bytes, arena.free_bytes >= requested
             pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY, zone.number)
         if not is_private:
             return pointer or memory.allocate_scratch(arena, requested, zone)
         pointer = pointer or cache.allocate(arena, requested, repeats=0)
-        if has_outgrown and arena.owned_bytes > owned and memory.forks:
+        # An arena that grew in spite of having enough free bytes has them in pieces too small.
+        if had_enough_free and arena.owned_bytes > owned_before and memory.forks:
             memory.leave_room_after(pointer, arena)
         return pointer
 
     def _allocate_persistent(self, requested: int, record: GraphRecord | None) -> MemoryPointer:
         """Allocate an ordinary block that neither queued work nor an earlier node can touch."""
+        # A new arena has no freed blocks of its own, so it takes only clean memory or new memory.
         arena = Arena(self._heap, State.FROZEN)
         try:
             pointer = self._cache.allocate(arena, requested, repeats=0)
@@ -140,12 +146,12 @@ class GraphMemory:
 
     def _open_branch(self, memory: CaptureMemory, stream: Stream) -> Branch:
         branch = memory.open_branch(stream)
-        self._index(memory, branch)
+        self._register_branch(memory, branch)
         memory.record.note_stream(stream)
         self.update_routing()
         return branch
 
-    def _index(self, memory: CaptureMemory, branch: Branch) -> None:
+    def _register_branch(self, memory: CaptureMemory, branch: Branch) -> None:
         for arena in branch.arenas:
             self._branches[arena.number] = memory, branch
 
@@ -155,13 +161,15 @@ class GraphMemory:
         return found[0].record if found else None
 
     def freed(self, block: BlockId, thread: int) -> None:
+        """Keep a block that `thread` freed pending, for each open capture that may have used it."""
         owner, branch = self._branches.get(self._heap.block(block).arena, (None, None))
         if owner and branch:
             owner.freed_own(branch, block)
-        allocated_on, begun = self._heap.origin(block)
+        allocating_thread, begun = self._heap.origin(block)
         for memory in self._followed:
-            # A capture cannot know a block that another thread both allocated and freed meanwhile.
-            is_elsewhere = allocated_on == thread != memory.record.thread
+            # A capture is assumed not to use a block that one other thread has both allocated and
+            # freed since the segment began.
+            is_elsewhere = allocating_thread == thread != memory.record.thread
             is_newer = memory.segment_number <= begun <= self._segments_begun
             if memory is not owner and not (is_elsewhere and is_newer):
                 memory.hold_until_scanned(block)
@@ -173,22 +181,23 @@ class GraphMemory:
         with self._lock:
             if (memory := self.entries.get(record)) is None:
                 memory = self.entries[record] = CaptureMemory(record, self._cache, self._pools)
-                record.caches.append(cast(Cache, self._strong_cache()))
+                record.caches.append(cast(Cache, self._cache_ref()))
                 if record.is_dead:  # Another thread has just ended it.
                     self.note_dead(record)
             if (segment := record.segment) and memory not in self._followed:
                 self._cache.collect_frees()  # These frees are older than the capture.
                 self._segments_begun = self._segments_begun % _MOST_SEGMENTS + 1
-                self._followed[memory], memory.segment_number = None, self._segments_begun
-                if memory.branches:
+                self._followed[memory] = None
+                memory.segment_number = self._segments_begun
+                if memory.branches:  # They are from a graphed function's earlier segments.
                     memory.begin_segment(segment.origin_key)
                     for branch in memory.branches:
-                        self._index(memory, branch)
+                        self._register_branch(memory, branch)
                 self.update_routing()
             return memory
 
     def update_routing(self) -> None:
-        """Tell the heap which allocations and frees leave the fast path. Nothing else does."""
+        """Tell the heap which threads are capturing, and which arenas need not defer frees."""
         with self._lock:
             followed = list(self._followed)
             # With one capture on one stream, stream order alone makes reuse within it safe.
@@ -198,13 +207,16 @@ class GraphMemory:
             self._heap.route(capturing=threads, captures_begun=self._segments_begun, exempt=exempt)
 
     def freeze(self, record: GraphRecord, scan: ScanResult) -> set[int]:
-        """Freeze the blocks that the scan names, and return the addresses in none of ours."""
+        """Freeze the blocks that the scan names, and return the addresses outside this cache."""
         with self._lock:
             memory = self.entries.get(record)
             return memory.freeze(scan) if memory else scan.addresses
 
     def leave(self, record: GraphRecord, *, for_good: bool) -> None:
-        """Stop deferring frees for the capture: until its next segment, or for good."""
+        """Stop deferring frees for the capture: until its next segment, or for good.
+
+        Leaving for good also gives private pages to the arrays that are still alive in scratch.
+        """
         with self._lock:
             if (memory := self.entries.get(record)) is None:
                 return
@@ -249,6 +261,7 @@ class GraphMemory:
             self._dead.append(memory)
 
     def poll(self) -> None:
+        """Notice the fences that have passed and the raised flags, and thaw the dead graphs."""
         if registry.fenced_devices:
             registry.poll_fences(self._api, briefly=True)
         if take_raised(registry.raised):
@@ -262,6 +275,7 @@ class GraphMemory:
                 raise
 
     def _thaw(self, memory: CaptureMemory) -> None:
+        """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
         if self.entries.pop(memory.record, None):
             self._stop_following(memory)
             memory.thaw()
@@ -287,6 +301,7 @@ class GraphMemory:
     # Memory that leaves the device
 
     def lend_scratch(self, requested: int) -> bool:
+        """Lend one pool's scratch, unless the request would not fit even with all of it lent."""
         heap = self._heap
         with self._lock, suppress(DeviceFull):
             pages = [page for page in self.shared_pages() if page.location is Location.DEVICE]
@@ -301,7 +316,7 @@ class GraphMemory:
             pass
 
     def prepare_launch(self, record: GraphRecord) -> bool:
-        """Take back lent scratch, and refuse discarded memory. False asks for another call."""
+        """Do this cache's part of `GraphRecord.prepare_launch`."""
         if (memory := self.entries.get(record)) is None:
             return True
         with self._lock:
@@ -320,7 +335,10 @@ class GraphMemory:
         return {page for each in list(self.entries.values()) for page in each.registered_pages()}
 
     def held_by_graphs(self) -> list[BlockInfo]:
-        """Return the blocks that nobody may be able to fill again: dropped ones, and kept ones."""
+        """Return the frozen blocks that the program has freed, and the blocks that graphs keep.
+
+        The program may have no array by which to fill these again, if they are discarded.
+        """
         frozen = {block for memory in self.entries.values() for block in memory.frozen}
         kept = [address for record in self.entries for address in record.kept_addresses()]
         blocks = {*filter(self._cache.deferred.is_freed, frozen)}
@@ -346,13 +364,19 @@ class GraphMemory:
         arenas = {branch.private.number for each in memories for branch in each.branches}
         pages = {page for span in spans for page in span.pages.values()}
         busy = [(s.pages[at], size) for s in spans for at, size in ranges.busy_bytes(s).items()]
-        return (
-            sum(block.size for block in map(self._heap.block, blocks) if block.on_device)
-            + sum(branch.private.free_on_device for each in memories for branch in each.branches)
-            + sum(n for b, n in stragglers if (b.id in blocks if b.id else b.arena in arenas))
-            + sum(page.size for page in pages if page.location is Location.DEVICE)
-            - sum(size for page, size in busy if page.location is Location.DEVICE)
+        older = sum(block.size for block in map(self._heap.block, blocks) if block.on_device)
+        private = sum(
+            branch.private.free_on_device for each in memories for branch in each.branches
         )
+        # A move that stopped part-way leaves bytes on the device that those two sums leave out.
+        left_on_device = sum(
+            size
+            for block, size in stragglers
+            if (block.id in blocks if block.id else block.arena in arenas)  # A free one has no id.
+        )
+        scratch = sum(page.size for page in pages if page.location is Location.DEVICE)
+        busy_scratch = sum(size for page, size in busy if page.location is Location.DEVICE)
+        return older + private + left_on_device + scratch - busy_scratch
 
 
 def refuse_discarded(arrays: Iterable[Array], function: str) -> None:

@@ -3,8 +3,8 @@
 A graph's temporaries hold nothing between launches, so graphs that never run at once can share
 them. Its outputs must stay its own. But during a capture nobody knows which arrays will be outputs.
 So each capture places its blocks in ranges of its own, mapped onto the pool's pages. At its end,
-the pages under the arrays that are still alive are swapped for private ones. No kernel has run, so
-they need no contents, unless earlier segments have been launched.
+the pages under the survivors, the arrays that are still alive, are swapped for private ones. No
+kernel has run, so they need no contents, unless earlier segments have been launched.
 
 After that, no array that the program can reach lies in a shared page, and the pool's `LaunchOrder`
 keeps its graphs' launches from overlapping.
@@ -12,10 +12,12 @@ keeps its graphs' launches from overlapping.
 When memory runs out, a pool's scratch is lent: its pages lose their memory until the next launch
 takes it back. Two kinds of pool lend nothing. PyTorch's users read a graph's results by their
 addresses after the tensors are gone, and launch graphs by their raw handles. And a collective may
-have registered its pool's pages.
+have registered its pool's pages. Lending is unrelated to `Scratch.borrowed`, which is the set of
+the pool's pages that one graph maps.
 
-A `source` is the zone as for which new pages are made: the main one, or that of overflow. Callers
-of `Scratch` hold the cache's lock.
+A `source` is the zone that says where new pages are made: the main zone for the device, or a host
+zone once the device has overflowed. A `span` is a `Range`. Callers of `Scratch` hold the cache's
+lock.
 """
 
 from __future__ import annotations
@@ -51,6 +53,7 @@ class ScratchPool:
     )
     """The pool's pages, less those that an open capture is using."""
     users: int = 0
+    """How many captures and graphs have a `Scratch` in the pool."""
     capturing: set[Scratch] = field(default_factory=set)
     """The open captures. The pool lends nothing meanwhile, as they would need it back at once."""
     in_place: set[Scratch] = field(default_factory=set)
@@ -77,6 +80,7 @@ class Scratch:
         self._pool.users += 1
         self._pool.capturing.add(self)
         self._latest: dict[tuple[Arena, Zone], Range] = {}
+        """The range that each arena is extending in each zone."""
 
     @property
     def can_be_lent(self) -> bool:
@@ -109,7 +113,8 @@ class Scratch:
     def make_private(self, written_on: Stream | None, source: Zone) -> bool:
         """Give the live blocks pages that no other graph maps. False if there is no room.
 
-        If work on some stream has already written to them, their contents are copied there.
+        `written_on` is the stream on which earlier segments have run, if any. The contents of the
+        pages are then copied on that stream.
         """
         if written_on is None:
             for place, parts in self._partly_busy().items():
@@ -117,7 +122,7 @@ class Scratch:
                     self._split(*place, parts)
         ranges, aliased = self._ranges, []
         for span, offset in self.shared_survivors():
-            if len(span.pages[offset].mappings) == 1:
+            if len(span.pages[offset].mappings) == 1:  # No other graph maps it, so it is kept.
                 self.borrowed.remove(span.pages[offset])
             else:
                 aliased.append((span, offset))
@@ -150,7 +155,11 @@ class Scratch:
                             self._pool.offered.add(page)
 
     def offer(self) -> None:
-        """Let later captures in the pool map the same pages."""
+        """End the capture's use of the pool, so that later captures can map the same pages.
+
+        This also has each survivor report its free to `cache.retired`, which releases the pages
+        under the survivors once the graph is dead.
+        """
         # If `make_private` failed, the pages under survivors are never offered again.
         self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
         self._pool.offered.update(self.borrowed)
@@ -192,6 +201,7 @@ class Scratch:
         while size > 0 and offered:
             # The largest go first, which leaves small ones to go around survivors. Among equals it
             # is the oldest, so graphs overlap as far as they can.
+            # The probe sorts just before the pages that are larger than `min(total, most)`.
             probe = Page(min(total, most) + 1, LARGEST_SIZE, Location.LENT)
             index = max(offered.bisect_left(probe) - 1, 0)
             if offered[index].size > most:
@@ -204,6 +214,7 @@ class Scratch:
         return pages + self._ranges.create(sizes, source)
 
     def _give_back(self, taken: list[Page]) -> None:
+        """Return to the pool the pages that were taken from it, but not mapped in the end."""
         self._pool.offered.update(page for page in taken if page not in self.borrowed)
 
     def _partly_busy(self) -> dict[Place, list[tuple[int, bool]]]:
@@ -327,9 +338,9 @@ def lend(cache: Cache, pools: ScratchPools, location: Location) -> bool:
 
 
 def take_back(cache: Cache, pages: Collection[Page]) -> bool:
-    """Give a graph's scratch memory for a launch, and say whether all of it is on the device.
+    """Put memory behind a graph's lent pages, and say whether all its pages are on the device.
 
-    The caller holds the pool, and not the cache's lock.
+    The caller holds the pool's `LaunchOrder`, and not the cache's lock.
     """
 
     def give_memory(source: Zone) -> bool:

@@ -4,17 +4,22 @@ A graph replays its kernels on the addresses that they had during the capture, s
 reused while it can run. `capture()`, CuPy's `begin_capture`, PyTorch's graphs and graphed functions
 all protect them through a `GraphRecord`:
 
-1. `begin` has every watching cache defer its frees, since the capture may use any block.
+1. `begin` has every cache in `registry.watchers` defer its frees, since the capture may use any
+   block. From then until the scan, the capture is said to be followed.
 2. `end` scans the graph's nodes, and each cache freezes the blocks that they name, or every live
    block if the scan is incomplete. The other deferred frees then go ahead.
-3. The graph has holds: one for its creator, and one for each executable. A dying executable keeps
-   its hold until a fence after its last launch. A graph that another library can copy also has a
-   flag, which the driver raises once every copy is destroyed and has finished.
+3. Holds, which act as a reference count, keep the memory frozen. The executable of an
+   `allocator.Graph` or of CuPy's graph has one, and so does the creator, if that is this package.
+   A dying executable keeps its hold until a fence after its last launch. A graph that another
+   library can copy also has a flag, which is a CUDA user object. The driver raises the flag once
+   every copy is destroyed and has finished.
 4. With no hold left and every flag raised, the graph is dead, and `thaw_if_dead` thaws it.
 
 A graphed function with eager calls is one record with several segments. Each is a capture of the
 driver's, from a `begin` to a `cut`, and `finish` ends the whole. A capture that another library
 began unseen is adopted at its first allocation, and freezes only what it allocates.
+
+A scanned address is foreign if it lies in none of the caches that have entered the capture.
 
 Only the capturing thread changes a record while it is capturing. Holds are released from finalizers
 on any thread, so that part takes no lock: each cache is told, and thaws at its next poll.
@@ -92,13 +97,15 @@ class Supervisor(Protocol):
 
 @dataclass(slots=True)
 class Segment:
-    """One capture of the driver's. Frees are deferred for as long as the record has one."""
+    """One stream capture in the driver. Frees are deferred for as long as the record has one."""
 
     origin: stream_refs.StreamRef
+    """The stream on which the capture began."""
     origin_key: Hashable
     can_query_origin: bool
+    """Whether the origin's object keeps its handle alive, so that any thread may query it."""
     is_open: bool = False
-    """Whether the program is adding nodes, as it is not while the driver begins or ends it."""
+    """Whether the program may be adding nodes. It is False as `begin` or `end` calls the driver."""
     capture_id: int = 0
     forks: Forks | None = None
     """None until a second stream joins."""
@@ -132,7 +139,8 @@ class GraphRecord(Launchable):
         order: The order of the pool's launches, which must last as long as the graph's do.
         running_on: The stream on which each segment is launched as it ends, if there are several.
         is_own: Whether this package begins the capture, and alone holds its executables.
-        lends_scratch: Whether the pool's scratch may be lent between launches.
+        lends_scratch: Whether the pool's scratch may give up its memory between launches, when
+            memory runs out. `pools.py` calls that lending.
     """
 
     def __init__(
@@ -170,11 +178,12 @@ class GraphRecord(Launchable):
         self.caches: list[Cache] = []
         """The caches that have entered the capture, and so may have memory frozen for it."""
         self.kept: dict[int, object] = {}
-        """By id, the objects that launches need, and that are harmless to drop."""
+        """By id, the objects that launches need, and that can be dropped on a busy device."""
         self._resources: dict[int, object] = {}
         """By id, the kept objects that may wait for the device as they die, as an FFT plan does."""
         self._host_objects = host_objects.HostObjects()
         self.holds: set[object] = {_CREATOR} if is_own else set()
+        """A token for each creator, executable or fence that keeps the graph alive."""
         self._flags: list[EndFlag] = []
         self.was_launched_in_order = False
         """Whether a graphed function has launched it, so that its end follows the pool's work."""
@@ -183,13 +192,14 @@ class GraphRecord(Launchable):
     # Beginning and ending the capture
 
     def begin(self, stream: Stream, begin_capture: Callable[[], object], *also: Cache) -> None:
-        """Have the watching caches and these others defer frees, and then call `begin_capture`."""
+        """Have the watching caches and those in `also` defer frees, and call `begin_capture`."""
         api, key = self.api, handle_key(stream)
         self.segment = segment = Segment(stream_refs.ref(stream), key, api.owns_handle(stream))
-        if stale := registry.open.get(key):
+        if stale := registry.open.get(key):  # The last capture on this handle was ended unseen.
             stale._abandon()
         registry.open[key] = registry.graphs[self.graph_id] = self
-        api.open_captures[self.graph_id], api.graph_count = self._may_be_open, len(registry.graphs)
+        api.open_captures[self.graph_id] = self._may_be_open
+        api.graph_count = len(registry.graphs)
         try:
             if api.has_libraries:
                 with registry.lock:
@@ -205,7 +215,9 @@ class GraphRecord(Launchable):
             if source is not None and not self.is_own:
                 self.attach_flag(source)
         except BaseException:
-            if self.running_on is None:  # Otherwise the caller aborts, once that work has ended.
+            # With `running_on`, earlier segments may be running, so it is left to the caller to
+            # abort once they have ended.
+            if self.running_on is None:
                 self._close(None)
             raise
         segment.is_open = True
@@ -228,15 +240,15 @@ class GraphRecord(Launchable):
         return executable
 
     def end_with(self, source: SourceGraph, *, warn_of_foreign: bool = False) -> None:
-        """Freeze what a graph can touch, to which no more nodes will be added."""
+        """Scan a graph that will get no more nodes, and freeze what it can touch."""
         self._set_open(False)
-        programs_own = set[int]()
+        program_addresses = set[int]()
         scan = ScanResult(set(), "reading it was interrupted")
         try:
-            scan, programs_own = self._scan(source)
+            scan, program_addresses = self._scan(source)
         finally:
             foreign = self._close(scan)
-        self._warn(scan, foreign & programs_own if warn_of_foreign else set())
+        self._warn(scan, foreign & program_addresses if warn_of_foreign else set())
 
     def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, ScanResult]:
         """End a segment. The caller must not replay one whose scan is incomplete."""
@@ -244,13 +256,13 @@ class GraphRecord(Launchable):
             self.add_last_nodes(origin)
         executable = end_capture()
         self._set_open(False)
-        scan, programs_own = self._scan(executable.graph)
+        scan, program_addresses = self._scan(executable.graph)
         if self.supervisor:
             real = itertools.filterfalse(self.supervisor.is_stand_in, scan.addresses)
             scan = scan._replace(addresses=set(real))
         foreign = self._freeze(scan, for_good=False)
         if scan.complete:
-            self._warn(scan, foreign & programs_own)
+            self._warn(scan, foreign & program_addresses)
         return executable, scan
 
     def finish(self) -> None:
@@ -258,7 +270,7 @@ class GraphRecord(Launchable):
         self._close(ScanResult(set()), has_graph_anyway=True)
 
     def abort(self, end_capture: Callable[[], object] = tuple) -> None:
-        """Call `end_capture`, and discard the graph if there is one."""
+        """Call `end_capture`, which by default does nothing, and discard any graph it makes."""
         self._set_open(False)
         try:
             with suppress(RuntimeError):
@@ -275,15 +287,17 @@ class GraphRecord(Launchable):
                 self._abandon()
 
     def _abandon(self) -> None:
+        """Freeze every live block for a capture that ended unseen, and so cannot be scanned."""
         scan = ScanResult(set(), "its capture was not ended by end_capture")
         self._close(scan, has_graph_anyway=True)
         self._warn(scan, set())
 
     def _close(self, scan: ScanResult | None, *, has_graph_anyway: bool = False) -> set[int]:
-        """Freeze what was scanned, end the capture, and return the addresses in no cache.
+        """Freeze what was scanned, leave `Stage.CAPTURING`, and return the foreign addresses.
 
-        With no scan, or if freezing fails, the capture has failed. That keeps the graph from the
-        user, unless someone has it anyway.
+        This does not end the capture in the driver. With no scan, or if freezing fails, the capture
+        has failed: nobody is given the graph, so its memory can thaw. `has_graph_anyway` says that
+        executables already exist outside this call, so that a failure to freeze thaws nothing.
         """
         is_launchable = has_graph_anyway
         try:
@@ -302,9 +316,11 @@ class GraphRecord(Launchable):
     def _freeze(self, scan: ScanResult | None, *, for_good: bool) -> set[int]:
         """Have each cache freeze and stop deferring frees, even if another of them fails.
 
-        Returns the scanned addresses that are in none of the caches.
+        `for_good` is False if another segment may follow. Returns the foreign addresses.
         """
-        self.checked_at = 0  # The new nodes may use what has been discarded.
+        # The new nodes may use discarded memory. This makes `Launchable.check_memory` call
+        # `prepare_launch` at the next launch, if any page has ever lost its memory.
+        self.checked_at = 0
         self._drop_segment()
         foreign, errors = set(scan.addresses if scan else ()), []
         for graphs in map(memory_of, list(self.caches)):
@@ -323,7 +339,10 @@ class GraphRecord(Launchable):
         return foreign
 
     def _scan(self, source: SourceGraph) -> tuple[ScanResult, set[int]]:
-        """Scan every node, and also return the addresses that are surely the program's own."""
+        """Scan every node, and also return the addresses that the program surely put there.
+
+        Only those can cause the warning about foreign memory.
+        """
         scan, segment = self.api.scan(self.nodes_in(source)), self.segment
         library = segment.library_addresses if segment else ()
         return scan, scan.addresses.difference(library, scan.doubtful)
@@ -371,21 +390,25 @@ class GraphRecord(Launchable):
 
     @property
     def is_followed(self) -> bool:
-        """Whether it is open and its nodes will be scanned, so that frees are deferred for it."""
+        """Whether a segment has begun and awaits its scan, so that frees are deferred for it."""
         return self.segment is not None
 
     @property
     def is_open(self) -> bool:
+        """Whether the capture is followed or adopted. An adopted one is never seen to end."""
         return self.is_followed or self.stage is Stage.ADOPTED
 
     @property
     def _may_end_unseen(self) -> bool:
-        """Whether others can end it now, as they can unless it is one of ours with a pool."""
+        """Whether other code may end the open segment without this record's being told.
+
+        That is assumed never to happen to a capture with a pool that this package began.
+        """
         segment = self.segment
         return segment is not None and segment.is_open and not (self.is_own and self.pool_id)
 
     def _may_be_open(self) -> bool:
-        """Say whether it may be open. For an adopted capture, only its stream or flag can tell."""
+        """Say whether the capture may be open. If adopted, only its stream or flag can tell."""
         if self.stage is not Stage.ADOPTED:
             return self.is_followed
         if self._adopted_on is None:
@@ -421,9 +444,10 @@ class GraphRecord(Launchable):
             segment.library_addresses |= addresses
 
     def drop_unused_host_objects(self) -> None:
-        """Scan the nodes so far, so as not to hold all that has died until the capture's end.
+        """Release the dropped textures and pinned memory that no node so far names.
 
-        Only its own thread can do that. The nodes of a body may be in no graph that it can see.
+        They would otherwise be held until the capture ends. Only the capturing thread can do this,
+        and only if there are no conditional bodies, whose nodes a scan might miss.
         """
         segment = self.segment
         if segment and segment.is_open and self.thread == threading.get_ident():
@@ -447,7 +471,10 @@ class GraphRecord(Launchable):
             (self.kept if is_harmless else self._resources)[id(thing)] = thing
 
     def keep_host_functions(self, executable: Executable) -> None:
-        """Hold a dying executable's host functions. Any sooner, one might keep its graph alive."""
+        """Hold a dying executable's host functions, which its queued launches may still call.
+
+        They are not held sooner, since one that refers to its graph would keep that alive.
+        """
         for each in self.api.host_functions(executable):
             self.kept[id(each)] = each
 
@@ -462,9 +489,11 @@ class GraphRecord(Launchable):
 
     @uninterrupted
     def prepare_launch(self) -> bool:
-        """Take back lent scratch, and refuse discarded memory. False asks for another call.
+        """Give lent scratch its memory back, and raise if the graph uses discarded memory.
 
-        `check_memory` calls this, with the pool held, once any page has lost its memory.
+        `Launchable.check_memory` calls this, with the pool's `LaunchOrder` locked, once any page
+        has lost its memory. False means that some scratch is on the host. The launch goes ahead,
+        and the next one calls this again.
         """
         verdicts = [memory_of(cache).prepare_launch(self) for cache in list(self.caches)]
         return all(verdicts)
@@ -504,7 +533,11 @@ class GraphRecord(Launchable):
                 registry.after(self.device, fence, partial(self.release, hold))
 
     def drop(self) -> None:
-        """Give up the creator's hold, and the flags. The creator will make no more launches."""
+        """Give up the creator's hold, and stop waiting for any flag.
+
+        The creator will make no more launches. A graphed function's launches may still be running,
+        so each fence after the pool's work takes a hold first.
+        """
         if _CREATOR in self.holds and self.was_launched_in_order and self.order:
             for fence in self.order.fences():
                 registry.after(self.device, fence, partial(self.release, self.hold()))
@@ -518,6 +551,7 @@ class GraphRecord(Launchable):
         self._flags.append(flag)
 
     def detach_flag(self, source: SourceGraph) -> None:
+        """Take the latest flag off `source`. That can raise the flag, so take a hold first."""
         self.api.detach_flag(source, self._flags[-1])
 
     @property
@@ -537,8 +571,9 @@ class GraphRecord(Launchable):
         """If the graph can run no more, have its caches thaw it, and drop what it kept."""
         if self.can_run:
             return
-        # A capture that is still open can have been ended, and its graph destroyed, unseen. But a
-        # pool's scratch is given up only by closing the capture.
+        # A record that is still capturing is dead only if other code ended the capture unseen, and
+        # destroyed its graph. Even then one with a pool must wait for `_close`, which is the only
+        # way in which its scratch goes back to the pool.
         if self.stage is Stage.CAPTURING and (self.pool_id or not self._may_end_unseen):
             return
         self.is_dead = True

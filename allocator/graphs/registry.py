@@ -31,8 +31,12 @@ if TYPE_CHECKING:
     from allocator.graphs.memory import GraphMemory
     from allocator.graphs.record import GraphRecord
 
-# These are in seconds. A flag comes some 0.2 ms after its graph's end, and a fence sooner.
-_POLL, _FOR_A_FENCE, _FOR_A_FLAG, _FOR_A_TRIM = 0.00005, 0.0002, 0.002, 0.05
+# These limit the waits of `await_dropped`, in seconds. A flag comes some 0.2 ms after its graph's
+# end, and a fence sooner.
+_POLL_INTERVAL = 0.00005
+_BRIEF_WAIT_FOR_FENCE = 0.0002
+_BRIEF_WAIT_FOR_FLAG = 0.002
+_FULL_WAIT = 0.05
 _MOST_AWAITED = 0.25  # The flag of a dropped graph is never raised while a copy of it exists.
 
 
@@ -54,13 +58,13 @@ class Registry:
         self.by_capture_id: dict[tuple[CaptureApi, int], GraphRecord] = {}
         """By the driver's id for a capture, which is all that a capturing stream reveals."""
         self.dropped: dict[GraphRecord, float] = {}
-        """The graphs that Python has let go of, with how long their ends have been waited for."""
+        """The graphs that Python has let go of, with the seconds spent waiting for each to die."""
         self.fenced_devices: dict[Device, None] = {}
         """The devices on which some graph's action is waiting for a fence."""
         self.raised: dict[object, int] = {}
         """The ids of the graphs whose flags have been raised, each under a key of its own."""
         self.watchers = WeakTable[Cache]()
-        """The caches that enter every capture."""
+        """The caches that defer their frees during every capture, as `watch_captures` asks."""
         self.captured_on = WeakTable[Cache]()
         """The caches that `teardown` trims, after it has closed the `closeables`."""
         self.closeables = WeakTable[Closeable]()
@@ -103,20 +107,21 @@ class Registry:
     def await_dropped(self, api: CaptureApi, *, briefly: bool) -> None:
         """Wait for dropped graphs to die, which takes a moment even on an idle device.
 
-        A brief wait is for the statistics, and is made once for each graph.
+        A brief wait is for the statistics, and its limit covers all the waits for one graph. A
+        full wait is for a trim, an offload or a shortage of memory, and starts afresh each time.
         """
         waits, start = self.dropped.copy(), time.monotonic()
 
         def is_awaited(record: GraphRecord) -> bool:
             elapsed = time.monotonic() - start
             if not briefly:
-                return record.can_run and elapsed < _FOR_A_TRIM
-            most = _FOR_A_FENCE if record.holds else _FOR_A_FLAG
+                return record.can_run and elapsed < _FULL_WAIT
+            most = _BRIEF_WAIT_FOR_FENCE if record.holds else _BRIEF_WAIT_FOR_FLAG
             return record.can_run and waits[record] + elapsed < most
 
         due = [record for record in waits if record.api is api and is_awaited(record)]
         while any(map(is_awaited, due)):
-            time.sleep(_POLL)
+            time.sleep(_POLL_INTERVAL)
             self.poll_fences(api, briefly=True)
         for record in due:
             self.dropped[record] = waited = waits[record] + time.monotonic() - start
@@ -129,5 +134,5 @@ os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.R
 
 
 def memory_of(cache: Cache) -> GraphMemory:
-    """Return the cache's record of its graphs, of which the cache itself knows only the hooks."""
+    """Return the cache's `GraphMemory`, which the cache itself knows only as `GraphHooks`."""
     return cast("GraphMemory", cache.graphs)
