@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 MiB = 1 << 20
 MEMORY = "Graphs in one pool"
-TIME = "CaptureApi, time (us, best round)"
+TIME = "Graphs, time (us, best round)"
 
 
 def step(xp, v, k):
@@ -27,7 +27,7 @@ def step(xp, v, k):
 
 
 def share(peer, inputs):
-    """GraphRecord `step` for each {k: input}: (MiB added, outputs overwritten in some order)."""
+    """Capture `step` for each {k: input}: (MiB added, outputs overwritten in some order)."""
     import cupy
 
     expected = {k: step(cupy, v, k).get() for k, v in inputs.items()}

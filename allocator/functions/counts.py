@@ -76,7 +76,7 @@ class FunctionStats:
         ):
             calls.append([title, f"{total:,}"])
             calls += [[f"  {reason}", f"{count:,}"] for reason, count in reasons.items()]
-        calls += [["CaptureApi", f"{self.graphs:,}"], ["Cuts", f"{self.cuts:,}"]]
+        calls += [["Graphs", f"{self.graphs:,}"], ["Cuts", f"{self.cuts:,}"]]
         memory = [
             ["Memory", "Size"],
             ["Shared scratch", format_size(self.shared_bytes)],

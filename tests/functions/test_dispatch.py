@@ -100,6 +100,7 @@ def test_stats(xp):
     assert (stats.graphs, stats.cuts, stats.shared_bytes >= 8 * MiB) == (2, 1, True)
     rows = [line.split() for line in str(stats).splitlines()]
     assert ["Replays", "2"] in rows
+    assert ["Graphs", "2"] in rows
     assert ["warm-up:", "k", "changed", "2"] in rows
     assert "&lt;locals&gt;" in stats._repr_html_()
 
