@@ -34,12 +34,12 @@ from allocator.device.pages import DeviceFull, Mover
 from allocator.support._runtime import interruptibly, run_handlers
 from allocator.support.sizes import GiB, MiB
 
-_GROUP = 4 * GiB
+_GROUP_BYTES = 4 * GiB
 """About this many bytes move in one pause. Other threads and signal handlers run between groups."""
-_BATCH = 128 * MiB
+_BATCH_BYTES = 128 * MiB
 """A group is copied in batches of about this size. One is remapped while the next is copied."""
 _FIRST_TIMEOUT, _SLEEP_BETWEEN_TRIES = 0.04, 0.01  # seconds
-_MOST_FOR_A_THREAD, _MOST_FOR_THE_DEVICE = 5, 60
+_SECONDS_FOR_A_THREAD, _SECONDS_FOR_THE_DEVICE = 5, 60
 """A failed try is the last once its timeout exceeds these seconds, on an idle or a busy device."""
 
 _Pairs = list[tuple[Page, Page]]
@@ -84,7 +84,7 @@ def move(
             for page, spare in pairs:
                 ranges.exchange(page, spare)
             return
-        for group in _batches(pairs, _GROUP):
+        for group in _batches(pairs, _GROUP_BYTES):
             if not cache.streams.wait():
                 raise DeviceFull
             # A page has no mappings if a signal handler has had it released meanwhile.
@@ -118,7 +118,7 @@ def _try_to_copy(
     pairs = [(page, spare) for page, spare in pairs if page.mappings]
     moves = [
         [(p.addresses, p.size, p.handle, spare.handle) for p, spare in batch]
-        for batch in _batches(pairs, _BATCH)
+        for batch in _batches(pairs, _BATCH_BYTES)
     ]
     moved: list[tuple[list[int], int, int, int]] = []
     try:
@@ -140,7 +140,7 @@ def _with_others_paused(device: Device, attempt: Callable[[Mover, float], str | 
             if (obstacle := attempt(mover, timeout)) is None:
                 return
         is_idle = device.becomes_idle(0)
-        if timeout > (_MOST_FOR_A_THREAD if is_idle else _MOST_FOR_THE_DEVICE):
+        if timeout > (_SECONDS_FOR_A_THREAD if is_idle else _SECONDS_FOR_THE_DEVICE):
             raise RuntimeError(
                 f"memory cannot be moved while other threads may be using it, and {obstacle} has "
                 f"not paused in {timeout:.0f} s. Every array is whole. Stop that work, and try "

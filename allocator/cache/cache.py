@@ -77,7 +77,7 @@ class GraphHooks(Protocol):
     def lend_scratch(self, requested: int) -> bool:
         """Release one pool's scratch until its next launch, or return False if that is no help."""
 
-    def shared_pages(self) -> set[Page]:
+    def scratch_pages(self) -> set[Page]:
         """Return the pages of the pools' scratch."""
 
     def frozen_by_pool(self) -> dict[int | None, int]: ...
@@ -147,7 +147,7 @@ class Cache(FastPath):
         nobody = Arena(self.heap, State.FROZEN)
         sizes = self.settings.small_preallocate, self.settings.preallocate
         for large, size in zip((False, True), sizes, strict=True):
-            if size and not self.zones.main[0].preallocate(Request(nobody, 0, size, large, 0)):
+            if size and not self.zones.main[0].preallocate(Request(nobody, 0, size, large)):
                 raise reclaim.failure(self, size)
 
     # Allocating
@@ -172,8 +172,9 @@ class Cache(FastPath):
     def allocate(self, arena: Arena, requested: int, repeats: int | None = None) -> MemoryPointer:
         """Serve a miss from the arena's free blocks or from new memory, or raise OutOfMemoryError.
 
-        `repeats` is the heap's count for `Request.repeats`. It is None if the request is not yet in
-        the heap's history, and the request is then added. `heap/_heap.pxd` defines each `Fit`.
+        `repeats` is how many large requests in a row were repeats (see `policy.py`). It is None if
+        the request is not yet in the heap's history, and the request is then added.
+        `heap/_heap.pxd` defines each `Fit`.
         """
         heap, policy = self.heap, self.policy
         size = heap.rounded(requested)
@@ -182,7 +183,7 @@ class Cache(FastPath):
         with self.lock:
             zone = self.zones.for_tag(tag) if (tag := current_tag()) else MAIN
             is_large = size > self.settings.small_threshold
-            request = Request(arena, requested, size, is_large, repeats, zone)
+            request = Request(arena, requested, size, is_large, zone)
 
             # 1. Catch up with deferred frees and dead graphs, and look in the cache again.
             self.poll(briefly=True)
@@ -221,7 +222,7 @@ class Cache(FastPath):
                     return pointer
 
         # 6. Memory has run out.
-        return reclaim.allocate(self, request._replace(repeats=0))
+        return reclaim.allocate(self, request)
 
     def take_cached(self, request: Request, fit: Fit = Fit.SPLIT) -> MemoryPointer | None:
         """Take a free block, merging the arena's blocks with clean neighbours if none fits."""
@@ -426,7 +427,7 @@ class Cache(FastPath):
             counters, rows, events = survey(self.heap, with_events)
             counters |= vars(self.inventory.counters) | self.inventory.limits()
             tags = self.zones.tags_by_number()
-            pages = self.ranges.mapped(self.graphs.shared_pages() if tags else ())
+            pages = self.ranges.mapped(self.graphs.scratch_pages() if tags else ())
             arranged = arrange(np.frombuffer(rows, ROW), pages)
             stats = measure(self.device_id, arranged, counters, self.graphs.frozen_by_pool(), tags)
             yield stats, arranged, np.frombuffer(events, EVENT)

@@ -76,11 +76,6 @@ class Request(NamedTuple):
     """The size of the block, after padding and rounding."""
     large: bool
     """Whether the size is above `small_threshold`, as that of a medium block also is."""
-    repeats: int
-    """How many large requests in a row, up to this one, were repeats. A loop has many.
-
-    A repeat is a large request that came lately on the same stream, with the same bytes live.
-    """
     zone: Zone = MAIN
 
 

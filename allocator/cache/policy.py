@@ -11,10 +11,10 @@ derives one for pages. The cache and its sources carry plans out, and safety res
 
 The `release` setting chooses how eagerly memory goes back:
 
-- "adaptive" keeps near the budget, except in a short loop: a run of large requests that the heap
-  has seen lately (see `Request.repeats`). Releases take time, so after a few passes the loop is
-  *settled*: the cache grows until the loop stops missing, and does not release or move memory to
-  keep to the budget. This is unrelated to the settling of a deferred free.
+- "adaptive" keeps near the budget, except in a short loop: a run of *repeats*, which are large
+  requests that came lately on the same stream, with the same bytes live. Releases take time, so
+  after a few passes the loop is *settled*: the cache grows until the loop stops missing, and does
+  not release or move memory to keep to the budget. This is unrelated to settling a deferred free.
 - "on_demand" releases only in a trim, or when memory runs out, and "never" not even then.
 - "before_growth" releases every free chunk before it takes a new one, and moves free pages before
   it creates any. "after_free" releases all that is free at each free.
@@ -173,7 +173,7 @@ class Policy:
         few_streams_in_loop = streams.are_few and pass_number >= tuning.settling_pass
         if thrashing and not hoarding and few_streams_in_loop:
             return False  # Once each stream has memory of its own, the loop needs no more waits.
-        return streams.are_mostly_idle(request.arena)
+        return streams.are_mostly_idle(request.arena, request.zone.number)
 
     def is_hoarding(self, request: Request, plan: Plan) -> bool:
         """Say whether growing would leave far more reserved than the program has ever had live."""
@@ -294,7 +294,7 @@ class Policy:
         if not free:
             return
         self._note_release()
-        if not self._streams.can_pause():
+        if not self._streams.try_to_pause():
             # The free chunks have to stay. Use one that fits, or else grow by a power of two, so
             # that few more chunks are outgrown.
             if any(chunk.large == request.large and chunk.size >= request.size for chunk in free):

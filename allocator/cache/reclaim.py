@@ -203,8 +203,8 @@ def allocate(cache: Cache, request: Request) -> MemoryPointer:
     if request.zone.on_device:
         return recover(cache, size, partial(_allocate_at_any_cost, cache, request), on_host)
     shortage = _Shortage(cache, size, on_host, None)
-    # The request's tag is offloaded, and the steps after these two make room only on the device.
-    for step in STEPS[:2]:
+    # The request's tag is offloaded, and the other steps make room only on the device.
+    for step in (_release_free_memory, _drop_garbage_and_library_caches):
         if pointer := step(shortage):
             return pointer
     raise host_failure(cache, size, f"Its tag {request.zone.tag!r} is offloaded")

@@ -156,7 +156,7 @@ class Streams:
         return [stream_id for stream_id, ref in list(self._refs.items()) if ref.stream is stream]
 
     def losses(self, arena: Arena) -> int:
-        """Return how often `clean` has taken the arena's free blocks in the main zone."""
+        """Return how often `clean` has taken the arena's free blocks on the device."""
         return self._losses.get(arena, 0)
 
     # Waiting
@@ -184,7 +184,7 @@ class Streams:
             if how is not Wait.MUST and not self._drain():
                 return False
             for arena in self._losses:
-                if arena.free_bytes:
+                if arena.free_on_device:
                     self._losses[arena] += 1
             return self._heap.clean(partial(self.wait, how if how is Wait.MUST else Wait.IF_IDLE))
 
@@ -215,22 +215,22 @@ class Streams:
         """Say whether sharing memory holds up no stream, or has kept within its share of time."""
         return self.are_serial or self._budget.can_afford_stall()
 
-    def can_pause(self) -> bool:
+    def try_to_pause(self) -> bool:
         """Poll for a bounded time until the device is idle, and say whether it became so.
 
         This returns False at once if several streams are busy and the time for stalls is spent.
         """
         return (self._budget.can_afford_stall() or not self._are_several_busy()) and self._drain()
 
-    def are_mostly_idle(self, taker: Arena) -> bool:
-        """Say whether most of the free memory that `taker` cannot reach is on idle streams."""
+    def are_mostly_idle(self, taker: Arena, zone: int) -> bool:
+        """Say whether most of a zone's free memory that `taker` cannot reach is on idle streams."""
         # During a capture any stream may be about to join it, and a query would invalidate it.
         if self._heap.capture_open or not self.can_share():
             return False
-        half = self._heap.out_of_reach(taker) // 2
+        half = self._heap.out_of_reach(taker, zone) // 2
         with self._overhead():
-            busy = self._busy_arenas(lambda arena: arena is not taker and arena.free_bytes > 0)
-            return all(total <= half for total in accumulate(each.free_bytes for each in busy))
+            busy = self._busy_arenas(lambda arena: arena is not taker and arena.free_in(zone) > 0)
+            return all(total <= half for total in accumulate(each.free_in(zone) for each in busy))
 
     def _note_turn(self, stream_id: int) -> None:
         """Note that this stream has missed after another one did."""

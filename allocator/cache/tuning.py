@@ -75,8 +75,7 @@ class Tuning:
     """This many releases in quick succession are tolerated before the rules ease."""
     dwarfing: int = 16
     """A block this many times smaller than a chunk is not put in the free tail after an array that
-    fills most of it. If it outlived that array, the chunk could not take a slightly larger one.
-    The heap calls that tail headroom, which is unrelated to the driver's `headroom` below."""
+    fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
 
     # Taking other streams' memory, which needs a wait for the device
 

@@ -122,8 +122,8 @@ class PageSource:
             self._addresses.start_afresh()
         return True
 
-    def let_go_of_ranges(self) -> None:
-        """Allow this zone's ranges to change zones. The device has just been waited for."""
+    def remove_stale_mappings(self) -> None:
+        """Unmap old addresses, so ranges can change zones. The device has just been waited for."""
         self._addresses.note_wait()
         self._addresses.remove_stale()
         self._addresses.start_afresh()
@@ -240,7 +240,7 @@ class PageSource:
 
         Return False, with nothing released, if releases are off or the device is not waited for.
         """
-        if not (self._policy.may_release and self._streams.can_pause()):
+        if not (self._policy.may_release and self._streams.try_to_pause()):
             return False
         if not self._streams.wait(Wait.IF_SOON):
             return False

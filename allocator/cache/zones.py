@@ -128,7 +128,7 @@ class Zones:
             self._numbers_for_hits[tag] = zone.number
         return zone
 
-    def forget_hits(self) -> None:
+    def clear_fast_path_zones(self) -> None:
         """Send each tag's next request down the slow path, which finds its zone afresh."""
         self._numbers_for_hits.clear()
 
@@ -146,10 +146,10 @@ class Zones:
             self._pages[zone] = self._new_source(zone)
         return [self._pages[zone]]
 
-    def let_go_of_ranges(self, zone: Zone) -> None:
+    def remove_stale_mappings(self, zone: Zone) -> None:
         """Allow the zone's ranges to leave it. The device has just been waited for."""
         if isinstance(source := self.sources_of(zone)[0], PageSource):
-            source.let_go_of_ranges()
+            source.remove_stale_mappings()
 
     def audit(self) -> str | None:
         return next(filter(None, (source.audit() for source in self._pages.values())), None)
@@ -180,7 +180,7 @@ class Zones:
                 return False
             if zone is not MAIN and not keep_preallocated and source.is_empty:
                 del self._pages[zone]
-                self.forget_hits()
+                self.clear_fast_path_zones()
         if not keep_preallocated and arena is None:
             others = len(self._pages.keys() - {MAIN})
             self._sweep_at = len(self._pages) + others + _FEW_SOURCES

@@ -23,7 +23,7 @@ from typing import Any, Protocol
 
 from allocator.cupy_types import Array, Event, Pointer, Stream
 from allocator.device.capture_api import CaptureApi
-from allocator.device.pages import Exports, Pages, Span
+from allocator.device.pages import CopySpan, Exports, Pages
 from allocator.device.patterns import Damage, Patterns
 from allocator.device.pending import Fence, Pending
 from allocator.heap._fast_path import Locator
@@ -172,7 +172,7 @@ class Copies(Protocol):
     def load(self) -> None:
         """Load those kernels on the current device, which waits for it."""
 
-    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
+    def copy_spans(self, spans: list[CopySpan], stream: Stream) -> None:
         """Copy the spans in any order. No source may overlap a target."""
 
     def copy(self, target: Array, source: Array) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple, Protocol
 
-Span = tuple[int, int, int]
+CopySpan = tuple[int, int, int]
 """The target, source and size of a copy."""
 
 
@@ -53,7 +53,7 @@ class Mover(Protocol):
 
     def unmap(self, address: int, size: int) -> None: ...
 
-    def start_copies(self, spans: list[Span]) -> None:
+    def start_copies(self, spans: list[CopySpan]) -> None:
         """Queue the copies, without waiting for them."""
 
     def finish_copies(self) -> None:

@@ -23,7 +23,7 @@ from allocator.cache.reclaim import destroy_spare_handles
 from allocator.cache.settings import one_of
 from allocator.cupy_patches import uploads
 from allocator.cupy_patches.streams import unwrapped
-from allocator.cupy_types import Stream
+from allocator.cupy_types import LEGACY, Stream
 from allocator.device.base import UsingStream
 from allocator.graphs.graph import Graph, OwnedExecutable
 from allocator.graphs.pools import order_for, why_unshared
@@ -63,7 +63,7 @@ def capture(
     device = cache.device
     if stream is not None and (number := device.captures.device_of(stream).number) != device.number:
         raise ValueError(f"stream is on device {number}, but device {device.number} is current")
-    if stream is not None and stream.ptr in (0, 1):
+    if stream is not None and stream.ptr in (0, LEGACY):
         raise ValueError("the null stream cannot be captured: pass another stream, or none")
     prepare_capture(cache, pool_id, device.current_stream(), stream)
     # `prepare_capture` gives the same warning, except where the reason is an upstream.
@@ -79,6 +79,7 @@ def capture(
             try:
                 with uploads.offering_to(partial(capture_upload, cache, record), device.relaxed):
                     yield graph
+                record.add_last_nodes(on)
             except BaseException:
                 record.abort(unwrapped(on, "end_capture"))
                 raise
@@ -88,10 +89,12 @@ def capture(
         graph._discard("its capture failed")
         raise
     finally:
-        # Giving up the creator's hold leaves only that of the executable, if there is one. The hold
-        # is kept if the capture could not be ended, and so is still open.
-        if not record.is_followed:
-            record.drop()
+        if record.is_followed:
+            # The capture could not be ended, as on the wrong thread, so the program may now end it.
+            # The creator's hold stays, and protects any graph that it makes.
+            record.is_own = False
+        else:
+            record.release_creator()  # This leaves only the executable's hold, if there is one.
 
 
 @uninterrupted

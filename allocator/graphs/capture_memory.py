@@ -276,7 +276,7 @@ class CaptureMemory:
                 if block.arena in self.arenas or block.id in blocks:
                     yield from (span.pages[offset] for offset, _ in span.overlaps(block))
 
-    def holds(self, address: int) -> bool:
+    def may_have_array_at(self, address: int) -> bool:
         """Say whether the graph can have an array at this address, in this cache or outside it."""
         with self._cache.lock:
             blocks, foreign = self._cache.inventory.locate([address])
@@ -307,9 +307,9 @@ class CaptureMemory:
     def footprint(self) -> Footprint:
         with self._cache.lock:
             scratch = self.scratch
-            spans, borrowed = (scratch.spans, scratch.borrowed) if scratch else ([], set())
+            spans, shared_pages = (scratch.spans, scratch.shared_pages) if scratch else ([], set())
             mapped = sum(page.size for span in spans for page in span.pages.values())
-            shared = sum(page.size for page in borrowed)
+            shared = sum(page.size for page in shared_pages)
             private = sum(branch.private.owned_bytes for branch in self.branches)
             referenced = sum(self._heap.block(block).size for block in self.frozen)
             return Footprint(private + mapped - shared, shared, referenced)

@@ -24,7 +24,7 @@ from typing import NamedTuple, TypeVar
 
 from allocator.cache.cache import Cache
 from allocator.cupy_patches.streams import StreamHook, wrap_methods
-from allocator.cupy_types import Stream
+from allocator.cupy_types import LEGACY, Stream
 from allocator.device._launch import gate, gated
 from allocator.device.capture_api import CaptureApi, Executable, handle_key
 from allocator.graphs.libraries import watch_libraries
@@ -71,7 +71,7 @@ def _begin_capture(
     api: CaptureApi, sees_drops: bool, stream: Stream, begin: Callable[[], None]
 ) -> None:
     """Begin a capture with a record. `sees_drops` says whether `api.before_drop` works."""
-    if api.capture_of(stream) or stream.ptr in (0, 1):
+    if api.capture_of(stream) or stream.ptr in (0, LEGACY):
         begin()  # This raises, since the stream is already capturing or is the null stream.
     else:
         record = GraphRecord(api.device_of(stream))
@@ -82,6 +82,12 @@ def _begin_capture(
 def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
     if (record := registry.open.get(handle_key(stream))) is None:
         return end()
+    if record.is_own:
+        raise RuntimeError(
+            "end_capture() cannot be called on this stream: a capture by allocator.capture, or of "
+            "a graphed function, ends by itself"
+        )
+    record.add_last_nodes(stream)
     if record.becomes_cupy_graph:
         end = partial(_instantiate, record, stream, end)
     return record.end(stream, end, warn_of_foreign=find_runtime() is not None)
@@ -158,7 +164,7 @@ class ForeignGraph:
                 record.abort()  # The capture is invalid, so `end` will raise.
             elif record.is_followed and source is not None:
                 record.add_last_nodes(self._stream)
-                record.end_with(source)
+                record.scan_and_freeze(source)
                 when_dropped(self, record.note_dropped)
         finally:
             end()

@@ -304,7 +304,7 @@ class GraphMemory:
         """Lend one pool's scratch, unless the request would not fit even with all of it lent."""
         heap = self._heap
         with self._lock, suppress(DeviceFull):
-            pages = [page for page in self.shared_pages() if page.location is Location.DEVICE]
+            pages = [page for page in self.scratch_pages() if page.location is Location.DEVICE]
             unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
             if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
                 return lend(self._cache, self._pools, Location.DEVICE)
@@ -324,17 +324,17 @@ class GraphMemory:
                 raise _discarded_error("the graph uses", zone)
         if memory.scratch is None or not memory.scratch.can_be_lent:
             return True
-        return take_back(self._cache, memory.scratch.borrowed)
+        return take_back(self._cache, memory.scratch.shared_pages)
 
-    def shared_pages(self) -> set[Page]:
+    def scratch_pages(self) -> set[Page]:
         memories = [*self.entries.values(), *self._dead]
-        return {page for each in memories if each.scratch for page in each.scratch.borrowed}
+        return {page for each in memories if each.scratch for page in each.scratch.shared_pages}
 
     def registered_pages(self) -> set[Page]:
         """Return the pages that a collective may have registered, whose memory must not change."""
         return {page for each in list(self.entries.values()) for page in each.registered_pages()}
 
-    def held_by_graphs(self) -> list[BlockInfo]:
+    def blocks_to_keep_on_discard(self) -> list[BlockInfo]:
         """Return the frozen blocks that the program has freed, and the blocks that graphs keep.
 
         The program may have no array by which to fill these again, if they are discarded.

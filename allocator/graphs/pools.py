@@ -12,8 +12,7 @@ keeps its graphs' launches from overlapping.
 When memory runs out, a pool's scratch is lent: its pages lose their memory until the next launch
 takes it back. Two kinds of pool lend nothing. PyTorch's users read a graph's results by their
 addresses after the tensors are gone, and launch graphs by their raw handles. And a collective may
-have registered its pool's pages. Lending is unrelated to `Scratch.borrowed`, which is the set of
-the pool's pages that one graph maps.
+have registered its pool's pages.
 
 A `source` is the zone that says where new pages are made: the main zone for the device, or a host
 zone once the device has overflowed. A `span` is a `Range`. Callers of `Scratch` hold the cache's
@@ -68,7 +67,7 @@ class Scratch:
 
     def __init__(self, cache: Cache, pools: ScratchPools, pool_id: int) -> None:
         self.spans: list[Range] = []
-        self.borrowed: set[Page] = set()
+        self.shared_pages: set[Page] = set()
         """The pool's pages that this graph maps. Every other page in its ranges is private."""
         self.mapped = 0
         """The bytes by which the graph's ranges have grown."""
@@ -99,7 +98,7 @@ class Scratch:
                 pages = self._shared_pages(missing, span.capacity - span.length, taken, source)
                 self._ranges.extend(span, span.length, pages, arena.number)
                 self.mapped += sum(page.size for page in pages)
-                self.borrowed.update(pages)
+                self.shared_pages.update(pages)
                 return True
             return False
         finally:
@@ -108,7 +107,7 @@ class Scratch:
     def shared_survivors(self) -> list[Place]:
         """Return the place of each of the pool's pages that lies under a live block."""
         busy = [(span, at) for span in self.spans for at in self._ranges.busy_bytes(span)]
-        return [(span, at) for span, at in busy if span.pages[at] in self.borrowed]
+        return [(span, at) for span, at in busy if span.pages[at] in self.shared_pages]
 
     def make_private(self, written_on: Stream | None, source: Zone) -> bool:
         """Give the live blocks pages that no other graph maps. False if there is no room.
@@ -123,7 +122,7 @@ class Scratch:
         ranges, aliased = self._ranges, []
         for span, offset in self.shared_survivors():
             if len(span.pages[offset].mappings) == 1:  # No other graph maps it, so it is kept.
-                self.borrowed.remove(span.pages[offset])
+                self.shared_pages.remove(span.pages[offset])
             else:
                 aliased.append((span, offset))
         stream = written_on if aliased else None
@@ -150,7 +149,7 @@ class Scratch:
                 for offset in list(span.pages.irange(start - span.address, end - span.address)):
                     if span.address + offset + (page := span.pages[offset]).size <= end:
                         self._ranges.unmap(span, offset)
-                        self.borrowed.remove(page)
+                        self.shared_pages.remove(page)
                         if page.mappings:
                             self._pool.offered.add(page)
 
@@ -161,13 +160,13 @@ class Scratch:
         under the survivors once the graph is dead.
         """
         # If `make_private` failed, the pages under survivors are never offered again.
-        self.borrowed -= {span.pages[offset] for span, offset in self.shared_survivors()}
-        self._pool.offered.update(self.borrowed)
+        self.shared_pages -= {span.pages[offset] for span, offset in self.shared_survivors()}
+        self._pool.offered.update(self.shared_pages)
         self._pool.capturing.discard(self)
-        if any(page.location is Location.HOST for page in self.borrowed):
+        if any(page.location is Location.HOST for page in self.shared_pages):
             gate.note_change()  # Each launch then looks for room on the device.
         for span in self.spans:
-            if any(p.location is Location.HOST for p in {*span.pages.values()} - self.borrowed):
+            if any(p.location is Location.HOST for p in {*span.pages.values()} - self.shared_pages):
                 self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
             report = partial(self._cache.retired.note_free, span)
             for block in self._ranges.busy_blocks(span):
@@ -178,7 +177,7 @@ class Scratch:
         """Unmap the shared pages of a dead graph. If the driver fails, this can be called again."""
         while self.spans:
             for offset, page in list(self.spans[-1].pages.items()):
-                if page in self.borrowed:
+                if page in self.shared_pages:
                     self._ranges.unmap(self.spans[-1], offset)
                     if not page.mappings:
                         self._pool.offered.discard(page)
@@ -215,7 +214,7 @@ class Scratch:
 
     def _give_back(self, taken: list[Page]) -> None:
         """Return to the pool the pages that were taken from it, but not mapped in the end."""
-        self._pool.offered.update(page for page in taken if page not in self.borrowed)
+        self._pool.offered.update(page for page in taken if page not in self.shared_pages)
 
     def _partly_busy(self) -> dict[Place, list[tuple[int, bool]]]:
         """Divide each large page with survivors into runs of small pages, as (size, is busy)."""
@@ -223,7 +222,7 @@ class Scratch:
         for span in self.spans:
             for block in self._ranges.busy_blocks(span):
                 for offset, _ in span.overlaps(block):
-                    if (page := span.pages[offset]).size > step and page in self.borrowed:
+                    if (page := span.pages[offset]).size > step and page in self.shared_pages:
                         blocks.setdefault((span, offset), []).append(block)
         found = {}
         for (span, offset), within in blocks.items():
@@ -247,14 +246,14 @@ class Scratch:
                     pages += new or self._ranges.create([size])
                     shared += new
                 self._replace(span, offset, pages)
-                self.borrowed.update(shared)
+                self.shared_pages.update(shared)
         finally:
             self._give_back(taken)
 
     def _replace(self, span: Range, offset: int, pages: list[Page]) -> Page:
         shared = span.pages[offset]
         self._ranges.replace(span, offset, pages)
-        self.borrowed.remove(shared)
+        self.shared_pages.remove(shared)
         if shared.mappings:
             self._pool.offered.add(shared)
         return shared

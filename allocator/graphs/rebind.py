@@ -70,7 +70,7 @@ class Rebinder:
                 raise RuntimeError(scan.obstacle)
             self._scan = scan
         uses, distance = list(scan.uses), new.data.ptr - old.data.ptr
-        moving = _uses_to_move(scan, old, new, own.holds)
+        moving = _uses_to_move(scan, old, new, own.may_have_array_at)
         repointed = api.repoint(executable, moving, distance)
         if repointed is not executable:
             self._replaced.append(replace(repointed))
@@ -122,11 +122,11 @@ def check_pair(old: Array, new: Array, alignment: int) -> None:
 
 
 def _uses_to_move(
-    scan: ScanResult, old: Array, new: Array, holds: Callable[[int], bool]
+    scan: ScanResult, old: Array, new: Array, has_array_at: Callable[[int], bool]
 ) -> list[Use]:
     """Return the uses that lie in `old`, or raise if they cannot move to `new`.
 
-    `holds` says whether another of the graph's arrays may lie at an address.
+    `has_array_at` says whether another of the graph's arrays may lie at an address.
     """
     uses, (start, end) = scan.uses, span_of(old)
     if any(low < end and start < high for low, high in scan.textures):
@@ -150,7 +150,7 @@ def _uses_to_move(
     # A kernel may take old as a pair of pointers, to its start and to just past its end.
     nodes, memory = {use.node for use in moving}, old.data.mem
     ends = [use for use in uses if use.address == end and use.node in nodes and not use.reach]
-    if ends and old.base is None and (end < memory.ptr + memory.size or not holds(end)):
+    if ends and old.base is None and (end < memory.ptr + memory.size or not has_array_at(end)):
         moving += ends
     return moving
 

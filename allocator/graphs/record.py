@@ -225,8 +225,7 @@ class GraphRecord(Launchable):
     def end(
         self, stream: Stream, end_capture: Callable[[], Executable], *, warn_of_foreign: bool
     ) -> Executable:
-        """Call `end_capture`, and freeze what the graph can touch."""
-        self.add_last_nodes(stream)
+        """Call `end_capture`, after `add_last_nodes`, and freeze what the graph can touch."""
         self._set_open(False)
         try:
             executable = end_capture()
@@ -236,10 +235,10 @@ class GraphRecord(Launchable):
             else:
                 self._close(None)
             raise
-        self.end_with(executable.graph, warn_of_foreign=warn_of_foreign)
+        self.scan_and_freeze(executable.graph, warn_of_foreign=warn_of_foreign)
         return executable
 
-    def end_with(self, source: SourceGraph, *, warn_of_foreign: bool = False) -> None:
+    def scan_and_freeze(self, source: SourceGraph, *, warn_of_foreign: bool = False) -> None:
         """Scan a graph that will get no more nodes, and freeze what it can touch."""
         self._set_open(False)
         program_addresses = set[int]()
@@ -306,7 +305,7 @@ class GraphRecord(Launchable):
             return foreign
         finally:
             if not is_launchable:
-                self.drop()
+                self.release_creator()
             self.running_on = self.supervisor = None
             if self.bodies.lent:
                 self.bodies.lent.close()
@@ -402,7 +401,8 @@ class GraphRecord(Launchable):
     def _may_end_unseen(self) -> bool:
         """Whether other code may end the open segment without this record's being told.
 
-        That is assumed never to happen to a capture with a pool that this package began.
+        CuPy's `end_capture` refuses a capture that this package began, which leaves only a call
+        to the driver itself. That is not looked for if such a capture has a pool.
         """
         segment = self.segment
         return segment is not None and segment.is_open and not (self.is_own and self.pool_id)
@@ -532,7 +532,7 @@ class GraphRecord(Launchable):
             else:
                 registry.after(self.device, fence, partial(self.release, hold))
 
-    def drop(self) -> None:
+    def release_creator(self) -> None:
         """Give up the creator's hold, and stop waiting for any flag.
 
         The creator will make no more launches. A graphed function's launches may still be running,

@@ -25,6 +25,7 @@ from allocator.device._launch import LaunchOrder
 from allocator.device.base import Device
 from allocator.device.capture_api import CaptureApi
 from allocator.device.pending import Fence
+from allocator.support.call_sites import users_stack_level
 from allocator.support.finalizers import WeakTable
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Registry:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
             self.warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(message, RuntimeWarning, stacklevel=users_stack_level())
 
     def after(self, device: Device, fence: Fence, action: Callable[[], object]) -> None:
         """Call `action` now if the fence has passed, or else at the first poll after it has."""

@@ -5,7 +5,7 @@
 #
 # Best fit alone strands memory, since no part of a chunk can be released while one block lives in
 # it. So a request that is not small passes over two kinds of block: a much larger chunk that is
-# wholly free, and the headroom that a much larger array leaves at the end of its chunk. That can
+# wholly free, and the tail that a much larger array leaves free at the end of its chunk. That can
 # turn a hit into a miss, after which the policy either grows the cache or asks for a looser `Fit`.
 #
 # A repeat passes over nothing, so that a short loop stops missing once it has the memory it needs.
@@ -31,7 +31,7 @@ cdef inline uint32_t history_note(RequestHistory* history, uint64_t a, uint64_t 
     return 0
 
 
-cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size) noexcept nogil:
+cdef inline bint is_tail(const Core* core, const Block* block, uint64_t size) noexcept nogil:
     """Say whether the block is what a large array leaves of its chunk, and `size` is far less.
 
     If a block placed there outlived the array, the chunk could neither be released nor take a
@@ -46,23 +46,23 @@ cdef inline bint is_headroom(const Core* core, const Block* block, uint64_t size
 
 
 cdef inline uint32_t fit_in(const Core* core, const Index* index, uint64_t size,
-                            bint spare_headroom) noexcept nogil:
-    """Return the best fit in one index, passing over headroom if asked to, or 0."""
+                            bint spare_tails) noexcept nogil:
+    """Return the best fit in one index, passing over tails if asked to, or 0."""
     cdef uint32_t b = index_best_fit(index, core.blocks, size)
-    while spare_headroom and b and is_headroom(core, &core.blocks[b], size):
+    while spare_tails and b and is_tail(core, &core.blocks[b], size):
         b = index_next(index, core.blocks, b)
     return b
 
 
 cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64_t size,
-                              bint spare_headroom) noexcept nogil:
+                              bint spare_tails) noexcept nogil:
     """Return the best fit in zone 0 among the arena's blocks and the clean ones, or 0."""
-    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[size_class], size, spare_headroom)
+    cdef uint32_t own = fit_in(core, &core.arenas[arena].index[size_class], size, spare_tails)
     cdef Index* index = &core.arenas[CLEAN].index[size_class]
     cdef uint32_t clean
     if not index.rows or core.arenas[arena].state == VACANT:
         return own
-    clean = fit_in(core, index, size, spare_headroom)
+    clean = fit_in(core, index, size, spare_tails)
     if clean and (not own or precedes(&core.blocks[clean], &core.blocks[own])):
         return clean
     return own

@@ -62,7 +62,7 @@ cpdef enum SizeClass:
 cpdef enum Fit:
     NEW  # A request's first try, which is LOOSE if the request is a repeat and otherwise SNUG.
     SNUG  # As SPLIT, but a much larger free chunk is also kept whole.
-    SPLIT  # The best fit, except for the headroom at the end of a much larger array's chunk.
+    SPLIT  # The best fit, except for the free tail at the end of a much larger array's chunk.
     LOOSE  # Any block of the request's size class.
     ANY  # Any block of any size class.
 
@@ -183,14 +183,14 @@ cdef struct Tally:
     int64_t allocated
     int64_t freed
 
-# When a snug fit keeps a free chunk whole, or passes over headroom. A share is a fraction of the
+# When a snug fit keeps a free chunk whole, or passes over a tail. A share is a fraction of the
 # peak live bytes. `Tuning` gives the reason for each rule.
 cdef struct SplitRules:
     uint64_t whole_above  # A chunk up to this size is always split.
     double negligible  # So is one of which the request would leave no more than this share.
     double oversize  # Otherwise a chunk is kept whole if it is over this many times the request,
     double stranded  # or if the free bytes of partly used chunks would pass this share.
-    double dwarfing  # Headroom is passed over if its chunk is this many times the request.
+    double dwarfing  # A tail is passed over if its chunk is this many times the request.
 
 # All of one heap.
 # - `blocks`, `arenas` and `chunks` move as they grow, so no pointer to an entry outlives the lock.

@@ -32,6 +32,7 @@ ZONES: int
 
 class Arena:
     def __init__(self, heap: Heap, state: State = ..., stream: int = -1, pool: int = 0) -> None: ...
+    def free_in(self, zone: int) -> int: ...
     free_bytes: Final[int]
     free_on_device: Final[int]
     owned_bytes: Final[int]

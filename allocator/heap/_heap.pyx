@@ -91,6 +91,13 @@ cdef class Arena:
         unlock(&self.heap.core.lock)
         return size
 
+    def free_in(self, uint16_t zone):
+        """Return the bytes of the arena's free blocks in one zone."""
+        lock(&self.heap.core.lock)
+        cdef uint64_t size = arena_free_bytes(&self.heap.core, self.number, zone)
+        unlock(&self.heap.core.lock)
+        return size
+
     @property
     def free_on_device(self):
         """The bytes of the arena's free blocks in all the zones on the device."""

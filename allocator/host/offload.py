@@ -18,7 +18,7 @@ The work is done with the launch gate of `device/_launch.pyx` closed and the cac
 other threads' graph launches through this package wait, and no capture is open or can begin.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -32,7 +32,6 @@ from allocator.device.pages import DeviceFull
 from allocator.graphs.api import is_capturing_here
 from allocator.graphs.memory import have_discarded
 from allocator.graphs.registry import memory_of
-from allocator.heap import BlockInfo
 
 
 def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
@@ -42,6 +41,7 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
     with _exclusive_access(cache, "offload"), suppress(DeviceFull):
         before = cache.heap.reserved
         if tag is None:
+            # A trim may be made under the lock here, since no capture is open for it to close.
             cache.trim(whatever_the_policy=True)
             graphs.drop_scratch(Location.DEVICE)
             graphs.drop_scratch(Location.HOST)
@@ -49,21 +49,19 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
         tags = {tag} if tag else {span.zone.tag for span in cache.ranges.by_chunk.values()}
         try:
             if discard:
-                have_discarded.add(cache)  # Graphed functions and loops now check their arguments.
-                gate.note_change()  # Each graph checks its memory before its next launch.
-                pages.discard(keep=graphs.held_by_graphs())
+                pages.discard()
             else:
                 pages.offload()
         finally:
             # Even a move that stopped part-way may have put ranges in another zone.
-            cache.zones.forget_hits()
+            cache.zones.clear_fast_path_zones()
             cache.forget_discarded()
         # From now on, `Zones.for_tag` serves these tags' requests from the host.
         cache.inventory.host.offloaded_tags.update(filter(None, tags))
         return before - cache.heap.reserved
     # Only a suppressed DeviceFull leads here. The error is built with the gate open again.
     with cache.lock:
-        size = pages.bytes_in(Location.DEVICE)
+        size = pages.bytes_kept_on_discard() if discard else pages.bytes_in(Location.DEVICE)
     raise reclaim.host_failure(cache, size, "offload() needs that much on the host")
 
 
@@ -129,6 +127,10 @@ class _TaggedPages:
     def bytes_in(self, *locations: Location) -> int:
         return sum(page.size for page in self._movable(self._spans(), *locations))
 
+    def bytes_kept_on_discard(self) -> int:
+        movable = self._movable(self._spans(), Location.DEVICE)
+        return sum(page.size for page in self._kept_on_discard().intersection(movable))
+
     def release_free(self) -> None:
         """Wait for the device and release the free pages, which are not worth moving."""
         cache = self._cache
@@ -146,22 +148,22 @@ class _TaggedPages:
         leave = partial(self._leave_device, spans, Location.HOST)
         move(self._cache, pages, Location.HOST, once_there_is_room=leave)
 
-    def discard(self, keep: Iterable[BlockInfo]) -> None:
-        """Release the pages' memory, but move the pages under the `keep` blocks to the host.
+    def discard(self) -> None:
+        """Release the pages' memory, but move those that the program cannot refill to the host.
 
-        The program cannot fill those blocks again, as with a graph's constants. Their ranges go to
-        the discarded zone with all the others.
+        The ranges of those pages go to the discarded zone with all the others.
         """
-        cache, spans = self._cache, self._spans()
-        kept = set[Page]()
-        for block in keep:
-            if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
-                kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
+        cache, spans, kept = self._cache, self._spans(), self._kept_on_discard()
         to_copy = [page for page in self._movable(spans, Location.DEVICE) if page in kept]
         leave = partial(self._leave_device, spans, Location.DISCARDED)
         with self._ranges.change():
             # The copy comes first, so that nothing is discarded if the host has no room for it.
             move(cache, to_copy, Location.HOST, once_there_is_room=leave)
+            # Signal handlers run during a copy, and one may have launched a graph.
+            if to_copy and not cache.streams.wait():
+                raise DeviceFull
+            have_discarded.add(cache)  # Graphed functions and loops now check their arguments.
+            gate.note_change()  # Each graph checks its memory before its next launch.
             pages = self._movable(spans, Location.DEVICE, Location.HOST)
             move(cache, [page for page in pages if page not in kept], Location.DISCARDED)
 
@@ -190,12 +192,22 @@ class _TaggedPages:
     def _spans(self) -> list[Range]:
         return [span for span in self._ranges.by_chunk.values() if self._covers(span.zone)]
 
+    def _kept_on_discard(self) -> set[Page]:
+        """Return the pages under the blocks that only graphs can reach, such as their constants."""
+        cache, kept = self._cache, set[Page]()
+        for block in memory_of(cache).blocks_to_keep_on_discard():
+            if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
+                kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
+        return kept
+
     def _movable(self, spans: list[Range], *locations: Location) -> list[Page]:
         """Return the pages of these ranges that are in these locations, and can move."""
         graphs = memory_of(self._cache)
         staying = graphs.registered_pages()
         if self._tag is not None:  # A pool's scratch can be mapped in a tag's ranges.
-            staying |= graphs.shared_pages()
+            staying |= graphs.scratch_pages()
+        # A discarded page has no memory that anyone could depend on, so it can always be restored.
+        staying = {page for page in staying if page.location.has_memory}
         # The dict lists a page once, however many mappings it has. A page with `shares` may be open
         # in another process.
         pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
@@ -219,7 +231,7 @@ class _TaggedPages:
         if not self._cache.streams.wait():
             raise DeviceFull
         for zone in {span.zone for span in spans}:
-            self._cache.zones.let_go_of_ranges(zone)
+            self._cache.zones.remove_stale_mappings(zone)
 
     def _set_zones(self, spans: list[Range], location: Location) -> None:
         """Put each range in the zone that has the range's own tag and this location."""
@@ -238,5 +250,5 @@ class _TaggedPages:
 
     def _has_host_pages(self, span: Range) -> bool:
         """Say whether the range has host pages, other than scratch, that could not be restored."""
-        scratch = self._cache.graphs.shared_pages() if span.role is not Role.GROWTH else ()
+        scratch = self._cache.graphs.scratch_pages() if span.role is not Role.GROWTH else ()
         return any(p.location is Location.HOST and p not in scratch for p in span.pages.values())

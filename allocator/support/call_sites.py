@@ -11,6 +11,7 @@ keep that frame's arrays alive. Recorded blocks store just the number that `site
 The lock of `Sites` guards the adding of a stack. Looking one up takes no lock.
 """
 
+import contextlib
 import os
 import re
 import runpy
@@ -83,7 +84,11 @@ def is_ours(filename: str) -> bool:
 def users_stack_level() -> int:
     """Return the `stacklevel` at which a warning names the line that called this package."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and is_ours(frame.f_code.co_filename):
+    while frame.f_back:
+        filename = frame.f_code.co_filename
+        # The program enters and leaves our context managers through contextlib.
+        if not is_ours(filename) and filename != contextlib.__file__:
+            break
         frame, level = frame.f_back, level + 1
     return level
 

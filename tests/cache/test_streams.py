@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import allocator
 from tests.rigs import MiB, cache_of, driver_calls, placement
 
 SIZE = 4 * MiB
@@ -232,6 +233,19 @@ def test_busy_streams_settle_without_waiting_for_each_other(host, count):
                 host.stall()
         work.append((driver_calls(pool), pool.stats().device_waits))
     assert work[4] == work[-1]
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_busy_streams_settle_under_a_tag_too(host, count):
+    pool, waits = host.pool(), []
+    streams = [host.new_stream() for _ in range(count)]
+    for _ in range(12):
+        for stream in streams:
+            with stream, allocator.tagged("a"):
+                pool.malloc(64 * MiB)
+                host.stall()
+        waits.append(pool.stats().device_waits)
+    assert waits[4] == waits[-1]
 
 
 def test_streams_share_a_preallocation_without_waiting(rig):

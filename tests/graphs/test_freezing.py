@@ -7,6 +7,7 @@ import pytest
 
 import allocator
 from allocator.cupy_patches.streams import unwrapped
+from allocator.graphs.record import GraphRecord
 from tests.rigs import KiB, MiB, placement
 
 SIZE = 256 * KiB
@@ -501,3 +502,33 @@ def test_a_join_frees_only_what_the_joined_branches_read(rig, joined):
     graph.launch()
     assert rig.all_hold(outputs, SIZE, 2)
     assert reused == joined
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_end_capture_inside_a_with_block_is_refused(rig, cp, is_pooled):
+    """Nothing would keep the memory of the graph that it returned."""
+    pool = rig.current_pool()
+    x = rig.filled(pool, SIZE, 1)
+    with allocator.capture(allocator.new_pool_id() if is_pooled else None) as graph:
+        y = rig.chain(pool, x, SIZE)
+        with pytest.raises(RuntimeError, match="ends by itself"):
+            rig.current_stream().end_capture()
+    graph.launch()
+    assert rig.holds(y, SIZE, 4)
+
+
+def test_a_failure_to_add_the_last_nodes_ends_the_capture(rig, cp):
+    pool, stream = rig.current_pool(), rig.new_stream()
+    failing = mock.patch.object(GraphRecord, "add_last_nodes", side_effect=MemoryError)
+    with failing, pytest.raises(MemoryError), allocator.capture(stream=stream):
+        pool.malloc(SIZE)
+    assert frozen(pool) == 0
+    with allocator.capture(stream=stream):
+        pass
+
+
+def test_a_warning_about_a_graph_names_the_programs_line(rig, cp):
+    rig.current_pool()
+    with pytest.warns(RuntimeWarning, match="could not be scanned") as caught, allocator.capture():
+        rig.unreadable()
+    assert [each.filename for each in caught] == [__file__]

@@ -115,3 +115,17 @@ def test_nccl_itself():
         graph.close()
     """
     run_python(source)
+
+
+def test_restore_gives_memory_to_a_discarded_buffer_that_a_collective_names(rig, cp):
+    pool = rig.current_pool()
+    with allocator.tagged("a"):
+        buffer = rig.filled(pool, SIZE, 1)
+    collective(rig, 0)
+    pool.offload("a", discard=True)
+    with allocator.capture() as graph:
+        collective(rig, buffer.ptr)
+        rig.fill(buffer.ptr, SIZE, 2)
+    assert pool.restore("a") == SIZE
+    graph.launch()
+    assert rig.holds(buffer, SIZE, 2)

@@ -91,7 +91,7 @@ def test_a_thread_in_compiled_code_is_seen_and_one_that_sleeps_is_not():
 
 @pytest.mark.gpu
 def test_a_thread_that_never_pauses_is_named_and_nothing_moves(cp, monkeypatch):
-    monkeypatch.setattr(backing, "_MOST_FOR_A_THREAD", 0.3)
+    monkeypatch.setattr(backing, "_SECONDS_FOR_A_THREAD", 0.3)
     pool = allocator.install()
     with allocator.tagged("a"):
         x = cp.ones(SIZE, "b")

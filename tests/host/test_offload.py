@@ -1,5 +1,6 @@
 """`offload` and `restore`, and the lending of idle scratch."""
 
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -235,7 +236,7 @@ def test_a_held_back_launch_that_another_is_waiting_for_is_let_through(host, cp)
 
 @pytest.mark.parametrize("action", ["offload", "restore"])
 def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatch, action):
-    monkeypatch.setattr(backing, "_GROUP", 4 * MiB)
+    monkeypatch.setattr(backing, "_GROUP_BYTES", 4 * MiB)
     blocks, interrupter = [tagged(rig, pool, "a", 1, 3 * MiB) for _ in range(4)], Interrupter()
     graph, y = captured(rig, pool, blocks[0], size=3 * MiB)
     stopped_part_way = False
@@ -252,8 +253,8 @@ def test_an_interrupt_at_any_line_leaves_every_array_whole(rig, pool, monkeypatc
 
 
 def test_what_a_signal_handler_writes_meanwhile_is_kept(rig, pool, monkeypatch):
-    monkeypatch.setattr(backing, "_GROUP", 4 * MiB)
-    monkeypatch.setattr("allocator.cache.backing._BATCH", 2 * MiB)
+    monkeypatch.setattr(backing, "_GROUP_BYTES", 4 * MiB)
+    monkeypatch.setattr("allocator.cache.backing._BATCH_BYTES", 2 * MiB)
     blocks, runs = [tagged(rig, pool, "a", 0, 2 * MiB) for _ in range(5)], []
 
     def handler():
@@ -576,3 +577,43 @@ def test_a_graph_whose_scratch_is_lent_can_be_closed(rig, pool, lender):
     lender[0].close()
     pool.trim()
     assert pool.total_bytes() == held.mem.size + lender[1].mem.size
+
+
+@pytest.mark.parametrize("during", ["create_on_host", "unreserve"])
+def test_a_launch_by_a_signal_handler_does_not_slip_past_a_discard(host, cp, monkeypatch, during):
+    """Handlers run while the graph's dropped input is copied, before and after the last wait."""
+    pool, results = host.current_pool(), []
+    dropped, x = tagged(host, pool, "a", 1), tagged(host, pool, "a", 2)
+    with allocator.capture() as graph:
+        outputs = [host.plus(pool, each, SIZE, 1) for each in (dropped, x)]
+    del dropped
+    pages = host.backend.devices[0].pages
+    original = getattr(pages, during)
+
+    def signalling(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return original(*arguments)
+
+    monkeypatch.setattr(pages, during, signalling)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: results.append(graph.launch()))
+    try:
+        pool.offload("a", discard=True)
+    finally:
+        monkeypatch.undo()
+        signal.signal(signal.SIGUSR1, previous)
+    assert results
+    with pytest.raises(RuntimeError, match="discarded"):
+        graph.launch()
+    assert host.holds(outputs[1], SIZE, 3)
+
+
+def test_a_discard_that_lacks_host_memory_asks_only_for_what_it_keeps(cp):
+    rig = HostRig(SimulatedBackend(host_capacity=MiB))
+    pool = rig.current_pool()
+    dropped, large = tagged(rig, pool, "a", 1, 2 * MiB), tagged(rig, pool, "a", 2, 64 * MiB)
+    _graph = captured(rig, pool, dropped, size=MiB)
+    del dropped
+    with pytest.raises(allocator.OutOfMemoryError) as caught:
+        pool.offload("a", discard=True)
+    assert caught.value.size == 2 * MiB
+    assert rig.holds(large, 64 * MiB, 2)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allocator.cupy_types import Array, Event, Pointer, Stream, ndarray
-from allocator.device.pages import Span
+from allocator.device.pages import CopySpan
 from allocator.device.patterns import (
     LAYOUT,
     OFFSET_BITS,
@@ -66,7 +66,7 @@ class SimulatedCopies:
         (device := self._current_stream().device).synchronize()
         self._loaded_on.add(device.number)
 
-    def copy_spans(self, spans: list[Span], stream: Stream) -> None:
+    def copy_spans(self, spans: list[CopySpan], stream: Stream) -> None:
         for span in reversed(spans):
             simulated(stream).launch(ctypes.memmove, *span)
 

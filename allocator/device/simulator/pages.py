@@ -19,7 +19,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, cast
 
-from allocator.device.pages import DeviceFull, Export, Mover, PageFlags, Pages, Span, unexportable
+from allocator.device.pages import (
+    CopySpan,
+    DeviceFull,
+    Export,
+    Mover,
+    PageFlags,
+    Pages,
+    unexportable,
+)
 from allocator.device.simulator import memory
 from allocator.device.simulator.memory import SimulatedHost
 from allocator.support.finalizers import when_dropped
@@ -51,7 +59,7 @@ class SimulatedPages(Pages):
         self._device = device
         self._host = host
         self._on_host: set[int] = set()
-        self._copies: list[Span] = []
+        self._copies: list[CopySpan] = []
         """The copies that have been started. They run as late as they could."""
         self._length = 0
         self._reserved: dict[int, int] = {}
@@ -142,7 +150,7 @@ class SimulatedPages(Pages):
         are_idle = all(each.becomes_idle(seconds) for each in self._device.all_devices)
         return None if are_idle else "the device"
 
-    def start_copies(self, spans: list[Span]) -> None:
+    def start_copies(self, spans: list[CopySpan]) -> None:
         self._copies += spans
 
     def finish_copies(self) -> None:

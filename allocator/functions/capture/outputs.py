@@ -12,7 +12,7 @@ from typing import Any
 from allocator.cache.cache import Cache
 from allocator.cache.zones import tagged
 from allocator.cupy_types import Array, alloc, ndarray
-from allocator.device.pages import Span
+from allocator.device.pages import CopySpan
 from allocator.heap._fast_path import block_of, cache_of
 from allocator.support.strides import Layout, layout_of, span_of
 
@@ -81,7 +81,7 @@ class Outputs:
             arrays.insert(index, array)
         return arrays, [block.ptr for block in blocks]
 
-    def copies_to(self, addresses: list[int]) -> list[Span]:
+    def copies_to(self, addresses: list[int]) -> list[CopySpan]:
         pairs = zip(self.each, addresses, strict=True)
         return [(to, each.start, each.end - each.start) for each, to in pairs if not each.is_moved]
 

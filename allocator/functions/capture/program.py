@@ -104,7 +104,7 @@ class Program:
             self.steps.clear()
             while self.graphs:
                 self._capture.keep_host_functions(self.graphs.pop())
-            self._capture.drop()
+            self._capture.release_creator()
 
     @finalizer
     def __del__(self) -> None:
