@@ -122,10 +122,12 @@ def test_restore_gives_memory_to_a_discarded_buffer_that_a_collective_names(rig,
     with allocator.tagged("a"):
         buffer = rig.filled(pool, SIZE, 1)
     collective(rig, 0)
+    rig.add(buffer.ptr, buffer.ptr, SIZE, 1)
     pool.offload("a", discard=True)
     with allocator.capture() as graph:
         collective(rig, buffer.ptr)
-        rig.fill(buffer.ptr, SIZE, 2)
+        rig.add(buffer.ptr, buffer.ptr, SIZE, 1)
     assert pool.restore("a") == SIZE
+    rig.fill(buffer.ptr, SIZE, 1)
     graph.launch()
     assert rig.holds(buffer, SIZE, 2)
