@@ -35,7 +35,7 @@ def check_cupy() -> None:
     cupy, *others = newest
     oldest = f"cupy-cuda13x[ctk]=={re.findall(r'>=([0-9.]+)', cupy)[0]}"
     for requirements in ([oldest, *others], newest):
-        install(python, *requirements)
+        install(python, *requirements, "pytest")  # The check loads `cupy.testing`, which needs it.
         subprocess.run([python, "-m", "tests.cupy_fit"], cwd=ROOT, check=True)
 
 
