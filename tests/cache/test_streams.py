@@ -4,6 +4,7 @@ import gc
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -222,30 +223,18 @@ def test_short_lived_streams_share_chunks_for_their_results(rig):
     assert pool.total_bytes() <= 32 * MiB
 
 
+@pytest.mark.parametrize("tag", [None, "a"])
 @pytest.mark.parametrize("count", [2, 8])
-def test_busy_streams_settle_without_waiting_for_each_other(host, count):
+def test_busy_streams_settle_without_waiting_for_each_other(host, count, tag):
     pool, work = host.pool(), []
     streams = [host.new_stream() for _ in range(count)]
     for _ in range(12):
         for stream in streams:
-            with stream:
+            with stream, allocator.tagged(tag) if tag else nullcontext():
                 pool.malloc(64 * MiB)
                 host.stall()
         work.append((driver_calls(pool), pool.stats().device_waits))
     assert work[4] == work[-1]
-
-
-@pytest.mark.parametrize("count", [2, 8])
-def test_busy_streams_settle_under_a_tag_too(host, count):
-    pool, waits = host.pool(), []
-    streams = [host.new_stream() for _ in range(count)]
-    for _ in range(12):
-        for stream in streams:
-            with stream, allocator.tagged("a"):
-                pool.malloc(64 * MiB)
-                host.stall()
-        waits.append(pool.stats().device_waits)
-    assert waits[4] == waits[-1]
 
 
 def test_streams_share_a_preallocation_without_waiting(rig):
