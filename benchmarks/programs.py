@@ -1,6 +1,8 @@
 """Real CuPy programs like those behind the traces. Each returns arrays that must not vary."""
 
 import random
+import sys
+from unittest.mock import Mock
 
 import cupy as cp
 from cupyx.scipy import ndimage, signal
@@ -77,3 +79,23 @@ def stencil(steps):
         around = sum(cp.roll(u, step, axis) for step in (1, -1) for axis in range(3))
         u = u + 0.1 * (around - 6 * u)
     return [u[::16, ::16, ::16].copy()]
+
+
+def tomography(steps):
+    """httomolibgpu's pipeline, on blocks of projections. It trims the pool as it goes."""
+    for unused in ("recon.algorithm", "misc.denoise"):  # These need the ASTRA toolbox.
+        sys.modules.setdefault(f"httomolibgpu.{unused}", Mock())
+    from httomolibgpu.prep import normalize, phase, stripe
+    from httomolibgpu.recon.rotation import find_center_vo
+
+    rng, results = cp.random.RandomState(5), []
+    for step in range(steps):
+        shape = 900, 24 + 4 * (step % 3), 1280
+        raw = (rng.random_sample(shape, dtype="f") * 20_000 + 10_000).astype("H")
+        flats, darks = (cp.full((10, *shape[1:]), level, "H") for level in (40_000, 100))
+        data = normalize.dark_flat_field_correction(raw, flats, darks)
+        data = stripe.remove_stripe_fw(normalize.minus_log(data))
+        data = phase.paganin_filter(cp.abs(data) + 1)
+        results += [cp.asarray(find_center_vo(data)), data.max(axis=(0, 2))]
+        cp.get_default_memory_pool().free_all_blocks()
+    return results

@@ -1,0 +1,90 @@
+"""Every call that users make, beside the same call under the library's own allocator."""
+
+import importlib
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+
+from benchmarks.misses import within
+from tests.commands import ROOT
+
+pytestmark = pytest.mark.gpu
+
+SIDES, ROUNDS = ("peer", "chunks", "virtual"), 7
+NOISE = 0.3e-6
+"""A call may take this many seconds longer than the peer's, whatever the ratio."""
+LIBRARIES = [name for name in ("cupy", "torch") if find_spec(name)]
+IDIOMS = {
+    (library, name): idiom
+    for library in LIBRARIES
+    for name, idiom in importlib.import_module(f"benchmarks.idioms.in_{library}").IDIOMS.items()
+}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    """workers(library) gives a process for each side."""
+
+    @cache
+    def start(library):
+        command = [sys.executable, "-m", "benchmarks.idioms", library]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+        return [stack.enter_context(subprocess.Popen([*command, side], **pipes)) for side in SIDES]
+
+    with ExitStack() as stack:
+        yield start
+
+
+def ask(worker, name):
+    print(name, file=worker.stdin, flush=True)
+    result = json.loads(worker.stdout.readline())
+    assert isinstance(result, list), result
+    return result
+
+
+@pytest.mark.parametrize(("library", "name"), IDIOMS)
+def test_idiom(figures, workers, library, name):
+    rounds = [[ask(worker, name) for worker in workers(library)] for _ in range(ROUNDS)]
+    (theirs, their_bytes), *ours = map(min, zip(*rounds, strict=True))
+    row = figures[f"Idioms in {library}, over the peer (best round)"][name]
+    row |= {"peer (us)": theirs * 1e6, "peer (MiB)": their_bytes >> 20}
+    for side, (seconds, reserved) in zip(SIDES[1:], ours, strict=True):
+        row |= {side: seconds / theirs, f"{side} (MiB)": reserved >> 20}
+    targets = [max(each, 1 + NOISE / theirs) for each in IDIOMS[library, name].targets]
+    within(
+        {
+            f"{library}: {name}, {side}": (row[side], target)
+            for side, target in zip(SIDES[1:], targets, strict=True)
+        }
+    )
+
+
+IMPORTS = """
+import time
+start = time.perf_counter()
+import cupy
+middle = time.perf_counter()
+import allocator
+imported = time.perf_counter()
+allocator.install()
+print([middle - start, imported - middle, time.perf_counter() - imported])
+"""
+
+
+def test_import(figures):
+    command = [sys.executable, "-c", IMPORTS]
+    rounds = [json.loads(subprocess.check_output(command, cwd=ROOT)) for _ in range(5)]
+    cupy, ours, install = map(min, zip(*rounds, strict=True))
+    ratio = (cupy + ours) / cupy
+    figures["Starting (ms, best round)"]["import cupy, allocator"] = {
+        "CuPy": cupy * 1e3,
+        "ours": ours * 1e3,
+        "over CuPy": ratio,
+        "install()": install * 1e3,
+    }
+    within({"import": (ratio, 1.1)})
