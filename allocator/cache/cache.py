@@ -45,7 +45,7 @@ from allocator.cupy_types import PER_THREAD, MemoryPointer, Stream
 from allocator.device import stream_refs
 from allocator.device.base import Backend, Device, Wait
 from allocator.heap import Arena, BlockId, Fit, Heap, State
-from allocator.heap._fast_path import FastPath, current_tag
+from allocator.heap._fast_path import FastPath, block_of, current_tag
 from allocator.heap._heap import survey
 from allocator.heap.events import EVENT, Events
 from allocator.support._runtime import GcPausingLock, uninterrupted
@@ -248,6 +248,8 @@ class Cache(FastPath):
             pointer, plan = self.take_cached(request), None
         if pointer is not None:
             self.inventory.counters.cache_misses += 1
+            if self.zones.moves.under_way and not request.arena.frozen:
+                self.heap.defer_free(block_of(pointer.mem))  # Its free will poll, and undo a move.
         if request.zone.on_device:
             self.policy.after_growth(found_room=pointer is not None)
         return pointer
@@ -315,6 +317,8 @@ class Cache(FastPath):
             self.collect_frees()
         if self.deferred.pending.queues:
             self.deferred.pending.poll(briefly=briefly)
+        if self.zones.moves.under_way:
+            self.zones.moves.undo_finished()
         if self.policy.releases_after_free:
             self.release(keep_preallocated=True)
         if self.ranges.unmapped:
@@ -367,7 +371,7 @@ class Cache(FastPath):
                 self.device.pending.finish()
                 self.poll()
                 self.settle_freed()
-                self.policy.forget()
+                self.policy.note_trim()
                 stream_refs.let_go()
                 if self.policy.may_release or whatever_the_policy:
                     self.release()

@@ -18,7 +18,7 @@ Unmapping does not wait for queued work, so callers wait first. They hold the ca
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -112,6 +112,21 @@ class Range:
 
 Place = tuple[Range, int]
 """A range, and an offset in it."""
+
+Run = tuple[int, int, int]
+"""Adjacent pages, as the heap's number for their range, their first address and their size."""
+
+
+def runs_of(pages: Iterable[Page]) -> list[Run]:
+    """Join the places of pages that follow each other, in the order given, into runs."""
+    runs: list[Run] = []
+    for page in pages:
+        chunk = page.place[0].chunk
+        if runs and runs[-1][0] == chunk and runs[-1][1] + runs[-1][2] == page.address:
+            runs[-1] = chunk, runs[-1][1], runs[-1][2] + page.size
+        else:
+            runs.append((chunk, page.address, page.size))
+    return runs
 
 
 class Ranges:
@@ -237,6 +252,30 @@ class Ranges:
         address, size = span.address + offset, sum(page.size for page in pages)
         if not self._heap.reassign(span.chunk, self.holes.number, address, size, arena):
             raise MemoryError
+
+    def vacate(self, runs: list[Run], arena: int) -> bool:
+        """Take the runs' addresses out of use, or return False unless the arena can use them all."""
+        for done, (chunk, address, size) in enumerate(runs):
+            if not self._heap.vacate(chunk, arena, address, size, self.holes.number):
+                self.occupy(runs[:done], arena)
+                return False
+        return True
+
+    def occupy(self, runs: list[Run], arena: int) -> None:
+        """Make the runs' addresses, which are out of use, free memory of the arena."""
+        for chunk, address, size in runs:
+            self._heap.reassign(chunk, self.holes.number, address, size, arena)
+
+    def set_places(self, pages: list[Page], places: list[Place]) -> None:
+        """Count each page at another of its mappings, which becomes its latest."""
+        has_recorder = is_recording(self._heap)
+        for page, place in zip(pages, places, strict=True):
+            if has_recorder:
+                self._record(Action.UNMAP, page)
+            page.mappings[place] = page.mappings.pop(place)
+            page.place, page.address = place, place[0].address + place[1]
+            if has_recorder:
+                self._record(Action.MAP, page)
 
     def repeat(self, span: Range, page: Page) -> None:
         """Map one page over and over, to the end of an empty range. The heap still sees a hole."""

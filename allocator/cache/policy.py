@@ -2,8 +2,11 @@
 
 Growing is quick but wastes memory. Everything else needs the device to be idle, and takes driver
 calls. The policy weighs the two against the peak live bytes: the most that the program has had
-allocated at once since the last trim. The budget is a little above that peak, and a miss that would
-take the reserved bytes past it tries to reuse free memory first.
+allocated at once since a trim last reset that figure. The budget is a little above that peak, and a
+miss that would take the reserved bytes past it tries to reuse free memory first.
+
+A trim resets the peak, unless it is *routine*: it comes soon after the last, as in a program that
+trims after each step. The reset is then put off until the trims stop.
 
 `Policy.plan` reads the heap's counters into a `Plan`, and the cache asks for a new plan after a
 wait or a release. `Policy.before_growth` completes the plan for a chunk, and `Policy.page_growth`
@@ -11,10 +14,11 @@ derives one for pages. The cache and its sources carry plans out, and safety res
 
 The `release` setting chooses how eagerly memory goes back:
 
-- "adaptive" keeps near the budget, except in a short loop: a run of *repeats*, which are large
-  requests that came lately on the same stream, with the same bytes live. Releases take time, so
-  after a few passes the loop is *settled*: the cache grows until the loop stops missing, and does
-  not release or move memory to keep to the budget. This is unrelated to settling a deferred free.
+- "adaptive" keeps near the budget. A short loop is a run of *repeats*, which are large requests
+  that came lately on the same stream, with the same bytes live. After a few passes the loop is
+  *settled*, so that it stops calling the driver. With chunks, the cache then grows by what each
+  miss needs and releases nothing. In virtual growth it keeps to the budget by temporary moves. This
+  is unrelated to settling a deferred free.
 - "on_demand" releases only in a trim, or when memory runs out, and "never" not even then.
 - "before_growth" releases every free chunk before it takes a new one, and moves free pages before
   it creates any. "after_free" releases all that is free at each free.
@@ -22,7 +26,6 @@ The `release` setting chooses how eagerly memory goes back:
 `tuning.py` gives the reason for each rule. The caller holds the cache's lock.
 """
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -35,6 +38,8 @@ from allocator.support.sizes import DRIVER_PAGE, LARGEST_SIZE, round_up
 
 _GEOMETRIC_SHARE_OF_ROOM = 0.5
 """Geometric growth may take this share of the room that the request itself would leave."""
+_MOST_TOLERATED_SHARE = 1.5
+"""Having reserved more than this share of the peak live bytes is no reason to do so again."""
 _STEADY_PEAK_RATIO = 1.05
 """A program counts as growing once its peak live bytes have risen by more than this factor."""
 
@@ -77,6 +82,12 @@ class PageGrowth(NamedTuple):
     """The size of the largest new page."""
     leeway: int = 0
     """How many more bytes it may create before it takes free pages from another size class."""
+    is_dedicated: bool = False
+    """Whether to create one page of the request's own size, in place of all of the above."""
+    may_leave_gap: bool = False
+    """Whether to leave room for the block's place to grow, if it replaces a smaller block."""
+    is_temporary: bool = False
+    """Whether the pages that move are to return to their places once the block is freed."""
 
 
 class Policy:
@@ -96,22 +107,52 @@ class Policy:
         self._heap = inventory.heap
         self._settings = inventory.settings
         self._tuning = inventory.tuning
+        self._trimmed_at: int | None = None
+        """The heap's count of large requests at the last trim."""
         self.forget()
 
+    def note_trim(self) -> None:
+        """Forget what the policy has learnt, unless the program trims as it goes."""
+        if self._has_trimmed_lately():
+            self._trims_are_routine = True
+            self._heap.end_loop()
+            self._restart_counts()
+        else:
+            self.forget()
+        self._trimmed_at = self._heap.large_requests
+
+    def _has_trimmed_lately(self) -> bool:
+        if self._trimmed_at is None:
+            return False
+        return self._requests_since(self._trimmed_at) <= self._tuning.routine_trim
+
+    def _requests_since(self, count: int) -> int:
+        return (self._heap.large_requests - count) % (1 << 32)
+
     def forget(self) -> None:
-        """Reset the peak live bytes and all that the policy has learnt, as a trim does."""
+        """Reset the peak live bytes and all that the policy has learnt."""
         heap = self._heap
-        heap.forget_history()
+        heap.end_loop()
+        heap.forget_peak()
         heap.medium_allowed = 0
+        self._trimmed_at, self._trims_are_routine = None, False
         self._most_reserved = 0
-        self._ask_driver_at = 0
-        """The reserved bytes at which the driver is next asked how much memory it has left."""
         self._releases = self._steady_peak = 0
         self._thrashing = 0.0
         """The number of releases in excess of the tolerated rate, as of the last release."""
         self._released_at = heap.large_requests
         self._loosening = 0.0
-        """What releases have added to `Tuning.chunk_budget` and `Tuning.stranded_share`."""
+        """What releases have added to `Tuning.chunk_budget`."""
+        if self._is_adaptive:
+            self._set_split_rules()
+        self._restart_counts()
+
+    def _restart_counts(self) -> None:
+        """Reset what even a routine trim makes out of date."""
+        heap = self._heap
+        self._ask_driver_at = 0
+        """The reserved bytes at which the driver is next asked how much memory it has left."""
+        self._dedicated_releases = 0
         self._settled_loop, self._loops_settled = -1, 0
         self._is_settling = False
         """Whether the latest miss was in the settled loop."""
@@ -119,10 +160,8 @@ class Policy:
         """The cache must have this many bytes free before it releases them for the driver."""
         self._worth_other_zones = self._tuning.least_slack
         """Other zones must have this many bytes free before a zone's growth releases them."""
-        if self._is_adaptive:
-            if heap.divert_from < LARGEST_SIZE:  # The driver was last seen to lack headroom.
-                heap.divert_from = self._worth_headroom
-            self._set_split_rules()
+        if self._is_adaptive and heap.divert_from < LARGEST_SIZE:
+            heap.divert_from = self._worth_headroom  # The driver was last seen to lack headroom.
 
     # Planning a miss
 
@@ -132,12 +171,15 @@ class Policy:
         Deciding on a wait can query streams, so that is done only if `may_wait` is set.
         """
         heap, tuning, inventory, zone = self._heap, self._tuning, self._inventory, request.zone
+        if self._trims_are_routine and not self._has_trimmed_lately():
+            self.forget()
         peak_live = max(heap.peak_live, heap.allocated + request.size) + inventory.extra_live
         uses_chunks = self._settings.growth == "chunks"
         if uses_chunks:
             share, slack = tuning.chunk_budget + self._loosening, tuning.least_slack
         else:
             share, slack = tuning.page_budget, tuning.least_page_slack
+            slack = min(max((heap.live_blocks + 1) * tuning.slack_for_a_block, slack), 2 * slack)
         ceiling = inventory.ceiling
         plan = Plan(
             peak_live=peak_live,
@@ -209,9 +251,7 @@ class Policy:
         is_due = request.large and pass_number >= (tuning.settling_pass << doublings)
         if is_due and loop != self._settled_loop:
             self._settled_loop, self._loops_settled = loop, self._loops_settled + 1
-        if self._is_settling != (loop == self._settled_loop):
-            self._is_settling = not self._is_settling
-            plan.grow_by = self.chunk_size(request, plan)
+        self._is_settling = loop == self._settled_loop
 
         # Below the most that has been reserved, a release would not lower the peak.
         allowed = max(plan.budget, self._most_reserved)
@@ -223,8 +263,8 @@ class Policy:
         """Note that a source has grown on the device, or has found no room."""
         if not self._is_adaptive:
             return
-        heap, tuning = self._heap, self._tuning
-        tolerated = int(heap.peak_live * (tuning.chunk_budget + tuning.stranded_share))
+        heap = self._heap
+        tolerated = int(heap.peak_live * _MOST_TOLERATED_SHARE)
         self._most_reserved = max(self._most_reserved, min(heap.unfrozen, tolerated))
         # Asking the driver slows its next allocations, so that is done only now and then.
         if found_room and heap.reserved < self._ask_driver_at:
@@ -266,13 +306,10 @@ class Policy:
         # A chunk holds one block, or three or four if they are small beside the peak.
         blocks = int(plan.peak_live * tuning.packed_share) // size
         wanted = size * min(4, blocks) if blocks > 2 else size
-        if self._is_adaptive and request.large:
-            if self._is_settling:
-                wanted = max(wanted, int(plan.peak_live * tuning.loop_growth_share))
-            elif self._inventory.chunks_released:
-                power_of_two_below = 1 << (size.bit_length() - 1)
-                step = power_of_two_below // tuning.size_steps
-                wanted = max(wanted, round_up(size, max(step, 1)))
+        if self._is_adaptive and request.large and self._inventory.chunks_released:
+            power_of_two_below = 1 << (size.bit_length() - 1)
+            step = power_of_two_below // tuning.size_steps
+            wanted = max(wanted, round_up(size, max(step, 1)))
         wanted = round_up(wanted, DRIVER_PAGE)
         # Near the ceiling, the chunk shrinks to a whole number of blocks.
         spare = int(room * tuning.spare_share_of_room)
@@ -290,30 +327,35 @@ class Policy:
 
         This polls for the device to become idle, and changes `plan.grow_by` instead if it does not.
         """
+        heap, tuning, size = self._heap, self._tuning, request.size
         free = [chunk for chunk in self._inventory.free_chunks(request.arena) if chunk.made_for]
-        if not free:
+        worth_releasing = sum([chunk.size for chunk in free]) - plan.peak_live * tuning.least_release
+        if worth_releasing <= 0:
             return
         self._note_release()
         if not self._streams.try_to_pause():
             # The free chunks have to stay. Use one that fits, or else grow by a power of two, so
             # that few more chunks are outgrown.
-            if any(chunk.large == request.large and chunk.size >= request.size for chunk in free):
+            if any(chunk.large == request.large and chunk.size >= size for chunk in free):
                 plan.grow_by = 0
             else:
-                plan.grow_by = self.chunk_size(request, plan, 1 << (request.size - 1).bit_length())
+                plan.grow_by = self.chunk_size(request, plan, 1 << (size - 1).bit_length())
             return
         free.sort(key=attrgetter("size"))
         plan.release = victims = []
-        while free and excess > 0:
-            # Take the smallest chunk that covers the excess, or else the largest, to save calls.
-            enough = bisect_left(free, excess, key=attrgetter("size"))
-            victims.append(free.pop(min(enough, len(free) - 1)))
-            excess -= victims[-1].size
+        wanted = min(excess, worth_releasing)
+        while wanted > 0:
+            victims.append(free.pop())  # The largest go first, to save calls.
+            wanted -= victims[-1].size
+        sets_peak = heap.allocated + size >= heap.peak_live
+        if sets_peak and any(size * tuning.near_fit <= chunk.size < size for chunk in victims):
+            roomy = self.chunk_size(request, plan, int(size * tuning.room_to_grow))
+            plan.grow_by = max(plan.grow_by, roomy)
 
     def _note_release(self) -> None:
         """Note that a release is due, whether or not the device allows it, and ease the rules."""
         heap, tuning = self._heap, self._tuning
-        since = (heap.large_requests - self._released_at) % (1 << 32)
+        since = self._requests_since(self._released_at)
         self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
         # A growing program has to release the chunks that it outgrows, which is not thrashing.
         if heap.peak_live > self._steady_peak * _STEADY_PEAK_RATIO:
@@ -330,7 +372,6 @@ class Policy:
             whole_above=max(tuning.always_split, settings.chunk_size or 0, settings.preallocate),
             negligible=tuning.negligible_share,
             oversize=tuning.oversize * easing,
-            stranded=tuning.stranded_share * easing + self._loosening,
             dwarfing=tuning.dwarfing,
         )
 
@@ -360,13 +401,16 @@ class Policy:
             least = self._capture_growth(request)
         if not self._is_adaptive:
             return PageGrowth(0 if self._is_eager else plan.ceiling, least, page_size)
-        if self._is_settling:
-            if zone is MAIN:
-                least = max(least, int(peak_live * tuning.loop_growth_share))
-            return PageGrowth(plan.ceiling, least, page_size)
         allowance = plan.budget - plan.held
+        most = int(peak_live * (tuning.page_budget + tuning.page_leeway))
+        leeway = max(most - plan.budget, 0) if zone is MAIN else 0
+        if zone is MAIN and not least and self._should_dedicate(request, plan):
+            return PageGrowth(allowance, least, page_size, leeway, is_dedicated=True)
+        if self._is_settling and not request.arena.frozen:
+            return PageGrowth(allowance + leeway, least, page_size, is_temporary=True)
+        must_move = request.large and request.size > allowance
         if zone is not MAIN:
-            return PageGrowth(allowance, least, page_size)
+            return PageGrowth(allowance, least, page_size, may_leave_gap=must_move)
         # While no time is left for sharing, each stream grows for itself, in fewer, larger steps.
         if request.large and plan.out_of_reach > peak_live and not self._streams.can_share():
             unshared = min(request.size * tuning.blocks_unshared, peak_live // 2)
@@ -374,7 +418,33 @@ class Policy:
             page_size = max(page_size, self._page_size(unshared // 4, plan))
         blocks = min(tuning.blocks_ahead, allowance // 4 // request.size)
         least = max(least, blocks * request.size)
-        return PageGrowth(allowance, least, page_size, int(peak_live * tuning.page_leeway))
+        return PageGrowth(allowance, least, page_size, leeway, may_leave_gap=must_move)
+
+    def _should_dedicate(self, request: Request, plan: Plan) -> bool:
+        """Say whether the request should get a new page of its own size."""
+        tuning, size = self._tuning, request.size
+        least = DRIVER_PAGE + 1 if self._trims_are_routine else tuning.least_dedicated
+        if size < least or not request.large or request.arena.frozen:
+            return False
+        # Streams that take each other's memory need pages that can move.
+        if self._dedicated_releases >= tuning.dedicated_releases or plan.out_of_reach >= size:
+            return False
+        return not self._page_excess(request, plan)
+
+    def _page_excess(self, request: Request, plan: Plan) -> int:
+        """Return by how much new pages for all of the request would pass the budget, or the room."""
+        allowance = min(plan.budget - plan.held, plan.room)
+        return max(round_up(request.size, DRIVER_PAGE) - allowance, 0)
+
+    def dedicated_bytes_to_release(self, request: Request, plan: Plan) -> int:
+        """Return how many bytes of free dedicated pages should go before the cache grows."""
+        excess = self._page_excess(request, plan)
+        are_sizes_changing = self._dedicated_releases >= self._tuning.dedicated_releases
+        return LARGEST_SIZE if excess and are_sizes_changing else excess
+
+    def note_dedicated_release(self) -> None:
+        """Note that dedicated pages were in the way, whether or not the device let them go."""
+        self._dedicated_releases += 1
 
     def _page_size(self, most: int, plan: Plan) -> int:
         """Return the user's page size, or else a power of two that is no more than `most`."""

@@ -14,9 +14,9 @@ from allocator.support.sizes import GiB, KiB, MiB
 
 @dataclass(frozen=True)
 class Tuning:
-    """The constants. A share is a fraction of the peak live bytes since the last trim."""
+    """The constants. A share is a fraction of the peak live bytes (see `policy.py`)."""
 
-    # Short loops. For a settled one, the cache grows past its budget until the loop stops missing.
+    # Short loops. A settled one stops calling the driver, and with chunks grows past the budget.
 
     short_loop: int = 128
     """A loop has at most this many large requests. To settle a longer one costs too much."""
@@ -26,9 +26,12 @@ class Tuning:
     """After this many settled loops, each must last twice as long as the last to be settled.
     Otherwise a program that changes its sizes every few passes would grow for each.
     """
-    loop_growth_share: float = 0.25
-    """A settled loop grows by this share at a time. An array that it carries over lands somewhere
-    new in each pass, and would otherwise cause misses long afterwards.
+
+    # Trims
+
+    routine_trim: int = 256
+    """A trim within this many large requests of the last is routine, and keeps the peak live bytes.
+    The program is about to need as much again, and a budget from nothing would release too early.
     """
 
     # The size of a new chunk
@@ -37,9 +40,15 @@ class Tuning:
     """A chunk is made for three or four blocks if it stays within this share, to save driver calls.
     A chunk for two would be half empty as soon as they grew.
     """
-    size_steps: int = 16
+    size_steps: int = 32
     """Once chunks have been released, sizes are changing. A chunk is then rounded up to one of
     this many steps between powers of two, so that a slightly larger block will fit too."""
+    near_fit: float = 0.95
+    """A request is taken for an array that keeps growing if it just fails to fit in free memory of
+    this share of its size."""
+    room_to_grow: float = 1.2
+    """If such an array sets a new peak, the chunk that it has outgrown is replaced by one of this
+    many times its size."""
     capture_growth: float = 2
     """A capture that has outgrown its blocks gets a chunk this many times the size that it needs.
     It can release none, so only geometric growth bounds their sum."""
@@ -48,14 +57,15 @@ class Tuning:
 
     # Releasing chunks
 
-    chunk_budget: float = 1.2
+    chunk_budget: float = 1.15
     """Growth past this share first releases free chunks, whose sizes the program has outgrown."""
     least_slack: int = 16 * MiB
     """Less free memory than this on the device is not worth a wait. With chunks, the budget is
     also at least this far above the peak live bytes."""
+    least_release: float = 0.04
+    """The smallest free chunks stay, up to this share, since a small release costs as much."""
     loosening: float = 0.001
-    """With each release, `chunk_budget` and `stranded_share` rise by this, so that a long job
-    releases ever less often."""
+    """With each release, `chunk_budget` rises by this, so that a long job releases less often."""
     most_loosening: float = 0.15
 
     # Splitting chunks. While one block lives in a chunk, none of that chunk can be released.
@@ -66,14 +76,12 @@ class Tuning:
     """Stranding this share is not worth a driver call to avoid."""
     oversize: int = 32
     """A free chunk this many times larger than a block is kept whole."""
-    stranded_share: float = 0.35
-    """A free chunk is also kept whole if splitting it would strand more than this share in all."""
     requests_per_release: int = 64
-    """Releases that come more often ease those two rules, since a chunk kept whole causes more.
+    """Releases that come more often ease that rule, since a chunk kept whole causes more.
     That calms a long cycle, and a loop in which no request repeats because it keeps its results."""
     releases_in_a_burst: int = 8
-    """This many releases in quick succession are tolerated before the rules ease."""
-    dwarfing: int = 16
+    """This many releases in quick succession are tolerated before the rule eases."""
+    dwarfing: int = 8
     """A block this many times smaller than a chunk is not put in the free tail after an array that
     fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
 
@@ -120,21 +128,35 @@ class Tuning:
 
     # Virtual growth
 
-    page_budget: float = 1.03
+    page_budget: float = 1.02
     """Growth past this share moves free pages of the request's size class."""
-    page_leeway: float = 0.03
+    page_leeway: float = 0.04
     """Growth this much further takes the pages of other classes, which soon want them back."""
-    least_page_slack: int = 8 * MiB
+    least_page_slack: int = 4 * MiB
     """In virtual growth, the budget is at least this far above the peak live bytes."""
+    slack_for_a_block: int = MiB
+    """That slack is this much for each live block, which whole pages force anyway, up to double."""
+    least_dedicated: int = 16 * MiB
+    """Within the budget, a block this large gets one page of its own size in place of many. Between
+    routine trims, which release every page again, so does any block that would need two."""
+    dedicated_releases: int = 8
+    """A dedicated page cannot move, and its release needs a wait. So after this many such waits
+    since the last trim, sizes count as changing, and no more dedicated pages are made."""
+    gaps_kept: int = 32
+    """When the pages of a growing array move, a gap of unmapped addresses is left, into which its
+    place can extend. Growth looks at this many gaps, so that as many arrays can grow side by side.
+    """
     blocks_ahead: int = 8
     """Growth makes room for this many blocks, if a quarter of the budget that is left will do."""
     largest_page: int = 16 * MiB
-    """Pages are at most this large, since a live block strands the rest of those at its ends. A
-    block smaller than the largest page so far is medium, and lies in the smallest pages.
-    """
-    medium_among_large: int = 16
-    """Once large blocks have taken their pages, this many of the larger medium ones may lie in
-    large pages after all. Otherwise the small pages would go to and fro."""
+    """Pages are at most this large, since a live block strands the rest of those at its ends."""
+    pages_in_block: int = 4
+    """A block smaller than this many of the largest pages so far would strand too much of them. It
+    is medium, and lies in the smallest pages."""
+    exempt_share: float = 0.25
+    """Some medium blocks lie in large pages after all, as long as a page for each stays within this
+    share. Each must be as large as a page. Once large blocks have taken medium ones' pages, a
+    quarter of a page will do, or else the small pages would go to and fro."""
     pages_in_peak: int = 40
     """A page is no larger than the peak live bytes over this. A driver call costs the same for any
     size, but a large page is less often wholly free.

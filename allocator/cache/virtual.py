@@ -10,36 +10,36 @@ the heap sees a hole there, and it is removed only after some later wait for the
 memory meanwhile.
 
 Large pages save driver calls, but one small block would keep such a page from moving or going. So
-each range serves one size class, and small and medium blocks get the smallest pages.
+each range serves one size class, and small and medium blocks get the smallest pages. A block can
+also get a dedicated page, of its own size, which costs no more than a cudaMalloc. Only a block that
+nearly fills that page can reuse it. It never moves, but is released once it is free and in the way.
 
-`PageSource` grows and releases, `Addresses` says where pages go, and `FreePages` finds those that
-can move. The caller holds the cache's lock. Hits do not, so another thread may take a free page at
-any moment until `_vacate` has taken it out of the heap.
+`PageSource` grows and releases, and `FreePages` finds the pages that can move. `addresses.py` says
+where they go, and `temporary_moves.py` how a short loop moves them. The caller holds the cache's
+lock. Hits do not, so another thread may take a free page at any moment until `Ranges.vacate` has
+taken it out of the heap.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
+from allocator.cache.addresses import Addresses, Hole
 from allocator.cache.inventory import MAIN, Inventory, Request, Zone
-from allocator.cache.pages import Page, Place, Range, Ranges, Role
+from allocator.cache.pages import Page, Range, Ranges, runs_of
 from allocator.cache.policy import PageGrowth, Plan, Policy
 from allocator.cache.streams import Streams
+from allocator.cache.temporary_moves import Position, TemporaryMoves
 from allocator.cupy_patches import memory_hooks
 from allocator.device.base import Wait
 from allocator.device.pages import DeviceFull
-from allocator.heap import CLEAN_ARENA, LARGEST_CHUNK, Arena, BlockInfo, Heap, SizeClass, State
-from allocator.support.sizes import LARGEST_SIZE, GiB, round_up
+from allocator.heap import CLEAN_ARENA, Arena, BlockInfo, Heap, SizeClass, State
+from allocator.support.sizes import LARGEST_SIZE, round_up
 
 _MOST_PAGELESS_BLOCKS = 16
 """A search for pages to move leaves a size class after this many free blocks with no whole page."""
-_UNMAPPED_AT_ONCE = 64
-_LEAST_ZONED_RANGE = GiB
-"""Addresses would run out if each of thousands of tags had ranges as large as the main zone's."""
 _FIRST_BATCH = 16
 _SMALL_FIRST = SizeClass.SMALL, SizeClass.MEDIUM, SizeClass.LARGE
 
@@ -48,7 +48,13 @@ class PageSource:
     """Adds pages to one zone, and removes them. Adding returns False if there is no room."""
 
     def __init__(
-        self, ranges: Ranges, inventory: Inventory, policy: Policy, streams: Streams, zone: Zone
+        self,
+        ranges: Ranges,
+        inventory: Inventory,
+        policy: Policy,
+        streams: Streams,
+        moves: TemporaryMoves,
+        zone: Zone,
     ) -> None:
         if not ranges.page_size:
             raise RuntimeError(
@@ -62,8 +68,10 @@ class PageSource:
         self._policy = policy
         self._streams = streams
         self._addresses = Addresses(ranges, inventory, streams, zone)
+        self._moves = moves
         self._free = FreePages(ranges, inventory.heap, zone.number)
         self._largest_page = 0
+        self._has_taken_medium_pages = False
         settings = inventory.settings
         self._mixes_sizes = bool(settings.page_size or settings.preallocate)
         """Whether any block may lie in any page, since the user has chosen the pages."""
@@ -79,18 +87,27 @@ class PageSource:
 
     def grow(self, request: Request, plan: Plan) -> bool:
         """Give the request's arena a free block that fits, in the way that the policy advises."""
-        return self._grow(request, self._policy.page_growth(request, plan))
+        policy = self._policy
+        if self._moves.repeat(request):
+            return True
+        if self._zone is MAIN and self._heap.page_size:  # There may be dedicated pages.
+            excess = policy.dedicated_bytes_to_release(request, plan)
+            if excess and self._release_dedicated(request.arena, excess):
+                plan = policy.plan(request)
+        growth = policy.page_growth(request, plan)
+        return (growth.is_dedicated and self._dedicate(request)) or self._grow(request, growth)
 
     def grow_at_any_cost(self, request: Request, plan: Plan) -> bool:
         """Grow when memory has run out, creating as few pages as will do."""
         if self._zone.on_device and request.size > self._inventory.ceiling:
             return False
         # Every free page moves first, since the device may have less room than the limit.
-        growth = self._policy.page_growth(request, plan)._replace(allowance=0, leeway=0, least=0)
+        growth = PageGrowth(0, 0, self._policy.page_growth(request, plan).page_size)
         if self._grow(request, growth, desperate=True):
             return True
         if self._streams.clean():  # This joins the free parts of a page that two arenas share.
             self._addresses.note_wait()
+            self._release_clean([*self._free.of(CLEAN_ARENA, [SizeClass.DEDICATED])])
         return self._grow(request, growth, desperate=True)
 
     def release(
@@ -116,10 +133,14 @@ class PageSource:
                 return False
             self._addresses.note_wait()
             self._addresses.remove_stale()
-            for page in list(self._free.of(CLEAN_ARENA, SizeClass)):
+            pages = []
+            for page in self._free.of(CLEAN_ARENA, SizeClass):
                 if page.size <= surplus and (wanted is None or page in wanted):
-                    surplus -= self._unmap_free(page)
+                    pages.append(page)
+                    surplus -= page.size
+            self._release_clean(pages)
             self._addresses.start_afresh()
+        self._has_taken_medium_pages = False
         return True
 
     def remove_stale_mappings(self) -> None:
@@ -139,8 +160,35 @@ class PageSource:
                 return f"the blocks and the pages of the range at {span.address:#x} differ"
         return None
 
+    def _dedicate(self, request: Request) -> bool:
+        """Create one page for all of the request, or return False if that cannot be done."""
+        ranges, step = self._ranges, self._ranges.page_size
+        if self._mixes_sizes or request.size <= step:
+            return False
+        size = round_up(request.size, step)
+        self._heap.page_size = step
+        with suppress(DeviceFull), ranges.change():
+            hole = self._addresses.frontier(SizeClass.DEDICATED, size + step)
+            self._place_under_hooks(hole, request.arena.number, [], [size])
+            hole.offset += step  # This gap keeps the page from merging with the next.
+            return True
+        return False
+
+    def _release_dedicated(self, user: Arena, excess: int) -> bool:
+        """Release about `excess` bytes of free dedicated pages, and say whether any went."""
+        arena = CLEAN_ARENA if user.frozen else user.number
+        with self._ranges.change():
+            pages = self._free.take(arena, SizeClass.DEDICATED, excess)
+            if not pages:
+                return False
+            self._policy.note_dedicated_release()
+            try:
+                return self._release_vacated(pages[:], pages)
+            finally:
+                self._ranges.occupy(runs_of(pages), arena)
+
     def _grow(self, request: Request, growth: PageGrowth, *, desperate: bool = False) -> bool:
-        """Map free and new pages at the end of what is in use, until the request fits there.
+        """Map free and new pages after a free block, until the request fits there.
 
         `desperate` says that memory has run out. The search for free pages then has no bound, and
         a small block may be given a large page.
@@ -151,49 +199,59 @@ class PageSource:
         size_class = self._heap.class_of(request.size)
         any_page = self._mixes_sizes or size_class == SizeClass.LARGE
         page_size = round_up(growth.page_size, step) if any_page else step
-        largest = self._largest_page = max(self._largest_page, page_size)
+        self._largest_page = max(self._largest_page, page_size)
         moving: list[Page] = []
         with suppress(DeviceFull), ranges.change():
-            hole = self._addresses.hole(size_class, request.size + growth.least + 2 * largest)
             # The block will start in the `tail` free bytes that lie just before the hole.
-            tail, missing = ranges.shortfall(hole.span, hole.offset, arena, request.size)
+            spare = growth.least + 2 * self._largest_page
+            is_growing = growth.may_leave_gap and self._just_misses(request, size_class, arena)
+            hole, tail = self._addresses.hole_for_block(
+                size_class, arena, request.size, spare, is_growing=is_growing
+            )
+            missing = round_up(max(request.size - tail, 1), step)
             try:
                 # 1. Take free pages out of use where they are, other than those in the free tail.
-                end, to_find = hole.span.address + hole.offset, missing
-                for found, may_create in self._movable_pages(arena, size_class, growth, desperate):
-                    while to_find > may_create and (page := next(found, None)):
-                        is_in_tail = end - tail <= page.address < end
-                        if not is_in_tail and self._vacate(page, arena):
-                            moving.append(page)
-                            to_find -= page.size
+                end = hole.span.address + hole.offset
+                in_tail = range(end - tail, end)
+                for each, may_create in self._classes_to_move(size_class, growth):
+                    to_find = missing - _size_of(moving)
+                    if to_find > may_create:
+                        # New pages would change the next pass of a loop, so it moves all or none.
+                        wanted = to_find if growth.is_temporary else to_find - may_create
+                        moving += self._free.take(arena, each, wanted, in_tail, thorough=desperate)
                 # 2. A small block would pin a large page, so release those pages or put them back.
                 too_large = [] if any_page else [page for page in moving if page.size > step]
                 if too_large and not self._release_vacated(too_large, moving) and not desperate:
-                    for page in too_large:
-                        moving.remove(page)
-                        self._occupy(page, arena)
+                    moving[:] = [page for page in moving if page.size == step]
+                    ranges.occupy(runs_of(too_large), arena)
                 # 3. Create what is still missing, and map it all in the hole.
-                missing -= sum(page.size for page in moving)
+                missing -= _size_of(moving)
                 if missing > (room := self._inventory.room_in(self._zone) // step * step):
                     return False
                 new = min(round_up(max(missing, growth.least), step), room) if missing > 0 else 0
                 sizes = [min(page_size, new - start) for start in range(0, new, page_size)]
-                place = partial(self._place, hole, arena, moving, sizes)
-                if new and self._zone.on_device:
-                    memory_hooks.around_growth(self._inventory.device.number, new, place)
-                else:
-                    place()
-                return True
+                source = Position.of(moving) if growth.is_temporary and moving else None
+                self._place_under_hooks(hole, arena, moving, sizes)
             finally:
                 # `_place` empties `moving` if it succeeds. Any pages left go back into use.
-                for page in moving:
-                    self._occupy(page, arena)
+                ranges.occupy(runs_of(moving), arena)
+            if source:
+                self._moves.add(request, source, self._addresses)
+                hole.offset += step  # A block that started in the last page would hold it here.
+            elif not growth.is_temporary:
+                self._moves.forget()
+            return True
         return False
 
-    def _movable_pages(
-        self, arena: int, size_class: SizeClass, growth: PageGrowth, desperate: bool
-    ) -> Iterator[tuple[Iterator[Page], int]]:
-        """Yield an iterator over each size class's free pages, with the request's class first.
+    def _just_misses(self, request: Request, size_class: SizeClass, arena: int) -> bool:
+        """Say whether a free block nearly fits the request, as after an array has grown a little."""
+        least = int(request.size * self._inventory.tuning.near_fit)
+        return bool(self._heap.free_blocks(arena, self._zone.number, size_class, least, 1))
+
+    def _classes_to_move(
+        self, size_class: SizeClass, growth: PageGrowth
+    ) -> Iterator[tuple[SizeClass, int]]:
+        """Yield each size class whose free pages may move, with the request's class first.
 
         With each comes the number of bytes that may be created in preference to moving its pages.
         """
@@ -201,9 +259,17 @@ class PageSource:
             room = self._inventory.room_in(self._zone)
             for each in dict.fromkeys((size_class, *_SMALL_FIRST)):
                 allowance = growth.allowance + (0 if each == size_class else growth.leeway)
-                patience = LARGEST_SIZE if desperate else _MOST_PAGELESS_BLOCKS
-                found = self._free.of(arena, [each], patience)
-                yield found, min(max(allowance, 0), room) // step * step
+                yield each, min(max(allowance, 0), room) // step * step
+
+    def _place_under_hooks(
+        self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]
+    ) -> None:
+        """Call `_place`, and let the memory hooks see any new memory on the device."""
+        place = partial(self._place, hole, arena, moving, sizes)
+        if sizes and self._zone.on_device:
+            memory_hooks.around_growth(self._inventory.device.number, sum(sizes), place)
+        else:
+            place()
 
     def _place(self, hole: Hole, arena: int, moving: list[Page], sizes: list[int]) -> int:
         """Map the pages in `moving` in the hole, followed by new pages of these sizes.
@@ -211,32 +277,32 @@ class PageSource:
         This empties `moving`, and returns the address at which the new pages start.
         """
         created = self._ranges.create(sizes, self._zone)
-        self._update_medium_class(hole.span.size_class, moving, created)
+        if hole.span.size_class == SizeClass.LARGE and self._zone is MAIN and not self._mixes_sizes:
+            self._update_medium_class(moving, created)
         old_places = [page.place for page in moving]
-        start, moved = hole.offset, sum(page.size for page in moving)
+        start, moved = hole.offset, _size_of(moving)
         self._ranges.extend(hole.span, start, moving + created, arena)
         moving.clear()
         hole.offset += moved + sum(sizes)
-        for place in old_places:
-            self._addresses.note_stale(place)
+        self._addresses.note_move(old_places)
         if self._zone.on_device:
             self._inventory.counters.page_moves += len(old_places)
         return hole.span.address + start + moved
 
-    def _update_medium_class(
-        self, size_class: SizeClass, moving: list[Page], created: list[Page]
-    ) -> None:
-        """Set which blocks are medium, and how many of them may lie in large pages."""
-        if size_class == SizeClass.LARGE and self._zone is MAIN and not self._mixes_sizes:
-            heap, tuning = self._heap, self._inventory.tuning
-            if created and created[0].size > self._ranges.page_size:
-                page_size = min(created[0].size, tuning.largest_page)
-                heap.medium_below = max(heap.medium_below, page_size)
-            if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
-                heap.medium_allowed = tuning.medium_among_large
+    def _update_medium_class(self, moving: list[Page], created: list[Page]) -> None:
+        """Set which blocks are medium, now that these pages are going to the large class."""
+        heap, tuning = self._heap, self._inventory.tuning
+        if created and created[0].size > self._ranges.page_size:
+            page_size = min(created[0].size, tuning.largest_page)
+            heap.medium_below = max(heap.medium_below, page_size * tuning.pages_in_block)
+        if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
+            self._has_taken_medium_pages = True
+        if page_size := heap.medium_below // tuning.pages_in_block:
+            heap.least_exempt = page_size // 4 if self._has_taken_medium_pages else page_size
+            heap.medium_allowed = int(heap.peak_live * tuning.exempt_share) // page_size
 
     def _release_vacated(self, pages: list[Page], vacated: list[Page]) -> bool:
-        """Release `pages` to make room for smaller ones, and remove them from `vacated`.
+        """Release `pages` to make room for other ones, and remove them from `vacated`.
 
         Return False, with nothing released, if releases are off or the device is not waited for.
         """
@@ -252,27 +318,22 @@ class PageSource:
         self._ranges.release_unmapped(now=True)
         return True
 
-    def _vacate(self, page: Page, arena: int) -> bool:
-        """Take the page's addresses out of use, or return False if a hit has just taken some."""
-        move = partial(self._heap.reassign, page.place[0].chunk)
-        holes = self._ranges.holes.number
-        return any(move(owner, page.address, page.size, holes) for owner in (arena, CLEAN_ARENA))
+    def _release_clean(self, pages: list[Page]) -> None:
+        """Release clean pages that have no stale mappings, except those that a hit has just taken."""
+        ranges = self._ranges
+        with ranges.change():
+            for page in pages:
+                run = [(page.place[0].chunk, page.address, page.size)]
+                if ranges.vacate(run, CLEAN_ARENA):
+                    try:
+                        ranges.unmap(*page.place)
+                    finally:
+                        if page.mappings:
+                            ranges.occupy(run, CLEAN_ARENA)
 
-    def _occupy(self, page: Page, arena: int) -> None:
-        """Undo `_vacate`."""
-        chunk, holes = page.place[0].chunk, self._ranges.holes.number
-        self._heap.reassign(chunk, holes, page.address, page.size, arena)
 
-    def _unmap_free(self, page: Page) -> int:
-        """Unmap a clean page and return its size, or 0 if a hit has just taken part of it."""
-        if not self._vacate(page, CLEAN_ARENA):
-            return 0
-        try:
-            self._ranges.unmap(*page.place)
-        finally:
-            if page.mappings:
-                self._occupy(page, CLEAN_ARENA)
-        return page.size
+def _size_of(pages: list[Page]) -> int:
+    return sum([page.size for page in pages])
 
 
 def _edges(extents: Iterable[tuple[int, int]]) -> set[int]:
@@ -283,107 +344,6 @@ def _edges(extents: Iterable[tuple[int, int]]) -> set[int]:
     return edges
 
 
-@dataclass
-class Hole:
-    """Addresses with no mapping, not even a stale one."""
-
-    span: Range
-    offset: int
-    end: int
-
-
-class Addresses:
-    """The ranges in which one zone grows, and their stale mappings."""
-
-    def __init__(self, ranges: Ranges, inventory: Inventory, streams: Streams, zone: Zone) -> None:
-        self.stale = OrderedDict[Place, int]()
-        """The stale mappings, oldest first, each with the number of waits made before it."""
-        self._waits = 0
-        self._ranges = ranges
-        self._zone = zone
-        self._inventory = inventory
-        self._streams = streams
-        self._next: dict[SizeClass, Hole] = {}
-        """For each size class, the hole in which growth continues."""
-
-    @property
-    def spans(self) -> list[Range]:
-        return [span for span in self._ranges.by_role[Role.GROWTH] if span.zone is self._zone]
-
-    def hole(self, size_class: SizeClass, size: int) -> Hole:
-        """Return a hole of at least `size` bytes: the one last used, the widest, or a new range."""
-        tuning = self._inventory.tuning
-        # Stale mappings are removed a few at a time, so that no one allocation pays for all.
-        if len(self.stale) > tuning.most_stale:
-            self._remove_oldest(len(self.stale) - tuning.most_stale + _UNMAPPED_AT_ONCE)
-        hole = self._next.pop(size_class, None)
-        if hole and hole.end - hole.offset < size:
-            hole = None
-            if len(self.spans) >= tuning.most_ranges:
-                self._remove_oldest(len(self.stale))
-                self.unreserve_empty()
-        self._next[size_class] = hole = hole or self._widest_hole(size_class, size)
-        return hole
-
-    def note_stale(self, place: Place) -> None:
-        self.stale[place] = self._waits
-
-    def note_wait(self) -> None:
-        """Note a wait for the device, which ends all use of the mappings that are stale now."""
-        self._waits += 1
-
-    def remove_stale(self, page: Page | None = None) -> None:
-        """Remove every stale mapping, or one page's. The device has just been waited for."""
-        for place in [
-            place for place in (page.mappings if page else self.stale) if place in self.stale
-        ]:
-            self._unmap(place)
-
-    def start_afresh(self) -> None:
-        """Unreserve every range that has no pages, even one in which growth would continue."""
-        self._next.clear()
-        self.unreserve_empty()
-
-    def unreserve_empty(self) -> None:
-        in_use = [hole.span for hole in self._next.values()]
-        for span in [span for span in self.spans if not span.pages and span not in in_use]:
-            self._ranges.unreserve(span)
-
-    def _remove_oldest(self, count: int) -> None:
-        for _ in range(min(count, len(self.stale))):
-            place, waits = next(iter(self.stale.items()))
-            if waits == self._waits:
-                if not self._streams.wait(Wait.IF_SOON):
-                    return
-                self.note_wait()
-            self._unmap(place)
-
-    def _unmap(self, place: Place) -> None:
-        self._ranges.unmap(*place)
-        del self.stale[place]
-
-    def _widest_hole(self, size_class: SizeClass, size: int) -> Hole:
-        """Return the widest hole if it is at least twice `size`, or else reserve a new range."""
-        holes = []
-        for span in self.spans:
-            if span.size_class == size_class:
-                ends = [0, *(at + page.size for at, page in span.pages.items())]
-                for start, end in zip(ends, [*span.pages, span.capacity], strict=True):
-                    holes.append(Hole(span, start, end))
-        widest = max(holes, key=lambda hole: hole.end - hole.offset, default=None)
-        if widest and widest.end - widest.offset >= 2 * size:
-            return widest
-        least, reserved = self._inventory.tuning.least_range, self._inventory.heap.reserved
-        if self._zone is not MAIN:
-            least, reserved = _LEAST_ZONED_RANGE, sum(span.length for span in self.spans) // 4
-        capacity = min(round_up(4 * max(size, 4 * reserved), least), LARGEST_CHUNK)
-        if capacity < size:
-            raise DeviceFull
-        return Hole(
-            self._ranges.reserve(capacity, Role.GROWTH, size_class, self._zone), 0, capacity
-        )
-
-
 class FreePages:
     """Finds the pages of one zone that are wholly free."""
 
@@ -392,23 +352,43 @@ class FreePages:
         self._ranges = ranges
         self._heap = heap
 
-    def of(
-        self, arena: int, size_classes: Iterable[SizeClass], patience: float = float("inf")
-    ) -> Iterator[Page]:
-        """Yield the free pages that the arena can use, from the largest free blocks first.
-
-        This gives up on a size class after `patience` blocks that have none.
-        """
+    def of(self, arena: int, size_classes: Iterable[SizeClass]) -> Iterator[Page]:
+        """Yield the free pages that the arena can use, from the largest free blocks first."""
         seen = set[Page]()  # If another thread splits a block, the rest of it comes again.
         for size_class in size_classes:
-            in_vain = 0
             for span, block in self._blocks(arena, size_class):
                 seen.update(pages := [p for p in _whole_pages(span, block) if p not in seen])
                 yield from reversed(pages)
-                if not pages:
-                    in_vain += 1
-                if in_vain >= patience:
-                    break
+
+    def take(
+        self,
+        arena: int,
+        size_class: SizeClass,
+        wanted: int,
+        skip: range = range(0),
+        *,
+        thorough: bool = False,
+    ) -> list[Page]:
+        """Take free pages out of use until they have `wanted` bytes, but none that start in `skip`.
+
+        Unless it is `thorough`, the search gives up after some blocks that have no whole page.
+        """
+        taken: dict[Page, None] = {}
+        in_vain = 0
+        for span, block in self._blocks(arena, size_class):
+            pages, size = [], 0
+            whole = _whole_pages(span, block)
+            for page in whole:
+                if size < wanted and page.address not in skip and page not in taken:
+                    pages.append(page)
+                    size += page.size
+            if pages and self._ranges.vacate(runs_of(pages), arena):
+                taken.update(dict.fromkeys(pages))
+                wanted -= size
+            in_vain += not whole
+            if wanted <= 0 or (in_vain >= _MOST_PAGELESS_BLOCKS and not thorough):
+                break
+        return list(taken)
 
     def any(self) -> bool:
         """Say whether any arena has a wholly free page."""

@@ -26,6 +26,7 @@ from allocator.cache.pages import Ranges
 from allocator.cache.policy import Plan, Policy
 from allocator.cache.retired import Retired
 from allocator.cache.streams import Streams
+from allocator.cache.temporary_moves import TemporaryMoves
 from allocator.cache.virtual import PageSource
 from allocator.device.base import Wait
 from allocator.heap import ZONES, Arena
@@ -82,7 +83,8 @@ class Zones:
         upstream: Upstream | None,
         numbers_for_hits: dict[str, int],
     ) -> None:
-        self._new_source = partial(PageSource, ranges, inventory, policy, streams)
+        self.moves = TemporaryMoves(ranges, inventory.heap)
+        self._new_source = partial(PageSource, ranges, inventory, policy, streams, self.moves)
         self._chunks = ChunkSource(inventory, policy, upstream)
         self._pages: dict[Zone, PageSource] = {}
         self.main: list[Source] = [self._chunks]

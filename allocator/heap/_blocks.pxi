@@ -480,6 +480,16 @@ cdef inline void split(Core* core, uint32_t b, uint64_t size) noexcept nogil:
     index_insert(index_of(core, b), core.blocks, b)
 
 
+cdef void move_span(Core* core, uint32_t b, uint64_t address, uint64_t size,
+                    uint32_t target) noexcept nogil:
+    """Move part of a free block to another arena. The caller has made sure of two spare records."""
+    if core.blocks[b].address < address:
+        split(core, b, address - core.blocks[b].address)
+        b = core.blocks[b].next
+    split(core, b, size)
+    settle(core, b, target)
+
+
 cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address, uint64_t size,
                    uint32_t target) noexcept nogil:
     """Move a span of addresses to another arena, or return False unless it is free in `source`."""
@@ -488,11 +498,33 @@ cdef bint reassign(Core* core, uint32_t chunk, uint32_t source, uint64_t address
             or address + size > core.blocks[b].address + core.blocks[b].size
             or not ((core.spare and core.blocks[core.spare].next) or widen_blocks(core))):
         return False
-    if core.blocks[b].address < address:
-        split(core, b, address - core.blocks[b].address)
+    move_span(core, b, address, size, target)
+    return True
+
+
+cdef uint64_t free_from(const Core* core, uint32_t b, uint32_t arena) noexcept nogil:
+    """Return the length of the run of blocks, usable by the arena, that starts with block `b`."""
+    cdef uint64_t size = 0
+    while is_usable(&core.blocks[b], arena):
+        size += core.blocks[b].size
         b = core.blocks[b].next
-    split(core, b, size)
-    settle(core, b, target)
+    return size
+
+
+cdef bint vacate(Core* core, uint32_t chunk, uint32_t arena, uint64_t address, uint64_t size,
+                 uint32_t holes) noexcept nogil:
+    """Move a span of addresses to `holes`, or return False unless the arena can use all of it."""
+    cdef uint32_t b = block_at(core, chunk, address)
+    cdef uint64_t part, end = address + size
+    if (core.blocks[b].address + free_from(core, b, arena) < end
+            or not ((core.spare and core.blocks[core.spare].next) or widen_blocks(core))):
+        return False
+    # Only the first block and the last are split, so two spare records are enough.
+    while address < end:
+        b = block_at(core, chunk, address)
+        part = min(end, core.blocks[b].address + core.blocks[b].size) - address
+        move_span(core, b, address, part, holes)
+        address += part
     return True
 
 

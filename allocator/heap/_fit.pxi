@@ -1,7 +1,8 @@
 # Chooses the free block that a request gets. `choose`, at the end, is the whole decision.
 #
 # The choice is the exact best fit among the blocks of the request's arena and the clean blocks,
-# in its zone and size class. A large request that finds none tries the medium class too.
+# in its zone and size class. A large request that finds none tries the medium class too. But first
+# a request that is not small takes a dedicated page, if it nearly fills one.
 #
 # Best fit alone strands memory, since no part of a chunk can be released while one block lives in
 # it. So a request that is not small passes over two kinds of block: a much larger chunk that is
@@ -11,6 +12,9 @@
 # A repeat passes over nothing, so that a short loop stops missing once it has the memory it needs.
 #
 # Choosing changes no block, only the history of requests. The caller holds the heap's lock.
+
+cdef enum:
+    LEAST_FILL = 64  # A block leaves at most 1 / LEAST_FILL of a dedicated page, beyond rounding.
 
 
 cdef inline uint32_t history_note(RequestHistory* history, uint64_t a, uint64_t b) noexcept nogil:
@@ -68,6 +72,19 @@ cdef inline uint32_t best_fit(Core* core, uint32_t arena, int size_class, uint64
     return own
 
 
+cdef inline uint32_t dedicated_fit(const Core* core, uint32_t arena, uint64_t size) noexcept nogil:
+    """Return a free dedicated page of the arena that a request of `size` nearly fills, or 0."""
+    cdef uint64_t most = size + size // LEAST_FILL + core.page_size
+    cdef uint32_t b = first_free(core, arena, 0, DEDICATED, size)
+    cdef uint32_t before
+    while b and core.blocks[b].size < most:
+        before = core.blocks[b].prev
+        if not before or core.blocks[before].state == VACANT:  # It is not what a block left over.
+            return b
+        b = next_free(core, b)
+    return 0
+
+
 cdef inline uint32_t best_in_zone(const Core* core, uint32_t arena, uint32_t zone, int size_class,
                                   uint64_t size) noexcept nogil:
     """Return the best fit in another zone among the arena's blocks and the clean ones, or 0."""
@@ -89,17 +106,13 @@ cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t z
     return b
 
 
-cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
+cdef inline bint strands_too_much(const Core* core, const Block* chunk,
                                   uint64_t size) noexcept nogil:
     """Say whether a free chunk should be kept whole, and not split for a request of `size`."""
-    cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
     cdef const SplitRules* rules = &core.rules
     cdef double peak_live = max(core.counters.peak_live, core.counters.bytes[<int>ALLOCATED] + size)
-    cdef uint64_t rest = chunk.size - size
-    if chunk.size <= rules.whole_above or rest <= rules.negligible * peak_live or rest <= size // 4:
-        return False
-    return (chunk.size > rules.oversize * size
-            or index.bytes - index.whole_bytes + rest > rules.stranded * peak_live)
+    return (chunk.size > rules.whole_above and chunk.size > rules.oversize * size
+            and chunk.size - size > rules.negligible * peak_live)
 
 
 cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
@@ -126,9 +139,13 @@ cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t 
         fit = LOOSE if note_request(core, arena, size) else SNUG
     if zone:
         return choose_in_zone(core, arena, zone, size, fit)
+    if large and 0 < core.page_size < size:
+        b = dedicated_fit(core, arena, size) or dedicated_fit(core, CLEAN, size)
+        if b:
+            return b
     b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
     if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
-        return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
+        return 0 if strands_too_much(core, &core.blocks[b], size) else b
     if not b and size_class == LARGE:
         b = best_fit(core, arena, MEDIUM, size, False)
     if not b and fit == ANY:

@@ -13,6 +13,8 @@
 # zone        The chunks that serve one tag from one location. Zone 0 is untagged device memory.
 #             The others have only ranges, and those with odd numbers are not on the device.
 # size class  Small, medium or large. Each chunk serves one, so small blocks strand no large chunk.
+# dedicated   A page that was made for one block, and has a hole on either side. Such pages have a
+#             size class of their own, which serves only the requests that nearly fill one.
 # hit, miss   A request that a free block serves at once, and one that has to go to Python.
 # repeat      A large request that came recently from the same arena, with the same bytes live in
 #             large blocks. An unbroken run of repeats is a *short loop*.
@@ -57,6 +59,7 @@ cpdef enum SizeClass:
     SMALL
     LARGE
     MEDIUM  # Only virtual growth has this class, for sizes between small and a large page.
+    DEDICATED  # No size has this class, but a large request tries it before its own.
 
 # Which free blocks a request accepts. From SNUG on, each accepts more than the one before.
 cpdef enum Fit:
@@ -68,8 +71,8 @@ cpdef enum Fit:
 
 cdef enum:
     STATES = 5
-    ZONED = 3  # An arena has an index for each size class of zone 0, and this one for other zones.
-    INDEXES = 4
+    ZONED = 4  # An arena has an index for each size class of zone 0, and this one for other zones.
+    INDEXES = 5
     CLEAN = 0  # The arena of the clean blocks, from which other arenas' requests are served too.
     ORPHANS = 1  # The arena of the orphaned blocks.
     CAPTURING_THREADS = 8
@@ -188,8 +191,7 @@ cdef struct Tally:
 cdef struct SplitRules:
     uint64_t whole_above  # A chunk up to this size is always split.
     double negligible  # So is one of which the request would leave no more than this share.
-    double oversize  # Otherwise a chunk is kept whole if it is over this many times the request,
-    double stranded  # or if the free bytes of partly used chunks would pass this share.
+    double oversize  # Otherwise a chunk is kept whole if it is over this many times the request.
     double dwarfing  # A tail is passed over if its chunk is this many times the request.
 
 # All of one heap.
@@ -215,9 +217,11 @@ cdef struct Core:
     uint64_t alignment
     uint64_t padding
     uint64_t small_threshold
+    uint64_t page_size  # The smallest page, or 0 until a dedicated page has been made.
     uint64_t medium_below
     uint32_t medium_allowed  # This many live blocks of medium size may lie in large ranges.
     uint32_t medium_among_large  # This many do.
+    uint64_t least_exempt  # None that is smaller than this may.
     SplitRules rules
     CoreCounters counters
     Journal log
@@ -257,7 +261,7 @@ cdef inline SizeClass class_of(const Core* core, uint64_t size) noexcept nogil:
         return SMALL
     if size >= core.medium_below:
         return LARGE
-    exempt = core.medium_among_large < core.medium_allowed and 4 * size >= core.medium_below
+    exempt = core.medium_among_large < core.medium_allowed and size >= core.least_exempt
     return LARGE if exempt else MEDIUM
 
 

@@ -132,7 +132,11 @@ cdef class Arena:
 
 
 cdef inline uint64_t free_bytes(const CoreArena* arena) noexcept:
-    return arena.index[0].bytes + arena.index[1].bytes + arena.index[2].bytes
+    cdef uint64_t size = 0
+    cdef int size_class
+    for size_class in range(SIZE_CLASSES):
+        size += arena.index[size_class].bytes
+    return size
 
 
 cdef uint64_t arena_free_bytes(const Core* core, uint32_t arena, uint32_t zone) noexcept:
@@ -229,10 +233,10 @@ cdef class Heap:
         destroy(&self.core)
 
     def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
-                        double stranded, double dwarfing):
+                        double dwarfing):
         """Set when a snug fit keeps a free chunk whole. Until this is called, it never does."""
         lock(&self.core.lock)
-        self.core.rules = SplitRules(whole_above, negligible, oversize, stranded, dwarfing)
+        self.core.rules = SplitRules(whole_above, negligible, oversize, dwarfing)
         unlock(&self.core.lock)
 
     # Blocks that no MemoryPointer owns
@@ -354,6 +358,16 @@ cdef class Heap:
         unlock(&self.core.lock)
         return done
 
+    def vacate(self, uint32_t chunk, uint32_t arena, uint64_t address, uint64_t size,
+               uint32_t holes):
+        """Move a span to `holes`, if each part is clean or free in `arena`, and say if it was."""
+        lock(&self.core.lock)
+        cdef bint done = (
+            holes < self.core.arena_slots and self.core.arenas[holes] != NULL
+            and vacate(&self.core, chunk, arena, address, size, holes))
+        unlock(&self.core.lock)
+        return done
+
     def set_zone(self, uint32_t chunk, uint16_t zone):
         lock(&self.core.lock)
         cdef bint done = chunk < self.core.chunk_slots and set_zone(&self.core, chunk, zone)
@@ -370,7 +384,10 @@ cdef class Heap:
 
     def free_blocks(self, uint32_t arena, uint16_t zone, SizeClass size_class, uint64_t least,
                     uint32_t most):
-        """Return (chunk, block) for the arena's `most` smallest free blocks of size >= `least`."""
+        """Return (chunk, block) for the arena's `most` smallest free blocks of size >= `least`.
+
+        Each block's size includes that of the clean blocks, and the arena's, that follow it.
+        """
         cdef uint32_t b = 0
         cdef size_t i, count = 0
         cdef Block* copies = <Block*>malloc((most + <size_t>1) * sizeof(Block))
@@ -381,6 +398,7 @@ cdef class Heap:
             b = first_free(&self.core, arena, zone, size_class, max(least, self.core.alignment))
         while b and count < most:
             copies[count] = self.core.blocks[b]
+            copies[count].size = free_from(&self.core, b, arena)
             count += 1
             b = next_free(&self.core, b)
         unlock(&self.core.lock)
@@ -524,6 +542,15 @@ cdef class Heap:
         self.core.divert_from = size
 
     @property
+    def page_size(self):
+        """The size to which dedicated pages are rounded up. While it is 0, none is looked for."""
+        return self.core.page_size
+
+    @page_size.setter
+    def page_size(self, uint64_t size):
+        self.core.page_size = size
+
+    @property
     def medium_below(self):
         """The size below which a request that is not small is of the medium size class."""
         return self.core.medium_below
@@ -531,6 +558,15 @@ cdef class Heap:
     @medium_below.setter
     def medium_below(self, uint64_t size):
         self.core.medium_below = size
+
+    @property
+    def least_exempt(self):
+        """The least size of a medium block that may be served from the large size class."""
+        return self.core.least_exempt
+
+    @least_exempt.setter
+    def least_exempt(self, uint64_t size):
+        self.core.least_exempt = size
 
     @property
     def medium_allowed(self):
@@ -557,6 +593,10 @@ cdef class Heap:
     @property
     def allocated(self):
         return self.core.counters.bytes[<int>ALLOCATED]
+
+    @property
+    def live_blocks(self):
+        return self.core.counters.allocs - self.core.counters.frees
 
     @property
     def free(self):
@@ -595,7 +635,7 @@ cdef class Heap:
 
     @property
     def peak_live(self):
-        """The most bytes that were allocated at once since `forget_history`."""
+        """The most bytes that were allocated at once since `forget_peak`."""
         return self.core.counters.peak_live
 
     @property
@@ -648,12 +688,17 @@ cdef class Heap:
         cdef uint64_t length = self.core.loop_length, repeats = self.core.repeats
         return self.core.loops_ended, 2 + (repeats - 1) // length if length and repeats else 0
 
-    def forget_history(self):
-        """End any short loop, and start the peak live bytes again from what is live now."""
+    def end_loop(self):
+        """End any short loop, so that no later request is a repeat of an earlier one."""
         lock(&self.core.lock)
         self.core.history.clock += self.core.short_loop
         self.core.loops_ended += 1
         self.core.repeats = self.core.loop_length = 0
+        unlock(&self.core.lock)
+
+    def forget_peak(self):
+        """Start the peak live bytes again from what is live now."""
+        lock(&self.core.lock)
         self.core.counters.peak_live = self.core.counters.bytes[<int>ALLOCATED]
         unlock(&self.core.lock)
 

@@ -27,7 +27,7 @@ cdef enum:
     COLUMNS = 32
     COLUMNS_LOG = 5
     ORDERED_PLACES = 3
-    SIZE_CLASSES = 3
+    SIZE_CLASSES = 4
 
 # A block. The record fills one cache line. Links are numbers of blocks, and 0 stands for none.
 # - A block is free exactly when it is `indexed`. Otherwise it is allocated or deferred.
