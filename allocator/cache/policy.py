@@ -153,7 +153,7 @@ class Policy:
         self._ask_driver_at = 0
         """The reserved bytes at which the driver is next asked how much memory it has left."""
         self._dedicated_releases = 0
-        self._settled_loop, self._loops_settled = -1, 0
+        self._settled_loop = -1
         self._is_settling = False
         """Whether the latest miss was in the settled loop."""
         self._worth_headroom = self._inventory.headroom
@@ -247,10 +247,8 @@ class Policy:
             return
 
         loop, pass_number = heap.loop
-        doublings = max(self._loops_settled + 1 - tuning.loops_trusted, 0)
-        is_due = request.large and pass_number >= (tuning.settling_pass << doublings)
-        if is_due and loop != self._settled_loop:
-            self._settled_loop, self._loops_settled = loop, self._loops_settled + 1
+        if request.large and pass_number >= tuning.settling_pass:
+            self._settled_loop = loop
         self._is_settling = loop == self._settled_loop
 
         # Below the most that has been reserved, a release would not lower the peak.

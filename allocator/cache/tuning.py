@@ -22,10 +22,6 @@ class Tuning:
     """A loop has at most this many large requests. To settle a longer one costs too much."""
     settling_pass: int = 3
     """A loop is settled from this pass on, since one repeat can be a coincidence."""
-    loops_trusted: int = 2
-    """After this many settled loops, each must last twice as long as the last to be settled.
-    Otherwise a program that changes its sizes every few passes would grow for each.
-    """
 
     # Trims
 
@@ -81,7 +77,7 @@ class Tuning:
     That calms a long cycle, and a loop in which no request repeats because it keeps its results."""
     releases_in_a_burst: int = 8
     """This many releases in quick succession are tolerated before the rule eases."""
-    dwarfing: int = 8
+    dwarfing: int = 4
     """A block this many times smaller than a chunk is not put in the free tail after an array that
     fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
 
