@@ -69,7 +69,10 @@ class GraphHooks(Protocol):
         """Thaw what dead graphs froze."""
 
     def catch_up(self, *, briefly: bool = False) -> None:
-        """Notice captures and graphs that have just ended. The cache's lock must not be held."""
+        """Notice captures and graphs that have just ended. The cache's lock must not be held.
+
+        With `briefly` this only polls. Otherwise it gives each dropped graph a moment to end.
+        """
 
     def wait_for_dropped(self) -> None:
         """Wait for the last launches of the graphs that the program has dropped."""

@@ -288,7 +288,7 @@ class GraphMemory:
         self._close_abandoned()
         if registry.fenced_devices:
             registry.poll_fences(self._api, briefly=briefly)
-        if registry.dropped:
+        if registry.dropped and not briefly:
             registry.await_dropped(self._api, briefly=True)
 
     def wait_for_dropped(self) -> None:

@@ -108,8 +108,8 @@ class Registry:
     def await_dropped(self, api: CaptureApi, *, briefly: bool) -> None:
         """Wait for dropped graphs to die, which takes a moment even on an idle device.
 
-        A brief wait is for the statistics, and its limit covers all the waits for one graph. A
-        full wait is for a trim, an offload or a shortage of memory, and starts afresh each time.
+        A brief wait is for `stats` and snapshots, and its limit covers all the waits for one graph.
+        A full wait is for a trim, an offload or a shortage of memory, and starts afresh each time.
         """
         waits, start = self.dropped.copy(), time.monotonic()
 

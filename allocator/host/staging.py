@@ -123,6 +123,7 @@ def _finish_copies(runtime: Runtime, wait: bool) -> None:
         for device in devices:
             device.wait()
     if host_objects.holders:
+        runtime.cache().graphs.catch_up(briefly=not wait)
         runtime.cache().totals()  # This notices the graphs that have died.
     for device in devices:
         if wait:

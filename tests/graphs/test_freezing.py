@@ -108,7 +108,20 @@ def test_the_statistics_wait_a_moment_for_a_closed_graph(host, cp, monkeypatch):
     monkeypatch.setattr("allocator.graphs.registry.time", clock)
     monkeypatch.setattr(host.backend.captures, "after_launches", lambda _: fence)
     graph.close()
-    assert pool.used_bytes() == 0
+    assert frozen(pool) == 0
+
+
+@pytest.mark.parametrize("total", ["used_bytes", "free_bytes", "total_bytes"])
+def test_the_totals_never_wait_for_a_dropped_graph(rig, cp, total):
+    pool = rig.current_pool()
+    with allocator.capture() as graph:
+        rig.filled(pool, SIZE, 1)
+    with rig.without_waiting(), mock.patch("time.sleep", side_effect=AssertionError):
+        graph.launch()
+        graph.close()
+        getattr(pool, total)()
+        assert pool.used_bytes() == SIZE
+    assert rig.eventually(lambda: rig.synchronize() or pool.used_bytes() == 0)
 
 
 def test_the_statistics_wait_only_once_for_a_graph_that_is_still_running(host, cp):
