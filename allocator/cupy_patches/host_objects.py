@@ -18,7 +18,7 @@ import itertools
 import sys
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from allocator.cupy_patches import Internal
@@ -68,38 +68,31 @@ class HostObjects:
         self._held: list[Dying] = []
         self._names: list[int] = []
         """The addresses and handles that the graph's nodes name, in order."""
-        self._opened: Birth | None = None
+        self._thread = 0
+        self._opened_at = 0
+        """When the open segment began on that thread, or 0 if none is open."""
         self._unscanned_until = 0
         """When the last segment that could not be scanned ended. It may use anything older."""
 
     def open(self) -> None:
         """Note that a segment of the capture is about to begin, on this thread."""
-        self._opened = now()
+        self._thread, self._opened_at = threading.get_ident(), next(_clock)
         holders[self] = None
 
-    def note_scan(self, names: Iterable[int], *, is_complete: bool) -> None:
-        """Note the addresses and handles that the nodes captured so far name."""
-        self._names = sorted({*self._names, *names})
+    def note_scan(self, names: list[int], *, is_complete: bool, is_last: bool) -> list[object]:
+        """Note the addresses and handles that the nodes name, and give up the other objects.
+
+        `is_last` says that the segment has ended, and so will get no more nodes.
+        """
+        if names:
+            self._names = sorted({*self._names, *names})
         if not is_complete:
             self._unscanned_until = next(_clock)
-
-    def close(self) -> None:
-        """Note that the segment has ended, and has been scanned."""
-        self._opened = None
-        if not (self._names or self._unscanned_until):
-            holders.pop(self, None)
-
-    def take_unused(self) -> list[object]:
-        """Give up the objects that the last scan did not name."""
-        if self._unscanned_until:
-            return []
-        unused = []
-        for _ in range(len(self._held)):
-            if self._is_named(dying := self._held.pop(0)):
-                self._held.append(dying)
-            else:
-                unused.append(dying.thing)
-        return unused
+        if is_last:
+            self._opened_at = 0
+            if not (self._names or self._unscanned_until):
+                holders.pop(self, None)
+        return self._take_unnamed() if self._held and not self._unscanned_until else []
 
     def let_go(self) -> list[object]:
         """Give up every object, since the graph is gone."""
@@ -112,13 +105,22 @@ class HostObjects:
         if is_older or self._may_be_in_open_segment(dying) or self._is_named(dying):
             self._held.append(dying)
 
+    def _take_unnamed(self) -> list[object]:
+        unnamed = []
+        for _ in range(len(self._held)):
+            if self._is_named(dying := self._held.pop(0)):
+                self._held.append(dying)
+            else:
+                unnamed.append(dying.thing)
+        return unnamed
+
     def _may_be_in_open_segment(self, dying: Dying) -> bool:
         """A capture cannot know what another thread both made and dropped meanwhile."""
-        birth, opened = dying.birth, self._opened
-        if birth is None or opened is None:
-            return opened is not None
-        is_elsewhere = birth.thread == threading.get_ident() != opened.thread
-        return not (is_elsewhere and birth.time > opened.time)
+        birth, opened_at = dying.birth, self._opened_at
+        if birth is None or not opened_at:
+            return opened_at != 0
+        is_elsewhere = birth.thread == threading.get_ident() != self._thread
+        return not (is_elsewhere and birth.time > opened_at)
 
     def _is_named(self, dying: Dying) -> bool:
         names = self._names

@@ -23,6 +23,9 @@ class Gate:
 
 gate: Gate
 
+class GraphBase:
+    def launch(self, stream: Stream | None = None) -> None: ...
+
 def gated(function: _Function) -> _Function: ...
 def is_lasting(api: CaptureApi, stream: Stream) -> bool: ...
 

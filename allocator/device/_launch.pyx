@@ -169,6 +169,35 @@ gate = Gate()
 os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+cdef class GraphBase:
+    """The compiled base of `allocator.Graph`, in `graphs/graph.py`, which sets these fields."""
+
+    cdef public object _record, _order, _owned, _backend, _device
+    cdef public bint _has_peers
+    cdef public Locator _locator
+    # The latest launch's stream, with its context if that is a default stream.
+    cdef public tuple _last_launch
+
+    def launch(self, stream=None):
+        """Queue the graph on a stream, by default its device's current one. This does not block."""
+        # No other thread runs between these two reads, so a `close` cannot leave this launch an
+        # executable without its order.
+        order, owned = self._order, self._owned
+        if owned is None:
+            raise self._error("be launched")
+        if self._has_peers and self._backend.current_device() is not self._device:
+            with self._device.made_current():  # Handle 0 means the current device's null stream.
+                self.launch(stream)
+            return
+        if stream is None:
+            stream = self._device.current_stream()
+        last_stream, context = self._last_launch
+        is_other_context = context is not None and context != self._locator.context()
+        if stream is not last_stream or is_other_context:
+            self._note_stream(stream, owned)
+        gate.launch(self._record, order, owned, stream)
+
+
 # --- The order of launches ------------------------------------------------------------------------
 #
 # The graphs of one pool share their scratch, so on the device each launch must follow the one

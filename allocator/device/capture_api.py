@@ -236,8 +236,13 @@ class CaptureApi(Protocol):
         The flag slows each launch of those copies, and shortens the queue of them.
         """
 
-    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
-        """Undo `attach_flag`. The flag then waits only for the copies that were made meanwhile."""
+    def end_without_flag(
+        self, stream: Stream, flag: EndFlag, end_capture: Callable[[], Executable]
+    ) -> Executable:
+        """Call `end_capture`, so that its executable alone does not inherit the graph's flag.
+
+        The stream's capture must be the one that was given the flag, unless it is invalid.
+        """
 
     def after_launches(self, executable: Executable) -> Fence:
         """Return a fence after the executable's launches so far, on whichever streams.

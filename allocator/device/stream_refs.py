@@ -28,13 +28,16 @@ class StreamRef:
 
 _ALONE = StreamRef(cast(Stream, object())).owners()
 _refs = WeakTable[StreamRef]()
+_latest: StreamRef | None = None
+"""The reference that was made last. It is kept, so that a loop of captures needs only the one."""
 
 
 def ref(stream: Stream) -> StreamRef:
     """Return the stream's one reference, since two would keep it alive for each other."""
+    global _latest
     if (found := _refs.get(id(stream))) is None:
         let_go()
-        found = _refs.setdefault(id(stream), StreamRef(stream))
+        found = _latest = _refs.setdefault(id(stream), StreamRef(stream))
     return found
 
 

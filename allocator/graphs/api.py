@@ -27,6 +27,7 @@ from allocator.cupy_types import LEGACY, Stream
 from allocator.device.base import UsingStream
 from allocator.graphs.graph import Graph, OwnedExecutable
 from allocator.graphs.pools import order_for, why_unshared
+from allocator.graphs.rebind import LaunchStreams
 from allocator.graphs.record import GraphRecord
 from allocator.graphs.registry import registry
 from allocator.graphs.uploads import capture_upload
@@ -83,8 +84,8 @@ def capture(
             except BaseException:
                 record.abort(unwrapped(on, "end_capture"))
                 raise
-            executable = record.end(on, unwrapped(on, "end_capture"), warn_of_foreign=True)
-            graph._owned = OwnedExecutable(record, executable)
+            executable = record.end(on, unwrapped(on, "end_capture"))
+            graph._owned = OwnedExecutable(record, executable, LaunchStreams(record.api))
     except BaseException:
         graph._discard("its capture failed")
         raise
@@ -135,7 +136,8 @@ def prepare_capture(cache: Cache, pool_id: int | None, *streams: Stream | None) 
     # A graphed function always has a pool, asked for or not, so an upstream is no cause to warn.
     if pool_id and not cache.settings.has_upstream and (reason := why_unshared(cache)):
         registry.warn_once("unshared", reason)
-    registry.captured_on.add(cache)
+    if registry.captured_on.get(id(cache)) is None:
+        registry.captured_on.add(cache)
 
 
 def in_capture() -> bool:

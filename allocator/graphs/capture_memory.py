@@ -18,8 +18,6 @@ The caller holds the cache's lock, except for the methods that say otherwise or 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,12 +27,13 @@ from allocator.cache.pages import Page
 from allocator.cache.reclaim import obtain_pages
 from allocator.cupy_types import MemoryPointer, Stream
 from allocator.device.base import Wait
-from allocator.device.capture_api import ScanResult, Use, handle_key
+from allocator.device.capture_api import ScanResult, Use
 from allocator.graphs.forks import Forks
+from allocator.graphs.leftovers import Leftovers
 from allocator.graphs.pools import Scratch, ScratchPools, why_unshared
 from allocator.graphs.record import GraphRecord, Stage
-from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit, State
-from allocator.heap._fast_path import block_of
+from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit
+from allocator.heap._fast_path import Branch, block_of, move_free_blocks
 
 if TYPE_CHECKING:
     from allocator.graphs.rebind import LaunchStreams
@@ -46,20 +45,6 @@ class Footprint(NamedTuple):
     private: int = 0
     shared: int = 0
     referenced: int = 0
-
-
-@dataclass(eq=False)
-class Branch:
-    """What one stream has allocated in the capture. Only that stream reuses it."""
-
-    private: Arena
-    scratch: Arena | None
-    freed: list[BlockId] = field(default_factory=list)
-    """The freed blocks that have yet to be checked against the nodes of concurrent branches."""
-
-    @property
-    def arenas(self) -> list[Arena]:
-        return [self.private, self.scratch] if self.scratch else [self.private]
 
 
 class CaptureMemory:
@@ -82,12 +67,13 @@ class CaptureMemory:
         """The blocks that are given to the graph's collectives, or None if it has none."""
         self.segment_number = 0
         """How many segments the cache had seen begin, up to this graph's latest."""
+        self._temporaries: dict[Hashable, Arena] = {}
+        """By their stream's key, the arenas to which `set_temporaries_apart` has moved blocks."""
         self._unscanned: set[BlockId] = set()
         """The freed blocks that stay pending until the capture's nodes have been scanned."""
         self._cache = cache
         self._heap = cache.heap
         self._deferred = cache.deferred
-        self._tuning = cache.inventory.tuning
 
     @property
     def forks(self) -> Forks | None:
@@ -96,26 +82,24 @@ class CaptureMemory:
 
     # Allocating
 
-    def open_branch(self, stream: Stream) -> Branch:
-        """Make the arenas for a stream that is about to allocate in the capture."""
-        labels = stream.ptr, self.record.pool_id or 0
-        scratch = Arena(self._heap, State.VACANT, *labels) if self.scratch else None
-        self.branches.append(branch := Branch(Arena(self._heap, State.FROZEN, *labels), scratch))
-        self.by_stream[handle_key(stream)] = branch
-        for arena in branch.arenas:
-            self.arenas[arena.number] = arena
+    def open_branch(self, stream: Stream, key: Hashable) -> Branch:
+        """Make the arenas for a stream that may allocate in the capture. `key` is its handle's."""
+        branch = self.by_stream[key] = self._add_branch(stream.ptr)
+        return branch
+
+    def _add_branch(self, handle: int) -> Branch:
+        pool_id, tuning = self.record.pool_id or 0, self._cache.inventory.tuning
+        branch = Branch(self._heap, handle, pool_id, tuning, self.scratch is not None)
+        self.branches.append(branch)
+        self.arenas |= branch.arenas
         return branch
 
     def arena_for(self, branch: Branch, stream: Stream, requested: int, zone: Zone) -> Arena:
         """Choose the private or the scratch arena, after returning reusable blocks to both."""
         # The nodes of a body that is still open are in no graph that `forks` can see.
-        if (forks := self.forks) and not self.record.bodies.open:
+        if (forks := self.forks) and not self.record.is_in_body:
             self._recycle(branch, stream, forks)
-        if branch.scratch and zone.on_device and requested >= self._tuning.least_shared_block:
-            private = branch.private.owned_bytes - branch.private.free_on_device
-            if private + requested >= self._tuning.private_allowance:
-                return branch.scratch
-        return branch.private
+        return branch.arena_for(requested) if zone.on_device else branch.private
 
     def leave_room_after(self, pointer: MemoryPointer, arena: Arena) -> None:
         """Give a branch the clean memory after its new block, so that a larger one will fit there.
@@ -184,16 +168,20 @@ class CaptureMemory:
         If the scan is incomplete, every allocated or deferred block is frozen. The graph's own
         blocks are skipped, since nothing else allocates from its arenas.
         """
-        if scan.collective is not None or not scan.complete:
+        is_complete, inventory = scan.obstacle is None, self._cache.inventory
+        if scan.collective is not None or not is_complete:
             self._note_collectives(scan)
         addresses = scan.addresses
         if scan.textures:
             addresses = addresses | {start for start, _ in scan.textures}
-        blocks, foreign = self._cache.inventory.locate(addresses)
-        for block in blocks if scan.complete else self._cache.inventory.busy_blocks():
-            with suppress(ValueError):  # It was the graph's own, and has just been freed.
-                if self._heap.block(block).arena not in self.arenas:
-                    self.freeze_block(block)
+        blocks, foreign = inventory.locate(addresses)
+        for block in blocks if is_complete else inventory.busy_blocks():
+            try:
+                arena = self._heap.block(block).arena
+            except ValueError:  # It was the graph's own, and has just been freed.
+                continue
+            if arena not in self.arenas:
+                self.freeze_block(block)
         return set(foreign)
 
     def _note_collectives(self, scan: ScanResult) -> None:
@@ -208,6 +196,18 @@ class CaptureMemory:
         if block not in self.frozen:
             self.frozen.add(block)
             self._deferred.count_users(block, graphs=1)
+
+    def set_temporaries_apart(self) -> None:
+        """Keep the large blocks that are free as the capture ends from merging with its outputs.
+
+        `leftovers.py` says why. Call this before `end_segment`, while the blocks that other streams
+        may use are still pending.
+        """
+        least = self._cache.settings.small_threshold + 1
+        for key, branch in self.by_stream.items():
+            if branch.private.free_bytes >= least:
+                arena = self._temporaries[key] = self._add_branch(branch.handle).private
+                move_free_blocks(branch.private, arena, least)
 
     def end_segment(self) -> None:
         """Let the frees go ahead that were waiting for the scan."""
@@ -314,14 +314,15 @@ class CaptureMemory:
             referenced = sum(self._heap.block(block).size for block in self.frozen)
             return Footprint(private + mapped - shared, shared, referenced)
 
-    def thaw(self) -> None:
+    def thaw(self, leftovers: Leftovers) -> None:
         """Unfreeze the older blocks and the private arenas of a graph that is dead.
 
         An older block that has been freed goes back to its arena, unless it has other users. The
-        private arenas belong to no stream, so their free blocks are reused only once a wait for
-        the device has made them clean. Scratch is left to `Scratch.retire`.
+        private arenas go to `leftovers`, and scratch is left to `Scratch.retire`.
         """
         while self.frozen:
             self._deferred.count_users(self.frozen.pop(), graphs=-1)
+        for key, arena in self._temporaries.items():
+            leftovers.add_temporaries(key, arena)
         for branch in self.branches:
-            branch.private.thaw()
+            leftovers.add_arena(branch.private)

@@ -10,9 +10,9 @@ gets a flag, which every copy inherits, and stays frozen until the driver raises
 launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
 directly and marked by a fence. `record.py` describes flags and holds.
 
-CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls `dying` in
-`_instantiate`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do not pass
-through the launch gate.
+CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls the record's
+`release_after_launches`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do
+not pass through the launch gate.
 
 The registry's lock guards the wrapping.
 """
@@ -31,7 +31,6 @@ from allocator.graphs.libraries import watch_libraries
 from allocator.graphs.pools import order_for
 from allocator.graphs.record import GraphRecord, Stage, capture_on
 from allocator.graphs.registry import memory_of, registry
-from allocator.runtime import find_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.finalizers import when_dropped
 
@@ -87,33 +86,14 @@ def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
             "end_capture() cannot be called on this stream: a capture by allocator.capture, or of "
             "a graphed function, ends by itself"
         )
+    capture_id, _ = record.api.capture_of(stream) or (0, None)
+    if capture_id and capture_id not in record.capture_ids:
+        record.abandon()  # Other code has ended its capture unseen, and begun this one.
+        return end()
     record.add_last_nodes(stream)
     if record.becomes_cupy_graph:
-        end = partial(_instantiate, record, stream, end)
-    return record.end(stream, end, warn_of_foreign=find_runtime() is not None)
-
-
-def _instantiate(record: GraphRecord, stream: Stream, end: Callable[[], Executable]) -> Executable:
-    """Have CuPy make its executable while the flag is off, so that it launches at full speed."""
-    api, hold = record.api, record.hold()
-    try:
-        if (source := api.open_graph(stream)) is not None:
-            record.detach_flag(source)
-        executable = end()
-    except BaseException:
-        # The capture may still be open, as when the wrong thread tried to end it.
-        if (source := api.open_graph(stream)) is not None:
-            record.attach_flag(source)
-        record.release(hold)
-        raise
-
-    def dying(stand_in: Executable) -> None:
-        record.release_after_launches(hold, stand_in)
-        record.note_dropped()
-
-    api.before_drop(executable, dying)
-    record.attach_flag(executable.graph)
-    return executable
+        end = partial(record.end_as_cupy_graph, stream, end)
+    return record.end(stream, end)
 
 
 def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> None:

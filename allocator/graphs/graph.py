@@ -1,14 +1,15 @@
 """`allocator.Graph`: the graph that `capture` yields, which the program launches and closes.
 
 A launch passes through the launch gate, which holds it back while pages move, and through its
-pool's `LaunchOrder`. Both are in `device/_launch.pyx`. Otherwise a launch takes no lock, and costs
-about as much as CuPy's own.
+pool's `LaunchOrder`. Both are in `device/_launch.pyx`, as is `launch` itself. Otherwise a launch
+takes no lock, and costs about as much as CuPy's own.
 
 No call leads from `close` to the thaw, since the last launch may still be running, and another
 thread may be in the middle of making one. `close` only drops the graph's reference to its
 `OwnedExecutable`, and the thaw follows in three steps:
 
 1. `OwnedExecutable.__del__` calls `GraphRecord.release_after_launches`, which queues a fence.
+   A graph that was never launched needs none.
 2. Once the fence has passed, a poll calls `GraphRecord.release`. If that was the last hold,
    `thaw_if_dead` reports the graph to the `GraphMemory` of each of its caches.
 3. Each cache thaws its share of the memory in `GraphMemory.poll`.
@@ -22,12 +23,12 @@ from typing import NamedTuple, TypeVar
 
 from allocator.cache.cache import Cache
 from allocator.cupy_types import PER_THREAD, Array, Stream
-from allocator.device._launch import gate, gated
+from allocator.device._launch import GraphBase, gated
 from allocator.device.capture_api import Executable
 from allocator.device.pending import Fence
 from allocator.graphs.capture_memory import Footprint
 from allocator.graphs.memory import refuse_discarded
-from allocator.graphs.rebind import Rebinder, check_pair
+from allocator.graphs.rebind import LaunchStreams, Rebinder, check_pair
 from allocator.graphs.record import GraphRecord
 from allocator.graphs.registry import memory_of
 from allocator.support._runtime import finalizer, uninterrupted
@@ -54,20 +55,25 @@ class OwnedExecutable:
     thread closes the graph meanwhile, `__del__` queues its fence after that launch.
     """
 
-    def __init__(self, record: GraphRecord, executable: Executable) -> None:
+    def __init__(self, record: GraphRecord, executable: Executable, streams: LaunchStreams) -> None:
         self.executable = executable
         self.launch = executable.launch
-        self.end = _ExecutableEnd(record, record.hold())
+        self.streams = streams
+        self.hold = record.hold()
+        self._record = record
 
     @finalizer
     def __del__(self) -> None:
-        record, hold = self.end
-        record.release_after_launches(hold, self.executable)
-        with suppress(RuntimeError), record.device.relaxed():
+        record = self._record
+        with suppress(RuntimeError), record.device.relaxed():  # It raises in a forked child.
+            if self.streams.is_empty:
+                record.release(self.hold)
+            else:
+                record.release_after_launches(self.hold, self.executable)
             del self.executable, self.launch
 
 
-class Graph:
+class Graph(GraphBase):
     """A captured CUDA graph. The memory that it can touch is frozen until it is gone."""
 
     __module__ = "allocator"
@@ -79,15 +85,14 @@ class Graph:
         self._cache: Cache | None = cache
         self._backend = cache.backend
         self._device = cache.device
-        self._current_stream = cache.device.current_stream
         self._has_peers = len(cache.backend.devices) > 1
-        self._context = cache.backend.locator.context
+        self._locator = cache.backend.locator
         self._last_launch: tuple[Stream | None, int | None] = None, None
-        """The latest launch's stream, with its context if that is a default stream."""
         self._why_unusable = "its capture has not ended"
         """The reason that errors give while the graph has no executable."""
         self._rebinding = threading.Lock()
-        self._rebinder: Rebinder | None = Rebinder(record, cache)
+        self._rebinder: Rebinder | None = None
+        """This is made at the first call of `rebind`."""
 
     @property
     def id(self) -> int:
@@ -113,24 +118,6 @@ class Graph:
         """The bytes of older arrays and persistent buffers that the graph freezes."""
         return self._footprint().referenced
 
-    def launch(self, stream: Stream | None = None) -> None:
-        """Queue the graph on a stream, by default its device's current one. This does not block."""
-        # `_discard` clears `_owned` before `_order`. Reading them the other way round means that
-        # a `close` on another thread cannot leave this launch an executable without its order.
-        order = self._order
-        owned = self._owned
-        if owned is None:
-            raise self._error("be launched")
-        if self._has_peers and self._backend.current_device() is not self._device:
-            with self._device.made_current():  # Handle 0 means the current device's null stream.
-                return self.launch(stream)
-        if stream is None:
-            stream = self._current_stream()
-        last_stream, context = self._last_launch
-        if stream is not last_stream or (context is not None and context != self._context()):
-            self._note_stream(stream)
-        return gate.launch(self._record, order, owned, stream)
-
     @uninterrupted
     @gated
     def rebind(self, old: Array, new: Array) -> None:
@@ -147,13 +134,14 @@ class Graph:
         refuse_discarded([new], "rebind")
         # The driver checks the addresses in a graph's nodes, so they must all be mapped.
         with self._record.holding_memory(self._order), self._rebinding, self._device.relaxed():
-            owned, rebinder = self._owned, self._rebinder
-            if owned is None or rebinder is None:
+            if (owned := self._owned) is None:
                 raise self._error("be rebound")
+            rebinder = self._rebinder or Rebinder(self._record, cache, owned.streams)
+            self._rebinder = rebinder
 
             def replace(executable: Executable) -> Fence:
-                self._owned = OwnedExecutable(self._record, executable)
-                return owned.end
+                self._owned = OwnedExecutable(self._record, executable, owned.streams)
+                return _ExecutableEnd(self._record, owned.hold)
 
             rebinder.rebind(owned.executable, old, new, replace)
 
@@ -186,23 +174,23 @@ class Graph:
     def __del__(self) -> None:
         if self._owned is not None:
             with suppress(RuntimeError):  # As in a forked child.
-                self.close()
+                self._discard("it was dropped")
 
     def _footprint(self) -> Footprint:
         memory = memory_of(cache).entries.get(self._record) if (cache := self._cache) else None
         return memory.footprint() if memory else Footprint()
 
     @uninterrupted
-    def _note_stream(self, stream: Stream) -> None:
-        """Check a stream that the latest launch did not use, and remember it for `rebind`."""
+    def _note_stream(self, stream: Stream, owned: OwnedExecutable) -> None:
+        """Check a stream that the latest launch did not use, and add it to the executable's."""
         api = self._record.api
         if self._has_peers or not isinstance(stream, api.stream_type):
             device = api.device_of(stream).number  # This raises if it is no stream at all.
             if device != self._device.number and self._order and stream.ptr > PER_THREAD:
                 home = f"the graph's pool is on device {self._device.number}"
                 raise ValueError(f"stream is on device {device}, but {home}")
-        if (rebinder := self._rebinder) is not None:
-            rebinder.streams.add(stream, context := self._context())
+        owned.streams.add(stream, context := self._locator.context())
+        if self._owned is not None:
             self._last_launch = stream, context if stream.ptr <= PER_THREAD else None
 
     def _discard(self, reason: str) -> None:

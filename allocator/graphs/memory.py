@@ -6,11 +6,12 @@ been scanned. Two kinds of free stay on the fast path: that of a block which ano
 allocates and frees meanwhile, and that of the capture's own block while it has only one stream.
 
 An allocation on a capturing stream comes to `GraphMemory.allocate`, and is served from that graph's
-`CaptureMemory`. A graph that has died is put in a list by whichever thread notices, and its memory
-thaws at the cache's next poll.
+`CaptureMemory`. The hits of a simple capture, which `_route_alone` defines, stay on the fast
+path. A graph that has died is put in a list by whichever thread notices, and its memory thaws at
+the cache's next poll.
 
 `GraphHooks`, in `cache/cache.py`, describes the methods that the cache calls. To route is to tell
-the heap which frees it must defer, and so leave to `freed`.
+the fast path which frees it must defer, and so leave to `freed`, and which capture it may serve.
 
 A block that a graph can touch is never given to anything else while that graph can run. A graph
 whose memory has been discarded is refused before its launch.
@@ -21,9 +22,8 @@ The cache's lock guards all of this, other than the list of dead graphs.
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import cast
 
@@ -34,18 +34,17 @@ from allocator.cupy_types import Array, MemoryPointer, Stream
 from allocator.device._launch import take_raised
 from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
-from allocator.graphs.capture_memory import Branch, CaptureMemory
+from allocator.graphs.capture_memory import CaptureMemory
+from allocator.graphs.leftovers import Leftovers
 from allocator.graphs.pools import ScratchPools, lend, take_back
 from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
-from allocator.heap._fast_path import block_of, current_tag
+from allocator.heap._fast_path import Branch, SimpleCapture, block_of, current_tag, is_persistent
 from allocator.support._runtime import uninterrupted_context
 from allocator.support.finalizers import WeakTable
 
 _MOST_SEGMENTS = (1 << 32) - 1  # Their numbers then begin again.
-
-_persistent = ContextVar("persistent", default=False)
 
 have_discarded = WeakTable[Cache]()
 """The caches that may have discarded pages."""
@@ -58,11 +57,11 @@ def persistent() -> Iterator[None]:
     It can be used at once on a stream that is not capturing. Kernels on the capturing stream,
     such as the one that `cupy.zeros` runs, are still captured. Elsewhere this changes nothing.
     """
-    token = _persistent.set(True)
+    token = is_persistent.set(True)
     try:
         yield
     finally:
-        _persistent.reset(token)
+        is_persistent.reset(token)
 
 
 class GraphMemory:
@@ -71,11 +70,13 @@ class GraphMemory:
     def __init__(self, cache: Cache) -> None:
         self.entries: dict[GraphRecord, CaptureMemory] = {}
         self._cache: Cache = weakref.proxy(cache)
-        self._cache_ref = weakref.ref(cache)
+        self._cache_ref = cast(Callable[[], Cache], weakref.ref(cache))
+        self._device = cache.device
         self._api = cache.device.captures
         self._heap = cache.heap
         self._lock = cache.lock
         self._pools = ScratchPools()
+        self._leftovers = Leftovers(cache.inventory)
         self._followed: dict[CaptureMemory, None] = {}
         """The entries of the open captures whose nodes will be scanned."""
         self._segments_begun = 0
@@ -98,14 +99,14 @@ class GraphMemory:
             for each in list(registry.open.values()):
                 if each.supervisor and each.thread == threading.get_ident():
                     each.supervisor.note_stray_allocation()
-        if record is None or _persistent.get():
+        if record is None or is_persistent.get():
             return self._allocate_persistent(requested, record)
         if record.supervisor:
             serve = partial(self._allocate_in_branch, record, stream)
             pointer = record.supervisor.allocate(serve, requested, stream)
         else:
             pointer = self._allocate_in_branch(record, stream, requested)
-        if record.bodies.open and requested:
+        if record.is_in_body and requested:
             record.bodies.allocated.add(pointer.ptr)
         return pointer
 
@@ -122,7 +123,9 @@ class GraphMemory:
             arena = memory.arena_for(branch, stream, requested, zone)
             is_private = arena is branch.private
             owned_before, had_enough_free = arena.owned_bytes, arena.free_bytes >= requested
-            pointer = cache.take(arena, requested, Fit.SNUG if is_private else Fit.ANY, zone.number)
+            pointer = cache.take(arena, requested, branch.fit_in(arena), zone.number)
+            if pointer is None and is_private and zone is MAIN:
+                pointer = self._take_leftover(stream, arena, requested)
         if not is_private:
             return pointer or memory.allocate_scratch(arena, requested, zone)
         pointer = pointer or cache.allocate(arena, requested, repeats=0)
@@ -130,6 +133,13 @@ class GraphMemory:
         if had_enough_free and arena.owned_bytes > owned_before and memory.forks:
             memory.leave_room_after(pointer, arena)
         return pointer
+
+    def _take_leftover(self, stream: Stream, arena: Arena, requested: int) -> MemoryPointer | None:
+        """Serve a miss from the temporaries of a dead graph that was captured on this stream."""
+        self._cache.poll(briefly=True)
+        if self._leftovers.reuse(handle_key(stream), arena, self._heap.rounded(requested)):
+            return self._cache.take(arena, requested, Fit.ANY)
+        return None
 
     def _allocate_persistent(self, requested: int, record: GraphRecord | None) -> MemoryPointer:
         """Allocate an ordinary block that neither queued work nor an earlier node can touch."""
@@ -145,15 +155,15 @@ class GraphMemory:
         return pointer
 
     def _open_branch(self, memory: CaptureMemory, stream: Stream) -> Branch:
-        branch = memory.open_branch(stream)
+        branch = memory.open_branch(stream, handle_key(stream))
         self._register_branch(memory, branch)
         memory.record.note_stream(stream)
         self.update_routing()
         return branch
 
     def _register_branch(self, memory: CaptureMemory, branch: Branch) -> None:
-        for arena in branch.arenas:
-            self._branches[arena.number] = memory, branch
+        for number in branch.arenas:
+            self._branches[number] = memory, branch
 
     def capture_with(self, arena: Arena) -> GraphRecord | None:
         """Return the open capture whose arena this is."""
@@ -178,33 +188,46 @@ class GraphMemory:
 
     def enter(self, record: GraphRecord) -> CaptureMemory:
         """Give the graph an entry, and defer frees for as long as its segment is open."""
+        cache = self._cache_ref()
         with self._lock:
             if (memory := self.entries.get(record)) is None:
                 memory = self.entries[record] = CaptureMemory(record, self._cache, self._pools)
-                record.caches.append(cast(Cache, self._cache_ref()))
+                record.caches.append(cache)
                 if record.is_dead:  # Another thread has just ended it.
                     self.note_dead(record)
             if (segment := record.segment) and memory not in self._followed:
-                self._cache.collect_frees()  # These frees are older than the capture.
+                cache.collect_frees()  # These frees are older than the capture.
                 self._segments_begun = self._segments_begun % _MOST_SEGMENTS + 1
                 self._followed[memory] = None
                 memory.segment_number = self._segments_begun
                 if memory.branches:  # They are from a graphed function's earlier segments.
                     memory.begin_segment(segment.origin_key)
-                    for branch in memory.branches:
-                        self._register_branch(memory, branch)
+                elif record.device is cache.device and (origin := segment.origin.stream):
+                    memory.open_branch(origin, segment.origin_key)  # Its first block can be a hit.
+                for branch in memory.branches:
+                    self._register_branch(memory, branch)
                 self.update_routing()
             return memory
 
     def update_routing(self) -> None:
-        """Tell the heap which threads are capturing, and which arenas need not defer frees."""
+        """Tell the fast path which frees it must defer, and whether it may serve a capture."""
         with self._lock:
-            followed = list(self._followed)
-            # With one capture on one stream, stream order alone makes reuse within it safe.
-            is_simple = len(followed) == 1 and not followed[0].forks
-            exempt = list(followed[0].arenas.values()) if is_simple else []
-            threads = [each.record.thread for each in followed]
+            threads = [memory.record.thread for memory in self._followed]
+            exempt, simple = self._route_alone(*self._followed) if len(threads) == 1 else ([], None)
+            self._cache.simple_capture = simple
             self._heap.route(capturing=threads, captures_begun=self._segments_begun, exempt=exempt)
+
+    def _route_alone(self, memory: CaptureMemory) -> tuple[list[Arena], SimpleCapture | None]:
+        """Return the arenas that need not defer frees, and the capture itself if it is simple."""
+        record = memory.record
+        if (segment := record.segment) is None or segment.forks:
+            return [], None
+        # With one capture on one stream, stream order alone makes reuse within it safe.
+        exempt, branch = list(memory.arenas.values()), memory.by_stream.get(segment.origin_key)
+        # A graphed function must see each of its blocks, and so must a capture that has bodies.
+        if branch is None or record.supervisor or len(record.capture_ids) > 1:
+            return exempt, None
+        return exempt, SimpleCapture(branch, segment, self._device)
 
     def freeze(self, record: GraphRecord, scan: ScanResult) -> set[int]:
         """Freeze the blocks that the scan names, and return the addresses outside this cache."""
@@ -212,18 +235,30 @@ class GraphMemory:
             memory = self.entries.get(record)
             return memory.freeze(scan) if memory else scan.addresses
 
-    def leave(self, record: GraphRecord, *, for_good: bool) -> None:
-        """Stop deferring frees for the capture: until its next segment, or for good.
+    def leave(self, record: GraphRecord, scan: ScanResult | None, *, for_good: bool) -> set[int]:
+        """Do as `freeze` does, and stop deferring frees: until the next segment, or for good.
 
-        Leaving for good also gives private pages to the arrays that are still alive in scratch.
+        A capture that has failed has no scan. Leaving for good also gives private pages to the
+        arrays that are still alive in scratch. It leaves even if the freezing fails.
         """
-        with self._lock:
-            if (memory := self.entries.get(record)) is None:
-                return
-            self._cache.collect_frees()
-            self._stop_following(memory)
-        if for_good and memory.scratch:
-            memory.make_private()
+        memory = None
+        try:
+            with self._lock:
+                if (memory := self.entries.get(record)) is None:
+                    return scan.addresses if scan else set()
+                try:
+                    if scan is None:
+                        return set()
+                    # With no complete scan, the capture may have ended unseen long ago.
+                    if scan.obstacle is None and not record.pool_id:
+                        memory.set_temporaries_apart()
+                    return memory.freeze(scan)
+                finally:
+                    self._cache.collect_frees()
+                    self._stop_following(memory)
+        finally:
+            if for_good and memory and memory.scratch:
+                memory.make_private()
 
     def _stop_following(self, memory: CaptureMemory) -> None:
         for number in memory.arenas:
@@ -278,7 +313,7 @@ class GraphMemory:
         """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
         if self.entries.pop(memory.record, None):
             self._stop_following(memory)
-            memory.thaw()
+            memory.thaw(self._leftovers)
         if memory.scratch:
             memory.scratch.retire()
             memory.scratch = None

@@ -23,6 +23,7 @@ from allocator import cupy_types
 from allocator.cache.cache import Cache
 from allocator.cache.deferred import DeferredFrees
 from allocator.cupy_types import Array, Stream
+from allocator.device import stream_refs
 from allocator.device._launch import is_lasting
 from allocator.device.base import Device
 from allocator.device.capture_api import CaptureApi, Executable, ScanResult, Use
@@ -39,8 +40,8 @@ _MOST_REMEMBERED = 16
 class Rebinder:
     """What `Graph.rebind` remembers about one graph."""
 
-    def __init__(self, record: GraphRecord, cache: Cache) -> None:
-        self.streams = LaunchStreams(record.api)
+    def __init__(self, record: GraphRecord, cache: Cache, streams: "LaunchStreams") -> None:
+        self.streams = streams
         self._record = record
         self._cache = cache
         self._scan: ScanResult | None = None
@@ -181,10 +182,23 @@ class _Launched(NamedTuple):
     stream: Stream
 
 
+class _Identified(NamedTuple):
+    """What the driver has said about a lasting stream, while this context was current."""
+
+    ref: stream_refs.StreamRef
+    context: int
+    device: Device
+    stream_id: int
+
+
 class LaunchStreams:
     """The streams of one graph's launches. Any thread may add to them."""
 
+    _latest: _Identified | None = None
+    """The last stream that any graph added. Asking the driver again would cost several launches."""
+
     def __init__(self, api: CaptureApi) -> None:
+        self.is_empty = True
         self._api = api
         self._reachable: dict[tuple[Stream, int], _Launched] = {}
         self._has_others = False
@@ -193,9 +207,14 @@ class LaunchStreams:
 
     def add(self, stream: Stream, context: int) -> None:
         """Note that a launch on the stream is about to be made, with this context current."""
+        self.is_empty = False
         if (stream, context) in self._reachable:
             return
-        lasting = len(self._reachable) < _MOST_REMEMBERED and is_lasting(self._api, stream)
+        has_room, latest = len(self._reachable) < _MOST_REMEMBERED, LaunchStreams._latest
+        if has_room and latest and latest.ref.stream is stream and latest.context == context:
+            self._reachable[stream, context] = _Launched(latest.device, latest.stream_id, stream)
+            return
+        lasting = has_room and is_lasting(self._api, stream)
         if lasting or context not in self._contexts:
             with suppress(RuntimeError):  # The launch goes ahead, and reports its own errors.
                 device = self._api.device_of(stream)
@@ -204,6 +223,8 @@ class LaunchStreams:
                     self._contexts.add(context)
                     if lasting:
                         self._reachable[stream, context] = _Launched(device, stream_id, stream)
+                        ref = stream_refs.ref(stream)
+                        LaunchStreams._latest = _Identified(ref, context, device, stream_id)
                         return
         self._has_others = True
 

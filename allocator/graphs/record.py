@@ -13,7 +13,7 @@ all protect them through a `GraphRecord`:
    A dying executable keeps its hold until a fence after its last launch. A graph that another
    library can copy also has a flag, which is a CUDA user object. The driver raises the flag once
    every copy is destroyed and has finished.
-4. With no hold left and every flag raised, the graph is dead, and `thaw_if_dead` thaws it.
+4. With no hold left and no flag still down, the graph is dead, and `thaw_if_dead` thaws it.
 
 A graphed function with eager calls is one record with several segments. Each is a capture of the
 driver's, from a `begin` to a `cut`, and `finish` ends the whole. A capture that another library
@@ -55,12 +55,15 @@ from allocator.device.capture_api import (
 )
 from allocator.graphs.forks import Forks
 from allocator.graphs.registry import memory_of, registry
+from allocator.runtime import find_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import current_site
 
 _graph_ids = itertools.count(1)
 _CREATOR = "creator"
 """The hold that this package has on a graph of its own from the start."""
+
+_INTERRUPTED = ScanResult(set(), "reading it was interrupted")
 
 Parts = list[Executable | Conditional]
 
@@ -167,12 +170,13 @@ class GraphRecord(Launchable):
         self.stage = Stage.CAPTURING
         self.segment: Segment | None = None
         self.supervisor: Supervisor | None = None
-        self.bodies = ConditionalBodies()
+        self._bodies: ConditionalBodies | None = None
         self.before_end: list[Callable[[Stream], None]] = []
         """Each may add last nodes to the graph, a segment or a body, on the stream that ends it."""
         self.becomes_cupy_graph = False
         """Whether CuPy's `end_capture` makes an executable whose death will be reported."""
-        self._capture_ids: list[int] = []
+        self.capture_ids: list[int] = []
+        """The driver's ids for the captures of its segments and of its bodies."""
         self._adopted_on: stream_refs.StreamRef | None = None
 
         self.caches: list[Cache] = []
@@ -184,7 +188,7 @@ class GraphRecord(Launchable):
         self._host_objects = host_objects.HostObjects()
         self.holds: set[object] = {_CREATOR} if is_own else set()
         """A token for each creator, executable or fence that keeps the graph alive."""
-        self._flags: list[EndFlag] = []
+        self._flag: EndFlag | None = None
         self.was_launched_in_order = False
         """Whether a graphed function has launched it, so that its end follows the pool's work."""
         self.is_dead = False
@@ -196,7 +200,7 @@ class GraphRecord(Launchable):
         api, key = self.api, handle_key(stream)
         self.segment = segment = Segment(stream_refs.ref(stream), key, api.owns_handle(stream))
         if stale := registry.open.get(key):  # The last capture on this handle was ended unseen.
-            stale._abandon()
+            stale.abandon()
         registry.open[key] = registry.graphs[self.graph_id] = self
         api.open_captures[self.graph_id] = self._may_be_open
         api.graph_count = len(registry.graphs)
@@ -213,7 +217,7 @@ class GraphRecord(Launchable):
             segment.capture_id, source = api.capture_of(stream) or (0, None)
             self.register(segment.capture_id)
             if source is not None and not self.is_own:
-                self.attach_flag(source)
+                self._attach_flag(source)
         except BaseException:
             # With `running_on`, earlier segments may be running, so it is left to the caller to
             # abort once they have ended.
@@ -222,9 +226,7 @@ class GraphRecord(Launchable):
             raise
         segment.is_open = True
 
-    def end(
-        self, stream: Stream, end_capture: Callable[[], Executable], *, warn_of_foreign: bool
-    ) -> Executable:
+    def end(self, stream: Stream, end_capture: Callable[[], Executable]) -> Executable:
         """Call `end_capture`, after `add_last_nodes`, and freeze what the graph can touch."""
         self._set_open(False)
         try:
@@ -235,33 +237,36 @@ class GraphRecord(Launchable):
             else:
                 self._close(None)
             raise
-        self.scan_and_freeze(executable.graph, warn_of_foreign=warn_of_foreign)
+        self.scan_and_freeze(executable.graph, warn_of_foreign=True)
         return executable
 
     def scan_and_freeze(self, source: SourceGraph, *, warn_of_foreign: bool = False) -> None:
         """Scan a graph that will get no more nodes, and freeze what it can touch."""
-        self._set_open(False)
-        program_addresses = set[int]()
-        scan = ScanResult(set(), "reading it was interrupted")
+        segment = self._set_open(False)
+        scan = _INTERRUPTED
         try:
-            scan, program_addresses = self._scan(source)
+            scan = self.api.scan(self.nodes_in(source))
         finally:
             foreign = self._close(scan)
-        self._warn(scan, foreign & program_addresses if warn_of_foreign else set())
+        if scan.obstacle:
+            self._warn_of_incomplete(scan)
+        # A program that captures while CuPy uses another allocator expects no protection.
+        if foreign and warn_of_foreign and (self.is_own or find_runtime()):
+            self._warn_of_foreign(foreign, scan, segment)
 
     def cut(self, end_capture: Callable[[], Executable]) -> tuple[Executable, ScanResult]:
         """End a segment. The caller must not replay one whose scan is incomplete."""
         if self.segment and (origin := self.segment.origin.stream):
             self.add_last_nodes(origin)
         executable = end_capture()
-        self._set_open(False)
-        scan, program_addresses = self._scan(executable.graph)
+        segment = self._set_open(False)
+        scan = self.api.scan(self.nodes_in(executable.graph))
         if self.supervisor:
             real = itertools.filterfalse(self.supervisor.is_stand_in, scan.addresses)
             scan = scan._replace(addresses=set(real))
         foreign = self._freeze(scan, for_good=False)
         if scan.complete:
-            self._warn(scan, foreign & program_addresses)
+            self._warn_of_foreign(foreign, scan, segment)
         return executable, scan
 
     def finish(self) -> None:
@@ -283,13 +288,13 @@ class GraphRecord(Launchable):
             stream_refs.let_go()
             found = self.api.capture_of(stream) if (stream := segment.origin.stream) else None
             if (found is None or found[0] not in (0, segment.capture_id)) and self._may_end_unseen:
-                self._abandon()
+                self.abandon()
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         """Freeze every live block for a capture that ended unseen, and so cannot be scanned."""
         scan = ScanResult(set(), "its capture was not ended by end_capture")
         self._close(scan, has_graph_anyway=True)
-        self._warn(scan, set())
+        self._warn_of_incomplete(scan)
 
     def _close(self, scan: ScanResult | None, *, has_graph_anyway: bool = False) -> set[int]:
         """Freeze what was scanned, leave `Stage.CAPTURING`, and return the foreign addresses.
@@ -307,8 +312,8 @@ class GraphRecord(Launchable):
             if not is_launchable:
                 self.release_creator()
             self.running_on = self.supervisor = None
-            if self.bodies.lent:
-                self.bodies.lent.close()
+            if self._bodies and self._bodies.lent:
+                self._bodies.lent.close()
             self.stage = Stage.CAPTURED if is_launchable else Stage.FAILED
             self.thaw_if_dead()
 
@@ -322,13 +327,9 @@ class GraphRecord(Launchable):
         self.checked_at = 0
         self._drop_segment()
         foreign, errors = set(scan.addresses if scan else ()), []
-        for graphs in map(memory_of, list(self.caches)):
+        for cache in list(self.caches):
             try:
-                try:
-                    if scan:
-                        foreign &= graphs.freeze(self, scan)
-                finally:
-                    graphs.leave(self, for_good=for_good)
+                foreign &= memory_of(cache).leave(self, scan, for_good=for_good)
             except BaseException as error:
                 errors.append(error)
         self._hold_host_objects(scan or ScanResult(set()), foreign, is_last=True)
@@ -337,31 +338,21 @@ class GraphRecord(Launchable):
             raise errors.pop()  # Left in the list, it would form a cycle that holds arrays.
         return foreign
 
-    def _scan(self, source: SourceGraph) -> tuple[ScanResult, set[int]]:
-        """Scan every node, and also return the addresses that the program surely put there.
-
-        Only those can cause the warning about foreign memory.
-        """
-        scan, segment = self.api.scan(self.nodes_in(source)), self.segment
-        library = segment.library_addresses if segment else ()
-        return scan, scan.addresses.difference(library, scan.doubtful)
-
     def _hold_host_objects(self, scan: ScanResult, foreign: set[int], *, is_last: bool) -> None:
         """Keep the textures and the pinned memory that the scan names, and let the others go."""
-        handles = scan.handles
-        if not scan.complete and self.api.has_libraries:
+        handles, is_complete = scan.handles, scan.obstacle is None
+        if not is_complete and self.api.has_libraries:
             handles = host_objects.every_handle()
         names = [*handles, *filter(self.api.is_pinned, foreign)]
-        self._host_objects.note_scan(names, is_complete=scan.complete)
-        if is_last:
-            self._host_objects.close()
-        if unused := self._host_objects.take_unused():
+        if unused := self._host_objects.note_scan(names, is_complete=is_complete, is_last=is_last):
             with self.device.relaxed():
                 unused.clear()
 
-    def _set_open(self, is_open: bool) -> None:
+    def _set_open(self, is_open: bool) -> Segment | None:
+        """Say whether the program may be adding nodes to the segment, and return that."""
         if segment := self.segment:
             segment.is_open = is_open
+        return segment
 
     def _drop_segment(self) -> None:
         segment, self.segment = self.segment, None
@@ -369,15 +360,22 @@ class GraphRecord(Launchable):
         if segment and registry.open.get(segment.origin_key) is self:
             registry.open.pop(segment.origin_key, None)
 
-    def _warn(self, scan: ScanResult, foreign: set[int]) -> None:
-        if not scan.complete and self.caches:
+    def _warn_of_incomplete(self, scan: ScanResult) -> None:
+        if self.caches:
             registry.warn_once(
                 "incomplete",
                 f"A graph could not be scanned ({scan.obstacle}), so every array that was live "
                 "during its capture is frozen until the graph is gone.",
             )
-        unwarned = () if "foreign" in registry.warned else foreign
-        if address := next(filter(self.api.is_device_memory, unwarned), None):
+
+    def _warn_of_foreign(
+        self, foreign: set[int], scan: ScanResult, segment: Segment | None
+    ) -> None:
+        """Warn of the foreign device memory that the program surely put in the segment's nodes."""
+        if "foreign" in registry.warned:
+            return
+        programs = foreign.difference(scan.doubtful, segment.library_addresses if segment else ())
+        if address := next(filter(self.api.is_device_memory, programs), None):
             registry.warn_once(
                 "foreign",
                 f"A graph uses device memory at {address:#x} that this allocator did not hand "
@@ -386,6 +384,18 @@ class GraphRecord(Launchable):
             )
 
     # While it is open
+
+    @property
+    def bodies(self) -> ConditionalBodies:
+        """The bodies of its conditional nodes. Few captures have any, so this is made on demand."""
+        if self._bodies is None:
+            self._bodies = ConditionalBodies()
+        return self._bodies
+
+    @property
+    def is_in_body(self) -> bool:
+        """Whether the body of a conditional node is being captured."""
+        return self._bodies is not None and bool(self._bodies.open)
 
     @property
     def is_followed(self) -> bool:
@@ -418,8 +428,10 @@ class GraphRecord(Launchable):
 
     def register(self, capture_id: int) -> None:
         """Note that the driver's capture with this id is part of this graph."""
-        self._capture_ids.append(capture_id)
+        self.capture_ids.append(capture_id)
         registry.by_capture_id[self.api, capture_id] = self
+        if len(self.capture_ids) == 2:  # The capture is no longer simple.
+            self._update_routing()
 
     def add_last_nodes(self, stream: Stream) -> None:
         for add in self.before_end:
@@ -435,9 +447,12 @@ class GraphRecord(Launchable):
             if segment.forks is None:
                 streams = {segment.origin_key: origin, key: stream}
                 segment.forks = Forks(self.api, segment.capture_id, streams)
-                for cache in list(self.caches):
-                    memory_of(cache).update_routing()
+                self._update_routing()
             segment.forks.note_active(stream)
+
+    def _update_routing(self) -> None:
+        for cache in list(self.caches):
+            memory_of(cache).update_routing()
 
     def note_library_addresses(self, addresses: set[int]) -> None:
         if segment := self.segment:
@@ -458,9 +473,9 @@ class GraphRecord(Launchable):
 
     def nodes_in(self, source: SourceGraph) -> list[Node]:
         """Return one of its graphs' nodes, with each conditional node's body in its place."""
-        if not self.bodies.graphs:
+        if self._bodies is None:
             return self.api.nodes(source)
-        return [node for *_, node in leaf_nodes(self.api.nodes, source, self.bodies.graphs)]
+        return [node for *_, node in leaf_nodes(self.api.nodes, source, self._bodies.graphs)]
 
     # What launches need
 
@@ -520,20 +535,21 @@ class GraphRecord(Launchable):
         self.thaw_if_dead()
 
     def release_after_launches(self, hold: object, executable: Executable) -> None:
-        """Release a dying executable's hold, once its launches have ended."""
+        """Release a dying executable's hold, once its launches have ended.
+
+        The caller is inside `device.relaxed()`. After a RuntimeError the memory stays frozen.
+        """
         self.keep_host_functions(executable)
-        # If all else fails, as in a forked child, the memory stays frozen.
-        with suppress(RuntimeError), self.device.relaxed():
-            try:
-                fence = self.api.after_launches(executable)
-            except RuntimeError:  # The device may be too full for a stream or an event.
-                if self.device.wait():
-                    self.release(hold)
-            else:
-                registry.after(self.device, fence, partial(self.release, hold))
+        try:
+            fence = self.api.after_launches(executable)
+        except RuntimeError:  # The device may be too full for a stream or an event.
+            if self.device.wait():
+                self.release(hold)
+        else:
+            registry.after(self.device, fence, partial(self.release, hold))
 
     def release_creator(self) -> None:
-        """Give up the creator's hold, and stop waiting for any flag.
+        """Give up the creator's hold, and stop waiting for the flag.
 
         The creator will make no more launches. A graphed function's launches may still be running,
         so each fence after the pool's work takes a hold first.
@@ -541,22 +557,32 @@ class GraphRecord(Launchable):
         if _CREATOR in self.holds and self.was_launched_in_order and self.order:
             for fence in self.order.fences():
                 registry.after(self.device, fence, partial(self.release, self.hold()))
-        self._flags = []
+        self._flag = None
         self.release(_CREATOR)
 
-    def attach_flag(self, source: SourceGraph) -> None:
+    def _attach_flag(self, source: SourceGraph) -> None:
         """Keep the graph alive for as long as `source`, or any later copy of it, can run."""
-        flag = self.api.attach_flag(source)
-        flag.set_label(self.graph_id)
-        self._flags.append(flag)
+        self._flag = self.api.attach_flag(source)
+        self._flag.set_label(self.graph_id)
 
-    def detach_flag(self, source: SourceGraph) -> None:
-        """Take the latest flag off `source`. That can raise the flag, so take a hold first."""
-        self.api.detach_flag(source, self._flags[-1])
+    def end_as_cupy_graph(
+        self, stream: Stream, end_capture: Callable[[], Executable]
+    ) -> Executable:
+        """Have CuPy make its executable with a hold in place of the flag, which slows launches."""
+        if self._flag is None:  # The capture was invalid from the start.
+            return end_capture()
+        executable = self.api.end_without_flag(stream, self._flag, end_capture)
+        self.api.before_drop(executable, partial(self._drop_cupy_graph, self.hold()))
+        return executable
+
+    def _drop_cupy_graph(self, hold: object, stand_in: Executable) -> None:
+        with suppress(RuntimeError), self.device.relaxed():  # It raises in a forked child.
+            self.release_after_launches(hold, stand_in)
+        self.note_dropped()
 
     @property
     def awaits_flag(self) -> bool:
-        return not all(flag.is_set for flag in self._flags)
+        return (flag := self._flag) is not None and not flag.is_set
 
     @property
     def can_run(self) -> bool:
@@ -569,7 +595,7 @@ class GraphRecord(Launchable):
 
     def thaw_if_dead(self) -> None:
         """If the graph can run no more, have its caches thaw it, and drop what it kept."""
-        if self.can_run:
+        if self.holds or self.awaits_flag:
             return
         # A record that is still capturing is dead only if other code ended the capture unseen, and
         # destroyed its graph. Even then one with a pool must wait for `_close`, which is the only
@@ -582,8 +608,8 @@ class GraphRecord(Launchable):
         if registry.graphs.pop(self.graph_id, None) is None:
             return  # Another thread has got here too.
         self._drop_segment()
-        while self._capture_ids:
-            registry.by_capture_id.pop((self.api, self._capture_ids.pop()), None)
+        for capture_id in self.capture_ids:
+            registry.by_capture_id.pop((self.api, capture_id), None)
         registry.dropped.pop(self, None)
         with self.device.relaxed():
             self._adopted_on = self.order = None
@@ -605,7 +631,7 @@ def capture_on(api: CaptureApi, stream: Stream) -> GraphRecord | None:
         with registry.lock:
             if (record := registry.by_capture_id.get((api, capture_id))) is None:
                 record = GraphRecord(api.device_of(stream))
-                record.attach_flag(source)
+                record._attach_flag(source)
                 record.stage = Stage.ADOPTED
                 record._adopted_on = stream_refs.ref(stream) if api.owns_handle(stream) else None
                 registry.graphs[record.graph_id] = record

@@ -18,7 +18,8 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Protocol, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, Protocol
 
 from allocator.cache.cache import Cache
 from allocator.device._launch import LaunchOrder
@@ -134,6 +135,5 @@ registry = Registry()
 os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))
 
 
-def memory_of(cache: Cache) -> GraphMemory:
-    """Return the cache's `GraphMemory`, which the cache itself knows only as `GraphHooks`."""
-    return cast("GraphMemory", cache.graphs)
+memory_of: Callable[[Cache], GraphMemory] = attrgetter("graphs")
+"""Returns the cache's `GraphMemory`, which the cache itself knows only as `GraphHooks`."""

@@ -1,5 +1,6 @@
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Final, SupportsIndex
 
 from allocator.cupy_types import MemoryPointer
@@ -29,6 +30,25 @@ def runtime_of(allocator: AllocatorBase) -> Any: ...
 def checked_size(size: object) -> int: ...
 def detach(memory: object) -> None: ...
 
+is_persistent: ContextVar[bool]
+
+class Branch:
+    private: Final[Arena]
+    scratch: Final[Arena | None]
+    arenas: Final[dict[int, Arena]]
+    freed: list[BlockId]
+    handle: Final[int]
+    def __init__(
+        self, heap: Heap, handle: int, pool_id: int, tuning: object, has_scratch: bool
+    ) -> None: ...
+    def arena_for(self, requested: int) -> Arena: ...
+    def fit_in(self, arena: Arena) -> Fit: ...
+
+class SimpleCapture:
+    def __init__(self, branch: Branch, segment: object, device: object) -> None: ...
+
+def move_free_blocks(source: Arena, target: Arena, least: int = 0) -> None: ...
+
 class FastPath:
     _find_site: Callable[[], int] | None
     def __init__(self, heap: Heap, device: int, guard: int = 0) -> None: ...
@@ -39,6 +59,7 @@ class FastPath:
     zone_numbers: Final[dict[str, int]]
     free_queue: Final[deque[tuple[BlockId, int]]]
     last_arena: Arena | None
+    simple_capture: SimpleCapture | None
     def take(
         self, arena: Arena, requested: int, fit: Fit, zone: int = 0
     ) -> MemoryPointer | None: ...

@@ -14,6 +14,9 @@ other request goes to `Cache.miss`, with signals deferred. A block that a graph 
 uses, or that an open capture may use, goes to `free_queue` in step 4. The cache's next poll takes
 it from there, and the block becomes free once its last user has finished.
 
+A capturing stream has no id, and takes its blocks from a `Branch` of its capture. Its hits are
+served here too, for as long as the capture is a `SimpleCapture`.
+
 A block that CuPy holds has one memory object, which keeps the cache alive and frees it once.
 
 The code uses borrowed pointers where it can. From Python 3.12 an increment writes half of a
@@ -34,8 +37,10 @@ from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
 from allocator.cupy_patches._layouts cimport checked_methods, fill
 from allocator.heap._heap cimport (
-    NEW, Arena, Core, Fit, Grant, Heap, allocate, deallocate, is_diverted,
+    ANY, FROZEN, NEW, SNUG, VACANT, Arena, Core, Fit, Grant, Heap, allocate, deallocate,
+    first_free, is_diverted, lock, unlock,
 )
+from allocator.heap._index cimport SIZE_CLASSES, Block
 from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
 from allocator.support._runtime cimport (
     Py_IsFinalizing, enter, enter_finalizer, leave_finalizer, leave_without_raising,
@@ -433,6 +438,96 @@ def detach(memory):
     Py_XDECREF(cache)
 
 
+# --- Captures -------------------------------------------------------------------------------------
+#
+# `graphs/capture_memory.py` describes how a capture allocates. These are the parts that its hits
+# need, and one loop that every short-lived graph runs (`benchmarks/test_graphs.py`).
+
+is_persistent = ContextVar("persistent", default=False)  # Whether `persistent()` is in effect.
+
+
+@cython.final
+cdef class Branch:
+    """What one stream has allocated in a capture. Only that stream reuses it."""
+
+    cdef readonly Arena private
+    cdef readonly Arena scratch  # This is None unless the graph shares a pool's scratch.
+    cdef readonly dict arenas  # Those two, by number.
+    cdef public list freed  # The freed blocks that have yet to be checked against other branches.
+    cdef readonly object handle  # The stream's.
+    cdef object tuning
+
+    def __init__(self, Heap heap not None, handle, pool_id, tuning, bint has_scratch):
+        """Make the arenas. The stream's handle and the pool's id only label them in reports."""
+        self.private = Arena(heap, FROZEN, handle, pool_id)
+        self.arenas, self.freed = {self.private.number: self.private}, []
+        self.handle, self.tuning = handle, tuning
+        if has_scratch:
+            self.scratch = Arena(heap, VACANT, handle, pool_id)
+            self.arenas[self.scratch.number] = self.scratch
+
+    cpdef Arena arena_for(self, requested):
+        """Choose the private or the scratch arena, for a request on the device."""
+        if self.scratch is not None and requested >= self.tuning.least_shared_block:
+            private_in_use = self.private.owned_bytes - self.private.free_on_device
+            if private_in_use + requested >= self.tuning.private_allowance:
+                return self.scratch
+        return self.private
+
+    cpdef Fit fit_in(self, Arena arena) noexcept:
+        """Return which free blocks a request accepts in one of the two arenas."""
+        return SNUG if arena is self.private else ANY
+
+
+@cython.final
+cdef class SimpleCapture:
+    """A cache's only open capture, while it is on one stream and nothing else need see its blocks.
+
+    `GraphMemory`, in `graphs/memory.py`, decides that.
+    """
+
+    cdef Branch branch
+    cdef object segment, device
+
+    def __init__(self, Branch branch not None, segment, device):
+        """Take the record's `Segment`, and the branch of the stream on which that began."""
+        self.branch, self.segment, self.device = branch, segment, device
+
+    cdef bint is_on_current_stream(self) except -1:
+        """Say whether the current stream began this capture, and is still in it.
+
+        Both must be asked, because other code can join a stream to the capture unseen, or end the
+        capture and begin another. The id of a capture that was invalidated is 0.
+        """
+        stream = self.device.current_stream()
+        if stream.ptr != self.segment.origin_key:
+            return False
+        capture_id, _ = self.device.captures.capture_of(stream) or (0, None)
+        return capture_id != 0 and capture_id == self.segment.capture_id
+
+
+def move_free_blocks(Arena source not None, Arena target not None, uint64_t least=0):
+    """Give `target` those free blocks of `source` that are in zone 0 and of size >= `least`."""
+    cdef Heap heap = source.heap
+    cdef Block block
+    cdef uint32_t b
+    cdef int size_class
+    if target is source or target.heap is not heap:
+        raise ValueError("the target must be another arena of the same heap")
+    least = max(least, heap.core.alignment)
+    for size_class in range(SIZE_CLASSES):
+        while True:
+            lock(&heap.core.lock)
+            b = first_free(&heap.core, source.number, 0, size_class, least)
+            block = heap.core.blocks[b]
+            unlock(&heap.core.lock)
+            if not b:
+                break
+            if not heap.reassign(block.chunk, source.number, block.address, block.size,
+                                 target.number):
+                break
+
+
 # --- Allocating -----------------------------------------------------------------------------------
 
 
@@ -447,6 +542,7 @@ cdef class FastPath:
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # A function that numbers the call site, or None.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
+    cdef public SimpleCapture simple_capture  # The capture whose hits are served here, or None.
     cdef uint64_t last_stream
     cdef Core* core
 
@@ -467,6 +563,18 @@ cdef class FastPath:
         if self.guard:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
+
+    def _serve_capturing_stream(self, size):
+        """Serve a hit in the simple capture, or hand the request to `Cache.miss`."""
+        cdef SimpleCapture capture = self.simple_capture
+        cdef bint is_plain = not (
+            self.guard or self.free_queue or current_tag() or get_value(is_persistent))
+        if capture is not None and is_plain and capture.is_on_current_stream():
+            arena = capture.branch.arena_for(size)
+            pointer = self.take(arena, size, <int>capture.branch.fit_in(arena))
+            if pointer is not None:
+                return pointer
+        return self.miss(size, None, None)
 
     def null_pointer(self):
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
@@ -579,7 +687,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if cache is None:
             cache = with_signals_deferred(self.runtime.cache, (place.device,))
         if not eager:
-            return with_signals_deferred(cache.miss, (size, None, None))
+            return with_signals_deferred(cache._serve_capturing_stream, (size,))
         grant.site = cache.call_site()  # Other threads may run during this call.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
         if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):

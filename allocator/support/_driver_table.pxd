@@ -49,6 +49,15 @@ cdef struct Driver:
                                           void* params) noexcept nogil
     int (*cuTexObjectGetResourceDesc)(void* resource, uint64_t texture) noexcept nogil
     int (*cuSurfObjectGetResourceDesc)(void* resource, uint64_t surface) noexcept nogil
+    int (*cuGraphUpload)(uintptr_t executable, uintptr_t stream) noexcept nogil
+    int (*cuUserObjectCreate)(uintptr_t* user_object, uintptr_t argument, uintptr_t destructor,
+                              unsigned count, unsigned flags) noexcept nogil
+    int (*cuUserObjectRetain)(uintptr_t user_object, unsigned count) noexcept nogil
+    int (*cuUserObjectRelease)(uintptr_t user_object, unsigned count) noexcept nogil
+    int (*cuGraphRetainUserObject)(uintptr_t graph, uintptr_t user_object, unsigned count,
+                                   unsigned flags) noexcept nogil
+    int (*cuGraphReleaseUserObject)(uintptr_t graph, uintptr_t user_object,
+                                    unsigned count) noexcept nogil
 
     # These functions are newer than CUDA 12.0, and are NULL if the driver lacks them.
     int (*cuFuncGetName)(const char** name, uintptr_t function) noexcept nogil

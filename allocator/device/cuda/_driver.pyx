@@ -60,6 +60,7 @@ cdef int check(int status, str function, full=RuntimeError) except -1:
 
 
 include "_graph_nodes.pxi"
+include "_graph_ends.pxi"
 include "_page_mover.pxi"
 
 

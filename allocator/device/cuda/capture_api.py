@@ -1,6 +1,7 @@
 """`CaptureApi` for CUDA: queries captures, scans their nodes, and learns when a graph has ended.
 
-The scan itself is compiled, in `NodeWalker`, and `nodes.py` changes addresses.
+The driver calls of every capture are compiled, in `NodeWalker` and `GraphEnds`. `nodes.py` changes
+addresses.
 
 The driver has no call that says when a destroyed graph's last launch has ended, so there are two
 ways to find out. For an executable that we hold, `after_launches` queues an upload, which CUDA
@@ -39,7 +40,7 @@ from allocator.device.capture_api import (
     Use,
 )
 from allocator.device.cuda import contexts, pages
-from allocator.device.cuda._driver import NodeWalker, Scan
+from allocator.device.cuda._driver import GraphEnds, NodeWalker, Scan
 from allocator.device.cuda.activity import activity
 from allocator.device.cuda.conditionals import CudaConditionals
 from allocator.device.cuda.contexts import CudaFence, relaxed_on
@@ -50,14 +51,13 @@ from allocator.support._runtime import before_deallocation
 
 _ON_HOST, _DEVICE_OR_MANAGED = 1, (2, 3)
 _NCCL_REGISTERS = "NCCL_GRAPH_REGISTER"
-_NO_DESTRUCTOR_SYNC = _MOVE = 1
 _MOST_OWN_STREAMS = 8
 
 
 class _UserObjectFlag(EndFlag):
     """A flag that is raised by the destructor of a CUDA user object."""
 
-    user_object: object
+    user_object: int
 
 
 class CudaCaptureApi(CaptureApi):
@@ -70,6 +70,7 @@ class CudaCaptureApi(CaptureApi):
         self._device_numbered = device_numbered
         self.stream_type: type = cupy.cuda.Stream
         self._walker = walker = NodeWalker(driver_table())
+        self._ends = GraphEnds(driver_table())
         self.conditionals = CudaConditionals(walker)
         self.note_address = walker.note_address
         # NCCL reads this once, at its first captured collective. By default it would register the
@@ -117,7 +118,9 @@ class CudaCaptureApi(CaptureApi):
         except RuntimeError as error:
             return ScanResult(scan.addresses | scan.doubtful, str(error))
         addresses, doubtful = scan.addresses | scan.doubtful, scan.doubtful - scan.addresses
-        uses = [use for leaf in scan.leaves or () for use in uses_in(*leaf, addresses)]
+        uses: list[Use] = []
+        for leaf in scan.leaves or ():
+            uses += uses_in(*leaf, addresses)
         handles, textures = self._walker.textures(scan)
         handles |= scan.arrays
         return ScanResult(addresses, None, uses, textures, doubtful, handles, scan.collective)
@@ -142,14 +145,29 @@ class CudaCaptureApi(CaptureApi):
         return escapes.confining(self._walker.capture_of, confinement)
 
     def attach_flag(self, graph: SourceGraph) -> EndFlag:
-        function, argument = (flag := _UserObjectFlag()).callback()
-        create = driver.cuUserObjectCreate
-        flag.user_object = checked(create, argument, function, 1, _NO_DESTRUCTOR_SYNC)
-        checked(driver.cuGraphRetainUserObject, graph, flag.user_object, 1, _MOVE)
+        flag = _UserObjectFlag()
+        flag.user_object = self._ends.create_user_object(*flag.callback())
+        self._ends.give_reference(graph, flag.user_object)
         return flag
 
-    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
-        checked(driver.cuGraphReleaseUserObject, graph, cast(_UserObjectFlag, flag).user_object, 1)
+    def end_without_flag(
+        self, stream: Stream, flag: Any, end_capture: Callable[[], Executable]
+    ) -> Executable:
+        """Hold the graph's reference to the user object meanwhile, so that the flag stays down."""
+        if (graph := self.open_graph(stream)) is None:
+            return end_capture()  # This raises.
+        self._ends.take_reference(graph, flag.user_object)
+        try:
+            executable = end_capture()
+        except BaseException:
+            # The capture may still be open, as when the wrong thread tried to end it.
+            if (graph := self.open_graph(stream)) is None:
+                self._ends.drop_reference(flag.user_object)
+            else:
+                self._ends.give_reference(graph, flag.user_object)
+            raise
+        self._ends.give_reference(executable.graph, flag.user_object)
+        return executable
 
     def after_launches(self, executable: Any) -> Fence:
         """Queue an upload, which runs nothing but follows the executable's launches on any stream.
@@ -158,11 +176,11 @@ class CudaCaptureApi(CaptureApi):
         """
         context = contexts.current_on(cupy.cuda.runtime.getDevice())
         streams = context.own_streams
-        stream = next((each for each in streams if not driver.cuStreamQuery(each)[0]), None)
+        stream = self._ends.first_idle(streams)
         if stream is None and len(streams) < _MOST_OWN_STREAMS:
             streams.append(int(checked(driver.cuStreamCreate, NON_BLOCKING)))
         stream = stream or streams[-1]
-        checked(driver.cuGraphUpload, executable.graphExec, stream)
+        self._ends.upload(executable.graphExec, stream)
         return CudaFence.on(context, stream)
 
     def watch_drops(self) -> bool:

@@ -139,8 +139,10 @@ class SimulatedCaptureApi(CaptureApi):
         when_dropped(graph, flag.set)
         return flag
 
-    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
-        flag.set()
+    def end_without_flag(
+        self, stream: Stream, flag: EndFlag, end_capture: Callable[[], Executable]
+    ) -> Executable:
+        return end_capture()  # A flag costs a simulated launch nothing.
 
     def after_launches(self, executable: Executable) -> Fence:
         return AllOf(list(cast(SimulatedGraph, executable).last_launches.values()))
