@@ -235,26 +235,25 @@ def test_temporaries_go_only_to_a_capture_on_their_own_stream(rig, pool):
         assert placement(pool, LARGE) != first
 
 
-@pytest.mark.parametrize("used", ["as an output", "on a recorded stream", "in a pool"])
+@pytest.mark.growth("chunks")
+@pytest.mark.parametrize("used", [None, "as an output", "on a recorded stream", "in a pool"])
 def test_a_block_that_other_work_may_use_is_not_reused_without_a_wait(rig, cp, used):
-    pool, stream, side = rig.current_pool(), rig.new_stream(), rig.new_stream()
+    size = 60 * KiB  # This is large here, but too small for a pool's scratch.
+    pool, stream = rig.current_pool(small_threshold=KiB, chunk_size=0), rig.new_stream()
     pool_id = allocator.new_pool_id() if used == "in a pool" else None
-    size = 60 * KiB if pool_id else LARGE  # A pool's larger blocks are scratch.
     with allocator.capture(pool_id, stream=stream) as graph:
-        blocks = [pool.malloc(size) for _ in range(30 if pool_id else 1)]
-        addresses = {block.ptr for block in blocks}
+        blocks = [pool.malloc(size)]
+        address = blocks[0].ptr
         if used == "on a recorded stream":
-            pool.record_stream(blocks[0], side)
+            pool.record_stream(blocks[0], rig.new_stream())
         if used != "as an output":
             blocks.clear()
     blocks.clear()
     graph.close()
     settle(rig, pool)
-    waits = pool.stats().device_waits
     with allocator.capture(stream=stream):
-        later = [pool.malloc(size) for _ in range(40 if pool_id else 1)]
-    assert pool.stats().device_waits == waits
-    assert not addresses & {block.ptr for block in later}
+        is_reused = placement(pool, size) == address
+    assert (is_reused, pool.stats().device_waits) == (used is None, 0)
 
 
 @pytest.mark.growth("chunks")
