@@ -1,8 +1,8 @@
 """`Allocator`: the public interface, which is that of `cupy.cuda.MemoryPool` and more.
 
 This module checks the user's arguments and puts the parts together, and has no mechanism of its
-own. `malloc` comes from the compiled base class, so that a hit calls no Python. Every other method
-finds the cache of a device through the `Runtime`, and hands over to it.
+own. `malloc` and the three counts of bytes come from the compiled base class, so that they call no
+Python. Every other method finds the cache of a device, and hands over to it.
 
 Building an allocator checks every option at once, but starts CUDA only if something is to be
 preallocated. Any thread may call any method, and each cache takes its own lock.
@@ -267,20 +267,7 @@ class Allocator(AllocatorBase):
 
     def n_free_blocks(self) -> int:
         """Return the number of free blocks on the current device."""
-        return self.stats().free_blocks
-
-    def used_bytes(self) -> int:
-        """Return the bytes on the current device that are reserved and not free."""
-        reserved, free = self._read(None).totals()
-        return reserved - free
-
-    def free_bytes(self) -> int:
-        """Return the bytes on the current device that are reserved and free."""
-        return self._read(None).totals()[1]
-
-    def total_bytes(self) -> int:
-        """Return the bytes reserved on the current device."""
-        return self._read(None).totals()[0]
+        return self._read(None).count_free_blocks()
 
     def set_limit(
         self, size: SizeLike | float | None = None, fraction: float | None = None
@@ -303,15 +290,20 @@ class Allocator(AllocatorBase):
 
     def get_limit(self) -> int:
         """Return the current device's cap in bytes, or 0."""
-        return self._cache(None).settings.limit
+        cache: Cache = self._current_cache()
+        return cache.settings.limit
 
     def _read(self, device: object) -> Cache:
+        if device is None:
+            cache: Cache = self._cache_to_read()
+            return cache
         self._runtime.before_reading()
         return self._cache(device)
 
     def _cache(self, device: object) -> Cache:
         if device is None:
-            return self._runtime.cache()
+            cache: Cache = self._current_cache()
+            return cache
         number = getattr(device, "id", device)  # A cupy.cuda.Device will do.
         if not isinstance(number, SupportsIndex) or isinstance(number, bool):
             raise TypeError(f"device must be a device number, got {device!r}")

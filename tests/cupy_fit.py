@@ -55,7 +55,7 @@ def load(library):
 def apply_the_permanent_patches():
     streams.watch_lives(None, None, None)
     hooks = dict.fromkeys(["begin_capture", "end_capture", "wait_event"])
-    streams.wrap_methods(cupy.cuda.Stream, hooks)
+    streams.wrap_methods(cupy.cuda.Stream, hooks, {})
     streams.current_stream_function()
     streams.take_host_functions(SimpleNamespace())
     Internal.STREAM_CONSTRUCTOR.fits(streams.external_stream(77, 0).ptr == 77)
@@ -80,8 +80,7 @@ def apply_the_adapters():
         for name, value in vars(load(library)).items():
             is_bare = routines._is_compiled_function(value)
             assert not is_bare or routines._QUEUE_NO_WORK.fullmatch(name), f"{library}.{name}"
-    kinds = cupy.cuda.cufft.Plan1d, cupy.cuda.cufft.PlanNd
-    cufft._Plans(None).watch(*(kind.__new__(kind) for kind in kinds))
+    assert cupy.cuda.cufft.Plan1d.fft.__wrapped__
     cufft._set_work_area()
 
 

@@ -381,13 +381,9 @@ class Cache(FastPath):
 
     @uninterrupted
     def trim_stream(self, stream: Stream) -> None:
-        if _is_alive(self.device, stream):
-            found = [self.device.stream_id(stream)]
-        else:
-            found = [*self.streams.ids_of(stream)]
-        for stream_id in found:
-            if stream_id is not None:
-                self.trim(stream_id)
+        find_id = self.device.stream_id if _is_alive(self.device, stream) else self.streams.id_of
+        if (stream_id := find_id(stream)) in self.arenas:
+            self.trim(stream_id)
 
     def settle_freed(self) -> None:
         """Wait for the freed blocks that no poll would make free. The caller holds the lock."""
@@ -416,6 +412,12 @@ class Cache(FastPath):
                 self.heap.reserved,
                 self.heap.free + self.heap.zoned_free + self.retired.free_bytes,
             )
+
+    def count_free_blocks(self) -> int:
+        heap = self.heap
+        if self.graph_entries or heap.reserved != heap.allocated + heap.free:
+            return self.stats().free_blocks  # Only a survey sees the blocks of graphs and zones.
+        return heap.free_block_count
 
     @contextmanager
     def surveyed(self, with_events: bool = False) -> Iterator[tuple[Stats, Rows, Events]]:

@@ -17,18 +17,15 @@ The caller holds the cache's lock, except for a `Wait.MUST`, which needs none.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 
 from allocator.cache.inventory import Inventory
 from allocator.cache.tuning import Tuning
-from allocator.cupy_types import LEGACY, Stream
-from allocator.device import stream_refs
+from allocator.cupy_types import LEGACY, PER_THREAD, Stream
 from allocator.device.base import Backend, Device, Wait
 from allocator.device.pending import Fence
-from allocator.heap import Arena, Heap
+from allocator.heap import Arena, Heap, State
 
 _MOST_MARKS = 64
 _STALL_CREDIT = 0.1  # seconds. Stalls are allowed while they will be paid off within this time.
@@ -73,15 +70,10 @@ class WaitBudget:
         """Say whether stalls of several streams have kept within their share of the time."""
         return self._stalls_paid_off_at - time.monotonic() < _STALL_CREDIT
 
-    @contextmanager
-    def stalling(self, most: float = math.inf) -> Iterator[None]:
-        """Count the time spent in the `with` as a stall, up to `most` seconds."""
-        start = time.monotonic()
-        try:
-            yield
-        finally:
-            owed = min(time.monotonic() - start, most) / self._tuning.stall_share
-            self._stalls_paid_off_at = max(self._stalls_paid_off_at, start) + owed
+    def note_stall(self, start: float, most: float = math.inf) -> None:
+        """Count the time since `start` as a stall, up to `most` seconds."""
+        owed = min(time.monotonic() - start, most) / self._tuning.stall_share
+        self._stalls_paid_off_at = max(self._stalls_paid_off_at, start) + owed
 
     def _poll_until_idle(self) -> bool:
         tuning, heap = self._tuning, self._heap
@@ -118,8 +110,15 @@ class Streams:
         self._counters = inventory.counters
         self._budget = WaitBudget(self._device, self._heap, self._tuning)
         self._arenas = arenas
-        self._refs: dict[int, stream_refs.StreamRef] = {}
-        """The streams by id, with the one that missed last at the end."""
+        self._handles: dict[int, int] = {}
+        """Each stream's handle by its id, with the stream that missed last at the end."""
+        self._ids: dict[int, int] = {}
+        """By handle, the id of the latest stream to have it. The default streams are left out."""
+        self._foreign: set[int] = set()
+        """The ids of other libraries' streams, which cannot be queried."""
+        self._last_id: int | None = None
+        self._abandoned = Arena(self._heap)
+        """The free blocks of the streams that have been forgotten, until the next wait."""
         self._losses: dict[Arena, int] = {}
         """How often each arena's free memory was taken for other streams."""
         self._serial_turns = 0
@@ -131,29 +130,37 @@ class Streams:
 
     def arena(self, stream_id: int, requested: int) -> Arena:
         """Return the arena of the current stream, which has this id and has just missed."""
-        stream = self._device.current_stream()
-        if (arena := self._arenas.get(stream_id)) is None:
-            self._device.note_use(stream)
-        if next(reversed(self._refs), None) != stream_id:
+        if stream_id != self._last_id:
             self._note_turn(stream_id)
         if requested >= self._tuning.least_serial:
             self._turns_since_large = 0
-        ref = self._refs.pop(stream_id, None)
-        self._refs[stream_id] = ref if ref and ref.stream is stream else stream_refs.ref(stream)
-        if arena is None:
-            label = stream.ptr if stream.ptr > LEGACY else 0
-            arena = self._arenas[stream_id] = Arena(self._heap, stream=label)
-            self._losses[arena] = 0
-            if len(self._refs) > self._tuning.streams_remembered:
-                # No call tells us that a stream is gone. Forgetting a live one costs it only its
-                # free blocks, which the next wait for the device collects.
-                oldest = next(iter(self._refs))
-                del self._refs[oldest], self._losses[self._arenas.pop(oldest)]
-        return arena
+        return self._arenas[stream_id]
 
-    def ids_of(self, stream: Stream) -> list[int]:
-        """Return the ids under which this object has allocated, without asking the driver."""
-        return [stream_id for stream_id, ref in list(self._refs.items()) if ref.stream is stream]
+    def _add(self, stream_id: int) -> None:
+        """Make an arena for the current stream."""
+        stream = self._device.current_stream()
+        self._device.note_use(stream)
+        if (handle := stream.ptr) > PER_THREAD:
+            if handle in self._ids:  # The driver reuses a handle only once its stream is gone.
+                self._forget(self._ids[handle])
+            self._ids[handle] = stream_id
+            if not self._device.captures.owns_handle(stream):
+                self._foreign.add(stream_id)
+        if len(self._handles) >= self._tuning.streams_remembered:
+            # Forgetting a live stream costs it only its free blocks.
+            self._forget(next(iter(self._handles)))
+        self._handles[stream_id] = handle
+        self._arenas[stream_id] = Arena(self._heap, State.FREE, handle if handle > LEGACY else 0)
+
+    def _forget(self, stream_id: int) -> None:
+        self._ids.pop(self._handles.pop(stream_id), None)
+        self._foreign.discard(stream_id)
+        self._losses.pop(arena := self._arenas.pop(stream_id), None)
+        self._heap.move_free(arena, self._abandoned)
+
+    def id_of(self, stream: Stream) -> int | None:
+        """Return the id under which this handle last allocated, without asking the driver."""
+        return self._ids.get(stream.ptr)
 
     def losses(self, arena: Arena) -> int:
         """Return how often `clean` has taken the arena's free blocks on the device."""
@@ -180,13 +187,16 @@ class Streams:
 
     def clean(self, how: Wait = Wait.MUST) -> bool:
         """Wait for the device and let any stream have every free block, or return False."""
-        with nullcontext() if how is Wait.MUST else self._overhead():
-            if how is not Wait.MUST and not self._drain():
-                return False
-            for arena in self._losses:
-                if arena.free_on_device:
-                    self._losses[arena] += 1
-            return self._heap.clean(partial(self.wait, how if how is Wait.MUST else Wait.IF_IDLE))
+        start = time.monotonic()
+        if how is not Wait.MUST and not self._drain():
+            return False
+        for arena in self._arenas.values():
+            if arena.free_on_device:
+                self._losses[arena] = self._losses.get(arena, 0) + 1
+        is_clean = self._heap.clean(partial(self.wait, how if how is Wait.MUST else Wait.IF_IDLE))
+        if how is not Wait.MUST:
+            self._charge_overhead(start)
+        return is_clean
 
     def _drain(self) -> bool:
         """Poll until the device is idle, and charge the budget if that holds up several streams.
@@ -195,14 +205,15 @@ class Streams:
         """
         if not self._are_several_busy():
             return self.becomes_idle()
-        self._serial_turns = 0
-        with self._budget.stalling():
-            return self.becomes_idle()
+        self._serial_turns, start = 0, time.monotonic()
+        is_idle = self.becomes_idle()
+        self._budget.note_stall(start)
+        return is_idle
 
-    def _overhead(self) -> AbstractContextManager[None]:
+    def _charge_overhead(self, start: float) -> None:
         """Charge the budget for the driver calls that sharing takes even on an idle device."""
-        is_charged = self._device.is_timed and not self.are_serial
-        return self._budget.stalling(_MOST_OVERHEAD) if is_charged else nullcontext()
+        if self._device.is_timed and not self.are_serial:
+            self._budget.note_stall(start, _MOST_OVERHEAD)
 
     # Guessing what a wait would cost
 
@@ -227,42 +238,47 @@ class Streams:
         # During a capture any stream may be about to join it, and a query would invalidate it.
         if self._heap.capture_open or not self.can_share():
             return False
-        half = self._heap.out_of_reach(taker, zone) // 2
-        with self._overhead():
-            busy = self._busy_arenas(lambda arena: arena is not taker and arena.free_in(zone) > 0)
-            return all(total <= half for total in accumulate(each.free_in(zone) for each in busy))
+        start, allowed = time.monotonic(), self._heap.out_of_reach(taker, zone) // 2
+        for stream_id in reversed(self._handles):
+            arena = self._arenas[stream_id]
+            if arena is not taker and (free := arena.free_in(zone)) and self._is_busy(stream_id):
+                allowed -= free
+                if allowed < 0:
+                    break
+        self._charge_overhead(start)
+        return allowed >= 0
 
     def _note_turn(self, stream_id: int) -> None:
-        """Note that this stream has missed after another one did."""
-        self.are_few = stream_id in islice(reversed(self._refs), self._tuning.few_streams)
+        """Note that this stream has missed after another one did, or for the first time."""
+        self.are_few = stream_id in islice(reversed(self._handles), self._tuning.few_streams)
         self._turns_since_large += 1
         # This queries the driver, so it is done only around large requests.
         if self._turns_since_large < self._tuning.serial_turns and self._last_has_finished():
             self._serial_turns += 1
         else:
             self._serial_turns = 0
+        if stream_id in self._handles:
+            self._handles[stream_id] = self._handles.pop(stream_id)
+        else:
+            self._add(stream_id)
+        self._last_id = stream_id
 
     def _last_has_finished(self) -> bool:
         """Say whether the stream that missed last is known to be idle."""
-        stream_id, ref = next(reversed(self._refs.items()))
-        return not self._heap.capture_open and not self._is_busy(stream_id, ref)
+        last = self._last_id
+        return last in self._handles and not self._heap.capture_open and not self._is_busy(last)
 
     def _are_several_busy(self) -> bool:
-        if len(self._refs) < 2 or self._heap.capture_open:
+        if len(self._handles) < 2 or self._heap.capture_open or self._device.becomes_idle(0):
             return False
-        busy = self._busy_arenas(lambda arena: arena.owned_bytes > 0)
-        return not self._device.becomes_idle(0) and len([*islice(busy, 2)]) > 1
+        owners = (each for each in reversed(self._handles) if self._arenas[each].owned_bytes)
+        return len([*islice(filter(self._is_busy, owners), 2)]) > 1
 
-    def _busy_arenas(self, among: Callable[[Arena], bool]) -> Iterator[Arena]:
-        stream_refs.let_go()
-        for stream_id, ref in reversed(list(self._refs.items())):
-            if among(arena := self._arenas[stream_id]) and self._is_busy(stream_id, ref):
-                yield arena
-
-    def _is_busy(self, stream_id: int, ref: stream_refs.StreamRef) -> bool:
-        """Count a stream that cannot be queried as busy, and one that was dropped as idle."""
-        stream = ref.stream
-        return stream is not None and not self._device.is_stream_idle(stream, stream_id)
+    def _is_busy(self, stream_id: int) -> bool:
+        """Guess whether a stream has work queued. One that cannot be queried counts as busy."""
+        if stream_id in self._foreign:
+            return True
+        return self._device.is_stream_busy(self._handles[stream_id], stream_id)
 
 
 class LentStream:

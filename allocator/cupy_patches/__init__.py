@@ -362,15 +362,15 @@ class Internal(PatchTable):
 
     # libraries/cufft.py
     FFT_FUNCTIONS = PatchRow(
-        "the patch of _exec_fft, _exec_fftn, get_plan_cache and _use_nvmath in CuPy's _fft modules",
+        "the patch of the functions that find and run plans in CuPy's _fft modules",
         "graphs cannot hold FFT plans. Keep each plan alive yourself",
         replaces={
             "cupy.fft._fft": "_exec_fft _exec_fftn get_plan_cache _use_nvmath",
-            "cupyx.scipy.fftpack._fft": "get_plan_cache",
+            "cupyx.scipy.fftpack._fft": "get_plan_cache _get_cufft_plan_nd",
         },
         check=lambda fft, fftpack: (
             _has(fft, "_exec_fft", "_exec_fftn", "get_plan_cache")
-            and _has(fftpack, "get_plan_cache")
+            and _has(fftpack, "get_plan_cache", "_get_cufft_plan_nd")
         ),
     )
     FFT_PLANS = PatchRow(  # A plan with legacy callbacks has a class of its own, also patched.

@@ -2,7 +2,7 @@
 
 Profilers such as `LineProfileHook` are called by CuPy's pool, and not by `cupy.cuda.alloc`, so an
 allocator that takes the pool's place must call them itself. There are three steps: "malloc" and
-"free" for a block, and "alloc" for memory from the driver.
+"free" for a block, which `heap/_fast_path.pyx` fires, and "alloc" for memory from the driver.
 
 CuPy keeps each thread's hooks in one dict, which lasts as long as the thread. The compiled path of
 an allocation holds on to that dict, and tests only whether it is empty. A hook is the user's code,
@@ -11,8 +11,7 @@ so signals are not deferred while it runs. Without CuPy there are no hooks.
 The dict is its thread's alone, so no lock is taken.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -39,24 +38,16 @@ def current() -> Hooks:
     return _getter()()
 
 
-@contextmanager
-def around(step: str, **arguments: int) -> Iterator[dict[str, int]]:
-    """Call each hook's `{step}_preprocess` and `_postprocess`. The body adds to the arguments."""
-    hooks = current()
-    for hook in list(hooks.values()):
-        interruptibly(getattr(hook, f"{step}_preprocess"), **arguments)
-    try:
-        yield arguments
-    finally:
-        for hook in list(hooks.values()):
-            interruptibly(getattr(hook, f"{step}_postprocess"), **arguments)
-
-
 def around_growth(device: int, size: int, grow: Callable[[], int]) -> None:
     """Call `grow`, which takes `size` bytes from the driver and returns their address."""
-    if not _getter()():
+    if not (hooks := _getter()()):
         grow()
         return
-    with around("alloc", device_id=device, mem_size=size) as arguments:
-        arguments["mem_ptr"] = 0
-        arguments["mem_ptr"] = grow()
+    for hook in list(hooks.values()):
+        interruptibly(hook.alloc_preprocess, device_id=device, mem_size=size)
+    address = 0
+    try:
+        address = grow()
+    finally:
+        for hook in list(hooks.values()):
+            interruptibly(hook.alloc_postprocess, device_id=device, mem_size=size, mem_ptr=address)

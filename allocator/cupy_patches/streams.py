@@ -21,14 +21,14 @@ import gc
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, cast
 
 from allocator.cupy_patches import Internal
 from allocator.cupy_types import PER_THREAD, Stream
 from allocator.support._driver_table import DriverTable
 from allocator.support._runtime import finalizer, uninterrupted, wrap_deallocator
+from allocator.support.patches import Wrap
 
 StreamHook = Callable[[Stream, Callable[[], Any]], Any]
 """A function that runs in place of a stream's method. It is given the stream and the original call.
@@ -41,12 +41,17 @@ _CONTEXT = "_allocator_context"
 _UNDO = {"begin_capture": lambda _, stream, *__: stream.end_capture()}
 
 
-def wrap_methods(stream_type: type, hooks: dict[str, StreamHook]) -> None:
-    """Send the calls of each named method to its hook, in the class that defines the method."""
+def wrap_methods(stream_type: type, hooks: dict[str, StreamHook], open_captures: Sized) -> None:
+    """Send the calls of each named method to its hook, in the class that defines the method.
+
+    `wait_event` goes to its hook only while `open_captures` is not empty.
+    """
     owners = [next((c for c in stream_type.__mro__ if n in vars(c)), None) for n in hooks]
     if Internal.STREAM_METHODS.fits(*owners):
         for owner, (name, hook) in zip(owners, hooks.items(), strict=True):
-            wrap = functools.partial(_wrapper, hook=hook, undo=_UNDO.get(name))
+            wrap: Wrap = functools.partial(_wrapper, hook=hook, undo=_UNDO.get(name))
+            if name == "wait_event":
+                wrap = functools.partial(_wait_wrapper, wrap=wrap, open_captures=open_captures)
             Internal.STREAM_METHODS.wrap(owner, name, wrap)
 
 
@@ -124,6 +129,16 @@ def _wrapper(
     return wrapper
 
 
+def _wait_wrapper(original: Callable[..., None], wrap: Wrap, open_captures: Sized) -> object:
+    in_capture: Any = wrap(original)
+
+    @functools.wraps(in_capture)
+    def wait_event(self: Stream, event: object) -> None:
+        (in_capture if open_captures else original)(self, event)
+
+    return wait_event
+
+
 # The lives of streams and graphs
 
 
@@ -142,14 +157,12 @@ def keeps_handle(stream: object) -> bool:
 
     `Stream.from_external` makes a plain `Stream`, whose owner can destroy the handle at any time.
     """
-    import cupy
-
-    if not isinstance(stream, cupy.cuda.Stream) or not hasattr(stream, _OWNER):
+    if (context := getattr(stream, _CONTEXT, None)) is not None:
+        return bool(context.alive)
+    if not hasattr(stream, _OWNER):
         return False
     owner = getattr(stream, _OWNER)
-    if owner is None:
-        return not _has_lost_its_context(stream)
-    return is_lasting(owner) or keeps_handle(owner)
+    return owner is None or is_lasting(owner) or keeps_handle(owner)
 
 
 def device_behind(stream: Any) -> int | None:
@@ -165,14 +178,6 @@ def device_behind(stream: Any) -> int | None:
     return None
 
 
-def note_context(stream: Any, context: object) -> None:
-    """Tie a stream to its context. Once `context.alive` is false, the handle is dead.
-
-    It may then name another stream.
-    """
-    setattr(stream, _CONTEXT, context)
-
-
 def is_lasting(owner: Any) -> bool:
     """Return whether another library's stream is never destroyed.
 
@@ -185,59 +190,53 @@ def is_lasting(owner: Any) -> bool:
 
 
 def watch_lives(
-    made: Callable[[Any], None], dying: Callable[[int], None], lasting: Callable[[int, int], None]
-) -> list[Any]:
-    """Report the lives of streams from now on, and return the streams that already exist.
+    made: Callable[[Any, bool], object],
+    dying: Callable[[Any, int], None],
+    lasting: Callable[[int, int], None],
+) -> None:
+    """Report the streams that already exist, and the lives of streams from now on.
 
     Args:
-        made: Is given each new stream that owns its handle.
-        dying: Is given such a handle just before it is destroyed.
+        made: Is given each stream that owns its handle, and whether it is new. It returns the
+            stream's context. Once `context.alive` is false, the handle may name another stream.
+        dying: Is given that context and the handle, just before the handle is destroyed.
         lasting: Is given the device and handle of each lasting stream that CuPy wraps.
     """
     import cupy
 
     kind = cupy.cuda.Stream
     if not Internal.STREAM_LIVES.fits(kind):
-        return []
+        return
     initialize, destroy, wrap = kind.__init__, kind.__del__, kind.from_external.__func__
 
     @functools.wraps(initialize)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
-        if _made_handle(self):
-            made(self)
+        if self.ptr > PER_THREAD:
+            setattr(self, _CONTEXT, made(self, True))
 
     def __del__(self: Any) -> None:
-        if _made_handle(self):
+        if (context := getattr(self, _CONTEXT, None)) is not None:
             # The program may have dropped it in good time, while the allocator still held it.
-            if _has_lost_its_context(self):
+            if not context.alive:
                 return
-            with suppress(RuntimeError):  # As in a forked child.
-                dying(self.ptr)
+            dying(context, self.ptr)
         destroy(self)
 
     @functools.wraps(wrap)
     def from_external(cls: type, obj: Any) -> Any:
         stream = wrap(cls, obj)
-        if is_lasting(obj):
+        if hasattr(obj, "device_index") and is_lasting(obj):
             lasting(obj.device_index, stream.ptr)
         return stream
 
     Internal.STREAM_LIVES.put(kind, "__init__", uninterrupted(__init__))
     Internal.STREAM_LIVES.put(kind, "__del__", finalizer(__del__))
     Internal.STREAM_LIVES.put(kind, "from_external", classmethod(from_external))
-    # An instance refers to its class.
-    found = gc.get_referrers(*_with_subclasses(kind))
-    return [each for each in found if issubclass(type(each), kind) and _made_handle(each)]
-
-
-def _made_handle(stream: Any) -> bool:
-    return getattr(stream, _OWNER, stream) is None and stream.ptr > PER_THREAD
-
-
-def _has_lost_its_context(stream: object) -> bool:
-    context = getattr(stream, _CONTEXT, None)
-    return context is not None and not context.alive
+    for each in gc.get_referrers(*_with_subclasses(kind)):  # An instance refers to its class.
+        is_owner = issubclass(type(each), kind) and getattr(each, _OWNER, each) is None
+        if is_owner and each.ptr > PER_THREAD:
+            setattr(each, _CONTEXT, made(each, False))
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:

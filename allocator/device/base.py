@@ -114,6 +114,12 @@ class Device(Protocol):
     def is_stream_idle(self, stream: Stream, stream_id: int) -> bool:
         """Say whether the stream that had this id is known to have nothing queued."""
 
+    def is_stream_busy(self, handle: int, stream_id: int) -> bool:
+        """Guess whether a stream that owned its handle has work queued. It may be gone by now."""
+
+    def stock_streams(self) -> None:
+        """If the device is idle, make sure that the next streams and graphs can be made at once."""
+
     def fence(self, stream: Stream, stream_id: int) -> Fence | None:
         """Record a fence on the stream that had this id, or return None if that is not safe."""
 

@@ -55,7 +55,7 @@ def intercept(api: CaptureApi) -> None:
             "end_capture": _end_capture,
             "wait_event": partial(_wait_event, api),
         }
-        wrap_methods(api.stream_type, hooks)
+        wrap_methods(api.stream_type, hooks, registry.open)
         watch_libraries(api)
 
 
@@ -118,8 +118,6 @@ def _instantiate(record: GraphRecord, stream: Stream, end: Callable[[], Executab
 
 def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> None:
     """Note a stream that joins a capture, which it does by waiting for a captured event."""
-    if not registry.open:
-        return wait()
     with api.entering_capture(stream):
         wait()
     if record := capture_on(api, stream):

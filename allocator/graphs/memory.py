@@ -70,6 +70,7 @@ class GraphMemory:
 
     def __init__(self, cache: Cache) -> None:
         self.entries: dict[GraphRecord, CaptureMemory] = {}
+        cache.graph_entries = self.entries
         self._cache: Cache = weakref.proxy(cache)
         self._cache_ref = weakref.ref(cache)
         self._api = cache.device.captures

@@ -34,8 +34,10 @@ from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
 from allocator.cupy_patches._layouts cimport checked_methods, fill
 from allocator.heap._heap cimport (
-    NEW, Arena, Core, Fit, Grant, Heap, allocate, deallocate, is_diverted,
+    ALLOCATED, FREE, NEW, Arena, Core, CoreCounters, Fit, Grant, Heap, allocate, deallocate,
+    is_diverted, lock, unlock,
 )
+from allocator.heap._index cimport Block
 from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
 from allocator.support._runtime cimport (
     Py_IsFinalizing, enter, enter_finalizer, leave_finalizer, leave_without_raising,
@@ -252,6 +254,7 @@ cdef struct OwnedBlock:
     PyObject* cache  # A strong reference to the FastPath, or NULL if no block is owned.
     uint32_t block
 
+cdef object get_allocator = cupy_types.get_allocator
 cdef object MemoryPointer = cupy_types.MemoryPointer
 cdef size_t owned_offset = cupy_types.BaseMemory.__basicsize__
 cdef object Memory = subtype(
@@ -333,9 +336,11 @@ cdef inline bint surely_no_hooks() noexcept:
     return hooks_thread == thread_state_id() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
 
 
-cdef object current_hooks():
+cpdef object current_hooks():
     """Return this thread's CuPy memory hooks, and keep them for `surely_no_hooks`."""
     global thread_hooks, hooks_thread
+    if hooks_thread == thread_state_id():
+        return thread_hooks
     found = memory_hooks.current()
     previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
     thread_hooks = found
@@ -346,13 +351,21 @@ cdef object current_hooks():
 
 cdef void free_with_hooks(FastPath cache, uint32_t block, size_t identity) noexcept:
     """Free a block inside the thread's memory hooks, if it has any, and even if one raises."""
+    cdef Block found
     try:
-        if not Py_IsFinalizing() and current_hooks():
-            address, size = cache.heap.block(block)[1:3]
-            with memory_hooks.around("free", device_id=cache.device_id, mem_size=size,
-                                     mem_ptr=address, pmem_id=identity):
-                cache.give_back(block)
-                block = 0
+        if Py_IsFinalizing() or not (hooks := current_hooks()):
+            return
+        lock(&cache.core.lock)
+        found = cache.core.blocks[block]
+        unlock(&cache.core.lock)
+        arguments = {"device_id": cache.device_id, "mem_size": found.size,
+                     "mem_ptr": found.address, "pmem_id": identity}
+        for hook in list(hooks.values()):
+            hook.free_preprocess(**arguments)
+        cache.give_back(block)
+        block = 0
+        for hook in list(hooks.values()):
+            hook.free_postprocess(**arguments)
     finally:
         if block:
             cache.give_back(block)
@@ -446,6 +459,7 @@ cdef class FastPath:
     cdef readonly dict zone_numbers  # The zone of each tag whose hits are served on the device.
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # A function that numbers the call site, or None.
+    cdef public dict graph_entries  # This is empty unless a graph has an entry in the cache.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef uint64_t last_stream
     cdef Core* core
@@ -468,7 +482,7 @@ cdef class FastPath:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
-    def null_pointer(self):
+    cpdef null_pointer(self):
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         return pointer_to(self, &grant)
 
@@ -532,6 +546,43 @@ cdef class AllocatorBase:
         self.runtime, self.caches = runtime, runtime.caches
         self.locator = runtime.backend.locator
 
+    # Programs read these figures as often as they allocate.
+
+    @cython.binding(True)
+    def used_bytes(self):
+        """Return the bytes on the current device that are reserved and not free."""
+        reserved, free = self.totals()
+        return reserved - free
+
+    @cython.binding(True)
+    def free_bytes(self):
+        """Return the bytes on the current device that are reserved and free."""
+        return self.totals()[1]
+
+    @cython.binding(True)
+    def total_bytes(self):
+        """Return the bytes reserved on the current device."""
+        return self.totals()[0]
+
+    cdef (uint64_t, uint64_t) totals(self) except *:
+        cdef FastPath cache = self._cache_to_read()
+        cdef const CoreCounters* counters = &cache.core.counters
+        lock(&cache.core.lock)
+        cdef uint64_t reserved = counters.reserved
+        cdef uint64_t free = counters.bytes[<int>FREE] + counters.zoned_free
+        cdef uint64_t allocated = counters.bytes[<int>ALLOCATED]
+        unlock(&cache.core.lock)
+        # With nothing pending and no graph, a poll would change none of these.
+        if reserved != allocated + free or cache.graph_entries:
+            reserved, free = cache.totals()
+        return reserved, free
+
+    cpdef FastPath _cache_to_read(self):
+        """Return the current device's cache, for figures that the user is about to be given."""
+        if getattr(get_allocator(), "__self__", None) is not self:
+            self.runtime.before_reading()
+        return self._current_cache()
+
     def malloc(self, size):
         """malloc($self, /, size)
 --
@@ -548,19 +599,42 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             checked_size(size)
         if surely_no_hooks():
             return self.serve(size, requested)
-        return with_signals_deferred(self._serve_with_any_hooks, (size, requested))
+        return self.serve_with_any_hooks(size, requested)
 
-    def _serve_with_any_hooks(self, size, long long requested):
-        if not current_hooks():
+    cdef object serve_with_any_hooks(self, size, long long requested):
+        """Serve a request inside the thread's memory hooks. They run with signals as they are."""
+        cdef FastPath cache
+        is_known = hooks_thread == thread_state_id()
+        if not (hooks := thread_hooks if is_known else with_signals_deferred(current_hooks, ())):
             return self.serve(size, requested)
-        cache = self.runtime.cache()
+        cache = self._current_cache()
         rounded = cache.heap.rounded(size) if size else 0
-        with memory_hooks.around("malloc", device_id=cache.device_id, size=size,
-                                 mem_size=rounded) as arguments:
-            arguments.update(mem_ptr=0, pmem_id=0)
+        arguments = {"device_id": cache.device_id, "size": size, "mem_size": rounded}
+        for hook in list(hooks.values()):
+            hook.malloc_preprocess(**arguments)
+        arguments["mem_ptr"] = arguments["pmem_id"] = 0
+        try:
             pointer = self.serve(size, requested)
-            arguments.update(mem_ptr=pointer.ptr, pmem_id=id(pointer.mem))
+            arguments["mem_ptr"], arguments["pmem_id"] = pointer.ptr, id(pointer.mem)
+        finally:
+            for hook in list(hooks.values()):
+                hook.malloc_postprocess(**arguments)
         return pointer
+
+    cdef inline FastPath cache_on(self, int device):
+        cdef PyObject* caches = <PyObject*>self.caches
+        cdef bint known = 0 <= device < PyList_GET_SIZE(caches)
+        cache = <FastPath>(PyList_GET_ITEM(caches, device) if known else <PyObject*>None)
+        if cache is None:
+            cache = with_signals_deferred(self.runtime.cache, (device,))
+        return cache
+
+    cpdef FastPath _current_cache(self):
+        cdef DeviceStream place
+        if self.locator is None:
+            raise RuntimeError("the allocator was not initialised")
+        self.locator.locate(&place)
+        return self.cache_on(place.device)
 
     cdef inline object serve(self, size, long long requested):
         """Serve a hit, or hand the request to `Cache.miss`.
@@ -573,11 +647,9 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if self.locator is None:
             raise RuntimeError("the allocator was not initialised")
         cdef bint eager = self.locator.locate(&place)
-        cdef PyObject* caches = <PyObject*>self.caches
-        cdef bint known = 0 <= place.device < PyList_GET_SIZE(caches)
-        cache = <FastPath>(PyList_GET_ITEM(caches, place.device) if known else <PyObject*>None)
-        if cache is None:
-            cache = with_signals_deferred(self.runtime.cache, (place.device,))
+        cache = self.cache_on(place.device)
+        if not requested:
+            return cache.null_pointer()
         if not eager:
             return with_signals_deferred(cache.miss, (size, None, None))
         grant.site = cache.call_site()  # Other threads may run during this call.

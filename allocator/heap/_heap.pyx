@@ -437,6 +437,14 @@ cdef class Heap:
             move_free(&self.core, batch.number, target)
             unlock(&self.core.lock)
 
+    def move_free(self, Arena source not None, Arena target not None):
+        """Give one arena the free blocks of another."""
+        if source is target or source.heap is not self or target.heap is not self:
+            raise ValueError("these must be two different arenas of this heap")
+        lock(&self.core.lock)
+        move_free(&self.core, source.number, target.number)
+        unlock(&self.core.lock)
+
     def join_clean(self, Arena arena not None, uint64_t size, uint16_t zone=0):
         """Try to make a block of `size` from the arena's free blocks and clean neighbours."""
         lock(&self.core.lock)
@@ -562,6 +570,20 @@ cdef class Heap:
     def free(self):
         """The free bytes of zone 0, in all ordinary arenas."""
         return self.core.counters.bytes[<int>FREE]
+
+    @property
+    def free_block_count(self):
+        """The number of blocks that `free` is in."""
+        cdef uint64_t count = 0
+        cdef uint32_t number
+        cdef const CoreArena* arena
+        lock(&self.core.lock)
+        for number in range(self.core.arena_slots):
+            arena = self.core.arenas[number]
+            if arena and arena.state == FREE:
+                count += arena.index[0].count + arena.index[1].count + arena.index[2].count
+        unlock(&self.core.lock)
+        return count
 
     @property
     def zoned_free(self):

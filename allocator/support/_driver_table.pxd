@@ -9,8 +9,14 @@ cdef struct Driver:
     int (*cuCtxGetId)(uintptr_t context, uint64_t* id) noexcept nogil
     int (*cuStreamIsCapturing)(uintptr_t stream, int* status) noexcept nogil
     int (*cuStreamGetId)(uintptr_t stream, uint64_t* id) noexcept nogil
+    int (*cuStreamGetCtx)(uintptr_t stream, uintptr_t* context) noexcept nogil
+    int (*cuStreamGetFlags)(uintptr_t stream, unsigned* flags) noexcept nogil
+    int (*cuStreamCreate)(uintptr_t* stream, unsigned flags) noexcept nogil
+    int (*cuStreamDestroy)(uintptr_t stream) noexcept nogil
     int (*cuStreamQuery)(uintptr_t stream) noexcept nogil
     int (*cuStreamSynchronize)(uintptr_t stream) noexcept nogil
+    int (*cuEventCreate)(uintptr_t* event, unsigned flags) noexcept nogil
+    int (*cuEventSynchronize)(uintptr_t event) noexcept nogil
     int (*cuEventRecord)(uintptr_t event, uintptr_t stream) noexcept nogil
     int (*cuEventQuery)(uintptr_t event) noexcept nogil
     int (*cuLaunchKernel)(uintptr_t kernel, unsigned, unsigned, unsigned, unsigned, unsigned,
@@ -18,6 +24,8 @@ cdef struct Driver:
                           void** extra) noexcept nogil
 
     # Contexts
+    int (*cuDevicePrimaryCtxRetain)(uintptr_t* context, int device) noexcept nogil
+    int (*cuDevicePrimaryCtxGetState)(int device, unsigned* flags, int* is_active) noexcept nogil
     int (*cuCtxGetDevice)(int* device) noexcept nogil
     int (*cuCtxGetCurrent)(uintptr_t* context) noexcept nogil
     int (*cuCtxPushCurrent)(uintptr_t context) noexcept nogil

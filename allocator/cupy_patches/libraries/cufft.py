@@ -27,9 +27,11 @@ from typing import Any
 
 from allocator.cupy_patches import Internal
 from allocator.cupy_patches.holding_back import held_back
-from allocator.cupy_patches.libraries.routines import LibraryCall, LibraryHooks, Resources
-from allocator.cupy_types import import_error
-from allocator.support._runtime import interruptibly, uninterrupted
+from allocator.cupy_patches.libraries.routines import LibraryHooks, Resources
+from allocator.cupy_types import LEGACY, import_error
+from allocator.support._runtime import uninterrupted
+from allocator.support.imports import when_imported
+from allocator.support.patches import assigned
 
 if import_error is None:
     import cupy
@@ -45,9 +47,9 @@ _CANNOT_PLAN = (
 
 
 class _FftState(threading.local):
-    """Whether a transform is running, and what replaces CuPy's cache of plans."""
+    """Whether a plan is being found for the program, and what replaces CuPy's cache of plans."""
 
-    transforming = False
+    is_handing_out = False
     cache: Resources | None = None
     has_cached_plans = False
 
@@ -77,31 +79,34 @@ class _Rekeyed:
 
 
 class _PlanCache:
-    """Stands in for the plan cache, which is a compiled type."""
+    """Stands in for each thread's plan cache, which is a compiled type."""
 
-    def __init__(self, cache: Any, plans: _Plans) -> None:
-        self._cache = cache
+    def __init__(self, get_plan_cache: Callable[[], Any], plans: _Plans, hands_out: bool) -> None:
+        """`hands_out` says that the plans go to the program, through `get_fft_plan`."""
+        self._get_plan_cache = get_plan_cache
         self._plans = plans
+        self._hands_out = hands_out
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
+        return getattr(_this_thread.cache or self._get_plan_cache(), name)
 
     def get(self, key: tuple[Hashable, ...]) -> object:
-        plan = self._cache.get(key)
-        if (
-            plan is None
-            and not _this_thread.cache
-            and cupy.cuda.get_current_stream().is_capturing()
-        ):
+        plan = (_this_thread.cache or self._get_plan_cache()).get(key)
+        if plan is None:
+            if _this_thread.cache or not cupy.cuda.get_current_stream().is_capturing():
+                return None
             plan = self._of_another_stream(key)
-        self._plans.watch(plan)
-        # Outside a transform it is for get_fft_plan, whose caller may pass the handle to cuFFT.
-        return plan if _this_thread.transforming or not _borrows(plan) else None
+        if type(plan) not in self._plans.classes:
+            self._plans.watch(plan)
+        # The program may pass the plan's handle to cuFFT, so it needs one with a work area.
+        if (self._hands_out or _this_thread.is_handing_out) and _borrows(plan):
+            return None
+        return plan
 
-    def __setitem__(self, key: object, plan: object) -> None:
+    def __setitem__(self, key: tuple[Hashable, ...], plan: object) -> None:
         self._plans.watch(plan)
         self._plans.free_work_area(plan)
-        self._cache[key] = plan
+        (_this_thread.cache or self._get_plan_cache())[key] = plan
         _this_thread.has_cached_plans = True
 
     def _of_another_stream(self, key: tuple[Hashable, ...]) -> object:
@@ -111,7 +116,8 @@ class _PlanCache:
         """
         if not hasattr(key[-1], "ptr"):
             return None
-        return next((node.plan for other, node in self._cache if other[:-1] == key[:-1]), None)
+        cache = self._get_plan_cache()
+        return next((node.plan for other, node in cache if other[:-1] == key[:-1]), None)
 
 
 @functools.cache
@@ -155,37 +161,49 @@ def install(hooks: LibraryHooks) -> None:
     row = Internal.FFT_FUNCTIONS
     if not row.fits(_fft, _fftpack):
         return
-    get_plan_cache, plans = _fft.get_plan_cache, _Plans(hooks)
-
-    def wrapped(transform: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(transform)
-        @uninterrupted
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            from cupy.cuda import cufft
-
-            plans.watch(cufft.get_current_plan(), *args, *kwargs.values())
-            previous, _this_thread.transforming = _this_thread.transforming, True
-            try:
-                return interruptibly(transform, *args, **kwargs)
-            except cufft.CuFFTError as error:
-                if _this_thread.cache or not hooks.open_captures:
-                    raise
-                raise RuntimeError(_CANNOT_PLAN.format(error)) from error
-            finally:
-                _this_thread.transforming = previous
-
-        return wrapper
-
-    def plan_cache() -> _PlanCache:
-        return _PlanCache(_this_thread.cache or get_plan_cache(), plans)
-
+    plans = _Plans(hooks)
+    when_imported(_MODULE, lambda cufft: plans.wrap_classes(cufft.Plan1d, cufft.PlanNd))
     for module in (_fft, _fftpack):
-        row.put(module, "get_plan_cache", plan_cache)
+        cache = _PlanCache(module.get_plan_cache, plans, hands_out=module is _fftpack)
+        row.put(module, "get_plan_cache", lambda cache=cache: cache)
+    row.wrap(_fftpack, "_get_cufft_plan_nd", _handing_out)
     for name in _TRANSFORMS:
-        row.wrap(_fft, name, wrapped)
+        row.wrap(_fft, name, functools.partial(_transform, plans=plans, hooks=hooks))
     # From CuPy 14.3 an eager transform may go to nvmath, whose plans no capture can use.
     if use_nvmath := getattr(_fft, "_use_nvmath", None):
         row.put(_fft, "_use_nvmath", lambda: not _this_thread.cache and use_nvmath())
+
+
+def _handing_out(find_plan: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(find_plan)
+    @uninterrupted
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with assigned(_this_thread, "is_handing_out", True):
+            return find_plan(*args, **kwargs)
+
+    return wrapper
+
+
+def _transform(
+    original: Callable[..., Any], plans: _Plans, hooks: LibraryHooks
+) -> Callable[..., Any]:
+    open_captures = hooks.open_captures
+
+    @functools.wraps(original)
+    def transform(*args: Any, **kwargs: Any) -> Any:
+        if not open_captures:
+            return original(*args, **kwargs)
+        from cupy.cuda import cufft
+
+        plans.watch(cufft.get_current_plan(), *args, *kwargs.values())
+        try:
+            return original(*args, **kwargs)
+        except cufft.CuFFTError as error:
+            if _this_thread.cache:
+                raise
+            raise RuntimeError(_CANNOT_PLAN.format(error)) from error
+
+    return transform
 
 
 # The plans
@@ -198,59 +216,77 @@ def _borrows(plan: Any) -> bool:
 
 
 class _Plans:
-    """Wraps each class of plan on first meeting it, since CuPy loads cuFFT lazily."""
+    """Wraps the classes of plans. One with legacy callbacks has a class that is met only later."""
 
     def __init__(self, hooks: LibraryHooks) -> None:
+        self.classes: dict[type, object] = {}
         self._hooks = hooks
-        self._classes: dict[type, object] = {}
+        self._lent: dict[int, int] = {}
+        """By its handle, the work area that a plan was last given. A loop gives it the same."""
 
     def watch(self, *objects: object) -> None:
         """Wrap the classes of the objects that are plans."""
-        for kind in map(type, objects):
-            if kind not in self._classes and hasattr(kind, "work_area") and hasattr(kind, "fft"):
-                self._wrap(kind)
+        kinds = map(type, objects)
+        self.wrap_classes(*(k for k in kinds if hasattr(k, "work_area") and hasattr(k, "fft")))
+
+    def wrap_classes(self, *kinds: Any) -> None:
+        for kind in kinds:
+            if kind not in self.classes:
+                fft = self._wrapper(kind.fft, can_borrow=kind.__module__ == _MODULE)
+                is_first = self.classes.setdefault(kind, fft) is fft  # Threads may race here.
+                if is_first and Internal.FFT_PLANS.fits(kind):
+                    Internal.FFT_PLANS.put_on_compiled_class(kind, "fft", fft)
 
     def free_work_area(self, plan: Any) -> None:
         if (memory := _memory_of(plan)) and self._hooks.is_watched(memory) and _set_work_area():
+            self._lent[plan.handle] = 0
             memory.free()
 
-    def _wrap(self, kind: Any) -> None:
-        run = kind.fft
+    def _wrapper(self, run: Callable[..., None], *, can_borrow: bool) -> Callable[..., None]:
+        current_stream, alloc = cupy.cuda.get_current_stream, cupy.cuda.alloc
 
         @functools.wraps(run)
-        @uninterrupted
         def fft(plan: Any, a: Any, out: Any, direction: int) -> None:
-            address = a.data.ptr if isinstance(a, cupy.ndarray) else 0
-            context = self._hooks.in_call(cupy.cuda.get_current_stream(), [address])
-            if context and getattr(plan, "gpus", None):
-                raise NotImplementedError("an FFT on several GPUs is not supported during capture")
-            with context or nullcontext() as call:
-                if call:
-                    call.keep(plan)
-                # Graphs that share a plan may run side by side, so each gets an area of its own.
-                lend = _borrows(plan) or (call and self._can_lend(plan))
-                with self._lending(plan, call) if lend else nullcontext():
-                    run(plan, a, out, direction)
+            if (stream := current_stream()).ptr > LEGACY and stream.is_capturing():
+                return self._capture(plan, stream, a, lambda: run(plan, a, out, direction))
+            own = getattr(plan.work_area, "mem", None) if can_borrow else None
+            if own is not None and own.size and not own.ptr:
+                area = alloc(own.size)
+                if self._lent.get(plan.handle) != area.ptr:
+                    self._point(plan, area.ptr)
+            return run(plan, a, out, direction)
 
-        is_first = self._classes.setdefault(kind, fft) is fft  # Another thread may do the same.
-        if is_first and Internal.FFT_PLANS.fits(kind):
-            Internal.FFT_PLANS.put_on_compiled_class(kind, "fft", fft)
+        return fft
 
-    def _can_lend(self, plan: Any) -> bool:
-        return bool((memory := _memory_of(plan)) and memory.size and _set_work_area())
+    @uninterrupted
+    def _capture(self, plan: Any, stream: Any, a: Any, run: Callable[[], None]) -> None:
+        context = self._hooks.in_call(stream, [a.data.ptr if isinstance(a, cupy.ndarray) else 0])
+        if context and getattr(plan, "gpus", None):
+            raise NotImplementedError("an FFT on several GPUs is not supported during capture")
+        with context or nullcontext() as call:
+            if call:
+                call.keep(plan)
+            own = _memory_of(plan)
+            if not (own and own.size and _set_work_area()):
+                return run()
+            # Graphs that share a plan may run side by side, so each gets an area of its own.
+            area = cupy.cuda.alloc(own.size)
+            if call and not self._hooks.is_watched(area.mem):
+                call.keep(area)  # No graph can freeze it.
+            self._point(plan, area.ptr)
+            try:
+                return run()
+            finally:
+                if own.ptr:
+                    self._point(plan, plan.work_area.ptr)
 
-    @contextmanager
-    def _lending(self, plan: Any, call: LibraryCall | None) -> Iterator[None]:
-        own = plan.work_area.mem
-        area = cupy.cuda.alloc(own.size)
-        if call and not self._hooks.is_watched(area.mem):
-            call.keep(area)  # No graph can freeze it.
-        _point(plan, area.ptr)
-        try:
-            yield
-        finally:
-            if own.ptr:
-                _point(plan, plan.work_area.ptr)
+    @uninterrupted
+    def _point(self, plan: Any, address: int) -> None:
+        """Give the plan this work area."""
+        self._lent.pop(plan.handle, None)
+        if function := _set_work_area():
+            sys.modules[_MODULE].check_result(function(plan.handle, ctypes.c_void_p(address)))
+            self._lent[plan.handle] = address
 
 
 def _memory_of(plan: Any) -> Any:
@@ -260,11 +296,6 @@ def _memory_of(plan: Any) -> Any:
     cuFFT.
     """
     return getattr(plan.work_area, "mem", None) if type(plan).__module__ == _MODULE else None
-
-
-def _point(plan: Any, address: int) -> None:
-    if function := _set_work_area():
-        sys.modules[_MODULE].check_result(function(plan.handle, ctypes.c_void_p(address)))
 
 
 @functools.cache

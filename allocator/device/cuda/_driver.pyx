@@ -3,17 +3,15 @@
 The rest of the package calls the driver through CuPy or `cuda.bindings`. These classes are compiled
 for speed, which the named file in `benchmarks/` measures:
 
-- `Relaxed` surrounds nearly every driver call, and `NodeWalker` scans graphs (`test_graphs.py`).
+- `NodeWalker` scans graphs (`test_graphs.py`).
 - `NodePatcher` and `SpanCopier` run at each replay of a graphed function (`test_functions.py`).
 - `PatternLauncher` runs at each allocation and free in the debug mode (`test_programs.py`).
 
-These are compiled so that they never let go of the GIL:
+`PageMover` is compiled so that it never lets go of the GIL while pages move, which keeps other
+threads off them. A call keeps the GIL unless it is in a `with nogil` block, and no such block may
+be added to that class.
 
-- `StreamProbe` holds it from the check of a stream to its query.
-- `PageMover` holds it while pages move, which keeps other threads off them.
-
-So a call keeps the GIL unless it is in a `with nogil` block, and no such block may be added to
-those two. The module has no lock of its own. Each class calls the driver through a `DriverTable`.
+The module has no lock of its own. Each class calls the driver through a `DriverTable`.
 The package is built without CUDA's headers, so the constants and structs here copy the driver's.
 """
 
@@ -26,7 +24,7 @@ from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close, read, usleep
 
-from allocator.support._driver_table cimport RELAXED, Driver, DriverTable, find_stream_id
+from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
 
 import struct
 
@@ -38,11 +36,9 @@ cdef enum:
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
     NOT_READY = 600
-    CAPTURE_IMPLICIT = 906
 
-# The handles of the two default streams
+# The handle of each thread's default stream
 cdef enum:
-    LEGACY = 1
     PER_THREAD = 2
 
 # The shape of a launch of either of this package's kernels
@@ -61,99 +57,6 @@ cdef int check(int status, str function, full=RuntimeError) except -1:
 
 include "_graph_nodes.pxi"
 include "_page_mover.pxi"
-
-
-# --- Relaxed capture mode -------------------------------------------------------------------------
-#
-# In a stricter mode, a call such as cudaMalloc can be refused during a capture, and invalidate it.
-# So this context manager surrounds nearly every driver call. Written in Python, it would cost
-# more than the calls do.
-
-
-@cython.no_gc
-cdef class Relaxed:
-    """Makes a CUDA context current, and the thread's capture mode relaxed, for a `with` block."""
-
-    cdef DriverTable table
-    cdef uintptr_t context
-    cdef bint switched
-    cdef int mode
-
-    def __cinit__(self, DriverTable table not None, uintptr_t context):
-        self.table, self.context = table, context
-
-    def __enter__(self):
-        cdef const Driver* driver = &self.table.functions
-        cdef uintptr_t current = 0
-        check(driver.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
-        self.switched, self.mode = current != self.context, RELAXED
-        if self.switched:
-            check(driver.cuCtxPushCurrent(self.context), "cuCtxPushCurrent")
-        cdef int status = driver.cuThreadExchangeStreamCaptureMode(&self.mode)
-        if status and self.switched:
-            driver.cuCtxPopCurrent(&current)
-        check(status, "cuThreadExchangeStreamCaptureMode")
-
-    def __exit__(self, kind, error, traceback):
-        cdef const Driver* driver = &self.table.functions
-        cdef uintptr_t popped
-        cdef int status = driver.cuThreadExchangeStreamCaptureMode(&self.mode)
-        if self.switched:
-            check(driver.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
-        check(status, "cuThreadExchangeStreamCaptureMode")
-
-
-# --- Probing streams ------------------------------------------------------------------------------
-#
-# The driver crashes on a handle that has been destroyed, and a query invalidates a capture. So each
-# stream is checked first, and the GIL is held from the check to the query. No other Python thread
-# can then destroy the stream, or begin a capture on it, in between.
-
-
-cdef class StreamProbe:
-    """Queries streams, and records events on them, without disturbing a capture.
-
-    The caller must be in relaxed capture mode. A stream counts as idle if the driver reports an
-    error that has nothing to do with a capture.
-    """
-
-    cdef Driver driver
-    cdef readonly list entering  # The handles that are about to begin or join a capture.
-
-    def __init__(self, DriverTable table not None):
-        self.driver, self.entering = table.functions, []
-
-    def record(self, dict alive, uintptr_t handle, uintptr_t event):
-        """Record the event on a stream, unless the stream has gone or a capture is in the way."""
-        cdef int status = 0
-        if (handle in alive or handle == LEGACY) and not self.is_entering(handle):
-            if not self.driver.cuStreamIsCapturing(handle, &status) and not status:
-                self.driver.cuEventRecord(event, handle)
-
-    cdef bint is_entering(self, uintptr_t handle) except -1:
-        """Say whether a capture that is about to begin could involve this stream."""
-        return len(self.entering) and (handle <= LEGACY or handle in self.entering)
-
-    def survey(self, handles):
-        """Return the handles that have work queued, and those that a capture hides from a query.
-
-        The legacy stream answers for every blocking stream of the current context, so it cannot be
-        queried while one of those is capturing.
-        """
-        cdef uintptr_t handle
-        cdef int status, error
-        busy, capturing = [], []
-        for each in handles:
-            handle, status = each, 0
-            if self.is_entering(handle):
-                busy.append(each)
-                continue
-            error = self.driver.cuStreamIsCapturing(handle, &status)
-            if status or error == CAPTURE_IMPLICIT:
-                capturing.append(each)
-            elif not error and self.driver.cuStreamQuery(handle) == NOT_READY:
-                busy.append(each)
-        return busy, capturing
 
 
 # --- Copying spans --------------------------------------------------------------------------------

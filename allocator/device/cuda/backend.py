@@ -23,6 +23,7 @@ from allocator.cupy_patches.streams import (
 )
 from allocator.cupy_types import Event, Stream
 from allocator.device.base import no_gpu
+from allocator.device.cuda import contexts
 from allocator.device.cuda.activity import activity
 from allocator.device.cuda.capture_api import CudaCaptureApi
 from allocator.device.cuda.contexts import relaxed_in_primary
@@ -48,6 +49,7 @@ def count_devices() -> int:
 @uninterrupted
 @cache
 def cuda_captures() -> CudaCaptureApi:
+    contexts.connect(driver_table(), runtime)
     return CudaCaptureApi(cuda_device)
 
 

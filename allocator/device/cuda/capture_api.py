@@ -96,7 +96,7 @@ class CudaCaptureApi(CaptureApi):
         return stream.ptr <= PER_THREAD or device_behind(stream) is not None
 
     def entering_capture(self, stream: Stream) -> AbstractContextManager[object]:
-        return activity().entering_capture(stream.ptr, self.graph_count)
+        return activity().entering_capture(stream.ptr)
 
     def frontier(self, stream: Stream) -> list[Node]:
         return self._walker.frontier(stream.ptr)

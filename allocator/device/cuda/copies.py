@@ -20,7 +20,6 @@ from allocator.cupy_types import Array, Pointer, Stream
 from allocator.device.capture_api import CaptureApi
 from allocator.device.cuda import contexts, pages
 from allocator.device.cuda._driver import SPANS_PER_LAUNCH, SpanCopier
-from allocator.device.cuda.activity import activity
 from allocator.device.cuda.driver import driver_table
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
@@ -156,8 +155,6 @@ class CudaCopies(SpanCopier):
             for name in re.findall(r"__global__ void (\w+)", _SOURCE):
                 _module().get_function(name)
         _loaded_on.add(device)
-        # A capture follows.
-        activity().stock_streams(contexts.current_on(device), self._captures.graph_count)
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

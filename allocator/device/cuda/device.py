@@ -20,17 +20,15 @@ from functools import partial
 from typing import Any
 
 import cupy
-from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from allocator.cupy_patches.streams import external_stream, keeps_handle
-from allocator.cupy_types import LEGACY, PER_THREAD, Event, Stream
+from allocator.cupy_patches.streams import external_stream
+from allocator.cupy_types import PER_THREAD, Event, Stream
 from allocator.device.base import Device, Wait
 from allocator.device.cuda import contexts
 from allocator.device.cuda.activity import activity
 from allocator.device.cuda.capture_api import CudaCaptureApi
-from allocator.device.cuda.contexts import Context, CudaFence, EventFence, relaxed_in
-from allocator.device.cuda.driver import call
+from allocator.device.cuda.contexts import Context, relaxed_in, relaxed_in_primary, relaxed_on
 from allocator.device.cuda.pages import CudaExports, CudaPages
 from allocator.device.cuda.patterns import CudaPatterns
 from allocator.device.pages import DeviceFull
@@ -48,6 +46,9 @@ class CudaDevice(Device):
     pages: CudaPages
     current_stream: Callable[[], Stream]
     exports: CudaExports
+    made_current: Callable[[], AbstractContextManager[object]]
+    relaxed: Callable[[], AbstractContextManager[object]]
+    is_idle: Callable[[], bool]
 
     def __init__(self, number: int, captures: CudaCaptureApi) -> None:
         self.number = number
@@ -55,23 +56,20 @@ class CudaDevice(Device):
         self.pending = Pending(self)
         self.pages = CudaPages(number, captures.note_address)
         self.exports = CudaExports(number, self.pages)
-        # Every launch calls this, so it goes straight to CuPy's compiled function.
+        self._activity = activity()
+        # These methods are called often, and go straight to compiled functions.
         self.current_stream = partial(cupy.cuda.get_current_stream, number)
+        self.made_current = partial(relaxed_in_primary, number)
+        self.relaxed = partial(relaxed_on, number)
+        self.is_idle = partial(self._activity.is_idle, number)
         self._note_address = captures.note_address
         self._spare_bytes: dict[int, int] = {}
         """By context id, a byte that was to be freed when the device turned out to be busy."""
 
     # Contexts
 
-    def made_current(self) -> AbstractContextManager[object]:
-        return relaxed_in(contexts.primary(self.number))
-
-    def relaxed(self) -> AbstractContextManager[object]:
-        return relaxed_in(contexts.current_on(self.number))
-
     def context_id(self) -> int:
-        status, found = driver.cuCtxGetId(0)
-        return contexts.current_on(self.number).id if status else int(found)
+        return contexts.current_on(self.number).id
 
     # Chunks
 
@@ -84,7 +82,7 @@ class CudaDevice(Device):
             return int(runtime.memGetInfo()[0])
 
     def allocate(self, size: int) -> int:
-        with relaxed_in(contexts.primary(self.number)):
+        with self.made_current():
             address = _malloc(size)
         self._note_address(address)
         return address
@@ -105,14 +103,11 @@ class CudaDevice(Device):
         contexts.primary(self.number)
         return all(self._wait_in(context, how) for context in contexts.known_on(self.number))
 
-    def is_idle(self) -> bool:
-        return activity().is_idle(self.number)
-
     def becomes_idle(self, seconds: float) -> bool:
         # Even another library's stream is alive while this thread is allocating on it.
-        current = self.current_stream().ptr if runtime.getDevice() == self.number else None
+        current = self.current_stream().ptr if runtime.getDevice() == self.number else 0
         start = time.monotonic()
-        while not activity().is_idle(self.number, current):
+        while not self._activity.is_idle(self.number, current):
             if (elapsed := time.monotonic() - start) >= seconds:
                 return False
             if elapsed > _SPINNING:
@@ -120,10 +115,10 @@ class CudaDevice(Device):
         return True
 
     def is_capturing(self) -> bool:
-        return self.captures.any_open() or activity().is_capturing(self.number)
+        return self.captures.any_open() or self._activity.is_capturing(self.number)
 
     def queued_work(self) -> list[Fence]:
-        return activity().queued_work(self.number)
+        return self._activity.queued_work(self.number)
 
     def _wait_in(self, context: Context, how: Wait) -> bool:
         if how is Wait.MUST and not self._wait_for_known_streams(context):
@@ -142,7 +137,7 @@ class CudaDevice(Device):
             return True
 
     def _wait_for_known_streams(self, context: Context) -> bool:
-        fences, cover_legacy_stream = activity().all_known_work(context)
+        fences, cover_legacy_stream = self._activity.all_known_work(context)
         if not cover_legacy_stream and context is not contexts.primary(self.number):
             return False  # It may be a green context, whose legacy stream cudaFree misses.
         for fence in fences:
@@ -159,20 +154,24 @@ class CudaDevice(Device):
     # Streams
 
     def note_use(self, stream: Stream) -> None:
-        activity().note_use(self.number, stream.ptr)
+        self._activity.note_use(self.number, stream.ptr)
 
     def stream_id(self, stream: Stream) -> int | None:
-        with self.relaxed():
-            return _stream_id(stream.ptr)
-
-    def is_stream_idle(self, stream: Any, stream_id: int) -> bool:
-        with self.relaxed():
-            return _is_reachable(stream, stream_id) and bool(stream.done)
+        return self._activity.stream_id(self.number, stream)
 
     def fence(self, stream: Stream, stream_id: int) -> Fence | None:
-        context = contexts.current_on(self.number)
-        with relaxed_in(context):
-            return CudaFence.on(context, stream.ptr) if _is_reachable(stream, stream_id) else None
+        return self._activity.fence(self.number, stream, stream_id)
+
+    def is_stream_idle(self, stream: Stream, stream_id: int) -> bool:
+        return self._activity.is_stream_idle(self.number, stream.ptr, stream_id)
+
+    def is_stream_busy(self, handle: int, stream_id: int) -> bool:
+        if handle > PER_THREAD and self._activity.is_destroyed(handle, stream_id):
+            return False
+        return not self._activity.is_stream_idle(self.number, handle, stream_id)
+
+    def stock_streams(self) -> None:
+        self._activity.stock_streams(self.number, self.captures.graph_count)
 
     def as_fence(self, event: Event) -> Fence:
         return EventFence(self.number, event)
@@ -193,23 +192,13 @@ def _malloc(size: int) -> int:
         raise
 
 
-def _is_capturing(handle: int) -> bool:
-    """Say whether the stream is capturing, as the legacy stream is while a blocking stream is."""
-    result, status = driver.cuStreamIsCapturing(handle)
-    if result == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
-        return True
-    return bool(call(driver.cuStreamIsCapturing, handle) if result else status)
+class EventFence:
+    """A fence made of one of CuPy's events."""
 
+    def __init__(self, device: int, event: Any) -> None:
+        self._device = device
+        self._event = event
 
-def _stream_id(handle: int) -> int | None:
-    """Return the same id as `CudaLocator` gives on the fast path."""
-    if handle <= LEGACY:
-        return int(call(driver.cuCtxGetId, 0)) | 1 << 62
-    return None if _is_capturing(handle) else int(call(driver.cuStreamGetId, handle)) + 1
-
-
-def _is_reachable(stream: Stream, stream_id: int) -> bool:
-    """Say whether the handle may be queried, and still names the stream that had this id."""
-    if stream.ptr > PER_THREAD and not keeps_handle(stream):
-        return False
-    return not _is_capturing(stream.ptr) and _stream_id(stream.ptr) == stream_id
+    def done(self) -> bool:
+        with relaxed_on(self._device):
+            return bool(self._event.done)

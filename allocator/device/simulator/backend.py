@@ -197,6 +197,12 @@ class SimulatedDevice(Device):
     def is_stream_idle(self, stream: Stream, stream_id: int) -> bool:
         return self.stream_id(stream) == stream_id and simulated(stream).done
 
+    def is_stream_busy(self, handle: int, stream_id: int) -> bool:
+        return stream_id in self.busy
+
+    def stock_streams(self) -> None:
+        """Do nothing, since making a simulated stream or graph never waits."""
+
     def fence(self, stream: Stream, stream_id: int) -> Fence | None:
         if simulated(stream).device.number != self.number:
             return None  # An event and the stream that records it must be of one device.

@@ -61,6 +61,7 @@ def load_kernels(cache: Cache) -> bool:
             if not cache.streams.becomes_idle():
                 return False
         copies.load()
+        cache.device.stock_streams()  # A capture follows.
     return True
 
 
@@ -124,6 +125,7 @@ class Builder:
             if not dry:
                 raise Postponed
             self.copies.load()
+        cache.device.stock_streams()
         if entry.has_cuts:
             self._check_that_it_may_run()
 
