@@ -54,7 +54,7 @@ def intercept(api: CaptureApi) -> None:
             "end_capture": _end_capture,
             "wait_event": partial(_wait_event, api),
         }
-        wrap_methods(api.stream_type, hooks)
+        wrap_methods(api.stream_type, hooks, registry.open)
         watch_libraries(api)
 
 
@@ -98,8 +98,6 @@ def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
 
 def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> None:
     """Note a stream that joins a capture, which it does by waiting for a captured event."""
-    if not registry.open:
-        return wait()
     with api.entering_capture(stream):
         wait()
     if record := capture_on(api, stream):
