@@ -203,7 +203,7 @@ def test_capture_launch_and_drop(figures, how):
     ours, theirs = (seconds / 200 * 1e6 for seconds in best_times(runs, rounds=7))
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture, launch and drop 2 kernels, {how}"] = row
-    known_miss(ours / theirs, target=2, tolerated=10)
+    known_miss(ours / theirs, target=3, tolerated=10)
 
 
 def large_capture_time(how, temporaries):

@@ -8,9 +8,9 @@ may use that memory meanwhile. Four parts see to that, and each has a note of it
 - `EndFlag` tells the cache that a graph can run no more, so that its memory can be reused.
 - `move_pages` and `remap` change the memory behind addresses.
 
-The first two are compiled because every launch passes through them (`benchmarks/test_graphs.py`).
-A flag is raised by a thread of the driver's, which has no GIL. Pages are moved without ever letting
-go of the GIL, which no Python function can promise.
+The first two are compiled because every launch passes through them, and so is `Graph.launch` itself
+(`benchmarks/test_graphs.py`). A flag is raised by a thread of the driver's, which has no GIL. Pages
+are moved without ever letting go of the GIL, which no Python function can promise.
 
 In the lock order the gate comes first, then a pool's `LaunchOrder`, and then the cache's lock. The
 GIL guards the gate's own variables, and the flags use only atomic operations.

@@ -85,7 +85,7 @@ def capture(
                 record.abort(unwrapped(on, "end_capture"))
                 raise
             executable = record.end(on, unwrapped(on, "end_capture"))
-            graph._owned = OwnedExecutable(record, executable, LaunchStreams(record.api))
+            graph._owned = OwnedExecutable(record, executable, LaunchStreams(device))
     except BaseException:
         graph._discard("its capture failed")
         raise

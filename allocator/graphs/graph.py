@@ -9,7 +9,7 @@ thread may be in the middle of making one. `close` only drops the graph's refere
 `OwnedExecutable`, and the thaw follows in three steps:
 
 1. `OwnedExecutable.__del__` calls `GraphRecord.release_after_launches`, which queues a fence.
-   A graph that was never launched needs none.
+   It needs none, and goes on to `release`, if each stream that launched it is idle.
 2. Once the fence has passed, a poll calls `GraphRecord.release`. If that was the last hold,
    `thaw_if_dead` reports the graph to the `GraphMemory` of each of its caches.
 3. Each cache thaws its share of the memory in `GraphMemory.poll`.
@@ -66,7 +66,7 @@ class OwnedExecutable:
     def __del__(self) -> None:
         record = self._record
         with suppress(RuntimeError), record.device.relaxed():  # It raises in a forked child.
-            if self.streams.is_empty:
+            if self.streams.are_idle():
                 record.release(self.hold)
             else:
                 record.release_after_launches(self.hold, self.executable)

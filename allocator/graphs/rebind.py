@@ -8,7 +8,7 @@ graph's.
 
 The new array is then frozen, or simply held if it is no cache's memory. Launches that are already
 queued still use the old one, so that thaws only after the work on every stream that the graph has
-been launched on, which `LaunchStreams` remembers.
+been launched on, which `LaunchStreams` remembers. A graph that is dropped asks those streams too.
 
 The caller holds the graph's lock for rebinding, and its pool. Launches on other threads go on
 meanwhile.
@@ -26,7 +26,7 @@ from allocator.cupy_types import Array, Stream
 from allocator.device import stream_refs
 from allocator.device._launch import is_lasting
 from allocator.device.base import Device
-from allocator.device.capture_api import CaptureApi, Executable, ScanResult, Use
+from allocator.device.capture_api import Executable, ScanResult, Use
 from allocator.device.pages import DeviceFull
 from allocator.device.pending import AllOf, Fence
 from allocator.graphs.record import GraphRecord
@@ -192,14 +192,13 @@ class _Identified(NamedTuple):
 
 
 class LaunchStreams:
-    """The streams of one graph's launches. Any thread may add to them."""
+    """The streams of the launches of one graph on `device`. Any thread may add to them."""
 
     _latest: _Identified | None = None
-    """The last stream that any graph added. Asking the driver again would cost several launches."""
+    """The last stream that any graph added. Identifying it again would cost several launches."""
 
-    def __init__(self, api: CaptureApi) -> None:
-        self.is_empty = True
-        self._api = api
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._reachable: dict[tuple[Stream, int], _Launched] = {}
         self._has_others = False
         """Whether there were streams that cannot be asked later, such as another library's."""
@@ -207,33 +206,42 @@ class LaunchStreams:
 
     def add(self, stream: Stream, context: int) -> None:
         """Note that a launch on the stream is about to be made, with this context current."""
-        self.is_empty = False
         if (stream, context) in self._reachable:
             return
-        has_room, latest = len(self._reachable) < _MOST_REMEMBERED, LaunchStreams._latest
-        if has_room and latest and latest.ref.stream is stream and latest.context == context:
-            self._reachable[stream, context] = _Launched(latest.device, latest.stream_id, stream)
-            return
-        lasting = has_room and is_lasting(self._api, stream)
+        has_room, found = len(self._reachable) < _MOST_REMEMBERED, LaunchStreams._latest
+        if not (found and found.ref.stream is stream and found.context == context):
+            found = self._identify(stream, context, has_room)
+        # Handle 0 means the null stream of the graph's device, whichever device its object names.
+        if found and has_room and (stream.ptr or found.device is self._device):
+            self._reachable[stream, context] = _Launched(found.device, found.stream_id, stream)
+        else:
+            self._has_others = True
+
+    def _identify(self, stream: Stream, context: int, has_room: bool) -> _Identified | None:
+        """Have waits cover the stream's context, and identify the stream if it will be kept."""
+        api = self._device.captures
+        lasting = has_room and is_lasting(api, stream)
         if lasting or context not in self._contexts:
             with suppress(RuntimeError):  # The launch goes ahead, and reports its own errors.
-                device = self._api.device_of(stream)
+                device = api.device_of(stream)
                 if (stream_id := device.stream_id(stream)) is not None:
                     device.note_use(stream)
                     self._contexts.add(context)
                     if lasting:
-                        self._reachable[stream, context] = _Launched(device, stream_id, stream)
-                        ref = stream_refs.ref(stream)
-                        LaunchStreams._latest = _Identified(ref, context, device, stream_id)
-                        return
-        self._has_others = True
+                        found = _Identified(stream_refs.ref(stream), context, device, stream_id)
+                        LaunchStreams._latest = found
+                        return found
+        return None
 
     def are_idle(self) -> bool:
         """Say whether all of the streams are known to have nothing queued."""
-        return not self._has_others and all(
-            each.device.is_stream_idle(each.stream, each.stream_id)
-            for each in self._reachable.copy().values()
-        )
+        try:
+            for each in list(self._reachable.values()):
+                if not each.device.is_stream_idle(each.stream, each.stream_id):
+                    return False
+        except RuntimeError:  # As in a stream callback, which may make no CUDA call.
+            return False
+        return not self._has_others
 
     def record_on(self, block: BlockId, deferred: DeferredFrees) -> None:
         """Once the block is freed, keep it pending until the streams have run what is queued."""

@@ -248,7 +248,7 @@ class GraphRecord(Launchable):
             scan = self.api.scan(self.nodes_in(source))
         finally:
             foreign = self._close(scan)
-        if scan.obstacle:
+        if scan.obstacle is not None:
             self._warn_of_incomplete(scan)
         # A program that captures while CuPy uses another allocator expects no protection.
         if foreign and warn_of_foreign and (self.is_own or find_runtime()):
@@ -442,7 +442,7 @@ class GraphRecord(Launchable):
         segment, key = self.segment, handle_key(stream)
         if segment is None or key == segment.origin_key:
             return
-        is_for_bodies = key in map(handle_key, self.bodies.streams.values())
+        is_for_bodies = self._bodies and key in map(handle_key, self._bodies.streams.values())
         if not is_for_bodies and (origin := segment.origin.stream):
             if segment.forks is None:
                 streams = {segment.origin_key: origin, key: stream}

@@ -100,7 +100,7 @@ def test_a_trim_waits_for_the_last_launch_of_a_dropped_graph(rig, no_gc):
 
 
 def test_the_statistics_wait_a_moment_for_a_closed_graph(host, cp, monkeypatch):
-    """On a GPU, the fence after a graph's launches takes a moment even if they have ended."""
+    """On a GPU, the fence after a graph's launches comes a moment after their end."""
     pool, clock = host.current_pool(), mock.Mock(monotonic=lambda: 0)
     with allocator.capture() as graph:
         host.filled(pool, SIZE, 1)

@@ -12,9 +12,10 @@ import pytest
 
 import allocator
 from allocator.cupy_patches.streams import unwrapped
+from allocator.device.simulator.backend import SimulatedBackend
 from allocator.graphs.memory import GraphMemory
 from allocator.runtime import runtime_of
-from tests.rigs import KiB, MiB, cache_of, placement, run_python, table_of
+from tests.rigs import HostRig, KiB, MiB, cache_of, placement, run_python, table_of
 
 SIZE, LARGE = 256 * KiB, 8 * MiB
 WAYS = pytest.mark.parametrize("how", ["begin_capture", "capture", "pool"])
@@ -220,7 +221,7 @@ def test_a_loop_of_captures_neither_grows_nor_waits(rig, pool, how):
 
 def test_a_graph_that_is_still_running_keeps_its_temporaries(rig, pool):
     stream = rig.new_stream()
-    rig.captured(tuple)  # A capture on an idle device has the driver set resources aside.
+    cache_of(pool).device.stock_streams()  # Otherwise the driver could wait to make a graph.
     with stream, rig.without_waiting():
         first, _ = short_life(rig, pool, "capture", stream)
         with allocator.capture(stream=stream):
@@ -278,12 +279,42 @@ def test_dead_graphs_do_not_keep_an_arena_each(host, cp):
     assert len(cache_of(pool).heap.free_arenas()) < 6
 
 
-def test_a_graph_that_was_never_launched_needs_no_fence(rig, pool):
+@pytest.mark.parametrize("launches", [0, 2])
+def test_a_graph_whose_streams_are_idle_needs_no_fence(rig, pool, launches):
     with allocator.capture() as graph:
         rig.filled(pool, SIZE, 1)
+    for _ in range(launches):
+        graph.launch(rig.new_stream())
+    rig.synchronize()
     with mock.patch.object(runtime_of(pool).backend.captures, "after_launches") as after_launches:
         graph.close()
     assert (after_launches.call_count, pool.used_bytes()) == (0, 0)
+
+
+@pytest.mark.parametrize("remembered", [16, 1])
+def test_one_busy_stream_among_idle_ones_keeps_a_graph_frozen(rig, pool, monkeypatch, remembered):
+    monkeypatch.setattr("allocator.graphs.rebind._MOST_REMEMBERED", remembered)
+    with allocator.capture() as graph:
+        rig.filled(pool, SIZE, 1)
+    graph.launch(idle := rig.new_stream())
+    idle.synchronize()
+    with rig.new_stream(), rig.without_waiting():
+        graph.launch()
+        graph.close()
+        assert pool.used_bytes() == SIZE
+
+
+def test_a_null_stream_that_names_another_device_does_not_speak_for_a_graph(cp):
+    rig = HostRig(SimulatedBackend(device_count=2))
+    pool, null_stream = rig.current_pool(), rig.current_stream()
+    with rig.backend.devices[1].made_current():
+        with allocator.capture() as graph:
+            rig.filled(pool, SIZE, 1)
+        graph.launch(null_stream)
+        graph.close()
+        assert pool.used_bytes() == SIZE
+        rig.synchronize()
+        assert pool.used_bytes() == 0
 
 
 def test_each_graph_on_a_known_stream_protects_what_it_was_rebound_from(rig, xp):

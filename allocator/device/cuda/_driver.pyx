@@ -3,7 +3,7 @@
 The rest of the package calls the driver through CuPy or `cuda.bindings`. These classes are compiled
 for speed, which the named file in `benchmarks/` measures:
 
-- `NodeWalker` scans graphs (`test_graphs.py`).
+- `NodeWalker` scans graphs, and `GraphEnds` marks their ends (`test_graphs.py`).
 - `NodePatcher` and `SpanCopier` run at each replay of a graphed function (`test_functions.py`).
 - `PatternLauncher` runs at each allocation and free in the debug mode (`test_programs.py`).
 
