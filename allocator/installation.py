@@ -25,7 +25,6 @@ from allocator.cupy_patches.default_pool import (
 )
 from allocator.cupy_types import current_allocator, get_allocator, require_cupy
 from allocator.device.select import why_no_gpu
-from allocator.device.simulator.backend import SimulatedBackend
 from allocator.host.pinned import PinnedPool
 from allocator.host.staging import Staging
 from allocator.pool import Allocator
@@ -66,7 +65,7 @@ def install(*, pinned: SizeLike | None = None, **options: Any) -> Allocator:
     require_cupy("install()")
     if limit is not None:
         staging = Staging(runtime, in_bytes(limit, runtime.backend.host.figures().total))
-    has_gpu = not isinstance(runtime.backend, SimulatedBackend) or why_no_gpu() is None
+    has_gpu = runtime.backend.name == "cuda" or why_no_gpu() is None
     if has_gpu and options.get("backend") == "host":
         message = 'backend="host" gives CuPy host memory, which its kernels cannot use'
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -163,7 +162,7 @@ def shared_pool(pool: object, library: str) -> Allocator:
             pool = found if isinstance(found := current_allocator(), Allocator) else install()
     if not isinstance(pool, Allocator):
         raise TypeError(f"pool must be an Allocator, got {pool!r}")
-    if isinstance(runtime_of(pool).backend, SimulatedBackend):
+    if runtime_of(pool).backend.name == "host":
         raise ValueError(f'backend="host" gives host memory, which {library} cannot use')
     return pool
 

@@ -6,7 +6,12 @@ Python. Every other method finds the cache of a device, and hands over to it.
 
 Building an allocator checks every option at once, but starts CUDA only if something is to be
 preallocated. Any thread may call any method, and each cache takes its own lock.
+
+Diagnostics, the debug mode and offloading are imported at their first use, since most programs
+never need them.
 """
+
+from __future__ import annotations
 
 import math
 import operator
@@ -15,7 +20,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from allocator.cache.cache import Cache
 from allocator.cache.chunks import Upstream, UpstreamFunction
@@ -25,21 +30,27 @@ from allocator.cache.settings import Growth, Release, parse_alignment, parse_set
 from allocator.cache.stats import Stats
 from allocator.cache.zones import checked_tag
 from allocator.cupy_types import MemoryPointer, Stream
-from allocator.debug.cache import DebugCache
 from allocator.device.base import Device
 from allocator.device.select import open_backend
-from allocator.diagnostics.files import PathLike
-from allocator.diagnostics.holders import describe_holders
-from allocator.diagnostics.recorder import Recorder, start_recording
-from allocator.diagnostics.snapshot import Snapshot, take_snapshot
 from allocator.graphs.foreign import intercept, watch
 from allocator.graphs.memory import GraphMemory
 from allocator.heap import BlockId
 from allocator.heap._fast_path import AllocatorBase, block_of, cache_of
-from allocator.host.offload import offload, restore
 from allocator.runtime import Runtime, preallocates_at_once
 from allocator.support._runtime import uninterrupted
 from allocator.support.sizes import SizeLike, in_bytes, parse_size
+
+if TYPE_CHECKING:
+    from allocator.cache.errors import OutOfMemoryError
+    from allocator.diagnostics.files import PathLike
+    from allocator.diagnostics.recorder import Recorder
+    from allocator.diagnostics.snapshot import Snapshot
+
+
+def _describe_holders(cache: weakref.ref[Cache], error: OutOfMemoryError) -> str:
+    from allocator.diagnostics.holders import describe_holders
+
+    return describe_holders(cache, error)
 
 
 class Allocator(AllocatorBase):
@@ -128,6 +139,11 @@ class Allocator(AllocatorBase):
         )
         opened = open_backend(backend)
         host = HostBudget(opened.host, budget)
+        kind: type[Cache] = Cache
+        if debug:
+            from allocator.debug.cache import DebugCache
+
+            kind = DebugCache
 
         def make_cache(device: Device) -> Cache:
             settings = settings_for(device.total_memory())
@@ -136,9 +152,8 @@ class Allocator(AllocatorBase):
             supplier = (
                 None if upstream is None else Upstream(opened, device, upstream, settings.alignment)
             )
-            kind = DebugCache if debug else Cache
             cache = kind(opened, device, settings, recovery, host, GraphMemory, supplier)
-            cache.describe_holders = partial(describe_holders, weakref.ref(cache))
+            cache.describe_holders = partial(_describe_holders, weakref.ref(cache))
             if watch_captures:
                 watch(cache)
             return cache
@@ -174,6 +189,8 @@ class Allocator(AllocatorBase):
             discard: Keep no copy. The arrays must not be used until `restore`, and their contents
                 are then undefined. Launching a `Graph` that uses them raises RuntimeError.
         """
+        from allocator.host.offload import offload
+
         if not isinstance(discard, bool):
             raise TypeError(f"discard must be True or False, got {discard!r}")
         tag = None if tag is None else checked_tag(tag)
@@ -189,6 +206,8 @@ class Allocator(AllocatorBase):
         raises OutOfMemoryError, and loses nothing. It waits, and pauses other threads, as `offload`
         does.
         """
+        from allocator.host.offload import restore
+
         tag = None if tag is None else checked_tag(tag)
         restored = sum(restore(cache, tag) for cache in self._runtime.open_caches())
         # The tags' new arrays go to the devices again, but only once every device has succeeded.
@@ -206,6 +225,8 @@ class Allocator(AllocatorBase):
 
     def snapshot(self, device: SupportsIndex | None = None) -> Snapshot:
         """Return every chunk and block of one device, with the latest recorded events."""
+        from allocator.diagnostics.snapshot import take_snapshot
+
         return take_snapshot(self._read(device))
 
     def record_events(
@@ -225,6 +246,8 @@ class Allocator(AllocatorBase):
             snapshot_on_oom: Where to save a snapshot when memory runs out, or a function that is
                 given it.
         """
+        from allocator.diagnostics.recorder import Recorder, start_recording
+
         self._cache(None)
         make = partial(Recorder, path, max_events, call_sites, snapshot_on_oom)
         start = uninterrupted(start_recording, undo=lambda made, *_: made.stop())
@@ -249,8 +272,7 @@ class Allocator(AllocatorBase):
         for cache in self._runtime.open_caches():
             if problem := cache.audit():
                 raise AssertionError(f"device {cache.device_id}: {problem}")
-            if isinstance(cache, DebugCache):
-                cache.check_memory()
+            cache.check_memory()
 
     def free_all_blocks(self, stream: Stream | None = None) -> None:
         """Release the current device's free chunks, or only those cached for `stream`."""

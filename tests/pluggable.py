@@ -72,15 +72,21 @@ class Handles:
             result[0] = self.streams[handle].id
             return 0
 
-        self._functions = get_context, is_capturing, get_id
+        @CFUNCTYPE(c_int, c_int, c_void_p, POINTER(c_int))
+        def get_state(device, flags, is_active):
+            is_active[0] = True
+            return 0
+
+        self._functions = {
+            "cuCtxGetId": get_context,
+            "cuStreamIsCapturing": is_capturing,
+            "cuStreamGetId": get_id,
+            "cuDevicePrimaryCtxGetState": get_state,
+        }
 
     def functions(self):
-        addresses = [ctypes.cast(each, c_void_p).value for each in self._functions]
-        return table_of(
-            **dict(
-                zip(("cuCtxGetId", "cuStreamIsCapturing", "cuStreamGetId"), addresses, strict=True)
-            )
-        )
+        found = self._functions.items()
+        return table_of(**{name: ctypes.cast(each, c_void_p).value for name, each in found})
 
     def wrap(self, device, handle, *, lasting):
         if not handle:
@@ -175,7 +181,7 @@ class Torch:
             **dict.fromkeys(PRIVATE_FUNCTIONS, print),
         )
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "allocator: the use of c10::")
+            warnings.filterwarnings("ignore", "allocator: the use of (c10::|aoti)")
             client = integration._connect(self, pool, self.handles)
         # The rest need PyTorch's own libraries and modules.
         with mock.patch.multiple(integration, patch_allocator=id, patch_compiler=id):

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -29,7 +30,7 @@ import numpy as np
 
 from allocator.cache import reclaim, tuning
 from allocator.cache.chunks import Upstream
-from allocator.cache.deferred import DeferredFrees
+from allocator.cache.deferred import DeferredFrees, User
 from allocator.cache.errors import OutOfMemoryError
 from allocator.cache.host_budget import HostBudget
 from allocator.cache.inventory import MAIN, Inventory, Request
@@ -126,6 +127,8 @@ class Cache(FastPath):
         """Until this time, another garbage collection would take more than its share of time."""
         self.describe_holders: Callable[[OutOfMemoryError], str] | None = None
         self.on_failure: Callback | None = None
+        self.recorded_frees: deque[tuple[BlockId, int, User]] = deque()
+        """The freed external blocks that another stream uses, each with the freeing thread."""
         self._free_queues: set[Callback] = set()
         self._process = os.getpid()
         self.graphs = make_graphs(self)
@@ -296,8 +299,12 @@ class Cache(FastPath):
         self._free_queues = self._free_queues | {drain}
 
     def on_deferred_free(self, block: BlockId) -> None:
-        """Poll if the lock is free. A free calls this, on any thread and at any moment."""
-        if os.getpid() == self._process and self.lock.acquire_if_free():
+        """Poll, except in a forked child. A free calls this, on any thread and at any moment."""
+        if os.getpid() == self._process:
+            self.poll_if_unlocked()
+
+    def poll_if_unlocked(self) -> None:
+        if self.lock.acquire_if_free():
             try:
                 self.poll(briefly=True)
             except RuntimeError:
@@ -326,6 +333,11 @@ class Cache(FastPath):
         """Hand the queued frees to the open captures and to `deferred`, under the lock."""
         for drain in self._free_queues:
             drain()
+        while self.recorded_frees:
+            block, thread, user = self.recorded_frees.popleft()
+            if self.heap.capture_open or not self.deferred.freed_with_one_user(block, user):
+                self.deferred.record_stream(block, *user)
+                self.free_queue.append((block, thread))
         while self.free_queue:
             block, thread = self.free_queue.popleft()
             self.graphs.freed(block, thread)
@@ -442,6 +454,9 @@ class Cache(FastPath):
     def reset_peaks(self) -> None:
         self.heap.reset_peaks()
         self.inventory.counters.peak_host_bytes = self.inventory.host_bytes
+
+    def check_memory(self) -> None:
+        """Check the guards and the freed blocks, which only the debug cache has."""
 
     def audit(self) -> str | None:
         """Return the first broken invariant, or None."""

@@ -19,12 +19,20 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from allocator.cupy_types import Stream
 from allocator.device.base import Device, Wait
 from allocator.device.pending import Pending
 from allocator.heap import BlockId, BlockInfo, Heap, State
+
+
+class User(NamedTuple):
+    """A stream that uses a block. The stream's object keeps its handle alive."""
+
+    device: Device
+    stream_id: int
+    stream: Stream
 
 
 @dataclass(slots=True)
@@ -110,6 +118,32 @@ class DeferredFrees:
                 users.fences += 1
                 self.unfenced.setdefault(device, []).append(block)
         self._settle(block)
+
+    def freed_with_one_user(self, block: BlockId, user: User) -> bool:
+        """Do as `record_stream` and `freed` would, for a block that has no record and needs none.
+
+        The result is False if the block has other users, or if the stream can take no fence.
+        """
+        device, stream_id, stream = user
+        if block in self.users:
+            return False
+        try:
+            if device.is_stream_idle(stream, stream_id):
+                self._heap.settle(block)
+                return True
+            fence = device.fence(stream, stream_id)
+        except RuntimeError:
+            return False
+        if fence is not None:
+            passed = partial(DeferredFrees._one_user_passed, weakref.proxy(self), block)
+            self.pending.after(fence, passed, (device, stream_id))
+        return fence is not None
+
+    def _one_user_passed(self, block: BlockId) -> None:
+        if block in self.users:  # A graph that could not be scanned has frozen it meanwhile.
+            self.freed(block)
+        else:
+            self._heap.settle(block)
 
     def wait(self) -> bool:
         """Wait for every fence and settle its block, or return False."""

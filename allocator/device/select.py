@@ -7,16 +7,17 @@ device.
 
 from allocator.cupy_types import require_cupy
 from allocator.device.base import Backend, no_gpu
-from allocator.device.simulator.backend import SimulatedBackend
 
 
 def open_backend(name: object) -> Backend:
     """Return a backend for "cuda" or "host", or the simulator that the caller has built."""
-    if isinstance(name, SimulatedBackend):
-        return name
-    if name == "host":
-        return SimulatedBackend()
     if name != "cuda":
+        from allocator.device.simulator.backend import SimulatedBackend
+
+        if isinstance(name, SimulatedBackend):
+            return name
+        if name == "host":
+            return SimulatedBackend()
         raise ValueError(f'backend must be "cuda" or "host", got {name!r}')
     require_cupy('backend="cuda"')
     import cupy

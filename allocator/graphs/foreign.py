@@ -18,9 +18,9 @@ The registry's lock guards the wrapping.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from allocator.cache.cache import Cache
 from allocator.cupy_patches.streams import StreamHook, wrap_methods
@@ -124,15 +124,6 @@ def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> No
         record.note_stream(stream)
 
 
-class _Launcher(NamedTuple):
-    """The library's own call, which launches on its current stream."""
-
-    call: Callable[[], object]
-
-    def launch(self, stream: Stream) -> None:
-        self.call()
-
-
 class ForeignGraph:
     """A graph that another library captures and launches, and keeps to itself.
 
@@ -167,14 +158,18 @@ class ForeignGraph:
         finally:
             end()
 
-    def launch(self, launch: Callable[[], object], stream: Stream) -> None:
-        """Call `launch`, which uses this stream, after the earlier launches of the pool."""
+    def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
+        """Call `launch` with the stream that it will use, after the pool's earlier launches."""
         record = self._record
         if record.stage is not Stage.CAPTURED:
             reason = "has not ended" if self.is_open else "failed"
             raise RuntimeError(f"the graph cannot be replayed: its capture {reason}")
-        with record.device.relaxed() if self._has_peers else nullcontext():
-            gate.launch(record, self._order, _Launcher(launch), stream)
+        graph: Any = SimpleNamespace(launch=launch)
+        if self._has_peers:
+            with record.device.relaxed():
+                gate.launch(record, self._order, graph, stream)
+        else:
+            gate.launch(record, self._order, graph, stream)
 
     @uninterrupted
     @gated

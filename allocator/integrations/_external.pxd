@@ -15,6 +15,13 @@ cdef struct Route:
     Core* core
     PyObject* cache
 
+# A stream that is never destroyed, with its id, and its `User` from `cache/deferred.py`.
+cdef struct LastingStream:
+    uint64_t stream
+    int device
+    int device_count
+    PyObject* user
+
 # One allocation that a client asks for, on the stream with this handle.
 cdef struct ExternalRequest:
     size_t size
@@ -22,6 +29,7 @@ cdef struct ExternalRequest:
     uintptr_t handle
     bint was_counted  # Whether the heap counted the request in `hit`, so that `miss` must not.
     uint64_t repeats  # What the heap said then. The policy uses it to recognize a loop.
+    uint64_t stream  # The stream's id, which `hit` finds, or 0 if the stream is capturing.
 
 
 cdef class ExternalAllocator:
@@ -33,7 +41,9 @@ cdef class ExternalAllocator:
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil
     cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil
-    cdef uint64_t miss(self, const ExternalRequest* request) except 0
+    cdef uint64_t miss(self, ExternalRequest* request) except 0
+    cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil
+    cdef bint are_others_in_use(self, const LastingStream* stream) noexcept nogil
     cdef bint free_on(self, uint64_t address, uintptr_t handle) noexcept nogil
     cdef object add_route(self, const ExternalRequest* request, cache, arena)
 

@@ -1,4 +1,6 @@
+from allocator.cache.deferred import User
 from allocator.support._driver_table import DriverTable
 
 class ExternalAllocator:
     def __init__(self, client: object, table: DriverTable) -> None: ...
+    def add_lasting(self, handle: int, user: User, device_count: int) -> None: ...

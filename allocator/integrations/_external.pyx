@@ -10,11 +10,13 @@ for one, so a table here gives its cache, its block and its stream by address.
 - A free never takes the GIL, since a library frees under its own locks, and on threads that the
   GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
   next polls. No hit is served while that list has a block, so the next allocation forces the poll.
+- A `record_stream` takes no GIL if its stream is one that lasts, and has been recorded before. The
+  table holds one such user for each block, which the cache is given with the free.
 
 A block is in the table from its allocation until the heap or its cache has taken the free. A free
 cannot drop a reference, so a cache that has served a client lasts as long as the process.
 
-`table_lock` is a spin lock that protects the table, that list and every route. It is taken before a
+`table_lock` is a spin lock that protects the tables, that list and every route. It is taken before a
 heap's lock, and its holder needs no GIL and calls neither Python nor the driver.
 """
 
@@ -51,12 +53,15 @@ cdef struct ExternalBlock:
     uint32_t block
     int device
     uintptr_t handle  # The stream that allocated it.
+    uint64_t stream  # That stream's id, or 0 if it was capturing.
+    PyObject* user  # The `User` of another stream that uses it, or NULL.
     unsigned long thread  # The thread that allocated it or, after a deferred free, that freed it.
     uint64_t deferred_before  # The address of the next block in the list of deferred frees, or 0.
 
 cdef int table_lock = 0
 # The table is never deleted, since tensors outlive static destructors.
 cdef AddressTable[ExternalBlock]* blocks = new AddressTable[ExternalBlock]()
+cdef AddressTable[LastingStream]* lasting = new AddressTable[LastingStream]()  # By handle.
 cdef uint64_t last_deferred = 0  # The head of the list of frees that no cache has heard of, or 0.
 
 
@@ -78,12 +83,11 @@ cdef class ExternalAllocator:
         """Allocate a cached block and return its address, or return 0 if Python is needed."""
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         cdef Route* route
-        cdef uint64_t stream
-        request.was_counted = False
-        if find_stream_id(&self.driver, request.handle, &stream) <= 0:
+        request.was_counted, request.stream = False, 0
+        if find_stream_id(&self.driver, request.handle, &request.stream) <= 0:
             return 0
         lock(&table_lock)
-        route = self.route_of(request.device, stream)
+        route = self.route_of(request.device, request.stream)
         # Deferred frees, open captures, call sites and tags need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
         if route and not (last_deferred or is_diverted(route.core) or route.core.always_defer
@@ -96,15 +100,19 @@ cdef class ExternalAllocator:
         unlock(&table_lock)
         return grant.address
 
-    cdef uint64_t miss(self, const ExternalRequest* request) except 0:
+    cdef uint64_t miss(self, ExternalRequest* request) except 0:
         """Allocate through the client. The caller holds the GIL, and has signals deferred."""
-        hand_over()
+        cdef uint64_t address
+        if (freed_in := hand_over()) is not None and not request.was_counted:
+            freed_in.poll_if_unlocked()
+            if address := self.hit(request):
+                return address
         repeats = request.repeats if request.was_counted else None
         pointer, arena = self.client.allocate(request.size, request.device, request.handle, repeats)
         cache = keep(cache_of(pointer.mem))
         if arena is not None:
             self.add_route(request, cache, arena)
-        cdef uint64_t address = pointer.ptr
+        address = pointer.ptr
         cdef uint32_t block = block_of(pointer.mem)
         cdef Core* core = &(<Heap?>cache.heap).core
         lock(&table_lock)
@@ -114,6 +122,51 @@ cdef class ExternalAllocator:
             raise RuntimeError("the host is out of memory")
         detach(pointer.mem)
         return address
+
+    def add_lasting(self, uintptr_t handle, user, int device_count):
+        """Let `record_stream` serve a stream that is never destroyed. `user` is its `User`."""
+        user = kept_users.setdefault(user, user)
+        cdef LastingStream stream = LastingStream(
+            user.stream_id, user.device.number, device_count, <PyObject*>user)
+        lock(&table_lock)
+        lasting.add(handle, stream)
+        unlock(&table_lock)
+
+    cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil:
+        """Note that a stream uses a block, or return False if Python is needed."""
+        cdef LastingStream other = LastingStream(0, 0, 0, NULL)
+        cdef uint64_t stream = 0
+        lock(&table_lock)
+        if lasting.find(handle):
+            other = lasting.find(handle)[0]
+        unlock(&table_lock)
+        if not other.user or find_stream_id(&self.driver, handle, &stream) <= 0:
+            return False
+        # Every device has a legacy stream, and the client does not say whose it means.
+        if stream != other.stream or (handle <= LEGACY and self.are_others_in_use(&other)):
+            return False
+        lock(&table_lock)
+        cdef ExternalBlock* held = blocks.find(address)
+        cdef bint is_noted = held != NULL and held.stream != 0 and not held.core.always_defer
+        if is_noted and (held.stream != stream or held.device != other.device):
+            is_noted = held.user == NULL or held.user == other.user
+            if is_noted:
+                held.user = other.user
+                lock(&held.core.lock)
+                held.core.blocks[held.block].deferring = True
+                unlock(&held.core.lock)
+        unlock(&table_lock)
+        return is_noted
+
+    cdef bint are_others_in_use(self, const LastingStream* stream) noexcept nogil:
+        """Say whether any device but the stream's may have a context."""
+        cdef unsigned flags
+        cdef int device, is_active = 0
+        for device in range(stream.device_count):
+            if device != stream.device:
+                if self.driver.cuDevicePrimaryCtxGetState(device, &flags, &is_active) or is_active:
+                    return True
+        return False
 
     cdef bint free_on(self, uint64_t address, uintptr_t handle) noexcept nogil:
         """Free a block in the order of a stream that may not be its own.
@@ -165,7 +218,7 @@ cdef class ExternalAllocator:
 cdef inline bint add_block(uint64_t address, Core* core, PyObject* cache, uint32_t block,
                            const ExternalRequest* request) noexcept nogil:
     return blocks.add(address, ExternalBlock(
-        core, cache, block, request.device, request.handle, this_thread(), 0))
+        core, cache, block, request.device, request.handle, request.stream, NULL, this_thread(), 0))
 
 
 cdef inline bint is_on_stream(const ExternalBlock* held, uintptr_t handle) noexcept nogil:
@@ -207,10 +260,11 @@ cdef const Core* core_of(uint64_t address) noexcept nogil:
 
 
 cpdef hand_over():
-    """Move every deferred free to the free queue of its cache."""
+    """Move every deferred free to a queue of its cache, and return the last such cache, or None."""
     global last_deferred
     cdef ExternalBlock held
     cdef uint64_t address
+    cache = None
     while True:
         lock(&table_lock)
         address = last_deferred
@@ -220,12 +274,18 @@ cpdef hand_over():
             last_deferred = held.deferred_before
         unlock(&table_lock)
         if not address:
-            break
-        (<object>held.cache).free_queue.append((held.block, held.thread))
+            return cache
+        cache = <object>held.cache
+        if held.user:
+            cache.recorded_frees.append((held.block, held.thread, <object>held.user))
+        else:
+            cache.free_queue.append((held.block, held.thread))
 
 
 cdef set kept = set()
+cdef dict kept_users = {}
 Py_INCREF(kept)
+Py_INCREF(kept_users)
 
 
 cdef object keep(cache):

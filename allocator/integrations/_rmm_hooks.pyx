@@ -45,7 +45,7 @@ cdef class ResourceCallback:
 cdef class AllocateCallback(ResourceCallback):
     def __call__(self, size_t size, stream):
         global has_missed
-        cdef ExternalRequest request = ExternalRequest(size, self.device, 0, was_counted, repeats)
+        cdef ExternalRequest request = ExternalRequest(size, self.device, 0, was_counted, repeats, 0)
         cdef bint was_tried = has_missed
         has_missed = False
         request.handle = stream.__cuda_stream__()[1]
@@ -79,7 +79,7 @@ cdef class DeallocateCallback(ResourceCallback):
 cdef uint64_t hit(size_t size, uintptr_t handle, void* callback) noexcept nogil:
     global has_missed, was_counted, repeats
     cdef ExternalRequest request = ExternalRequest(
-        size, (<ResourceCallback>callback).device, handle, False, 0)
+        size, (<ResourceCallback>callback).device, handle, False, 0, 0)
     cdef uint64_t address = (<ResourceCallback>callback).external.hit(&request)
     if not address:
         has_missed, was_counted, repeats = True, request.was_counted, request.repeats

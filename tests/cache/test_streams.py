@@ -3,6 +3,7 @@
 import gc
 import random
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -53,22 +54,27 @@ def test_another_stream_never_overtakes_queued_work(rig, limit):
     assert rig.mismatches() == 0
 
 
-def test_a_stream_is_never_queried_while_it_is_being_destroyed(host, monkeypatch):
-    pool, dying, queried = host.pool(), set(), []
-
-    def destroy(stream):
-        dying.add(stream.id)
-        pool.malloc(64 * MiB)  # As another thread can, while the driver has the handle.
-
-    device = host.backend.devices[0]
-    monkeypatch.setattr(device, "is_stream_idle", lambda _, key: queried.append(key in dying))
-    with host.new_stream() as stream:
-        pool.malloc(64 * MiB)
-    stream.__class__ = type("Destroyed", (type(stream),), {"__del__": destroy})
+def test_a_dropped_stream_is_destroyed_at_once(rig):
+    pool = rig.pool()
+    with rig.new_stream() as stream:
+        pool.malloc(SIZE)
+    reference = weakref.ref(stream)
     del stream
-    pool.trim()
-    assert dying
-    assert not any(queried)
+    assert reference() is None
+
+
+def test_streams_that_reuse_a_handle_leave_one_arena_and_little_memory(host):
+    pool = host.pool()
+    for _ in range(300):
+        with host.new_stream() as stream:
+            stream.ptr = 77
+            block = host.filled(pool, MiB, 1)
+            host.expect(block.ptr, MiB, 1)
+            del block
+    assert len(cache_of(pool).arenas) == 1
+    assert pool.used_bytes() == 0
+    assert pool.total_bytes() <= 80 * MiB
+    assert host.mismatches() == 0
 
 
 def test_memory_leaves_its_stream_only_after_unrecorded_use_elsewhere(rig):

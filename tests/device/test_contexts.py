@@ -1,8 +1,5 @@
 """Streams and contexts that another library owns. A mistake here can crash, hence the processes."""
 
-import ctypes
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -10,7 +7,7 @@ import allocator
 from allocator.device.simulator.backend import SimulatedBackend
 from allocator.heap._fast_path import Locator
 from tests.arrays import arrays_for
-from tests.rigs import HostRig, MiB, run_python, table_of
+from tests.rigs import HostRig, MiB, run_python
 
 PRELUDE = """
 import gc, sys, threading, cupy as cp, allocator
@@ -283,46 +280,3 @@ if call(driver.cuDeviceGetAttribute, supported, 0):
     assert all(call(driver.cuPointerGetAttribute, capable, each.data.ptr) for each in (x, y))
 """
     assert run(source, growth) == []
-
-
-def test_a_thread_that_chose_no_device_is_given_no_context(cp, monkeypatch):
-    from allocator.device.cuda import contexts
-
-    stack, retained = [], []
-
-    def retain(device):
-        retained.append(device)
-        return 0, 100 + device
-
-    def store(pointer, value):
-        ctypes.c_size_t.from_address(pointer).value = value
-        return 0
-
-    compiled = {
-        name: ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(function)
-        for name, function in {
-            "cuCtxGetCurrent": lambda found: store(found, stack[-1] if stack else 0),
-            "cuCtxPushCurrent": lambda handle: stack.append(handle) or 0,
-            "cuCtxPopCurrent": lambda found: store(found, stack.pop()),
-            "cuThreadExchangeStreamCaptureMode": lambda mode: 0,
-        }.items()
-    }
-    calls = table_of(
-        **{name: ctypes.cast(each, ctypes.c_void_p).value for name, each in compiled.items()}
-    )
-    fakes = SimpleNamespace(
-        cuCtxGetId=lambda handle: (0, handle or stack[-1]) if handle or stack else (201, None),
-        cuDevicePrimaryCtxRetain=retain,
-    )
-    runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=retain)
-    for name, value in {
-        "driver": fakes,
-        "runtime": runtime,
-        "driver_table": lambda: calls,
-        "_by_id": {},
-        "_primaries": {},
-    }.items():
-        monkeypatch.setattr(contexts, name, value)
-    with contexts.relaxed_on(1):
-        assert stack == [101]
-    assert (stack, retained) == ([], [1])

@@ -140,7 +140,7 @@ def test_a_wait_covers_the_known_streams_where_cudafree_does_not(cp, monkeypatch
     context = SimpleNamespace(device=0, id=0)
     contexts = SimpleNamespace(primary=lambda _: context, known_on=lambda _: [context])
     fence = SimpleNamespace(wait=stream.synchronize)
-    known = SimpleNamespace(all_known_work=lambda _: ([fence], True))
+    known = SimpleNamespace(is_idle=print, all_known_work=lambda _: ([fence], True))
     runtime = SimpleNamespace(malloc=abs, free=lambda _: freed.append(stream.done))
     fakes = {"contexts": contexts, "activity": lambda: known, "runtime": runtime}
     for name, fake in (fakes | {"relaxed_in": nullcontext}).items():

@@ -3,9 +3,11 @@
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import cupy
 import pytest
 
 import allocator
@@ -105,6 +107,58 @@ def test_record_stream_holds_a_block(host, torch, whose):
     assert torch.pool.stats().pending_bytes == (SIZE if whose == "external" else 0)
     torch.empty_cache()
     assert torch.pool.total_bytes() == 0
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("event", ["nothing", "a capture", "an opaque graph"])
+def test_a_stream_that_was_recorded_before_still_holds_a_block(host, torch, count, event):
+    """The hooks note such a stream without Python."""
+    others, own = [torch.stream() for _ in range(count)], torch.stream()
+    with own:
+        for other in others:
+            torch.record_stream(first := torch.empty(SIZE), other)
+            torch.free(first)
+        tensor = torch.full(SIZE, 1)
+        own.synchronize()
+        for other in others:
+            with other:
+                host.expect(tensor, SIZE, 1)
+            torch.record_stream(tensor, other)
+        if event == "a capture":
+            with cupy.cuda.using_allocator(torch.pool.malloc), allocator.capture():
+                torch.free(tensor)
+        else:
+            torch.free(tensor)
+        if event == "an opaque graph":
+            with (
+                warnings.catch_warnings(),
+                cupy.cuda.using_allocator(torch.pool.malloc),
+                allocator.capture() as graph,
+            ):
+                warnings.simplefilter("ignore")
+                host.current_stream().launch(id, 0, opaque=True)
+            graph.close()
+        for other in others:
+            torch.free(torch.full(SIZE, 2))
+            own.synchronize()
+            other.synchronize()
+    assert host.mismatches() == 0
+    assert torch.pool.used_bytes() == 0
+    torch.pool.check()
+
+
+def test_recording_a_stream_again_calls_no_python_of_the_client(torch):
+    other, calls = torch.stream(), []
+    torch.record_stream(first := torch.empty(SIZE), other)
+    torch.free(first)
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+    try:
+        for _ in range(3):
+            torch.record_stream(tensor := torch.empty(SIZE), other)
+            torch.free(tensor)
+    finally:
+        sys.setprofile(None)
+    assert not [each for each in calls if each.endswith("client.py")]
 
 
 def test_record_stream_reaches_an_array_that_pytorch_imported(host, torch):

@@ -19,7 +19,6 @@ from typing import Any
 
 from allocator.device.base import Handles
 from allocator.installation import shared_pool
-from allocator.integrations._external import ExternalAllocator
 from allocator.integrations.extras import require
 from allocator.integrations.torch import _hooks
 from allocator.integrations.torch.client import TorchClient, patch_allocator
@@ -85,7 +84,7 @@ def _connect(torch: Any, pool: Allocator, handles: Handles) -> TorchClient:
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     set_tracer = getattr(frames, "set_eval_frame", None)
     hooks = _hooks.connect(
-        ExternalAllocator(client, handles.functions()),
+        client.external,
         Patch.OUT_OF_MEMORY.symbols(torch, _ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE),
         Patch.PROFILER.symbols(torch, _IS_PROFILING, _REPORT_USAGE),
         set_tracer if Patch.TRACING.report(set_tracer) else bool,

@@ -1,9 +1,9 @@
 # distutils: language = c++
 """The C functions that PyTorch calls, on any of its threads and usually without the GIL.
 
-Hits and frees are served by `_external.pyx`, with no GIL. Everything else takes the GIL, and goes
-with signals deferred to the `TorchClient` that `connect` was given. Once Python is exiting no
-thread may take the GIL, so those calls then fail.
+Hits, frees and most calls of `record_stream` are served by `_external.pyx`, with no GIL. Everything
+else takes the GIL, and goes with signals deferred to the `TorchClient` that `connect` was given.
+Once Python is exiting no thread may take the GIL, so those calls then fail.
 
 PyTorch expects an error as a C++ exception, which Cython cannot throw. So a function here writes
 its error to a `HookFailure`, and its wrapper in `_hooks.h` throws it. An exception is thus thrown
@@ -59,7 +59,7 @@ cdef object set_tracer = None
 
 
 cdef void* alloc(size_t size, int device, uintptr_t handle, HookFailure* failure) noexcept nogil:
-    cdef ExternalRequest request = ExternalRequest(size, device, handle, False, 0)
+    cdef ExternalRequest request = ExternalRequest(size, device, handle, False, 0, 0)
     if not size:
         return NULL
     cdef uint64_t address = torch.hit(&request)
@@ -84,7 +84,7 @@ cdef inline void profile(const Core* core, uint64_t address, size_t size, int64_
                       core.counters.bytes[<int>ALLOCATED], core.counters.reserved, device)
 
 
-cdef uint64_t miss(const ExternalRequest* request, HookFailure* failure) noexcept with gil:
+cdef uint64_t miss(ExternalRequest* request, HookFailure* failure) noexcept with gil:
     cdef bint entered = enter()
     try:
         tracer = set_tracer(None)
@@ -100,7 +100,7 @@ cdef uint64_t miss(const ExternalRequest* request, HookFailure* failure) noexcep
 
 
 cdef void record_stream(uintptr_t address, uintptr_t handle, HookFailure* failure) noexcept nogil:
-    if address and python_runs(failure):
+    if address and not torch.record_stream(address, handle) and python_runs(failure):
         with gil:
             call_client("record_stream", (address, handle), failure)
 
@@ -199,6 +199,14 @@ def methods(uintptr_t original_raw_delete):
         "refuse_checkpoints": <uintptr_t>refuse_checkpoints,
         "refuse_inspection": <uintptr_t>refuse_inspection,
     }
+
+
+def current_handle(uintptr_t get_stream, int device):
+    """Return the handle of PyTorch's current stream, from the function of its C interface."""
+    cdef uintptr_t handle = 0
+    if (<int (*)(int, uintptr_t*) noexcept>get_stream)(device, &handle):
+        raise RuntimeError(f"PyTorch has no current stream on device {device}")
+    return handle
 
 
 def copy_method(uintptr_t original, uintptr_t memcpy_peer_async):

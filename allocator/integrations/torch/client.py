@@ -19,10 +19,12 @@ from collections.abc import Callable, Iterator
 from ctypes import c_void_p
 from typing import Any
 
+from allocator.cache.deferred import User
 from allocator.cache.errors import OutOfMemoryError
 from allocator.cupy_types import PER_THREAD, MemoryPointer, Stream
 from allocator.device.base import Handles
 from allocator.heap import Arena
+from allocator.integrations._external import ExternalAllocator
 from allocator.integrations.client import Client
 from allocator.integrations.torch import _hooks
 from allocator.integrations.torch.patches import Patch
@@ -30,6 +32,8 @@ from allocator.integrations.torch.statistics import start_tallies
 from allocator.runtime import Runtime
 from allocator.support._runtime import interruptibly, uninterrupted
 from allocator.support.symbols import symbol_at
+
+_GET_STREAM = "aoti_torch_get_current_cuda_stream"  # This is in PyTorch's stable C interface.
 
 
 class TorchClient(Client):
@@ -41,7 +45,11 @@ class TorchClient(Client):
         """The functions that hear of running out of memory, with a device, a size, a limit and the
         free bytes.
         """
+        self.external = ExternalAllocator(self, handles.functions())
         self._torch = torch
+        (self._get_stream,) = Patch.CURRENT_STREAM.symbols(torch, _GET_STREAM)
+        self._current: dict[tuple[int, int], Stream] = {}
+        """By device and handle, those of PyTorch's own streams that have been current."""
         self._pooled: dict[int, dict[int, Stream]] = {}
         self._external: set[int] = set()
         """The handles of other libraries, which are no reason to list PyTorch's streams. Creating
@@ -73,6 +81,15 @@ class TorchClient(Client):
                 for device in devices:
                     with self.runtime.backend.devices[device].relaxed():
                         cache.record_stream(block, self.stream(device, handle))
+        if len(devices) == 1:
+            self._serve_without_python(devices[0], handle)
+
+    def _serve_without_python(self, number: int, handle: int) -> None:
+        """Have the hooks serve later calls of `record_stream`, if the stream is PyTorch's own."""
+        if stream := self._lasting(number, handle):
+            device = (devices := self.runtime.backend.devices)[number]
+            if (stream_id := device.stream_id(stream)) is not None:
+                self.external.add_lasting(handle, User(device, stream_id, stream), len(devices))
 
     def set_fraction(self, fraction: float, device: int) -> None:
         cache = self.runtime.cache(device)
@@ -92,8 +109,21 @@ class TorchClient(Client):
         return self._own(device, handle).get(handle) or super().stream(device, handle)
 
     def current_stream(self, device: int | None = None) -> Stream:
-        current = self._torch.cuda.current_stream(device)
-        return self.stream(current.device_index, current.cuda_stream)
+        if device is None or not self._get_stream:
+            current = self._torch.cuda.current_stream(device)
+            return self.stream(current.device_index, current.cuda_stream)
+        key = device, _hooks.current_handle(self._get_stream, device)
+        if (stream := self._current.get(key)) is None:
+            if (stream := self._lasting(*key)) is None:
+                return self.stream(*key)
+            self._current[key] = stream
+        return stream
+
+    def _lasting(self, device: int, handle: int) -> Stream | None:
+        """Return the stream with this handle, if it is the legacy stream or one of PyTorch's."""
+        if handle:
+            return self._own(device, handle).get(handle)
+        return self.handles.wrap(device, handle, lasting=True)
 
     def watch_streams(self) -> None:
         """Hear of each new stream. One that never allocates can still wait for the host."""
@@ -105,7 +135,7 @@ class TorchClient(Client):
         @functools.wraps(make)
         def __new__(*args: Any, **kwargs: Any) -> Any:
             stream = make(*args, **kwargs)
-            if stream.cuda_stream > PER_THREAD:
+            if stream.device_index not in self._pooled and stream.cuda_stream > PER_THREAD:
                 self._note_stream(stream)
             return stream
 
@@ -114,9 +144,8 @@ class TorchClient(Client):
     def _note_stream(self, stream: Any) -> None:
         """List PyTorch's streams on meeting one. It numbers another library's by the handle."""
         if stream.stream_id == stream.cuda_stream:
-            if stream.device_index not in self._pooled:
-                self._external.add(stream.cuda_stream)
-        elif stream.device_index not in self._pooled:
+            self._external.add(stream.cuda_stream)
+        else:
             self._list_pool(stream.device_index)
 
     def _own(self, device: int, handle: int) -> dict[int, Stream]:

@@ -66,12 +66,12 @@ class GraphWatcher:
         hooks: dict[str, _Method] = {
             "capture_begin": uninterrupted(functools.partial(self._begin, pool_of)),
             "capture_end": uninterrupted(self._end),
-            "replay": self._replay,
             "reset": _reset,
             "instantiate": _instantiate,
         }
         for name, hook in hooks.items():
             Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=hook))
+        Patch.GRAPHS.wrap(kind, "replay", self._replaying)
 
     def _begin(self, pool_of: _Method, graph: Any, begin: "functools.partial[None]") -> None:
         client, stream = self._client, self._client.current_stream()
@@ -90,10 +90,17 @@ class GraphWatcher:
         followed.end(end)
         self._pools.setdefault(tuple(graph.pool()), graph._allocator_pool)
 
-    def _replay(self, graph: Any, replay: Callable[[], None]) -> None:
-        if (followed := _followed(graph)) is None:
-            return replay()
-        followed.launch(replay, self._client.current_stream(followed.device))
+    def _replaying(self, original: _Method) -> _Method:
+        current_stream = self._client.current_stream
+
+        @functools.wraps(original)
+        def replay(self: Any) -> None:
+            if (followed := getattr(self, "_allocator_graph", None)) is None:
+                original(self)
+            else:
+                followed.launch(lambda _: original(self), current_stream(followed.device))
+
+        return replay
 
 
 def _names_in(function: _Method) -> tuple[str, ...]:

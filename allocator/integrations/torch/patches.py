@@ -65,6 +65,11 @@ class Patch(PatchTable):
         replaces={"torch.cuda:Stream": "__new__"},
         check=lambda kind: hasattr(kind, "cuda_stream") and hasattr(kind, "stream_id"),
     )
+    CURRENT_STREAM = PatchRow(
+        "the use of aoti_torch_get_current_cuda_stream",
+        "replaying a graph takes a few microseconds longer",
+        check=bool,
+    )
     METHODS = PatchRow(
         "the patch of the pluggable allocator's virtual methods",
         "torch.backends.cudnn.benchmark raises. Leave it False",
