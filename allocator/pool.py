@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from allocator.diagnostics.snapshot import Snapshot
 
 
-def _describe_holders(cache: weakref.ref[Cache], error: OutOfMemoryError) -> str:
+def _find_and_describe_holders(cache: weakref.ref[Cache], error: OutOfMemoryError) -> str:
     from allocator.diagnostics.holders import describe_holders
 
     return describe_holders(cache, error)
@@ -153,7 +153,7 @@ class Allocator(AllocatorBase):
                 None if upstream is None else Upstream(opened, device, upstream, settings.alignment)
             )
             cache = kind(opened, device, settings, recovery, host, GraphMemory, supplier)
-            cache.describe_holders = partial(_describe_holders, weakref.ref(cache))
+            cache.describe_holders = partial(_find_and_describe_holders, weakref.ref(cache))
             if watch_captures:
                 watch(cache)
             return cache

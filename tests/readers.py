@@ -1,6 +1,7 @@
 """Another process, with no allocator installed, which opens shared arrays when it is told to."""
 
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -70,6 +71,7 @@ class Commands:
         return self.handles.pop()
 
     def become(self, user):
+        importlib.import_module(allocator.share.__module__)  # That user may be unable to.
         os.setuid(user)
 
     def ask(self, address, key):

@@ -16,7 +16,7 @@ import allocator
 from tests.commands import ROOT, spawn
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [*allocator.__all__, *(name for name in allocator._LAZY if not name.startswith("_"))]
+PUBLIC = [name for name in allocator._MODULES if not name.startswith("_")]
 PRELUDE = "import cupy as cp\nimport allocator\npool = allocator.install()\n"
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
 

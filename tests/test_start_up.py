@@ -49,20 +49,15 @@ def output_of(*command, **environment):
 def test_a_program_loads_only_what_it_uses():
     source = """
         import sys, allocator
-        loaded = lambda: {name.split(".")[1] for name in sys.modules if name.startswith("allocator.")}
+        def loaded():
+            return {name.split(".")[1] for name in sys.modules if name.startswith("allocator.")}
         print(loaded() - {"support"})
-        allocator.install(backend="host").malloc(1)
+        allocator.Allocator(backend="host").malloc(1)
         print(loaded() & {"debug", "diagnostics", "functions", "integrations", "report"})
         allocator.graphed
         print([name for name in allocator.__all__ if name not in vars(allocator)])
     """
-    assert run_python(
-        "import warnings; warnings.simplefilter('ignore')\nif 1:" + source
-    ).split() == [
-        "set()",
-        "set()",
-        "[]",
-    ]
+    assert run_python(source).split() == ["set()", "set()", "[]"]
 
 
 @gpu

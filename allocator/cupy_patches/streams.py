@@ -233,10 +233,11 @@ def watch_lives(
     Internal.STREAM_LIVES.put(kind, "__init__", uninterrupted(__init__))
     Internal.STREAM_LIVES.put(kind, "__del__", finalizer(__del__))
     Internal.STREAM_LIVES.put(kind, "from_external", classmethod(from_external))
-    for each in gc.get_referrers(*_with_subclasses(kind)):  # An instance refers to its class.
-        is_owner = issubclass(type(each), kind) and getattr(each, _OWNER, each) is None
-        if is_owner and each.ptr > PER_THREAD:
-            setattr(each, _CONTEXT, made(each, False))
+    # An instance refers to its class.
+    for stream in gc.get_referrers(*_with_subclasses(kind)):
+        is_owner = issubclass(type(stream), kind) and getattr(stream, _OWNER, stream) is None
+        if is_owner and stream.ptr > PER_THREAD:
+            setattr(stream, _CONTEXT, made(stream, False))
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:

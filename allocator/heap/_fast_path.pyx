@@ -486,11 +486,13 @@ cdef class FastPath:
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         return pointer_to(self, &grant)
 
+    @cython.final
     cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
         if self._find_site is None:
             return 0
         return with_signals_deferred(self._find_site, ())
 
+    @cython.final
     cdef inline bint select(self, uint64_t stream) except -1:
         """Make `last_arena` the stream's arena, or return False if the stream can have no hit."""
         cdef PyObject* arena
@@ -621,6 +623,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
                 hook.malloc_postprocess(**arguments)
         return pointer
 
+    @cython.final
     cdef inline FastPath cache_on(self, int device):
         cdef PyObject* caches = <PyObject*>self.caches
         cdef bint known = 0 <= device < PyList_GET_SIZE(caches)
@@ -636,6 +639,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         self.locator.locate(&place)
         return self.cache_on(place.device)
 
+    @cython.final
     cdef inline object serve(self, size, long long requested):
         """Serve a hit, or hand the request to `Cache.miss`.
 

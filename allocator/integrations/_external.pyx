@@ -126,11 +126,12 @@ cdef class ExternalAllocator:
     def add_lasting(self, uintptr_t handle, user, int device_count):
         """Let `record_stream` serve a stream that is never destroyed. `user` is its `User`."""
         user = kept_users.setdefault(user, user)
-        cdef LastingStream stream = LastingStream(
-            user.stream_id, user.device.number, device_count, <PyObject*>user)
-        lock(&table_lock)
-        lasting.add(handle, stream)
-        unlock(&table_lock)
+        cdef LastingStream found = LastingStream(
+            0, user.device.number, device_count, <PyObject*>user)
+        if find_stream_id(&self.driver, handle, &found.stream) > 0:
+            lock(&table_lock)
+            lasting.add(handle, found)
+            unlock(&table_lock)
 
     cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil:
         """Note that a stream uses a block, or return False if Python is needed."""

@@ -40,7 +40,7 @@ def _(cp, monkeypatch):
         def begin_capture(self):
             return "its own"
 
-    streams.wrap_methods(Stream, dict.fromkeys(["begin_capture", "end_capture"]))
+    streams.wrap_methods(Stream, dict.fromkeys(["begin_capture", "end_capture"]), {})
     assert Stream().begin_capture() == "its own"
 
 
@@ -48,7 +48,7 @@ def _(cp, monkeypatch):
 def _(cp, monkeypatch):
     monkeypatch.delattr(cp.cuda.Stream.null, "_foreign_stream_ref")
     before = dict(vars(cp.cuda.Stream))
-    assert streams.watch_lives(None, None, None) == []
+    streams.watch_lives(None, None, None)
     assert vars(cp.cuda.Stream) == before
     assert not streams.keeps_handle(cp.cuda.Stream.null)
 
@@ -324,8 +324,8 @@ def test_memory_objects_with_another_layout_are_made_by_their_constructors(cp):
                 self.more = "constructed"
         cupy.cuda.MemoryPointer = cupy.cuda.memory.MemoryPointer = Larger
         with warnings.catch_warnings(record=True) as caught:
-            import allocator
-        pointer = allocator.Allocator(backend="host").malloc(1000)
+            from allocator import Allocator
+        pointer = Allocator(backend="host").malloc(1000)
         print(*(each.message for each in caught), pointer.more, pointer.mem.size, sep="\\n")
     """)
     message, *rest = output.splitlines()

@@ -169,7 +169,8 @@ def another_librarys_stream_is_queried_only_if_it_lasts(driver, activity):
     activity.note_lasting(0, 88)
     stream.is_busy = True
     fence = activity.fence(0, wrapper, 6)
-    assert not (fence.done() or activity.is_idle(0))
+    assert not fence.done()
+    assert not activity.is_idle(0)
     assert len(activity.queued_work(0)) == 1
     stream.is_busy = False
     assert fence.done()

@@ -7,7 +7,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import cupy
 import pytest
 
 import allocator
@@ -111,7 +110,7 @@ def test_record_stream_holds_a_block(host, torch, whose):
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("event", ["nothing", "a capture", "an opaque graph"])
-def test_a_stream_that_was_recorded_before_still_holds_a_block(host, torch, count, event):
+def test_a_stream_that_was_recorded_before_still_holds_a_block(cp, host, torch, count, event):
     """The hooks note such a stream without Python."""
     others, own = [torch.stream() for _ in range(count)], torch.stream()
     with own:
@@ -125,14 +124,14 @@ def test_a_stream_that_was_recorded_before_still_holds_a_block(host, torch, coun
                 host.expect(tensor, SIZE, 1)
             torch.record_stream(tensor, other)
         if event == "a capture":
-            with cupy.cuda.using_allocator(torch.pool.malloc), allocator.capture():
+            with cp.cuda.using_allocator(torch.pool.malloc), allocator.capture():
                 torch.free(tensor)
         else:
             torch.free(tensor)
         if event == "an opaque graph":
             with (
                 warnings.catch_warnings(),
-                cupy.cuda.using_allocator(torch.pool.malloc),
+                cp.cuda.using_allocator(torch.pool.malloc),
                 allocator.capture() as graph,
             ):
                 warnings.simplefilter("ignore")
