@@ -83,8 +83,7 @@ def stencil(steps):
 
 def tomography(steps):
     """httomolibgpu's pipeline, on blocks of projections. It trims the pool as it goes."""
-    for unused in ("recon.algorithm", "misc.denoise"):  # These need the ASTRA toolbox.
-        sys.modules.setdefault(f"httomolibgpu.{unused}", Mock())
+    sys.modules.setdefault("httomolibgpu.recon.algorithm", Mock())  # It needs the ASTRA toolbox.
     from httomolibgpu.prep import normalize, phase, stripe
     from httomolibgpu.recon.rotation import find_center_vo
 

@@ -7,7 +7,7 @@
 #
 # The bins of tiny sizes, below 32 KiB at the default alignment, are the exception. Each holds one
 # size, and can hold thousands of blocks, where walking a tree doubled the cost of an allocation.
-# They are lists, linked through `right`, and only the first few places are kept in order.
+# They are lists, linked through `right`, and the block that came last is taken first.
 #
 # The blocks of every zone but 0 share one index. There a bin stands for a zone and a size class.
 #
@@ -26,7 +26,6 @@ cdef enum:
     ROWS = 42
     COLUMNS = 32
     COLUMNS_LOG = 5
-    ORDERED_PLACES = 3
     SIZE_CLASSES = 3
 
 # A block. The record fills one cache line. Links are numbers of blocks, and 0 stands for none.
@@ -127,16 +126,9 @@ cdef inline void rotate_up(Index* index, Block* blocks, uint32_t b) noexcept nog
 
 cdef inline void list_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:
     cdef Block* block = &blocks[b]
-    cdef uint32_t* link = &index.roots[block.bin]
-    cdef int _
-    for _ in range(ORDERED_PLACES):
-        if not link[0] or precedes(block, &blocks[link[0]]):
-            break
-        block.parent = link[0]
-        link = &blocks[link[0]].right
-    block.right = link[0]
-    blocks[link[0]].parent = b  # Entry 0 takes this write at the end of the list.
-    link[0] = b
+    block.right = index.roots[block.bin]
+    blocks[block.right].parent = b  # Entry 0 takes this write if the list was empty.
+    index.roots[block.bin] = b
 
 
 cdef inline void treap_insert(Index* index, Block* blocks, uint32_t b) noexcept nogil:

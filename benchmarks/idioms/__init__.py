@@ -28,7 +28,7 @@ class Idioms(dict):
             for name, each in _cases(prepare, cases):
                 self[name] = idiom = Idiom(each, repeats, (target, target))
                 if threads:
-                    self[f"{name}, 8 threads"] = idiom._replace(threads=8)
+                    self[f"{name}, 8 threads"] = idiom._replace(repeats=repeats // 8, threads=8)
             return prepare
 
         return add

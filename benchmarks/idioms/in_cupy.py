@@ -73,7 +73,7 @@ def get_limit():
     return pool().get_limit
 
 
-@call(5000)
+@call(2000)
 def set_limit():
     return partial(pool().set_limit, 0)
 
@@ -220,7 +220,7 @@ def trim_after_each_step(size):
     def run():
         for _ in range(30):
             y = cp.tanh(x * 2 + 1)
-            float((y * y).astype("d")[::2].max())
+            float((y * y).astype("d").max())
             del y
             pool().free_all_blocks()
 
@@ -231,7 +231,7 @@ def trim_after_each_step(size):
 def batches_of_random_sizes(most):
     def run():
         rng = random.Random(5)
-        for _ in range(200):
+        for _ in range(100):
             x = ones(rng.randint(most // 50, most))
             y = cp.exp(x * 2) + x
             cp.concatenate([x, y[::2]]).max()

@@ -99,7 +99,7 @@ def empty_the_cache_after_each_step(size):
 
     def run():
         for _ in range(30):
-            float(torch.tanh(x * 2 + 1).double()[::2].max())
+            float(torch.tanh(x * 2 + 1).double().max())
             torch.cuda.empty_cache()
 
     return run
@@ -109,7 +109,7 @@ def empty_the_cache_after_each_step(size):
 def batches_of_random_sizes(most):
     def run():
         rng = random.Random(5)
-        for _ in range(200):
+        for _ in range(100):
             x = ones(rng.randint(most // 50, most))
             y = torch.exp(x * 2) + x
             torch.cat([x, y[::2]]).max()
