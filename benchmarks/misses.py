@@ -1,22 +1,25 @@
-"""Targets that are known to be missed. `docs/benchmarks.md` gives the cause of each."""
+"""The targets that are known to be missed, each with its measured figure and its cause.
+
+A figure may be up to 15% worse than the one measured before its benchmark fails. Until then it is
+an expected failure. `docs/benchmarks.md` gives the hardware and the methods.
+"""
+
+from fnmatch import fnmatch
 
 import pytest
 
-
-def known_miss(figure, *, target, tolerated):
-    """An expected failure past the target, and a real one past what is tolerated."""
-    assert figure <= tolerated
-    if figure > target:
-        pytest.xfail(f"{figure:.3f} misses the target of {target}")
-
-
-BOUNDS = {}
+MARGIN = 1.15
+MISSES = {}
 
 
 def within(results):
-    """Check each {name: (figure, target)}. A miss in `BOUNDS` is an expected failure."""
+    """Check each {name: (figure, target)}, where a lower figure is better."""
     missed = {name: figure for name, (figure, target) in results.items() if figure > target}
-    beyond = {name: figure for name, figure in missed.items() if figure > BOUNDS.get(name, 0)}
-    assert not beyond
+    known = {name: _known(name) for name in missed}
+    assert not {name: figure for name, figure in missed.items() if figure > MARGIN * known[name][0]}
     if missed:
-        pytest.xfail(", ".join(f"{name} is {figure:.3f}" for name, figure in missed.items()))
+        pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {known[name][1]}" for name in missed))
+
+
+def _known(name):
+    return next((miss for pattern, miss in MISSES.items() if fnmatch(name, pattern)), (0, ""))

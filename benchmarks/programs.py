@@ -7,6 +7,9 @@ from unittest.mock import Mock
 import cupy as cp
 from cupyx.scipy import ndimage, signal
 
+STEPS = {"decode": 300, "stencil": 300, "images": 600, "signals": 300, "tables": 700}
+SHORT_STEPS = {"decode": 60, "stencil": 60, "images": 120, "signals": 60, "tables": 100}
+
 
 def decode(steps):
     """Attention decoding, with a cache that grows by concatenation."""

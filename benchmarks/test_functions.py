@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import known_miss
+from benchmarks.misses import within
 from benchmarks.peers import NAMES, OURS, with_peer
 from benchmarks.test_graphs import step
 
@@ -168,7 +168,7 @@ def test_a_signature_that_keeps_changing(figures, layers):
         return best([partial(generate, wrap) for wrap in (allocator.graphed, lambda f: f)], 1, 4)
 
     name = f"300 positions, {layers} calls each, against eager"
-    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=1.5, tolerated=2.2)
+    within({name: (1 / report(figures, name, *with_peer(OURS, measure)), 1.5)})
 
 
 @pytest.mark.parametrize("steps", [10, 100])

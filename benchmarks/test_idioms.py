@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 SIDES, ROUNDS = ("peer", "chunks", "virtual"), 7
 NOISE = 0.3e-6
 """A call may take this many seconds longer than the peer's, whatever the ratio."""
-LIBRARIES = [name for name in ("cupy", "torch") if find_spec(name)]
+LIBRARIES = ["cupy", "programs", *(["torch"] if find_spec("torch") else [])]
 IDIOMS = {
     (library, name): idiom
     for library in LIBRARIES

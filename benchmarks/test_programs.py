@@ -1,4 +1,4 @@
-"""Wall time and results of real programs, each from an empty pool with its kernels compiled."""
+"""Real programs under every peer, the debug mode and a limit. `test_idioms.py` times them."""
 
 import time
 from statistics import median
@@ -7,23 +7,18 @@ import numpy as np
 import pytest
 
 import allocator
-from benchmarks.misses import known_miss
-from benchmarks.peers import CUPY, NAMES, OURS, VIRTUAL, with_peer
+from benchmarks import programs
+from benchmarks.peers import CUPY, NAMES, with_peer
+from benchmarks.programs import SHORT_STEPS, STEPS
 
 pytestmark = pytest.mark.gpu
 
-TITLE = "Wall time of real programs (ms, median)"
-STEPS = {"decode": 300, "stencil": 300, "images": 600, "signals": 300, "tables": 700}
-SHORT_STEPS = {"images": 120, "signals": 60, "tables": 100}
-COMPARED = [OURS, VIRTUAL, CUPY]
 ROUNDS = 3
 
 
 def run(name, steps):
     """Milliseconds, and the results."""
     import cupy
-
-    from benchmarks import programs
 
     start = time.perf_counter()
     results = getattr(programs, name)(steps)
@@ -36,29 +31,13 @@ def assert_identical(results, expected):
         np.testing.assert_array_equal(result, reference)
 
 
-def measure(figures, name, steps, others=()):
-    _, expected = with_peer(CUPY, lambda _: run(name, steps))
-    times = {peer: [] for peer in [*COMPARED, *others]}
-    # Those that are compared take turns, so that drift in the machine reaches them all.
-    for peer in [*COMPARED * ROUNDS, *others]:
-        elapsed, results = with_peer(peer, lambda _: run(name, steps))
-        times[peer].append(elapsed)
-        assert_identical(results, expected)
-    row = figures[TITLE][f"{name}, {steps} steps"]
-    row.update({peer: median(each) for peer, each in times.items()})
-    row["ours / CuPy"], row["virtual / CuPy"] = row[OURS] / row[CUPY], row[VIRTUAL] / row[CUPY]
-    return max(row["ours / CuPy"], row["virtual / CuPy"])
-
-
 @pytest.mark.parametrize("name", STEPS)
-def test_as_fast_as_cupy_with_identical_results(figures, name):
-    known_miss(measure(figures, name, STEPS[name]), target=1.03, tolerated=1.1)
-
-
-@pytest.mark.parametrize("name", SHORT_STEPS)
-def test_short_runs_beside_every_peer(figures, name):
-    others = [peer for peer in NAMES if peer not in COMPARED]
-    known_miss(measure(figures, name, SHORT_STEPS[name], others), target=1.03, tolerated=1.25)
+def test_every_peer_gives_identical_results(figures, name):
+    _, expected = with_peer(CUPY, lambda _: run(name, SHORT_STEPS[name]))
+    for peer in NAMES:
+        elapsed, results = with_peer(peer, lambda _: run(name, SHORT_STEPS[name]))
+        figures["One short run of each real program (ms)"][name][peer] = elapsed
+        assert_identical(results, expected)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -73,7 +52,7 @@ def test_the_debug_mode_finds_nothing_in_three_times_the_time(figures, name):
         pool.trim()
         return elapsed
 
-    steps = (STEPS | SHORT_STEPS)[name]
+    steps = SHORT_STEPS[name]
     _, expected = with_peer(CUPY, lambda _: run(name, steps))
     rounds = [
         [run_in(allocator.Allocator(debug=on)) for on in (False, True)] for _ in range(ROUNDS)

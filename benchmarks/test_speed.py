@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from benchmarks.misses import within
 from benchmarks.peers import CUPY, NAMES, OURS, RECORDING, STREAMING, VIRTUAL, best_times, with_peer
 
 pytestmark = pytest.mark.gpu
@@ -70,9 +71,9 @@ def test_every_peer(benchmark, figures, case, name):
 @pytest.mark.parametrize(
     ("fast", "slow", "least_ratio"),
     [
-        ((OURS, "4 KiB"), (CUPY, "4 KiB"), 3),
+        ((OURS, "4 KiB"), (CUPY, "4 KiB"), 3.5),
         ((OURS, "4 KiB, other stream"), (CUPY, "4 KiB, other stream"), 2.5),
-        ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 5),
+        ((OURS, "churn, 10,000"), (CUPY, "churn, 10,000"), 5.5),
         ((OURS, "churn, 100,000"), (OURS, "churn, 10,000"), 0.5),
         ((VIRTUAL, "4 KiB"), (CUPY, "4 KiB"), 2),
         ((VIRTUAL, "1 GiB"), (CUPY, "1 GiB"), 2),
@@ -92,10 +93,11 @@ def test_every_peer(benchmark, figures, case, name):
 )
 def test_target(figures, fast, slow, least_ratio):
     first, second = best_times([(name, CASES[case]) for name, case in (fast, slow)], ROUNDS)
-    figures["Allocate and free, in turns (ns)"][f"{': '.join(fast)} against {': '.join(slow)}"] = {
+    name = f"{': '.join(fast)} against {': '.join(slow)}"
+    figures["Allocate and free, in turns (ns)"][name] = {
         "ours": first / STEPS * 1e9,
         "other": second / STEPS * 1e9,
         "other / ours": second / first,
         "target": float(least_ratio),
     }
-    assert second / first >= least_ratio
+    within({name: (first / second, 1 / least_ratio)})

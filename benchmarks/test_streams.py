@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from benchmarks.misses import known_miss
+from benchmarks.misses import within
 from benchmarks.peers import CUPY, OURS, VIRTUAL, with_peer
 
 pytestmark = pytest.mark.gpu
@@ -57,13 +57,14 @@ def test_busy_streams(figures, case):
         assert results == expected
     medians = {name: [*map(median, zip(*each, strict=True))] for name, each in runs.items()}
     their_time, their_peak = medians.pop(CUPY)
-    table = figures["32 busy streams"]
+    table, results = figures["32 busy streams"], {}
     table[f"{case}, {CUPY}"] = {"ms": their_time, "MiB": their_peak}
     for name, (elapsed, peak) in medians.items():
         ratios = {"time / CuPy": elapsed / their_time, "memory / CuPy": peak / their_peak}
         table[f"{case}, {name}"] = {"ms": elapsed, "MiB": peak, **ratios}
-    over_targets = [max(t / their_time / 1.2, p / their_peak / 0.5) for t, p in medians.values()]
-    known_miss(max(over_targets), target=1, tolerated=1.15)
+        results[f"busy streams, {case}, {name}, time"] = elapsed / their_time, 1.2
+        results[f"busy streams, {case}, {name}, memory"] = peak / their_peak, 0.5
+    within(results)
 
 
 def rotate(peer, seconds):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import known_miss
+from benchmarks.misses import within
 from benchmarks.peers import OURS, with_peer
 from benchmarks.test_functions import best, report, small_kernels
 
@@ -54,7 +54,7 @@ def test_checking_600_reads(figures):
 
     with_reads, without = with_peer(OURS, measure)
     report(figures, "host time with 700 reads, against none", with_reads, without)
-    known_miss((with_reads - without) * 600 / 700, target=20, tolerated=35)
+    within({"checking 600 reads (us)": ((with_reads - without) * 600 / 700, 20)})
 
 
 @pytest.mark.parametrize("layers", [4, 100])
@@ -70,7 +70,7 @@ def test_a_watched_call(figures, layers):
         return min(times), *best([partial(run, x)], calls=5, wait=False)
 
     name = f"a watched call of {layers} kernels, against eager"
-    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=10, tolerated=21)
+    within({name: (1 / report(figures, name, *with_peer(OURS, measure)), 10)})
 
 
 @pytest.mark.parametrize("cause", ["a clock", "a counter", "a changing number"])
@@ -137,7 +137,7 @@ def test_a_loop_that_has_fallen_back(figures, kind):
         return best(loops(cupy, time.time)[kind], 100 if kind == "cond" else 2, 100)
 
     name = f"a {kind} that reads a clock, against plain Python"
-    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=1.15, tolerated=1.4)
+    within({name: (1 / report(figures, name, *with_peer(OURS, measure)), 1.15)})
 
 
 @pytest.mark.parametrize("kind", ["cond", "scan", "while_loop"])
@@ -177,4 +177,4 @@ def test_a_watched_step_of_someone_elses_solver(figures, package):
         return min(times), *best([step], calls=5)
 
     name = f"a watched call of {package}'s operators, against eager"
-    known_miss(1 / report(figures, name, *with_peer(OURS, measure)), target=10, tolerated=18)
+    within({name: (1 / report(figures, name, *with_peer(OURS, measure)), 10)})

@@ -17,6 +17,7 @@ cdef struct Route:
 
 # A stream that is never destroyed, with its id, and its `User` from `cache/deferred.py`.
 cdef struct LastingStream:
+    uintptr_t handle
     uint64_t stream
     int device
     int device_count
@@ -35,6 +36,8 @@ cdef struct ExternalRequest:
 cdef class ExternalAllocator:
     cdef Route[ROUTES] routes  # A ring, in which a new stream replaces the oldest.
     cdef size_t routes_made
+    cdef LastingStream[ROUTES] lasting  # Those that have been recorded, in a ring of the same kind.
+    cdef size_t lasting_added
     cdef list arenas  # The Python object of each route's arena, which this keeps alive.
     cdef readonly object client
     cdef Driver driver
@@ -42,6 +45,7 @@ cdef class ExternalAllocator:
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil
     cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil
     cdef uint64_t miss(self, ExternalRequest* request) except 0
+    cdef LastingStream* lasting_stream(self, uintptr_t handle) noexcept nogil
     cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil
     cdef bint are_others_in_use(self, const LastingStream* stream) noexcept nogil
     cdef bint free_on(self, uint64_t address, uintptr_t handle) noexcept nogil

@@ -16,8 +16,9 @@ for one, so a table here gives its cache, its block and its stream by address.
 A block is in the table from its allocation until the heap or its cache has taken the free. A free
 cannot drop a reference, so a cache that has served a client lasts as long as the process.
 
-`table_lock` is a spin lock that protects the tables, that list and every route. It is taken before a
-heap's lock, and its holder needs no GIL and calls neither Python nor the driver.
+`table_lock` is a spin lock that protects the table, that list, and each client's routes and lasting
+streams. It is taken before a heap's lock, and its holder needs no GIL and calls neither Python nor
+the driver.
 """
 
 from cpython.object cimport PyObject
@@ -61,7 +62,6 @@ cdef struct ExternalBlock:
 cdef int table_lock = 0
 # The table is never deleted, since tensors outlive static destructors.
 cdef AddressTable[ExternalBlock]* blocks = new AddressTable[ExternalBlock]()
-cdef AddressTable[LastingStream]* lasting = new AddressTable[LastingStream]()  # By handle.
 cdef uint64_t last_deferred = 0  # The head of the list of frees that no cache has heard of, or 0.
 
 
@@ -127,19 +127,32 @@ cdef class ExternalAllocator:
         """Let `record_stream` serve a stream that is never destroyed. `user` is its `User`."""
         user = kept_users.setdefault(user, user)
         cdef LastingStream found = LastingStream(
-            0, user.device.number, device_count, <PyObject*>user)
+            handle, 0, user.device.number, device_count, <PyObject*>user)
+        cdef LastingStream* place
         if find_stream_id(&self.driver, handle, &found.stream) > 0:
             lock(&table_lock)
-            lasting.add(handle, found)
+            place = self.lasting_stream(handle)
+            if not place:
+                place = &self.lasting[self.lasting_added % ROUTES]
+                self.lasting_added += 1
+            place[0] = found
             unlock(&table_lock)
+
+    cdef LastingStream* lasting_stream(self, uintptr_t handle) noexcept nogil:
+        cdef size_t i
+        for i in range(min(self.lasting_added, <size_t>ROUTES)):
+            if self.lasting[i].handle == handle:
+                return &self.lasting[i]
+        return NULL
 
     cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil:
         """Note that a stream uses a block, or return False if Python is needed."""
-        cdef LastingStream other = LastingStream(0, 0, 0, NULL)
+        cdef LastingStream other = LastingStream(0, 0, 0, 0, NULL)
         cdef uint64_t stream = 0
         lock(&table_lock)
-        if lasting.find(handle):
-            other = lasting.find(handle)[0]
+        cdef LastingStream* found = self.lasting_stream(handle)
+        if found:
+            other = found[0]
         unlock(&table_lock)
         if not other.user or find_stream_id(&self.driver, handle, &stream) <= 0:
             return False

@@ -1,6 +1,6 @@
 """Times one round of each idiom that is named on the standard input, and prints the result.
 
-The arguments are the library, "cupy" or "torch", and the growth, or "peer" for the library's own
+The arguments are the set of idioms, such as "cupy", and the growth, or "peer" for the library's own
 allocator. A result is the seconds for one call, and the bytes that were reserved afterwards, or
 else the text of an error.
 """
