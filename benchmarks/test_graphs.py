@@ -12,7 +12,7 @@ import pytest
 
 import allocator
 from allocator.cupy_patches.streams import unwrapped
-from benchmarks.misses import known_miss
+from benchmarks.misses import within
 from benchmarks.peers import CUPY, NAMES, OURS, best_times, peer_thread, with_peer
 
 pytestmark = pytest.mark.gpu
@@ -203,7 +203,7 @@ def test_capture_launch_and_drop(figures, how):
     ours, theirs = (seconds / 200 * 1e6 for seconds in best_times(runs, rounds=7))
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture, launch and drop 2 kernels, {how}"] = row
-    known_miss(ours / theirs, target=3, tolerated=10)
+    within({f"a short-lived graph, {how}": (ours / theirs, 3)})
 
 
 def large_capture_time(how, temporaries):
@@ -231,4 +231,4 @@ def test_a_capture_with_20_gib_of_scratch(figures, temporaries):
     )
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture 20 GiB in {temporaries} temporaries"] = row
-    known_miss(ours / theirs, target=2, tolerated=10)
+    within({f"capturing 20 GiB in {temporaries} temporaries": (ours / theirs, 2)})

@@ -300,7 +300,9 @@ cdef class Activity:
         if count >= context.stocked_for and self.is_idle_in(context, 0):
             context.stocked_for = count + SPARE_STREAMS // 3
             with relaxed_in(context), nogil:
-                while made < SPARE_STREAMS and not cuda.cuStreamCreate(&streams[made], NON_BLOCKING):
+                while made < SPARE_STREAMS:
+                    if cuda.cuStreamCreate(&streams[made], NON_BLOCKING):
+                        break
                     made += 1
                 while made:
                     made -= 1
