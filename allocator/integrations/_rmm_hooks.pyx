@@ -45,7 +45,8 @@ cdef class ResourceCallback:
 cdef class AllocateCallback(ResourceCallback):
     def __call__(self, size_t size, stream):
         global has_missed
-        cdef ExternalRequest request = ExternalRequest(size, self.device, 0, was_counted, repeats, 0)
+        cdef ExternalRequest request = ExternalRequest(
+            size, self.device, 0, was_counted, repeats, 0)
         cdef bint was_tried = has_missed
         has_missed = False
         request.handle = stream.__cuda_stream__()[1]

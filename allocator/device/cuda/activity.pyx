@@ -22,7 +22,7 @@ cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
 
 from allocator.device.cuda.contexts cimport (
-    LEGACY, PER_THREAD, Context, CudaFence, check, context_at, cuda, current, current_on, known_on,
+    LEGACY, PER_THREAD, Context, CudaFence, check, context_at, cuda, current_on, known_on,
     new_event, new_fence, primary, relaxed_in,
 )
 from allocator.support._driver_table cimport find_stream_id
