@@ -115,6 +115,9 @@ class Torch:
         ]
 
         class CUDAGraph:
+            def __init__(self, keep_graph=False):
+                self._graph = None
+
             def capture_begin(self, pool=None):
                 self._pool = pool or (next(numbers), 0)
                 rig.current_stream().begin_capture.__wrapped__(rig.current_stream())
@@ -135,6 +138,8 @@ class Torch:
                 return self._pool
 
             def raw_cuda_graph_exec(self):
+                if self._graph is None:
+                    raise RuntimeError("there is no executable")
                 return self._graph
 
         class Graph(CUDAGraph):

@@ -181,7 +181,8 @@ def _watch_pinned(kind: Any) -> None:
     @functools.wraps(initialize)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
-        setattr(self, _BIRTH, now())
+        if graphs:  # Otherwise the default, which is older than every capture, is as good.
+            setattr(self, _BIRTH, now())
 
     def __del__(self: Any) -> None:
         if graphs and not is_finalizing() and vars(self).get("ptr"):

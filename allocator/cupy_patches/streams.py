@@ -190,15 +190,16 @@ def is_lasting(owner: Any) -> bool:
 
 
 def watch_lives(
-    made: Callable[[Any, bool], object],
+    made: Callable[[Any, bool, bool], object],
     dying: Callable[[Any, int], None],
     lasting: Callable[[int, int], None],
 ) -> None:
     """Report the streams that already exist, and the lives of streams from now on.
 
     Args:
-        made: Is given each stream that owns its handle, and whether it is new. It returns the
-            stream's context. Once `context.alive` is false, the handle may name another stream.
+        made: Is given each stream that owns its handle, whether it is new, and whether `dying` is
+            sure to follow: an older one may be in its finalizer, and a subclass may have its own.
+            It returns the stream's context. Once `context.alive` is false, the handle is dead.
         dying: Is given that context and the handle, just before the handle is destroyed.
         lasting: Is given the device and handle of each lasting stream that CuPy wraps.
     """
@@ -213,7 +214,7 @@ def watch_lives(
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
         if self.ptr > PER_THREAD:
-            setattr(self, _CONTEXT, made(self, True))
+            setattr(self, _CONTEXT, made(self, True, type(self) is kind))
 
     def __del__(self: Any) -> None:
         if (context := getattr(self, _CONTEXT, None)) is not None:
@@ -237,7 +238,7 @@ def watch_lives(
     for stream in gc.get_referrers(*_with_subclasses(kind)):
         is_owner = issubclass(type(stream), kind) and getattr(stream, _OWNER, stream) is None
         if is_owner and stream.ptr > PER_THREAD:
-            setattr(stream, _CONTEXT, made(stream, False))
+            setattr(stream, _CONTEXT, made(stream, False, False))
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:

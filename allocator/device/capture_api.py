@@ -236,6 +236,12 @@ class CaptureApi(Protocol):
         The flag slows each launch of those copies, and shortens the queue of them.
         """
 
+    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
+        """Take the flag off a graph that has not been copied, after which it means nothing."""
+
+    def executable_at(self, handle: Any) -> Executable:
+        """Return a stand-in for another library's executable, as `before_drop` gives one."""
+
     def end_without_flag(
         self, stream: Stream, flag: EndFlag, end_capture: Callable[[], Executable]
     ) -> Executable:

@@ -18,6 +18,7 @@ The registry's lock guards the wrapping.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -26,13 +27,13 @@ from allocator.cache.cache import Cache
 from allocator.cupy_patches.streams import StreamHook, wrap_methods
 from allocator.cupy_types import LEGACY, Stream
 from allocator.device._launch import gate, gated
+from allocator.device.base import Wait
 from allocator.device.capture_api import CaptureApi, Executable, handle_key
 from allocator.graphs.libraries import watch_libraries
 from allocator.graphs.pools import order_for
 from allocator.graphs.record import GraphRecord, Stage, capture_on
 from allocator.graphs.registry import memory_of, registry
-from allocator.support._runtime import uninterrupted
-from allocator.support.finalizers import when_dropped
+from allocator.support._runtime import finalizer, uninterrupted
 
 _intercepted: set[CaptureApi] = set()
 
@@ -114,18 +115,26 @@ class ForeignGraph:
         self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
     ) -> None:
         self.device = cache.device_id
+        self.hold: object = None
+        """The executable's hold, if the graph has no flag."""
+        self._record = GraphRecord(
+            cache.device, pool_id, order_for(cache, pool_id), lends_scratch=False
+        )
         self._stream = stream
-        self._order = order_for(cache, pool_id)
+        self._order = self._record.order
         self._has_peers = len(cache.backend.devices) > 1
-        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
         self._record.begin(stream, begin, cache)
 
     @property
     def is_open(self) -> bool:
         return self._record.is_followed
 
-    def end(self, end: Callable[[], object]) -> None:
-        """Scan the graph and then call `end`, which may destroy all but its executable."""
+    def end(self, end: Callable[[], object], *, reports_drop: bool) -> None:
+        """Scan the graph and then call `end`, which may destroy all but its executable.
+
+        `reports_drop` promises that there will be no other executable, and that `dropping` will be
+        called before that one is destroyed. The graph then needs no flag.
+        """
         record = self._record
         source = record.api.open_graph(self._stream)
         try:
@@ -134,9 +143,28 @@ class ForeignGraph:
             elif record.is_followed and source is not None:
                 record.add_last_nodes(self._stream)
                 record.scan_and_freeze(source)
-                when_dropped(self, record.note_dropped)
+                if reports_drop:
+                    self.hold = record.hold_in_place_of_flag(source)
         finally:
             end()
+
+    @uninterrupted
+    def dropping(self, find_handle: Callable[[], object]) -> None:
+        """Give up the hold once the launches have ended. The executable is still alive."""
+        if self.hold is not None:
+            with suppress(RuntimeError):  # There is no executable, and `__del__` does the rest.
+                stand_in = self._record.api.executable_at(find_handle())
+                hold, self.hold = self.hold, None
+                self._record.drop_executable(hold, stand_in)
+
+    @finalizer
+    def __del__(self) -> None:
+        record, hold = self._record, self.hold
+        if hold is not None:  # The executable went unseen, and may still be running.
+            record.device.pending.when_idle(
+                lambda: record.device.wait(Wait.IF_IDLE) and record.release(hold)
+            )
+        record.note_dropped()
 
     def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
         """Call `launch` with the stream that it will use, after the pool's earlier launches."""

@@ -572,10 +572,19 @@ class GraphRecord(Launchable):
         if self._flag is None:  # The capture was invalid from the start.
             return end_capture()
         executable = self.api.end_without_flag(stream, self._flag, end_capture)
-        self.api.before_drop(executable, partial(self._drop_cupy_graph, self.hold()))
+        self.api.before_drop(executable, partial(self.drop_executable, self.hold()))
         return executable
 
-    def _drop_cupy_graph(self, hold: object, stand_in: Executable) -> None:
+    def hold_in_place_of_flag(self, source: SourceGraph) -> object:
+        """Take the flag off a graph that will have one executable, and return a hold for that."""
+        hold = self.hold()
+        if self._flag is not None:
+            self.api.detach_flag(source, self._flag)
+            self._flag = None
+        return hold
+
+    def drop_executable(self, hold: object, stand_in: Executable) -> None:
+        """Start the thaw for another library's executable, which is about to be destroyed."""
         with suppress(RuntimeError), self.device.relaxed():  # It raises in a forked child.
             self.release_after_launches(hold, stand_in)
         self.note_dropped()

@@ -10,6 +10,7 @@ for one, so a table here gives its cache, its block and its stream by address.
 - A free never takes the GIL, since a library frees under its own locks, and on threads that the
   GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
   next polls. No hit is served while that list has a block, so the next allocation forces the poll.
+  Only a few small blocks that other streams use are left to gather, so that they share one poll.
 - A `record_stream` takes no GIL if its stream is one that lasts, and has been recorded before. The
   table holds one such user for each block, which the cache is given with the free.
 
@@ -27,7 +28,7 @@ from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from allocator.heap._heap cimport (
     NEW, ORPHANS, Arena, Core, Grant, Heap, allocate, change_arena, deallocate, is_diverted,
-    lock, this_thread, unlock,
+    lock, rounded, this_thread, unlock,
 )
 from allocator.heap._fast_path cimport tags_alive
 from allocator.support._driver_table cimport DriverTable, find_stream_id
@@ -47,12 +48,14 @@ cdef extern from "_external.h" nogil:
 cdef enum:
     LEGACY = 1
     PER_THREAD = 2
+    MOST_GATHERED = 256 << 10  # bytes
 
 cdef struct ExternalBlock:
     Core* core
     PyObject* cache
     uint32_t block
     int device
+    uint64_t size
     uintptr_t handle  # The stream that allocated it.
     uint64_t stream  # That stream's id, or 0 if it was capturing.
     PyObject* user  # The `User` of another stream that uses it, or NULL.
@@ -63,6 +66,7 @@ cdef int table_lock = 0
 # The table is never deleted, since tensors outlive static destructors.
 cdef AddressTable[ExternalBlock]* blocks = new AddressTable[ExternalBlock]()
 cdef uint64_t last_deferred = 0  # The head of the list of frees that no cache has heard of, or 0.
+cdef uint64_t gathered = 0  # The bytes in that list, or over MOST_GATHERED if any needs a poll.
 
 
 cdef class ExternalAllocator:
@@ -90,8 +94,8 @@ cdef class ExternalAllocator:
         route = self.route_of(request.device, request.stream)
         # Deferred frees, open captures, call sites and tags need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
-        if route and not (last_deferred or is_diverted(route.core) or route.core.always_defer
-                          or route.core.log.ring or tags_alive):
+        if route and not (gathered > MOST_GATHERED or is_diverted(route.core)
+                          or route.core.always_defer or route.core.log.ring or tags_alive):
             if not allocate(route.core, route.arena, 0, request.size, NEW, &grant):
                 request.was_counted, request.repeats = True, grant.repeats
             elif not add_block(grant.address, route.core, route.cache, grant.block, request):
@@ -232,7 +236,8 @@ cdef class ExternalAllocator:
 cdef inline bint add_block(uint64_t address, Core* core, PyObject* cache, uint32_t block,
                            const ExternalRequest* request) noexcept nogil:
     return blocks.add(address, ExternalBlock(
-        core, cache, block, request.device, request.handle, request.stream, NULL, this_thread(), 0))
+        core, cache, block, request.device, rounded(core, request.size), request.handle,
+        request.stream, NULL, this_thread(), 0))
 
 
 cdef inline bint is_on_stream(const ExternalBlock* held, uintptr_t handle) noexcept nogil:
@@ -247,12 +252,13 @@ cdef inline bint is_on_stream(const ExternalBlock* held, uintptr_t handle) noexc
 
 cdef inline void free_block(ExternalBlock* held, uint64_t address) noexcept nogil:
     """Give the block to the heap, or list its free as deferred. The caller holds `table_lock`."""
-    global last_deferred
+    global last_deferred, gathered
     if deallocate(held.core, held.block):
         blocks.remove(address)
     else:
         held.thread = this_thread()
         held.deferred_before, last_deferred = last_deferred, address
+        gathered += held.size if held.user else MOST_GATHERED + 1
 
 
 cdef void free(uint64_t address) noexcept nogil:
@@ -275,7 +281,7 @@ cdef const Core* core_of(uint64_t address) noexcept nogil:
 
 cpdef hand_over():
     """Move every deferred free to a queue of its cache, and return the last such cache, or None."""
-    global last_deferred
+    global last_deferred, gathered
     cdef ExternalBlock held
     cdef uint64_t address
     cache = None
@@ -286,6 +292,8 @@ cpdef hand_over():
             held = blocks.find(address)[0]
             blocks.remove(address)
             last_deferred = held.deferred_before
+        else:
+            gathered = 0
         unlock(&table_lock)
         if not address:
             return cache

@@ -51,7 +51,7 @@ class Driver:
     def new_stream(self, handle=77):
         """Return a stream and its id."""
         self.streams[handle] = stream = Stream(handle, next(self.numbers))
-        stream.context = self.activity.made(stream, True)
+        stream.context = self.activity.made(stream, True, True)
         return stream, self.activity.stream_id(0, stream)
 
     def destroy(self, stream):
@@ -141,7 +141,7 @@ def a_recycled_handle_names_another_stream(driver, activity):
     second, new = driver.new_stream()
     assert (activity.is_destroyed(77, old), activity.is_destroyed(77, new)) == (True, False)
     assert not activity.is_stream_idle(0, 77, old)
-    assert activity.fence(0, second, old) is None
+    assert activity.fence(0, second, old) is activity.fence(0, second, -1) is None
     assert activity.fence(0, second, new).done()
 
 

@@ -268,6 +268,28 @@ def test_each_device_keeps_its_own(library, growth):
         assert torch.pool.stats(1).pending_bytes == 0
 
 
+@pytest.mark.parametrize("keep_graph", [False, True])
+@pytest.mark.parametrize("end", ["drop", "reset", "unseen reset"])
+def test_a_graph_stays_frozen_until_its_last_launch_ends(host, torch, keep_graph, end):
+    x, graph = torch.full(SIZE, 1), torch.cuda.CUDAGraph(keep_graph)
+    with torch.stream():
+        graph.capture_begin()
+        host.expect(x, SIZE, 1)
+        graph.capture_end()
+    torch.free(x)
+    host.current_stream().synchronize()
+    graph.raw_cuda_graph_exec().launch(other := torch.stream())
+    if end != "drop":
+        (graph.reset.__wrapped__ if end == "unseen reset" else type(graph).reset)(graph)
+    del graph
+    torch.free(torch.full(SIZE, 2))
+    host.current_stream().synchronize()
+    other.synchronize()
+    assert host.mismatches() == 0
+    torch.empty_cache()
+    assert torch.pool.total_bytes() == 0
+
+
 def test_a_graph_freezes_its_temporaries_and_older_tensors(host, torch):
     x, graph = torch.full(SIZE, 1), torch.cuda.CUDAGraph()
     with torch.stream():

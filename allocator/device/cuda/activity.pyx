@@ -19,7 +19,7 @@ compiled. The other is that every new stream passes through it (`benchmarks/test
 """
 
 cimport cython
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from allocator.device.cuda.contexts cimport (
     LEGACY, PER_THREAD, Context, CudaFence, check, context_at, cuda, current_on, known_on,
@@ -64,14 +64,16 @@ cdef class Activity:
 
     # The lives of streams
 
-    def made(self, stream, bint is_new):
+    def made(self, stream, bint is_new, bint reports_death):
         """Follow one of CuPy's streams, and return its context."""
         handle = stream.ptr
         cdef Context context = current_on(stream.device_id) if is_new else primary(stream.device_id)
         self.before_capture.pop(handle, None)
         self.homes[handle] = context
-        # One that was already in its finalizer when it was found is forgotten through this.
-        context.streams[handle] = weakref.ref(stream, partial(context.streams.pop, handle))
+        if reports_death:
+            context.streams[handle] = True
+        else:
+            context.streams[handle] = weakref.ref(stream, partial(context.streams.pop, handle))
         return context
 
     def dying(self, Context context not None, handle):
@@ -138,7 +140,7 @@ cdef class Activity:
             raise RuntimeError(f"the driver cannot identify the stream {stream.ptr:#x}")
         return number if found else None
 
-    def is_stream_idle(self, int device, uintptr_t handle, uint64_t stream_id):
+    def is_stream_idle(self, int device, uintptr_t handle, int64_t stream_id):
         """Say whether the stream that had this id is known to have nothing queued."""
         cdef Context context = current_on(device)
         with relaxed_in(context):
@@ -146,14 +148,14 @@ cdef class Activity:
                 return False
             return self.can_reach(handle, stream_id) and not cuda.cuStreamQuery(handle)
 
-    def is_destroyed(self, uintptr_t handle, uint64_t stream_id):
+    def is_destroyed(self, uintptr_t handle, int64_t stream_id):
         """Say whether a stream that was once known has gone."""
         cdef uint64_t number = 0
         if self.home_of(handle) is None:
             return True
-        return find_stream_id(cuda, handle, &number) > 0 and number != stream_id
+        return find_stream_id(cuda, handle, &number) > 0 and <int64_t>number != stream_id
 
-    def fence(self, int device, stream, uint64_t stream_id):
+    def fence(self, int device, stream, int64_t stream_id):
         """Record a fence on the stream that had this id, or return None if that is not safe."""
         cdef uintptr_t handle = stream.ptr
         cdef Context context = self.home_of(handle)
@@ -172,13 +174,13 @@ cdef class Activity:
 
     # The caller of each of the next four methods is in relaxed capture mode.
 
-    cdef bint can_reach(self, uintptr_t handle, uint64_t stream_id) except -1:
+    cdef bint can_reach(self, uintptr_t handle, int64_t stream_id) except -1:
         """Say whether a live handle still names this stream, and no capture is in the way."""
         cdef uint64_t number = 0
         cdef int capturing = 0
         if self.is_entering(handle) or cuda.cuStreamIsCapturing(handle, &capturing) or capturing:
             return False
-        return find_stream_id(cuda, handle, &number) > 0 and number == stream_id
+        return find_stream_id(cuda, handle, &number) > 0 and <int64_t>number == stream_id
 
     cdef bint is_entering(self, uintptr_t handle) except -1:
         """Say whether a capture that is about to begin could involve this stream."""

@@ -150,6 +150,13 @@ class CudaCaptureApi(CaptureApi):
         self._ends.give_reference(graph, flag.user_object)
         return flag
 
+    def detach_flag(self, graph: SourceGraph, flag: Any) -> None:
+        self._ends.take_reference(graph, flag.user_object)
+        self._ends.drop_reference(flag.user_object)
+
+    def executable_at(self, handle: Any) -> Executable:
+        return cast(Executable, SimpleNamespace(graphExec=handle, referents=[]))
+
     def end_without_flag(
         self, stream: Stream, flag: Any, end_capture: Callable[[], Executable]
     ) -> Executable:

@@ -63,6 +63,10 @@ class CudaDevice(Device):
         self.relaxed = partial(relaxed_on, number)
         self.is_idle = partial(self._activity.is_idle, number)
         self._note_address = captures.note_address
+        self._kept_bytes: dict[int, int] = {}
+        """By context id, a byte that is never freed. The driver serves small requests from a block
+        of 2 MiB, and would otherwise map and unmap one for each wait, which takes 50 times as long.
+        """
         self._spare_bytes: dict[int, int] = {}
         """By context id, a byte that was to be freed when the device turned out to be busy."""
 
@@ -125,6 +129,8 @@ class CudaDevice(Device):
             return False
         with relaxed_in(context):
             try:
+                if context.id not in self._kept_bytes:
+                    self._kept_bytes[context.id] = _malloc(1)
                 byte = self._spare_bytes.pop(context.id, None) or _malloc(1)
             except DeviceFull:
                 if (how is not Wait.MUST and not self.is_idle()) or self.is_capturing():

@@ -139,6 +139,12 @@ class SimulatedCaptureApi(CaptureApi):
         when_dropped(graph, flag.set)
         return flag
 
+    def detach_flag(self, graph: SourceGraph, flag: EndFlag) -> None:
+        flag.set()
+
+    def executable_at(self, handle: object) -> Executable:
+        return cast(Executable, handle)
+
     def end_without_flag(
         self, stream: Stream, flag: EndFlag, end_capture: Callable[[], Executable]
     ) -> Executable:

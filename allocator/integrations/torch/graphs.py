@@ -27,7 +27,7 @@ from allocator.graphs.api import new_pool_id
 from allocator.graphs.foreign import ForeignGraph
 from allocator.integrations.torch.client import TorchClient
 from allocator.integrations.torch.patches import Patch, parameters_of
-from allocator.support._runtime import uninterrupted
+from allocator.support._runtime import finalizer, uninterrupted
 from allocator.support.finalizers import WeakTable
 from allocator.support.imports import when_imported
 
@@ -56,6 +56,8 @@ class GraphWatcher:
         kind = torch.cuda.CUDAGraph
         takes_pool = parameters_of(getattr(kind, "capture_begin", None))[1:2] == ["pool"]
         self._watch(kind, takes_pool, lambda _, pool=None, *args, **kwargs: pool)
+        if takes_pool and hasattr(kind, "raw_cuda_graph_exec"):  # That came with PyTorch 2.9.
+            _report_drops(kind)
         if kind := getattr(torch.accelerator, "Graph", None):
             stores_pool = parameters_of(kind.__init__) and "graph_pool" in _names_in(kind.__init__)
             self._watch(kind, stores_pool, lambda graph, *args, **kwargs: graph.graph_pool)
@@ -87,7 +89,7 @@ class GraphWatcher:
     def _end(self, graph: Any, end: Callable[[], None]) -> None:
         if (followed := _followed(graph)) is None:
             return end()
-        followed.end(end)
+        followed.end(end, reports_drop=getattr(graph, "_allocator_reports_drop", False))
         self._pools.setdefault(tuple(graph.pool()), graph._allocator_pool)
 
     def _replaying(self, original: _Method) -> _Method:
@@ -119,7 +121,32 @@ def _wrapper(original: _Method, hook: _Method) -> _Method:
     return method
 
 
+def _report_drops(kind: Any) -> None:
+    """Have a graph that PyTorch does not keep say when its one executable is destroyed.
+
+    Otherwise the driver must report that, which makes each replay take several times as long.
+    """
+    initialize, finalize = kind.__init__, getattr(kind, "__del__", id)
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        self._allocator_reports_drop = not (args[0] if args else kwargs.get("keep_graph"))
+
+    @finalizer
+    def __del__(self: Any) -> None:
+        finalize(self)
+        # C++ code that has kept the graph then gets an error, and cannot replay on thawed memory.
+        if (followed := _followed(self)) and followed.hold is not None:
+            self.reset()
+
+    Patch.GRAPHS.put(kind, "__init__", __init__)
+    Patch.GRAPHS.put(kind, "__del__", __del__)
+
+
 def _reset(graph: Any, reset: Callable[[], None]) -> None:
+    if (followed := _followed(graph)) and followed.hold is not None:
+        followed.dropping(graph.raw_cuda_graph_exec)
     reset()
     if (followed := _followed(graph)) and not followed.is_open:
         graph._allocator_graph = graph._allocator_pool = None

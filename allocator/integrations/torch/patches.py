@@ -121,7 +121,7 @@ class Patch(PatchTable):
         "the patch of a graph class",
         "its graphs freeze only what they allocate, and share no scratch. Keep their inputs alive",
         replaces={
-            "torch.cuda:CUDAGraph": _GRAPH_METHODS,
+            "torch.cuda:CUDAGraph": f"{_GRAPH_METHODS} __init__ __del__",
             "torch.accelerator:Graph": _GRAPH_METHODS,
         },
         check=_graph_can_be_followed,
