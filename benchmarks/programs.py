@@ -7,6 +7,9 @@ from unittest.mock import Mock
 import cupy as cp
 from cupyx.scipy import ndimage, signal
 
+STEPS = {"decode": 300, "stencil": 300, "images": 600, "signals": 300, "tables": 700}
+SHORT_STEPS = {"decode": 60, "stencil": 60, "images": 120, "signals": 60, "tables": 100}
+
 
 def decode(steps):
     """Attention decoding, with a cache that grows by concatenation."""
@@ -83,8 +86,7 @@ def stencil(steps):
 
 def tomography(steps):
     """httomolibgpu's pipeline, on blocks of projections. It trims the pool as it goes."""
-    for unused in ("recon.algorithm", "misc.denoise"):  # These need the ASTRA toolbox.
-        sys.modules.setdefault(f"httomolibgpu.{unused}", Mock())
+    sys.modules.setdefault("httomolibgpu.recon.algorithm", Mock())  # It needs the ASTRA toolbox.
     from httomolibgpu.prep import normalize, phase, stripe
     from httomolibgpu.recon.rotation import find_center_vo
 

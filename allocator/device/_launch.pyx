@@ -8,9 +8,9 @@ may use that memory meanwhile. Four parts see to that, and each has a note of it
 - `EndFlag` tells the cache that a graph can run no more, so that its memory can be reused.
 - `move_pages` and `remap` change the memory behind addresses.
 
-The first two are compiled because every launch passes through them (`benchmarks/test_graphs.py`).
-A flag is raised by a thread of the driver's, which has no GIL. Pages are moved without ever letting
-go of the GIL, which no Python function can promise.
+The first two are compiled because every launch passes through them, and so is `Graph.launch` itself
+(`benchmarks/test_graphs.py`). A flag is raised by a thread of the driver's, which has no GIL. Pages
+are moved without ever letting go of the GIL, which no Python function can promise.
 
 In the lock order the gate comes first, then a pool's `LaunchOrder`, and then the cache's lock. The
 GIL guards the gate's own variables, and the flags use only atomic operations.
@@ -167,6 +167,35 @@ def _forget_other_threads():
 
 gate = Gate()
 os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+cdef class GraphBase:
+    """The compiled base of `allocator.Graph`, in `graphs/graph.py`, which sets these fields."""
+
+    cdef public object _record, _order, _owned, _backend, _device
+    cdef public bint _has_peers
+    cdef public Locator _locator
+    # The latest launch's stream, with its context if that is a default stream.
+    cdef public tuple _last_launch
+
+    def launch(self, stream=None):
+        """Queue the graph on a stream, by default its device's current one. This does not block."""
+        # No other thread runs between these two reads, so a `close` cannot leave this launch an
+        # executable without its order.
+        order, owned = self._order, self._owned
+        if owned is None:
+            raise self._error("be launched")
+        if self._has_peers and self._backend.current_device() is not self._device:
+            with self._device.made_current():  # Handle 0 means the current device's null stream.
+                self.launch(stream)
+            return
+        if stream is None:
+            stream = self._device.current_stream()
+        last_stream, context = self._last_launch
+        is_other_context = context is not None and context != self._locator.context()
+        if stream is not last_stream or is_other_context:
+            self._note_stream(stream, owned)
+        gate.launch(self._record, order, owned, stream)
 
 
 # --- The order of launches ------------------------------------------------------------------------

@@ -10,30 +10,30 @@ gets a flag, which every copy inherits, and stays frozen until the driver raises
 launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
 directly and marked by a fence. `record.py` describes flags and holds.
 
-CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls `dying` in
-`_instantiate`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do not pass
-through the launch gate.
+CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls the record's
+`release_after_launches`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do
+not pass through the launch gate.
 
 The registry's lock guards the wrapping.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from allocator.cache.cache import Cache
 from allocator.cupy_patches.streams import StreamHook, wrap_methods
 from allocator.cupy_types import LEGACY, Stream
 from allocator.device._launch import gate, gated
+from allocator.device.base import Wait
 from allocator.device.capture_api import CaptureApi, Executable, handle_key
 from allocator.graphs.libraries import watch_libraries
 from allocator.graphs.pools import order_for
 from allocator.graphs.record import GraphRecord, Stage, capture_on
 from allocator.graphs.registry import memory_of, registry
-from allocator.runtime import find_runtime
-from allocator.support._runtime import uninterrupted
-from allocator.support.finalizers import when_dropped
+from allocator.support._runtime import finalizer, uninterrupted
 
 _intercepted: set[CaptureApi] = set()
 
@@ -55,7 +55,7 @@ def intercept(api: CaptureApi) -> None:
             "end_capture": _end_capture,
             "wait_event": partial(_wait_event, api),
         }
-        wrap_methods(api.stream_type, hooks)
+        wrap_methods(api.stream_type, hooks, registry.open)
         watch_libraries(api)
 
 
@@ -87,52 +87,22 @@ def _end_capture(stream: Stream, end: Callable[[], Executable]) -> Executable:
             "end_capture() cannot be called on this stream: a capture by allocator.capture, or of "
             "a graphed function, ends by itself"
         )
+    capture_id, _ = record.api.capture_of(stream) or (0, None)
+    if capture_id and capture_id not in record.capture_ids:
+        record.abandon()  # Other code has ended its capture unseen, and begun this one.
+        return end()
     record.add_last_nodes(stream)
     if record.becomes_cupy_graph:
-        end = partial(_instantiate, record, stream, end)
-    return record.end(stream, end, warn_of_foreign=find_runtime() is not None)
-
-
-def _instantiate(record: GraphRecord, stream: Stream, end: Callable[[], Executable]) -> Executable:
-    """Have CuPy make its executable while the flag is off, so that it launches at full speed."""
-    api, hold = record.api, record.hold()
-    try:
-        if (source := api.open_graph(stream)) is not None:
-            record.detach_flag(source)
-        executable = end()
-    except BaseException:
-        # The capture may still be open, as when the wrong thread tried to end it.
-        if (source := api.open_graph(stream)) is not None:
-            record.attach_flag(source)
-        record.release(hold)
-        raise
-
-    def dying(stand_in: Executable) -> None:
-        record.release_after_launches(hold, stand_in)
-        record.note_dropped()
-
-    api.before_drop(executable, dying)
-    record.attach_flag(executable.graph)
-    return executable
+        end = partial(record.end_as_cupy_graph, stream, end)
+    return record.end(stream, end)
 
 
 def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> None:
     """Note a stream that joins a capture, which it does by waiting for a captured event."""
-    if not registry.open:
-        return wait()
     with api.entering_capture(stream):
         wait()
     if record := capture_on(api, stream):
         record.note_stream(stream)
-
-
-class _Launcher(NamedTuple):
-    """The library's own call, which launches on its current stream."""
-
-    call: Callable[[], object]
-
-    def launch(self, stream: Stream) -> None:
-        self.call()
 
 
 class ForeignGraph:
@@ -145,18 +115,26 @@ class ForeignGraph:
         self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
     ) -> None:
         self.device = cache.device_id
+        self.hold: object = None
+        """The executable's hold, if the graph has no flag."""
+        self._record = GraphRecord(
+            cache.device, pool_id, order_for(cache, pool_id), lends_scratch=False
+        )
         self._stream = stream
-        self._order = order_for(cache, pool_id)
+        self._order = self._record.order
         self._has_peers = len(cache.backend.devices) > 1
-        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
         self._record.begin(stream, begin, cache)
 
     @property
     def is_open(self) -> bool:
         return self._record.is_followed
 
-    def end(self, end: Callable[[], object]) -> None:
-        """Scan the graph and then call `end`, which may destroy all but its executable."""
+    def end(self, end: Callable[[], object], *, reports_drop: bool) -> None:
+        """Scan the graph and then call `end`, which may destroy all but its executable.
+
+        `reports_drop` promises that there will be no other executable, and that `dropping` will be
+        called before that one is destroyed. The graph then needs no flag.
+        """
         record = self._record
         source = record.api.open_graph(self._stream)
         try:
@@ -165,18 +143,41 @@ class ForeignGraph:
             elif record.is_followed and source is not None:
                 record.add_last_nodes(self._stream)
                 record.scan_and_freeze(source)
-                when_dropped(self, record.note_dropped)
+                if reports_drop:
+                    self.hold = record.hold_in_place_of_flag(source)
         finally:
             end()
 
-    def launch(self, launch: Callable[[], object], stream: Stream) -> None:
-        """Call `launch`, which uses this stream, after the earlier launches of the pool."""
+    @uninterrupted
+    def dropping(self, find_handle: Callable[[], object]) -> None:
+        """Give up the hold once the launches have ended. The executable is still alive."""
+        if self.hold is not None:
+            with suppress(RuntimeError):  # There is no executable, and `__del__` does the rest.
+                stand_in = self._record.api.executable_at(find_handle())
+                hold, self.hold = self.hold, None
+                self._record.drop_executable(hold, stand_in)
+
+    @finalizer
+    def __del__(self) -> None:
+        record, hold = self._record, self.hold
+        if hold is not None:  # The executable went unseen, and may still be running.
+            record.device.pending.when_idle(
+                lambda: record.device.wait(Wait.IF_IDLE) and record.release(hold)
+            )
+        record.note_dropped()
+
+    def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
+        """Call `launch` with the stream that it will use, after the pool's earlier launches."""
         record = self._record
         if record.stage is not Stage.CAPTURED:
             reason = "has not ended" if self.is_open else "failed"
             raise RuntimeError(f"the graph cannot be replayed: its capture {reason}")
-        with record.device.relaxed() if self._has_peers else nullcontext():
-            gate.launch(record, self._order, _Launcher(launch), stream)
+        graph: Any = SimpleNamespace(launch=launch)
+        if self._has_peers:
+            with record.device.relaxed():
+                gate.launch(record, self._order, graph, stream)
+        else:
+            gate.launch(record, self._order, graph, stream)
 
     @uninterrupted
     @gated

@@ -14,6 +14,9 @@ other request goes to `Cache.miss`, with signals deferred. A block that a graph 
 uses, or that an open capture may use, goes to `free_queue` in step 4. The cache's next poll takes
 it from there, and the block becomes free once its last user has finished.
 
+A capturing stream has no id, and takes its blocks from a `Branch` of its capture. Its hits are
+served here too, for as long as the capture is a `SimpleCapture`.
+
 A block that CuPy holds has one memory object, which keeps the cache alive and frees it once.
 
 The code uses borrowed pointers where it can. From Python 3.12 an increment writes half of a
@@ -34,8 +37,10 @@ from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
 from allocator.cupy_patches._layouts cimport checked_methods, fill
 from allocator.heap._heap cimport (
-    NEW, Arena, Core, Fit, Grant, Heap, allocate, deallocate, is_diverted,
+    ALLOCATED, ANY, FREE, FROZEN, NEW, SNUG, VACANT, Arena, Core, CoreCounters, Fit, Grant, Heap,
+    allocate, deallocate, first_free, is_diverted, lock, unlock,
 )
+from allocator.heap._index cimport SIZE_CLASSES, Block
 from allocator.support._driver_table cimport Driver, DriverTable, find_stream_id
 from allocator.support._runtime cimport (
     Py_IsFinalizing, enter, enter_finalizer, leave_finalizer, leave_without_raising,
@@ -252,6 +257,7 @@ cdef struct OwnedBlock:
     PyObject* cache  # A strong reference to the FastPath, or NULL if no block is owned.
     uint32_t block
 
+cdef object get_allocator = cupy_types.get_allocator
 cdef object MemoryPointer = cupy_types.MemoryPointer
 cdef size_t owned_offset = cupy_types.BaseMemory.__basicsize__
 cdef object Memory = subtype(
@@ -333,9 +339,11 @@ cdef inline bint surely_no_hooks() noexcept:
     return hooks_thread == thread_state_id() and not PyDict_GET_SIZE(<PyObject*>thread_hooks)
 
 
-cdef object current_hooks():
+cpdef object current_hooks():
     """Return this thread's CuPy memory hooks, and keep them for `surely_no_hooks`."""
     global thread_hooks, hooks_thread
+    if hooks_thread == thread_state_id():
+        return thread_hooks
     found = memory_hooks.current()
     previous = thread_hooks  # Dropping it can run code, so that waits until both are set.
     thread_hooks = found
@@ -346,13 +354,21 @@ cdef object current_hooks():
 
 cdef void free_with_hooks(FastPath cache, uint32_t block, size_t identity) noexcept:
     """Free a block inside the thread's memory hooks, if it has any, and even if one raises."""
+    cdef Block found
     try:
-        if not Py_IsFinalizing() and current_hooks():
-            address, size = cache.heap.block(block)[1:3]
-            with memory_hooks.around("free", device_id=cache.device_id, mem_size=size,
-                                     mem_ptr=address, pmem_id=identity):
-                cache.give_back(block)
-                block = 0
+        if Py_IsFinalizing() or not (hooks := current_hooks()):
+            return
+        lock(&cache.core.lock)
+        found = cache.core.blocks[block]
+        unlock(&cache.core.lock)
+        arguments = {"device_id": cache.device_id, "mem_size": found.size,
+                     "mem_ptr": found.address, "pmem_id": identity}
+        for hook in list(hooks.values()):
+            hook.free_preprocess(**arguments)
+        cache.give_back(block)
+        block = 0
+        for hook in list(hooks.values()):
+            hook.free_postprocess(**arguments)
     finally:
         if block:
             cache.give_back(block)
@@ -433,6 +449,96 @@ def detach(memory):
     Py_XDECREF(cache)
 
 
+# --- Captures -------------------------------------------------------------------------------------
+#
+# `graphs/capture_memory.py` describes how a capture allocates. These are the parts that its hits
+# need, and one loop that every short-lived graph runs (`benchmarks/test_graphs.py`).
+
+is_persistent = ContextVar("persistent", default=False)  # Whether `persistent()` is in effect.
+
+
+@cython.final
+cdef class Branch:
+    """What one stream has allocated in a capture. Only that stream reuses it."""
+
+    cdef readonly Arena private
+    cdef readonly Arena scratch  # This is None unless the graph shares a pool's scratch.
+    cdef readonly dict arenas  # Those two, by number.
+    cdef public list freed  # The freed blocks that have yet to be checked against other branches.
+    cdef readonly object handle  # The stream's.
+    cdef object tuning
+
+    def __init__(self, Heap heap not None, handle, pool_id, tuning, bint has_scratch):
+        """Make the arenas. The stream's handle and the pool's id only label them in reports."""
+        self.private = Arena(heap, FROZEN, handle, pool_id)
+        self.arenas, self.freed = {self.private.number: self.private}, []
+        self.handle, self.tuning = handle, tuning
+        if has_scratch:
+            self.scratch = Arena(heap, VACANT, handle, pool_id)
+            self.arenas[self.scratch.number] = self.scratch
+
+    cpdef Arena arena_for(self, requested):
+        """Choose the private or the scratch arena, for a request on the device."""
+        if self.scratch is not None and requested >= self.tuning.least_shared_block:
+            private_in_use = self.private.owned_bytes - self.private.free_on_device
+            if private_in_use + requested >= self.tuning.private_allowance:
+                return self.scratch
+        return self.private
+
+    cpdef Fit fit_in(self, Arena arena) noexcept:
+        """Return which free blocks a request accepts in one of the two arenas."""
+        return SNUG if arena is self.private else ANY
+
+
+@cython.final
+cdef class SimpleCapture:
+    """A cache's only open capture, while it is on one stream and nothing else need see its blocks.
+
+    `GraphMemory`, in `graphs/memory.py`, decides that.
+    """
+
+    cdef Branch branch
+    cdef object segment, device
+
+    def __init__(self, Branch branch not None, segment, device):
+        """Take the record's `Segment`, and the branch of the stream on which that began."""
+        self.branch, self.segment, self.device = branch, segment, device
+
+    cdef bint is_on_current_stream(self) except -1:
+        """Say whether the current stream began this capture, and is still in it.
+
+        Both must be asked, because other code can join a stream to the capture unseen, or end the
+        capture and begin another. The id of a capture that was invalidated is 0.
+        """
+        stream = self.device.current_stream()
+        if stream.ptr != self.segment.origin_key:
+            return False
+        capture_id, _ = self.device.captures.capture_of(stream) or (0, None)
+        return capture_id != 0 and capture_id == self.segment.capture_id
+
+
+def move_free_blocks(Arena source not None, Arena target not None, uint64_t least=0):
+    """Give `target` those free blocks of `source` that are in zone 0 and of size >= `least`."""
+    cdef Heap heap = source.heap
+    cdef Block block
+    cdef uint32_t b
+    cdef int size_class
+    if target is source or target.heap is not heap:
+        raise ValueError("the target must be another arena of the same heap")
+    least = max(least, heap.core.alignment)
+    for size_class in range(SIZE_CLASSES):
+        while True:
+            lock(&heap.core.lock)
+            b = first_free(&heap.core, source.number, 0, size_class, least)
+            block = heap.core.blocks[b]
+            unlock(&heap.core.lock)
+            if not b:
+                break
+            if not heap.reassign(block.chunk, source.number, block.address, block.size,
+                                 target.number):
+                break
+
+
 # --- Allocating -----------------------------------------------------------------------------------
 
 
@@ -446,7 +552,9 @@ cdef class FastPath:
     cdef readonly dict zone_numbers  # The zone of each tag whose hits are served on the device.
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # A function that numbers the call site, or None.
+    cdef public dict graph_entries  # This is empty unless a graph has an entry in the cache.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
+    cdef public SimpleCapture simple_capture  # The capture whose hits are served here, or None.
     cdef uint64_t last_stream
     cdef Core* core
 
@@ -468,15 +576,29 @@ cdef class FastPath:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
-    def null_pointer(self):
+    def _serve_capturing_stream(self, size):
+        """Serve a hit in the simple capture, or hand the request to `Cache.miss`."""
+        cdef SimpleCapture capture = self.simple_capture
+        cdef bint is_plain = not (
+            self.guard or self.free_queue or current_tag() or get_value(is_persistent))
+        if capture is not None and is_plain and capture.is_on_current_stream():
+            arena = capture.branch.arena_for(size)
+            pointer = self.take(arena, size, <int>capture.branch.fit_in(arena))
+            if pointer is not None:
+                return pointer
+        return self.miss(size, None, None)
+
+    cpdef null_pointer(self):
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         return pointer_to(self, &grant)
 
+    @cython.final
     cdef inline uint32_t call_site(self) except? 0xFFFFFFFF:
         if self._find_site is None:
             return 0
         return with_signals_deferred(self._find_site, ())
 
+    @cython.final
     cdef inline bint select(self, uint64_t stream) except -1:
         """Make `last_arena` the stream's arena, or return False if the stream can have no hit."""
         cdef PyObject* arena
@@ -532,6 +654,43 @@ cdef class AllocatorBase:
         self.runtime, self.caches = runtime, runtime.caches
         self.locator = runtime.backend.locator
 
+    # Programs read these figures as often as they allocate.
+
+    @cython.binding(True)
+    def used_bytes(self):
+        """Return the bytes on the current device that are reserved and not free."""
+        reserved, free = self.totals()
+        return reserved - free
+
+    @cython.binding(True)
+    def free_bytes(self):
+        """Return the bytes on the current device that are reserved and free."""
+        return self.totals()[1]
+
+    @cython.binding(True)
+    def total_bytes(self):
+        """Return the bytes reserved on the current device."""
+        return self.totals()[0]
+
+    cdef (uint64_t, uint64_t) totals(self) except *:
+        cdef FastPath cache = self._cache_to_read()
+        cdef const CoreCounters* counters = &cache.core.counters
+        lock(&cache.core.lock)
+        cdef uint64_t reserved = counters.reserved
+        cdef uint64_t free = counters.bytes[<int>FREE] + counters.zoned_free
+        cdef uint64_t allocated = counters.bytes[<int>ALLOCATED]
+        unlock(&cache.core.lock)
+        # With nothing pending and no graph, a poll would change none of these.
+        if reserved != allocated + free or cache.graph_entries:
+            reserved, free = cache.totals()
+        return reserved, free
+
+    cpdef FastPath _cache_to_read(self):
+        """Return the current device's cache, for figures that the user is about to be given."""
+        if getattr(get_allocator(), "__self__", None) is not self:
+            self.runtime.before_reading()
+        return self._current_cache()
+
     def malloc(self, size):
         """malloc($self, /, size)
 --
@@ -548,20 +707,45 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             checked_size(size)
         if surely_no_hooks():
             return self.serve(size, requested)
-        return with_signals_deferred(self._serve_with_any_hooks, (size, requested))
+        return self.serve_with_any_hooks(size, requested)
 
-    def _serve_with_any_hooks(self, size, long long requested):
-        if not current_hooks():
+    cdef object serve_with_any_hooks(self, size, long long requested):
+        """Serve a request inside the thread's memory hooks. They run with signals as they are."""
+        cdef FastPath cache
+        is_known = hooks_thread == thread_state_id()
+        if not (hooks := thread_hooks if is_known else with_signals_deferred(current_hooks, ())):
             return self.serve(size, requested)
-        cache = self.runtime.cache()
+        cache = self._current_cache()
         rounded = cache.heap.rounded(size) if size else 0
-        with memory_hooks.around("malloc", device_id=cache.device_id, size=size,
-                                 mem_size=rounded) as arguments:
-            arguments.update(mem_ptr=0, pmem_id=0)
+        arguments = {"device_id": cache.device_id, "size": size, "mem_size": rounded}
+        for hook in list(hooks.values()):
+            hook.malloc_preprocess(**arguments)
+        arguments["mem_ptr"] = arguments["pmem_id"] = 0
+        try:
             pointer = self.serve(size, requested)
-            arguments.update(mem_ptr=pointer.ptr, pmem_id=id(pointer.mem))
+            arguments["mem_ptr"], arguments["pmem_id"] = pointer.ptr, id(pointer.mem)
+        finally:
+            for hook in list(hooks.values()):
+                hook.malloc_postprocess(**arguments)
         return pointer
 
+    @cython.final
+    cdef inline FastPath cache_on(self, int device):
+        cdef PyObject* caches = <PyObject*>self.caches
+        cdef bint known = 0 <= device < PyList_GET_SIZE(caches)
+        cache = <FastPath>(PyList_GET_ITEM(caches, device) if known else <PyObject*>None)
+        if cache is None:
+            cache = with_signals_deferred(self.runtime.cache, (device,))
+        return cache
+
+    cpdef FastPath _current_cache(self):
+        cdef DeviceStream place
+        if self.locator is None:
+            raise RuntimeError("the allocator was not initialised")
+        self.locator.locate(&place)
+        return self.cache_on(place.device)
+
+    @cython.final
     cdef inline object serve(self, size, long long requested):
         """Serve a hit, or hand the request to `Cache.miss`.
 
@@ -573,13 +757,11 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         if self.locator is None:
             raise RuntimeError("the allocator was not initialised")
         cdef bint eager = self.locator.locate(&place)
-        cdef PyObject* caches = <PyObject*>self.caches
-        cdef bint known = 0 <= place.device < PyList_GET_SIZE(caches)
-        cache = <FastPath>(PyList_GET_ITEM(caches, place.device) if known else <PyObject*>None)
-        if cache is None:
-            cache = with_signals_deferred(self.runtime.cache, (place.device,))
+        cache = self.cache_on(place.device)
+        if not requested:
+            return cache.null_pointer()
         if not eager:
-            return with_signals_deferred(cache.miss, (size, None, None))
+            return with_signals_deferred(cache._serve_capturing_stream, (size,))
         grant.site = cache.call_site()  # Other threads may run during this call.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
         if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):

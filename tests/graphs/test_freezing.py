@@ -100,15 +100,29 @@ def test_a_trim_waits_for_the_last_launch_of_a_dropped_graph(rig, no_gc):
 
 
 def test_the_statistics_wait_a_moment_for_a_closed_graph(host, cp, monkeypatch):
-    """On a GPU, the fence after a graph's launches takes a moment even if there were none."""
+    """On a GPU, the fence after a graph's launches comes a moment after their end."""
     pool, clock = host.current_pool(), mock.Mock(monotonic=lambda: 0)
     with allocator.capture() as graph:
         host.filled(pool, SIZE, 1)
+    graph.launch()
     fence = mock.Mock(done=lambda: clock.sleep.called)
     monkeypatch.setattr("allocator.graphs.registry.time", clock)
     monkeypatch.setattr(host.backend.captures, "after_launches", lambda _: fence)
     graph.close()
-    assert pool.used_bytes() == 0
+    assert frozen(pool) == 0
+
+
+@pytest.mark.parametrize("total", ["used_bytes", "free_bytes", "total_bytes"])
+def test_the_totals_never_wait_for_a_dropped_graph(rig, cp, total):
+    pool = rig.current_pool()
+    with allocator.capture() as graph:
+        rig.filled(pool, SIZE, 1)
+    with rig.without_waiting(), mock.patch("time.sleep", side_effect=AssertionError):
+        graph.launch()
+        graph.close()
+        getattr(pool, total)()
+        assert pool.used_bytes() == SIZE
+    assert rig.eventually(lambda: rig.synchronize() or pool.used_bytes() == 0)
 
 
 def test_the_statistics_wait_only_once_for_a_graph_that_is_still_running(host, cp):

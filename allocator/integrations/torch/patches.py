@@ -65,6 +65,11 @@ class Patch(PatchTable):
         replaces={"torch.cuda:Stream": "__new__"},
         check=lambda kind: hasattr(kind, "cuda_stream") and hasattr(kind, "stream_id"),
     )
+    CURRENT_STREAM = PatchRow(
+        "the use of aoti_torch_get_current_cuda_stream",
+        "replaying a graph takes a few microseconds longer",
+        check=bool,
+    )
     METHODS = PatchRow(
         "the patch of the pluggable allocator's virtual methods",
         "torch.backends.cudnn.benchmark raises. Leave it False",
@@ -116,7 +121,7 @@ class Patch(PatchTable):
         "the patch of a graph class",
         "its graphs freeze only what they allocate, and share no scratch. Keep their inputs alive",
         replaces={
-            "torch.cuda:CUDAGraph": _GRAPH_METHODS,
+            "torch.cuda:CUDAGraph": f"{_GRAPH_METHODS} __init__ __del__",
             "torch.accelerator:Graph": _GRAPH_METHODS,
         },
         check=_graph_can_be_followed,
