@@ -1,5 +1,6 @@
 """Made-up array programs, on which the policy's constants are chosen."""
 
+import math
 import random
 
 MiB = 1 << 20
@@ -33,3 +34,62 @@ def random_program(malloc, seed, steps=100):
             del _temporaries
         kept += [malloc(int(sizes[0] / 100) + 1)] if keeps else []
         arrays = {} if clears else arrays
+
+
+def _log_uniform(rng, low, high):
+    return int(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+def random_pass(malloc, seed):
+    """One pass of a short loop, which is the same for the same seed. It returns its last array."""
+    rng, live = random.Random(seed), []
+    width, largest = rng.choice([2, 4, 10, 40]), rng.choice([16, 64, 512]) * MiB
+    for _ in range(rng.choice([5, 30, 100])):
+        while live and (len(live) >= width or rng.random() < 0.35):
+            live.pop(rng.randrange(len(live)))
+        live.append(malloc(_log_uniform(rng, MiB / 16, largest)))
+    return live[-1]
+
+
+def random_loop(malloc, seed):
+    """Twelve passes of a short loop. For odd seeds, each pass carries an array into the next."""
+    carried = []
+    for _ in range(12):
+        carried[:] = [random_pass(malloc, seed)][: seed % 2]
+
+
+def random_stages(malloc, seed):
+    """A few stages, each of which fills about the same memory with arrays of its own size."""
+    rng, kept = random.Random(seed), []
+    total = _log_uniform(rng, 100 * MiB, 6144 * MiB)
+    for _ in range(rng.randint(2, 5)):
+        arrays = _random_stage(malloc, rng, total)
+        if rng.random() < 0.5:
+            kept += arrays[:: rng.choice([4, 10])]
+        del arrays
+
+
+def _random_stage(malloc, rng, total):
+    count, spread = _log_uniform(rng, 2, 150), rng.choice([0, 0.1, 0.5])
+    usual = max(total // count, 2 * MiB)
+
+    def size():
+        return int(usual * (1 - spread * rng.random()))
+
+    arrays = [malloc(size()) for _ in range(count)]
+    match rng.choice(["keep", "thin out", "replace", "queue", "shrink"]):
+        case "thin out":
+            arrays = arrays[:: rng.choice([2, 3, 8])]
+            malloc(usual * (count - len(arrays)))
+        case "replace":
+            for _ in range(4 * count):
+                arrays[rng.randrange(count)] = malloc(size())
+        case "queue":
+            for _ in range(3 * count):
+                arrays = [*arrays[1:], malloc(size())]
+        case "shrink":
+            for index in range(count):
+                temporary = malloc(2 * size())
+                arrays[index] = malloc(size() // 2)
+                del temporary
+    return arrays

@@ -112,7 +112,6 @@ class ChunkSource:
             if not is_released:
                 return False
             inventory.counters.driver_frees += 1
-            inventory.chunks_released += 1
         return True
 
 

@@ -132,7 +132,6 @@ class Inventory:
         """The first address of each chunk and each range, in order."""
         self._numbers: dict[int, int] = {}
         """The heap's number for the chunk or range at each of those addresses."""
-        self.chunks_released = 0
         headroom = min(tuning.headroom, settings.capacity // tuning.headroom_in_device)
         self.headroom = 0 if settings.has_upstream else headroom
         """The bytes that the driver should keep for libraries' handles, kernels and graphs.

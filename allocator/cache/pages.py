@@ -254,7 +254,7 @@ class Ranges:
             raise MemoryError
 
     def vacate(self, runs: list[Run], arena: int) -> bool:
-        """Take the runs' addresses out of use, or return False unless the arena can use them all."""
+        """Take the runs' addresses out of use, or return False unless the arena can use all."""
         for done, (chunk, address, size) in enumerate(runs):
             if not self._heap.vacate(chunk, arena, address, size, self.holes.number):
                 self.occupy(runs[:done], arena)

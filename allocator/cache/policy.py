@@ -137,12 +137,10 @@ class Policy:
         heap.medium_allowed = 0
         self._trimmed_at, self._trims_are_routine = None, False
         self._most_reserved = 0
-        self._releases = self._steady_peak = 0
+        self._steady_peak = 0
         self._thrashing = 0.0
         """The number of releases in excess of the tolerated rate, as of the last release."""
         self._released_at = heap.large_requests
-        self._loosening = 0.0
-        """What releases have added to `Tuning.chunk_budget`."""
         if self._is_adaptive:
             self._set_split_rules()
         self._restart_counts()
@@ -152,7 +150,7 @@ class Policy:
         heap = self._heap
         self._ask_driver_at = 0
         """The reserved bytes at which the driver is next asked how much memory it has left."""
-        self._dedicated_releases = 0
+        self._dedicated_releases_left = self._tuning.dedicated_releases
         self._settled_loop = -1
         self._is_settling = False
         """Whether the latest miss was in the settled loop."""
@@ -176,10 +174,9 @@ class Policy:
         peak_live = max(heap.peak_live, heap.allocated + request.size) + inventory.extra_live
         uses_chunks = self._settings.growth == "chunks"
         if uses_chunks:
-            share, slack = tuning.chunk_budget + self._loosening, tuning.least_slack
+            share, slack = tuning.chunk_budget, tuning.least_slack
         else:
-            share, slack = tuning.page_budget, tuning.least_page_slack
-            slack = min(max((heap.live_blocks + 1) * tuning.slack_for_a_block, slack), 2 * slack)
+            share, slack = tuning.page_budget, self._page_slack(peak_live)
         ceiling = inventory.ceiling
         plan = Plan(
             peak_live=peak_live,
@@ -304,10 +301,6 @@ class Policy:
         # A chunk holds one block, or three or four if they are small beside the peak.
         blocks = int(plan.peak_live * tuning.packed_share) // size
         wanted = size * min(4, blocks) if blocks > 2 else size
-        if self._is_adaptive and request.large and self._inventory.chunks_released:
-            power_of_two_below = 1 << (size.bit_length() - 1)
-            step = power_of_two_below // tuning.size_steps
-            wanted = max(wanted, round_up(size, max(step, 1)))
         wanted = round_up(wanted, DRIVER_PAGE)
         # Near the ceiling, the chunk shrinks to a whole number of blocks.
         spare = int(room * tuning.spare_share_of_room)
@@ -327,7 +320,9 @@ class Policy:
         """
         heap, tuning, size = self._heap, self._tuning, request.size
         free = [chunk for chunk in self._inventory.free_chunks(request.arena) if chunk.made_for]
-        worth_releasing = sum([chunk.size for chunk in free]) - plan.peak_live * tuning.least_release
+        worth_releasing = (
+            sum([chunk.size for chunk in free]) - plan.peak_live * tuning.least_release
+        )
         if worth_releasing <= 0:
             return
         self._note_release()
@@ -345,27 +340,27 @@ class Policy:
         while wanted > 0:
             victims.append(free.pop())  # The largest go first, to save calls.
             wanted -= victims[-1].size
-        sets_peak = heap.allocated + size >= heap.peak_live
-        if sets_peak and any(size * tuning.near_fit <= chunk.size < size for chunk in victims):
-            roomy = self.chunk_size(request, plan, int(size * tuning.room_to_grow))
-            plan.grow_by = max(plan.grow_by, roomy)
+        if any(size * tuning.near_fit <= chunk.size < size for chunk in victims):
+            spare = size * tuning.room_to_grow
+            if heap.allocated + size < heap.peak_live:  # The sizes may only be random.
+                spare = min(spare, plan.peak_live * tuning.spare_below_peak)
+            plan.grow_by = max(plan.grow_by, self.chunk_size(request, plan, size + int(spare)))
 
     def _note_release(self) -> None:
-        """Note that a release is due, whether or not the device allows it, and ease the rules."""
+        """Note that a release is due, whether or not the device allows it, and ease `oversize`."""
         heap, tuning = self._heap, self._tuning
         since = self._requests_since(self._released_at)
         self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
         # A growing program has to release the chunks that it outgrows, which is not thrashing.
         if heap.peak_live > self._steady_peak * _STEADY_PEAK_RATIO:
             self._steady_peak, self._thrashing = heap.peak_live, 0
-        self._releases, self._released_at = self._releases + 1, heap.large_requests
-        self._loosening = min(self._releases * tuning.loosening, tuning.most_loosening)
+        self._released_at = heap.large_requests
         self._set_split_rules()
 
     def _set_split_rules(self) -> None:
         """Tell the heap which free chunks to keep whole, which it decides on the fast path."""
         tuning, settings = self._tuning, self._settings
-        easing = 1 + max(self._thrashing - tuning.releases_in_a_burst, 0) / 3
+        easing = 1 + self._thrashing / 3
         self._heap.set_split_rules(
             whole_above=max(tuning.always_split, settings.chunk_size or 0, settings.preallocate),
             negligible=tuning.negligible_share,
@@ -382,6 +377,12 @@ class Policy:
         return int(request.size * self._tuning.capture_growth) if has_outgrown else 0
 
     # Pages
+
+    def _page_slack(self, peak_live: int) -> int:
+        """Return the least by which the budget exceeds the peak live bytes in virtual growth."""
+        tuning, blocks = self._tuning, self._heap.live_blocks + 1
+        slack = int(peak_live * tuning.page_leeway) + blocks * tuning.slack_for_a_block
+        return min(max(slack, tuning.least_page_slack), 2 * tuning.least_page_slack)
 
     def page_growth(self, request: Request, plan: Plan) -> PageGrowth:
         """Decide how many pages to create before free ones are moved, and how large."""
@@ -414,8 +415,8 @@ class Policy:
             unshared = min(request.size * tuning.blocks_unshared, peak_live // 2)
             least = max(least, unshared)
             page_size = max(page_size, self._page_size(unshared // 4, plan))
-        blocks = min(tuning.blocks_ahead, allowance // 4 // request.size)
-        least = max(least, blocks * request.size)
+        ahead = min(allowance // 4, int(peak_live * tuning.packed_share))
+        least = max(least, min(tuning.blocks_ahead, ahead // request.size) * request.size)
         return PageGrowth(allowance, least, page_size, leeway, may_leave_gap=must_move)
 
     def _should_dedicate(self, request: Request, plan: Plan) -> bool:
@@ -424,25 +425,31 @@ class Policy:
         least = DRIVER_PAGE + 1 if self._trims_are_routine else tuning.least_dedicated
         if size < least or not request.large or request.arena.frozen:
             return False
-        # Streams that take each other's memory need pages that can move.
-        if self._dedicated_releases >= tuning.dedicated_releases or plan.out_of_reach >= size:
+        # Sizes that change, and streams that take each other's memory, need pages that can move.
+        if self._dedicated_releases_left <= 0 or plan.out_of_reach >= size:
+            return False
+        # No other block can use the rest of the page, which matters if a limit is to be filled.
+        spare = -size % DRIVER_PAGE
+        if spare > max(size, plan.room - plan.held) * tuning.spare_share_of_room:
             return False
         return not self._page_excess(request, plan)
 
     def _page_excess(self, request: Request, plan: Plan) -> int:
-        """Return by how much new pages for all of the request would pass the budget, or the room."""
+        """Return by how much new pages for all of the request would pass the budget or the room."""
         allowance = min(plan.budget - plan.held, plan.room)
         return max(round_up(request.size, DRIVER_PAGE) - allowance, 0)
 
     def dedicated_bytes_to_release(self, request: Request, plan: Plan) -> int:
         """Return how many bytes of free dedicated pages should go before the cache grows."""
         excess = self._page_excess(request, plan)
-        are_sizes_changing = self._dedicated_releases >= self._tuning.dedicated_releases
-        return LARGEST_SIZE if excess and are_sizes_changing else excess
+        is_last_release = self._dedicated_releases_left <= 1 or self._is_settling
+        return LARGEST_SIZE if excess and is_last_release else excess
 
     def note_dedicated_release(self) -> None:
         """Note that dedicated pages were in the way, whether or not the device let them go."""
-        self._dedicated_releases += 1
+        # A settled loop would otherwise release some in each of several more passes.
+        left = 0 if self._is_settling else self._dedicated_releases_left - 1
+        self._dedicated_releases_left = left
 
     def _page_size(self, most: int, plan: Plan) -> int:
         """Return the user's page size, or else a power of two that is no more than `most`."""

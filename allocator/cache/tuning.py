@@ -36,20 +36,19 @@ class Tuning:
     """A chunk is made for three or four blocks if it stays within this share, to save driver calls.
     A chunk for two would be half empty as soon as they grew.
     """
-    size_steps: int = 32
-    """Once chunks have been released, sizes are changing. A chunk is then rounded up to one of
-    this many steps between powers of two, so that a slightly larger block will fit too."""
     near_fit: float = 0.95
     """A request is taken for an array that keeps growing if it just fails to fit in free memory of
     this share of its size."""
-    room_to_grow: float = 1.2
-    """If such an array sets a new peak, the chunk that it has outgrown is replaced by one of this
-    many times its size."""
+    room_to_grow: float = 0.2
+    """The chunk that such an array has outgrown is replaced by one that is this much too large."""
+    spare_below_peak: float = 0.01
+    """Unless the array sets a new peak, that room is at most this share."""
     capture_growth: float = 2
     """A capture that has outgrown its blocks gets a chunk this many times the size that it needs.
     It can release none, so only geometric growth bounds their sum."""
     spare_share_of_room: float = 1 / 256
-    """A chunk's spare bytes stay within this share of the room, so that a limit can be filled."""
+    """The spare bytes of a chunk or a dedicated page stay within this share of the room, so that a
+    limit can be filled."""
 
     # Releasing chunks
 
@@ -60,9 +59,6 @@ class Tuning:
     also at least this far above the peak live bytes."""
     least_release: float = 0.04
     """The smallest free chunks stay, up to this share, since a small release costs as much."""
-    loosening: float = 0.001
-    """With each release, `chunk_budget` rises by this, so that a long job releases less often."""
-    most_loosening: float = 0.15
 
     # Splitting chunks. While one block lives in a chunk, none of that chunk can be released.
 
@@ -70,13 +66,11 @@ class Tuning:
     """A chunk up to this size serves any block."""
     negligible_share: float = 0.08
     """Stranding this share is not worth a driver call to avoid."""
-    oversize: int = 32
+    oversize: int = 24
     """A free chunk this many times larger than a block is kept whole."""
     requests_per_release: int = 64
     """Releases that come more often ease that rule, since a chunk kept whole causes more.
     That calms a long cycle, and a loop in which no request repeats because it keeps its results."""
-    releases_in_a_burst: int = 8
-    """This many releases in quick succession are tolerated before the rule eases."""
     dwarfing: int = 4
     """A block this many times smaller than a chunk is not put in the free tail after an array that
     fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""
@@ -131,7 +125,8 @@ class Tuning:
     least_page_slack: int = 4 * MiB
     """In virtual growth, the budget is at least this far above the peak live bytes."""
     slack_for_a_block: int = MiB
-    """That slack is this much for each live block, which whole pages force anyway, up to double."""
+    """A small program gets up to twice that slack: its leeway, and this much for each live block,
+    which is what whole pages leave unused anyway."""
     least_dedicated: int = 16 * MiB
     """Within the budget, a block this large gets one page of its own size in place of many. Between
     routine trims, which release every page again, so does any block that would need two."""
@@ -143,7 +138,8 @@ class Tuning:
     place can extend. Growth looks at this many gaps, so that as many arrays can grow side by side.
     """
     blocks_ahead: int = 8
-    """Growth makes room for this many blocks, if a quarter of the budget that is left will do."""
+    """Growth makes room for this many blocks, within `packed_share` and a quarter of the budget
+    that is left."""
     largest_page: int = 16 * MiB
     """Pages are at most this large, since a live block strands the rest of those at its ends."""
     pages_in_block: int = 4

@@ -244,7 +244,7 @@ class PageSource:
         return False
 
     def _just_misses(self, request: Request, size_class: SizeClass, arena: int) -> bool:
-        """Say whether a free block nearly fits the request, as after an array has grown a little."""
+        """Say whether a free block nearly fits the request, as when an array grows a little."""
         least = int(request.size * self._inventory.tuning.near_fit)
         return bool(self._heap.free_blocks(arena, self._zone.number, size_class, least, 1))
 
@@ -299,7 +299,7 @@ class PageSource:
             self._has_taken_medium_pages = True
         if page_size := heap.medium_below // tuning.pages_in_block:
             heap.least_exempt = page_size // 4 if self._has_taken_medium_pages else page_size
-            heap.medium_allowed = int(heap.peak_live * tuning.exempt_share) // page_size
+            heap.medium_allowed = int(heap.reserved * tuning.exempt_share) // page_size
 
     def _release_vacated(self, pages: list[Page], vacated: list[Page]) -> bool:
         """Release `pages` to make room for other ones, and remove them from `vacated`.
@@ -319,7 +319,7 @@ class PageSource:
         return True
 
     def _release_clean(self, pages: list[Page]) -> None:
-        """Release clean pages that have no stale mappings, except those that a hit has just taken."""
+        """Release clean pages with no stale mappings, except those that a hit has just taken."""
         ranges = self._ranges
         with ranges.change():
             for page in pages:

@@ -616,12 +616,14 @@ cdef class Heap:
         """The number of blocks that `free` is in."""
         cdef uint64_t count = 0
         cdef uint32_t number
+        cdef int size_class
         cdef const CoreArena* arena
         lock(&self.core.lock)
         for number in range(self.core.arena_slots):
             arena = self.core.arenas[number]
             if arena and arena.state == FREE:
-                count += arena.index[0].count + arena.index[1].count + arena.index[2].count
+                for size_class in range(SIZE_CLASSES):
+                    count += arena.index[size_class].count
         unlock(&self.core.lock)
         return count
 

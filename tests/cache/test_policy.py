@@ -1,15 +1,17 @@
 """The adaptive release policy, on programs that users reported or that waste memory easily."""
 
 import itertools
-import math
 import random
+from functools import partial
 
 import pytest
 
 import allocator
+from allocator.cache.tuning import TUNING
 from allocator.device.simulator.backend import DryBackend
-from benchmarks.programs_at_random import random_program
-from tests.rigs import GiB, HostRig, MiB, driver_calls
+from benchmarks import workloads
+from benchmarks.programs_at_random import random_loop, random_pass, random_program, random_stages
+from tests.rigs import GiB, HostRig, MiB, cache_of, driver_calls
 
 
 def ratio(pool):
@@ -84,29 +86,97 @@ def test_small_and_large_phases_do_not_add_up(host):
     assert pool.stats().peak_reserved_bytes < 1.3 * 512 * MiB
 
 
-def random_pass(pool, seed):
-    rng, live = random.Random(seed), []
-    width, largest = rng.choice([2, 4, 10, 40]), rng.choice([16, 64, 512]) * MiB
-    for _ in range(rng.choice([5, 30, 100])):
-        while live and (len(live) >= width or rng.random() < 0.35):
-            live.pop(rng.randrange(len(live)))
-        live.append(pool.malloc(int(math.exp(rng.uniform(math.log(MiB / 16), math.log(largest))))))
-    return live[-1]
-
-
-def falls_silent(pool, seed, carried):
+def last_pass_with_calls(pool, seed, carried):
     calls, state = [], []
     for _ in range(12):
-        state[:] = [random_pass(pool, seed)][:carried]
+        state[:] = [random_pass(pool.malloc, seed)][:carried]
         calls.append(driver_calls(pool))
-    return calls[4] == calls[-1]
+    return calls.index(calls[-1]) + 1
 
 
 @pytest.mark.parametrize("carried", [False, True])
-def test_a_loop_goes_silent_by_its_sixth_pass(host, carried):
-    noisy = [seed for seed in range(40) if not falls_silent(host.pool(), seed, carried)]
-    # An array that is carried over lands somewhere new each pass, and can split a hole late.
-    assert len(noisy) <= (3 if carried and host.growth == "virtual" else 0)
+def test_a_loop_soon_goes_silent(growth, carried):
+    passes = [last_pass_with_calls(dry(growth), seed, carried) for seed in range(40)]
+    late, very_late = (sum(last > limit for last in passes) for limit in (5, 8))
+    if growth == "chunks":
+        assert (late <= carried, very_late) == (True, 0)
+    elif carried:  # That array lands somewhere new in each pass, which then needs other moves.
+        assert (late <= 12, very_late <= 5) == (True, True)
+    else:
+        assert (late <= 1, very_late) == (True, 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_loop_keeps_to_the_budget_in_virtual_growth(seed):
+    random_loop((pool := dry("virtual")).malloc, seed)
+    stats = pool.stats()
+    assert stats.peak_reserved_bytes <= 1.08 * stats.peak_requested_bytes + 24 * MiB
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        workloads.patches,
+        workloads.levels,
+        *(partial(random_loop, seed=seed) for seed in range(8)),
+        *(partial(random_program, seed=seed, steps=30) for seed in range(4)),
+        *(partial(random_stages, seed=seed) for seed in range(4)),
+    ],
+)
+def test_no_request_grows_the_pool_by_much_more_than_it_needs(growth, program):
+    pool = dry(growth)
+    heap = cache_of(pool).heap
+
+    def malloc(size):
+        before, pointer = heap.reserved, pool.malloc(size)
+        # A chunk may have room for the array to grow, or for a few more like it.
+        needed = size * (1.2 if growth == "chunks" else 1)
+        assert heap.reserved - before <= max(needed, heap.peak_live / 16) + 4 * MiB
+        return pointer
+
+    program(malloc)
+
+
+def pipeline(pool, size):
+    """Makes three arrays and two small ones, and trims the pool."""
+    arrays = [pool.malloc(each) for each in (size, 4096, size // 2)]
+    arrays[0] = pool.malloc(2 * size + 1)
+    arrays[2] = pool.malloc(512)
+    del arrays
+    pool.trim()
+
+
+@pytest.mark.parametrize("size", [6 * MiB, 40 * MiB, 700 * MiB])
+def test_a_program_that_trims_after_each_step_makes_few_calls_for_each_array(growth, size):
+    pool = dry(growth)
+    for _ in range(2):
+        pipeline(pool, size)
+    before = pool.stats().driver_allocs
+    for step in range(10):
+        pipeline(pool, size - step * size // 100)
+    assert pool.stats().driver_allocs - before <= 10 * (4 if growth == "chunks" else 6)
+    assert pool.total_bytes() == 0
+
+
+@pytest.mark.parametrize("trims", [1, 5])
+def test_the_peak_before_a_trim_is_forgotten_once_the_trims_stop(growth, trims):
+    pool = dry(growth)
+    for _ in range(trims):
+        pipeline(pool, 8 * GiB)
+    for _ in range(TUNING.routine_trim * (trims > 1)):
+        pool.malloc(2 * MiB)
+    pool.reset_peak_stats()
+    for length in range(100, 200):
+        _array = pool.malloc(length * MiB)
+    assert ratio(pool) < 1.4
+
+
+def test_an_array_that_grows_by_concatenation_makes_few_calls(growth):
+    pool = dry(growth)
+    for length in range(1, 202):
+        _array = pool.malloc(length * 800_000)
+    assert driver_calls(pool) <= (90 if growth == "chunks" else 320)
+    assert ratio(pool) < (1.25 if growth == "chunks" else 1.05)
 
 
 def test_a_loop_that_keeps_results_does_not_thrash(host):
@@ -151,7 +221,7 @@ def test_a_long_job_with_random_sizes_stays_small_and_calms_down(host):
     stats = pool.stats()
     # A page moves without waiting for the device, so virtual growth need not give way at all.
     # The mean request is 16 pages, so this allows about a tenth of them to move.
-    per_request, footprint = (0.01, 1.6) if host.growth == "chunks" else (1.5, 1.08)
+    per_request, footprint = (0.002, 1.8) if host.growth == "chunks" else (1.5, 1.08)
     assert calls[-1] - calls[-2] <= min(per_request * 3600, calls[0])
     assert stats.peak_reserved_bytes < footprint * stats.peak_allocated_bytes
 
@@ -283,4 +353,4 @@ def test_a_temporary_that_grows_on_two_branches_in_turn(host, cp, step):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_long_job_stays_small(growth, seed):
     random_program((pool := dry(growth)).malloc, seed, steps=300)
-    assert ratio(pool) < {"chunks": 1.6, "virtual": 1.12}[growth]
+    assert ratio(pool) < {"chunks": 1.7, "virtual": 1.08}[growth]

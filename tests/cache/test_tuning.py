@@ -15,9 +15,9 @@ import allocator
 from allocator.cache import tuning
 from allocator.cache.pages import Role
 from allocator.device.simulator.backend import DryBackend
-from benchmarks import workloads
+from benchmarks.programs_at_random import random_program
 from benchmarks.recorded import replay
-from tests.cache.test_policy import falls_silent
+from tests.cache.test_policy import last_pass_with_calls
 from tests.rigs import GiB, HostRig, KiB, MiB, cache_of
 
 NEVER = 1 << 40
@@ -39,17 +39,62 @@ def tiny_growing_array(rig, pool):
         _array = pool.malloc(MiB + length * 16 * KiB)
 
 
-def workload(program):
-    return lambda rig, pool: program(pool.malloc)
-
-
 def short_loops(rig, pool, seeds=range(20)):
     """Returns the number of loops that still called the driver after their fifth pass."""
     noisy = 0
     for seed in seeds:
-        noisy += not falls_silent(pool, seed, carried=True)
+        noisy += last_pass_with_calls(pool, seed, carried=False) > 5
         pool.trim()
+        cache_of(pool).policy.forget()
     return noisy
+
+
+def trimming_after_each_step(rig, pool):
+    for _ in range(20):
+        [pool.malloc(12 * MiB) for _ in range(4)]
+        pool.trim()
+
+
+def concatenating(rig, pool, first=0):
+    [pool.malloc(first // 10) for _ in range(10)]
+    for length in range(1, 202):
+        _array = pool.malloc(length * 800_000)
+
+
+def batches(rig, pool, most=64 * MiB):
+    rng = random.Random(5)
+    for _ in range(200):
+        size = rng.randint(most // 50, most)
+        _x = pool.malloc(size)
+        _temporaries = pool.malloc(size), pool.malloc(size)
+        _y = pool.malloc(size)
+        del _temporaries
+        pool.malloc(size * 3 // 2)
+
+
+def random_programs(rig, pool):
+    for seed in range(10):
+        random_program(pool.malloc, seed)
+        pool.trim()
+
+
+def tiny_arrays_of_two_classes(rig, pool):
+    for step in range(20):
+        pool.malloc(4 * MiB - step * KiB)
+        pool.malloc(KiB)
+
+
+def huge_arrays(rig, pool):
+    return [pool.malloc(2 * GiB) for _ in range(8)]
+
+
+def thinning_out(rig, pool, size=20 * MiB, first=4 * GiB):
+    """Once sizes have been seen to change, arrays take over large pages, and half of them go."""
+    for step in range(10):
+        pool.malloc(first + step * first // 50)
+    kept = [pool.malloc(size) for _ in range(first // size)][::2]
+    pool.trim()
+    return kept
 
 
 def a_small_result_after_a_large_temporary(rig, pool):
@@ -71,15 +116,8 @@ def random_sizes(rig, pool, most):
 
 
 def small_program(rig, pool):
-    for size in (30, 8, 3):
-        pool.malloc(size * MiB)
-
-
-def large_blocks_among_larger(rig, pool):
-    pool.malloc(40 * GiB)
-    kept = [pool.malloc(size * MiB) for _ in range(60) for size in (70, 500)][::2]
-    pool.trim()
-    return kept
+    for size in (30 * MiB, MiB + 1):
+        pool.malloc(size)
 
 
 def growing_in_a_capture(rig, pool):
@@ -116,20 +154,6 @@ def loop_that_keeps_results(rig, pool):
         results.append(pool.malloc(2 * MiB))
 
 
-def long_job(rig, pool, steps=3000):
-    rng, kept = random.Random(0), {}
-    for _ in range(steps):
-        rows = rng.randint(1, 300) * MiB + rng.randrange(MiB)
-        for name, share in enumerate([1, 2, 0.25, 2, 0.5, 1]):
-            _temporary = pool.malloc(int(rows * share * 2))
-            kept[name] = pool.malloc(int(rows * share))
-
-
-def ever_growing_array(rig, pool):
-    for step in range(8000):
-        _array = pool.malloc(int(4 * MiB * 1.001**step))
-
-
 def small_beside_a_large_array(rig, pool):
     _weights = pool.malloc(8 * GiB)
     pool.malloc(400 * MiB)
@@ -145,10 +169,11 @@ def filling_a_limit(rig, pool):
 
 def thinning_out_under_a_limit(rig, pool):
     pool.set_limit("2GiB")
-    pool.malloc(2 * GiB)
-    _kept = [pool.malloc(36 * MiB) for _ in range(56)][::2]
+    for size in range(1000, 2000, 100):
+        pool.malloc(size * MiB)
+    _kept = [pool.malloc(68 * MiB) for _ in range(30)][::2]
     with suppress(allocator.OutOfMemoryError):
-        pool.malloc(900 * MiB)
+        pool.malloc(1000 * MiB)
 
 
 def moving_pages(rig, pool, size=2 * MiB, steps=4000):
@@ -172,12 +197,12 @@ def a_loop_on_two_streams(rig, pool):
             pool.malloc(64 * MiB)
 
 
-def behind_a_collective(rig, pool, steps=20):
+def behind_a_collective(rig, pool, steps=9):
     """Each step allocates while a kernel waits for the host."""
     rig.backend.devices[0].becomes_idle = lambda seconds: False
     for step in range(steps):
         rig.current_stream().spin_until(flag := threading.Event())
-        pool.malloc((64 + 32 * step) * MiB)
+        pool.malloc(17 * MiB << step)
         flag.set()
         rig.synchronize()
 
@@ -317,22 +342,20 @@ LARGE_PAGES = {"growth": "virtual", "page_size": GiB}
 CASES = {
     "short_loop": Case(0, short_loops, None, 3, VIRTUAL),
     "settling_pass": Case(NEVER, short_loops, None, 3, VIRTUAL),
-    "loops_trusted": Case(NEVER, workload(workloads.levels), peak, 1.2, VIRTUAL),
-    "loop_growth_share": Case(0, partial(short_loops, seeds=range(100)), None, 1.2, VIRTUAL),
+    "routine_trim": Case(-1, trimming_after_each_step, calls, 2, VIRTUAL),
     "packed_share": Case(0, trace("torch_resnet"), calls, 1.5),
-    "size_steps": Case(NEVER, workload(workloads.drifting), calls, 2),
+    "near_fit": Case(1, concatenating, calls, 5, VIRTUAL),
+    "room_to_grow": Case(0, concatenating, calls, 2),
+    "spare_below_peak": Case(0, partial(concatenating, first=GiB), calls, 1.5),
     "capture_growth": Case(0, growing_in_a_capture, peak, 10),
     "spare_share_of_room": Case(1, filling_a_limit, failures, 2),
     "chunk_budget": Case(NEVER, growing_array, peak, 10),
     "least_slack": Case(0, tiny_growing_array, calls, 1.3),
-    "loosening": Case(0, long_job, calls, 1.2),
-    "most_loosening": Case(NEVER, ever_growing_array, peak, 1.1),
+    "least_release": Case(0, random_programs, calls, 1.1),
     "always_split": Case(0, small_program, calls, 2),
     "negligible_share": Case(0, small_beside_a_large_array, calls, 1.2),
     "oversize": Case(NEVER, a_small_result_after_a_large_temporary, reserved, 1.2),
-    "stranded_share": Case(NEVER, trace("cupy_linalg"), peak, 1.05),
     "requests_per_release": Case(1, loop_that_keeps_results, calls, 2),
-    "releases_in_a_burst": Case(0, trace("cupy_tables"), peak, 1.03),
     "dwarfing": Case(NEVER, phases, peak, 1.1),
     "hoard_share": Case(NEVER, busy_streams, peak, 2),
     "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
@@ -350,11 +373,16 @@ CASES = {
     "headroom_backoff": Case(1, partial(filling_the_device, passes=30), calls, 3),
     "page_budget": Case(NEVER, phases, peak, 1.2, VIRTUAL),
     "page_leeway": Case(0, trace("cupy_tables", 3), calls, 1.1, VIRTUAL),
-    "least_page_slack": Case(0, tiny_growing_array, calls, 2, VIRTUAL),
+    "least_page_slack": Case(0, tiny_arrays_of_two_classes, calls, 2, VIRTUAL),
+    "slack_for_a_block": Case(0, partial(batches, most=4 * MiB), calls, 1.1, VIRTUAL),
+    "least_dedicated": Case(NEVER, huge_arrays, calls, 50, VIRTUAL),
+    "dedicated_releases": Case(NEVER, batches, waits, 5, VIRTUAL),
+    "gaps_kept": Case(0, concatenating, calls, 5, VIRTUAL),
     "blocks_ahead": Case(0, many_blocks_of_a_few_pages, misses, 2, VIRTUAL),
-    "largest_page": Case(NEVER, large_blocks_among_larger, reserved, 1.3, VIRTUAL),
-    "medium_among_large": Case(0, trace("cupy_images", 3), calls, 1.15, VIRTUAL),
-    "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.05, VIRTUAL),
+    "largest_page": Case(NEVER, partial(thinning_out, size=300 * MiB, first=16 * GiB), reserved, 1.1, VIRTUAL),
+    "pages_in_block": Case(1, thinning_out, reserved, 1.3, VIRTUAL),
+    "exempt_share": Case(0, trace("cupy_images"), calls, 1.15, VIRTUAL),
+    "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.02, VIRTUAL),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
     "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
     "most_stale": Case(NEVER, moving_pages, mappings, 1.5, VIRTUAL),

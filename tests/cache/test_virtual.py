@@ -70,6 +70,87 @@ def test_small_and_large_blocks_trade_pages(rig):
     assert pool.stats().driver_allocs == 4
 
 
+def test_a_huge_array_takes_one_page_which_no_smaller_block_pins():
+    pool = allocator.Allocator(backend=DryBackend(80 * GiB), growth="virtual")
+    arrays = [pool.malloc(2 * GiB - 1000) for _ in range(8)]
+    assert pool.stats().driver_allocs == 8
+    arrays[3] = None
+    arrays[3] = pool.malloc(2 * GiB - 5 * MiB)
+    assert pool.stats().driver_allocs == 8
+    del arrays
+    survivors = [pool.malloc(size) for size in (512, 3 * MiB, 20 * MiB, 700 * MiB, 1900 * MiB)]
+    pool.trim()
+    pool.check()
+    assert pool.total_bytes() <= sum(each.mem.size for each in survivors) + 8 * MiB
+
+
+def test_a_dedicated_page_is_found_free_though_its_rest_is_clean(host):
+    pool = host.pool()
+    array = pool.malloc(63 * MiB)
+    cache_of(pool).streams.clean()
+    del array
+    pool.malloc(40 * MiB)
+    assert pool.stats().peak_reserved_bytes == 64 * MiB
+
+
+def test_a_dedicated_page_goes_only_after_its_kernels(rig):
+    pool = rig.pool()
+    block = rig.filled(pool, 32 * MiB, 1)
+    rig.stall()
+    rig.expect(block.ptr, 32 * MiB, 1)
+    del block
+    block = rig.filled(pool, 20 * MiB, 2)
+    assert (rig.mismatches(), rig.holds(block, 20 * MiB, 2)) == (0, True)
+    assert pool.total_bytes() == 20 * MiB
+
+
+def test_a_dedicated_page_stays_while_the_device_is_busy_until_memory_runs_out(host):
+    pool = host.pool(limit="100MiB")
+    host.backend.devices[0].becomes_idle = lambda seconds: False
+    pool.malloc(64 * MiB)
+    _first = pool.malloc(20 * MiB)
+    assert pool.total_bytes() == 84 * MiB
+    _second = pool.malloc(80 * MiB)
+    pool.check()
+
+
+def fragmenting_pass(rig, pool, value):
+    """Frees every other block, and then needs their pages side by side. It waits for nothing."""
+    blocks = [rig.filled(pool, 4 * MiB, value) for _ in range(8)]
+    for block in blocks:
+        rig.expect(block.ptr, 4 * MiB, value)
+    del block, blocks[::2]
+    joined = rig.filled(pool, 14 * MiB, value + 100)
+    for block in blocks:
+        rig.expect(block.ptr, 4 * MiB, value)
+    rig.expect(joined.ptr, 14 * MiB, value + 100)
+
+
+@pytest.mark.parametrize("trims", [False, True])
+def test_a_short_loop_repeats_its_moves_without_the_driver(rig, trims):
+    pool, calls = rig.pool(), []
+    rig.stall()
+    for step in range(20):
+        fragmenting_pass(rig, pool, step)
+        calls.append(pool.stats().driver_calls)
+        if trims and step == 9:
+            pool.trim()
+        pool.check()
+    assert rig.mismatches() == 0
+    assert (calls[4], calls[14]) == (calls[9], calls[19])
+    assert pool.stats().peak_reserved_bytes <= 40 * MiB
+
+
+def test_pages_that_moved_back_go_to_another_stream_only_after_their_kernels(rig):
+    pool, first, second = rig.pool(limit="40MiB"), rig.new_stream(), rig.new_stream()
+    for step in range(30):
+        with second if step // 6 % 2 else first:
+            rig.stall(2)
+            fragmenting_pass(rig, pool, step)
+    pool.check()
+    assert rig.mismatches() == 0
+
+
 def test_frozen_pages_never_move_or_go(rig, cp):
     pool = rig.current_pool(limit="32MiB")
     x = rig.filled(pool, 4 * MiB, 1)
@@ -256,7 +337,7 @@ def test_a_trim_while_another_thread_splits_an_idle_block(host, monkeypatch):
             taken.append(pool.malloc(160 * MiB))
         return pages
 
-    pool, search, taken = host.pool(), virtual._whole_pages, []
+    pool, search, taken = host.pool(page_size="8MiB"), virtual._whole_pages, []
     pool.malloc(256 * MiB)
     monkeypatch.setattr(virtual, "_whole_pages", search_and_hit)
     pool.trim()

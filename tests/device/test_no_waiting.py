@@ -89,9 +89,9 @@ def test_only_the_first_miss_pays_for_the_wait(rig, monkeypatch):
         backend.devices[0], "becomes_idle", lambda s: waits.append(s) or becomes_idle(s)
     )
     with rig.spinning():
-        for step in range(100):
-            pool.malloc((64 + step) * MiB)
-    assert (len(waits) > 50, sum(map(bool, waits))) == (True, 1)
+        for step in range(6):
+            pool.malloc(65 * MiB << step)
+    assert (len(waits) > 4, sum(map(bool, waits))) == (True, 1)
 
 
 def test_kernels_that_end_by_themselves_cost_no_footprint(rig):
