@@ -149,7 +149,7 @@ def phases(rig, pool):
 def loop_that_keeps_results(rig, pool):
     results = []
     for _ in range(100):
-        [pool.malloc(40 * MiB) for _ in range(25)]
+        [pool.malloc(20 * MiB) for _ in range(50)]
         pool.malloc(1024 * MiB)
         results.append(pool.malloc(2 * MiB))
 
