@@ -256,6 +256,8 @@ class Internal(PatchTable):
         replaces={
             "cupy.cuda:Device": "synchronize",
             "cupy.cuda.runtime": "deviceSynchronize",
+            # `from cupy.cuda import runtime` gives this module until that one has been imported.
+            "cupy_backends.cuda.api.runtime": "deviceSynchronize",
             "torch.cuda": "synchronize",
             "torch.accelerator": "synchronize",
             "numba.cuda": "synchronize",

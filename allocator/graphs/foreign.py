@@ -8,7 +8,7 @@ a record through `ForeignGraph`.
 We do not hold these graphs' executables, and the program can copy a graph by its handle. So each
 gets a flag, which every copy inherits, and stays frozen until the driver raises it. The flag slows
 launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
-directly and marked by a fence. `record.py` describes flags and holds.
+directly and marked by a fence, and so it is for PyTorch's. `record.py` describes flags and holds.
 
 CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls the record's
 `release_after_launches`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do
@@ -105,6 +105,12 @@ def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> No
         record.note_stream(stream)
 
 
+def _release_after_wait(record: GraphRecord, hold: object) -> bool:
+    if has_waited := record.device.wait(Wait.IF_IDLE):
+        record.release(hold)
+    return has_waited
+
+
 class ForeignGraph:
     """A graph that another library captures and launches, and keeps to itself.
 
@@ -117,12 +123,10 @@ class ForeignGraph:
         self.device = cache.device_id
         self.hold: object = None
         """The executable's hold, if the graph has no flag."""
-        self._record = GraphRecord(
-            cache.device, pool_id, order_for(cache, pool_id), lends_scratch=False
-        )
         self._stream = stream
-        self._order = self._record.order
+        self._order = order_for(cache, pool_id)
         self._has_peers = len(cache.backend.devices) > 1
+        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
         self._record.begin(stream, begin, cache)
 
     @property
@@ -159,12 +163,12 @@ class ForeignGraph:
 
     @finalizer
     def __del__(self) -> None:
-        record, hold = self._record, self.hold
-        if hold is not None:  # The executable went unseen, and may still be running.
-            record.device.pending.when_idle(
-                lambda: record.device.wait(Wait.IF_IDLE) and record.release(hold)
-            )
-        record.note_dropped()
+        if (record := getattr(self, "_record", None)) is None:
+            return
+        if self.hold is not None:  # The executable went unseen, and may still be running.
+            record.device.pending.when_idle(partial(_release_after_wait, record, self.hold))
+        if record.stage is Stage.CAPTURED:
+            record.note_dropped()
 
     def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
         """Call `launch` with the stream that it will use, after the pool's earlier launches."""

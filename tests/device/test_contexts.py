@@ -113,6 +113,21 @@ for writer, taker in ((0, 1), (1, 0)):
 
 
 @pytest.mark.gpu
+def test_each_wait_covers_a_stream_that_is_unknown(cp, growth):
+    source = """
+from allocator.runtime import runtime_of
+handle = int(call(driver.cuStreamCreate, 1))
+device = runtime_of(rig.pool()).backend.current_device()
+stream = cp.cuda.Stream.from_external(type("", (), {"__cuda_stream__": lambda _: (0, handle)})())
+for _ in range(3):
+    with stream:
+        rig.stall()
+    print(stream.done, device.wait(), stream.done)
+"""
+    assert run(source, growth) == ["False", "True", "True"] * 3
+
+
+@pytest.mark.gpu
 def test_memory_outlives_the_context_that_asked_for_it(cp, growth):
     source = """
 pool = rig.pool()

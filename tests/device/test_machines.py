@@ -107,8 +107,8 @@ def test_each_way_to_copy_reaches_the_peer_call():
     """One GPU stands for two: arrays claim another device, and the call gets the real one."""
     run_python("""
         import cupy as cp, numpy as np, allocator
-        from cupy.cuda import runtime
         from allocator.device.cuda import pages
+        from allocator.device.cuda.copies import runtime
         from allocator.cupy_patches import peer_copies
         from allocator.runtime import runtime_of
         pool = allocator.install(growth="virtual")
