@@ -26,7 +26,7 @@ cdef enum:
     ROWS = 42
     COLUMNS = 32
     COLUMNS_LOG = 5
-    SIZE_CLASSES = 3
+    SIZE_CLASSES = 4
 
 # A block. The record fills one cache line. Links are numbers of blocks, and 0 stands for none.
 # - A block is free exactly when it is `indexed`. Otherwise it is allocated or deferred.
