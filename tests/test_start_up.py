@@ -61,6 +61,17 @@ def test_a_program_loads_only_what_it_uses():
 
 
 @gpu
+def test_install_imports_no_more_of_cupy():
+    source = """
+        import sys, cupy, allocator
+        before = {*sys.modules}
+        allocator.install()
+        print([name for name in sys.modules.keys() - before if name.startswith(("cupyx", "scipy"))])
+    """
+    assert run_python(source) == "[]\n"
+
+
+@gpu
 @pytest.mark.parametrize(
     "flags",
     ["", "--limit 80% --preallocate 8MiB --debug --overflow 1GiB --trace t.csv --report r.html"],

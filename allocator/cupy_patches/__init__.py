@@ -370,10 +370,7 @@ class Internal(PatchTable):
             "cupy.fft._fft": "_exec_fft _exec_fftn get_plan_cache _use_nvmath",
             "cupyx.scipy.fftpack._fft": "get_plan_cache _get_cufft_plan_nd",
         },
-        check=lambda fft, fftpack: (
-            _has(fft, "_exec_fft", "_exec_fftn", "get_plan_cache")
-            and _has(fftpack, "get_plan_cache", "_get_cufft_plan_nd")
-        ),
+        check=_has,
     )
     FFT_PLANS = PatchRow(  # A plan with legacy callbacks has a class of its own, also patched.
         "the patch of the method by which an FFT plan runs",

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from allocator.cupy_types import Stream
 from allocator.device.base import Backend, Device
@@ -14,7 +14,14 @@ class Launchable:
     def check_memory(self) -> None: ...
 
 class Gate:
-    def launch(self, capture: Launchable, order: object, graph: object, stream: Stream) -> None: ...
+    def launch(
+        self,
+        capture: Launchable,
+        order: object,
+        stream: Stream,
+        launch: Callable[[Any], object],
+        argument: object,
+    ) -> None: ...
     @property
     def is_entered(self) -> bool: ...
     def note_change(self) -> None: ...

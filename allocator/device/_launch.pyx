@@ -91,18 +91,19 @@ cdef class Launchable:
 cdef class Gate:
     """Holds back other threads' launches between `close` and `open`."""
 
-    def launch(self, Launchable capture not None, order, graph, stream):
-        """Enter the gate, waiting while it is closed, and check and launch a graph.
+    cpdef launch(self, Launchable capture, LaunchOrder order, stream, launch, argument):
+        """Enter the gate, waiting while it is closed, check a graph, and call `launch(argument)`.
 
-        `capture` is the graph's `GraphRecord`, and `order` is its pool's `LaunchOrder`, or None.
+        That call launches the graph on `stream`. `capture` is the graph's `GraphRecord`, and
+        `order` is its pool's `LaunchOrder`, or None.
         """
         enter_gate()
         try:
             if order is None:
                 capture.check_memory()
-                graph.launch(stream)
+                launch(argument)
             else:
-                order.launch(capture, graph, stream)
+                order.launch(capture, stream, launch, argument)
         finally:
             leave_gate()
 
@@ -195,7 +196,7 @@ cdef class GraphBase:
         is_other_context = context is not None and context != self._locator.context()
         if stream is not last_stream or is_other_context:
             self._note_stream(stream, owned)
-        gate.launch(self._record, order, owned, stream)
+        (<Gate>gate).launch(self._record, order, stream, owned.launch, stream)
 
 
 # --- The order of launches ------------------------------------------------------------------------
@@ -240,20 +241,20 @@ cdef class LaunchOrder:
         self._event = backend.new_event()
         self._launches_to_record = 64
 
-    def launch(self, Launchable capture not None, graph, stream):
+    cdef launch(self, Launchable capture, stream, launch, argument):
         """Launch a graph after the pool's earlier work, with signals deferred."""
         self._acquire()
         cdef bint entered = enter()
         try:
-            self._launch(capture, graph, stream)
+            self._launch(capture, stream, launch, argument)
         finally:
             leave(entered)
 
-    cdef _launch(self, Launchable capture, graph, stream):
+    cdef _launch(self, Launchable capture, stream, launch, argument):
         self._take_over(stream)
         try:
             capture.check_memory()
-            graph.launch(stream)
+            launch(argument)
         finally:
             if self._left_to_record > 0 or self._stream is None:
                 self._left_to_record -= 1

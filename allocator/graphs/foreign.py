@@ -20,7 +20,6 @@ The registry's lock guards the wrapping.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from allocator.cache.cache import Cache
@@ -31,7 +30,7 @@ from allocator.device.base import Wait
 from allocator.device.capture_api import CaptureApi, Executable, handle_key
 from allocator.graphs.libraries import watch_libraries
 from allocator.graphs.pools import order_for
-from allocator.graphs.record import GraphRecord, Stage, capture_on
+from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import memory_of, registry
 from allocator.support._runtime import finalizer, uninterrupted
 
@@ -121,6 +120,7 @@ class ForeignGraph:
         self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
     ) -> None:
         self.device = cache.device_id
+        self._is_captured = False
         self.hold: object = None
         """The executable's hold, if the graph has no flag."""
         self._stream = stream
@@ -147,6 +147,7 @@ class ForeignGraph:
             elif record.is_followed and source is not None:
                 record.add_last_nodes(self._stream)
                 record.scan_and_freeze(source)
+                self._is_captured = True
                 if reports_drop:
                     self.hold = record.hold_in_place_of_flag(source)
         finally:
@@ -167,21 +168,20 @@ class ForeignGraph:
             return
         if self.hold is not None:  # The executable went unseen, and may still be running.
             record.device.pending.when_idle(partial(_release_after_wait, record, self.hold))
-        if record.stage is Stage.CAPTURED:
+        if self._is_captured:
             record.note_dropped()
 
-    def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
-        """Call `launch` with the stream that it will use, after the pool's earlier launches."""
+    def launch(self, stream: Stream, launch: Callable[[Any], object], graph: object) -> None:
+        """Call `launch(graph)`, which uses this stream, after the pool's earlier launches."""
         record = self._record
-        if record.stage is not Stage.CAPTURED:
+        if not self._is_captured:
             reason = "has not ended" if self.is_open else "failed"
             raise RuntimeError(f"the graph cannot be replayed: its capture {reason}")
-        graph: Any = SimpleNamespace(launch=launch)
         if self._has_peers:
             with record.device.relaxed():
-                gate.launch(record, self._order, graph, stream)
+                gate.launch(record, self._order, stream, launch, graph)
         else:
-            gate.launch(record, self._order, graph, stream)
+            gate.launch(record, self._order, stream, launch, graph)
 
     @uninterrupted
     @gated

@@ -576,6 +576,14 @@ cdef class FastPath:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
+    def _serve_new_stream(self, size, stream_id, zone):
+        """Give a stream its arena and serve a hit from the clean blocks, or go to `Cache.miss`."""
+        if not (self.guard or self.core.open_captures or size > self.core.small_threshold):
+            pointer = self.take(self.arena_for(stream_id, size), size, NEW, zone)
+            if pointer is not None:
+                return pointer
+        return self.miss(size, stream_id, None)
+
     def _serve_capturing_stream(self, size):
         """Serve a hit in the simple capture, or hand the request to `Cache.miss`."""
         cdef SimpleCapture capture = self.simple_capture
@@ -764,8 +772,10 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             return with_signals_deferred(cache._serve_capturing_stream, (size,))
         grant.site = cache.call_site()  # Other threads may run during this call.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
-        if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):
+        if zone < 0 or is_diverted(cache.core):
             return with_signals_deferred(cache.miss, (size, place.stream, None))
+        if not cache.select(place.stream):
+            return with_signals_deferred(cache._serve_new_stream, (size, place.stream, zone))
         if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
             return pointer_to(cache, &grant)
         return with_signals_deferred(cache.miss, (size, place.stream, grant.repeats))

@@ -156,17 +156,25 @@ def evict() -> None:
 
 def install(hooks: LibraryHooks) -> None:
     from cupy.fft import _fft
-    from cupyx.scipy.fftpack import _fft as _fftpack
 
     row = Internal.FFT_FUNCTIONS
-    if not row.fits(_fft, _fftpack):
+    if not row.fits(_fft, "get_plan_cache", *_TRANSFORMS):
         return
     plans = _Plans(hooks)
+
+    def replace_cache(module: Any, *, hands_out: bool) -> None:
+        cache = _PlanCache(module.get_plan_cache, plans, hands_out)
+        row.put(module, "get_plan_cache", lambda: cache)
+
+    def patch_fftpack(module: Any) -> None:
+        if row.fits(module, "get_plan_cache", "_get_cufft_plan_nd"):
+            replace_cache(module, hands_out=True)
+            row.wrap(module, "_get_cufft_plan_nd", _handing_out)
+
+    replace_cache(_fft, hands_out=False)
+    # CuPy imports these only as they are needed, and cupyx takes longer than CuPy itself.
     when_imported(_MODULE, lambda cufft: plans.wrap_classes(cufft.Plan1d, cufft.PlanNd))
-    for module in (_fft, _fftpack):
-        cache = _PlanCache(module.get_plan_cache, plans, hands_out=module is _fftpack)
-        row.put(module, "get_plan_cache", lambda cache=cache: cache)
-    row.wrap(_fftpack, "_get_cufft_plan_nd", _handing_out)
+    when_imported("cupyx.scipy.fftpack._fft", patch_fftpack)
     for name in _TRANSFORMS:
         row.wrap(_fft, name, functools.partial(_transform, plans=plans, hooks=hooks))
     # From CuPy 14.3 an eager transform may go to nvmath, whose plans no capture can use.

@@ -100,7 +100,7 @@ class GraphWatcher:
             if (followed := getattr(self, "_allocator_graph", None)) is None:
                 original(self)
             else:
-                followed.launch(lambda _: original(self), current_stream(followed.device))
+                followed.launch(current_stream(followed.device), original, self)
 
         return replay
 
