@@ -11,12 +11,16 @@ CHOSEN = any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").spli
 # The largest sources come first, so that no core is left alone with one at the end.
 SOURCES = sorted(Path("allocator").rglob("*.pyx"), key=lambda path: (-path.stat().st_size, path))
 
+# A hit passes through a dozen small functions, which the compiler would not all inline.
+INLINED = [("CYTHON_INLINE", "inline __attribute__((always_inline))")]
+
 extensions = [
     Extension(
         ".".join(path.with_suffix("").parts),
         [str(path)],
         include_dirs=[str(path.parent)],
-        extra_compile_args=[] if CHOSEN else ["-O2", "-g0"],
+        define_macros=INLINED if path.parent.name == "heap" and not CHOSEN else [],
+        extra_compile_args=[] if CHOSEN else ["-O2", "-g0", "-fno-plt"],
     )
     for path in SOURCES
 ]
