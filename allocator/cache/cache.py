@@ -134,6 +134,9 @@ class Cache(FastPath):
         """The freed external blocks that another stream uses, each with the freeing thread."""
         self._free_queues: set[Callback] = set()
         self._process = os.getpid()
+        self.unsettled.extend(
+            (self.deferred.pending.queues, ranges.unmapped, ranges.by_role[Role.RETIRED])
+        )
         self.graphs = make_graphs(self)
         self._preallocate()
 
@@ -434,7 +437,7 @@ class Cache(FastPath):
 
     def count_free_blocks(self) -> int:
         heap = self.heap
-        if self.graph_entries or heap.reserved != heap.allocated + heap.free:
+        if self.has_news() or heap.reserved != heap.allocated + heap.free:
             return self.stats().free_blocks  # Only a survey sees the blocks of graphs and zones.
         return heap.free_block_count
 

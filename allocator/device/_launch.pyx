@@ -410,6 +410,13 @@ def take_raised(dict news):
     return bool(news)
 
 
+cdef class RaisedFlags:
+    """Is true while `take_raised` has a flag to report."""
+
+    def __bool__(self):
+        return raised != NULL
+
+
 cdef class EndFlag:
     """A flag that is raised, by Python or by the driver, once a graph can run no more."""
 

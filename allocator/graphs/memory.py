@@ -31,7 +31,7 @@ from allocator.cache.cache import Cache
 from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page
 from allocator.cupy_types import Array, MemoryPointer, Stream
-from allocator.device._launch import take_raised
+from allocator.device._launch import RaisedFlags, take_raised
 from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
 from allocator.graphs.capture_memory import CaptureMemory
@@ -69,7 +69,6 @@ class GraphMemory:
 
     def __init__(self, cache: Cache) -> None:
         self.entries: dict[GraphRecord, CaptureMemory] = {}
-        cache.graph_entries = self.entries
         self._cache: Cache = weakref.proxy(cache)
         self._cache_ref = cast(Callable[[], Cache], weakref.ref(cache))
         self._device = cache.device
@@ -86,6 +85,9 @@ class GraphMemory:
         """The branches of open captures, by the number of each of their arenas."""
         self._dead: list[CaptureMemory] = []
         """The entries that are due to be thawed."""
+        cache.unsettled.extend(
+            (self._dead, self._followed, registry.fenced_devices, registry.raised, RaisedFlags())
+        )
 
     # Allocating and freeing while a capture is open
 

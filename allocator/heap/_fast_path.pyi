@@ -58,12 +58,13 @@ class FastPath:
     arenas: Final[dict[int, Arena]]
     zone_numbers: Final[dict[str, int]]
     free_queue: Final[deque[tuple[BlockId, int]]]
-    graph_entries: dict[Any, Any]
+    unsettled: Final[list[object]]
     last_arena: Arena | None
     simple_capture: SimpleCapture | None
     def take(
         self, arena: Arena, requested: int, fit: Fit, zone: int = 0
     ) -> MemoryPointer | None: ...
+    def has_news(self) -> bool: ...
     def null_pointer(self) -> MemoryPointer: ...
 
 class AllocatorBase:

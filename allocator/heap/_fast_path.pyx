@@ -37,7 +37,7 @@ from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
 from allocator.cupy_patches._layouts cimport checked_methods, fill
 from allocator.heap._heap cimport (
-    ALLOCATED, ANY, FREE, FROZEN, NEW, SNUG, VACANT, Arena, Core, CoreCounters, Fit, Grant, Heap,
+    ANY, FREE, FROZEN, NEW, PENDING, SNUG, VACANT, Arena, Core, CoreCounters, Fit, Grant, Heap,
     allocate, deallocate, first_free, is_diverted, lock, unlock,
 )
 from allocator.heap._index cimport SIZE_CLASSES, Block
@@ -552,7 +552,7 @@ cdef class FastPath:
     cdef readonly dict zone_numbers  # The zone of each tag whose hits are served on the device.
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # A function that numbers the call site, or None.
-    cdef public dict graph_entries  # This is empty unless a graph has an entry in the cache.
+    cdef readonly list unsettled  # Containers, of which one is not empty if `has_news` is true.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef public SimpleCapture simple_capture  # The capture whose hits are served here, or None.
     cdef uint64_t last_stream
@@ -563,6 +563,7 @@ cdef class FastPath:
         self.device_id, self.guard = device, guard
         self.arenas, self.zone_numbers = {}, {}
         self.free_queue = deque()
+        self.unsettled = []
 
     def take(self, Arena arena not None, requested, Fit fit, uint16_t zone=0):
         """Allocate a free block and return its MemoryPointer, or return None if none fits."""
@@ -595,6 +596,13 @@ cdef class FastPath:
             if pointer is not None:
                 return pointer
         return self.miss(size, None, None)
+
+    cpdef bint has_news(self) except -1:
+        """Say whether the heap's counters may differ from the cache's figures after a poll."""
+        for container in self.unsettled:
+            if container:
+                return True
+        return self.core.counters.bytes[<int>PENDING] > 0
 
     cpdef null_pointer(self):
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
@@ -683,14 +691,12 @@ cdef class AllocatorBase:
     cdef (uint64_t, uint64_t) totals(self) except *:
         cdef FastPath cache = self._cache_to_read()
         cdef const CoreCounters* counters = &cache.core.counters
+        if cache.has_news():
+            return cache.totals()
         lock(&cache.core.lock)
         cdef uint64_t reserved = counters.reserved
         cdef uint64_t free = counters.bytes[<int>FREE] + counters.zoned_free
-        cdef uint64_t allocated = counters.bytes[<int>ALLOCATED]
         unlock(&cache.core.lock)
-        # With nothing pending and no graph, a poll would change none of these.
-        if reserved != allocated + free or cache.graph_entries:
-            reserved, free = cache.totals()
         return reserved, free
 
     cpdef FastPath _cache_to_read(self):

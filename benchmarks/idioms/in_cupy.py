@@ -279,6 +279,12 @@ def read_bytes_after_dropping_a_graph():
     return lambda: (run(), pool().used_bytes())
 
 
+@call(5000)
+def read_bytes_beside_a_graph():
+    kept, read = launch(), pool().used_bytes
+    return lambda kept=kept: read()
+
+
 @call(200)
 def launch():
     x, stream = ones(4 * KiB), cp.cuda.Stream(non_blocking=True).use()

@@ -106,3 +106,19 @@ def test_an_empty_pool(host):
     stats = host.pool().stats()
     assert (stats.reserved_bytes, stats.fragmentation, stats.free_histogram) == (0, 0, {})
     assert "default stream" not in str(stats)
+
+
+def test_the_counts_of_bytes_follow_a_graph_without_a_survey(rig):
+    pool = rig.current_pool()
+    source = rig.filled(pool, MiB, 1)
+    with allocator.capture() as graph:
+        rig.plus(pool, source, MiB, 1)
+    graph.keep(pool.malloc(4 * MiB))
+    stats = pool.stats()
+    assert (pool.total_bytes(), pool.free_bytes()) == (stats.reserved_bytes, stats.free_bytes)
+    assert pool.n_free_blocks() == stats.free_blocks
+    graph.launch()
+    graph.close()
+    rig.synchronize()
+    assert pool.used_bytes() == MiB
+    assert pool.n_free_blocks() == pool.stats().free_blocks
