@@ -1,6 +1,6 @@
 """References to streams that end once the program has dropped its own.
 
-Caches and captures remember streams so as to query them later, but must not keep them alive for
+Captures and graphs remember streams so as to query them later, but must not keep them alive for
 ever. A weak reference will not do. It still gives the object while another thread is in its
 `__del__`, destroying the handle, and the driver crashes on a dead handle.
 
