@@ -8,7 +8,7 @@ a record through `ForeignGraph`.
 We do not hold these graphs' executables, and the program can copy a graph by its handle. So each
 gets a flag, which every copy inherits, and stays frozen until the driver raises it. The flag slows
 launches. It is therefore taken off while CuPy makes its own executable, whose death is seen
-directly and marked by a fence. `record.py` describes flags and holds.
+directly and marked by a fence, and so it is for PyTorch's. `record.py` describes flags and holds.
 
 CuPy's graph has no `close`. Its thaw starts when the program drops it, which calls the record's
 `release_after_launches`, and goes on as `graph.py` describes. Its launches are CuPy's own, and do
@@ -20,7 +20,6 @@ The registry's lock guards the wrapping.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from allocator.cache.cache import Cache
@@ -31,7 +30,7 @@ from allocator.device.base import Wait
 from allocator.device.capture_api import CaptureApi, Executable, handle_key
 from allocator.graphs.libraries import watch_libraries
 from allocator.graphs.pools import order_for
-from allocator.graphs.record import GraphRecord, Stage, capture_on
+from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import memory_of, registry
 from allocator.support._runtime import finalizer, uninterrupted
 
@@ -105,6 +104,12 @@ def _wait_event(api: CaptureApi, stream: Stream, wait: Callable[[], None]) -> No
         record.note_stream(stream)
 
 
+def _release_after_wait(record: GraphRecord, hold: object) -> bool:
+    if has_waited := record.device.wait(Wait.IF_IDLE):
+        record.release(hold)
+    return has_waited
+
+
 class ForeignGraph:
     """A graph that another library captures and launches, and keeps to itself.
 
@@ -115,14 +120,13 @@ class ForeignGraph:
         self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
     ) -> None:
         self.device = cache.device_id
+        self._is_captured = False
         self.hold: object = None
         """The executable's hold, if the graph has no flag."""
-        self._record = GraphRecord(
-            cache.device, pool_id, order_for(cache, pool_id), lends_scratch=False
-        )
         self._stream = stream
-        self._order = self._record.order
+        self._order = order_for(cache, pool_id)
         self._has_peers = len(cache.backend.devices) > 1
+        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
         self._record.begin(stream, begin, cache)
 
     @property
@@ -143,6 +147,7 @@ class ForeignGraph:
             elif record.is_followed and source is not None:
                 record.add_last_nodes(self._stream)
                 record.scan_and_freeze(source)
+                self._is_captured = True
                 if reports_drop:
                     self.hold = record.hold_in_place_of_flag(source)
         finally:
@@ -159,25 +164,24 @@ class ForeignGraph:
 
     @finalizer
     def __del__(self) -> None:
-        record, hold = self._record, self.hold
-        if hold is not None:  # The executable went unseen, and may still be running.
-            record.device.pending.when_idle(
-                lambda: record.device.wait(Wait.IF_IDLE) and record.release(hold)
-            )
-        record.note_dropped()
+        if (record := getattr(self, "_record", None)) is None:
+            return
+        if self.hold is not None:  # The executable went unseen, and may still be running.
+            record.device.pending.when_idle(partial(_release_after_wait, record, self.hold))
+        if self._is_captured:
+            record.note_dropped()
 
-    def launch(self, launch: Callable[[Stream], object], stream: Stream) -> None:
-        """Call `launch` with the stream that it will use, after the pool's earlier launches."""
+    def launch(self, stream: Stream, launch: Callable[[Any], object], graph: object) -> None:
+        """Call `launch(graph)`, which uses this stream, after the pool's earlier launches."""
         record = self._record
-        if record.stage is not Stage.CAPTURED:
+        if not self._is_captured:
             reason = "has not ended" if self.is_open else "failed"
             raise RuntimeError(f"the graph cannot be replayed: its capture {reason}")
-        graph: Any = SimpleNamespace(launch=launch)
         if self._has_peers:
             with record.device.relaxed():
-                gate.launch(record, self._order, graph, stream)
+                gate.launch(record, self._order, stream, launch, graph)
         else:
-            gate.launch(record, self._order, graph, stream)
+            gate.launch(record, self._order, stream, launch, graph)
 
     @uninterrupted
     @gated

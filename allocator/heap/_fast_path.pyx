@@ -37,7 +37,7 @@ from libc.stdint cimport intptr_t, uint16_t, uint32_t, uint64_t
 
 from allocator.cupy_patches._layouts cimport checked_methods, fill
 from allocator.heap._heap cimport (
-    ALLOCATED, ANY, FREE, FROZEN, NEW, SNUG, VACANT, Arena, Core, CoreCounters, Fit, Grant, Heap,
+    ANY, FREE, FROZEN, NEW, PENDING, SNUG, VACANT, Arena, Core, CoreCounters, Fit, Grant, Heap,
     allocate, deallocate, first_free, is_diverted, lock, unlock,
 )
 from allocator.heap._index cimport SIZE_CLASSES, Block
@@ -552,7 +552,7 @@ cdef class FastPath:
     cdef readonly dict zone_numbers  # The zone of each tag whose hits are served on the device.
     cdef readonly object free_queue  # The (block, thread) of each deferred free.
     cdef public object _find_site  # A function that numbers the call site, or None.
-    cdef public dict graph_entries  # This is empty unless a graph has an entry in the cache.
+    cdef readonly list unsettled  # Containers, of which one is not empty if `has_news` is true.
     cdef public Arena last_arena  # Whoever removes an arena from `arenas` clears this.
     cdef public SimpleCapture simple_capture  # The capture whose hits are served here, or None.
     cdef uint64_t last_stream
@@ -563,6 +563,7 @@ cdef class FastPath:
         self.device_id, self.guard = device, guard
         self.arenas, self.zone_numbers = {}, {}
         self.free_queue = deque()
+        self.unsettled = []
 
     def take(self, Arena arena not None, requested, Fit fit, uint16_t zone=0):
         """Allocate a free block and return its MemoryPointer, or return None if none fits."""
@@ -576,6 +577,14 @@ cdef class FastPath:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
+    def _serve_new_stream(self, size, stream_id, zone):
+        """Give a stream its arena and serve a hit from the clean blocks, or go to `Cache.miss`."""
+        if not (self.guard or self.core.open_captures or size > self.core.small_threshold):
+            pointer = self.take(self.arena_for(stream_id, size), size, NEW, zone)
+            if pointer is not None:
+                return pointer
+        return self.miss(size, stream_id, None)
+
     def _serve_capturing_stream(self, size):
         """Serve a hit in the simple capture, or hand the request to `Cache.miss`."""
         cdef SimpleCapture capture = self.simple_capture
@@ -587,6 +596,13 @@ cdef class FastPath:
             if pointer is not None:
                 return pointer
         return self.miss(size, None, None)
+
+    cpdef bint has_news(self) except -1:
+        """Say whether the heap's counters may differ from the cache's figures after a poll."""
+        for container in self.unsettled:
+            if container:
+                return True
+        return self.core.counters.bytes[<int>PENDING] > 0
 
     cpdef null_pointer(self):
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
@@ -675,14 +691,12 @@ cdef class AllocatorBase:
     cdef (uint64_t, uint64_t) totals(self) except *:
         cdef FastPath cache = self._cache_to_read()
         cdef const CoreCounters* counters = &cache.core.counters
+        if cache.has_news():
+            return cache.totals()
         lock(&cache.core.lock)
         cdef uint64_t reserved = counters.reserved
         cdef uint64_t free = counters.bytes[<int>FREE] + counters.zoned_free
-        cdef uint64_t allocated = counters.bytes[<int>ALLOCATED]
         unlock(&cache.core.lock)
-        # With nothing pending and no graph, a poll would change none of these.
-        if reserved != allocated + free or cache.graph_entries:
-            reserved, free = cache.totals()
         return reserved, free
 
     cpdef FastPath _cache_to_read(self):
@@ -764,8 +778,10 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             return with_signals_deferred(cache._serve_capturing_stream, (size,))
         grant.site = cache.call_site()  # Other threads may run during this call.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
-        if zone < 0 or is_diverted(cache.core) or not cache.select(place.stream):
+        if zone < 0 or is_diverted(cache.core):
             return with_signals_deferred(cache.miss, (size, place.stream, None))
+        if not cache.select(place.stream):
+            return with_signals_deferred(cache._serve_new_stream, (size, place.stream, zone))
         if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
             return pointer_to(cache, &grant)
         return with_signals_deferred(cache.miss, (size, place.stream, grant.repeats))
