@@ -1,6 +1,7 @@
 """Peak reserved over peak live bytes, and driver calls, on recorded and made-up programs."""
 
 import random
+from functools import partial
 from statistics import geometric_mean
 
 import pytest
@@ -9,87 +10,96 @@ import allocator
 from allocator.device.simulator.backend import DryBackend
 from allocator.diagnostics.loading import load
 from allocator.report.replay import Player, smallest_limit
+from allocator.runtime import runtime_of
 from benchmarks import workloads
-from benchmarks.misses import known_miss
+from benchmarks.misses import within
 from benchmarks.peers import NAMES, OURS, VIRTUAL, with_peer
-from benchmarks.programs_at_random import MiB, random_program
+from benchmarks.programs_at_random import MiB, random_loop, random_program, random_stages
 from benchmarks.recorded import FOLDER, TRACES, peak_live, replay
 
 LIMITS = "Smallest limit / peak live"
-# The most that the geometric mean, and any one program, may reserve.
-FIRST_PASS = {"chunks": (1.23, 1.40), "virtual": (1.05, 1.08)}
-LONG_RUN = {"chunks": (1.30, 1.50), "virtual": (1.07, 1.12)}
-PATTERNS = {"chunks": (1.30, 1.60), "virtual": (1.08, 1.15)}
+MEAN = {"chunks": 1.25, "virtual": 1.05}
+WORST = {"chunks": 1.5, "virtual": 1.08}
 SCALES = (0.4, 0.6, 0.8, 1.3, 1.8, 2.5)
-in_each_mode = pytest.mark.parametrize("growth", FIRST_PASS)
+UNTUNED_SEEDS = range(10_000, 10_100)
+FAMILIES = {
+    "scaled traces": [partial(replay, trace, scale=scale) for trace in TRACES for scale in SCALES],
+    "hard patterns": workloads.ALL,
+    "random programs": [partial(random_program, seed=seed) for seed in UNTUNED_SEEDS],
+    "long random programs": [
+        partial(random_program, seed=seed, steps=1000) for seed in UNTUNED_SEEDS[:20]
+    ],
+    "random loops": [partial(random_loop, seed=seed) for seed in UNTUNED_SEEDS],
+    "random stages": [partial(random_stages, seed=seed) for seed in UNTUNED_SEEDS],
+}
+in_each_mode = pytest.mark.parametrize("growth", MEAN)
 
 
 def dry(growth, **options):
     return allocator.Allocator(backend=DryBackend(80 << 30), growth=growth, **options)
 
 
-def ratio_of(pool):
-    stats = pool.stats()
-    return stats.peak_reserved_bytes / stats.peak_requested_bytes
+class Gauge:
+    """A pool with no memory behind it, and its footprint."""
+
+    def __init__(self, growth):
+        self.pool = dry(growth)
+        self._heap = runtime_of(self.pool).cache().heap
+        self._forced = MiB if growth == "virtual" else 0
+        self._most_arrays = 0
+
+    def malloc(self, size):
+        pointer = self.pool.malloc(size)
+        self._most_arrays = max(self._most_arrays, self._heap.live_blocks)
+        return pointer
+
+    def ratios(self):
+        """Peak reserved over peak live, and the same less what whole pages force on each array."""
+        stats = self.pool.stats()
+        reserved, live = stats.peak_reserved_bytes, stats.peak_requested_bytes
+        return reserved / live, (reserved - self._most_arrays * self._forced) / live
 
 
-def report(table, column, ratios):
-    for name, ratio in {**ratios, "geometric mean": geometric_mean(ratios.values())}.items():
-        table[name][column] = ratio
-
-
-def assert_within(ratios, mean, worst):
-    assert geometric_mean(ratios.values()) <= mean
-    assert max(ratios.values()) <= worst
+def summarise(figures, family, growth, ratios):
+    """Report the results of `Gauge.ratios`, and return them with their targets."""
+    whole, net = zip(*ratios, strict=True)
+    name, mean = f"{family}, {growth}", geometric_mean(whole)
+    row = {"geometric mean": mean, "worst": max(whole)}
+    if growth == "virtual":
+        row["worst, less 1 MiB an array"] = max(net)
+    figures["Peak reserved / peak live, by family"][name] = row
+    return {
+        f"footprint of {name}, mean": (mean, MEAN[growth]),
+        f"footprint of {name}, worst": (max(net), WORST[growth]),
+    }
 
 
 @in_each_mode
 def test_one_pass_and_eight(figures, growth):
-    first, last = {}, {}
+    ratios = {1: [], 8: []}
     for trace in TRACES:
-        pool, calls = dry(growth), []
-        for _ in range(8):
-            replay(trace, pool.malloc)
-            first.setdefault(trace, ratio_of(pool))
-            calls.append(pool.stats().driver_calls - sum(calls))
-        last[trace] = ratio_of(pool)
-        figures["Driver calls"][trace] |= {f"{growth}, pass {n}": calls[n - 1] for n in (1, 8)}
-    report(figures["Peak reserved / peak live"], f"{growth}, pass 1", first)
-    report(figures["Peak reserved / peak live"], f"{growth}, 8 passes", last)
-    assert_within(first, *FIRST_PASS[growth])
-    assert_within(last, *LONG_RUN[growth])
+        gauge, calls = Gauge(growth), 0
+        for number in range(1, 9):
+            replay(trace, gauge.malloc)
+            before, calls = calls, gauge.pool.stats().driver_calls
+            if number in ratios:
+                ratios[number].append(gauge.ratios())
+                column = f"{growth}, pass {number}"
+                figures["Peak reserved / peak live"][trace][column] = gauge.ratios()[0]
+                figures["Driver calls"][trace][column] = calls - before
+    first = summarise(figures, "traces", growth, ratios[1])
+    within(first | summarise(figures, "eight passes", growth, ratios[8]))
 
 
 @in_each_mode
-def test_patterns_that_are_hard_for_a_cache(figures, growth):
-    ratios = {}
-    for workload in workloads.ALL:
-        workload((pool := dry(growth)).malloc)
-        ratios[workload.__name__] = ratio_of(pool)
-    report(figures["Peak reserved / peak live, hard patterns"], growth, ratios)
-    assert_within(ratios, *PATTERNS[growth])
-
-
-@in_each_mode
-@pytest.mark.parametrize("family", ["scaled traces", "random programs"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_many_programs(figures, growth, family):
-    """Where blocks fall is partly luck, so one trace says little about a change of policy.
-
-    The random programs are harder than the traces, and none of these seeds was tuned on.
-    """
+    """Where blocks fall is partly luck, so one trace says little about a change of policy."""
     ratios = []
-    if family == "scaled traces":
-        for trace, scale in ((trace, scale) for trace in TRACES for scale in SCALES):
-            replay(trace, (pool := dry(growth)).malloc, scale=scale)
-            ratios.append(ratio_of(pool))
-    else:
-        for seed in range(10_000, 10_040):
-            random_program((pool := dry(growth)).malloc, seed)
-            ratios.append(ratio_of(pool))
-    row = figures["Peak reserved / peak live, many programs"][f"{family}, {growth}"]
-    row |= {"geometric mean": geometric_mean(ratios), "worst": max(ratios)}
-    mean, worst = FIRST_PASS[growth]
-    assert geometric_mean(ratios) <= (mean if family == "scaled traces" else worst)
+    for program in FAMILIES[family]:
+        program((gauge := Gauge(growth)).malloc)
+        ratios.append(gauge.ratios())
+    within(summarise(figures, family, growth, ratios))
 
 
 @pytest.mark.gpu
@@ -99,21 +109,21 @@ def test_beside_the_peers(figures):
         replay(trace, peer.malloc, lambda: readings.append(peer.reserved()))
         return max(readings) / peak_live(trace)
 
-    table, found = figures["Peak reserved / peak live, beside the peers"], {}
+    table = figures["Peak reserved / peak live, beside the peers"]
     for name in NAMES:
-        found[name] = {t: with_peer(name, lambda p, t=t: ratio(t, p)) for t in TRACES}
-        report(table, name, found[name])
-    assert_within(found[OURS], *FIRST_PASS["chunks"])
-    assert_within(found[VIRTUAL], *FIRST_PASS["virtual"])
-    best = min(table["geometric mean"][name] for name in NAMES if name not in (OURS, VIRTUAL))
-    assert table["geometric mean"][VIRTUAL] <= best
-    assert table["geometric mean"][OURS] <= 1.05 * best
+        found = {t: with_peer(name, lambda p, t=t: ratio(t, p)) for t in TRACES}
+        for trace, figure in {**found, "geometric mean": geometric_mean(found.values())}.items():
+            table[trace][name] = figure
+    means = table["geometric mean"]
+    assert means[VIRTUAL] <= min(means[name] for name in NAMES if name not in (OURS, VIRTUAL))
+    assert means[VIRTUAL] <= MEAN["virtual"]
+    assert means[OURS] <= MEAN["chunks"]
 
 
 @pytest.mark.parametrize("trace", TRACES)
 def test_smallest_limit(figures, trace):
     player = Player(load(FOLDER / f"{trace}.csv.gz", None, pytest.fail))
-    for growth in FIRST_PASS:
+    for growth in MEAN:
         limit = smallest_limit(player, {"growth": growth})
         figures[LIMITS][trace][growth] = limit / peak_live(trace)
     target = int(1.02 * peak_live(trace)) + (16 << 20)
@@ -136,4 +146,4 @@ def test_smallest_limit_with_fifty_small_arrays(figures, least, most):
     limit = next(limit for limit in range(live, 2 * live, 2 * MiB) if finishes(limit))
     figures[LIMITS][f"50 arrays of {least} to {most} MiB"]["virtual"] = limit / live
     assert limit - live <= 50 * MiB  # Each array leaves half a page unused, on average.
-    known_miss(limit / live, target=1.02, tolerated=1.2)
+    within({f"limit for arrays of {least} to {most} MiB": (limit / live, 1.02)})

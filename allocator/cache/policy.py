@@ -134,13 +134,14 @@ class Policy:
         heap = self._heap
         heap.end_loop()
         heap.forget_peak()
-        heap.medium_allowed = 0
         self._trimmed_at, self._trims_are_routine = None, False
         self._most_reserved = 0
         self._steady_peak = 0
         self._thrashing = 0.0
         """The number of releases in excess of the tolerated rate, as of the last release."""
         self._released_at = heap.large_requests
+        self._loosening = 0.0
+        """What releases have added to `Tuning.stranded_share`."""
         if self._is_adaptive:
             self._set_split_rules()
         self._restart_counts()
@@ -243,6 +244,8 @@ class Policy:
         if not self._is_adaptive:
             return
 
+        if plan.ceiling != self._known_ceiling:
+            self._set_split_rules()
         loop, pass_number = heap.loop
         if request.large and pass_number >= tuning.settling_pass:
             self._settled_loop = loop
@@ -347,7 +350,7 @@ class Policy:
             plan.grow_by = max(plan.grow_by, self.chunk_size(request, plan, size + int(spare)))
 
     def _note_release(self) -> None:
-        """Note that a release is due, whether or not the device allows it, and ease `oversize`."""
+        """Note that a release is due, whether or not the device allows it, and ease the rules."""
         heap, tuning = self._heap, self._tuning
         since = self._requests_since(self._released_at)
         self._thrashing = max(self._thrashing - since / tuning.requests_per_release, 0) + 1
@@ -355,16 +358,20 @@ class Policy:
         if heap.peak_live > self._steady_peak * _STEADY_PEAK_RATIO:
             self._steady_peak, self._thrashing = heap.peak_live, 0
         self._released_at = heap.large_requests
+        self._loosening += tuning.loosening
         self._set_split_rules()
 
     def _set_split_rules(self) -> None:
         """Tell the heap which free chunks to keep whole, which it decides on the fast path."""
         tuning, settings = self._tuning, self._settings
-        easing = 1 + self._thrashing / 3
+        self._known_ceiling = self._inventory.ceiling
+        easing = 1 + max(self._thrashing - tuning.releases_in_a_burst, 0) / 3
         self._heap.set_split_rules(
             whole_above=max(tuning.always_split, settings.chunk_size or 0, settings.preallocate),
             negligible=tuning.negligible_share,
             oversize=tuning.oversize * easing,
+            stranded=tuning.stranded_share * easing + self._loosening,
+            least_stranded=self._known_ceiling // tuning.stranded_in_ceiling,
             dwarfing=tuning.dwarfing,
         )
 

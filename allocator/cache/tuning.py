@@ -68,9 +68,18 @@ class Tuning:
     """Stranding this share is not worth a driver call to avoid."""
     oversize: int = 24
     """A free chunk this many times larger than a block is kept whole."""
+    stranded_share: float = 0.35
+    """A free chunk is also kept whole if splitting it would strand more than this share in all."""
+    stranded_in_ceiling: int = 64
+    """That rule causes most releases. So it spares a program that would strand no more than the
+    limit, or the device, over this."""
+    loosening: float = 0.001
+    """With each release, `stranded_share` rises by this, so that a long job releases less often."""
     requests_per_release: int = 64
-    """Releases that come more often ease that rule, since a chunk kept whole causes more.
+    """Releases that come more often ease those rules, since a chunk kept whole causes more.
     That calms a long cycle, and a loop in which no request repeats because it keeps its results."""
+    releases_in_a_burst: int = 8
+    """This many releases in quick succession are tolerated before the rules ease."""
     dwarfing: int = 4
     """A block this many times smaller than a chunk is not put in the free tail after an array that
     fills most of it. If it outlived that array, the chunk could not take a slightly larger one."""

@@ -140,7 +140,8 @@ class PageSource:
                     surplus -= page.size
             self._release_clean(pages)
             self._addresses.start_afresh()
-        self._has_taken_medium_pages = False
+        if self._zone is MAIN:
+            self._reset_medium_class()
         return True
 
     def remove_stale_mappings(self) -> None:
@@ -277,8 +278,8 @@ class PageSource:
         This empties `moving`, and returns the address at which the new pages start.
         """
         created = self._ranges.create(sizes, self._zone)
-        if hole.span.size_class == SizeClass.LARGE and self._zone is MAIN and not self._mixes_sizes:
-            self._update_medium_class(moving, created)
+        if self._zone is MAIN and not self._mixes_sizes:
+            self._update_medium_class(hole.span.size_class, moving, created)
         old_places = [page.place for page in moving]
         start, moved = hole.offset, _size_of(moving)
         self._ranges.extend(hole.span, start, moving + created, arena)
@@ -289,17 +290,27 @@ class PageSource:
             self._inventory.counters.page_moves += len(old_places)
         return hole.span.address + start + moved
 
-    def _update_medium_class(self, moving: list[Page], created: list[Page]) -> None:
-        """Set which blocks are medium, now that these pages are going to the large class."""
+    def _update_medium_class(
+        self, size_class: SizeClass, moving: list[Page], created: list[Page]
+    ) -> None:
+        """Set which blocks are medium, and how many of them may lie in large pages."""
         heap, tuning = self._heap, self._inventory.tuning
-        if created and created[0].size > self._ranges.page_size:
-            page_size = min(created[0].size, tuning.largest_page)
-            heap.medium_below = max(heap.medium_below, page_size * tuning.pages_in_block)
-        if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
-            self._has_taken_medium_pages = True
+        if size_class == SizeClass.LARGE:
+            if created and created[0].size > self._ranges.page_size:
+                page_size = min(created[0].size, tuning.largest_page)
+                heap.medium_below = max(heap.medium_below, page_size * tuning.pages_in_block)
+            if any(page.place[0].size_class == SizeClass.MEDIUM for page in moving):
+                self._has_taken_medium_pages = True
         if page_size := heap.medium_below // tuning.pages_in_block:
             heap.least_exempt = page_size // 4 if self._has_taken_medium_pages else page_size
             heap.medium_allowed = int(heap.reserved * tuning.exempt_share) // page_size
+
+    def _reset_medium_class(self) -> None:
+        """Forget the large pages that a release has taken, as the next program may need none."""
+        self._has_taken_medium_pages = False
+        if all(span.size_class != SizeClass.LARGE for span in self._addresses.spans):
+            self._heap.medium_below = 0
+        self._update_medium_class(SizeClass.MEDIUM, [], [])
 
     def _release_vacated(self, pages: list[Page], vacated: list[Page]) -> bool:
         """Release `pages` to make room for other ones, and remove them from `vacated`.

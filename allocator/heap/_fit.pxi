@@ -106,13 +106,18 @@ cdef inline uint32_t choose_in_zone(const Core* core, uint32_t arena, uint32_t z
     return b
 
 
-cdef inline bint strands_too_much(const Core* core, const Block* chunk,
+cdef inline bint strands_too_much(Core* core, uint32_t arena, const Block* chunk,
                                   uint64_t size) noexcept nogil:
     """Say whether a free chunk should be kept whole, and not split for a request of `size`."""
+    cdef const Index* index = &core.arenas[arena].index[<int>LARGE]
     cdef const SplitRules* rules = &core.rules
     cdef double peak_live = max(core.counters.peak_live, core.counters.bytes[<int>ALLOCATED] + size)
-    return (chunk.size > rules.whole_above and chunk.size > rules.oversize * size
-            and chunk.size - size > rules.negligible * peak_live)
+    cdef uint64_t rest = chunk.size - size
+    cdef uint64_t stranded = index.bytes - index.whole_bytes + rest
+    if chunk.size <= rules.whole_above or rest <= rules.negligible * peak_live or rest <= size // 4:
+        return False
+    return (chunk.size > rules.oversize * size
+            or (stranded > rules.least_stranded and stranded > rules.stranded * peak_live))
 
 
 cdef inline bint note_request(Core* core, uint32_t arena, uint64_t size) noexcept nogil:
@@ -145,7 +150,7 @@ cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t 
             return b
     b = best_fit(core, arena, size_class, size, large and fit in (SNUG, SPLIT))
     if large and b and fit == SNUG and is_whole(&core.blocks[b]) and core.blocks[b].state == FREE:
-        return 0 if strands_too_much(core, &core.blocks[b], size) else b
+        return 0 if strands_too_much(core, arena, &core.blocks[b], size) else b
     if not b and size_class == LARGE:
         b = best_fit(core, arena, MEDIUM, size, False)
     if not b and fit == ANY:

@@ -191,7 +191,9 @@ cdef struct Tally:
 cdef struct SplitRules:
     uint64_t whole_above  # A chunk up to this size is always split.
     double negligible  # So is one of which the request would leave no more than this share.
-    double oversize  # Otherwise a chunk is kept whole if it is over this many times the request.
+    double oversize  # Otherwise a chunk is kept whole if it is over this many times the request,
+    double stranded  # or if the free bytes of partly used chunks would pass this share
+    uint64_t least_stranded  # and this many bytes.
     double dwarfing  # A tail is passed over if its chunk is this many times the request.
 
 # All of one heap.

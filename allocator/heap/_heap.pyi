@@ -57,6 +57,8 @@ class Heap:
         whole_above: int,
         negligible: float,
         oversize: float,
+        stranded: float,
+        least_stranded: int,
         dwarfing: float,
     ) -> None: ...
     def allocate(self, requested: int, of_any_class: bool) -> BlockId: ...

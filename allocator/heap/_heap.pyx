@@ -233,10 +233,11 @@ cdef class Heap:
         destroy(&self.core)
 
     def set_split_rules(self, *, uint64_t whole_above, double negligible, double oversize,
-                        double dwarfing):
+                        double stranded, uint64_t least_stranded, double dwarfing):
         """Set when a snug fit keeps a free chunk whole. Until this is called, it never does."""
         lock(&self.core.lock)
-        self.core.rules = SplitRules(whole_above, negligible, oversize, dwarfing)
+        self.core.rules = SplitRules(
+            whole_above, negligible, oversize, stranded, least_stranded, dwarfing)
         unlock(&self.core.lock)
 
     # Blocks that no MemoryPointer owns

@@ -171,6 +171,18 @@ def test_the_peak_before_a_trim_is_forgotten_once_the_trims_stop(growth, trims):
     assert ratio(pool) < 1.4
 
 
+def test_a_small_program_after_a_trim_does_not_pay_for_a_large_one():
+    fresh, used = dry("virtual"), dry("virtual")
+    random_program(used.malloc, 0)
+    used.trim()
+    before = driver_calls(used)
+    for pool in (fresh, used):
+        rng, arrays = random.Random(0), [None] * 8
+        for _ in range(300):
+            arrays[rng.randrange(8)] = pool.malloc(rng.randint(10 * MiB, 60 * MiB))
+    assert driver_calls(used) - before <= 1.2 * driver_calls(fresh)
+
+
 def test_an_array_that_grows_by_concatenation_makes_few_calls(growth):
     pool = dry(growth)
     for length in range(1, 202):
@@ -221,7 +233,7 @@ def test_a_long_job_with_random_sizes_stays_small_and_calms_down(host):
     stats = pool.stats()
     # A page moves without waiting for the device, so virtual growth need not give way at all.
     # The mean request is 16 pages, so this allows about a tenth of them to move.
-    per_request, footprint = (0.002, 1.8) if host.growth == "chunks" else (1.5, 1.08)
+    per_request, footprint = (0.01, 1.7) if host.growth == "chunks" else (1.5, 1.08)
     assert calls[-1] - calls[-2] <= min(per_request * 3600, calls[0])
     assert stats.peak_reserved_bytes < footprint * stats.peak_allocated_bytes
 

@@ -25,8 +25,8 @@ NEVER = 1 << 40
 # Programs
 
 
-def trace(name, passes=1):
-    return lambda rig, pool: [replay(name, pool.malloc) for _ in range(passes)]
+def trace(name, passes=1, scale=1):
+    return lambda rig, pool: [replay(name, pool.malloc, scale=scale) for _ in range(passes)]
 
 
 def growing_array(rig, pool):
@@ -72,8 +72,8 @@ def batches(rig, pool, most=64 * MiB):
         pool.malloc(size * 3 // 2)
 
 
-def random_programs(rig, pool):
-    for seed in range(10):
+def random_programs(rig, pool, seeds=range(10)):
+    for seed in seeds:
         random_program(pool.malloc, seed)
         pool.trim()
 
@@ -152,6 +152,15 @@ def loop_that_keeps_results(rig, pool):
         [pool.malloc(20 * MiB) for _ in range(50)]
         pool.malloc(1024 * MiB)
         results.append(pool.malloc(2 * MiB))
+
+
+def long_job(rig, pool, steps=3000):
+    rng, kept = random.Random(0), {}
+    for _ in range(steps):
+        rows = rng.randint(1, 300) * MiB + rng.randrange(MiB)
+        for name, share in enumerate([1, 2, 0.25, 2, 0.5, 1]):
+            _temporary = pool.malloc(int(rows * share * 2))
+            kept[name] = pool.malloc(int(rows * share))
 
 
 def small_beside_a_large_array(rig, pool):
@@ -355,7 +364,11 @@ CASES = {
     "always_split": Case(0, small_program, calls, 2),
     "negligible_share": Case(0, small_beside_a_large_array, calls, 1.2),
     "oversize": Case(NEVER, a_small_result_after_a_large_temporary, reserved, 1.2),
+    "stranded_share": Case(NEVER, trace("cupy_linalg", scale=2.5), peak, 1.2),
+    "stranded_in_ceiling": Case(NEVER, trace("cupy_images", scale=2.5), calls, 1.5),
+    "loosening": Case(0, long_job, calls, 1.2),
     "requests_per_release": Case(1, loop_that_keeps_results, calls, 2),
+    "releases_in_a_burst": Case(0, partial(random_programs, seeds=[24]), peak, 1.05),
     "dwarfing": Case(NEVER, phases, peak, 1.1),
     "hoard_share": Case(NEVER, busy_streams, peak, 2),
     "least_hoard": Case(0, partial(busy_streams, count=6, size=8 * MiB), waits, 2),
