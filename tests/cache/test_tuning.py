@@ -392,7 +392,9 @@ CASES = {
     "dedicated_releases": Case(NEVER, batches, waits, 5, VIRTUAL),
     "gaps_kept": Case(0, concatenating, calls, 5, VIRTUAL),
     "blocks_ahead": Case(0, many_blocks_of_a_few_pages, misses, 2, VIRTUAL),
-    "largest_page": Case(NEVER, partial(thinning_out, size=300 * MiB, first=16 * GiB), reserved, 1.1, VIRTUAL),
+    "largest_page": Case(
+        NEVER, partial(thinning_out, size=300 * MiB, first=16 * GiB), reserved, 1.1, VIRTUAL
+    ),
     "pages_in_block": Case(1, thinning_out, reserved, 1.3, VIRTUAL),
     "exempt_share": Case(0, trace("cupy_images"), calls, 1.15, VIRTUAL),
     "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.02, VIRTUAL),
