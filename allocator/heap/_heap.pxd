@@ -58,7 +58,7 @@ cpdef enum State:
 cpdef enum SizeClass:
     SMALL
     LARGE
-    MEDIUM  # Only virtual growth has this class, for sizes between small and a large page.
+    MEDIUM  # Only virtual growth has this class, for sizes between small and a few large pages.
     DEDICATED  # No size has this class, but a large request tries it before its own.
 
 # Which free blocks a request accepts. From SNUG on, each accepts more than the one before.

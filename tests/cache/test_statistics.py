@@ -108,7 +108,7 @@ def test_an_empty_pool(host):
     assert "default stream" not in str(stats)
 
 
-def test_the_counts_of_bytes_follow_a_graph_without_a_survey(rig):
+def test_the_counts_of_bytes_follow_a_graph_without_a_survey(rig, cp):
     pool = rig.current_pool()
     source = rig.filled(pool, MiB, 1)
     with allocator.capture() as graph:

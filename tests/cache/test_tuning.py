@@ -395,7 +395,7 @@ CASES = {
     "largest_page": Case(
         NEVER, partial(thinning_out, size=300 * MiB, first=16 * GiB), reserved, 1.1, VIRTUAL
     ),
-    "pages_in_block": Case(1, thinning_out, reserved, 1.3, VIRTUAL),
+    "pages_in_block": Case(1, thinning_out, reserved, 1.2, VIRTUAL),
     "exempt_share": Case(0, trace("cupy_images"), calls, 1.15, VIRTUAL),
     "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.02, VIRTUAL),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),

@@ -313,8 +313,8 @@ def test_the_peak_is_the_real_one(run):
             del blocks
     """
     first, second, *_ = run(source, status=0)
-    assert first.startswith("At its peak, 504.00 MiB was reserved for 504.00 MiB")
-    assert second.startswith("At the peak of live memory, 504.00 MiB was reserved: 504.00 MiB live")
+    assert first.startswith("At its peak, 564.00 MiB was reserved for 504.00 MiB")
+    assert second.startswith("At the peak of live memory, 564.00 MiB was reserved: 504.00 MiB live")
 
 
 def test_a_job_that_caught_the_error_is_shown_at_the_failure(run):
