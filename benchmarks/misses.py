@@ -49,9 +49,5 @@ def within(results):
         pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {known[name][1]}" for name in missed))
 
 
-def known_miss(figure, *, target, tolerated):
-    assert figure <= tolerated
-
-
 def _known(name):
     return next((miss for pattern, miss in MISSES.items() if fnmatch(name, pattern)), (0, ""))

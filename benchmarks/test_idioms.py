@@ -4,6 +4,7 @@ import importlib
 import json
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from functools import cache
 from importlib.util import find_spec
@@ -15,7 +16,9 @@ from tests.commands import ROOT
 
 pytestmark = pytest.mark.gpu
 
-SIDES, ROUNDS = ("peer", "chunks", "virtual"), 7
+SIDES = "peer", "chunks", "virtual"
+LEAST_ROUNDS, LEAST_SECONDS, MOST_SECONDS = 3, 0.4, 1.5
+"""Noise only ever adds time, so an idiom that misses its target is given more rounds."""
 NOISE = 0.3e-6
 """A call may take this many seconds longer than the peer's, whatever the ratio."""
 LIBRARIES = ["cupy", "programs", *(["torch"] if find_spec("torch") else [])]
@@ -49,19 +52,25 @@ def ask(worker, name):
 
 @pytest.mark.parametrize(("library", "name"), IDIOMS)
 def test_idiom(figures, workers, library, name):
-    rounds = [[ask(worker, name) for worker in workers(library)] for _ in range(ROUNDS)]
-    (theirs, their_bytes), *ours = map(min, zip(*rounds, strict=True))
+    rounds, start = [], time.monotonic()
+    while True:
+        rounds.append([ask(worker, name) for worker in workers(library)])
+        (theirs, their_bytes), *ours = map(min, zip(*rounds, strict=True))
+        results = {
+            f"{library}: {name}, {side}": (seconds / theirs, max(target, 1 + NOISE / theirs))
+            for side, (seconds, _), target in zip(
+                SIDES[1:], ours, IDIOMS[library, name].targets, strict=True
+            )
+        }
+        is_met = all(figure <= target for figure, target in results.values())
+        has_had_time = time.monotonic() - start > (LEAST_SECONDS if is_met else MOST_SECONDS)
+        if len(rounds) >= LEAST_ROUNDS and has_had_time:
+            break
     row = figures[f"Idioms in {library}, over the peer (best round)"][name]
     row |= {"peer (us)": theirs * 1e6, "peer (MiB)": their_bytes >> 20}
     for side, (seconds, reserved) in zip(SIDES[1:], ours, strict=True):
         row |= {side: seconds / theirs, f"{side} (MiB)": reserved >> 20}
-    targets = [max(each, 1 + NOISE / theirs) for each in IDIOMS[library, name].targets]
-    within(
-        {
-            f"{library}: {name}, {side}": (row[side], target)
-            for side, target in zip(SIDES[1:], targets, strict=True)
-        }
-    )
+    within(results)
 
 
 IMPORTS = """

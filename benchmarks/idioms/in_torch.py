@@ -105,7 +105,7 @@ def empty_the_cache_after_each_step(size):
     return run
 
 
-@job(1.1, 1.5, small=4 * MiB, medium=64 * MiB, large=512 * MiB)
+@job(1.1, 1.1, small=4 * MiB, medium=64 * MiB, large=512 * MiB)
 def batches_of_random_sizes(most):
     def run():
         rng = random.Random(5)
