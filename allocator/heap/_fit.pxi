@@ -144,7 +144,7 @@ cdef inline uint32_t choose(Core* core, uint32_t arena, uint32_t zone, uint64_t 
         fit = LOOSE if note_request(core, arena, size) else SNUG
     if zone:
         return choose_in_zone(core, arena, zone, size, fit)
-    if large and 0 < core.page_size < size:
+    if large and 0 < core.page_size < size and core.arenas[arena].state != VACANT:
         b = dedicated_fit(core, arena, size) or dedicated_fit(core, CLEAN, size)
         if b:
             return b

@@ -446,3 +446,17 @@ def test_survivors_of_many_unlike_graphs_do_not_make_the_pool_creep(host, cp, se
             kept.append((graph, pool.malloc(2 * MiB)))
             del temporaries
     assert pool.total_bytes() - len(kept) * 4 * MiB < 1.05 * 8192 * MiB
+
+
+@pytest.mark.growth("virtual")
+def test_scratch_takes_no_free_page_that_was_made_for_one_block(cp, rig):
+    pool = rig.current_pool()
+    kept, free = pool.malloc(64 * MiB), pool.malloc(64 * MiB)
+    address = free.ptr
+    del free
+    cache_of(pool).streams.clean()
+    with allocator.capture(allocator.new_pool_id()) as graph:
+        temporary = rig.plus(pool, kept, 64 * MiB, 1)
+        assert temporary.ptr != address
+        del temporary
+    assert graph.shared_bytes >= 64 * MiB
