@@ -152,6 +152,8 @@ class Policy:
         self._ask_driver_at = 0
         """The reserved bytes at which the driver is next asked how much memory it has left."""
         self._dedicated_releases_left = self._tuning.dedicated_releases
+        self._first_small_chunk = self._tuning.first_small_chunk if self._trims_are_routine else 0
+        """The size of the next chunk for small blocks, or 0 for the usual size."""
         self._settled_loop = -1
         self._is_settling = False
         """Whether the latest miss was in the settled loop."""
@@ -250,6 +252,10 @@ class Policy:
         if request.large and pass_number >= tuning.settling_pass:
             self._settled_loop = loop
         self._is_settling = loop == self._settled_loop
+        if takes_chunk and not request.large and self._first_small_chunk:
+            if request.size <= self._first_small_chunk and settings.small_chunk_size is None:
+                plan.grow_by = min(plan.grow_by, self._first_small_chunk)
+            self._first_small_chunk = 0
 
         # Below the most that has been reserved, a release would not lower the peak.
         allowed = max(plan.budget, self._most_reserved)

@@ -29,6 +29,9 @@ class Tuning:
     """A trim within this many large requests of the last is routine, and keeps the peak live bytes.
     The program is about to need as much again, and a budget from nothing would release too early.
     """
+    first_small_chunk: int = 512 * KiB
+    """After a routine trim, the first chunk for small blocks is no larger than this. The driver
+    cuts such a chunk from memory that it has mapped already, in a fortieth of the time."""
 
     # The size of a new chunk
 

@@ -55,6 +55,15 @@ def trimming_after_each_step(rig, pool):
         pool.trim()
 
 
+def small_arrays_between_trims(rig, pool):
+    """Returns the bytes that were taken from the driver."""
+    taken = 0
+    for _ in range(20):
+        pool.malloc(KiB)
+        taken += pool.trim()
+    return taken
+
+
 def concatenating(rig, pool, first=0):
     [pool.malloc(first // 10) for _ in range(10)]
     for length in range(1, 202):
@@ -352,6 +361,7 @@ CASES = {
     "short_loop": Case(0, short_loops, None, 3, VIRTUAL),
     "settling_pass": Case(NEVER, short_loops, None, 3, VIRTUAL),
     "routine_trim": Case(-1, trimming_after_each_step, calls, 2, VIRTUAL),
+    "first_small_chunk": Case(0, small_arrays_between_trims, None, 2),
     "packed_share": Case(0, trace("torch_resnet"), calls, 1.5),
     "near_fit": Case(1, concatenating, calls, 5, VIRTUAL),
     "room_to_grow": Case(0, concatenating, calls, 2),

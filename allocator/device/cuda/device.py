@@ -15,7 +15,7 @@ A process has one `CudaDevice` for each GPU, whichever allocators use it. It tak
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,7 @@ from allocator.device.cuda.patterns import CudaPatterns
 from allocator.device.pages import DeviceFull
 from allocator.device.patterns import Damage
 from allocator.device.pending import Fence, Pending
+from allocator.support.sizes import DRIVER_PAGE
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy names only for compiled code
 _SPINNING, _LONGEST_SLEEP = 0.02, 0.001  # seconds
@@ -65,7 +66,7 @@ class CudaDevice(Device):
         self._note_address = captures.note_address
         self._kept_bytes: dict[int, int] = {}
         """By context id, a byte that is never freed. The driver serves small requests from a block
-        of 2 MiB, and would otherwise map and unmap one for each wait, which takes 50 times as long.
+        of 2 MiB, and would otherwise map and unmap one for each wait and each small chunk.
         """
         self._spare_bytes: dict[int, int] = {}
         """By context id, a byte that was to be freed when the device turned out to be busy."""
@@ -99,6 +100,9 @@ class CudaDevice(Device):
         if how is Wait.MUST and not self._wait_for_known_streams(home):
             return False
         with relaxed_in(home):
+            if size < DRIVER_PAGE:
+                with suppress(DeviceFull):
+                    self._keep_a_byte(home)
             return self._free(address, how)
 
     # Waiting
@@ -129,8 +133,7 @@ class CudaDevice(Device):
             return False
         with relaxed_in(context):
             try:
-                if context.id not in self._kept_bytes:
-                    self._kept_bytes[context.id] = _malloc(1)
+                self._keep_a_byte(context)
                 byte = self._spare_bytes.pop(context.id, None) or _malloc(1)
             except DeviceFull:
                 if (how is not Wait.MUST and not self.is_idle()) or self.is_capturing():
@@ -141,6 +144,10 @@ class CudaDevice(Device):
                 self._spare_bytes[context.id] = byte
                 return False
             return True
+
+    def _keep_a_byte(self, context: Context) -> None:
+        if context.id not in self._kept_bytes:
+            self._kept_bytes[context.id] = _malloc(1)
 
     def _wait_for_known_streams(self, context: Context) -> bool:
         fences, cover_legacy_stream = self._activity.all_known_work(context)
