@@ -5,7 +5,6 @@ import sys
 from unittest.mock import Mock
 
 import cupy as cp
-from cupyx.scipy import ndimage, signal
 
 STEPS = {"decode": 300, "stencil": 300, "images": 600, "signals": 300, "tables": 700}
 SHORT_STEPS = {"decode": 60, "stencil": 60, "images": 120, "signals": 60, "tables": 100}
@@ -35,6 +34,8 @@ def decode(steps):
 
 def images(steps):
     """Filter, open and label images of random sizes."""
+    from cupyx.scipy import ndimage
+
     sizes, rng, results = random.Random(1), cp.random.RandomState(1), []
     for _ in range(steps):
         image = rng.random_sample((sizes.randint(512, 4096), sizes.randint(512, 4096)), dtype="f")
@@ -49,6 +50,8 @@ def images(steps):
 
 def signals(steps):
     """FFT convolution and spectrograms of random lengths."""
+    from cupyx.scipy import signal
+
     sizes, rng, results = random.Random(2), cp.random.RandomState(2), []
     for _ in range(steps):
         samples = rng.standard_normal(sizes.randint(1 << 18, 1 << 24), dtype="f")
