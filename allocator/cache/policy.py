@@ -38,6 +38,8 @@ from allocator.support.sizes import DRIVER_PAGE, LARGEST_SIZE, round_up
 
 _GEOMETRIC_SHARE_OF_ROOM = 0.5
 """Geometric growth may take this share of the room that the request itself would leave."""
+_TINY_SHARE = 1 / 8
+"""A larger share of `Tuning.first_small_chunk` would soon fill it, and need a second chunk."""
 _MOST_TOLERATED_SHARE = 1.5
 """Having reserved more than this share of the peak live bytes is no reason to do so again."""
 _STEADY_PEAK_RATIO = 1.05
@@ -206,7 +208,7 @@ class Policy:
         if request.size > plan.ceiling or plan.out_of_reach < tuning.least_slack:
             return False
         if plan.held + request.size <= plan.budget:
-            return False
+            return streams.can_take_abandoned(request.zone.number)
         hoarding = self.is_hoarding(request, plan)
         thrashing = streams.losses(request.arena) >= tuning.losses_tolerated
         if hoarding and (not thrashing or heap.orphaned > plan.peak_live):
@@ -253,7 +255,8 @@ class Policy:
             self._settled_loop = loop
         self._is_settling = loop == self._settled_loop
         if takes_chunk and not request.large and self._first_small_chunk:
-            if request.size <= self._first_small_chunk and settings.small_chunk_size is None:
+            is_tiny = request.size <= self._first_small_chunk * _TINY_SHARE
+            if is_tiny and settings.small_chunk_size is None:
                 plan.grow_by = min(plan.grow_by, self._first_small_chunk)
             self._first_small_chunk = 0
 

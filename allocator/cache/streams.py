@@ -248,6 +248,15 @@ class Streams:
         self._charge_overhead(start)
         return allowed >= 0
 
+    def can_take_abandoned(self, zone: int) -> bool:
+        """Say whether forgotten streams have left much memory, which a wait would free at once.
+
+        That is quicker than growing, so it is worth doing even within the budget.
+        """
+        if self._abandoned.free_in(zone) < self._tuning.least_slack or self._heap.capture_open:
+            return False
+        return self.can_share() and self._device.becomes_idle(0)
+
     def _note_turn(self, stream_id: int) -> None:
         """Note that this stream has missed after another one did, or for the first time."""
         self.are_few = stream_id in islice(reversed(self._handles), self._tuning.few_streams)

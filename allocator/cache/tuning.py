@@ -30,8 +30,8 @@ class Tuning:
     The program is about to need as much again, and a budget from nothing would release too early.
     """
     first_small_chunk: int = 512 * KiB
-    """After a routine trim, the first chunk for small blocks is no larger than this. The driver
-    cuts such a chunk from memory that it has mapped already, in a fortieth of the time."""
+    """After a routine trim, a first small block that is tiny, such as a sum, gets a chunk of this
+    size. The driver cuts that from memory that it has mapped already, in a fortieth of the time."""
 
     # The size of a new chunk
 

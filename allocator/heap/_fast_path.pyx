@@ -597,8 +597,12 @@ cdef class FastPath:
                 return pointer
         return self.miss(size, None, None)
 
-    cpdef bint has_news(self) except -1:
+    def has_news(self):
         """Say whether the heap's counters may differ from the cache's figures after a poll."""
+        return self.is_unsettled()
+
+    @cython.final
+    cdef inline bint is_unsettled(self) except -1:
         for container in self.unsettled:
             if container:
                 return True
@@ -670,7 +674,8 @@ cdef class AllocatorBase:
         self.runtime, self.caches = runtime, runtime.caches
         self.locator = runtime.backend.locator
 
-    # Programs read these figures as often as they allocate.
+    # Programs read these figures as often as they allocate. So they call no cpdef method, each of
+    # which would look for an override in the subclass.
 
     @cython.binding(True)
     def used_bytes(self):
@@ -688,10 +693,11 @@ cdef class AllocatorBase:
         """Return the bytes reserved on the current device."""
         return self.totals()[0]
 
+    @cython.final
     cdef (uint64_t, uint64_t) totals(self) except *:
-        cdef FastPath cache = self._cache_to_read()
+        cdef FastPath cache = self.cache_to_read()
         cdef const CoreCounters* counters = &cache.core.counters
-        if cache.has_news():
+        if cache.is_unsettled():
             return cache.totals()
         lock(&cache.core.lock)
         cdef uint64_t reserved = counters.reserved
@@ -699,11 +705,15 @@ cdef class AllocatorBase:
         unlock(&cache.core.lock)
         return reserved, free
 
-    cpdef FastPath _cache_to_read(self):
+    def _cache_to_read(self):
         """Return the current device's cache, for figures that the user is about to be given."""
+        return self.cache_to_read()
+
+    @cython.final
+    cdef inline FastPath cache_to_read(self):
         if getattr(get_allocator(), "__self__", None) is not self:
             self.runtime.before_reading()
-        return self._current_cache()
+        return self.current_cache()
 
     def malloc(self, size):
         """malloc($self, /, size)
@@ -729,7 +739,7 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         is_known = hooks_thread == thread_state_id()
         if not (hooks := thread_hooks if is_known else with_signals_deferred(current_hooks, ())):
             return self.serve(size, requested)
-        cache = self._current_cache()
+        cache = self.current_cache()
         rounded = cache.heap.rounded(size) if size else 0
         arguments = {"device_id": cache.device_id, "size": size, "mem_size": rounded}
         for hook in list(hooks.values()):
@@ -752,7 +762,11 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
             cache = with_signals_deferred(self.runtime.cache, (device,))
         return cache
 
-    cpdef FastPath _current_cache(self):
+    def _current_cache(self):
+        return self.current_cache()
+
+    @cython.final
+    cdef inline FastPath current_cache(self):
         cdef DeviceStream place
         if self.locator is None:
             raise RuntimeError("the allocator was not initialised")

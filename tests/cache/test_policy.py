@@ -158,6 +158,18 @@ def test_a_program_that_trims_after_each_step_makes_few_calls_for_each_array(gro
     assert pool.total_bytes() == 0
 
 
+@pytest.mark.parametrize("size", [MiB // 8, MiB // 4])
+def test_a_step_of_small_arrays_fits_beside_the_one_that_is_kept(growth, size):
+    pool = dry(growth)
+    for _ in range(3):
+        pool.trim()
+    _kept, before = pool.malloc(size), driver_calls(pool)
+    for _ in range(10):
+        [pool.malloc(size) for _ in range(5)]
+        pool.trim()
+    assert driver_calls(pool) == before
+
+
 @pytest.mark.parametrize("trims", [1, 5])
 def test_the_peak_before_a_trim_is_forgotten_once_the_trims_stop(growth, trims):
     pool = dry(growth)

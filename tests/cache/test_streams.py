@@ -77,6 +77,24 @@ def test_streams_that_reuse_a_handle_leave_one_arena_and_little_memory(host):
     assert host.mismatches() == 0
 
 
+@pytest.mark.parametrize("size", [4096, MiB, 16 * MiB])
+@pytest.mark.parametrize("trims", [0, 3])
+def test_the_memory_of_finished_tasks_is_reused_whatever_the_earlier_peak(host, size, trims):
+    pool = host.pool()
+    for _ in range(trims):
+        pool.trim()
+    pool.malloc(768 * MiB)
+    if trims:
+        pool.trim()
+    before = pool.total_bytes()
+    for _ in range(200):
+        with host.new_stream() as stream:
+            stream.ptr = 77
+            host.filled(pool, size, 1)
+            stream.synchronize()
+    assert pool.total_bytes() - before <= 32 * MiB + 2 * size
+
+
 def test_memory_leaves_its_stream_only_after_unrecorded_use_elsewhere(rig):
     pool, owner = rig.pool(limit=SIZE), rig.new_stream()
     with owner:
