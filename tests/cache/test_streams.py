@@ -95,6 +95,21 @@ def test_the_memory_of_finished_tasks_is_reused_whatever_the_earlier_peak(host, 
     assert pool.total_bytes() - before <= 32 * MiB + 2 * size
 
 
+def test_the_memory_of_unfinished_tasks_is_not_waited_for_within_the_budget(host):
+    pool = host.pool()
+    pool.malloc(768 * MiB)
+    pool.trim()
+    pool.malloc(768 * MiB)
+    pool.trim()
+    before = pool.stats().device_waits
+    for _ in range(20):
+        with host.new_stream() as stream:
+            stream.ptr = 77
+            host.filled(pool, 4 * MiB, 1)
+            host.stall()
+    assert pool.stats().device_waits == before
+
+
 def test_memory_leaves_its_stream_only_after_unrecorded_use_elsewhere(rig):
     pool, owner = rig.pool(limit=SIZE), rig.new_stream()
     with owner:
