@@ -172,7 +172,8 @@ class Allocator(AllocatorBase):
 
         Frozen memory stays.
         """
-        return self._cache(device).trim()
+        cache = self._cache(device)
+        return cache.trim() if cache.may_need_trim() else 0
 
     @uninterrupted
     def offload(self, tag: str | None = None, *, discard: bool = False) -> int:
@@ -279,7 +280,9 @@ class Allocator(AllocatorBase):
         if stream is None:
             self.trim()
             return
-        self._cache(self._runtime.backend.captures.device_of(stream).number).trim_stream(stream)
+        cache = self._runtime.cache(self._runtime.backend.captures.device_of(stream).number)
+        if cache.may_need_trim():
+            cache.trim_stream(stream)
 
     def free_all_free(self) -> None:
         """Deprecated, as in CuPy: use `free_all_blocks`."""

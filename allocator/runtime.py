@@ -89,8 +89,9 @@ class Runtime:
         return [cache for cache in self.caches if cache]
 
     def trim(self) -> None:
-        for cache in self.open_caches():
-            cache.trim()
+        for cache in self.caches:
+            if cache and cache.may_need_trim():
+                cache.trim()
 
     @property
     def is_observed(self) -> bool:

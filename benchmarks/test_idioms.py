@@ -21,7 +21,8 @@ LEAST_ROUNDS, LEAST_SECONDS, MOST_SECONDS = 3, 0.4, 1.5
 """Noise only ever adds time, so an idiom that misses its target is given more rounds."""
 NOISE = 0.3e-6
 """A call may take this many seconds longer than the peer's, whatever the ratio."""
-LIBRARIES = ["cupy", "programs", *(["torch"] if find_spec("torch") else [])]
+NEEDS = {"cupy": [], "programs": [], "torch": ["torch"], "models": ["torchvision", "transformers"]}
+LIBRARIES = [name for name, packages in NEEDS.items() if all(map(find_spec, packages))]
 IDIOMS = {
     (library, name): idiom
     for library in LIBRARIES

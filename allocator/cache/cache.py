@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -137,6 +137,8 @@ class Cache(FastPath):
         self.unsettled.extend(
             (self.deferred.pending.queues, ranges.unmapped, ranges.by_role[Role.RETIRED])
         )
+        self.left_for_trim: list[object] = [device.pending.at_idle, stream_refs.held]
+        """Containers of things other than free memory that a trim lets go of."""
         self.graphs = make_graphs(self)
         self._preallocate()
 
@@ -343,15 +345,24 @@ class Cache(FastPath):
         """Hand the queued frees to the open captures and to `deferred`, under the lock."""
         for drain in self._free_queues:
             drain()
-        while self.recorded_frees:
-            block, thread, user = self.recorded_frees.popleft()
-            if self.heap.capture_open or not self.deferred.freed_with_one_user(block, user):
-                self.deferred.record_stream(block, *user)
-                self.free_queue.append((block, thread))
+        if self.recorded_frees:
+            self._collect_recorded_frees()
         while self.free_queue:
             block, thread = self.free_queue.popleft()
             self.graphs.freed(block, thread)
             self.deferred.freed(block)
+
+    def _collect_recorded_frees(self) -> None:
+        """Defer those frees together for each stream, so that they share one query and fence."""
+        threads_by_user: dict[User, dict[BlockId, int]] = defaultdict(dict)
+        while self.recorded_frees:
+            block, thread, user = self.recorded_frees.popleft()
+            threads_by_user[user][block] = thread
+        for user, threads in threads_by_user.items():
+            if self.heap.capture_open or not self.deferred.freed_with_one_user([*threads], user):
+                for block in threads:
+                    self.deferred.record_stream(block, *user)
+                self.free_queue.extend(threads.items())
 
     # Giving memory back
 
@@ -376,6 +387,17 @@ class Cache(FastPath):
     def _release_if_idle_soon(self) -> None:
         if self.streams.becomes_idle():
             self.release(Wait.IF_SOON, keep_preallocated=True)
+
+    def may_need_trim(self) -> bool:
+        """Say whether a trim could do anything. Libraries trim freely, so this takes no lock."""
+        heap, ranges = self.heap, self.ranges
+        if self.has_news() or any(self.left_for_trim) or self.inventory.library_bytes:
+            return True
+        if heap.zoned_free or ranges.has_left_device:
+            return True
+        if not (free := heap.free):
+            return False
+        return bool(heap.free_chunks() or (ranges.pages and free >= ranges.page_size))
 
     @uninterrupted
     def trim(self, stream_id: int | None = None, *, whatever_the_policy: bool = False) -> int:

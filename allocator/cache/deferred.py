@@ -119,31 +119,32 @@ class DeferredFrees:
                 self.unfenced.setdefault(device, []).append(block)
         self._settle(block)
 
-    def freed_with_one_user(self, block: BlockId, user: User) -> bool:
-        """Do as `record_stream` and `freed` would, for a block that has no record and needs none.
+    def freed_with_one_user(self, blocks: list[BlockId], user: User) -> bool:
+        """Do as `record_stream` and `freed` would, with no records and one fence for all blocks.
 
-        The result is False if the block has other users, or if the stream can take no fence.
+        The result is False if any block has other users, or if the stream can take no fence.
         """
         device, stream_id, stream = user
-        if block in self.users:
+        if not self.users.keys().isdisjoint(blocks):
             return False
         try:
             if device.is_stream_idle(stream, stream_id):
-                self._heap.settle(block)
+                self._one_user_passed(blocks)
                 return True
             fence = device.fence(stream, stream_id)
         except RuntimeError:
             return False
         if fence is not None:
-            passed = partial(DeferredFrees._one_user_passed, weakref.proxy(self), block)
+            passed = partial(DeferredFrees._one_user_passed, weakref.proxy(self), blocks)
             self.pending.after(fence, passed, (device, stream_id))
         return fence is not None
 
-    def _one_user_passed(self, block: BlockId) -> None:
-        if block in self.users:  # A graph that could not be scanned has frozen it meanwhile.
-            self.freed(block)
-        else:
-            self._heap.settle(block)
+    def _one_user_passed(self, blocks: list[BlockId]) -> None:
+        for block in blocks:
+            if block in self.users:  # A graph that could not be scanned has frozen it meanwhile.
+                self.freed(block)
+            else:
+                self._heap.settle(block)
 
     def wait(self) -> bool:
         """Wait for every fence and settle its block, or return False."""

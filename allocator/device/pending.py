@@ -63,7 +63,7 @@ class Pending:
         self.queues = OrderedDict[object, deque[tuple[Fence, PendingAction]]]()
         """The actions that follow fences. The fences of each queue pass in order."""
         self._device = device
-        self._at_idle: list[tuple[float, PendingAction]] = []
+        self.at_idle: list[tuple[float, PendingAction]] = []
         """The actions that wait for an idle device, each with its earliest time."""
         self._watching = threading.Lock()
 
@@ -125,9 +125,9 @@ class Pending:
 
         An action that returns False is called again later. `not_before` is a `time.monotonic()`.
         """
-        self._at_idle.append((not_before, action))
+        self.at_idle.append((not_before, action))
         self._run_unless_running()
-        if self._at_idle and self._device.runs_unattended and self._watching.acquire(False):
+        if self.at_idle and self._device.runs_unattended and self._watching.acquire(False):
             _thread.start_new_thread(self._watch, ())  # `Thread.start` takes locks, and waits.
 
     def drop_when_idle(self, resources: list[object]) -> None:
@@ -142,7 +142,7 @@ class Pending:
         # The watcher may be in a finalizer of the user's that needs a lock which the caller holds.
         if _running.acquire(timeout=_LOCK_TIMEOUT):
             try:
-                if self._at_idle and self._device.wait():
+                if self.at_idle and self._device.wait():
                     self._run_at_idle()
             finally:
                 _running.release()
@@ -155,21 +155,21 @@ class Pending:
                 _running.release()
 
     def _run_at_idle(self) -> None:
-        for entry in self._at_idle.copy():
+        for entry in self.at_idle.copy():
             not_before, action = entry
             with suppress(RuntimeError):  # As in a stream callback, which may make no CUDA call.
                 is_due = time.monotonic() >= not_before and self._device.is_idle()
-                if is_due and entry in self._at_idle:
-                    self._at_idle.remove(entry)
+                if is_due and entry in self.at_idle:
+                    self.at_idle.remove(entry)
                     with self._device.relaxed():
                         if action() is False:
-                            self._at_idle.append(entry)
+                            self.at_idle.append(entry)
 
     def _watch(self) -> None:
         while True:
             time.sleep(_WATCH_PERIOD)
             self._run_unless_running()
-            if not self._at_idle:
+            if not self.at_idle:
                 self._watching.release()
-                if not (self._at_idle and self._watching.acquire(blocking=False)):
+                if not (self.at_idle and self._watching.acquire(blocking=False)):
                     return

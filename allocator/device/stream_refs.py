@@ -27,7 +27,8 @@ class StreamRef:
 
 
 _ALONE = StreamRef(cast(Stream, object())).owners()
-_refs = WeakTable[StreamRef]()
+held = WeakTable[StreamRef]()
+"""The references, by the id of their stream."""
 _latest: StreamRef | None = None
 """The reference that was made last. It is kept, so that a loop of captures needs only the one."""
 
@@ -35,15 +36,15 @@ _latest: StreamRef | None = None
 def ref(stream: Stream) -> StreamRef:
     """Return the stream's one reference, since two would keep it alive for each other."""
     global _latest
-    if (found := _refs.get(id(stream))) is None:
+    if (found := held.get(id(stream))) is None:
         let_go()
-        found = _latest = _refs.setdefault(id(stream), StreamRef(stream))
+        found = _latest = held.setdefault(id(stream), StreamRef(stream))
     return found
 
 
 def let_go() -> None:
     """Destroy the streams that nothing else refers to."""
-    for each in _refs.values():
+    for each in held.values():
         if each.owners() <= _ALONE:
-            _refs.discard(id(each.stream))
+            held.discard(id(each.stream))
             each.stream = None

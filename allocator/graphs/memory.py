@@ -88,6 +88,7 @@ class GraphMemory:
         cache.unsettled.extend(
             (self._dead, self._followed, registry.fenced_devices, registry.raised, RaisedFlags())
         )
+        cache.left_for_trim.append(registry.dropped)
 
     # Allocating and freeing while a capture is open
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -181,6 +182,18 @@ def test_the_peak_before_a_trim_is_forgotten_once_the_trims_stop(growth, trims):
     for length in range(100, 200):
         _array = pool.malloc(length * MiB)
     assert ratio(pool) < 1.4
+
+
+def test_a_trim_with_nothing_to_release_does_not_wait_for_the_lock(growth):
+    pool = allocator.Allocator(backend="host", growth=growth)
+    kept = pool.malloc(100)
+    pool.malloc(8 * MiB)
+    assert pool.trim() >= 8 * MiB
+    pool.malloc(100)
+    with ThreadPoolExecutor() as other_thread, cache_of(pool).lock:
+        assert other_thread.submit(pool.trim).result(timeout=5) == 0
+    del kept
+    assert pool.trim() == 2 * MiB
 
 
 def test_a_small_program_after_a_trim_does_not_pay_for_a_large_one():

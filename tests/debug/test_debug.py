@@ -99,16 +99,17 @@ def test_every_pattern_is_nan_in_bfloat16_and_signals_in_float64():
 def test_a_missing_record_stream_is_found(rig, pool, size, is_recorded):
     block, other = pool.malloc(size), rig.new_stream()
     with other:
-        rig.stall()
+        let_it_write = rig.spin()
         rig.fill(block.ptr + 50, 1, 3)
     if is_recorded:
         pool.record_stream(block, other)
     del block
     rig.current_stream().synchronize()
+    let_it_write()
     if not is_recorded:
         text = finding(pool)
         assert "after it was freed, at byte 50 of" in text
-        assert f"freed at {here(-5)}" in text
+        assert f"freed at {here(-6)}" in text
         assert "record_stream" in text
 
 

@@ -12,7 +12,7 @@ import pytest
 import allocator
 from allocator.device.simulator.backend import SimulatedBackend
 from tests import pluggable
-from tests.rigs import HostRig, KiB, MiB, driver_calls, placement, run_python
+from tests.rigs import HostRig, KiB, MiB, cache_of, driver_calls, placement, run_python
 
 SIZE = 4 * MiB
 PRELUDE = """
@@ -144,6 +144,28 @@ def test_a_stream_that_was_recorded_before_still_holds_a_block(cp, host, torch, 
     assert host.mismatches() == 0
     assert torch.pool.used_bytes() == 0
     torch.pool.check()
+
+
+def test_small_blocks_that_are_freed_together_share_a_fence(host, torch):
+    other, own, size = torch.stream(), torch.stream(), 4096
+    with own:
+        torch.record_stream(first := torch.empty(size), other)
+        torch.free(first)
+        tensors = [torch.full(size, 1) for _ in range(20)]
+        own.synchronize()
+        for tensor in tensors:
+            with other:
+                host.expect(tensor, size, 1)
+            torch.record_stream(tensor, other)
+        for tensor in tensors:
+            torch.free(tensor)
+        assert torch.pool.stats().pending_bytes == 20 * size
+        assert [len(each) for each in cache_of(torch.pool).deferred.pending.queues.values()] == [1]
+        later = [torch.full(size, 2) for _ in range(20)]
+        own.synchronize()
+        other.synchronize()
+    assert host.mismatches() == 0
+    assert torch.pool.used_bytes() == len(later) * size
 
 
 def test_recording_a_stream_again_calls_no_python_of_the_client(torch):
