@@ -81,6 +81,10 @@ MISSES = {
     "cupy: after a graphed function, fft, *": (1.11, _WRAPPED),
     "cupy: after a graphed function, pinned, *": (2.07, _WRAPPED),
     "cupy: after a graphed function, wait, *": (1.43, _WRAPPED),
+    "torch: get a stream, current, *": (1.11, _WRAPPED),
+    "cupy: a new stream for each task, small, *": (1.5, _MISSES_IN_PYTHON),
+    "models: classify with a graph, *": (1.11, _FREEZING),
+    "models: classify with a prefetch stream, virtual": (1.12, _PAGES),
     "torch: statistics, peaks, *": (1.32, _UNDER_THE_LOCK),
     "torch: empty an empty cache, *": (42.3, _UNDER_THE_LOCK),
     "torch: empty the cache after each step, small, virtual": (4.75, _PAGES),
@@ -114,11 +118,18 @@ MISSES = {
 
 def within(results):
     """Check each {name: (figure, target)}, where a lower figure is better."""
-    missed = {name: figure for name, (figure, target) in results.items() if figure > target}
-    known = {name: _known(name) for name in missed}
-    assert not {name: figure for name, figure in missed.items() if figure > MARGIN * known[name][0]}
-    if missed:
-        pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {known[name][1]}" for name in missed))
+    assert not past_bounds(results)
+    if missed := past_targets(results):
+        pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {_known(name)[1]}" for name in missed))
+
+
+def past_targets(results):
+    return {name: figure for name, (figure, target) in results.items() if figure > target}
+
+
+def past_bounds(results):
+    missed = past_targets(results)
+    return {name: figure for name, figure in missed.items() if figure > MARGIN * _known(name)[0]}
 
 
 def _known(name):

@@ -11,14 +11,15 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.misses import within
+from benchmarks.misses import past_bounds, past_targets, within
 from tests.commands import ROOT
 
 pytestmark = pytest.mark.gpu
 
 SIDES = "peer", "chunks", "virtual"
-LEAST_ROUNDS, LEAST_SECONDS, MOST_SECONDS = 3, 0.4, 1.5
-"""Noise only ever adds time, so an idiom that misses its target is given more rounds."""
+LEAST_ROUNDS = 3
+SECONDS_IF_MET, SECONDS_IF_MISSED, SECONDS_TO_FAIL = 0.4, 1.5, 8
+"""Noise only ever adds time, so an idiom that misses its target or bound is given more rounds."""
 NOISE = 0.3e-6
 """A call may take this many seconds longer than the peer's, whatever the ratio."""
 NEEDS = {"cupy": [], "programs": [], "torch": ["torch"], "models": ["torchvision", "transformers"]}
@@ -63,9 +64,11 @@ def test_idiom(figures, workers, library, name):
                 SIDES[1:], ours, IDIOMS[library, name].targets, strict=True
             )
         }
-        is_met = all(figure <= target for figure, target in results.values())
-        has_had_time = time.monotonic() - start > (LEAST_SECONDS if is_met else MOST_SECONDS)
-        if len(rounds) >= LEAST_ROUNDS and has_had_time:
+        if past_bounds(results):
+            due = SECONDS_TO_FAIL
+        else:
+            due = SECONDS_IF_MISSED if past_targets(results) else SECONDS_IF_MET
+        if len(rounds) >= LEAST_ROUNDS and time.monotonic() - start > due:
             break
     row = figures[f"Idioms in {library}, over the peer (best round)"][name]
     row |= {"peer (us)": theirs * 1e6, "peer (MiB)": their_bytes >> 20}

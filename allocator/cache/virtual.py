@@ -408,9 +408,14 @@ class FreePages:
     def _blocks(self, arena: int, size_class: SizeClass) -> Iterator[tuple[Range, BlockInfo]]:
         """Yield free blocks in falling bands of sizes, a few at a time, as a miss needs few."""
         heap, step = self._heap, self._ranges.page_size
+        owners = [
+            owner
+            for owner in dict.fromkeys((arena, CLEAN_ARENA))
+            if heap.free_blocks(owner, self._zone, size_class, step, 1)
+        ]
         least, seen = step << (heap.free_in(self._zone) // step).bit_length(), set[int]()
-        while (least := least // 2) >= step:
-            for owner in dict.fromkeys((arena, CLEAN_ARENA)):
+        while owners and (least := least // 2) >= step:
+            for owner in owners:
                 count = _FIRST_BATCH
                 while True:
                     batch = heap.free_blocks(owner, self._zone, size_class, least, count)

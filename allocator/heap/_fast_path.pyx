@@ -577,14 +577,6 @@ cdef class FastPath:
             grant.address, grant.size = grant.address + self.guard, requested
         return pointer_to(self, &grant)
 
-    def _serve_new_stream(self, size, stream_id, zone):
-        """Give a stream its arena and serve a hit from the clean blocks, or go to `Cache.miss`."""
-        if not (self.guard or self.core.open_captures or size > self.core.small_threshold):
-            pointer = self.take(self.arena_for(stream_id, size), size, NEW, zone)
-            if pointer is not None:
-                return pointer
-        return self.miss(size, stream_id, None)
-
     def _serve_capturing_stream(self, size):
         """Serve a hit in the simple capture, or hand the request to `Cache.miss`."""
         cdef SimpleCapture capture = self.simple_capture
@@ -629,6 +621,13 @@ cdef class FastPath:
             self.last_arena = <Arena?>arena
             self.last_stream = stream
         return True
+
+    cdef bint select_new(self, uint64_t stream, size) except -1:
+        """Give a stream its arena and select that, so that the clean blocks can serve a hit."""
+        if self.guard or self.core.open_captures:
+            return False
+        with_signals_deferred(self.arena_for, (stream, size))
+        return self.select(stream)
 
     cdef int tagged_zone(self) except -2:
         """Return the zone of the current tag, or -1 if its requests must take the slow path."""
@@ -794,8 +793,8 @@ The memory is freed when the last reference to the returned MemoryPointer goes.
         cdef int zone = cache.tagged_zone() if tags_alive else 0
         if zone < 0 or is_diverted(cache.core):
             return with_signals_deferred(cache.miss, (size, place.stream, None))
-        if not cache.select(place.stream):
-            return with_signals_deferred(cache._serve_new_stream, (size, place.stream, zone))
+        if not (cache.select(place.stream) or cache.select_new(place.stream, size)):
+            return with_signals_deferred(cache.miss, (size, place.stream, None))
         if allocate(cache.core, cache.last_arena.number, zone, requested, NEW, &grant):
             return pointer_to(cache, &grant)
         return with_signals_deferred(cache.miss, (size, place.stream, grant.repeats))

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,7 +11,7 @@ from allocator.cache.tuning import TUNING
 from allocator.device.simulator.backend import DryBackend
 from benchmarks import workloads
 from benchmarks.programs_at_random import random_loop, random_pass, random_program, random_stages
-from tests.rigs import GiB, HostRig, MiB, cache_of, driver_calls
+from tests.rigs import GiB, HostRig, MiB, cache_of, driver_calls, run_python
 
 
 def ratio(pool):
@@ -185,15 +184,22 @@ def test_the_peak_before_a_trim_is_forgotten_once_the_trims_stop(growth, trims):
 
 
 def test_a_trim_with_nothing_to_release_does_not_wait_for_the_lock(growth):
-    pool = allocator.Allocator(backend="host", growth=growth)
-    kept = pool.malloc(100)
-    pool.malloc(8 * MiB)
-    assert pool.trim() >= 8 * MiB
-    pool.malloc(100)
-    with ThreadPoolExecutor() as other_thread, cache_of(pool).lock:
-        assert other_thread.submit(pool.trim).result(timeout=5) == 0
-    del kept
-    assert pool.trim() == 2 * MiB
+    """This has a process of its own, since any earlier capture leaves work for a trim."""
+    run_python(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        import allocator
+        from tests.rigs import MiB, cache_of
+
+        pool = allocator.Allocator(backend="host", growth={growth!r})
+        kept = pool.malloc(100)
+        pool.malloc(8 * MiB)
+        assert pool.trim() >= 8 * MiB
+        pool.malloc(100)
+        with ThreadPoolExecutor() as other_thread, cache_of(pool).lock:
+            assert other_thread.submit(pool.trim).result(timeout=5) == 0
+        del kept
+        assert pool.trim() == 2 * MiB
+    """)
 
 
 def test_a_small_program_after_a_trim_does_not_pay_for_a_large_one():

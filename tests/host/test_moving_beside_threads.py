@@ -78,14 +78,14 @@ def native_thread_spinning():
 def test_a_thread_in_compiled_code_is_seen_and_one_that_sleeps_is_not():
     run_python("""
         import threading, time
-        from allocator.device.cuda._driver import running_thread
+        from allocator.device.cuda._driver import running_threads
         from tests.host.test_moving_beside_threads import native_thread_spinning
         threading.Thread(target=time.sleep, args=[100], daemon=True).start()
         time.sleep(0.5)
-        assert running_thread() is None
+        assert running_threads() is None
         with native_thread_spinning() as thread:
             time.sleep(0.1)
-            assert running_thread().startswith(f"thread {thread.native_id} (")
+            assert running_threads().startswith(f"thread {thread.native_id} (")
     """)
 
 

@@ -40,8 +40,11 @@ cdef double now() noexcept:
     return time.tv_sec + time.tv_nsec * 1e-9
 
 
-cpdef str running_thread():
-    """Return the id and name of another thread of this process that is not asleep, or None."""
+cpdef str running_threads():
+    """Return the ids and names of this process's other threads that are not asleep, or None.
+
+    All are named, since some may only have been caught in a brief moment of work.
+    """
     cdef char[128] text
     cdef char* end_of_name
     cdef long thread, own = syscall(SYS_gettid)
@@ -50,6 +53,7 @@ cpdef str running_thread():
     cdef DIR* threads = opendir(b"/proc/self/task")
     if not threads:
         raise RuntimeError("the process's threads cannot be listed from /proc/self/task")
+    running = []
     try:
         while entry := readdir(threads):
             thread = atol(entry.d_name)
@@ -66,8 +70,8 @@ cpdef str running_thread():
             if end_of_name and end_of_name[2] in b"RD":
                 end_of_name[0] = 0
                 name = (strchr(text, b"(") + 1).decode("ascii", "replace")
-                return f"thread {thread} ({name})"
-        return None
+                running.append(f"thread {thread} ({name})")
+        return " or ".join(running) or None
     finally:
         closedir(threads)
 
@@ -94,7 +98,7 @@ cdef class PageMover:
         cdef int rounds = 0
         while rounds < ROUNDS:
             # A thread that is in the driver may hold its lock, so the threads are looked at first.
-            obstacle = running_thread()
+            obstacle = running_threads()
             if obstacle is not None:
                 rounds = 0
             elif self.await_devices(deadline):
