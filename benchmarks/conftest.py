@@ -1,10 +1,13 @@
 """Collects the benchmarks' figures, and prints them as tables at the end of the run."""
 
+import gc
 from collections import defaultdict
 
 import pytest
 from rich.console import Console
 from rich.table import Table
+
+import allocator
 
 _tables = defaultdict(lambda: defaultdict(dict))
 
@@ -13,6 +16,14 @@ _tables = defaultdict(lambda: defaultdict(dict))
 def figures():
     """figures[title][row][column] = number"""
     return _tables
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_allocators():
+    """Every allocator that is alive follows each capture, and a cached graph keeps one alive."""
+    yield
+    allocator.teardown()
+    gc.collect()
 
 
 def pytest_terminal_summary(terminalreporter):

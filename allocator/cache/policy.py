@@ -137,7 +137,6 @@ class Policy:
         heap.end_loop()
         heap.forget_peak()
         self._trimmed_at, self._trims_are_routine = None, False
-        self._most_reserved = 0
         self._steady_peak = 0
         self._thrashing = 0.0
         """The number of releases in excess of the tolerated rate, as of the last release."""
@@ -153,6 +152,9 @@ class Policy:
         heap = self._heap
         self._ask_driver_at = 0
         """The reserved bytes at which the driver is next asked how much memory it has left."""
+        self._most_reserved = 0
+        self._peak_at_misses = 0
+        """The most bytes that any miss since the last trim would have left live."""
         self._dedicated_releases_left = self._tuning.dedicated_releases
         self._first_small_chunk = self._tuning.first_small_chunk if self._trims_are_routine else 0
         """The size of the next chunk for small blocks, or 0 for the usual size."""
@@ -242,6 +244,7 @@ class Policy:
         This settles the request's loop if that is due, and chooses the chunks to release first.
         """
         heap, tuning, settings = self._heap, self._tuning, self._settings
+        self._peak_at_misses = max(self._peak_at_misses, heap.allocated + request.size)
         takes_chunk = settings.growth == "chunks" and request.zone is MAIN
         if takes_chunk and settings.release == "before_growth":
             self._plan_to_release_all(request, plan)
@@ -354,7 +357,8 @@ class Policy:
             wanted -= victims[-1].size
         if any(size * tuning.near_fit <= chunk.size < size for chunk in victims):
             spare = size * tuning.room_to_grow
-            if heap.allocated + size < heap.peak_live:  # The sizes may only be random.
+            peak = self._peak_at_misses if self._trims_are_routine else heap.peak_live
+            if heap.allocated + size < peak:  # The sizes may only be random.
                 spare = min(spare, plan.peak_live * tuning.spare_below_peak)
             plan.grow_by = max(plan.grow_by, self.chunk_size(request, plan, size + int(spare)))
 

@@ -45,7 +45,7 @@ class Tuning:
     room_to_grow: float = 0.2
     """The chunk that such an array has outgrown is replaced by one that is this much too large."""
     spare_below_peak: float = 0.01
-    """Unless the array sets a new peak, that room is at most this share."""
+    """Unless the array sets a new peak since the last trim, that room is at most this share."""
     capture_growth: float = 2
     """A capture that has outgrown its blocks gets a chunk this many times the size that it needs.
     It can release none, so only geometric growth bounds their sum."""

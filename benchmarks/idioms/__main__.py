@@ -8,6 +8,7 @@ else the text of an error.
 import gc
 import importlib
 import json
+import os
 import sys
 import threading
 import time
@@ -41,13 +42,24 @@ def time_round(library, idiom):
     return (max(ends) - min(starts)) / idiom.repeats / idiom.threads, max(reserved)
 
 
+def move_to_a_core(number):
+    """Go to the core that the other sides have in this round, without staying bound to it.
+
+    On a shared host one core can be 1.7 times slower for seconds, and a process tends to stay put.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[number % len(cores)]])
+    os.sched_setaffinity(0, cores)
+
+
 def main(name, growth):
     library = importlib.import_module(f"benchmarks.idioms.in_{name}")
     if growth != "peer":
         library.install(growth)
     library.synchronize()
     gc.freeze()  # A full collection would otherwise walk every module that has been imported.
-    for line in sys.stdin:
+    for number, line in enumerate(sys.stdin):
+        move_to_a_core(number)
         gc.collect()
         try:
             result = time_round(library, library.IDIOMS[line.strip()])

@@ -318,3 +318,8 @@ def use_a_graphed_function():
 def after_a_graphed_function(prepare):
     use_a_graphed_function()
     return prepare()
+
+
+@call(100, target=3)
+def capture_after_a_graphed_function():
+    return after_a_graphed_function(capture_launch_and_drop)

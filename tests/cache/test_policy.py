@@ -158,6 +158,21 @@ def test_a_program_that_trims_after_each_step_makes_few_calls_for_each_array(gro
     assert pool.total_bytes() == 0
 
 
+@pytest.mark.parametrize("piece", [300_000, 2_500_000])
+def test_an_array_that_grows_again_after_each_trim_costs_no_more_than_at_first(piece):
+    pool, calls, peaks = dry("chunks"), [], []
+    for _ in range(8):
+        before = driver_calls(pool)
+        for length in range(1, 150):
+            array = pool.malloc(length * piece)
+        calls.append(driver_calls(pool) - before)
+        peaks.append(pool.stats().peak_reserved_bytes)
+        del array
+        pool.trim()
+    assert max(calls) <= 1.3 * calls[0]
+    assert peaks[-1] <= 1.3 * peaks[0]
+
+
 @pytest.mark.parametrize("size", [MiB // 8, MiB // 4])
 def test_a_step_of_small_arrays_fits_beside_the_one_that_is_kept(growth, size):
     pool = dry(growth)

@@ -6,7 +6,8 @@ refused. The patches come in three stages, so that a program pays only for what 
 
 - With the first allocator: the handles, and the adapters. A program may keep a reference to a
   routine long before it captures, so the adapters cannot wait for the first capture.
-- At the first capture: the refusal of every other routine, and the finalizers of host objects.
+- At the first capture: the refusal of every other routine, the finalizers of host objects, and the
+  wrappers of CuPy's FFT functions.
 - At the first call of a graphed function: the holding back of other threads.
 
 Call these functions only on CUDA. Those that install patches take no lock, and their callers hold
@@ -31,6 +32,8 @@ def install_adapters(hooks: LibraryHooks) -> None:
     """Have each library's captured calls run in `hooks.in_call`. Call this at most once."""
     for install in (cufft.install, cublas.install, cusolver.install, cusparse.install):
         install(hooks)
+    if _is_guarding:
+        cufft.wrap_transforms()
 
 
 def guard_captures(open_captures: Sized) -> None:
@@ -42,6 +45,7 @@ def guard_captures(open_captures: Sized) -> None:
         _is_guarding = True
         refuse_other_routines(open_captures)
         host_objects.install_finalizers()
+        cufft.wrap_transforms()
 
 
 def hold_back_disturbances(wait_for_device: Callable[[int], None]) -> None:

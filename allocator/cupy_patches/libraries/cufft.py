@@ -55,6 +55,7 @@ class _FftState(threading.local):
 
 
 _this_thread = _FftState()
+_installed: _Plans | None = None
 
 
 class _Rekeyed:
@@ -155,12 +156,13 @@ def evict() -> None:
 
 
 def install(hooks: LibraryHooks) -> None:
+    global _installed
     from cupy.fft import _fft
 
     row = Internal.FFT_FUNCTIONS
     if not row.fits(_fft, "get_plan_cache", *_TRANSFORMS):
         return
-    plans = _Plans(hooks)
+    plans = _installed = _Plans(hooks)
 
     def replace_cache(module: Any, *, hands_out: bool) -> None:
         cache = _PlanCache(module.get_plan_cache, plans, hands_out)
@@ -175,11 +177,18 @@ def install(hooks: LibraryHooks) -> None:
     # CuPy imports these only as they are needed, and cupyx takes longer than CuPy itself.
     when_imported(_MODULE, lambda cufft: plans.wrap_classes(cufft.Plan1d, cufft.PlanNd))
     when_imported("cupyx.scipy.fftpack._fft", patch_fftpack)
-    for name in _TRANSFORMS:
-        row.wrap(_fft, name, functools.partial(_transform, plans=plans, hooks=hooks))
     # From CuPy 14.3 an eager transform may go to nvmath, whose plans no capture can use.
     if use_nvmath := getattr(_fft, "_use_nvmath", None):
         row.put(_fft, "_use_nvmath", lambda: not _this_thread.cache and use_nvmath())
+
+
+def wrap_transforms() -> None:
+    """Apply the part of the adapter that only captures need, if the rest has been installed."""
+    from cupy.fft import _fft
+
+    if _installed:
+        for name in _TRANSFORMS:
+            Internal.FFT_FUNCTIONS.wrap(_fft, name, functools.partial(_transform, plans=_installed))
 
 
 def _handing_out(find_plan: Callable[..., Any]) -> Callable[..., Any]:
@@ -192,10 +201,8 @@ def _handing_out(find_plan: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _transform(
-    original: Callable[..., Any], plans: _Plans, hooks: LibraryHooks
-) -> Callable[..., Any]:
-    open_captures = hooks.open_captures
+def _transform(original: Callable[..., Any], plans: _Plans) -> Callable[..., Any]:
+    open_captures = plans.hooks.open_captures
 
     @functools.wraps(original)
     def transform(*args: Any, **kwargs: Any) -> Any:
@@ -228,7 +235,7 @@ class _Plans:
 
     def __init__(self, hooks: LibraryHooks) -> None:
         self.classes: dict[type, object] = {}
-        self._hooks = hooks
+        self.hooks = hooks
         self._lent: dict[int, int] = {}
         """By its handle, the work area that a plan was last given. A loop gives it the same."""
 
@@ -246,7 +253,7 @@ class _Plans:
                     Internal.FFT_PLANS.put_on_compiled_class(kind, "fft", fft)
 
     def free_work_area(self, plan: Any) -> None:
-        if (memory := _memory_of(plan)) and self._hooks.is_watched(memory) and _set_work_area():
+        if (memory := _memory_of(plan)) and self.hooks.is_watched(memory) and _set_work_area():
             self._lent[plan.handle] = 0
             memory.free()
 
@@ -268,7 +275,7 @@ class _Plans:
 
     @uninterrupted
     def _capture(self, plan: Any, stream: Any, a: Any, run: Callable[[], None]) -> None:
-        context = self._hooks.in_call(stream, [a.data.ptr if isinstance(a, cupy.ndarray) else 0])
+        context = self.hooks.in_call(stream, [a.data.ptr if isinstance(a, cupy.ndarray) else 0])
         if context and getattr(plan, "gpus", None):
             raise NotImplementedError("an FFT on several GPUs is not supported during capture")
         with context or nullcontext() as call:
@@ -279,7 +286,7 @@ class _Plans:
                 return run()
             # Graphs that share a plan may run side by side, so each gets an area of its own.
             area = cupy.cuda.alloc(own.size)
-            if call and not self._hooks.is_watched(area.mem):
+            if call and not self.hooks.is_watched(area.mem):
                 call.keep(area)  # No graph can freeze it.
             self._point(plan, area.ptr)
             try:
