@@ -184,7 +184,8 @@ def test_watch_captures_opts_out(growth):
             pool = allocator.install(growth=sys.argv[1], watch_captures=watching)
             cp.fft.config.get_plan_cache().clear()
             cupyx.scipy.fft.fft(cp.ones(100_003, "F"))
-            print(pool.used_bytes() > 0, hasattr(cp.fft._fft._exec_fft, "__wrapped__"))
+            is_patched = cp.fft._fft.get_plan_cache is not cp.fft._cache.get_plan_cache
+            print(pool.used_bytes() > 0, is_patched)
     """
     assert run_python(source, growth) == "True False\nFalse True\nTrue True\n"
 

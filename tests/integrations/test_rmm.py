@@ -200,7 +200,13 @@ def test_graphed_functions_work_under_rmms_allocator_for_cupy(rig, cp, connect, 
         cp.cuda.set_allocator(rmm_cupy_allocator)
     pool, xp = connect().pool, arrays_for(rig, cp)
     cp.cuda.set_allocator(rmm_cupy_allocator)
-    x, fast = xp.asarray(np.ones(SIZE // 8)), allocator.graphed(lambda x: xp.add(xp.add(x, x), x))
+
+    @allocator.graphed
+    def fast(x):
+        _workspace = cp.cuda.alloc(100)  # Even on the host, this calls RMM's function from CuPy.
+        return xp.add(xp.add(x, x), x)
+
+    x = xp.asarray(np.ones(SIZE // 8))
     assert pool.stats().requested_bytes == SIZE
     assert all((xp.asnumpy(fast(x)) == 3).all() for _ in range(4))
     assert fast.stats().replays

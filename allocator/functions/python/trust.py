@@ -29,6 +29,7 @@ LIBRARIES: dict[str, bool] = {
     **_each("cupy.random._generator_api", "Generator", True),
     **_each("cupyx", "distributed optimizing profiler._time profiler.profile", False),
     **_each("", "cupy_backends cuda numba torch allocator", False),
+    "rmm.allocators.cupy": False,  # Once cuDF is imported, CuPy allocates through this module.
     **_each("cupy_backends.cuda.libs", "nccl nvtx", True),
     **_each("cupy_backends.cuda.api.runtime", "getDevice getDeviceCount runtimeGetVersion", True),
     **_each("cupy_backends.cuda.api.runtime", "getDeviceProperties deviceGetAttribute", True),
