@@ -222,13 +222,11 @@ def large_capture_time(how, temporaries):
 
 @pytest.mark.parametrize("temporaries", [2, 20, 200])
 def test_a_capture_with_20_gib_of_scratch(figures, temporaries):
-    ours, theirs = (
-        min(
-            with_peer(name, lambda _, how=how: large_capture_time(how, temporaries))
-            for _ in range(3)
-        )
-        for name, how in ((OURS, "pool"), (CUPY, "CuPy"))
-    )
+    def measure(name, how):
+        return with_peer(name, lambda _: large_capture_time(how, temporaries))
+
+    rounds = [(measure(OURS, "pool"), measure(CUPY, "CuPy")) for _ in range(5)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture 20 GiB in {temporaries} temporaries"] = row
     within({f"capturing 20 GiB in {temporaries} temporaries": (ours / theirs, 2)})

@@ -319,7 +319,7 @@ class PageSource:
         """
         if not (self._policy.may_release and self._streams.try_to_pause()):
             return False
-        if not self._streams.wait(Wait.IF_SOON):
+        if not self._streams.wait(Wait.IF_IDLE):
             return False
         self._addresses.note_wait()
         for page in pages:
