@@ -4,6 +4,7 @@
 a process of its own, and `test_idioms.py` has the processes take turns at each idiom.
 """
 
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -49,3 +50,12 @@ def _cases(prepare, cases):
     if not cases:
         return [(name, prepare)]
     return [(f"{name}, {case}", lambda each=each: prepare(each)) for case, each in cases.items()]
+
+
+def run_random_batches(library, ones, most):
+    """Process 100 batches of up to `most` bytes. CuPy and PyTorch get the same sizes."""
+    rng = random.Random(5)
+    for _ in range(100):
+        x = ones(rng.randint(most // 50, most))
+        y = library.exp(x * 2) + x
+        library.concatenate([x, y[::2]]).max()

@@ -1,13 +1,12 @@
 """The public calls of CuPy's pool, the calls of CuPy's that are wrapped, and short jobs."""
 
-import random
 import threading
 from functools import partial
 
 import cupy as cp
 import numpy as np
 
-from benchmarks.idioms import Idioms
+from benchmarks.idioms import Idioms, run_random_batches
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 IDIOMS = Idioms()
@@ -229,14 +228,7 @@ def trim_after_each_step(size):
 
 @job(1.1, 1.1, small=4 * MiB, medium=64 * MiB, large=512 * MiB)
 def batches_of_random_sizes(most):
-    def run():
-        rng = random.Random(5)
-        for _ in range(100):
-            x = ones(rng.randint(most // 50, most))
-            y = cp.exp(x * 2) + x
-            cp.concatenate([x, y[::2]]).max()
-
-    return run
+    return partial(run_random_batches, cp, ones, most)
 
 
 @job(1.1, 3)

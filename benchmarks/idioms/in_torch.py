@@ -1,11 +1,10 @@
 """The calls of PyTorch's that reach its allocator or are wrapped, and short jobs."""
 
-import random
 from functools import partial
 
 import torch
 
-from benchmarks.idioms import Idioms
+from benchmarks.idioms import Idioms, run_random_batches
 
 KiB, MiB = 1 << 10, 1 << 20
 IDIOMS = Idioms()
@@ -107,14 +106,7 @@ def empty_the_cache_after_each_step(size):
 
 @job(1.1, 1.1, small=4 * MiB, medium=64 * MiB, large=512 * MiB)
 def batches_of_random_sizes(most):
-    def run():
-        rng = random.Random(5)
-        for _ in range(100):
-            x = ones(rng.randint(most // 50, most))
-            y = torch.exp(x * 2) + x
-            torch.cat([x, y[::2]]).max()
-
-    return run
+    return partial(run_random_batches, torch, ones, most)
 
 
 def captured(x):
