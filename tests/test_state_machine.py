@@ -31,6 +31,7 @@ sizes = st.one_of(
 )
 picks = st.integers(0, 1000)
 tags = st.sampled_from([None, None, "a", "b"])
+ORDERED = 2  # The index of the ordered pool.
 PHASES = [Phase.generate]  # Shrinking a failure would outlast the time limit.
 options = st.fixed_dictionaries(
     {
@@ -60,6 +61,8 @@ class Array:
     written: object
     reads: list = field(default_factory=list)
     tag: str | None = None
+    ordered_launches: int = 0
+    """How many launches the ordered pool had had when the array was last written."""
 
 
 def under(tag):
@@ -81,7 +84,8 @@ class Machine(RuleBasedStateMachine):
         self.streams = [self.rig.current_stream(), self.rig.new_stream(), self.rig.new_stream()]
         self.arrays = []
         self.graphs = []
-        self.pool_ids = [allocator.new_pool_id(), allocator.new_pool_id()]
+        self.pool_ids = [allocator.new_pool_id(ordered=n == ORDERED) for n in range(3)]
+        self.ordered_launches = 0
         self.made = 0
         self.pool = None
 
@@ -132,7 +136,7 @@ class Machine(RuleBasedStateMachine):
     @rule(
         which=picks,
         steps=st.integers(1, 4),
-        how=st.sampled_from(["plain", "no pool", 0, 0, 1]),
+        how=st.sampled_from(["plain", "no pool", 0, 0, 1, ORDERED, ORDERED]),
         meanwhile=st.sampled_from(["nothing", "drop the source", "drop a graph", "trim", "raise"]),
         readable=st.sampled_from([True, True, False]),
         tag=tags,
@@ -164,9 +168,8 @@ class Machine(RuleBasedStateMachine):
                     body()
             self.graphs.append(Captured(graph, source, result, steps))
         except ZeroDivisionError:  # An array that survives an aborted capture is a usable one.
-            result.value = self.next_value()
-            self.rig.fill(blocks[0].ptr, result.size, result.value)
-            result.written = result.stream.record()
+            result.block = blocks[0]
+            self.fill(result)
         except (allocator.OutOfMemoryError, InjectedFault):
             blocks.clear()
         if blocks:
@@ -182,6 +185,35 @@ class Machine(RuleBasedStateMachine):
         for which in range(before, len(self.arrays)):
             self.capture(which, 3, 0, "nothing", readable=True)
 
+    @rule(
+        sizes=st.lists(st.sampled_from([MiB + KiB, 3 * MiB, 4 * MiB]), min_size=2, max_size=3),
+        steps=st.lists(st.integers(1, 3), min_size=2, max_size=3),
+        between=st.sampled_from(["dropped", "dropped", "dropped", "filled and dropped", "kept"]),
+        pick=picks,
+    )
+    def capture_pipelines_in_the_ordered_pool(self, sizes, steps, between, pick):
+        for size in sizes:
+            first = len(self.arrays)
+            self.allocate([size], pick)
+            for stage, count in enumerate(steps):
+                if len(self.arrays) == first + stage + 1:
+                    self.capture(first + stage, count, ORDERED, "nothing", readable=True)
+            for array in self.arrays[first + 1 : -1] if between != "kept" else ():
+                if between == "filled and dropped":
+                    self.fill(array)
+                self.arrays.remove(array)
+                array.block = None
+
+    def fill(self, array):
+        array.value = self.next_value()
+        self.rig.fill(array.block.ptr, array.size, array.value)
+        array.written = array.stream.record()
+
+    @precondition(lambda self: self.graphs)
+    @rule(runs=st.lists(st.tuples(picks, st.integers(2, 4), picks), min_size=1, max_size=4))
+    def launch_in_the_order_of_capture(self, runs):
+        self.launch([(last - n, pick + n, 0) for last, count, pick in runs for n in range(count)])
+
     @precondition(lambda self: self.graphs)
     @rule(launches=st.lists(st.tuples(picks, picks, st.integers(0, 4)), min_size=1, max_size=5))
     def launch(self, launches):
@@ -196,6 +228,14 @@ class Machine(RuleBasedStateMachine):
                 graph.launch(stream)
             except (InjectedFault, allocator.OutOfMemoryError):  # Its scratch may have been lent.
                 continue
+            except RuntimeError as error:
+                can_be_overwritten = source.block is None and source.ordered_launches
+                if not (can_be_overwritten and source.ordered_launches < self.ordered_launches):
+                    raise
+                assert "has overwritten" in str(error)  # noqa: PT017
+                continue
+            self.ordered_launches += getattr(graph, "pool_id", 0) == self.pool_ids[ORDERED]
+            result.ordered_launches = self.ordered_launches
             result.value = None if source.value is None else (source.value + steps) % 256
             result.stream, result.written, result.reads = stream, stream.record(), []
             source.reads.append(result.written)

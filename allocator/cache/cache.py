@@ -34,7 +34,7 @@ from allocator.cache.deferred import DeferredFrees, User
 from allocator.cache.errors import OutOfMemoryError
 from allocator.cache.host_budget import HostBudget
 from allocator.cache.inventory import MAIN, Inventory, Request
-from allocator.cache.pages import Page, Ranges, Role
+from allocator.cache.pages import Page, Range, Ranges, Role
 from allocator.cache.policy import Plan, Policy
 from allocator.cache.retired import Retired
 from allocator.cache.settings import Settings
@@ -81,10 +81,15 @@ class GraphHooks(Protocol):
     def lend_scratch(self, requested: int) -> bool:
         """Release one pool's scratch until its next launch, or return False if that is no help."""
 
-    def scratch_pages(self) -> set[Page]:
-        """Return the pages of the pools' scratch."""
+    def scratch_pages(self, span: Range | None = None) -> set[Page]:
+        """Return the pages of the pools' scratch, or of the graph that has this range."""
 
     def frozen_by_pool(self) -> dict[int | None, int]: ...
+
+    def shared_by_pool(self) -> dict[int, int]: ...
+
+    def ways_to_share(self) -> list[str]:
+        """Return what the program could change so that its graphs share more, for an error."""
 
 
 class Cache(FastPath):
@@ -475,7 +480,8 @@ class Cache(FastPath):
             tags = self.zones.tags_by_number()
             pages = self.ranges.mapped(self.graphs.scratch_pages() if tags else ())
             arranged = arrange(np.frombuffer(rows, ROW), pages)
-            stats = measure(self.device_id, arranged, counters, self.graphs.frozen_by_pool(), tags)
+            frozen, shared = self.graphs.frozen_by_pool(), self.graphs.shared_by_pool()
+            stats = measure(self.device_id, arranged, counters, frozen, tags, shared)
             yield stats, arranged, np.frombuffer(events, EVENT)
 
     @uninterrupted

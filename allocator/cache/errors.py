@@ -7,7 +7,7 @@ arrays' holders is made only when the message is.
 An error can be pickled, as Dask and `multiprocessing` do to pass it between processes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from allocator import cupy_types
@@ -25,12 +25,19 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
     _describe_holders: Callable[["OutOfMemoryError"], str] | None = None
     _holders = ""
 
-    def __init__(self, size: int, stats: Stats, growth: Supply = "chunks", note: str = "") -> None:
+    def __init__(
+        self,
+        size: int,
+        stats: Stats,
+        growth: Supply = "chunks",
+        note: str = "",
+        ways_to_share: Sequence[str] = (),
+    ) -> None:
         super().__init__(size, stats.reserved_bytes, stats.limit_bytes)
         self.size = size
         self.stats = stats
-        self.args = (_explain(size, stats, growth, note),)
-        self._growth, self._note = growth, note
+        self.args = (_explain(size, stats, _remedies(size, stats, growth, ways_to_share), note),)
+        self._growth, self._note, self._ways_to_share = growth, note, ways_to_share
 
     def __str__(self) -> str:
         """Return the message, and search for the arrays' holders the first time."""
@@ -41,7 +48,8 @@ class OutOfMemoryError(cupy_types.OutOfMemoryError):
     def __reduce__(self) -> tuple[Any, ...]:
         str(self)
         state = self.__dict__ | {"_describe_holders": None}
-        return type(self), (self.size, self.stats, self._growth, self._note), state
+        arguments = self.size, self.stats, self._growth, self._note, self._ways_to_share
+        return type(self), arguments, state
 
 
 class HostFullError(OutOfMemoryError):
@@ -81,7 +89,7 @@ class PinnedLimitError(OutOfMemoryError, cupy_types.CUDARuntimeError):
         return type(self), (self.size, self.stats, self._host_spare)
 
 
-def _explain(size: int, stats: Stats, growth: Supply, note: str) -> str:
+def _explain(size: int, stats: Stats, remedies: list[str], note: str) -> str:
     limit = f"limit {format_size(stats.limit_bytes)}" if stats.limit_bytes else "no limit"
     return (
         f"Out of memory allocating {size:,} bytes ({format_size(size)}) on device {stats.device}.\n"
@@ -90,11 +98,11 @@ def _explain(size: int, stats: Stats, growth: Supply, note: str) -> str:
         f"{format_size(stats.pending_bytes)} pending and {format_size(stats.free_bytes)} free, "
         f"of which {format_size(stats.stranded_bytes)} is stranded. "
         f"The largest free block is {format_size(stats.largest_free_block)}.\n"
-        f"{note and note + chr(10)}Try {', or '.join(_remedies(size, stats, growth))}."
+        f"{note and note + chr(10)}Try {', or '.join(remedies)}."
     )
 
 
-def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
+def _remedies(size: int, stats: Stats, growth: Supply, ways_to_share: Sequence[str]) -> list[str]:
     remedies = []
     total = stats.reserved_bytes + stats.library_bytes + size
     over_limit = total - stats.limit_bytes if stats.limit_bytes else 0
@@ -118,7 +126,7 @@ def _remedies(size: int, stats: Stats, growth: Supply) -> list[str]:
     if stats.free_bytes - stats.stranded_bytes >= shortfall:
         remedies.append('a release setting other than "never"')
     if stats.frozen_bytes:
-        remedies.append("closing graphs, or capturing them with one pool id")
+        remedies += [*ways_to_share, "closing graphs"]
     if stats.allocated_bytes:
         remedies.append("dropping arrays that are no longer needed")
     return [*remedies, "working in smaller batches"]

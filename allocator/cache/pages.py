@@ -69,6 +69,8 @@ class Page:
     """The address of that place."""
     shares: set[str] = field(default_factory=set)
     """The keys of the page's arrays that other processes may have open, so that it cannot move."""
+    written_by: str = ""
+    """In an ordered pool, the name of the graph that last ran on the page, if any has."""
 
     @property
     def addresses(self) -> list[int]:
@@ -355,10 +357,10 @@ class Ranges:
         ]
 
     def stragglers(self) -> list[tuple[BlockInfo, int]]:
-        """Return the blocks that a stopped move left on the device, with their bytes there."""
+        """Return the blocks of host ranges that are partly on the device, and their bytes there."""
         return [
             (block, size)
-            for span in self.by_role[Role.GROWTH]
+            for span in self.by_chunk.values()
             if not span.zone.on_device
             and any(page.location is Location.DEVICE for page in span.pages.values())
             for block in self._heap.blocks(span.chunk)

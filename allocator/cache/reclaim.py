@@ -88,7 +88,7 @@ def recover(
     if on_host:
         raise failure(cache, size, f"{purpose} {cache.inventory.host.describe(size)}".strip())
     cache.inventory.counters.failures += 1
-    raise OutOfMemoryError(size, cache.stats(), cache.settings.supply, purpose)
+    raise _error(cache, size, purpose)
 
 
 # The steps. Each returns the result of its last attempt.
@@ -322,11 +322,16 @@ def failure(cache: Cache, requested: int, note: str = "") -> OutOfMemoryError:
     site = cache._find_site() if cache._find_site else 0
     free = cache.device.free_memory()
     add_event(cache.heap, Action.FAIL, free, min(requested, LARGEST_SIZE), stream, site)
-    error = OutOfMemoryError(requested, cache.stats(), cache.settings.supply, note)
+    error = _error(cache, requested, note)
     error._describe_holders = cache.describe_holders
     if cache.on_failure:
         interruptibly(cache.on_failure)
     return error
+
+
+def _error(cache: Cache, size: int, note: str) -> OutOfMemoryError:
+    ways_to_share = cache.graphs.ways_to_share()
+    return OutOfMemoryError(size, cache.stats(), cache.settings.supply, note, ways_to_share)
 
 
 def host_failure(cache: Cache, size: int, cause: str) -> OutOfMemoryError:

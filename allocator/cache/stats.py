@@ -120,6 +120,8 @@ class Stats(Usage):
     """The figures by the pool id of the allocating capture, with None for everything else."""
     frozen_bytes_by_pool: dict[int | None, int] = field(hash=False)
     """The frozen bytes by pool id, or None for no pool. A block that two pools froze is in both."""
+    shared_bytes_by_pool: dict[int, int] = field(hash=False, default_factory=dict)
+    """By pool id, the bytes on the device that more than one of its graphs use."""
     free_histogram: dict[int, int] = field(hash=False)
     """For each power of two n, the number of free blocks with a size from n up to 2n."""
     by_tag: dict[str | None, Usage] = field(hash=False, default_factory=dict)
@@ -160,6 +162,8 @@ class Stats(Usage):
             if name == "frozen_bytes":
                 for pool_id, size in self.frozen_bytes_by_pool.items():
                     totals.append([f"  in {_pool_name(pool_id)}", format_size(size)])
+                for pool_id, size in self.shared_bytes_by_pool.items():
+                    totals.append([f"shared in {_pool_name(pool_id)}", format_size(size)])
         groups = [*self.by_size.items()]
         groups += [(stream_name(stream), usage) for stream, usage in self.by_stream.items()]
         if self.by_pool.keys() - {None}:
@@ -186,6 +190,7 @@ def measure(
     counters: Mapping[str, int],
     frozen_by_pool: dict[int | None, int],
     tags: Mapping[int, str | None],
+    shared_by_pool: dict[int, int] | None = None,
 ) -> Stats:
     """Add up a table of blocks. `tags` gives the tag of each zone that the rows name."""
     free_sizes = rows["size"][(rows["state"] == State.FREE) & (rows["location"] == Location.DEVICE)]
@@ -206,6 +211,7 @@ def measure(
         },
         by_pool={pool or None: usage for pool, usage in _usage_by(rows, rows["pool"]).items()},
         frozen_bytes_by_pool=frozen_by_pool,
+        shared_bytes_by_pool=shared_by_pool or {},
         free_histogram={1 << int(e) - 1: int(n) for e, n in zip(exponents, counts, strict=True)},
         by_tag={names[n]: each for n, each in _usage_by(rows, tag_of_zone[rows["zone"]]).items()},
     )

@@ -179,9 +179,13 @@ class Tuning:
     """Smaller blocks are never scratch, since one that outlived its capture would cost a page."""
     private_allowance: int = MiB
     """For the same reason, a stream's first blocks in a capture are private up to this total."""
+    least_large_scratch: int = 2 * MiB
+    """In an ordered pool, smaller blocks lie apart from the others, so that results fill pages."""
     pages_in_scratch: int = 64
     """A new page of scratch is no larger than the capture's scratch so far over this. Large pages
     save driver calls, but one with a survivor in it has to be replaced by small ones."""
+    pages_in_ordered_scratch: int = 512
+    """The same for an ordered pool, where a live array keeps its neighbours from being shared."""
     least_scratch_range: int = 4 * GiB
     least_retired: int = 16 * MiB
     """Growth waits for the device to release the free pages of dead graphs, from this much on."""

@@ -218,6 +218,14 @@ class Internal(PatchTable):
         check=lambda module: hasattr(module, "_fix_sequence_arg"),
     )
 
+    # host_copies.py
+    HOST_COPIES = PatchRow(
+        "the patch of ndarray.get and ndarray.set",
+        "a copy to or from pinned memory cannot be captured",
+        replaces={"cupy:ndarray": "get set"},
+        uses={"cupy.cuda:MemoryPointer": "copy_from_host_async copy_to_host_async"},
+    )
+
     # escapes.py
     STREAM_USE = PatchRow(
         "the patch of Stream's handle and of the methods that make it current",

@@ -11,6 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 class Launchable:
     checked_at: int
+    ordered_launches: OrderedLaunches | None
     def check_memory(self) -> None: ...
 
 class Gate:
@@ -47,6 +48,19 @@ class LaunchOrder:
     def release(self, stream: Stream) -> None: ...
     def record(self, stream: Stream) -> None: ...
     def fences(self) -> list[Fence]: ...
+
+class LaunchLog:
+    launches: Final[int]
+    unread: Final[set[Any]]
+    is_settled: bool
+
+class OrderedLaunches:
+    launched_at: Final[int]
+    reads: Final[set[Any]]
+    writes: Final[set[Any]]
+    spares: Final[set[Any]]
+    def __init__(self, log: LaunchLog, prepare: Callable[[], None]) -> None: ...
+    def count_launch(self) -> None: ...
 
 class RaisedFlags: ...
 

@@ -1,14 +1,15 @@
 """Keeps the launches of graphs safe from each other, and from changes to the memory under them.
 
 A graph has fixed addresses. Those must have memory behind them whenever it runs, and nothing else
-may use that memory meanwhile. Four parts see to that, and each has a note of its own below:
+may use that memory meanwhile. Five parts see to that, and each has a note of its own below:
 
 - The gate holds launches back while pages move, and has each graph check its memory afterwards.
 - `LaunchOrder` keeps the launches of graphs that share a pool's scratch from overlapping.
+- `OrderedLaunches` keeps a graph of an ordered pool from overwriting what another has yet to read.
 - `EndFlag` tells the cache that a graph can run no more, so that its memory can be reused.
 - `move_pages` and `remap` change the memory behind addresses.
 
-The first two are compiled because every launch passes through them, and so is `Graph.launch` itself
+The first three are compiled because launches pass through them, and so is `Graph.launch` itself
 (`benchmarks/test_graphs.py`). A flag is raised by a thread of the driver's, which has no GIL. Pages
 are moved without ever letting go of the GIL, which no Python function can promise.
 
@@ -80,6 +81,7 @@ cdef class Launchable:
     """The base of `GraphRecord`, which remembers whether the graph's memory needs a check."""
 
     cdef public long checked_at  # The epoch at which `prepare_launch` last returned True, or -1.
+    cdef public OrderedLaunches ordered_launches  # This is None unless the pool is ordered.
 
     cpdef check_memory(self):
         """Call `prepare_launch` if there has been a `note_change` since it last returned True."""
@@ -254,6 +256,8 @@ cdef class LaunchOrder:
         self._take_over(stream)
         try:
             capture.check_memory()
+            if capture.ordered_launches is not None:
+                capture.ordered_launches.before_launch()
             launch(argument)
         finally:
             if self._left_to_record > 0 or self._stream is None:
@@ -350,6 +354,56 @@ cdef class LaunchOrder:
             return False
         self.record(last)
         return True
+
+
+# --- The launches of an ordered pool --------------------------------------------------------------
+#
+# `graphs/handovers.py` describes a handover, which is what the sets here hold. The pool's
+# `LaunchOrder` is locked during a launch. The usual one runs no Python between its check and its
+# count, so a thread that clears `is_settled` knows of every launch that got past it.
+
+
+cdef class LaunchLog:
+    """What the launches in one ordered pool have left."""
+
+    cdef readonly long launches  # How many there have been.
+    cdef readonly set unread  # The handovers that have been written, and must stay intact.
+    cdef public bint is_settled  # Every page is where it must be for a launch.
+
+    def __init__(self):
+        self.unread = set()
+
+
+cdef class OrderedLaunches:
+    """Checks and counts the launches of one graph in an ordered pool."""
+
+    cdef readonly long launched_at  # The number of its last launch in the log, or 0.
+    cdef readonly set reads, writes  # The handovers that a launch uses up, and those that it makes.
+    cdef readonly set spares  # The handovers that it is known not to overwrite.
+    cdef LaunchLog log
+    cdef object prepare
+
+    def __init__(self, LaunchLog log not None, prepare):
+        """`prepare` is called for any launch that may be unsafe. It counts that launch, or raises."""
+        self.log, self.prepare = log, prepare
+        self.reads, self.writes, self.spares = set(), set(), set()
+
+    cdef before_launch(self):
+        cdef LaunchLog log = self.log
+        cdef bint is_usual = log.is_settled and self.launched_at
+        if is_usual and self.reads <= log.unread and log.unread <= self.spares:
+            self.count_launch()
+        else:
+            self.prepare()
+
+    cpdef count_launch(self):
+        cdef LaunchLog log = self.log
+        for handover in self.reads:
+            log.unread.discard(handover)
+        for handover in self.writes:
+            log.unread.add(handover)
+        log.launches += 1
+        self.launched_at = log.launches
 
 
 # --- End flags ------------------------------------------------------------------------------------

@@ -181,6 +181,12 @@ class Copies(Protocol):
     def copy_spans(self, spans: list[CopySpan], stream: Stream) -> None:
         """Copy the spans in any order. No source may overlap a target."""
 
+    def mark(self, spans: list[tuple[int, int]], stream: Stream) -> None:
+        """Fill each (address, size) with `MARK`, and wait for the stream."""
+
+    def have_mark(self, spans: list[tuple[int, int]], stream: Stream) -> list[bool]:
+        """Say whether each (address, size) is full of `MARK`. This may wait for the device."""
+
     def copy(self, target: Array, source: Array) -> None:
         """Copy between two arrays that have one shape and dtype, and do not overlap."""
 

@@ -21,6 +21,10 @@ from typing import NamedTuple, Protocol
 CopySpan = tuple[int, int, int]
 """The target, source and size of a copy."""
 
+MARK = 0x31173B2D
+"""The word that fills memory which has held no data. In every floating-point type it is a small
+positive number, so code that runs on such memory meets no NaN."""
+
 
 class DeviceFull(Exception):
     """The device, or for host memory the host, has no room. Any other failure is a RuntimeError."""

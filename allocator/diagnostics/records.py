@@ -162,6 +162,8 @@ class GraphInfo:
     private_bytes: int
     shared_bytes: int
     referenced_bytes: int
+    passed_bytes: int = 0
+    """The part of `shared_bytes` that holds arrays which the graph passes on in an ordered pool."""
 
 
 @dataclass(frozen=True, slots=True)

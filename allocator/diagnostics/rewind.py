@@ -64,8 +64,8 @@ def rewound(snapshot: Snapshot, count: int) -> Snapshot:
     mark_stranded_by_page_size(rows, *pages)
 
     counters = {name: getattr(snapshot.stats, name) for name in COUNTERS}
-    frozen_by_pool = snapshot.stats.frozen_bytes_by_pool
-    stats = measure(snapshot.device, rows, counters, frozen_by_pool, table.tags)
+    held, shared = snapshot.stats.frozen_bytes_by_pool, snapshot.stats.shared_bytes_by_pool
+    stats = measure(snapshot.device, rows, counters, held, table.tags, shared)
     return replace(snapshot, stats=stats, _table=replace(table, rows=rows), _events=earlier)
 
 

@@ -9,7 +9,7 @@ The stream's own methods are called unwrapped, since the wrappers in `foreign.py
 second record.
 
 All of this runs with signals deferred, except for the user's block. The registry's lock guards only
-the last pool id.
+the pool ids.
 """
 
 import threading
@@ -21,7 +21,7 @@ from typing import Literal
 from allocator.cache.cache import Cache
 from allocator.cache.reclaim import destroy_spare_handles
 from allocator.cache.settings import one_of
-from allocator.cupy_patches import uploads
+from allocator.cupy_patches import host_copies, uploads
 from allocator.cupy_patches.streams import unwrapped
 from allocator.cupy_types import LEGACY, Stream
 from allocator.device.base import UsingStream
@@ -39,10 +39,19 @@ MODES = {"relaxed": 2, "thread_local": 1, "global": 0}
 
 
 @uninterrupted
-def new_pool_id() -> int:
-    """Return an id to give to `capture`, so that those graphs share their scratch memory."""
+def new_pool_id(*, ordered: bool = False) -> int:
+    """Return an id to give to `capture`, so that those graphs share their scratch memory.
+
+    Args:
+        ordered: Whether they also share what passes between them. An array that is made in a
+            capture, and dropped before it has held data, then gives its memory to later captures.
+    """
+    if not isinstance(ordered, bool):
+        raise TypeError(f"ordered must be True or False, got {ordered!r}")
     with registry.lock:
         registry.last_pool_id += 1
+        if ordered:
+            registry.ordered_pool_ids.add(registry.last_pool_id)
         return registry.last_pool_id
 
 
@@ -71,14 +80,18 @@ def capture(
     if pool_id and (reason := why_unshared(cache)):
         registry.warn_once("unshared", reason)
     order = order_for(cache, pool_id) if pool_id else None
-    record = GraphRecord(device, pool_id, order, is_own=True)
+    ordered_in = cache.heap if pool_id in registry.ordered_pool_ids else None
+    record = GraphRecord(device, pool_id, order, is_own=True, ordered_in=ordered_in)
     registry.closeables.add(graph := Graph(record, cache))
     try:
         lent = cache.lend_stream() if stream is None else nullcontext(stream)
         with lent as on, UsingStream(device, on):
             record.begin(on, partial(unwrapped(on, "begin_capture"), MODES[mode]), cache)
             try:
-                with uploads.offering_to(partial(capture_upload, cache, record), device.relaxed):
+                with (
+                    uploads.offering_to(partial(capture_upload, cache, record), device.relaxed),
+                    host_copies.capturing(record.keep),
+                ):
                     yield graph
                 record.add_last_nodes(on)
             except BaseException:

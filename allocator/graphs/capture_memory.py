@@ -30,7 +30,8 @@ from allocator.device.base import Wait
 from allocator.device.capture_api import ScanResult, Use
 from allocator.graphs.forks import Forks
 from allocator.graphs.leftovers import Leftovers
-from allocator.graphs.pools import Scratch, ScratchPools, why_unshared
+from allocator.graphs.ordered_pools import OrderedScratch
+from allocator.graphs.pools import Scratch, ScratchPool, ScratchPools, why_unshared
 from allocator.graphs.record import GraphRecord, Stage
 from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit
 from allocator.heap._fast_path import Branch, block_of, move_free_blocks
@@ -45,6 +46,8 @@ class Footprint(NamedTuple):
     private: int = 0
     shared: int = 0
     referenced: int = 0
+    passed: int = 0
+    """The part of `shared` that holds arrays which the graph passes on."""
 
 
 class CaptureMemory:
@@ -52,8 +55,16 @@ class CaptureMemory:
 
     def __init__(self, record: GraphRecord, cache: Cache, pools: ScratchPools) -> None:
         self.record = record
-        pool_id = None if not record.pool_id or why_unshared(cache) else record.pool_id
-        self.scratch = Scratch(cache, pools, pool_id) if pool_id else None
+        self.scratch: Scratch | None = None
+        self.ordered: OrderedScratch | None = None
+        """The same object as `scratch`, if the pool is ordered."""
+        if record.pool_id and not why_unshared(cache):
+            pool = pools.setdefault(record.pool_id, ScratchPool())
+            # The debug mode writes to every new array, so none could be seen to have held no data.
+            if record.ordered_in is cache.heap and not cache.settings.debug:
+                self.ordered = OrderedScratch(cache, pool, self)
+                record.ordered_launches = self.ordered.graph
+            self.scratch = self.ordered or Scratch(cache, pool)
         if self.scratch and not record.lends_scratch:
             self.scratch.keep_in_place()
         self.branches: list[Branch] = []
@@ -62,7 +73,11 @@ class CaptureMemory:
         self.by_stream: dict[Hashable, Branch] = {}
         """The branches that can still allocate, by their stream's key."""
         self.frozen: set[BlockId] = set()
-        """The blocks outside the graph's own arenas that it can touch."""
+        """The older blocks that the graph can touch, and in an ordered pool its survivors too."""
+        self.makers: set[CaptureMemory] = set()
+        """The graphs in whose ranges it uses arrays that no longer have a block to freeze."""
+        self.dependents: set[CaptureMemory] = set()
+        """The graphs that have this one among their `makers`. It thaws after the last of them."""
         self._given_to_collectives: set[BlockId] | None = None
         """The blocks that are given to the graph's collectives, or None if it has none."""
         self.segment_number = 0
@@ -89,7 +104,8 @@ class CaptureMemory:
 
     def _add_branch(self, handle: int) -> Branch:
         pool_id, tuning = self.record.pool_id or 0, self._cache.inventory.tuning
-        branch = Branch(self._heap, handle, pool_id, tuning, self.scratch is not None)
+        has_scratch, is_ordered = self.scratch is not None, self.ordered is not None
+        branch = Branch(self._heap, handle, pool_id, tuning, has_scratch, is_ordered)
         self.branches.append(branch)
         self.arenas |= branch.arenas
         return branch
@@ -117,7 +133,9 @@ class CaptureMemory:
                 ):
                     break
 
-    def allocate_scratch(self, arena: Arena, requested: int, zone: Zone) -> MemoryPointer:
+    def allocate_scratch(
+        self, branch: Branch, arena: Arena, requested: int, zone: Zone
+    ) -> MemoryPointer:
         """Serve a miss from the pool's pages. Call this without the lock."""
         size = self._heap.rounded(requested)
 
@@ -127,7 +145,9 @@ class CaptureMemory:
             cache.release_retired(Wait.IF_SOON)
             pointer = cache.take(arena, requested, Fit.ANY, zone.number)
             could_fit = size <= cache.inventory.ceiling or not source.on_device
-            while not pointer and could_fit and scratch and scratch.grow(arena, size, zone, source):
+            while not pointer and could_fit and scratch:
+                if not scratch.grow(arena, branch.handle, size, zone, source):
+                    break
                 pointer = cache.take(arena, requested, Fit.ANY, zone.number)
                 if pointer:
                     cache.inventory.counters.cache_misses += 1
@@ -197,6 +217,15 @@ class CaptureMemory:
             self.frozen.add(block)
             self._deferred.count_users(block, graphs=1)
 
+    def thaw_block(self, block: BlockId) -> None:
+        self.frozen.remove(block)
+        self._deferred.count_users(block, graphs=-1)
+
+    def depend_on(self, maker: CaptureMemory) -> None:
+        if maker is not self:
+            self.makers.add(maker)
+            maker.dependents.add(self)
+
     def set_temporaries_apart(self) -> None:
         """Keep the large blocks that are free as the capture ends from merging with its outputs.
 
@@ -251,11 +280,12 @@ class CaptureMemory:
 
     def uses_discarded(self) -> Zone | None:
         """Return the zone of a discarded page that the graph can touch, if there is one."""
+        arenas = {number for each in (self, *self.makers) for number in each.arenas}
         for span in self._cache.ranges.by_chunk.values():
             if not span.zone.is_discarded:
                 continue
             for block in self._heap.blocks(span.chunk):
-                can_touch = block.arena in self.arenas or block.id in self.frozen
+                can_touch = block.arena in arenas or block.id in self.frozen
                 if can_touch and span.has_discarded(block):
                     return span.zone
         return None
@@ -301,8 +331,7 @@ class CaptureMemory:
                 if any(0 <= use.address - block.address < block.size for use in uses):
                     continue
                 streams.record_on(block.id, self._deferred)
-                self.frozen.remove(block.id)
-                self._deferred.count_users(block.id, graphs=-1)
+                self.thaw_block(block.id)
 
     def footprint(self) -> Footprint:
         with self._cache.lock:
@@ -311,8 +340,23 @@ class CaptureMemory:
             mapped = sum(page.size for span in spans for page in span.pages.values())
             shared = sum(page.size for page in shared_pages)
             private = sum(branch.private.owned_bytes for branch in self.branches)
-            referenced = sum(self._heap.block(block).size for block in self.frozen)
-            return Footprint(private + mapped - shared, shared, referenced)
+            frozen = map(self._heap.block, self.frozen)
+            referenced = sum(block.size for block in frozen if block.arena not in self.arenas)
+            passed = scratch.passed_bytes if scratch else 0
+            return Footprint(private + mapped - shared, shared, referenced, passed)
+
+    def keeps_dropped_arrays(self) -> bool:
+        """Say whether an ordered pool might share pages that this graph keeps for no live array."""
+        scratch, is_freed = self.scratch, self._deferred.is_freed
+        # A graphed function, which launches in order, would gain nothing from an ordered pool.
+        if not scratch or self.record.ordered_in or self.record.was_launched_in_order:
+            return False
+        for span in scratch.spans:
+            live = [each for each in self._cache.ranges.busy_blocks(span) if not is_freed(each.id)]
+            in_use = {span.pages[offset] for block in live for offset, _ in span.overlaps(block)}
+            if {*span.pages.values()} - scratch.shared_pages - in_use:
+                return True
+        return False
 
     def thaw(self, leftovers: Leftovers) -> None:
         """Unfreeze the older blocks and the private arenas of a graph that is dead.

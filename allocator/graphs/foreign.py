@@ -126,7 +126,9 @@ class ForeignGraph:
         self._stream = stream
         self._order = order_for(cache, pool_id)
         self._has_peers = len(cache.backend.devices) > 1
-        self._record = GraphRecord(cache.device, pool_id, self._order, lends_scratch=False)
+        self._record = GraphRecord(
+            cache.device, pool_id, self._order, lends_scratch=False, ordered_in=cache.heap
+        )
         self._record.begin(stream, begin, cache)
 
     @property
@@ -182,6 +184,14 @@ class ForeignGraph:
                 gate.launch(record, self._order, stream, launch, graph)
         else:
             gate.launch(record, self._order, stream, launch, graph)
+
+    @uninterrupted
+    @gated
+    def note_unseen_launches(self) -> None:
+        """Note that the program has taken a handle by which it can launch the graph itself."""
+        with self._record.holding_memory(self._order), self._record.device.relaxed():
+            for cache in list(self._record.caches):
+                memory_of(cache).stop_sharing_arrays(self._record)
 
     @uninterrupted
     @gated

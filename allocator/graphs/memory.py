@@ -21,7 +21,7 @@ The cache's lock guards all of this, other than the list of dead graphs.
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -29,19 +29,20 @@ from typing import cast
 
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import MAIN, Location, Zone
-from allocator.cache.pages import Page
+from allocator.cache.pages import Page, Range
 from allocator.cupy_types import Array, MemoryPointer, Stream
 from allocator.device._launch import RaisedFlags, take_raised
 from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.leftovers import Leftovers
-from allocator.graphs.pools import ScratchPools, lend, take_back
+from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back, why_unshared
 from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
 from allocator.heap._fast_path import Branch, SimpleCapture, block_of, current_tag, is_persistent
 from allocator.support._runtime import uninterrupted_context
+from allocator.support.call_sites import current_site
 from allocator.support.finalizers import WeakTable
 
 _MOST_SEGMENTS = (1 << 32) - 1  # Their numbers then begin again.
@@ -131,7 +132,10 @@ class GraphMemory:
             if pointer is None and is_private and zone is MAIN:
                 pointer = self._take_leftover(stream, arena, requested)
         if not is_private:
-            return pointer or memory.allocate_scratch(arena, requested, zone)
+            pointer = pointer or memory.allocate_scratch(branch, arena, requested, zone)
+            if memory.ordered:
+                memory.ordered.sites[block_of(pointer.mem)] = current_site()
+            return pointer
         pointer = pointer or cache.allocate(arena, requested, repeats=0)
         # An arena that grew in spite of having enough free bytes has them in pieces too small.
         if had_enough_free and arena.owned_bytes > owned_before and memory.forks:
@@ -199,6 +203,8 @@ class GraphMemory:
                 record.caches.append(cache)
                 if record.is_dead:  # Another thread has just ended it.
                     self.note_dead(record)
+                if scratch := memory.ordered:
+                    scratch.ordered.begin_capture(scratch)
             if (segment := record.segment) and memory not in self._followed:
                 cache.collect_frees()  # These frees are older than the capture.
                 self._segments_begun = self._segments_begun % _MOST_SEGMENTS + 1
@@ -228,8 +234,8 @@ class GraphMemory:
             return [], None
         # With one capture on one stream, stream order alone makes reuse within it safe.
         exempt, branch = list(memory.arenas.values()), memory.by_stream.get(segment.origin_key)
-        # A graphed function must see each of its blocks, and so must a capture that has bodies.
-        if branch is None or record.supervisor or len(record.capture_ids) > 1:
+        # Each block must be seen by a graphed function, an ordered pool or a capture with bodies.
+        if branch is None or record.supervisor or memory.ordered or len(record.capture_ids) > 1:
             return exempt, None
         return exempt, SimpleCapture(branch, segment, self._device)
 
@@ -237,7 +243,14 @@ class GraphMemory:
         """Freeze the blocks that the scan names, and return the addresses outside this cache."""
         with self._lock:
             memory = self.entries.get(record)
-            return memory.freeze(scan) if memory else scan.addresses
+            return self._freeze(memory, scan) if memory else scan.addresses
+
+    def _freeze(self, memory: CaptureMemory, scan: ScanResult) -> set[int]:
+        foreign = memory.freeze(scan)
+        for pool in self._pools.values():
+            if pool.ordered:
+                pool.ordered.note_scan(memory, scan)
+        return foreign
 
     def leave(self, record: GraphRecord, scan: ScanResult | None, *, for_good: bool) -> set[int]:
         """Do as `freeze` does, and stop deferring frees: until the next segment, or for good.
@@ -256,7 +269,7 @@ class GraphMemory:
                     # With no complete scan, the capture may have ended unseen long ago.
                     if scan.obstacle is None and not record.pool_id:
                         memory.set_temporaries_apart()
-                    return memory.freeze(scan)
+                    return self._freeze(memory, scan)
                 finally:
                     self._cache.collect_frees()
                     self._stop_following(memory)
@@ -315,12 +328,20 @@ class GraphMemory:
 
     def _thaw(self, memory: CaptureMemory) -> None:
         """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
+        if memory.dependents:
+            return
         if self.entries.pop(memory.record, None):
             self._stop_following(memory)
             memory.thaw(self._leftovers)
-        if memory.scratch:
+        while memory.makers:
+            (maker := memory.makers.pop()).dependents.remove(memory)
+            if maker.record.is_dead:
+                self._dead.append(maker)
+        if memory.scratch and (pool_id := memory.record.pool_id):
             memory.scratch.retire()
-            memory.scratch = None
+            memory.scratch = memory.ordered = memory.record.ordered_launches = None
+            if not self._pools[pool_id].users:
+                del self._pools[pool_id]
             self._cache.retired.unreserve_empty()
 
     def catch_up(self, *, briefly: bool = False) -> None:
@@ -340,13 +361,15 @@ class GraphMemory:
     # Memory that leaves the device
 
     def lend_scratch(self, requested: int) -> bool:
-        """Lend one pool's scratch, unless the request would not fit even with all of it lent."""
+        """Lend one pool's scratch if the request could then fit, or else share unread arrays."""
         heap = self._heap
         with self._lock, suppress(DeviceFull):
             pages = [page for page in self.scratch_pages() if page.location is Location.DEVICE]
             unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
-            if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
-                return lend(self._cache, self._pools, Location.DEVICE)
+            could_fit = heap.reserved - unused + requested <= self._cache.inventory.ceiling
+            if could_fit and lend(self._cache, self._pools, Location.DEVICE):
+                return True
+            return share_unread(self._cache, self._pools)
         return False
 
     def drop_scratch(self, location: Location) -> None:
@@ -365,9 +388,15 @@ class GraphMemory:
             return True
         return take_back(self._cache, memory.scratch.shared_pages)
 
-    def scratch_pages(self) -> set[Page]:
-        memories = [*self.entries.values(), *self._dead]
-        return {page for each in memories if each.scratch for page in each.scratch.shared_pages}
+    def stop_sharing_arrays(self, record: GraphRecord) -> None:
+        """Give every array in the graph's pool private pages, as its launches will go unseen."""
+        if (memory := self.entries.get(record)) and memory.ordered:
+            memory.ordered.ordered.stop_sharing_arrays()
+
+    def scratch_pages(self, span: Range | None = None) -> set[Page]:
+        scratches = [each.scratch for each in (*self.entries.values(), *self._dead) if each.scratch]
+        scratches = [each for each in scratches if span is None or span in each.spans]
+        return {page for each in scratches for page in each.shared_pages}
 
     def registered_pages(self) -> set[Page]:
         """Return the pages that a collective may have registered, whose memory must not change."""
@@ -381,7 +410,9 @@ class GraphMemory:
         frozen = {block for memory in self.entries.values() for block in memory.frozen}
         kept = [address for record in self.entries for address in record.kept_addresses()]
         blocks = {*filter(self._cache.deferred.is_freed, frozen)}
-        return [*map(self._heap.block, blocks | self._cache.inventory.locate(kept)[0])]
+        scratches = [memory.ordered for memory in self.entries.values() if memory.ordered]
+        passed = [array.block for each in scratches for array in each.graph.wanted_arrays()]
+        return [*map(self._heap.block, blocks | self._cache.inventory.locate(kept)[0]), *passed]
 
     # Figures
 
@@ -392,6 +423,35 @@ class GraphMemory:
         stragglers = self._cache.ranges.stragglers() if pools else []
         sizes = {pool_id: self._frozen_by(each, stragglers) for pool_id, each in pools.items()}
         return {pool_id: size for pool_id, size in sizes.items() if size}
+
+    def shared_by_pool(self) -> dict[int, int]:
+        pool_ids = {
+            page: record.pool_id or 0
+            for record, memory in list(self.entries.items())
+            for page in (memory.scratch.shared_pages if memory.scratch else ())
+        }
+        sizes = Counter[int]()
+        for page, pool_id in pool_ids.items():
+            if page.location is Location.DEVICE and len(page.mappings) > 1:
+                sizes[pool_id] += page.size
+        return dict(sizes)
+
+    def ways_to_share(self) -> list[str]:
+        with self._lock:
+            return (
+                [*self._ways_to_share()] if self.entries and not why_unshared(self._cache) else []
+            )
+
+    def _ways_to_share(self) -> Iterator[str]:
+        in_use = [memory for memory in self.entries.values() if any(memory.footprint()[:2])]
+        if len({memory.record.pool_id or memory for memory in in_use}) > 1:
+            yield "capturing graphs with one pool id"
+        ordered = [pool.ordered for pool in self._pools.values() if pool.ordered]
+        if any(pool.pages.is_divided_by_streams() for pool in ordered):
+            yield "capturing the graphs of each PyTorch pool on one stream"
+        in_company = [memory for memory in in_use if self.shares_scratch(memory.record)]
+        if any(memory.keeps_dropped_arrays() for memory in in_company):
+            yield "new_pool_id(ordered=True), which shares what passes between graphs"
 
     def _frozen_by(
         self, memories: list[CaptureMemory], stragglers: list[tuple[BlockInfo, int]]
@@ -407,7 +467,7 @@ class GraphMemory:
         private = sum(
             branch.private.free_on_device for each in memories for branch in each.branches
         )
-        # A move that stopped part-way leaves bytes on the device that those two sums leave out.
+        # Those two sums leave out the device's pages in a range that has moved or overflowed.
         left_on_device = sum(
             size
             for block, size in stragglers

@@ -7,12 +7,12 @@ the pages under the survivors, the arrays that are still alive, are swapped for 
 kernel has run, so they need no contents, unless earlier segments have been launched.
 
 After that, no array that the program can reach lies in a shared page, and the pool's `LaunchOrder`
-keeps its graphs' launches from overlapping.
+keeps its graphs' launches from overlapping. `ordered_pools.py` builds on this to share survivors.
 
 When memory runs out, a pool's scratch is lent: its pages lose their memory until the next launch
-takes it back. Two kinds of pool lend nothing. PyTorch's users read a graph's results by their
-addresses after the tensors are gone, and launch graphs by their raw handles. And a collective may
-have registered its pool's pages.
+takes it back. Some pools lend nothing. PyTorch's users read a graph's results by their addresses
+after the tensors are gone, and launch graphs by their raw handles. And a collective may have
+registered its pool's pages.
 
 A `source` is the zone that says where new pages are made: the main zone for the device, or a host
 zone once the device has overflowed. A `span` is a `Range`. Callers of `Scratch` hold the cache's
@@ -21,11 +21,12 @@ lock.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from typing import TYPE_CHECKING, TypeAlias
 
 from sortedcontainers import SortedSet
 
@@ -42,15 +43,24 @@ from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockInfo, SizeClass
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
+if TYPE_CHECKING:
+    from allocator.graphs.ordered_pools import OrderedPool
+
+Offered: TypeAlias = "SortedSet[Page]"
+"""Pages of a pool, less those that an open capture is using."""
+
+
+def none_offered() -> Offered:
+    return SortedSet(key=lambda page: (page.size, -page.serial))
+
 
 @dataclass
 class ScratchPool:
     """One pool id's scratch on one device."""
 
-    offered: SortedSet[Page] = field(
-        default_factory=lambda: SortedSet(key=lambda page: (page.size, -page.serial))
-    )
-    """The pool's pages, less those that an open capture is using."""
+    offered: Offered = field(default_factory=none_offered)
+    ordered: OrderedPool | None = None
+    """The rest of an ordered pool, whose captures take their pages from there."""
     users: int = 0
     """How many captures and graphs have a `Scratch` in the pool."""
     capturing: set[Scratch] = field(default_factory=set)
@@ -65,17 +75,18 @@ ScratchPools = dict[int, ScratchPool]
 class Scratch:
     """The ranges of one pooled capture on one device."""
 
-    def __init__(self, cache: Cache, pools: ScratchPools, pool_id: int) -> None:
+    def __init__(self, cache: Cache, pool: ScratchPool) -> None:
         self.spans: list[Range] = []
+        self.offered_in: dict[Range, Offered] = {}
+        """For each range, the set that its shared pages come from and go back to."""
         self.shared_pages: set[Page] = set()
         """The pool's pages that this graph maps. Every other page in its ranges is private."""
         self.mapped = 0
         """The bytes by which the graph's ranges have grown."""
         self._cache = cache
         self._ranges = cache.ranges
-        self._pools = pools
-        self._pool_id = pool_id
-        self._pool = pools.setdefault(pool_id, ScratchPool())
+        self._pages_in_scratch = cache.inventory.tuning.pages_in_scratch
+        self._pool = pool
         self._pool.users += 1
         self._pool.capturing.add(self)
         self._latest: dict[tuple[Arena, Zone], Range] = {}
@@ -85,24 +96,28 @@ class Scratch:
     def can_be_lent(self) -> bool:
         return not self._pool.in_place
 
+    @property
+    def passed_bytes(self) -> int:
+        """The bytes of the graph's dropped arrays that lie in shared pages."""
+        return 0
+
     def keep_in_place(self) -> None:
         """Lend none of the pool's pages for as long as this graph lives."""
         self._pool.in_place.add(self)
 
-    def grow(self, arena: Arena, size: int, zone: Zone, source: Zone) -> bool:
-        """Map enough for the arena to have a free block of `size`, or return False."""
-        taken: list[Page] = []
-        try:
-            with suppress(DeviceFull), self._ranges.change():
-                span, missing = self._place_for(arena, size, zone)
-                pages = self._shared_pages(missing, span.capacity - span.length, taken, source)
+    def grow(self, arena: Arena, stream: int, size: int, zone: Zone, source: Zone) -> bool:
+        """Map enough for the stream's arena to have a free block of `size`, or return False."""
+        with suppress(DeviceFull), self._ranges.change():
+            span, missing = self._place_for(arena, stream, size, zone)
+            with self._taking(span) as taken:
+                most = span.capacity - span.length
+                pages = self._shared_pages(span, missing, most, taken, source)
                 self._ranges.extend(span, span.length, pages, arena.number)
                 self.mapped += sum(page.size for page in pages)
                 self.shared_pages.update(pages)
-                return True
-            return False
-        finally:
-            self._give_back(taken)
+            self._note_mapped(pages)
+            return True
+        return False
 
     def shared_survivors(self) -> list[Place]:
         """Return the place of each of the pool's pages that lies under a live block."""
@@ -121,8 +136,9 @@ class Scratch:
                     self._split(*place, parts)
         ranges, aliased = self._ranges, []
         for span, offset in self.shared_survivors():
-            if len(span.pages[offset].mappings) == 1:  # No other graph maps it, so it is kept.
-                self.shared_pages.remove(span.pages[offset])
+            page = span.pages[offset]
+            if len(page.mappings) == 1 or self._may_borrow(span, page):
+                self.shared_pages.remove(page)
             else:
                 aliased.append((span, offset))
         stream = written_on if aliased else None
@@ -139,6 +155,7 @@ class Scratch:
             finally:
                 if stream:
                     stream.synchronize()
+            self._note_mapped(created)
             return True
         return False
 
@@ -151,7 +168,7 @@ class Scratch:
                         self._ranges.unmap(span, offset)
                         self.shared_pages.remove(page)
                         if page.mappings:
-                            self._pool.offered.add(page)
+                            self.offered_in[span].add(page)
 
     def offer(self) -> None:
         """End the capture's use of the pool, so that later captures can map the same pages.
@@ -161,17 +178,21 @@ class Scratch:
         """
         # If `make_private` failed, the pages under survivors are never offered again.
         self.shared_pages -= {span.pages[offset] for span, offset in self.shared_survivors()}
-        self._pool.offered.update(self.shared_pages)
         self._pool.capturing.discard(self)
         if any(page.location is Location.HOST for page in self.shared_pages):
             gate.note_change()  # Each launch then looks for room on the device.
         for span in self.spans:
-            if any(p.location is Location.HOST for p in {*span.pages.values()} - self.shared_pages):
-                self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
+            self.offered_in[span].update(self.shared_pages.intersection(span.pages.values()))
+            self.note_private_host_pages(span)
             report = partial(self._cache.retired.note_free, span)
             for block in self._ranges.busy_blocks(span):
                 with suppress(ValueError):  # It has just been freed.
                     self._cache.deferred.report_settling(block.id, report)
+
+    def note_private_host_pages(self, span: Range) -> None:
+        """Put a range in the host's zone if any of its private pages has overflowed."""
+        if any(p.location is Location.HOST for p in {*span.pages.values()} - self.shared_pages):
+            self._ranges.set_zone(span, self._cache.zones.get(span.zone.tag, Location.HOST))
 
     def retire(self) -> None:
         """Unmap the shared pages of a dead graph. If the driver fails, this can be called again."""
@@ -180,23 +201,34 @@ class Scratch:
                 if page in self.shared_pages:
                     self._ranges.unmap(self.spans[-1], offset)
                     if not page.mappings:
-                        self._pool.offered.discard(page)
+                        self.offered_in[self.spans[-1]].discard(page)
             self._cache.retired.add(self.spans.pop())
         self._pool.in_place.discard(self)
         self._pool.users -= 1
-        if not self._pool.users:
-            del self._pools[self._pool_id]
+
+    # An ordered pool overrides these three.
+
+    def _add_range(self, span: Range, stream: int) -> Offered:
+        """Hear of a new range for a stream's blocks, and return the pages that it may take."""
+        return self._pool.offered
+
+    def _note_mapped(self, pages: list[Page]) -> None:
+        """Hear that these pages have been mapped, before any block is handed out in them."""
+
+    def _may_borrow(self, span: Range, page: Page) -> bool:
+        """Say whether a survivor can stay in a page that other graphs map."""
+        return False
 
     def _shared_pages(
-        self, size: int, most: int, taken: list[Page], source: Zone = MAIN
+        self, span: Range, size: int, most: int, taken: list[Page], source: Zone = MAIN
     ) -> list[Page]:
         """Return pages for `size` bytes and at most `most`: the pool's, and then new ones.
 
         The pool's pages are also added to `taken`.
         """
-        offered, pages, step = self._pool.offered, [], self._ranges.page_size
+        offered, pages, step = self.offered_in[span], [], self._ranges.page_size
         total = self.mapped + size
-        largest = max(total // self._cache.inventory.tuning.pages_in_scratch // step, 1) * step
+        largest = max(total // self._pages_in_scratch // step, 1) * step
         while size > 0 and offered:
             # The largest go first, which leaves small ones to go around survivors. Among equals it
             # is the oldest, so graphs overlap as far as they can.
@@ -212,9 +244,14 @@ class Scratch:
         _give_memory(self._cache, pages, source)
         return pages + self._ranges.create(sizes, source)
 
-    def _give_back(self, taken: list[Page]) -> None:
-        """Return to the pool the pages that were taken from it, but not mapped in the end."""
-        self._pool.offered.update(page for page in taken if page not in self.shared_pages)
+    @contextmanager
+    def _taking(self, span: Range) -> Iterator[list[Page]]:
+        """Yield a list for the pool's pages, and return to the pool those that were not mapped."""
+        taken: list[Page] = []
+        try:
+            yield taken
+        finally:
+            self.offered_in[span].update(page for page in taken if page not in self.shared_pages)
 
     def _partly_busy(self) -> dict[Place, list[tuple[int, bool]]]:
         """Divide each large page with survivors into runs of small pages, as (size, is busy)."""
@@ -237,25 +274,22 @@ class Scratch:
 
     def _split(self, span: Range, offset: int, parts: list[tuple[int, bool]]) -> None:
         """Put smaller pages in place of one, so that a small survivor does not cost all of it."""
-        taken: list[Page] = []
-        try:
-            with self._ranges.change():
-                pages, shared = list[Page](), list[Page]()
-                for size, busy in parts:
-                    new = [] if busy else self._shared_pages(size, size, taken)
-                    pages += new or self._ranges.create([size])
-                    shared += new
-                self._replace(span, offset, pages)
-                self.shared_pages.update(shared)
-        finally:
-            self._give_back(taken)
+        with self._taking(span) as taken, self._ranges.change():
+            pages, shared = list[Page](), list[Page]()
+            for size, busy in parts:
+                new = [] if busy else self._shared_pages(span, size, size, taken)
+                pages += new or self._ranges.create([size])
+                shared += new
+            self._replace(span, offset, pages)
+            self.shared_pages.update(shared)
+        self._note_mapped(pages)
 
     def _replace(self, span: Range, offset: int, pages: list[Page]) -> Page:
         shared = span.pages[offset]
         self._ranges.replace(span, offset, pages)
         self.shared_pages.remove(shared)
         if shared.mappings:
-            self._pool.offered.add(shared)
+            self.offered_in[span].add(shared)
         return shared
 
     def _wait_for(self, stream: Stream) -> None:
@@ -267,7 +301,7 @@ class Scratch:
             with self._cache.device.relaxed():
                 stream.synchronize()
 
-    def _place_for(self, arena: Arena, size: int, zone: Zone) -> tuple[Range, int]:
+    def _place_for(self, arena: Arena, stream: int, size: int, zone: Zone) -> tuple[Range, int]:
         """Return the range to extend, and by how much."""
         ranges = self._ranges
         if span := self._latest.get((arena, zone)):
@@ -279,6 +313,7 @@ class Scratch:
         span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE, zone)
         self._latest[arena, zone] = span
         self.spans.append(span)
+        self.offered_in[span] = self._add_range(span, stream)
         return span, missing
 
 
@@ -336,6 +371,19 @@ def lend(cache: Cache, pools: ScratchPools, location: Location) -> bool:
     return False
 
 
+def share_unread(cache: Cache, pools: ScratchPools) -> bool:
+    """Have an ordered pool share arrays again that no graph has read, and say whether any did."""
+    for pool_id, pool in list(pools.items()):
+        order = registry.orders.get(_order_key(cache, pool_id))
+        if pool.ordered and not cache.ranges.changing and order and order.lock_if_unused():
+            try:
+                if pool.ordered.share_unread():
+                    return True
+            finally:
+                order.unlock()
+    return False
+
+
 def take_back(cache: Cache, pages: Collection[Page]) -> bool:
     """Put memory behind a graph's lent pages, and say whether all its pages are on the device.
 
@@ -376,6 +424,6 @@ def _take_memory(cache: Cache, pages: list[Page], how: Wait) -> bool:
 
 
 def _give_memory(cache: Cache, pages: Collection[Page], source: Zone) -> None:
-    """Put new memory behind the pages that are lent, or raise DeviceFull."""
-    if lent := [page for page in pages if page.location is Location.LENT]:
+    """Put new memory behind the pages that have none, or raise DeviceFull."""
+    if lent := [page for page in pages if not page.location.has_memory]:
         move(cache, lent, source.location, is_overflow=cache.inventory.is_overflow(source))

@@ -55,6 +55,7 @@ from allocator.device.capture_api import (
 )
 from allocator.graphs.forks import Forks
 from allocator.graphs.registry import memory_of, registry
+from allocator.heap import Heap
 from allocator.runtime import find_runtime
 from allocator.support._runtime import uninterrupted
 from allocator.support.call_sites import current_site
@@ -144,6 +145,7 @@ class GraphRecord(Launchable):
         is_own: Whether this package begins the capture, and alone holds its executables.
         lends_scratch: Whether the pool's scratch may give up its memory between launches, when
             memory runs out. `pools.py` calls that lending.
+        ordered_in: If the pool is ordered, the heap of the cache that the capture is made for.
     """
 
     def __init__(
@@ -155,6 +157,7 @@ class GraphRecord(Launchable):
         running_on: Stream | None = None,
         is_own: bool = False,
         lends_scratch: bool = True,
+        ordered_in: Heap | None = None,
     ) -> None:
         self.device = device
         self.api = device.captures
@@ -163,6 +166,7 @@ class GraphRecord(Launchable):
         self.running_on = running_on
         self.is_own = is_own
         self.lends_scratch = lends_scratch
+        self.ordered_in = ordered_in
         self.graph_id = next(_graph_ids)
         self.site = current_site()
         self.thread = threading.get_ident()

@@ -71,6 +71,7 @@ class Registry:
         """The caches that `teardown` trims, after it has closed the `closeables`."""
         self.closeables = WeakTable[Closeable]()
         self.last_pool_id = 0
+        self.ordered_pool_ids: set[int] = set()
         self.orders = WeakTable[LaunchOrder]()
         """The order of each pool's launches, by kind of backend, device number and pool id."""
         self.warned: set[str] = set()

@@ -39,7 +39,13 @@ class Branch:
     freed: list[BlockId]
     handle: Final[int]
     def __init__(
-        self, heap: Heap, handle: int, pool_id: int, tuning: object, has_scratch: bool
+        self,
+        heap: Heap,
+        handle: int,
+        pool_id: int,
+        tuning: object,
+        has_scratch: bool,
+        is_ordered: bool,
     ) -> None: ...
     def arena_for(self, requested: int) -> Arena: ...
     def fit_in(self, arena: Arena) -> Fit: ...

@@ -463,30 +463,38 @@ cdef class Branch:
 
     cdef readonly Arena private
     cdef readonly Arena scratch  # This is None unless the graph shares a pool's scratch.
-    cdef readonly dict arenas  # Those two, by number.
+    # In an ordered pool, small blocks have scratch of their own. Many of them are results, such as
+    # gradients, and each would otherwise cost a page and split the room for large temporaries.
+    cdef Arena small_scratch
+    cdef readonly dict arenas  # All of those, by number.
     cdef public list freed  # The freed blocks that have yet to be checked against other branches.
     cdef readonly object handle  # The stream's.
     cdef object tuning
 
-    def __init__(self, Heap heap not None, handle, pool_id, tuning, bint has_scratch):
+    def __init__(self, Heap heap not None, handle, pool_id, tuning, bint has_scratch,
+                 bint is_ordered):
         """Make the arenas. The stream's handle and the pool's id only label them in reports."""
         self.private = Arena(heap, FROZEN, handle, pool_id)
         self.arenas, self.freed = {self.private.number: self.private}, []
         self.handle, self.tuning = handle, tuning
         if has_scratch:
-            self.scratch = Arena(heap, VACANT, handle, pool_id)
+            self.scratch = self.small_scratch = Arena(heap, VACANT, handle, pool_id)
             self.arenas[self.scratch.number] = self.scratch
+        if is_ordered:
+            self.small_scratch = Arena(heap, VACANT, handle, pool_id)
+            self.arenas[self.small_scratch.number] = self.small_scratch
 
     cpdef Arena arena_for(self, requested):
-        """Choose the private or the scratch arena, for a request on the device."""
+        """Choose the private or a scratch arena, for a request on the device."""
         if self.scratch is not None and requested >= self.tuning.least_shared_block:
             private_in_use = self.private.owned_bytes - self.private.free_on_device
             if private_in_use + requested >= self.tuning.private_allowance:
-                return self.scratch
+                is_small = requested < self.tuning.least_large_scratch
+                return self.small_scratch if is_small else self.scratch
         return self.private
 
     cpdef Fit fit_in(self, Arena arena) noexcept:
-        """Return which free blocks a request accepts in one of the two arenas."""
+        """Return which free blocks a request accepts in one of the arenas."""
         return SNUG if arena is self.private else ANY
 
 

@@ -257,17 +257,18 @@ def _needless_memory(case: Case, live: int, growth: SiteGrowth | None) -> str | 
 
 def _frozen_apart(case: Case) -> str | None:
     """Return a clause if a job that did not fail gave much memory to graphs that share none."""
-    stats, graphs = case.final.stats, case.final.graphs
-    pools = {(graph.pool_id, graph.pool_id is None and graph.id) for graph in graphs}
+    stats = case.final.stats
     is_large = stats.frozen_bytes >= max(_LARGE_SHARE * stats.peak_reserved_bytes, _LEAST_FROZEN)
-    return _frozen(stats.frozen_bytes) if is_large and len(pools) > 1 else None
+    return _frozen(case, stats.frozen_bytes) if is_large and _has_several_pools(case) else None
 
 
-def _frozen(size: int) -> str:
-    return (
-        f"graphs had frozen {format_size(size)}: close those that are no longer needed, or "
-        "capture them with one pool id"
-    )
+def _has_several_pools(case: Case) -> bool:
+    return len({(each.pool_id, each.pool_id is None and each.id) for each in case.final.graphs}) > 1
+
+
+def _frozen(case: Case, size: int) -> str:
+    clause = f"graphs had frozen {format_size(size)}: close those that are no longer needed"
+    return f"{clause}, or capture them with one pool id" if _has_several_pools(case) else clause
 
 
 def _cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) -> str:
@@ -277,7 +278,7 @@ def _cause_of(case: Case, failure: Failure, trend: Trend, saved_by: list[str]) -
     if needless := _needless_memory(case, failure.live, trend.growth):
         return needless
     if ceiling and need <= ceiling < need + frozen:
-        return _frozen(frozen)
+        return _frozen(case, frozen)
     if trend.too_large:
         return trend.too_large
     if trend.has_steps:

@@ -356,7 +356,7 @@ COUNT_CALLS = """
 """
 
 
-@pytest.mark.parametrize(("how", "most"), [("begin_capture", 120), ("capture", 150)])
+@pytest.mark.parametrize(("how", "most"), [("begin_capture", 120), ("capture", 160)])
 def test_a_short_life_makes_few_python_calls(cp, how, most):
     """Each allocator that is alive enters every capture, so this needs a process of its own."""
     assert int(run_python(COUNT_CALLS, how)) <= most

@@ -350,6 +350,52 @@ def test_graphs_in_one_pool_share_scratch_in_any_order(run):
     assert run(source) == ["True"] * 4 + ["6"]
 
 
+def test_graphed_callables_of_several_sizes_share_their_activations(run):
+    source = """
+        from torch import nn
+        layers = [nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(8)]
+        model, handle = nn.Sequential(*layers).cuda(), torch.cuda.graph_pool_handle()
+        batches = [torch.randn(n * 4096, 256, device="cuda") for n in (4, 3, 2, 1)]
+        weight = layers[0][0].weight
+
+        def gradient(loss, **options):
+            return torch.autograd.grad(loss, weight, **options)[0].clone()
+
+        expected = [gradient(model(x).sum()) for x in batches]
+        fast = [
+            torch.cuda.make_graphed_callables(nn.Sequential(model), (x,), pool=handle)
+            for x in batches
+        ]
+        losses = [f(x).sum() for f, x in zip(fast, batches)]  # PyTorch's allocator gets this wrong.
+        found = [gradient(loss) for loss in losses]
+        print(all(torch.allclose(a, b, 1e-3, 1e-2) for a, b in zip(found, expected)))
+        print(any(graph.passed_bytes for graph in pool.snapshot().graphs))
+        pool.check()
+    """
+    assert run(source) == ["True", "True"]
+
+
+def test_an_input_that_is_still_alive_in_the_next_capture_is_not_taken_for_its_own(run):
+    source = """
+        import random
+        x, handle, steps = full(1, 32 * MiB).view(-1, 512), torch.cuda.graph_pool_handle(), []
+        weight = torch.eye(512, device="cuda")
+        x @ weight
+        for k in range(1, 9):
+            make, read = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(make, pool=handle):
+                hidden = (x.t() * k).t()[::2] @ weight
+            with torch.cuda.graph(read, pool=handle):
+                steps.append((k, make, read, (hidden[:, ::2] @ weight[::2]).max()))
+        del hidden
+        for k, make, read, result in steps + random.Random(0).choices(steps, k=40):
+            make.replay(), read.replay()
+            assert result == k
+        print(sum(bool(graph.passed_bytes) for graph in pool.snapshot().graphs))
+    """
+    assert run(source) == ["8"]
+
+
 @pytest.mark.parametrize("dropped", ["in the capture", "afterwards"])
 def test_an_output_is_read_by_its_address_after_a_request_that_found_no_room(run, dropped):
     source = f"""

@@ -125,10 +125,10 @@ def test_an_observer_hears_of_running_out(connect):
     assert (heard, torch._C._cuda_memoryStats(0)["num_ooms"]) == ([(0, 2 * SIZE, SIZE)], 1)
 
 
-def captured(host, torch, x, amount, pool=None, *, by_accelerator=False):
+def captured(host, torch, x, amount, pool=None, *, by_accelerator=False, stream=None):
     """A graph that computes x + 3 * amount by way of large temporaries, and its output."""
     graph = torch.accelerator.Graph(pool) if by_accelerator else torch.cuda.CUDAGraph()
-    with torch.stream():
+    with stream or torch.stream():
         graph.capture_begin() if by_accelerator else graph.capture_begin(pool=pool)
         first, second, y = torch.empty(8 * SIZE), torch.empty(8 * SIZE), torch.empty(SIZE)
         for target, source in ((first, x), (second, first), (y, second)):
@@ -141,6 +141,7 @@ def captured(host, torch, x, amount, pool=None, *, by_accelerator=False):
 @pytest.mark.parametrize("how", ["handle", "first graph", "accelerator"])
 def test_graphs_in_a_pool_share_scratch_in_any_order_and_on_any_streams(host, torch, how):
     x, options = torch.full(SIZE, 0), {"by_accelerator": how == "accelerator"}
+    options["stream"] = torch.stream()
     host.synchronize()
     pool = torch.cuda.graph_pool_handle() if how == "handle" else None
     graphs = [captured(host, torch, x, 1, pool, **options)]
@@ -159,6 +160,55 @@ def test_graphs_in_a_pool_share_scratch_in_any_order_and_on_any_streams(host, to
     torch.free(x)
     torch.empty_cache()
     assert torch.pool.total_bytes() == 0
+
+
+def passing(host, torch, x, amount, pool, stream):
+    """Two graphs that compute x + amount by way of a dropped tensor, and their output."""
+    make, read = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with stream:
+        make.capture_begin(pool=pool)
+        host.add(hidden := torch.empty(8 * SIZE), x, SIZE, amount)
+        make.capture_end()
+        read.capture_begin(pool=pool)
+        host.add(y := torch.empty(SIZE), hidden, SIZE, 0)
+        torch.free(hidden)
+        read.capture_end()
+    return make, read, y
+
+
+@pytest.mark.parametrize(
+    "unless", [None, "on several streams", "a handle is taken", "it is taken early"]
+)
+def test_a_pool_shares_what_passes_between_its_graphs(host, torch, unless):
+    x, pool = torch.full(SIZE, 0), torch.cuda.graph_pool_handle()
+    streams = [torch.stream() for _ in range(3)]
+    host.synchronize()
+    steps = []
+    for amount in (1, 2, 3):
+        stream = streams[amount - 1 if unless == "on several streams" else 0]
+        steps.append(passing(host, torch, x, amount, pool, stream))
+        if unless == "it is taken early":
+            steps[0][0].raw_cuda_graph_exec()
+    for make, read, _ in steps[::-1]:
+        if unless in ("a handle is taken", "it is taken early"):
+            make.raw_cuda_graph_exec().launch(host.current_stream())
+        else:
+            make.replay()
+        read.replay()
+    assert torch.pool.stats().frozen_bytes == (24 if unless else 8) * SIZE
+    if unless:
+        steps[2][1].replay()
+    else:
+        with pytest.raises(RuntimeError, match="has overwritten"):
+            steps[2][1].replay()
+    for amount, (*_, y) in enumerate(steps, 1):
+        host.expect(y, SIZE, amount)
+    assert host.mismatches() == 0
+    torch.pool.set_limit(torch.pool.total_bytes())
+    with pytest.raises(RuntimeError, match="out of memory") as caught:
+        torch.empty(64 * SIZE)
+    assert ("on one stream" in str(caught.value)) == (unless == "on several streams")
+    assert "pool id" not in str(caught.value)
 
 
 def test_a_replay_follows_the_last_one_in_its_pool(host, torch):

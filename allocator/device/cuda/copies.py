@@ -4,25 +4,31 @@ Most are kernels and not calls of cudaMemcpy, for three reasons. One kernel can 
 A kernel's arguments can be pointed at any memory before a launch, as a copy node's cannot. And a
 few words that travel as arguments never wait for the stream, as a copy from pageable memory may.
 
-Loading the kernels waits for the device, so `load` is called at a moment when that does no harm. No
-lock is needed.
+Loading the kernels waits for the device, so `load` is called at a moment when that does no harm.
+The only lock guards the bytes in which `have_mark` gets its answers.
 """
 
+import ctypes
 import re
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import cupy
+import numpy as np
+from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.cupy_types import Array, Pointer, Stream
 from allocator.device.capture_api import CaptureApi
 from allocator.device.cuda import contexts, pages
 from allocator.device.cuda._driver import SPANS_PER_LAUNCH, SpanCopier
-from allocator.device.cuda.driver import driver_table
+from allocator.device.cuda.driver import checked, driver_table
+from allocator.device.pages import MARK
 
 _THREADS, _MOST_BLOCKS, _WORDS_STORED = 256, 4096, 8
+_FINDINGS = 4096
 _SOURCE = r"""
 typedef long long Word;
 
@@ -87,6 +93,13 @@ extern "C" __global__ void fill_rows(char* to, Word pitch, Word width, Word heig
     }
 }
 
+extern "C" __global__ void find_data(const unsigned* words, Word count, Word mark, char* found) {
+    Word first = (Word)blockIdx.x * blockDim.x + threadIdx.x, step = (Word)gridDim.x * blockDim.x;
+    bool differs = false;
+    for (Word i = first; i < count; i += step) differs |= words[i] != (unsigned)mark;
+    if (__syncthreads_or(differs) && !threadIdx.x) *found = 1;
+}
+
 extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count, Word size,
                                     Word gather) {
     Word threads = (Word)gridDim.x * blockDim.x, rank = cursor[2];
@@ -109,6 +122,7 @@ extern "C" __global__ void transfer(char* dense, const Word* cursor, Word count,
 """
 
 _loaded_on: set[int] = set()
+_finding = threading.Lock()
 
 
 @cache
@@ -128,9 +142,17 @@ def _kernel(name: str, device: int) -> Any:
     return _module().get_function(name).kernel
 
 
-def _run(name: str, threads: int, *words: int) -> None:
+def _run(name: str, threads: int, *words: int, stream: Stream | None = None) -> None:
     blocks = min(-(-threads // _THREADS), _MOST_BLOCKS)
-    _kernel(name, runtime.getDevice())((blocks,), (min(threads, _THREADS),), (*map(int, words),))
+    kernel = _kernel(name, runtime.getDevice())
+    kernel((blocks,), (min(threads, _THREADS),), (*map(int, words),), stream=stream)
+
+
+@cache
+def _findings() -> Any:
+    """Return pinned bytes for `find_data` to set. They last, since freeing them would wait."""
+    address = int(checked(driver.cuMemHostAlloc, _FINDINGS, driver.CU_MEMHOSTALLOC_PORTABLE))
+    return np.ctypeslib.as_array((ctypes.c_ubyte * _FINDINGS).from_address(address))
 
 
 def _span_kernel() -> Any:
@@ -155,6 +177,23 @@ class CudaCopies(SpanCopier):
             for name in re.findall(r"__global__ void (\w+)", _SOURCE):
                 _module().get_function(name)
         _loaded_on.add(device)
+
+    def mark(self, spans: list[tuple[int, int]], stream: Stream) -> None:
+        for address, size in spans:  # A memset needs no kernel to be loaded.
+            checked(driver.cuMemsetD32Async, address, MARK, size // 4, stream.ptr)
+        checked(driver.cuStreamSynchronize, stream.ptr)
+
+    def have_mark(self, spans: list[tuple[int, int]], stream: Stream) -> list[bool]:
+        found, verdicts = _findings(), list[bool]()
+        with _finding:
+            for first in range(0, len(spans), len(found)):
+                some = spans[first : first + len(found)]
+                found[:] = 0
+                for answer, (address, size) in enumerate(some, found.ctypes.data):
+                    _run("find_data", size // 4, address, size // 4, MARK, answer, stream=stream)
+                checked(driver.cuStreamSynchronize, stream.ptr)
+                verdicts += (found[: len(some)] == 0).tolist()
+        return verdicts
 
     def copy(self, target: Array, source: Array) -> None:
         cupy.copyto(target, source)

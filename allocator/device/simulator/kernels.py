@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allocator.cupy_types import Array, Event, Pointer, Stream, ndarray
-from allocator.device.pages import CopySpan
+from allocator.device.pages import MARK, CopySpan
 from allocator.device.patterns import (
     LAYOUT,
     OFFSET_BITS,
@@ -69,6 +69,13 @@ class SimulatedCopies:
     def copy_spans(self, spans: list[CopySpan], stream: Stream) -> None:
         for span in reversed(spans):
             simulated(stream).launch(ctypes.memmove, *span)
+
+    def mark(self, spans: list[tuple[int, int]], stream: Stream) -> None:
+        for address, size in spans:
+            view(address, [size // 4], "I")[:] = MARK
+
+    def have_mark(self, spans: list[tuple[int, int]], stream: Stream) -> list[bool]:
+        return [bool((view(address, [size // 4], "I") == MARK).all()) for address, size in spans]
 
     def copy(self, target: Array, source: Array) -> None:
         to, of = viewer(target), viewer(source)

@@ -214,7 +214,10 @@ class _SnapshotReader:
             fields.optional_number("pool_id"),
             next(iter(self.stacks[self._site(fields, "site")]), None),
             fields.get("capturing", bool),
-            *(fields.number(f"{name}_bytes") for name in ("private", "shared", "referenced")),
+            fields.number("private_bytes"),
+            fields.number("shared_bytes"),
+            fields.number("referenced_bytes"),
+            fields.number("passed_bytes", 0),
         )
 
     def holder(self, fields: Fields) -> ArrayHolder:
@@ -315,7 +318,9 @@ def _stats(device: int, table: BlockTable, events: Events, extra: Fields | None)
         pools = extra.children("frozen_by_pool")
         frozen = {pool.optional_number("pool_id"): pool.number("size") for pool in pools}
         counters = {name: saved.number(name, 0) for name in COUNTERS}
-        return measure(device, table.rows, counters, frozen, table.tags)
+        pools = extra.children("shared_by_pool", [])
+        shared = {pool.number("pool_id"): pool.number("size") for pool in pools}
+        return measure(device, table.rows, counters, frozen, table.tags, shared)
     stats = measure(device, table.rows, {}, {}, table.tags)
     live, reserved = history(events, stats.requested_bytes, stats.reserved_bytes)
     return replace(

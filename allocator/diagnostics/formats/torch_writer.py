@@ -86,6 +86,10 @@ def to_dict(
                 {"pool_id": pool_id, "size": size}
                 for pool_id, size in stats.frozen_bytes_by_pool.items()
             ],
+            "shared_by_pool": [
+                {"pool_id": pool_id, "size": size}
+                for pool_id, size in stats.shared_bytes_by_pool.items()
+            ],
             "graphs": [*map(with_site, graphs)],
             "holders": [*map(with_site, holders)],
         },

@@ -109,7 +109,7 @@ class ExportedArray:
             if span := cache.ranges.by_chunk.get(cache.inventory.chunk_at(start)):
                 offsets = sorted(offset for offset, _ in span.between(start, end))
                 pages = [span.pages[offset] for offset in offsets]
-                if not cache.graphs.scratch_pages().isdisjoint(pages):
+                if not cache.graphs.scratch_pages(span).isdisjoint(pages):
                     raise RuntimeError(
                         "share() was given a temporary of a graph, whose memory other graphs use "
                         "too. Share a copy that is made outside it."

@@ -2,7 +2,7 @@
 
 PyTorch's own allocator sets a graph's memory apart, and a pluggable one is told nothing. So the
 methods of PyTorch's graph classes are wrapped, and each capture is followed as a `ForeignGraph`.
-Each of PyTorch's graph pools becomes a pool id, whose graphs share their scratch.
+Each of PyTorch's graph pools becomes an ordered pool, which `graphs/ordered_pools.py` describes.
 
 Only PyTorch's own allocator can make a `torch.cuda.MemPool`, so a stand-in takes its place. A
 pluggable allocator is never told which pool an allocation is for, so `use_mem_pool` sets nothing
@@ -73,6 +73,8 @@ class GraphWatcher:
         }
         for name, hook in hooks.items():
             Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=hook))
+        for name in vars(kind).keys() & {"raw_cuda_graph", "raw_cuda_graph_exec"}:
+            Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=_give_handle))
         Patch.GRAPHS.wrap(kind, "replay", self._replaying)
 
     def _begin(self, pool_of: _Method, graph: Any, begin: "functools.partial[None]") -> None:
@@ -146,10 +148,17 @@ def _report_drops(kind: Any) -> None:
 
 def _reset(graph: Any, reset: Callable[[], None]) -> None:
     if (followed := _followed(graph)) and followed.hold is not None:
-        followed.dropping(graph.raw_cuda_graph_exec)
+        followed.dropping(functools.partial(inspect.unwrap(type(graph).raw_cuda_graph_exec), graph))
     reset()
     if (followed := _followed(graph)) and not followed.is_open:
         graph._allocator_graph = graph._allocator_pool = None
+
+
+def _give_handle(graph: Any, get_handle: Callable[[], Any]) -> Any:
+    handle = get_handle()
+    if followed := _followed(graph):
+        followed.note_unseen_launches()
+    return handle
 
 
 def _instantiate(graph: Any, instantiate: Callable[[], Any]) -> Any:

@@ -1,0 +1,367 @@
+"""Lets the graphs of an ordered pool share the arrays that pass between them, as well as scratch.
+
+An array that outlives its capture, and is dropped before it has ever held data, can only be meant
+for the graphs that were captured while it lived. It gives its pages to captures that begin later.
+Every other survivor has private pages by the time that any graph runs, as in `pools.py`.
+
+1. As a capture ends, each survivor becomes a candidate, and its maker freezes its block. The later
+   graphs whose nodes name it are its readers.
+2. At the start of each capture, and at each graph's first launch, `_share_dropped` looks for the
+   candidates that have been dropped. If one has held no data, its graphs let go of its block, and
+   its pages are offered to later captures. Its maker's ranges then last as long as its readers.
+3. Before a launch, `prepare_launch` gives private pages to whatever that launch would destroy.
+
+`ordered_pages.py` moves the pages, and `handovers.py` knows which arrays a launch would destroy.
+
+A program may read a result by its address after the array is gone, so an ordered pool lends no
+scratch. PyTorch's captures on different streams never share memory, and programs rely on that, so
+its pools keep a set of pages for each stream.
+
+The cache's lock guards all of this, and the caller holds it unless a method says otherwise.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from sortedcontainers import SortedDict
+
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import Location, Zone
+from allocator.cache.pages import Page, Place, Range
+from allocator.cache.reclaim import make_room, obtain_pages
+from allocator.device.base import Wait
+from allocator.device.capture_api import ScanResult
+from allocator.device.pages import DeviceFull
+from allocator.graphs.handovers import Handovers, OrderedGraph, Survivor
+from allocator.graphs.ordered_pages import OrderedPages
+from allocator.graphs.pools import Offered, Scratch, ScratchPool
+from allocator.heap import BlockId
+from allocator.support.call_sites import Frame
+
+if TYPE_CHECKING:
+    from allocator.graphs.capture_memory import CaptureMemory
+
+_PURPOSE = (
+    "That is for the arrays that the graphs of an ordered pool have made and the program has kept, "
+    "which need pages of their own before a launch. The graph can run once there is room."
+)
+
+
+class OrderedScratch(Scratch):
+    """The ranges of one capture in an ordered pool."""
+
+    def __init__(self, cache: Cache, pool: ScratchPool, memory: CaptureMemory) -> None:
+        super().__init__(cache, pool)
+        self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
+        self.memory = memory
+        self.ordered = ordered = pool.ordered = pool.ordered or OrderedPool(cache)
+        prepare = partial(ordered.prepare_launch, self)
+        self.graph = OrderedGraph(ordered.handovers, prepare, memory.record, self.spans)
+        self.bit = ordered.add(self)
+        """The set of captures that has only this one."""
+        self.sites: dict[BlockId, Frame | None] = {}
+        """While the capture is open, the line that allocated each block in its ranges."""
+        self.dropped: list[Survivor] = []
+        """The arrays that have given up their blocks, so that their pages can be shared."""
+
+    @property
+    def can_be_lent(self) -> bool:
+        return False
+
+    @property
+    def passed_bytes(self) -> int:
+        return sum(
+            size
+            for array in self.dropped
+            for offset, size in array.span.overlaps(array.block)
+            if array.span.pages[offset] in self.shared_pages
+        )
+
+    def offer(self) -> None:
+        super().offer()
+        busy = [(span, block) for span in self.spans for block in self._ranges.busy_blocks(span)]
+        survivors = [Survivor(block, span, self.sites.get(block.id)) for span, block in busy]
+        self.sites.clear()
+        self.ordered.end_capture(self, survivors)
+
+    def retire(self) -> None:
+        self.ordered.remove(self)
+        super().retire()
+
+    def _add_range(self, span: Range, stream: int) -> Offered:
+        self.ordered.pages.add_range(span, self, self.bit)
+        return self.ordered.pages.offered[None if self.memory.record.is_own else stream]
+
+    def _note_mapped(self, pages: list[Page]) -> None:
+        if new := [page for page in pages if len(page.mappings) == 1]:
+            self.ordered.pages.mark(new)
+
+    def _may_borrow(self, span: Range, page: Page) -> bool:
+        return self.ordered.borrow(span, page, self.offered_in[span])
+
+
+@dataclass
+class _Candidate:
+    """A survivor that may yet be dropped without having held data."""
+
+    array: Survivor
+    maker: OrderedScratch
+    holders: list[OrderedScratch]
+    """The graphs of the pool that have frozen its block, the maker among them."""
+    readers: list[OrderedScratch] = field(default_factory=list)
+    """The later holders that surely name it."""
+
+
+@dataclass
+class _Protection:
+    """The private pages that one maker's arrays were given because they were unread."""
+
+    since: int
+    """The number of the last launch before that."""
+    threat: OrderedGraph
+    """The latest graph that would have overwritten them."""
+    places: set[Place] = field(default_factory=set)
+
+
+class OrderedPool:
+    """The graphs of one ordered pool id on one device, and the arrays that they have made."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.pages = OrderedPages(cache)
+        self.handovers = Handovers()
+        self._cache = cache
+        self._members: dict[CaptureMemory, OrderedScratch] = {}
+        self._open: set[OrderedScratch] = set()
+        self._next_bit = 1
+        self._candidates: dict[BlockId, _Candidate] = {}
+        self._dropped: SortedDict[int, tuple[OrderedScratch, Survivor]] = SortedDict()
+        """By address, each array that has given up its block, with its maker."""
+        self._has_reused = False
+        """Whether any capture has begun after an array gave up its pages."""
+        self._private: set[Place] = set()
+        """The places of the dropped arrays that must not be shared after all."""
+        self._protections: dict[OrderedGraph, _Protection] = {}
+        self._sees_launches = True
+
+    # Capturing
+
+    def add(self, scratch: OrderedScratch) -> int:
+        """Take in a capture that is about to begin, and return its bit."""
+        self._members[scratch.memory] = scratch
+        self.handovers.graphs.add(scratch.graph)
+        self._open.add(scratch)
+        bit, self._next_bit = self._next_bit, self._next_bit << 1
+        return bit
+
+    def begin_capture(self, scratch: OrderedScratch) -> None:
+        """Offer the capture the pages of the arrays that were dropped before it began."""
+        if self._open == {scratch} and scratch.bit << 1 == self._next_bit:
+            self._share_dropped(scratch.bit, with_older=True)
+        self._has_reused |= bool(self._dropped)
+
+    def borrow(self, span: Range, page: Page, offered: Offered) -> bool:
+        """Let a survivor stay in a page that older graphs map, unless one has run on it."""
+        self.handovers.unsettle()
+        if page.written_by or not (self._sees_launches and _is_ordinary(span, [page])):
+            return False
+        self.pages.borrowed[page] = offered
+        return True
+
+    def note_scan(self, memory: CaptureMemory, scan: ScanResult) -> None:
+        """Note which of the pool's arrays a graph uses. That may be of any pool, or of none."""
+        scratch = self._members.get(memory) if scan.complete else None
+        if scratch and (held := memory.frozen & self._candidates.keys()):
+            named = self._cache.inventory.locate(scan.addresses - scan.doubtful)[0]
+            for block in held:
+                self._candidates[block].holders.append(scratch)
+                if block in named:
+                    self._candidates[block].readers.append(scratch)
+        # A graph that was given a dropped array's address uses that array outside its lifetime.
+        for address in scan.addresses - scan.doubtful if self._dropped else ():
+            for start in islice(self._dropped.irange(maximum=address, reverse=True), 1):
+                maker, array = self._dropped[start]
+                if address < start + array.block.size:
+                    memory.depend_on(maker.memory)
+                    self._private.update(array.places())
+                    self.handovers.unsettle()
+
+    def end_capture(self, scratch: OrderedScratch, survivors: list[Survivor]) -> None:
+        self._open.discard(scratch)
+        for array in survivors:
+            scratch.memory.freeze_block(array.block.id)
+            self._candidates[array.block.id] = _Candidate(array, scratch, [scratch])
+
+    def remove(self, scratch: OrderedScratch) -> None:
+        """Forget a dead graph on which no other depends. This can be called again."""
+        self.handovers.remove(scratch.graph)
+        self._members.pop(scratch.memory, None)
+        self._open.discard(scratch)
+        self._protections.pop(scratch.graph, None)
+        self._candidates = {b: c for b, c in self._candidates.items() if c.maker is not scratch}
+        for array in scratch.dropped:
+            self._dropped.pop(array.block.address, None)
+            self._private.difference_update(array.places())
+        scratch.dropped.clear()
+        for span in scratch.spans:
+            self.pages.remove_range(span)
+
+    # Finding the dropped arrays
+
+    def _share_dropped(self, next_bit: int, *, with_older: bool) -> None:
+        """Offer the pages of the arrays that have been dropped without ever holding data.
+
+        Their lifetimes end just before the capture that has `next_bit`.
+        """
+        cache = self._cache
+        cache.collect_frees()
+        if not (self._sees_launches and self._find_dropped() and cache.streams.wait(Wait.IF_SOON)):
+            return
+        cache.poll()
+        self.handovers.unsettle()
+        users = cache.deferred.users
+        found = [each for each in self._find_dropped() if not users[each.array.block.id].fences]
+        marked = self.pages.have_mark([(c.array.block.address, c.array.block.size) for c in found])
+        places = set[Place]()
+        for candidate, has_mark in zip(found, marked, strict=True):
+            del self._candidates[candidate.array.block.id]
+            if has_mark:
+                self._give_up_block(candidate, lifetime=next_bit - candidate.maker.bit)
+                places.update(candidate.array.places())
+        self.pages.share(places - self._private, with_older=with_older)
+
+    def _find_dropped(self) -> list[_Candidate]:
+        """Return the dropped candidates that only the pool's graphs hold, none of them launched."""
+        found = []
+        for block, candidate in list(self._candidates.items()):
+            array, users = candidate.array, self._cache.deferred.users[block]
+            if any(each.graph.launched_at for each in (candidate.maker, *candidate.readers)):
+                del self._candidates[block]
+            elif users.freed and not users.captures and _is_ordinary(array.span, array.pages()):
+                candidate.holders = [h for h in candidate.holders if block in h.memory.frozen]
+                if users.graphs == len(candidate.holders):
+                    found.append(candidate)
+        return found
+
+    def _give_up_block(self, candidate: _Candidate, lifetime: int) -> None:
+        """Let an array's block become free, and keep what its graphs need to know of the array."""
+        array, maker = candidate.array, candidate.maker
+        for holder in candidate.holders:
+            lifetime |= holder.bit  # On another thread, a reader may have begun before the maker.
+            holder.memory.depend_on(maker.memory)
+            holder.memory.thaw_block(array.block.id)
+            if holder in candidate.readers:
+                self.handovers.add(maker.graph, holder.graph, array)
+        for place in array.places():
+            self.pages.lifetimes[place] = self.pages.lifetimes.get(place, 0) | lifetime
+        maker.dropped.append(array)
+        self._dropped[array.block.address] = maker, array
+
+    # Launching
+
+    def prepare_launch(self, scratch: OrderedScratch) -> None:
+        """Make a launch safe and count it, or raise. Call this without the cache's lock."""
+
+        def prepare(source: Zone) -> bool:
+            try:
+                self._settle(source, is_first_launch=not scratch.graph.launched_at)
+            except DeviceFull:
+                return False
+            self.handovers.check_reads(scratch.graph)
+            self._protect_unread(scratch.graph)
+            scratch.graph.count_launch()
+            return True
+
+        obtain_pages(self._cache, prepare, self._bytes_to_settle, _PURPOSE)
+
+    def stop_sharing_arrays(self) -> None:
+        """Make every array private, now and later, since launches will go unseen.
+
+        Call this with the pool's `LaunchOrder` locked, and without the cache's lock.
+        """
+
+        def make_private(source: Zone) -> bool:
+            self._sees_launches = False
+            self._private.update(self.pages.lifetimes)
+            self.handovers.unsettle()
+            with suppress(DeviceFull):
+                self._settle(source, is_first_launch=False)
+                return True
+            return False
+
+        if self._sees_launches or not self.handovers.is_settled:
+            obtain_pages(self._cache, make_private, self._bytes_to_settle, _PURPOSE)
+
+    def _settle(self, source: Zone, *, is_first_launch: bool) -> None:
+        """Finish what the captures since the last launch have left, or raise DeviceFull."""
+        self.handovers.note_launches()
+        # Until the program shows that it drops arrays between captures, one that it drops after
+        # them all shares nothing with older graphs.
+        if not self._has_reused:
+            self.pages.separate(source)
+        if not self._open and (is_first_launch or not self.handovers.is_settled):
+            self._share_dropped(self._next_bit, with_older=self._has_reused)
+        if not self.handovers.is_settled:
+            self.handovers.forget_overlaps()
+            self.pages.make_private(self._private, source)
+            self.pages.separate(source)
+            self.handovers.is_settled = not self.pages.borrowed
+
+    def _bytes_to_settle(self) -> int:
+        pages = {*self.pages.borrowed, *(span.pages[offset] for span, offset in self._private)}
+        return sum(page.size for page in pages if len(page.mappings) > 1)
+
+    def _protect_unread(self, graph: OrderedGraph) -> None:
+        """Give private pages to the unread arrays that the graph would overwrite.
+
+        With no room for that, the graph overwrites them, and their reader raises if it comes.
+        """
+        for handover, places in self.handovers.in_the_way_of(graph).items():
+            try:
+                self._make_private_at_any_cost(places)
+            except DeviceFull:
+                self.handovers.stop_protecting(handover)
+            else:
+                new = _Protection(self.handovers.launches, graph)
+                protection = self._protections.setdefault(handover.maker, new)
+                protection.places |= places
+                protection.threat = graph
+
+    def _make_private_at_any_cost(self, places: set[Place]) -> None:
+        try:
+            self.pages.make_private(places)
+        except DeviceFull:
+            make_room(self._cache)
+            self.pages.make_private(places)
+
+    def share_unread(self) -> bool:
+        """Take back one maker's protection, if no reader has come since, and say whether any was.
+
+        This is for when memory has run out. The caller holds the pool's `LaunchOrder`.
+        """
+        for maker, protection in self._protections.items():
+            is_wanted = any(reader.launched_at > protection.since for reader in maker.handovers)
+            if is_wanted or maker.launched_at > protection.threat.launched_at:
+                continue
+            if not self._cache.streams.wait():
+                return False
+            del self._protections[maker]
+            self.handovers.unsettle()
+            for handover in maker.handovers.values():
+                self.handovers.stop_protecting(handover)
+            places = protection.places - self._private
+            for span, offset in places:
+                span.pages[offset].written_by = protection.threat.name
+            self.pages.share(places, with_older=True)
+            return True
+        return False
+
+
+def _is_ordinary(span: Range, pages: list[Page]) -> bool:
+    """Say whether memory is on the device and has no tag, whose offload must find it private."""
+    is_on_device = span.zone.on_device and all(p.location is Location.DEVICE for p in pages)
+    return is_on_device and span.zone.tag is None

@@ -1,0 +1,438 @@
+"""Ordered pools: what they share, what they keep private, and which launches they refuse."""
+
+import random
+import re
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+import allocator
+from allocator.graphs.handovers import Handovers
+from allocator.graphs.ordered_pages import OrderedPages
+from tests.commands import invoke
+from tests.rigs import KiB, MiB
+
+SIZE = 8 * MiB
+SPARE = 4 * MiB  # The chunks that hold the graphs' small results.
+
+
+class Pair(NamedTuple):
+    """One graph makes x + amount, and the other copies its last bytes to `result`."""
+
+    make: object
+    read: object
+    result: object
+    hidden: object  # Only its address.
+    value: int
+
+
+class Program:
+    def __init__(self, rig, **options):
+        self.rig, self.pool = rig, rig.current_pool(**options)
+        self.pool_id = allocator.new_pool_id(ordered=True)
+        self.x = rig.filled(self.pool, 4 * SIZE, 1)
+        rig.synchronize()
+        self.baseline = self.pool.total_bytes()
+
+    def capture(self, body, pool_id=None):
+        with allocator.capture(pool_id or self.pool_id) as graph:
+            result = body()
+        return graph, result
+
+    def made(self, amount, size=SIZE):
+        return self.capture(lambda: self.rig.plus(self.pool, self.x, size, amount))
+
+    def reader(self, array, size=SIZE, pool_id=None):
+        end = SimpleNamespace(ptr=array.ptr + size - KiB)
+        return self.capture(lambda: self.rig.plus(self.pool, end, KiB, 0), pool_id)
+
+    def pair(self, amount, size=SIZE):
+        make, hidden = self.made(amount, size)
+        return Pair(make, *self.reader(hidden, size), address_of(hidden), 1 + amount)
+
+    def pairs(self, count):
+        return [self.pair(10 * (1 + n)) for n in range(count)]
+
+    def is_right(self, pair):
+        return self.rig.holds(pair.result, KiB, pair.value)
+
+    def run(self, pair):
+        pair.make.launch(), pair.read.launch()
+        return self.is_right(pair)
+
+    @property
+    def added(self):
+        return self.pool.total_bytes() - self.baseline
+
+
+def address_of(array):
+    return SimpleNamespace(ptr=array.ptr)
+
+
+@pytest.fixture
+def program(rig, cp):
+    return Program(rig)
+
+
+@pytest.mark.parametrize("order", ["largest first", "smallest first", "shuffled"])
+def test_what_passes_between_graphs_is_shared_even_at_the_peak(program, order):
+    sizes = sorted(range(2, 33, 2), reverse=order == "largest first")
+    if order == "shuffled":
+        random.Random(0).shuffle(sizes)
+    program.pool.set_limit(program.baseline + 32 * MiB + SPARE)
+    pairs = [program.pair(size, size * MiB) for size in sizes]
+    assert all(program.run(pair) for pair in random.Random(1).sample(pairs * 3, 48))
+
+
+def test_a_pool_that_is_not_ordered_shares_none_of_it(program):
+    program.pool_id = allocator.new_pool_id()
+    pairs = program.pairs(4)
+    for graph in [pair.make for pair in pairs] + [pair.read for pair in pairs] * 2:
+        graph.launch()
+    assert all(map(program.is_right, pairs))
+    assert program.added >= 4 * SIZE
+
+
+@pytest.mark.parametrize("sizes", [range(2, 33, 2), range(32, 0, -2)])
+def test_a_server_may_capture_each_size_as_it_first_meets_it(program, sizes):
+    pairs = []
+    for size in sizes:
+        pairs.append(program.pair(size, size * MiB))
+        assert program.run(pairs[-1])
+        assert program.run(pairs[0])
+    assert program.added <= 32 * MiB + SPARE
+
+
+@pytest.mark.parametrize("first", ["largest", "smallest", "either"])
+def test_live_outputs_are_private_and_cost_only_their_own_size(program, first):
+    rig, pool, steps = program.rig, program.pool, []
+    sizes = [4 * SIZE] * 8 if first == "either" else range(4 * MiB, 4 * SIZE + 1, 4 * MiB)
+    for amount, size in enumerate(sorted(sizes, reverse=first == "largest")):
+        make, hidden = program.made(amount, size)
+        read, output = program.capture(lambda h=hidden: rig.plus(pool, h, 2 * MiB, 100))
+        steps.append((make, read, output))
+        del hidden
+    for make, read, _ in random.Random(0).sample(steps, 8):
+        make.launch(), read.launch()
+    assert all(rig.holds(output, 2 * MiB, 101 + n) for n, (*_, output) in enumerate(steps))
+    assert program.added == 4 * SIZE + 8 * 2 * MiB
+
+
+def test_small_results_among_large_temporaries_fill_their_pages(program):
+    rig, pool, results = program.rig, program.pool, []
+    with allocator.capture(program.pool_id) as graph:
+        array = program.x
+        for _ in range(16):
+            array = rig.plus(pool, array, SIZE, 1)
+            results.append(rig.plus(pool, array, 512 * KiB, 0))
+        del array
+    assert graph.private_bytes + graph.shared_bytes <= 2 * SIZE + 9 * MiB
+
+
+@pytest.mark.parametrize("part", ["all", "one byte", "zeros"])
+@pytest.mark.parametrize("when", ["before the drop", "by its address"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_table_that_is_filled_outside_and_dropped_stays_private(program, part, when, has_run):
+    rig, pool, earlier = program.rig, program.pool, program.pairs(2)
+    assert not has_run or program.run(earlier[0])
+    _maker, table = program.capture(lambda: pool.malloc(SIZE))
+    read, result = program.reader(table)
+    size, value, end = 1 if part == "one byte" else SIZE, 77 * (part != "zeros"), table.ptr + SIZE
+    table = table if when == "before the drop" else None
+    with rig.new_stream():
+        rig.stall(20)
+        rig.fill(end - size, size, value)
+    del table
+    for pair in earlier + program.pairs(2):
+        assert program.run(pair)
+        read.launch()
+        assert rig.holds(SimpleNamespace(ptr=result.ptr + KiB - 1), 1, value)
+
+
+def test_the_mark_is_what_protects_such_a_table(program, monkeypatch):
+    monkeypatch.setattr(OrderedPages, "have_mark", lambda _, spans: [True] * len(spans))
+    _maker, table = program.capture(lambda: program.pool.malloc(SIZE))
+    read, result = program.reader(table)
+    program.rig.fill(table.ptr, SIZE, 77)
+    del table
+    assert program.run(program.pair(10))
+    read.launch()
+    assert not program.rig.holds(result, KiB, 77)
+
+
+def test_an_array_that_a_launch_has_written_stays_private_once_dropped(program):
+    make, hidden = program.made(5)
+    read, result = program.reader(hidden)
+    make.launch(), read.launch()
+    del hidden
+    assert all(map(program.run, program.pairs(2)))
+    read.launch()
+    assert program.rig.holds(result, KiB, 6)
+
+
+def interleaved(program, pairs):
+    for graph in [pair.make for pair in pairs] + [pair.read for pair in pairs]:
+        graph.launch(program.rig.new_stream())
+    program.rig.synchronize()
+    return [*map(program.is_right, pairs)]
+
+
+def test_an_unread_array_gets_its_own_pages_in_time(program):
+    pairs = program.pairs(3)
+    assert all(interleaved(program, pairs) + interleaved(program, pairs[::-1]))
+    assert program.added <= 3 * SIZE + SPARE
+
+
+def test_that_is_what_keeps_interleaved_launches_right(program, monkeypatch):
+    monkeypatch.setattr(Handovers, "in_the_way_of", lambda *_: {})
+    assert interleaved(program, program.pairs(3)) == [False, False, True]
+
+
+def test_reading_what_has_been_overwritten_raises_and_names_the_graphs_and_the_line(program):
+    first, second = program.pairs(2)
+    assert program.run(first)
+    assert program.run(second)
+    for _ in range(2):
+        with pytest.raises(RuntimeError) as caught:
+            first.read.launch()
+    ids = [int(each) for each in re.findall(r"graph (\d+) \(captured at ", str(caught.value))]
+    assert ids == [first.read.id, first.make.id, second.make.id]
+    assert re.search(r"reads the array from \S*rigs.py:\d+ in plus", str(caught.value))
+    assert program.run(first)
+
+
+def test_a_graph_that_has_died_is_still_known_to_have_overwritten_it(program):
+    first, second = program.pairs(2)
+    assert all(map(program.run, (first, second)))
+    second.make.close(), second.read.close()
+    program.pool.trim()
+    with pytest.raises(RuntimeError, match=f"graph {second.make.id} .* has overwritten"):
+        first.read.launch()
+
+
+def test_an_array_that_is_read_twice_is_kept_from_then_on(program):
+    first, second = program.pairs(2)
+    assert program.run(first)
+    first.read.launch()
+    assert program.run(second)
+    first.read.launch()
+    assert program.is_right(first)
+
+
+def test_each_of_several_readers_is_waited_for(program):
+    make, hidden = program.made(5)
+    readers = [program.reader(hidden) for _ in range(2)]
+    del hidden
+    other = program.pair(10)
+    make.launch(), readers[0][0].launch()
+    assert program.run(other)
+    readers[1][0].launch()
+    assert all(program.rig.holds(result, KiB, 6) for _, result in readers)
+
+
+def test_with_no_room_an_unread_array_is_overwritten_and_its_reader_raises(program):
+    first, second = program.pairs(2)
+    assert program.run(second)
+    program.pool.set_limit(program.pool.total_bytes())
+    for _ in range(2):
+        first.make.launch()
+        assert program.run(second)
+        with pytest.raises(RuntimeError, match="has overwritten"):
+            first.read.launch()
+    assert program.run(first)
+
+
+def test_arrays_that_nobody_reads_are_shared_again_when_memory_runs_out(program):
+    pairs = program.pairs(4)
+    for pair in pairs * 2:  # As in inference, with backward graphs that never run.
+        pair.make.launch()
+    assert program.added >= 4 * SIZE
+    program.pool.set_limit(program.pool.total_bytes())
+    _other = program.rig.filled(program.pool, 2 * SIZE, 0)
+    pairs[-1].read.launch()
+    assert program.is_right(pairs[-1])
+    with pytest.raises(RuntimeError, match="has overwritten"):
+        pairs[0].read.launch()
+    assert all(map(program.run, pairs))
+
+
+def by_address(program, amount):
+    graph, output = program.made(amount)
+    return graph, address_of(output)
+
+
+def test_outputs_that_are_held_by_address_are_shared_and_outlast_all_but_a_launch(program):
+    rig, pool, graphs = program.rig, program.pool, [by_address(program, n) for n in range(4)]
+    for n, (graph, output) in enumerate(graphs):
+        graph.launch()
+        assert rig.holds(output, SIZE, 1 + n)
+    assert program.added == SIZE
+    pool.set_limit(pool.total_bytes() + SIZE + SPARE)
+    graphs += [by_address(program, n) for n in (4, 5)]
+    with pytest.raises(allocator.OutOfMemoryError):
+        pool.malloc(2 * SIZE)
+    for step in (pool.trim, pool.offload, pool.restore):
+        step()
+        assert rig.holds(output, SIZE, 4)
+
+
+def test_an_output_that_is_dropped_after_every_capture_is_as_safe_as_a_live_one(program):
+    rig, pool = program.rig, program.pool
+    older, _ = program.capture(lambda: rig.plus(pool, program.x, SIZE, 9) and None)
+    graph, output = by_address(program, 1)
+    graph.launch(), older.launch()
+    assert rig.holds(output, SIZE, 2)
+
+
+@pytest.mark.parametrize("reader_is", ["in the pool", "in another"])
+def test_a_graph_may_be_given_the_address_of_a_dropped_array(program, reader_is):
+    (make, hidden), other = by_address(program, 5), program.pair(10)
+    pool_id = allocator.new_pool_id() if reader_is == "in another" else None
+    read, result = program.reader(hidden, pool_id=pool_id)
+    make.launch()
+    make.close()
+    program.pool.trim()
+    assert program.run(other)
+    read.launch()
+    assert program.rig.holds(result, KiB, 6)
+
+
+def test_an_input_that_is_written_by_address_before_the_first_launch_is_not_lost(program):
+    first = program.pair(10)
+    _graph, _live = program.made(20)
+    program.rig.stall(20)
+    program.rig.fill(first.hidden.ptr, SIZE, 77)
+    first.read.launch()
+    assert program.rig.holds(first.result, KiB, 77)
+
+
+@pytest.mark.parametrize("reader_is", ["in another pool", "CuPy's", "unreadable"])
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
+def test_an_array_that_an_unchecked_graph_uses_stays_private(program, reader_is):
+    rig, pool, (make, hidden) = program.rig, program.pool, program.made(5)
+
+    def body():
+        if reader_is == "unreadable":
+            rig.unreadable()
+        return rig.plus(pool, hidden, KiB, 0)
+
+    pool_id = allocator.new_pool_id() if reader_is == "in another pool" else None
+    read, result = rig.captured(body) if reader_is == "CuPy's" else program.capture(body, pool_id)
+    hidden = None
+    other = program.pair(10)
+    make.launch(), read.launch()
+    assert program.run(other)
+    read.launch()
+    assert rig.holds(result, KiB, 6)
+
+
+def test_a_reader_outlives_its_maker_and_then_everything_goes(program):
+    first, second = program.pairs(2)
+    first.make.launch()
+    first.make.close()
+    program.pool.trim()
+    assert program.run(second)
+    first.read.launch()
+    assert program.is_right(first)
+    del first, second, program.x
+    program.pool.trim()
+    assert program.pool.total_bytes() == 0
+
+
+def test_a_live_output_outlives_a_graph_that_never_ran(program):
+    rig, older = program.rig, program.pair(10)
+    graph, output = program.made(20)
+    graph.close()
+    rig.fill(output.ptr, SIZE, 77)
+    program.pool.check()
+    assert program.run(older)
+    assert rig.holds(output, SIZE, 77)
+
+
+def test_a_launch_with_no_room_for_live_outputs_raises_and_can_be_repeated(program):
+    (first, _), (second, output) = by_address(program, 1), program.made(2)
+    program.pool.set_limit(program.pool.total_bytes())
+    with pytest.raises(allocator.OutOfMemoryError, match="need pages of their own") as caught:
+        second.launch()
+    assert "pool id" not in str(caught.value)
+    program.pool.set_limit(0)
+    second.launch(), first.launch()
+    assert program.rig.holds(output, SIZE, 3)
+
+
+def test_a_tags_outputs_can_be_offloaded_at_once(program):
+    other = program.pair(10)
+    with allocator.tagged("model"):
+        graph, output = program.made(20)
+    assert program.pool.offload("model") == SIZE
+    graph.launch()
+    assert program.run(other)
+    assert program.rig.holds(output, SIZE, 21)
+
+
+def test_an_unread_array_is_kept_by_a_discard_and_a_capture_may_follow_one(program):
+    pairs, pool = program.pairs(2), program.pool
+    _large, _ = by_address(program, 0), program.pair(1, 2 * SIZE)
+    pairs[0].make.launch()
+    pool.offload(discard=True)
+    with allocator.capture(program.pool_id) as graph:
+        program.rig.filled(pool, 4 * SIZE, 0)
+    pool.restore()
+    graph.launch(), pairs[0].read.launch()
+    assert program.is_right(pairs[0])
+
+
+def test_a_capture_beside_a_kernel_that_waits_for_the_host_shares_later(program):
+    pairs = [program.pair(10)]
+    with program.rig.spinning():
+        pairs.append(program.pair(20))
+    assert all(map(program.run, pairs + program.pairs(2)))
+    assert program.added <= 2 * SIZE + SPARE
+
+
+def test_a_graphed_function_can_use_the_id(program, xp):
+    first, second = program.pairs(2)
+    fast = allocator.graphed(lambda x: xp.add(xp.add(x, 1), 1), program.pool_id)
+    first.make.launch()
+    for _ in range(4):
+        assert xp.asnumpy(fast(xp.full(SIZE // 4, 1))).max() == 3
+    first.read.launch()
+    assert program.is_right(first)
+    assert program.run(second)
+
+
+def test_the_figures_show_what_is_shared(program, tmp_path):
+    pairs, pool_id = program.pairs(3), program.pool_id
+    assert all(map(program.run, pairs))
+    program.pool.snapshot().save(path := tmp_path / "snapshot.pickle")
+    for snapshot in (program.pool.snapshot(), allocator.load_snapshot(path)):
+        assert snapshot.stats.shared_bytes_by_pool == {pool_id: SIZE}
+        assert re.search(rf"shared in pool {pool_id} +8", str(snapshot.stats))
+        assert [graph.passed_bytes for graph in snapshot.graphs] == [SIZE, 0] * 3
+        (block,) = [each for each in snapshot.blocks if each.size == SIZE]
+        assert block.graphs == tuple(pair.make.id for pair in pairs)
+    assert (pairs[0].make.shared_bytes, pairs[0].make.private_bytes) == (SIZE, 0)
+    invoke("report", path, "-o", tmp_path / "page.html")
+    assert "MiB shared between its graphs" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("pools", "advice"),
+    [("several", ["one pool id"]), ("one", ["ordered=True"]), ("ordered", []), ("live", [])],
+)
+def test_running_out_of_memory_advises_only_what_is_not_already_so(program, pools, advice):
+    kept, one = [], allocator.new_pool_id(ordered=pools == "ordered")
+    for amount in range(3):
+        program.pool_id = allocator.new_pool_id(ordered=True) if pools == "several" else one
+        kept.append(program.made(amount) if pools == "live" else program.pair(amount))
+        kept.append(program.capture(lambda: program.rig.filled(program.pool, SIZE, 0) and None))
+    program.pool.set_limit(program.pool.total_bytes())
+    with pytest.raises(allocator.OutOfMemoryError) as caught:
+        program.pool.malloc(8 * SIZE)
+    assert re.findall("one pool id|ordered=True|one stream", str(caught.value)) == advice
+
+
+def test_ordered_must_be_a_bool():
+    with pytest.raises(TypeError, match="ordered must be True or False, got 'no'"):
+        allocator.new_pool_id(ordered="no")
