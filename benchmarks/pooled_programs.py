@@ -59,10 +59,11 @@ def hidden(library, in_order):
         graphs[k] = make, *graphed(array.max, pool)
         del array
     yield
-    for k in shuffled(graphs):
-        make, read, _ = graphs[k]
+    results = []
+    for make, read, result in map(graphs.get, shuffled(graphs)):
         make(), read()
-    yield [float(graphs[k][2]) for k in sorted(graphs)]
+        results.append(float(result))
+    yield results
 
 
 def callables(make_layer, shape, _, in_order):
@@ -86,8 +87,8 @@ def callables(make_layer, shape, _, in_order):
     yield results
 
 
-def dense_layer(nn):
-    return nn.Sequential(nn.Linear(256, 256), nn.GELU())
+def dense_layer(activation, nn):
+    return nn.Sequential(nn.Linear(256, 256), getattr(nn, activation)())
 
 
 def transformer_layer(nn):
@@ -121,6 +122,7 @@ def torch_server(weights, sizes):
         encoder, features = torch_graph(partial(encode, size), pool)
         graphs[size] = encoder, torch_graph(partial(classify, features), pool)[0]
         del features
+    answer.weights = weights  # PyTorch's graphs do not keep their inputs.
     return answer
 
 
@@ -137,35 +139,37 @@ def server(library, in_order):
 
 PROGRAMS = {
     "hidden": hidden,
-    "dense": partial(callables, dense_layer, (2048, 256)),
+    "ReLU": partial(callables, partial(dense_layer, "ReLU"), (4096, 256)),
+    "GELU": partial(callables, partial(dense_layer, "GELU"), (2048, 256)),
     "transformer": partial(callables, transformer_layer, (4, 128, 128)),
     "server": server,
 }
 
 
-def main(name, library, first):
-    if library == "CuPy":
-        pool = allocator.install()
-        trim, reserved = pool.trim, pool.total_bytes
-
-        def peak():
-            return pool.stats().peak_reserved_bytes
-    else:
+def bytes_in_pools(pool):
+    """This leaves out what is not in a graph's pool, such as the workspaces of the warm-ups."""
+    if pool is None:
         import torch
 
-        if library == "ours":
-            allocator.install_torch()
-        trim, reserved = torch.cuda.empty_cache, torch.cuda.memory_reserved
-        peak = torch.cuda.max_memory_reserved
+        segments = torch.cuda.memory_snapshot()
+        return sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))
+    by_pool = pool.stats().by_pool
+    return sum(usage.reserved_bytes for pool_id, usage in by_pool.items() if pool_id)
+
+
+def main(name, library, first):
+    install = {"CuPy": allocator.install, "ours": allocator.install_torch}.get(library)
+    pool = install() if install else None
     program = PROGRAMS[name](library, partial(sorted, reverse=first == "largest"))
     next(program)
-    trim()
-    before, start = reserved(), time.perf_counter()
+    start = time.perf_counter()
     next(program)
-    seconds, results = time.perf_counter() - start, next(program)
-    trim()
-    added = {"MiB": (reserved() - before) / MiB, "peak MiB": (peak() - before) / MiB}
-    print(json.dumps([added | {"capture s": seconds}, results]))
+    row = {
+        "capturing, s": time.perf_counter() - start,
+        "captured, MiB": bytes_in_pools(pool) / MiB,
+    }
+    results = next(program)
+    print(json.dumps([row | {"MiB": bytes_in_pools(pool) / MiB}, results]))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def run(arguments):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-@pytest.mark.parametrize("program", ["hidden", "dense", "transformer", "server"])
+@pytest.mark.parametrize("program", ["hidden", "ReLU", "GELU", "transformer", "server"])
 def test_memory(figures, program):
     ours = ["ours", "CuPy"] if program in ("hidden", "server") else ["ours"]
     cases = list(itertools.product([program], ["PyTorch", *ours], ORDERS))
@@ -63,7 +63,7 @@ def pipelines(stages, *, ordered):
     return graphs
 
 
-@pytest.mark.parametrize("stages", [1, 24])
+@pytest.mark.parametrize("stages", [1, 50])
 def test_launch(figures, stages):
     import cupy
 

@@ -184,8 +184,9 @@ class Tuning:
     pages_in_scratch: int = 64
     """A new page of scratch is no larger than the capture's scratch so far over this. Large pages
     save driver calls, but one with a survivor in it has to be replaced by small ones."""
-    pages_in_ordered_scratch: int = 512
-    """The same for an ordered pool, where a live array keeps its neighbours from being shared."""
+    pages_in_ordered_scratch: int = 4096
+    """The same for an ordered pool, whose pages stand in for each other only if they have one size.
+    A graph of PyTorch's that asks for no pool is usually alone, and keeps the larger pages."""
     least_scratch_range: int = 4 * GiB
     least_retired: int = 16 * MiB
     """Growth waits for the device to release the free pages of dead graphs, from this much on."""

@@ -18,7 +18,7 @@ GIL guards the gate's own variables, and the flags use only atomic operations.
 """
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 from allocator.heap._fast_path cimport Locator
@@ -361,6 +361,16 @@ cdef class LaunchOrder:
 # `graphs/handovers.py` describes a handover, which is what the sets here hold. The pool's
 # `LaunchOrder` is locked during a launch. The usual one runs no Python between its check and its
 # count, so a thread that clears `is_settled` knows of every launch that got past it.
+#
+# The check takes longer the more handovers are unread, as many are between the forward and the
+# backward pass of a deep model. So the log keeps a 64-bit hash of that set, and a graph skips the
+# check if the hash is the one that it passed with last time.
+
+
+cdef inline uint64_t scrambled(uint64_t word) noexcept:
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9ULL
+    word = (word ^ word >> 27) * 0x94D049BB133111EBULL
+    return word ^ word >> 31
 
 
 cdef class LaunchLog:
@@ -369,6 +379,7 @@ cdef class LaunchLog:
     cdef readonly long launches  # How many there have been.
     cdef readonly set unread  # The handovers that have been written, and must stay intact.
     cdef public bint is_settled  # Every page is where it must be for a launch.
+    cdef uint64_t hash  # Each handover that joins or leaves `unread` flips the same bits of this.
 
     def __init__(self):
         self.unread = set()
@@ -382,26 +393,40 @@ cdef class OrderedLaunches:
     cdef readonly set spares  # The handovers that it is known not to overwrite.
     cdef LaunchLog log
     cdef object prepare
+    cdef uint64_t safe_hash
 
     def __init__(self, LaunchLog log not None, prepare):
-        """`prepare` is called for any launch that may be unsafe. It counts that launch, or raises."""
+        """`prepare` is called for a launch that may be unsafe, and counts it or raises."""
         self.log, self.prepare = log, prepare
         self.reads, self.writes, self.spares = set(), set(), set()
 
     cdef before_launch(self):
         cdef LaunchLog log = self.log
-        cdef bint is_usual = log.is_settled and self.launched_at
-        if is_usual and self.reads <= log.unread and log.unread <= self.spares:
+        if log.is_settled and self.launched_at and self.is_safe():
+            self.safe_hash = log.hash
             self.count_launch()
-        else:
+            return
+        try:
             self.prepare()
+        finally:  # That may have changed any of the sets, so no earlier hash may come again.
+            log.hash = scrambled(log.hash + 1)
+
+    cdef bint is_safe(self) except -1:
+        if self.safe_hash == self.log.hash:
+            return True
+        return self.reads <= self.log.unread and self.log.unread <= self.spares
 
     cpdef count_launch(self):
         cdef LaunchLog log = self.log
-        for handover in self.reads:
-            log.unread.discard(handover)
-        for handover in self.writes:
-            log.unread.add(handover)
+        if self.reads:
+            for handover in self.reads:
+                log.unread.discard(handover)
+                log.hash ^= scrambled(<uintptr_t><void*>handover)
+        if self.writes:
+            for handover in self.writes:
+                if handover not in log.unread:
+                    log.unread.add(handover)
+                    log.hash ^= scrambled(<uintptr_t><void*>handover)
         log.launches += 1
         self.launched_at = log.launches
 

@@ -117,8 +117,15 @@ class ForeignGraph:
     """
 
     def __init__(
-        self, cache: Cache, stream: Stream, begin: Callable[[], object], pool_id: int
+        self,
+        cache: Cache,
+        stream: Stream,
+        begin: Callable[[], object],
+        pool_id: int,
+        *,
+        is_alone: bool,
     ) -> None:
+        """Begin the capture. `is_alone` says that the program has not asked for a pool."""
         self.device = cache.device_id
         self._is_captured = False
         self.hold: object = None
@@ -129,6 +136,7 @@ class ForeignGraph:
         self._record = GraphRecord(
             cache.device, pool_id, self._order, lends_scratch=False, ordered_in=cache.heap
         )
+        self._record.expects_company = not is_alone
         self._record.begin(stream, begin, cache)
 
     @property

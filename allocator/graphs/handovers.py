@@ -10,7 +10,7 @@ then unread until the reader's next launch.
   on each page. If the arrays are intact, the program evidently keeps them between launches, so they
   count as unread for good. Otherwise the launch raises.
 
-The usual launch only compares and updates three small sets, in `OrderedLaunches` of
+The usual launch only compares and updates a few sets, in `OrderedLaunches` of
 `device/_launch.pyx`. Everything here runs on the other launches, under the cache's lock.
 """
 
@@ -91,7 +91,7 @@ class Handovers(LaunchLog):
 
     def remove(self, graph: OrderedGraph) -> None:
         """Forget a dead graph, whose readers are all dead too."""
-        self.note_launches()
+        self.unsettle()
         self.graphs.discard(graph)
         for maker in self.graphs:
             if handover := maker.handovers.pop(graph, None):

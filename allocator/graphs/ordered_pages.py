@@ -10,6 +10,9 @@ graph has run on them. Older graphs still map such a page, but no later capture 
 the array is dropped and `share` offers the page again, or `separate` moves the older graphs off it
 before any launch. A live array never moves, so other threads can go on using it.
 
+A survivor that lies in pages on which a graph has run gets new ones at once. If there is no room,
+the older graphs' pages wait on the host instead, and come back in one of the same two ways.
+
 No call tells us that the program has written to an array. So each new page is filled with a mark,
 and memory that still has the mark on an idle device has held no data.
 
@@ -22,8 +25,7 @@ pages raises DeviceFull if there is no room, and can then be called again.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import reduce
-from operator import or_
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from allocator.cache.cache import Cache
@@ -31,6 +33,8 @@ from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page, Place, Range
 from allocator.device.pages import DeviceFull
 from allocator.graphs.pools import Offered, Scratch, none_offered
+
+_ALL_CAPTURES = -1
 
 
 class _Owner(NamedTuple):
@@ -67,6 +71,8 @@ class OrderedPages:
         """The pages that a capture can take, by its stream if streams do not share."""
         self.borrowed: dict[Page, Offered] = {}
         """The pages that survivors have borrowed, each with the set that it was taken from."""
+        self.evacuated: dict[Page, tuple[Page, Offered]] = {}
+        """For each page that a survivor has taken, the host page that has its old contents."""
         self.lifetimes: dict[Place, int] = {}
         """The lifetime of each place that lies under a dropped array."""
         self._owners: dict[Range, _Owner] = {}
@@ -90,10 +96,10 @@ class OrderedPages:
 
     # The mark
 
-    def mark(self, pages: list[Page]) -> None:
-        """Fill new pages with the mark, and wait for that, since any stream may write next."""
+    def mark(self, spans: list[tuple[int, int]]) -> None:
+        """Fill each (address, size) with the mark, and wait, since any stream may write next."""
         with self._cache.device.relaxed(), self._cache.lend_stream() as stream:
-            self._cache.backend.copies.mark([(page.address, page.size) for page in pages], stream)
+            self._cache.backend.copies.mark(spans, stream)
 
     def have_mark(self, spans: list[tuple[int, int]]) -> list[bool]:
         """Say whether each (address, size) has the mark throughout. The device must be idle."""
@@ -117,15 +123,40 @@ class OrderedPages:
             if others and (page not in self.borrowed or self._lifetime_of(others) & lifetime):
                 continue
             self.borrowed.pop(page, None)
-            can_move = with_older and not others
+            can_move = with_older and not others and page not in self.evacuated
             if can_move and (vacant := vacancies[id(offered)].take(page.size, lifetime)):
                 self._move([place], vacant)
             else:
                 self._owners[place[0]].scratch.shared_pages.add(page)
                 offered.add(page)
+                if page in self.evacuated:
+                    self._bring_back_to(page, lifetime)
+
+    def evacuate(self, places: list[Place]) -> None:
+        """Leave the pages at these places to their survivors, and move all else to the host."""
+        if not (self._cache.device.pages.has_host_pages() and self._cache.streams.wait()):
+            raise DeviceFull
+        for place in places:
+            page, offered = _page_at(place), self._offered_in(place[0])
+            with self._ranges.change():
+                on_host = self._ranges.create_one(page.size, Location.HOST)
+                self._fill(on_host, like=page)
+                self.evacuated[page] = on_host, offered
+                self._move([other for other in page.mappings if other != place], on_host)
+            page.written_by = ""
+            self.mark([(page.address, page.size)])
+
+    def _bring_back_to(self, page: Page, lifetime: int) -> None:
+        on_host, _ = self.evacuated[page]
+        places = list(on_host.mappings)
+        if places and on_host.location.has_memory and not self._lifetime_of(places) & lifetime:
+            self._fill(page, like=on_host)
+            self._move(places, page)
+            del self.evacuated[page]
 
     def separate(self, source: Zone) -> None:
-        """Move the older graphs off each borrowed page, to a vacant page or a new one."""
+        """Move the older graphs off each borrowed page, and bring back those on the host."""
+        self._bring_back(source)
         older = {
             page: [*filter(self._is_shared, page.mappings)]
             for page in self.borrowed
@@ -150,6 +181,16 @@ class OrderedPages:
             elif places:  # The survivor is gone, and so is its graph.
                 offered.add(page)
             del self.borrowed[page]
+
+    def _bring_back(self, source: Zone) -> None:
+        for page, (on_host, offered) in list(self.evacuated.items()):
+            if on_host.mappings and not on_host.location.has_memory:
+                continue  # It has been discarded.
+            if on_host.mappings:
+                if not self._cache.streams.wait():
+                    raise DeviceFull
+                offered.add(self._move_to_new(list(on_host.mappings), source, copy=True))
+            del self.evacuated[page]
 
     def make_private(self, places: Collection[Place], source: Zone = MAIN) -> None:
         """Give dropped arrays pages that no other graph maps, and keep their contents."""
@@ -176,8 +217,11 @@ class OrderedPages:
 
     def _lifetime_of(self, places: Iterable[Place]) -> int:
         """Return the captures during which any of these shared places is in use."""
-        lifetimes = (self.lifetimes.get(place) or self._owners[place[0]].bit for place in places)
-        return reduce(or_, lifetimes, 0)
+        lifetime = 0
+        for place in places:
+            owner = self._owners.get(place[0])  # A dead graph's range may not be unmapped yet.
+            lifetime |= self.lifetimes.get(place) or (owner.bit if owner else _ALL_CAPTURES)
+        return lifetime
 
     def _vacancies(self, sets: Iterable[Offered]) -> dict[int, _Vacancies]:
         """Index each set of offered pages. The result is by the set's id."""
@@ -191,20 +235,12 @@ class OrderedPages:
     # Moving
 
     def _move_to_new(self, places: list[Place], source: Zone, *, copy: bool) -> Page:
-        """Move places off a page that stays mapped elsewhere, to a copy of it or a marked page."""
+        """Move places from their page to a new one, which has its contents or else the mark."""
         old = _page_at(places[0])
         with self._ranges.change():
             (new,) = self._ranges.create([old.size], source)
-            self._move(places[:1], new)
-            try:
-                if copy:
-                    self._copy(new, old)
-                else:
-                    self.mark([new])
-                self._move(places[1:], new)
-            except BaseException:
-                self._move(list(new.mappings), old)
-                raise
+            self._fill(new, like=old if copy else None)
+            self._move(places, new)
         return new
 
     def _move(self, places: list[Place], page: Page) -> None:
@@ -217,11 +253,19 @@ class OrderedPages:
                 shared.add(page)
                 page.written_by = page.written_by or old.written_by
 
-    def _copy(self, target: Page, source: Page) -> None:
-        with self._cache.device.relaxed(), self._cache.lend_stream() as stream:
-            spans = [(target.address, source.address, source.size)]
-            self._cache.backend.copies.copy_spans(spans, stream)
-            stream.synchronize()
+    def _fill(self, page: Page, like: Page | None) -> None:
+        """Give a page another's contents, or the mark. It need not be mapped yet."""
+        cache, driver = self._cache, self._cache.device.pages
+        with ExitStack() as stack:
+            stack.callback(driver.unreserve, window := driver.reserve(page.size), page.size)
+            driver.map(window, [(page.handle, page.size)])
+            stack.callback(driver.unmap, window, page.size)
+            if like is None:
+                self.mark([(window, page.size)])
+            else:
+                with cache.device.relaxed(), cache.lend_stream() as stream:
+                    cache.backend.copies.copy_spans([(window, like.address, page.size)], stream)
+                    stream.synchronize()
 
 
 def _page_at(place: Place) -> Page:

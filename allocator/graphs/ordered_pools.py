@@ -34,6 +34,7 @@ from allocator.cache.cache import Cache
 from allocator.cache.inventory import Location, Zone
 from allocator.cache.pages import Page, Place, Range
 from allocator.cache.reclaim import make_room, obtain_pages
+from allocator.cupy_types import Stream
 from allocator.device.base import Wait
 from allocator.device.capture_api import ScanResult
 from allocator.device.pages import DeviceFull
@@ -57,7 +58,8 @@ class OrderedScratch(Scratch):
 
     def __init__(self, cache: Cache, pool: ScratchPool, memory: CaptureMemory) -> None:
         super().__init__(cache, pool)
-        self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
+        if memory.record.expects_company:
+            self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
         self.memory = memory
         self.ordered = ordered = pool.ordered = pool.ordered or OrderedPool(cache)
         prepare = partial(ordered.prepare_launch, self)
@@ -82,6 +84,16 @@ class OrderedScratch(Scratch):
             if array.span.pages[offset] in self.shared_pages
         )
 
+    def make_private(self, written_on: Stream | None, source: Zone) -> bool:
+        """As a last resort, take the pages from the older graphs. The survivors may be dropped."""
+        if super().make_private(written_on, source):
+            return True
+        make_room(self._cache)
+        if super().make_private(written_on, source):
+            return True
+        self.ordered.evacuate(self.shared_survivors())
+        return super().make_private(written_on, source)
+
     def offer(self) -> None:
         super().offer()
         busy = [(span, block) for span in self.spans for block in self._ranges.busy_blocks(span)]
@@ -98,7 +110,7 @@ class OrderedScratch(Scratch):
         return self.ordered.pages.offered[None if self.memory.record.is_own else stream]
 
     def _note_mapped(self, pages: list[Page]) -> None:
-        if new := [page for page in pages if len(page.mappings) == 1]:
+        if new := [(page.address, page.size) for page in pages if len(page.mappings) == 1]:
             self.ordered.pages.mark(new)
 
     def _may_borrow(self, span: Range, page: Page) -> bool:
@@ -172,10 +184,19 @@ class OrderedPool:
         self.pages.borrowed[page] = offered
         return True
 
+    def evacuate(self, places: list[Place]) -> None:
+        """Make room for survivors that are likely to be dropped, as the pool's others have been."""
+        is_ordinary = all(_is_ordinary(span, [span.pages[offset]]) for span, offset in places)
+        if self._has_reused and self._sees_launches and is_ordinary:
+            self.handovers.unsettle()
+            with suppress(DeviceFull):
+                self.pages.evacuate(places)
+
     def note_scan(self, memory: CaptureMemory, scan: ScanResult) -> None:
         """Note which of the pool's arrays a graph uses. That may be of any pool, or of none."""
         scratch = self._members.get(memory) if scan.complete else None
-        if scratch and (held := memory.frozen & self._candidates.keys()):
+        # A graph that is rebound later is no known holder, so the array stays private.
+        if scratch and scratch in self._open and (held := memory.frozen & self._candidates.keys()):
             named = self._cache.inventory.locate(scan.addresses - scan.doubtful)[0]
             for block in held:
                 self._candidates[block].holders.append(scratch)
@@ -300,20 +321,22 @@ class OrderedPool:
         """Finish what the captures since the last launch have left, or raise DeviceFull."""
         self.handovers.note_launches()
         # Until the program shows that it drops arrays between captures, one that it drops after
-        # them all shares nothing with older graphs.
+        # them all shares nothing with older graphs, if there is room.
         if not self._has_reused:
-            self.pages.separate(source)
+            with suppress(DeviceFull):
+                self.pages.separate(source)
         if not self._open and (is_first_launch or not self.handovers.is_settled):
             self._share_dropped(self._next_bit, with_older=self._has_reused)
         if not self.handovers.is_settled:
             self.handovers.forget_overlaps()
-            self.pages.make_private(self._private, source)
             self.pages.separate(source)
-            self.handovers.is_settled = not self.pages.borrowed
+            self.pages.make_private(self._private, source)
+            self.handovers.is_settled = not (self.pages.borrowed or self.pages.evacuated)
 
     def _bytes_to_settle(self) -> int:
         pages = {*self.pages.borrowed, *(span.pages[offset] for span, offset in self._private)}
-        return sum(page.size for page in pages if len(page.mappings) > 1)
+        aliased = [page for page in pages if len(page.mappings) > 1]
+        return sum(page.size for page in (*aliased, *self.pages.evacuated))
 
     def _protect_unread(self, graph: OrderedGraph) -> None:
         """Give private pages to the unread arrays that the graph would overwrite.

@@ -177,6 +177,8 @@ class GraphRecord(Launchable):
         self._bodies: ConditionalBodies | None = None
         self.before_end: list[Callable[[Stream], None]] = []
         """Each may add last nodes to the graph, a segment or a body, on the stream that ends it."""
+        self.expects_company = True
+        """Whether other graphs are likely to join the pool."""
         self.becomes_cupy_graph = False
         """Whether CuPy's `end_capture` makes an executable whose death will be reported."""
         self.capture_ids: list[int] = []

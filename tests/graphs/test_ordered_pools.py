@@ -2,6 +2,7 @@
 
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -95,13 +96,37 @@ def test_a_pool_that_is_not_ordered_shares_none_of_it(program):
 
 
 @pytest.mark.parametrize("sizes", [range(2, 33, 2), range(32, 0, -2)])
-def test_a_server_may_capture_each_size_as_it_first_meets_it(program, sizes):
+@pytest.mark.parametrize("limited", [False, True])
+def test_a_server_may_capture_each_size_as_it_first_meets_it(program, sizes, limited):
     pairs = []
+    program.pool.set_limit(limited * (program.baseline + 32 * MiB + SPARE))
     for size in sizes:
         pairs.append(program.pair(size, size * MiB))
         assert program.run(pairs[-1])
         assert program.run(pairs[0])
     assert program.added <= 32 * MiB + SPARE
+    assert program.pool.stats().host_bytes == 0
+
+
+@pytest.mark.parametrize("output", ["dropped", "kept", "closed"])
+def test_a_capture_with_no_room_loses_no_result_of_an_earlier_launch(program, output):
+    rig, pool, (earlier, result) = program.rig, program.pool, by_address(program, 5)
+    earlier.launch()
+    pool.set_limit(pool.total_bytes())
+    graph, array = program.made(20)
+    assert rig.holds(result, SIZE, 6)
+    if output == "kept":
+        with pytest.raises(allocator.OutOfMemoryError, match="need pages of their own"):
+            graph.launch()
+        pool.set_limit(0)
+        graph.launch(), earlier.launch()
+        assert rig.holds(array, SIZE, 21)
+    else:
+        del array
+        graph = graph if output == "dropped" else None
+        program.capture(tuple)[0].launch()
+    assert rig.holds(result, SIZE, 6)
+    assert pool.stats().host_bytes == 0
 
 
 @pytest.mark.parametrize("first", ["largest", "smallest", "either"])
@@ -389,6 +414,34 @@ def test_a_capture_beside_a_kernel_that_waits_for_the_host_shares_later(program)
         pairs.append(program.pair(20))
     assert all(map(program.run, pairs + program.pairs(2)))
     assert program.added <= 2 * SIZE + SPARE
+
+
+def test_an_array_that_a_graph_is_rebound_to_stays_private(program, xp):
+    x, old = xp.full(SIZE // 4, 1), xp.full(SIZE // 4, 0)
+    read, result = program.capture(lambda: xp.add(old, 1))
+    make, new = program.capture(lambda: xp.add(x, 5))
+    read.rebind(old, new)
+    del new
+    other = program.pair(10)
+    make.launch(), read.launch()
+    assert program.run(other)
+    read.launch()
+    assert xp.asnumpy(result).max() == xp.asnumpy(result).min() == 7
+
+
+def test_threads_capture_and_launch_in_one_pool_at_once(program):
+    def work(amount):
+        with program.rig.new_stream() as stream:
+            for size in (SIZE, 2 * SIZE, SIZE // 2) * 3:
+                pair = program.pair(amount, size)
+                for _ in range(3):
+                    pair.make.launch(), pair.read.launch()
+                    program.rig.expect(pair.result.ptr, KiB, pair.value)
+                stream.synchronize()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, (10, 20, 30, 40)))
+    assert program.rig.mismatches() == 0
 
 
 def test_a_graphed_function_can_use_the_id(program, xp):

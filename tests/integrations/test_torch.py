@@ -352,7 +352,9 @@ def test_graphs_in_one_pool_share_scratch_in_any_order(run):
 
 def test_graphed_callables_of_several_sizes_share_their_activations(run):
     source = """
+        import warnings
         from torch import nn
+        warnings.filterwarnings("ignore", "The AccumulateGrad")
         layers = [nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(8)]
         model, handle = nn.Sequential(*layers).cuda(), torch.cuda.graph_pool_handle()
         batches = [torch.randn(n * 4096, 256, device="cuda") for n in (4, 3, 2, 1)]

@@ -85,7 +85,9 @@ class GraphWatcher:
         handle, pool = tuple(getattr(given, "id", given) or ()), _GraphPool()
         pool = self._pools.setdefault(handle, pool) if any(handle) else pool
         cache = client.runtime.cache(client.api.device_of(stream).number)
-        graph._allocator_graph = ForeignGraph(cache, stream, begin, pool.id)
+        graph._allocator_graph = ForeignGraph(
+            cache, stream, begin, pool.id, is_alone=not any(handle)
+        )
         graph._allocator_pool = pool
 
     def _end(self, graph: Any, end: Callable[[], None]) -> None:
