@@ -130,7 +130,7 @@ class PatchTable(Enum):
         The result may be kept, and entered any number of times.
         """
         self._require_listed(name)
-        return shared((self, id(owner), name), partial(_swap, owner, name, wrap))
+        return shared((id(self), id(owner), name), partial(_swap, owner, name, wrap))
 
     def redirected(self, module: object, name: str, wrap: Wrap) -> AbstractContextManager[None]:
         """Replace a module's function in the block, under every name by which it was imported.

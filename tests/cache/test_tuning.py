@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import NamedTuple
@@ -279,6 +279,35 @@ def graph_with_many_temporaries(rig, pool):
     return in_one_pool(pool, [lambda: len([pool.malloc(2 * MiB) for _ in range(40)])])
 
 
+@contextmanager
+def ordered_pool(rig):
+    """The dry backend has no memory to mark."""
+    with mock.patch.multiple(
+        type(rig.backend.copies),
+        mark=mock.Mock(),
+        copy_spans=mock.Mock(),
+        have_mark=lambda _, spans, stream: [True] * len(spans),
+    ):
+        yield allocator.new_pool_id(ordered=True)
+
+
+def small_results_among_temporaries(rig, pool):
+    with ordered_pool(rig) as pool_id, allocator.capture(pool_id):
+        results = [(pool.malloc(3 * MiB), pool.malloc(MiB)) for _ in range(30)]
+        results[:] = [small for _, small in results]
+    return pool.snapshot().graphs[0].private_bytes
+
+
+def passing_arrays_and_keeping_results(rig, pool):
+    kept = []
+    with ordered_pool(rig) as pool_id:
+        for size in range(900 * MiB, 400 * MiB, -50 * MiB):
+            with allocator.capture(pool_id) as graph:
+                arrays = [pool.malloc(each) for each in (size, 2 * MiB) * 4]
+            kept.append((graph, arrays[1::2]))
+            del arrays
+
+
 def graphs_dropped_one_by_one(rig, pool):
     kept = []
     for _ in range(20):
@@ -416,7 +445,9 @@ CASES = {
         0, partial(graphs_with_small_outputs, size=512, first=MiB - 512), peak, 1.2
     ),
     "private_allowance": Case(0, graphs_with_small_outputs, peak, 2),
+    "least_large_scratch": Case(0, small_results_among_temporaries, None, 1.5),
     "pages_in_scratch": Case(NEVER, graph_with_large_scratch, calls, 10),
+    "pages_in_ordered_scratch": Case(64, passing_arrays_and_keeping_results, peak, 1.1),
     "least_scratch_range": Case(0, graph_with_many_temporaries, ranges, 2),
     "least_retired": Case(0, graphs_dropped_one_by_one, waits, 2),
     "least_spare": Case(0, small_warm_ups, calls, 2),

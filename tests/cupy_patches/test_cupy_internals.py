@@ -15,6 +15,7 @@ from allocator.cupy_patches import (
     default_pool,
     escapes,
     holding_back,
+    host_copies,
     host_objects,
     libraries,
     memory_hooks,
@@ -231,6 +232,12 @@ def _(cp, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba.cuda.dispatcher", changed)
     with ExitStack() as patches:
         escapes._watch_other_libraries(patches, id)
+
+
+@misfit(Internal.HOST_COPIES)
+def _(cp, monkeypatch):
+    monkeypatch.setattr(cp.cuda, "MemoryPointer", object)
+    assert host_copies._patches.__wrapped__() == ()
 
 
 @misfit(Internal.DOWNLOADS)
