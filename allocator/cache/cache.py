@@ -81,6 +81,9 @@ class GraphHooks(Protocol):
     def lend_scratch(self, requested: int) -> bool:
         """Release one pool's scratch until its next launch, or return False if that is no help."""
 
+    def share_unread(self, requested: int) -> bool:
+        """Take back pages that an ordered pool gave to unread arrays, or return False."""
+
     def scratch_pages(self, span: Range | None = None) -> set[Page]:
         """Return the pages of the pools' scratch, or of the graph that has this range."""
 

@@ -160,12 +160,24 @@ def _overflow_to_host(shortage: _Shortage[Result]) -> Result | None:
     return None
 
 
+def _share_unread_arrays(shortage: _Shortage[Result]) -> Result | None:
+    """Make the attempt as ordered pools give up arrays that no graph has come to read.
+
+    This comes last, since a graph that does come to read one will raise.
+    """
+    while shortage.cache.graphs.share_unread(shortage.size):
+        if result := shortage.attempt():
+            return result
+    return None
+
+
 STEPS = (
     _release_free_memory,
     _drop_garbage_and_library_caches,
     _call_on_out_of_memory,
     _wait_for_other_threads,
     _overflow_to_host,
+    _share_unread_arrays,
 )
 
 

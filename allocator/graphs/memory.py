@@ -361,16 +361,23 @@ class GraphMemory:
     # Memory that leaves the device
 
     def lend_scratch(self, requested: int) -> bool:
-        """Lend one pool's scratch if the request could then fit, or else share unread arrays."""
+        """Lend one pool's scratch, unless the request would not fit even with all of it lent."""
         heap = self._heap
         with self._lock, suppress(DeviceFull):
             pages = [page for page in self.scratch_pages() if page.location is Location.DEVICE]
             unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
-            could_fit = heap.reserved - unused + requested <= self._cache.inventory.ceiling
-            if could_fit and lend(self._cache, self._pools, Location.DEVICE):
-                return True
-            return share_unread(self._cache, self._pools)
+            if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
+                return lend(self._cache, self._pools, Location.DEVICE)
         return False
+
+    def share_unread(self, requested: int) -> bool:
+        """Share one graph's unread arrays again, unless the request would not fit in any case."""
+        heap = self._heap
+        with self._lock:
+            ordered = [pool.ordered for pool in self._pools.values() if pool.ordered]
+            unused = sum(pool.protected_bytes for pool in ordered) + heap.free + heap.zoned_free
+            could_fit = heap.reserved - unused + requested <= self._cache.inventory.ceiling
+            return could_fit and share_unread(self._cache, self._pools)
 
     def drop_scratch(self, location: Location) -> None:
         """Lend all the scratch that any pool has in this location."""

@@ -348,7 +348,8 @@ class OrderedPool:
                 self._make_private_at_any_cost(places)
             except DeviceFull:
                 self.handovers.stop_protecting(handover)
-            else:
+                continue
+            if handover.maker in self.handovers.graphs:  # Making room may have thawed it.
                 new = _Protection(self.handovers.launches, graph)
                 protection = self._protections.setdefault(handover.maker, new)
                 protection.places |= places
@@ -360,6 +361,11 @@ class OrderedPool:
         except DeviceFull:
             make_room(self._cache)
             self.pages.make_private(places)
+
+    @property
+    def protected_bytes(self) -> int:
+        places = [place for each in self._protections.values() for place in each.places]
+        return sum(span.pages[offset].size for span, offset in places)
 
     def share_unread(self) -> bool:
         """Take back one maker's protection, if no reader has come since, and say whether any was.

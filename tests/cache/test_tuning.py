@@ -281,7 +281,7 @@ def graph_with_many_temporaries(rig, pool):
 
 @contextmanager
 def ordered_pool(rig):
-    """The dry backend has no memory to mark."""
+    """Marking this many pages would fill the host's memory."""
     with mock.patch.multiple(
         type(rig.backend.copies),
         mark=mock.Mock(),
@@ -292,20 +292,22 @@ def ordered_pool(rig):
 
 
 def small_results_among_temporaries(rig, pool):
-    with ordered_pool(rig) as pool_id, allocator.capture(pool_id):
+    with ordered_pool(rig) as pool_id, allocator.capture(pool_id) as graph:
         results = [(pool.malloc(3 * MiB), pool.malloc(MiB)) for _ in range(30)]
         results[:] = [small for _, small in results]
-    return pool.snapshot().graphs[0].private_bytes
+    return graph.private_bytes
 
 
-def passing_arrays_and_keeping_results(rig, pool):
-    kept = []
+def sizes_captured_as_they_come(rig, pool):
+    graphs = []
     with ordered_pool(rig) as pool_id:
-        for size in range(900 * MiB, 400 * MiB, -50 * MiB):
+        for size in range(450 * MiB, 100 * MiB, -50 * MiB):
             with allocator.capture(pool_id) as graph:
-                arrays = [pool.malloc(each) for each in (size, 2 * MiB) * 4]
-            kept.append((graph, arrays[1::2]))
+                arrays = [(pool.malloc(size), pool.malloc(size))[1] for _ in range(6)]
             del arrays
+            graph.launch()
+            graphs.append(graph)
+    return pool.total_bytes()
 
 
 def graphs_dropped_one_by_one(rig, pool):
@@ -372,6 +374,8 @@ class Case(NamedTuple):
 
 
 WITH_STREAMS = {
+    small_results_among_temporaries,
+    sizes_captured_as_they_come,
     busy_streams,
     a_loop_on_two_streams,
     growing_in_a_capture,
@@ -447,7 +451,7 @@ CASES = {
     "private_allowance": Case(0, graphs_with_small_outputs, peak, 2),
     "least_large_scratch": Case(0, small_results_among_temporaries, None, 1.5),
     "pages_in_scratch": Case(NEVER, graph_with_large_scratch, calls, 10),
-    "pages_in_ordered_scratch": Case(64, passing_arrays_and_keeping_results, peak, 1.1),
+    "pages_in_ordered_scratch": Case(64, sizes_captured_as_they_come, None, 1.05),
     "least_scratch_range": Case(0, graph_with_many_temporaries, ranges, 2),
     "least_retired": Case(0, graphs_dropped_one_by_one, waits, 2),
     "least_spare": Case(0, small_warm_ups, calls, 2),

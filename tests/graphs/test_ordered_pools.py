@@ -274,6 +274,9 @@ def test_arrays_that_nobody_reads_are_shared_again_when_memory_runs_out(program)
         pair.make.launch()
     assert program.added >= 4 * SIZE
     program.pool.set_limit(program.pool.total_bytes())
+    with pytest.raises(allocator.OutOfMemoryError):  # A request that cannot fit takes nothing.
+        program.pool.malloc(8 * SIZE)
+    assert program.added >= 4 * SIZE
     _other = program.rig.filled(program.pool, 2 * SIZE, 0)
     pairs[-1].read.launch()
     assert program.is_right(pairs[-1])
