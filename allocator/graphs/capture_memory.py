@@ -30,6 +30,7 @@ from allocator.device.base import Wait
 from allocator.device.capture_api import ScanResult, Use
 from allocator.graphs.forks import Forks
 from allocator.graphs.leftovers import Leftovers
+from allocator.graphs.ordered_blocks import GoneArrays
 from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import Scratch, ScratchPool, ScratchPools, why_unshared
 from allocator.graphs.record import GraphRecord, Stage
@@ -53,7 +54,13 @@ class Footprint(NamedTuple):
 class CaptureMemory:
     """The blocks and arenas that one graph has in one cache."""
 
-    def __init__(self, record: GraphRecord, cache: Cache, pools: ScratchPools) -> None:
+    def __init__(
+        self,
+        record: GraphRecord,
+        cache: Cache,
+        pools: ScratchPools,
+        gone: GoneArrays[OrderedScratch],
+    ) -> None:
         self.record = record
         self.scratch: Scratch | None = None
         self.ordered: OrderedScratch | None = None
@@ -62,7 +69,7 @@ class CaptureMemory:
             pool = pools.setdefault(record.pool_id, ScratchPool())
             # The debug mode writes to every new array, so none could be seen to have held no data.
             if record.ordered_in is cache.heap and not cache.settings.debug:
-                self.ordered = OrderedScratch(cache, pool, self)
+                self.ordered = OrderedScratch(cache, pool, self, gone)
                 record.ordered_launches = self.ordered.graph
             self.scratch = self.ordered or Scratch(cache, pool)
         if self.scratch and not record.lends_scratch:
@@ -357,6 +364,13 @@ class CaptureMemory:
             if {*span.pages.values()} - scratch.shared_pages - in_use:
                 return True
         return False
+
+    def dropped_after_a_launch(self) -> bool:
+        """Say whether the graph is in an ordered pool, and keeps arrays that were dropped late."""
+        if not (self.ordered and self.ordered.graph.launched_at):
+            return False
+        blocks = [self._heap.block(each) for each in self.frozen if self._deferred.is_freed(each)]
+        return any(self.ordered.range_at(block.address) for block in blocks)
 
     def thaw(self, leftovers: Leftovers) -> None:
         """Unfreeze the older blocks and the private arenas of a graph that is dead.

@@ -25,6 +25,7 @@ from allocator.device._launch import LaunchLog, OrderedLaunches
 from allocator.graphs.record import GraphRecord
 from allocator.heap import BlockInfo
 from allocator.support.call_sites import Frame
+from allocator.support.sizes import format_size
 
 
 class OrderedGraph(OrderedLaunches):
@@ -156,8 +157,8 @@ def _require_intact(handover: Handover) -> None:
             if page.written_by != maker.name:
                 raise RuntimeError(
                     f"{handover.reader.name} cannot be launched: it reads the array from "
-                    f"{array.site or 'an unknown line'}, which {maker.name} wrote and "
-                    f"{page.written_by} has overwritten since. That array was dropped before it "
-                    "held data, so their pool shares its memory. Launch its maker again first, or "
-                    "keep a reference to it for as long as the graphs."
+                    f"{array.site or 'an unknown line'} ({format_size(array.block.size)}), which "
+                    f"{maker.name} wrote and {page.written_by} has overwritten since. The array "
+                    "was dropped before it held data, so their pool shares its memory. Launch its "
+                    "maker again first, keep the array alive, or use separate pools."
                 )

@@ -36,13 +36,14 @@ from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.leftovers import Leftovers
+from allocator.graphs.ordered_blocks import GoneArrays
+from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back, why_unshared
 from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
 from allocator.heap._fast_path import Branch, SimpleCapture, block_of, current_tag, is_persistent
 from allocator.support._runtime import uninterrupted_context
-from allocator.support.call_sites import current_site
 from allocator.support.finalizers import WeakTable
 
 _MOST_SEGMENTS = (1 << 32) - 1  # Their numbers then begin again.
@@ -77,6 +78,7 @@ class GraphMemory:
         self._heap = cache.heap
         self._lock = cache.lock
         self._pools = ScratchPools()
+        self._gone = GoneArrays[OrderedScratch]()
         self._leftovers = Leftovers(cache.inventory)
         self._followed: dict[CaptureMemory, None] = {}
         """The entries of the open captures whose nodes will be scanned."""
@@ -126,20 +128,23 @@ class GraphMemory:
                 cache.poll()
             zone = cache.zones.for_tag(tag) if (tag := current_tag()) else MAIN
             arena = memory.arena_for(branch, stream, requested, zone)
+            if ordered := memory.ordered:
+                origin = ordered.log.next_origin()
+                arena = ordered.arena_for(branch, arena, origin) if zone is MAIN else arena
             is_private = arena is branch.private
             owned_before, had_enough_free = arena.owned_bytes, arena.free_bytes >= requested
             pointer = cache.take(arena, requested, branch.fit_in(arena), zone.number)
             if pointer is None and is_private and zone is MAIN:
                 pointer = self._take_leftover(stream, arena, requested)
-        if not is_private:
+        if is_private:
+            pointer = pointer or cache.allocate(arena, requested, repeats=0)
+            # An arena that grew in spite of having enough free bytes has them in pieces too small.
+            if had_enough_free and arena.owned_bytes > owned_before and memory.forks:
+                memory.leave_room_after(pointer, arena)
+        else:
             pointer = pointer or memory.allocate_scratch(branch, arena, requested, zone)
-            if memory.ordered:
-                memory.ordered.sites[block_of(pointer.mem)] = current_site()
-            return pointer
-        pointer = pointer or cache.allocate(arena, requested, repeats=0)
-        # An arena that grew in spite of having enough free bytes has them in pieces too small.
-        if had_enough_free and arena.owned_bytes > owned_before and memory.forks:
-            memory.leave_room_after(pointer, arena)
+        if ordered:
+            ordered.note_block(pointer.ptr, requested, origin, is_private=is_private)
         return pointer
 
     def _take_leftover(self, stream: Stream, arena: Arena, requested: int) -> MemoryPointer | None:
@@ -199,7 +204,9 @@ class GraphMemory:
         cache = self._cache_ref()
         with self._lock:
             if (memory := self.entries.get(record)) is None:
-                memory = self.entries[record] = CaptureMemory(record, self._cache, self._pools)
+                memory = self.entries[record] = CaptureMemory(
+                    record, self._cache, self._pools, self._gone
+                )
                 record.caches.append(cache)
                 if record.is_dead:  # Another thread has just ended it.
                     self.note_dead(record)
@@ -247,9 +254,10 @@ class GraphMemory:
 
     def _freeze(self, memory: CaptureMemory, scan: ScanResult) -> set[int]:
         foreign = memory.freeze(scan)
-        for pool in self._pools.values():
-            if pool.ordered:
-                pool.ordered.note_scan(memory, scan)
+        if scratch := memory.ordered:
+            scratch.ordered.note_scan(scratch, scan)
+        for start, end, maker in self._gone.at(scan.addresses - scan.doubtful):
+            maker.note_use_by_address(memory, start, end)
         return foreign
 
     def leave(self, record: GraphRecord, scan: ScanResult | None, *, for_good: bool) -> set[int]:
@@ -459,6 +467,8 @@ class GraphMemory:
         in_company = [memory for memory in in_use if self.shares_scratch(memory.record)]
         if any(memory.keeps_dropped_arrays() for memory in in_company):
             yield "new_pool_id(ordered=True), which shares what passes between graphs"
+        if any(memory.dropped_after_a_launch() for memory in in_company):
+            yield "dropping the arrays that pass between graphs before those are first launched"
 
     def _frozen_by(
         self, memories: list[CaptureMemory], stragglers: list[tuple[BlockInfo, int]]

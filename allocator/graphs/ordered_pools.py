@@ -12,6 +12,8 @@ Every other survivor has private pages by the time that any graph runs, as in `p
 3. Before a launch, `prepare_launch` gives private pages to whatever that launch would destroy.
 
 `ordered_pages.py` moves the pages, and `handovers.py` knows which arrays a launch would destroy.
+`ordered_blocks.py` remembers the blocks that are gone, since a later graph may be given the address
+of one. That array is then made private.
 
 A program may read a result by its address after the array is gone, so an ordered pool lends no
 scratch. PyTorch's captures on different streams never share memory, and programs rely on that, so
@@ -22,13 +24,11 @@ The cache's lock guards all of this, and the caller holds it unless a method say
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
-
-from sortedcontainers import SortedDict
 
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import Location, Zone
@@ -39,10 +39,11 @@ from allocator.device.base import Wait
 from allocator.device.capture_api import ScanResult
 from allocator.device.pages import DeviceFull
 from allocator.graphs.handovers import Handovers, OrderedGraph, Survivor
+from allocator.graphs.ordered_blocks import BlockLog, BlockOrigin, Forecast, GoneArrays, LoggedBlock
 from allocator.graphs.ordered_pages import OrderedPages
 from allocator.graphs.pools import Offered, Scratch, ScratchPool
-from allocator.heap import BlockId
-from allocator.support.call_sites import Frame
+from allocator.heap import Arena, BlockId
+from allocator.heap._fast_path import Branch
 
 if TYPE_CHECKING:
     from allocator.graphs.capture_memory import CaptureMemory
@@ -56,7 +57,13 @@ _PURPOSE = (
 class OrderedScratch(Scratch):
     """The ranges of one capture in an ordered pool."""
 
-    def __init__(self, cache: Cache, pool: ScratchPool, memory: CaptureMemory) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        pool: ScratchPool,
+        memory: CaptureMemory,
+        gone: GoneArrays[OrderedScratch],
+    ) -> None:
         super().__init__(cache, pool)
         if memory.record.expects_company:
             self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
@@ -66,8 +73,9 @@ class OrderedScratch(Scratch):
         self.graph = OrderedGraph(ordered.handovers, prepare, memory.record, self.spans)
         self.bit = ordered.add(self)
         """The set of captures that has only this one."""
-        self.sites: dict[BlockId, Frame | None] = {}
-        """While the capture is open, the line that allocated each block in its ranges."""
+        self.log = BlockLog(memory.record.site)
+        self._gone = gone
+        self._gone_addresses: list[int] = []
         self.dropped: list[Survivor] = []
         """The arrays that have given up their blocks, so that their pages can be shared."""
 
@@ -94,14 +102,45 @@ class OrderedScratch(Scratch):
         self.ordered.evacuate(self.shared_survivors())
         return super().make_private(written_on, source)
 
+    def arena_for(self, branch: Branch, usual: Arena, origin: BlockOrigin) -> Arena:
+        """Send a small block to shared pages after all, if the forecast favours that."""
+        if usual is branch.private and self.ordered.forecast.favours_sharing(origin):
+            return branch.small_scratch or usual
+        return usual
+
+    def note_block(self, address: int, size: int, origin: BlockOrigin, *, is_private: bool) -> None:
+        cost = size if is_private else max(size, self._ranges.page_size)
+        self.log.blocks.append(LoggedBlock(address, size, origin, cost))
+
     def offer(self) -> None:
         super().offer()
-        busy = [(span, block) for span in self.spans for block in self._ranges.busy_blocks(span)]
-        survivors = [Survivor(block, span, self.sites.get(block.id)) for span, block in busy]
-        self.sites.clear()
+        survivors = dict[BlockId, LoggedBlock]()
+        for logged in self.log.last_occupants():
+            if busy := self._cache.inventory.locate([logged.address])[0]:
+                survivors[busy.pop()] = logged
+            else:
+                self.note_gone(logged.address, logged.end)
+        self.ordered.forecast.note_capture(self.log.blocks, survivors.values())
+        self.log.blocks.clear()
         self.ordered.end_capture(self, survivors)
 
+    def note_gone(self, address: int, end: int) -> None:
+        self._gone.add(address, end, self)
+        self._gone_addresses.append(address)
+
+    def note_use_by_address(self, user: CaptureMemory, start: int, end: int) -> None:
+        """Keep an array that has no block for a later graph, which uses it past its lifetime."""
+        user.depend_on(self.memory)
+        if span := self.range_at(start):
+            self.ordered.keep_private((span, offset) for offset, _ in span.between(start, end))
+
+    def range_at(self, address: int) -> Range | None:
+        """Return the graph's range that has this address, or None if that is in private memory."""
+        return next((s for s in self.spans if 0 <= address - s.address < s.capacity), None)
+
     def retire(self) -> None:
+        while self._gone_addresses:
+            self._gone.remove(self._gone_addresses.pop())
         self.ordered.remove(self)
         super().retire()
 
@@ -122,6 +161,7 @@ class _Candidate:
     """A survivor that may yet be dropped without having held data."""
 
     array: Survivor
+    logged: LoggedBlock
     maker: OrderedScratch
     holders: list[OrderedScratch]
     """The graphs of the pool that have frozen its block, the maker among them."""
@@ -146,15 +186,15 @@ class OrderedPool:
     def __init__(self, cache: Cache) -> None:
         self.pages = OrderedPages(cache)
         self.handovers = Handovers()
+        self.forecast = Forecast(cache.inventory.tuning.private_allowance)
         self._cache = cache
-        self._members: dict[CaptureMemory, OrderedScratch] = {}
         self._open: set[OrderedScratch] = set()
         self._next_bit = 1
         self._candidates: dict[BlockId, _Candidate] = {}
-        self._dropped: SortedDict[int, tuple[OrderedScratch, Survivor]] = SortedDict()
-        """By address, each array that has given up its block, with its maker."""
-        self._has_reused = False
-        """Whether any capture has begun after an array gave up its pages."""
+        self._private_survivors: dict[BlockId, tuple[OrderedScratch, LoggedBlock]] = {}
+        """The small survivors in private memory, whose drops only inform the forecast."""
+        self._has_shared = self._has_reused = False
+        """Whether any array has given up its pages, and whether a capture has begun since."""
         self._private: set[Place] = set()
         """The places of the dropped arrays that must not be shared after all."""
         self._protections: dict[OrderedGraph, _Protection] = {}
@@ -164,7 +204,6 @@ class OrderedPool:
 
     def add(self, scratch: OrderedScratch) -> int:
         """Take in a capture that is about to begin, and return its bit."""
-        self._members[scratch.memory] = scratch
         self.handovers.graphs.add(scratch.graph)
         self._open.add(scratch)
         bit, self._next_bit = self._next_bit, self._next_bit << 1
@@ -174,7 +213,13 @@ class OrderedPool:
         """Offer the capture the pages of the arrays that were dropped before it began."""
         if self._open == {scratch} and scratch.bit << 1 == self._next_bit:
             self._share_dropped(scratch.bit, with_older=True)
-        self._has_reused |= bool(self._dropped)
+        self._has_reused = self._has_shared
+        for block, (maker, logged) in list(self._private_survivors.items()):
+            if maker.graph.launched_at:
+                del self._private_survivors[block]
+            elif self._cache.deferred.is_freed(block):
+                del self._private_survivors[block]
+                self.forecast.note_drop(logged)
 
     def borrow(self, span: Range, page: Page, offered: Offered) -> bool:
         """Let a survivor stay in a page that older graphs map, unless one has run on it."""
@@ -192,42 +237,40 @@ class OrderedPool:
             with suppress(DeviceFull):
                 self.pages.evacuate(places)
 
-    def note_scan(self, memory: CaptureMemory, scan: ScanResult) -> None:
-        """Note which of the pool's arrays a graph uses. That may be of any pool, or of none."""
-        scratch = self._members.get(memory) if scan.complete else None
-        # A graph that is rebound later is no known holder, so the array stays private.
-        if scratch and scratch in self._open and (held := memory.frozen & self._candidates.keys()):
+    def note_scan(self, scratch: OrderedScratch, scan: ScanResult) -> None:
+        """Note which candidates a capture uses. One that any other graph holds stays private."""
+        held = scratch.memory.frozen & self._candidates.keys()
+        if held and scan.complete and scratch in self._open:
             named = self._cache.inventory.locate(scan.addresses - scan.doubtful)[0]
             for block in held:
                 self._candidates[block].holders.append(scratch)
                 if block in named:
                     self._candidates[block].readers.append(scratch)
-        # A graph that was given a dropped array's address uses that array outside its lifetime.
-        for address in scan.addresses - scan.doubtful if self._dropped else ():
-            for start in islice(self._dropped.irange(maximum=address, reverse=True), 1):
-                maker, array = self._dropped[start]
-                if address < start + array.block.size:
-                    memory.depend_on(maker.memory)
-                    self._private.update(array.places())
-                    self.handovers.unsettle()
 
-    def end_capture(self, scratch: OrderedScratch, survivors: list[Survivor]) -> None:
+    def keep_private(self, places: Iterable[Place]) -> None:
+        self._private.update(places)
+        self.handovers.unsettle()
+
+    def end_capture(self, scratch: OrderedScratch, survivors: dict[BlockId, LoggedBlock]) -> None:
         self._open.discard(scratch)
-        for array in survivors:
-            scratch.memory.freeze_block(array.block.id)
-            self._candidates[array.block.id] = _Candidate(array, scratch, [scratch])
+        for block, logged in survivors.items():
+            scratch.memory.freeze_block(block)
+            info = self._cache.heap.block(block)
+            if span := scratch.range_at(info.address):
+                array = Survivor(info, span, logged.origin.site)
+                self._candidates[block] = _Candidate(array, logged, scratch, [scratch])
+            else:
+                self._private_survivors[block] = scratch, logged
 
     def remove(self, scratch: OrderedScratch) -> None:
         """Forget a dead graph on which no other depends. This can be called again."""
         self.handovers.remove(scratch.graph)
-        self._members.pop(scratch.memory, None)
         self._open.discard(scratch)
         self._protections.pop(scratch.graph, None)
         self._candidates = {b: c for b, c in self._candidates.items() if c.maker is not scratch}
-        for array in scratch.dropped:
-            self._dropped.pop(array.block.address, None)
-            self._private.difference_update(array.places())
-        scratch.dropped.clear()
+        small = self._private_survivors
+        self._private_survivors = {b: each for b, each in small.items() if each[0] is not scratch}
+        self._private = {place for place in self._private if place[0] not in scratch.spans}
         for span in scratch.spans:
             self.pages.remove_range(span)
 
@@ -250,6 +293,7 @@ class OrderedPool:
         places = set[Place]()
         for candidate, has_mark in zip(found, marked, strict=True):
             del self._candidates[candidate.array.block.id]
+            self.forecast.note_drop(candidate.logged, held_data=not has_mark)
             if has_mark:
                 self._give_up_block(candidate, lifetime=next_bit - candidate.maker.bit)
                 places.update(candidate.array.places())
@@ -280,7 +324,8 @@ class OrderedPool:
         for place in array.places():
             self.pages.lifetimes[place] = self.pages.lifetimes.get(place, 0) | lifetime
         maker.dropped.append(array)
-        self._dropped[array.block.address] = maker, array
+        maker.note_gone(array.block.address, array.block.address + array.block.size)
+        self._has_shared = True
 
     # Launching
 
@@ -307,8 +352,7 @@ class OrderedPool:
 
         def make_private(source: Zone) -> bool:
             self._sees_launches = False
-            self._private.update(self.pages.lifetimes)
-            self.handovers.unsettle()
+            self.keep_private(self.pages.lifetimes)
             with suppress(DeviceFull):
                 self._settle(source, is_first_launch=False)
                 return True

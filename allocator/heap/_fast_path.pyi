@@ -35,6 +35,7 @@ is_persistent: ContextVar[bool]
 class Branch:
     private: Final[Arena]
     scratch: Final[Arena | None]
+    small_scratch: Final[Arena | None]
     arenas: Final[dict[int, Arena]]
     freed: list[BlockId]
     handle: Final[int]

@@ -465,7 +465,7 @@ cdef class Branch:
     cdef readonly Arena scratch  # This is None unless the graph shares a pool's scratch.
     # In an ordered pool, small blocks have scratch of their own. Many of them are results, such as
     # gradients, and each would otherwise cost a page and split the room for large temporaries.
-    cdef Arena small_scratch
+    cdef readonly Arena small_scratch
     cdef readonly dict arenas  # All of those, by number.
     cdef public list freed  # The freed blocks that have yet to be checked against other branches.
     cdef readonly object handle  # The stream's.

@@ -326,6 +326,57 @@ def test_a_graph_may_be_given_the_address_of_a_dropped_array(program, reader_is)
     assert program.rig.holds(result, KiB, 6)
 
 
+@pytest.mark.parametrize("size", [KiB, SIZE])
+def test_or_that_of_an_array_which_was_dropped_inside_its_capture(program, size):
+    rig, pool = program.rig, program.pool
+    make, hidden = program.capture(lambda: address_of(rig.plus(pool, program.x, size, 5)))
+
+    def body():
+        rig.filled(pool, 2 * SIZE, 9)
+        return rig.plus(pool, hidden, KiB, 0)
+
+    (read, result), other = program.capture(body), program.pair(10)
+    make.launch()
+    assert program.run(other)
+    make.close()
+    pool.trim()
+    _bystanders = rig.bystanders(pool, KiB)
+    for _ in range(2):
+        read.launch()
+        assert rig.holds(result, KiB, 6)
+
+
+@pytest.mark.parametrize("filled_outside", [False, True])
+def test_hundreds_of_graphs_of_small_arrays_share_them(program, filled_outside):
+    rig, pool, pipelines = program.rig, program.pool, []
+    for size in range(200 * KiB, 0, -10 * KiB):
+        graphs, array = [], program.x
+        for _ in range(15):
+            with allocator.capture(program.pool_id) as graph:
+                array = rig.chain(pool, array, size, 3)
+            graphs.append(graph)
+            if filled_outside:
+                rig.fill(array.ptr, 1, 0)
+        read, result = program.reader(array, size)
+        pipelines.append(([*graphs, read], result))
+    del array
+    for graphs, _ in random.Random(0).sample(pipelines, len(pipelines)):
+        for graph in graphs:
+            graph.launch()
+    assert all(rig.holds(result, KiB, 46) for _, result in pipelines)
+    # All of the arrays come to 92 MiB, and those that outlive their captures to a third of that.
+    assert program.added <= (40 if filled_outside else 8) * MiB
+
+
+def test_small_outputs_do_not_cost_a_page_each_even_if_their_line_makes_temporaries_too(program):
+    kept = []
+    for number in range(200):
+        graph, output = program.made(1, 4 * KiB)
+        kept.append((graph, output if number % 3 == 0 else None))
+        del output
+    assert program.added <= 8 * MiB
+
+
 def test_an_input_that_is_written_by_address_before_the_first_launch_is_not_lost(program):
     first = program.pair(10)
     _graph, _live = program.made(20)
@@ -475,18 +526,30 @@ def test_the_figures_show_what_is_shared(program, tmp_path):
 
 @pytest.mark.parametrize(
     ("pools", "advice"),
-    [("several", ["one pool id"]), ("one", ["ordered=True"]), ("ordered", []), ("live", [])],
+    [
+        ("several", ["one pool id"]),
+        ("one", ["ordered=True"]),
+        ("ordered", []),
+        ("live", []),
+        ("late", ["first launched"]),
+    ],
 )
 def test_running_out_of_memory_advises_only_what_is_not_already_so(program, pools, advice):
-    kept, one = [], allocator.new_pool_id(ordered=pools == "ordered")
+    kept, one = [], allocator.new_pool_id(ordered=pools in ("ordered", "late"))
     for amount in range(3):
         program.pool_id = allocator.new_pool_id(ordered=True) if pools == "several" else one
-        kept.append(program.made(amount) if pools == "live" else program.pair(amount))
+        kept.append(program.made(amount) if pools in ("live", "late") else program.pair(amount))
+        if pools == "late":
+            kept[-1][0].launch()
+            kept[-1] = kept[-1][0]
         kept.append(program.capture(lambda: program.rig.filled(program.pool, SIZE, 0) and None))
     program.pool.set_limit(program.pool.total_bytes())
     with pytest.raises(allocator.OutOfMemoryError) as caught:
         program.pool.malloc(8 * SIZE)
-    assert re.findall("one pool id|ordered=True|one stream", str(caught.value)) == advice
+    assert (
+        re.findall("one pool id|ordered=True|one stream|first launched", str(caught.value))
+        == advice
+    )
 
 
 def test_ordered_must_be_a_bool():
