@@ -90,10 +90,9 @@ class Handovers(LaunchLog):
             reader.reads.add(handover)
         maker.handovers[reader].arrays.append(array)
 
-    def remove(self, graph: OrderedGraph) -> None:
-        """Forget a dead graph, whose readers are all dead too."""
+    def remove_reader(self, graph: OrderedGraph) -> None:
+        """Stop keeping arrays for a graph that has died."""
         self.unsettle()
-        self.graphs.discard(graph)
         for maker in self.graphs:
             if handover := maker.handovers.pop(graph, None):
                 maker.writes.discard(handover)

@@ -336,15 +336,17 @@ class GraphMemory:
 
     def _thaw(self, memory: CaptureMemory) -> None:
         """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
-        if memory.dependents:
-            return
-        if self.entries.pop(memory.record, None):
-            self._stop_following(memory)
-            memory.thaw(self._leftovers)
+        if scratch := memory.ordered:
+            scratch.ordered.handovers.remove_reader(scratch.graph)
         while memory.makers:
             (maker := memory.makers.pop()).dependents.remove(memory)
             if maker.record.is_dead:
                 self._dead.append(maker)
+        if memory.dependents:  # The last of them to die brings it here again.
+            return
+        if self.entries.pop(memory.record, None):
+            self._stop_following(memory)
+            memory.thaw(self._leftovers)
         if memory.scratch and (pool_id := memory.record.pool_id):
             memory.scratch.retire()
             memory.scratch = memory.ordered = memory.record.ordered_launches = None

@@ -264,7 +264,8 @@ class OrderedPool:
 
     def remove(self, scratch: OrderedScratch) -> None:
         """Forget a dead graph on which no other depends. This can be called again."""
-        self.handovers.remove(scratch.graph)
+        self.handovers.unsettle()
+        self.handovers.graphs.discard(scratch.graph)
         self._open.discard(scratch)
         self._protections.pop(scratch.graph, None)
         self._candidates = {b: c for b, c in self._candidates.items() if c.maker is not scratch}
@@ -304,7 +305,9 @@ class OrderedPool:
         found = []
         for block, candidate in list(self._candidates.items()):
             array, users = candidate.array, self._cache.deferred.users[block]
-            if any(each.graph.launched_at for each in (candidate.maker, *candidate.readers)):
+            # The readers of the maker's other arrays may have written to the same pages.
+            maker, readers = candidate.maker.graph, [each.graph for each in candidate.readers]
+            if any(each.launched_at for each in (maker, *readers, *maker.handovers)):
                 del self._candidates[block]
             elif users.freed and not users.captures and _is_ordinary(array.span, array.pages()):
                 candidate.holders = [h for h in candidate.holders if block in h.memory.frozen]

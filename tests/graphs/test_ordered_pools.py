@@ -419,6 +419,17 @@ def test_a_reader_outlives_its_maker_and_then_everything_goes(program):
     assert program.pool.total_bytes() == 0
 
 
+def test_a_dead_reader_keeps_no_maker_so_a_chain_of_captures_does_not_pile_up(program):
+    rig, pool, (graph, array) = program.rig, program.pool, program.made(0)
+    for _ in range(20):
+        previous = graph
+        graph, array = program.capture(lambda last=array: rig.plus(pool, last, SIZE, 1))
+        program.capture(tuple)
+        del previous
+    pool.trim()
+    assert len(pool.snapshot().graphs) == 2
+
+
 def test_a_live_output_outlives_a_graph_that_never_ran(program):
     rig, older = program.rig, program.pair(10)
     graph, output = program.made(20)
@@ -496,6 +507,23 @@ def test_threads_capture_and_launch_in_one_pool_at_once(program):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, (10, 20, 30, 40)))
     assert program.rig.mismatches() == 0
+
+
+def test_a_live_output_can_be_shared_with_another_process_before_any_launch(program, xp):
+    x, older = xp.full(SIZE // 4, 1), program.pair(10)
+    graph, output = program.capture(lambda: xp.add(x, 5))
+    _handle = allocator.share(output)
+    graph.launch()
+    assert program.run(older)
+    assert xp.asnumpy(output).max() == 6
+
+
+def test_in_the_debug_mode_every_survivor_is_private(rig, cp):
+    program = Program(rig, debug=True)
+    first, second = program.pairs(2)
+    assert all(map(program.run, (first, second)))
+    first.read.launch()
+    assert program.is_right(first)
 
 
 def test_a_graphed_function_can_use_the_id(program, xp):
