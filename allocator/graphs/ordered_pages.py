@@ -25,13 +25,12 @@ pages raises DeviceFull if there is no room, and can then be called again.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page, Place, Range
-from allocator.device.pages import DeviceFull
+from allocator.device.pages import CopySpan, DeviceFull
 from allocator.graphs.pools import Offered, Scratch, none_offered
 
 _ALL_CAPTURES = -1
@@ -255,17 +254,24 @@ class OrderedPages:
 
     def _fill(self, page: Page, like: Page | None) -> None:
         """Give a page another's contents, or the mark. It need not be mapped yet."""
-        cache, driver = self._cache, self._cache.device.pages
-        with ExitStack() as stack:
-            stack.callback(driver.unreserve, window := driver.reserve(page.size), page.size)
+        driver = self._cache.device.pages
+        window = driver.reserve(page.size)
+        try:
             driver.map(window, [(page.handle, page.size)])
-            stack.callback(driver.unmap, window, page.size)
-            if like is None:
-                self.mark([(window, page.size)])
-            else:
-                with cache.device.relaxed(), cache.lend_stream() as stream:
-                    cache.backend.copies.copy_spans([(window, like.address, page.size)], stream)
-                    stream.synchronize()
+            try:
+                if like is None:
+                    self.mark([(window, page.size)])
+                else:
+                    self._copy((window, like.address, page.size))
+            finally:
+                driver.unmap(window, page.size)
+        finally:
+            driver.unreserve(window, page.size)
+
+    def _copy(self, span: CopySpan) -> None:
+        with self._cache.device.relaxed(), self._cache.lend_stream() as stream:
+            self._cache.backend.copies.copy_spans([span], stream)
+            stream.synchronize()
 
 
 def _page_at(place: Place) -> Page:
