@@ -56,6 +56,7 @@ class LaunchLog:
 
 class OrderedLaunches:
     launched_at: Final[int]
+    may_share: bool
     reads: Final[set[Any]]
     writes: Final[set[Any]]
     spares: Final[set[Any]]

@@ -382,13 +382,14 @@ cdef class LaunchLog:
     cdef uint64_t hash  # Each handover that joins or leaves `unread` flips the same bits of this.
 
     def __init__(self):
-        self.unread = set()
+        self.unread, self.is_settled, self.hash = set(), True, 1
 
 
 cdef class OrderedLaunches:
     """Checks and counts the launches of one graph in an ordered pool."""
 
     cdef readonly long launched_at  # The number of its last launch in the log, or 0.
+    cdef public bint may_share  # Arrays may be waiting for its first launch, to be shared.
     cdef readonly set reads, writes  # The handovers that a launch uses up, and those that it makes.
     cdef readonly set spares  # The handovers that it is known not to overwrite.
     cdef LaunchLog log
@@ -402,7 +403,7 @@ cdef class OrderedLaunches:
 
     cdef before_launch(self):
         cdef LaunchLog log = self.log
-        if log.is_settled and self.launched_at and self.is_safe():
+        if log.is_settled and not self.may_share and self.is_safe():
             self.safe_hash = log.hash
             self.count_launch()
             return
@@ -428,7 +429,7 @@ cdef class OrderedLaunches:
                     log.unread.add(handover)
                     log.hash ^= scrambled(<uintptr_t><void*>handover)
         log.launches += 1
-        self.launched_at = log.launches
+        self.launched_at, self.may_share = log.launches, False
 
 
 # --- End flags ------------------------------------------------------------------------------------

@@ -269,7 +269,9 @@ class CaptureMemory:
             return sum(span.pages[at].size for span, at in scratch.shared_survivors())
 
         try:
-            obtain_pages(self._cache, partial(scratch.make_private, self.record.running_on), needed)
+            if scratch.spans:
+                make = partial(scratch.make_private, self.record.running_on)
+                obtain_pages(self._cache, make, needed)
         finally:
             with self._cache.lock:
                 scratch.offer()

@@ -14,12 +14,10 @@ The caller holds the cache's lock, except in `BlockLog`, which only its capture 
 
 from __future__ import annotations
 
-from collections import Counter
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
-
-from sortedcontainers import SortedDict
 
 from allocator.support.call_sites import Frame, current_site
 
@@ -55,7 +53,7 @@ class BlockLog:
     def __init__(self, capture_site: Frame | None) -> None:
         self.blocks: list[LoggedBlock] = []
         self._capture_site = capture_site
-        self._requests = Counter[Frame | None]()
+        self._requests: dict[Frame | None, int] = defaultdict(int)
 
     def next_origin(self) -> BlockOrigin:
         self._requests[site := current_site()] += 1
@@ -63,31 +61,33 @@ class BlockLog:
 
     def last_occupants(self) -> list[LoggedBlock]:
         """Return the blocks whose bytes no later block has taken, be they alive or not."""
-        kept: SortedDict[int, LoggedBlock] = SortedDict()
-        for each in reversed(self.blocks):
-            before = islice(kept.irange(maximum=each.end - 1, reverse=True), 1)
-            if all(kept[start].end <= each.address for start in before):
-                kept[each.address] = each
-        return list(kept.values())
+        kept: list[LoggedBlock] = []  # This is in address order.
+        for block in reversed(self.blocks):
+            index = bisect_left(kept, (block.end,))
+            if not index or kept[index - 1].end <= block.address:
+                kept.insert(index, block)
+        return kept
 
 
 class GoneArrays(Generic[Value]):
     """Finds the arrays that have no block any more, and whose graphs are alive, by address."""
 
     def __init__(self) -> None:
-        self._arrays: SortedDict[int, tuple[int, Value]] = SortedDict()
+        self._starts: list[int] = []
+        self._arrays: dict[int, tuple[int, Value]] = {}
 
     def add(self, address: int, end: int, value: Value) -> None:
+        insort(self._starts, address)
         self._arrays[address] = end, value
 
     def remove(self, address: int) -> None:
-        self._arrays.pop(address, None)
+        del self._starts[bisect_left(self._starts, address)], self._arrays[address]
 
     def at(self, addresses: Iterable[int]) -> Iterator[tuple[int, int, Value]]:
         """Yield the start, the end and the value of the array that each address lies in, if any."""
-        for address in addresses if self._arrays else ():
-            for start in islice(self._arrays.irange(maximum=address, reverse=True), 1):
-                end, value = self._arrays[start]
+        for address in addresses if self._starts else ():
+            if index := bisect_right(self._starts, address):
+                end, value = self._arrays[start := self._starts[index - 1]]
                 if address < end:
                     yield start, end, value
 
@@ -97,7 +97,7 @@ class Forecast:
 
     def __init__(self, small_below: int) -> None:
         self._small_below = small_below
-        self._savings = Counter[BlockOrigin]()
+        self._savings: dict[BlockOrigin, int] = defaultdict(int)
         """For each origin, the bytes of its blocks that have gone, less what the others cost."""
         self._held_data: set[BlockOrigin] = set()
 

@@ -211,7 +211,7 @@ class OrderedPool:
 
     def begin_capture(self, scratch: OrderedScratch) -> None:
         """Offer the capture the pages of the arrays that were dropped before it began."""
-        if self._open == {scratch} and scratch.bit << 1 == self._next_bit:
+        if self._candidates and len(self._open) == 1:
             self._share_dropped(scratch.bit, with_older=True)
         self._has_reused = self._has_shared
         for block, (maker, logged) in list(self._private_survivors.items()):
@@ -261,6 +261,7 @@ class OrderedPool:
                 self._candidates[block] = _Candidate(array, logged, scratch, [scratch])
             else:
                 self._private_survivors[block] = scratch, logged
+        scratch.graph.may_share = bool(self._candidates)
 
     def remove(self, scratch: OrderedScratch) -> None:
         """Forget a dead graph on which no other depends. This can be called again."""
@@ -337,7 +338,7 @@ class OrderedPool:
 
         def prepare(source: Zone) -> bool:
             try:
-                self._settle(source, is_first_launch=not scratch.graph.launched_at)
+                self._settle(source, is_first_launch=scratch.graph.may_share)
             except DeviceFull:
                 return False
             self.handovers.check_reads(scratch.graph)

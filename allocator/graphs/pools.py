@@ -24,7 +24,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -58,7 +58,6 @@ def none_offered() -> Offered:
 class ScratchPool:
     """One pool id's scratch on one device."""
 
-    offered: Offered = field(default_factory=none_offered)
     ordered: OrderedPool | None = None
     """The rest of an ordered pool, whose captures take their pages from there."""
     users: int = 0
@@ -67,6 +66,10 @@ class ScratchPool:
     """The open captures. The pool lends nothing meanwhile, as they would need it back at once."""
     in_place: set[Scratch] = field(default_factory=set)
     """The graphs whose memory is used behind the allocator's back, so that nothing can be lent."""
+
+    @cached_property
+    def offered(self) -> Offered:
+        return none_offered()
 
 
 ScratchPools = dict[int, ScratchPool]

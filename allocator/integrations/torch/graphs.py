@@ -150,10 +150,16 @@ def _report_drops(kind: Any) -> None:
 
 def _reset(graph: Any, reset: Callable[[], None]) -> None:
     if (followed := _followed(graph)) and followed.hold is not None:
-        followed.dropping(functools.partial(inspect.unwrap(type(graph).raw_cuda_graph_exec), graph))
+        followed.dropping(functools.partial(_own_handle(type(graph)), graph))
     reset()
     if (followed := _followed(graph)) and not followed.is_open:
         graph._allocator_graph = graph._allocator_pool = None
+
+
+@functools.cache
+def _own_handle(kind: Any) -> _Method:
+    """Return `raw_cuda_graph_exec` unwrapped, for a use that launches nothing."""
+    return inspect.unwrap(kind.raw_cuda_graph_exec)  # type: ignore[no-any-return]
 
 
 def _give_handle(graph: Any, get_handle: Callable[[], Any]) -> Any:
