@@ -1,6 +1,5 @@
 """Random programs of streams and graphs, with a pattern in each block and a check at each step."""
 
-import gc
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -175,8 +174,6 @@ class Machine(RuleBasedStateMachine):
         if blocks:
             result.block = blocks.pop()
             self.arrays.append(result)
-        else:  # A second error, while the capture is aborted, leaves the first in a cycle.
-            gc.collect(0)
 
     @rule(sizes=st.lists(st.sampled_from([MiB, 3 * MiB]), min_size=2, max_size=3), pick=picks)
     def capture_several_that_share_scratch(self, sizes, pick):

@@ -30,6 +30,7 @@ import inspect
 import os
 import threading
 import warnings
+from traceback import clear_frames
 
 cdef extern from "Python.h":
     """
@@ -287,6 +288,11 @@ cdef class _UninterruptedContext:
         cdef bint entered = enter()
         try:
             handled = self.inner.__exit__(kind, error, traceback)
+        except BaseException as second:
+            # From Python 3.12, contextlib's frame and the block's error refer to each other, and
+            # would keep the block's arrays until the next garbage collection.
+            clear_frames(second.__traceback__)
+            raise
         finally:
             leave(entered)
         return handled

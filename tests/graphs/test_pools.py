@@ -4,6 +4,7 @@ import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -281,6 +282,21 @@ def test_no_room_for_private_pages_fails_the_capture(rig, pool):
     del output
     pool.trim()
     assert pool.total_bytes() == 16 * MiB
+
+
+def test_a_second_error_as_a_capture_is_aborted_keeps_no_array(rig, pool, no_gc):
+    x, pool_id = rig.filled(pool, SIZE, 1), allocator.new_pool_id()
+    _first = capture_chain(rig, pool, pool_id, x)
+    pool.set_limit(pool.total_bytes())
+    before = pool.stats().allocated_bytes
+
+    def body():
+        _survivor = pool.malloc(SIZE)
+        raise ZeroDivisionError
+
+    with suppress(allocator.OutOfMemoryError), allocator.capture(pool_id):
+        body()
+    assert pool.stats().allocated_bytes == before
 
 
 def test_threads_capture_into_one_pool_at_once(rig, pool):
