@@ -27,6 +27,7 @@ from allocator.cupy_patches import (
     Internal,
     default_pool,
     escapes,
+    host_copies,
     libraries,
     memory_hooks,
     operands,
@@ -92,6 +93,7 @@ def apply_the_temporary_patches(stack):
     del sys.modules["numba.cuda.dispatcher"]
     stack.enter_context(escapes.watching_downloads(lambda _: print))
     stack.enter_context(uploads.offering_to(print))
+    stack.enter_context(host_copies.capturing(print))
     stack.enter_context(libraries.cutting(print))
     stack.enter_context(operands.standing_for_numpy([]))
 

@@ -211,7 +211,7 @@ class GraphMemory:
                 if record.is_dead:  # Another thread has just ended it.
                     self.note_dead(record)
                 if scratch := memory.ordered:
-                    scratch.ordered.begin_capture(scratch)
+                    scratch.pool.begin_capture(scratch)
             if (segment := record.segment) and memory not in self._followed:
                 cache.collect_frees()  # These frees are older than the capture.
                 self._segments_begun = self._segments_begun % _MOST_SEGMENTS + 1
@@ -255,7 +255,7 @@ class GraphMemory:
     def _freeze(self, memory: CaptureMemory, scan: ScanResult) -> set[int]:
         foreign = memory.freeze(scan)
         if scratch := memory.ordered:
-            scratch.ordered.note_scan(scratch, scan)
+            scratch.pool.note_scan(scratch, scan)
         for start, end, maker in self._gone.at(scan.addresses - scan.doubtful):
             maker.note_use_by_address(memory, start, end)
         return foreign
@@ -337,7 +337,7 @@ class GraphMemory:
     def _thaw(self, memory: CaptureMemory) -> None:
         """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
         if scratch := memory.ordered:
-            scratch.ordered.handovers.remove_reader(scratch.graph)
+            scratch.pool.handovers.remove_reader(scratch.graph)
         while memory.makers:
             (maker := memory.makers.pop()).dependents.remove(memory)
             if maker.record.is_dead:
@@ -408,7 +408,7 @@ class GraphMemory:
     def stop_sharing_arrays(self, record: GraphRecord) -> None:
         """Give every array in the graph's pool private pages, as its launches will go unseen."""
         if (memory := self.entries.get(record)) and memory.ordered:
-            memory.ordered.ordered.stop_sharing_arrays()
+            memory.ordered.pool.stop_sharing_arrays()
 
     def scratch_pages(self, span: Range | None = None) -> set[Page]:
         scratches = [each.scratch for each in (*self.entries.values(), *self._dead) if each.scratch]

@@ -68,7 +68,7 @@ class OrderedScratch(Scratch):
         if memory.record.expects_company:
             self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
         self.memory = memory
-        self.ordered = ordered = pool.ordered = pool.ordered or OrderedPool(cache)
+        self.pool = ordered = pool.ordered = pool.ordered or OrderedPool(cache)
         prepare = partial(ordered.prepare_launch, self)
         self.graph = OrderedGraph(ordered.handovers, prepare, memory.record, self.spans)
         self.bit = ordered.add(self)
@@ -99,12 +99,12 @@ class OrderedScratch(Scratch):
         make_room(self._cache)
         if super().make_private(written_on, source):
             return True
-        self.ordered.evacuate(self.shared_survivors())
+        self.pool.evacuate(self.shared_survivors())
         return super().make_private(written_on, source)
 
     def arena_for(self, branch: Branch, usual: Arena, origin: BlockOrigin) -> Arena:
         """Send a small block to shared pages after all, if the forecast favours that."""
-        if usual is branch.private and self.ordered.forecast.favours_sharing(origin):
+        if usual is branch.private and self.pool.forecast.favours_sharing(origin):
             return branch.small_scratch or usual
         return usual
 
@@ -120,9 +120,9 @@ class OrderedScratch(Scratch):
                 survivors[busy.pop()] = logged
             else:
                 self.note_gone(logged.address, logged.end)
-        self.ordered.forecast.note_capture(self.log.blocks, survivors.values())
+        self.pool.forecast.note_capture(self.log.blocks, survivors.values())
         self.log.blocks.clear()
-        self.ordered.end_capture(self, survivors)
+        self.pool.end_capture(self, survivors)
 
     def note_gone(self, address: int, end: int) -> None:
         self._gone.add(address, end, self)
@@ -132,7 +132,7 @@ class OrderedScratch(Scratch):
         """Keep an array that has no block for a later graph, which uses it past its lifetime."""
         user.depend_on(self.memory)
         if span := self.range_at(start):
-            self.ordered.keep_private((span, offset) for offset, _ in span.between(start, end))
+            self.pool.keep_private((span, offset) for offset, _ in span.between(start, end))
 
     def range_at(self, address: int) -> Range | None:
         """Return the graph's range that has this address, or None if that is in private memory."""
@@ -141,19 +141,19 @@ class OrderedScratch(Scratch):
     def retire(self) -> None:
         while self._gone_addresses:
             self._gone.remove(self._gone_addresses.pop())
-        self.ordered.remove(self)
+        self.pool.remove(self)
         super().retire()
 
     def _add_range(self, span: Range, stream: int) -> Offered:
-        self.ordered.pages.add_range(span, self, self.bit)
-        return self.ordered.pages.offered[None if self.memory.record.is_own else stream]
+        self.pool.pages.add_range(span, self, self.bit)
+        return self.pool.pages.offered[None if self.memory.record.is_own else stream]
 
     def _note_mapped(self, pages: list[Page]) -> None:
         if new := [(page.address, page.size) for page in pages if len(page.mappings) == 1]:
-            self.ordered.pages.mark(new)
+            self.pool.pages.mark(new)
 
     def _may_borrow(self, span: Range, page: Page) -> bool:
-        return self.ordered.borrow(span, page, self.offered_in[span])
+        return self.pool.borrow(span, page, self.offered_in[span])
 
 
 @dataclass

@@ -89,15 +89,15 @@ class Scratch:
         self._cache = cache
         self._ranges = cache.ranges
         self._pages_in_scratch = cache.inventory.tuning.pages_in_scratch
-        self._pool = pool
-        self._pool.users += 1
-        self._pool.capturing.add(self)
+        self._scratch_pool = pool
+        self._scratch_pool.users += 1
+        self._scratch_pool.capturing.add(self)
         self._latest: dict[tuple[Arena, Zone], Range] = {}
         """The range that each arena is extending in each zone."""
 
     @property
     def can_be_lent(self) -> bool:
-        return not self._pool.in_place
+        return not self._scratch_pool.in_place
 
     @property
     def passed_bytes(self) -> int:
@@ -106,7 +106,7 @@ class Scratch:
 
     def keep_in_place(self) -> None:
         """Lend none of the pool's pages for as long as this graph lives."""
-        self._pool.in_place.add(self)
+        self._scratch_pool.in_place.add(self)
 
     def grow(self, arena: Arena, stream: int, size: int, zone: Zone, source: Zone) -> bool:
         """Map enough for the stream's arena to have a free block of `size`, or return False."""
@@ -181,7 +181,7 @@ class Scratch:
         """
         # If `make_private` failed, the pages under survivors are never offered again.
         self.shared_pages -= {span.pages[offset] for span, offset in self.shared_survivors()}
-        self._pool.capturing.discard(self)
+        self._scratch_pool.capturing.discard(self)
         if any(page.location is Location.HOST for page in self.shared_pages):
             gate.note_change()  # Each launch then looks for room on the device.
         for span in self.spans:
@@ -206,14 +206,14 @@ class Scratch:
                     if not page.mappings:
                         self.offered_in[self.spans[-1]].discard(page)
             self._cache.retired.add(self.spans.pop())
-        self._pool.in_place.discard(self)
-        self._pool.users -= 1
+        self._scratch_pool.in_place.discard(self)
+        self._scratch_pool.users -= 1
 
     # An ordered pool overrides these three.
 
     def _add_range(self, span: Range, stream: int) -> Offered:
         """Hear of a new range for a stream's blocks, and return the pages that it may take."""
-        return self._pool.offered
+        return self._scratch_pool.offered
 
     def _note_mapped(self, pages: list[Page]) -> None:
         """Hear that these pages have been mapped, before any block is handed out in them."""

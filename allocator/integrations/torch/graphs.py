@@ -150,7 +150,8 @@ def _report_drops(kind: Any) -> None:
 
 def _reset(graph: Any, reset: Callable[[], None]) -> None:
     if (followed := _followed(graph)) and followed.hold is not None:
-        followed.dropping(functools.partial(_own_handle(type(graph)), graph))
+        kind: Any = type(graph)
+        followed.dropping(functools.partial(_own_handle(kind), graph))
     reset()
     if (followed := _followed(graph)) and not followed.is_open:
         graph._allocator_graph = graph._allocator_pool = None
