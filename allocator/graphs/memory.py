@@ -256,8 +256,8 @@ class GraphMemory:
         foreign = memory.freeze(scan)
         if scratch := memory.ordered:
             scratch.pool.note_scan(scratch, scan)
-        for start, end, maker in self._gone.at(scan.addresses - scan.doubtful):
-            maker.note_use_by_address(memory, start, end)
+        for block, maker in set(self._gone.at(scan.addresses - scan.doubtful)):
+            maker.note_use_by_address(memory, block)
         return foreign
 
     def leave(self, record: GraphRecord, scan: ScanResult | None, *, for_good: bool) -> set[int]:

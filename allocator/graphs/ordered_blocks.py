@@ -74,22 +74,22 @@ class GoneArrays(Generic[Value]):
 
     def __init__(self) -> None:
         self._starts: list[int] = []
-        self._arrays: dict[int, tuple[int, Value]] = {}
+        self._arrays: dict[int, tuple[LoggedBlock, Value]] = {}
 
-    def add(self, address: int, end: int, value: Value) -> None:
-        insort(self._starts, address)
-        self._arrays[address] = end, value
+    def add(self, block: LoggedBlock, value: Value) -> None:
+        insort(self._starts, block.address)
+        self._arrays[block.address] = block, value
 
     def remove(self, address: int) -> None:
         del self._starts[bisect_left(self._starts, address)], self._arrays[address]
 
-    def at(self, addresses: Iterable[int]) -> Iterator[tuple[int, int, Value]]:
-        """Yield the start, the end and the value of the array that each address lies in, if any."""
+    def at(self, addresses: Iterable[int]) -> Iterator[tuple[LoggedBlock, Value]]:
+        """Yield the array that each address lies in, if any, with its value."""
         for address in addresses if self._starts else ():
             if index := bisect_right(self._starts, address):
-                end, value = self._arrays[start := self._starts[index - 1]]
-                if address < end:
-                    yield start, end, value
+                block, value = self._arrays[self._starts[index - 1]]
+                if address < block.end:
+                    yield block, value
 
 
 class Forecast:

@@ -42,7 +42,7 @@ from allocator.graphs.handovers import Handovers, OrderedGraph, Survivor
 from allocator.graphs.ordered_blocks import BlockLog, BlockOrigin, Forecast, GoneArrays, LoggedBlock
 from allocator.graphs.ordered_pages import OrderedPages
 from allocator.graphs.pools import Offered, Scratch, ScratchPool
-from allocator.heap import Arena, BlockId
+from allocator.heap import Arena, BlockId, BlockInfo, State
 from allocator.heap._fast_path import Branch
 
 if TYPE_CHECKING:
@@ -119,20 +119,25 @@ class OrderedScratch(Scratch):
             if busy := self._cache.inventory.locate([logged.address])[0]:
                 survivors[busy.pop()] = logged
             else:
-                self.note_gone(logged.address, logged.end)
+                self.note_gone(logged)
         self.pool.forecast.note_capture(self.log.blocks, survivors.values())
         self.log.blocks.clear()
         self.pool.end_capture(self, survivors)
 
-    def note_gone(self, address: int, end: int) -> None:
-        self._gone.add(address, end, self)
-        self._gone_addresses.append(address)
+    def note_gone(self, logged: LoggedBlock) -> None:
+        self._gone.add(logged, self)
+        self._gone_addresses.append(logged.address)
 
-    def note_use_by_address(self, user: CaptureMemory, start: int, end: int) -> None:
+    def note_use_by_address(self, user: CaptureMemory, logged: LoggedBlock) -> None:
         """Keep an array that has no block for a later graph, which uses it past its lifetime."""
         user.depend_on(self.memory)
-        if span := self.range_at(start):
-            self.pool.keep_private((span, offset) for offset, _ in span.between(start, end))
+        if span := self.range_at(logged.address):
+            block = BlockInfo(BlockId(0), logged.address, logged.size, State.VACANT, 0, 0)
+            array = Survivor(block, span, logged.origin.site)
+            self.pool.keep_private(array.places())
+            # Another graph may have overwritten the array already.
+            if (reader := user.ordered) and reader.pool is self.pool and reader is not self:
+                self.pool.handovers.add(self.graph, reader.graph, array)
 
     def range_at(self, address: int) -> Range | None:
         """Return the graph's range that has this address, or None if that is in private memory."""
@@ -328,7 +333,7 @@ class OrderedPool:
         for place in array.places():
             self.pages.lifetimes[place] = self.pages.lifetimes.get(place, 0) | lifetime
         maker.dropped.append(array)
-        maker.note_gone(array.block.address, array.block.address + array.block.size)
+        maker.note_gone(candidate.logged)
         self._has_shared = True
 
     # Launching

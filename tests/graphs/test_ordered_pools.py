@@ -326,6 +326,22 @@ def test_a_graph_may_be_given_the_address_of_a_dropped_array(program, reader_is)
     assert program.rig.holds(result, KiB, 6)
 
 
+@pytest.mark.parametrize("dropped", ["in its capture", "afterwards"])
+def test_such_a_graph_raises_if_the_array_was_overwritten_before_its_capture(program, dropped):
+    rig, pool = program.rig, program.pool
+    if dropped == "afterwards":
+        make, hidden = by_address(program, 5)
+    else:
+        make, hidden = program.capture(lambda: address_of(rig.plus(pool, program.x, SIZE, 5)))
+    other, _ = program.capture(lambda: rig.filled(pool, SIZE, 9) and None)
+    make.launch(), other.launch()
+    read, result = program.reader(hidden)
+    with pytest.raises(RuntimeError, match=f"graph {other.id} .* has overwritten"):
+        read.launch()
+    make.launch(), other.launch(), read.launch()
+    assert rig.holds(result, KiB, 6)
+
+
 @pytest.mark.parametrize("size", [KiB, SIZE])
 def test_or_that_of_an_array_which_was_dropped_inside_its_capture(program, size):
     rig, pool = program.rig, program.pool
