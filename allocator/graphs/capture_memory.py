@@ -351,28 +351,8 @@ class CaptureMemory:
             private = sum(branch.private.owned_bytes for branch in self.branches)
             frozen = map(self._heap.block, self.frozen)
             referenced = sum(block.size for block in frozen if block.arena not in self.arenas)
-            passed = scratch.passed_bytes if scratch else 0
+            passed = self.ordered.passed_bytes if self.ordered else 0
             return Footprint(private + mapped - shared, shared, referenced, passed)
-
-    def keeps_dropped_arrays(self) -> bool:
-        """Say whether an ordered pool might share pages that this graph keeps for no live array."""
-        scratch, is_freed = self.scratch, self._deferred.is_freed
-        # A graphed function, which launches in order, would gain nothing from an ordered pool.
-        if not scratch or self.record.ordered_in or self.record.was_launched_in_order:
-            return False
-        for span in scratch.spans:
-            live = [each for each in self._cache.ranges.busy_blocks(span) if not is_freed(each.id)]
-            in_use = {span.pages[offset] for block in live for offset, _ in span.overlaps(block)}
-            if {*span.pages.values()} - scratch.shared_pages - in_use:
-                return True
-        return False
-
-    def dropped_after_a_launch(self) -> bool:
-        """Say whether the graph is in an ordered pool, and keeps arrays that were dropped late."""
-        if not (self.ordered and self.ordered.graph.launched_at):
-            return False
-        blocks = [self._heap.block(each) for each in self.frozen if self._deferred.is_freed(each)]
-        return any(self.ordered.range_at(block.address) for block in blocks)
 
     def thaw(self, leftovers: Leftovers) -> None:
         """Unfreeze the older blocks and the private arenas of a graph that is dead.

@@ -34,11 +34,12 @@ from allocator.cupy_types import Array, MemoryPointer, Stream
 from allocator.device._launch import RaisedFlags, take_raised
 from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
+from allocator.graphs import advice
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.leftovers import Leftovers
 from allocator.graphs.ordered_blocks import GoneArrays
 from allocator.graphs.ordered_pools import OrderedScratch
-from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back, why_unshared
+from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back
 from allocator.graphs.record import GraphRecord, capture_on
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
@@ -455,22 +456,7 @@ class GraphMemory:
 
     def ways_to_share(self) -> list[str]:
         with self._lock:
-            return (
-                [*self._ways_to_share()] if self.entries and not why_unshared(self._cache) else []
-            )
-
-    def _ways_to_share(self) -> Iterator[str]:
-        in_use = [memory for memory in self.entries.values() if any(memory.footprint()[:2])]
-        if len({memory.record.pool_id or memory for memory in in_use}) > 1:
-            yield "capturing graphs with one pool id"
-        ordered = [pool.ordered for pool in self._pools.values() if pool.ordered]
-        if any(pool.pages.is_divided_by_streams() for pool in ordered):
-            yield "capturing the graphs of each PyTorch pool on one stream"
-        in_company = [memory for memory in in_use if self.shares_scratch(memory.record)]
-        if any(memory.keeps_dropped_arrays() for memory in in_company):
-            yield "new_pool_id(ordered=True), which shares what passes between graphs"
-        if any(memory.dropped_after_a_launch() for memory in in_company):
-            yield "dropping the arrays that pass between graphs before those are first launched"
+            return list(advice.ways_to_share(self._cache, self.entries.values(), self._pools))
 
     def _frozen_by(
         self, memories: list[CaptureMemory], stragglers: list[tuple[BlockInfo, int]]

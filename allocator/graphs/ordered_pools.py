@@ -85,6 +85,7 @@ class OrderedScratch(Scratch):
 
     @property
     def passed_bytes(self) -> int:
+        """The bytes of the graph's dropped arrays that lie in shared pages."""
         return sum(
             size
             for array in self.dropped

@@ -21,7 +21,7 @@ lock.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -98,11 +98,6 @@ class Scratch:
     @property
     def can_be_lent(self) -> bool:
         return not self._scratch_pool.in_place
-
-    @property
-    def passed_bytes(self) -> int:
-        """The bytes of the graph's dropped arrays that lie in shared pages."""
-        return 0
 
     def keep_in_place(self) -> None:
         """Lend none of the pool's pages for as long as this graph lives."""
@@ -357,30 +352,37 @@ def lend(cache: Cache, pools: ScratchPools, location: Location) -> bool:
 
     DeviceFull says that the device could not be waited for.
     """
-    with cache.lock:
-        if cache.ranges.changing:
+
+    def lend_from(pool: ScratchPool) -> bool:
+        pages = [page for page in pool.offered if page.location is location]
+        if not pages or pool.capturing or pool.in_place:
             return False
-        for pool_id, pool in list(pools.items()):
-            pages = [page for page in pool.offered if page.location is location]
-            order = registry.orders.get(_order_key(cache, pool_id))
-            can_lend = pages and not pool.capturing and not pool.in_place
-            if can_lend and order and order.lock_if_unused():
-                try:
-                    if not _take_memory(cache, pages, Wait.MUST):
-                        raise DeviceFull
-                    return True
-                finally:
-                    order.unlock()
-    return False
+        if not _take_memory(cache, pages, Wait.MUST):
+            raise DeviceFull
+        return True
+
+    with cache.lock:
+        return _in_an_unused_pool(cache, pools, lend_from)
 
 
 def share_unread(cache: Cache, pools: ScratchPools) -> bool:
     """Have an ordered pool share arrays again that no graph has read, and say whether any did."""
+    return _in_an_unused_pool(
+        cache, pools, lambda pool: pool.ordered and pool.ordered.share_unread()
+    )
+
+
+def _in_an_unused_pool(
+    cache: Cache, pools: ScratchPools, action: Callable[[ScratchPool], object]
+) -> bool:
+    """Try the action on each pool that is not launching, with its order locked, until it works."""
+    if cache.ranges.changing:
+        return False
     for pool_id, pool in list(pools.items()):
         order = registry.orders.get(_order_key(cache, pool_id))
-        if pool.ordered and not cache.ranges.changing and order and order.lock_if_unused():
+        if order and order.lock_if_unused():
             try:
-                if pool.ordered.share_unread():
+                if action(pool):
                     return True
             finally:
                 order.unlock()
