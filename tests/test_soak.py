@@ -1,5 +1,6 @@
 """A short run of the soak test, which must also be able to fail."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,10 @@ OPTIONS = ["--operations", "16000", "--seed", "1"]
 
 def test_a_short_soak(rig, cp):
     source = "from tools import soak; soak.main()"
-    output = run_python(source, *OPTIONS, "--backend", rig.name, "--growth", rig.growth)
+    # The sanitizer keeps freed memory, which looks like growth until its quarantine is full.
+    sanitizer = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=16"}
+    options = *OPTIONS, "--backend", rig.name, "--growth", rig.growth
+    output = run_python(source, *options, env=os.environ | sanitizer)
     assert "round 10: 16,000 operations, 0 corrupt, 0 bytes leaked" in output
     operations = "capture", "launch", "lend", "move", "trim", "interrupted"
     assert all(f" {each} " in output for each in operations)
