@@ -7,8 +7,8 @@ Python. Every other method finds the cache of a device, and hands over to it.
 Building an allocator checks every option at once, but starts CUDA only if something is to be
 preallocated. Any thread may call any method, and each cache takes its own lock.
 
-Diagnostics, the debug mode and offloading are imported at their first use, since most programs
-never need them.
+Diagnostics, the debug mode, the idle timeout and offloading are imported at their first use, since
+most programs never need them.
 """
 
 from __future__ import annotations
@@ -69,6 +69,8 @@ class Allocator(AllocatorBase):
             percentage is of the host's memory.
         upstream: A CuPy allocator that supplies the chunks, as for `cupy.cuda.MemoryPool`.
         release: When free memory goes back to the driver.
+        idle_timeout: Free memory that has gone unused for this many seconds goes back to the
+            driver, with no call. None keeps it.
         chunk_size: The least growth. None adapts, and 0 grows by exactly the request.
         small_chunk_size: The same for small blocks. None follows `chunk_size`.
         small_threshold: Blocks up to this size are small, and have chunks of their own.
@@ -96,6 +98,7 @@ class Allocator(AllocatorBase):
         overflow: SizeLike | None = None,
         upstream: UpstreamFunction | None = None,
         release: Release = "adaptive",
+        idle_timeout: float | None = None,
         chunk_size: SizeLike | None = None,
         small_chunk_size: SizeLike | None = None,
         small_threshold: SizeLike = "1MiB",
@@ -122,6 +125,12 @@ class Allocator(AllocatorBase):
         for name, flag in {"watch_captures": watch_captures, "debug": debug}.items():
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, got {flag!r}")
+        if idle_timeout is not None:
+            idle_timeout = seconds("idle_timeout", idle_timeout)
+            if release == "never":
+                raise ValueError(
+                    'idle_timeout gives memory back to the driver, which release="never" forbids'
+                )
         recovery = Recovery(on_out_of_memory, seconds("wait", wait))
         budget = parse_size("overflow", 0 if overflow is None else overflow)
         settings_for = parse_settings(
@@ -156,6 +165,10 @@ class Allocator(AllocatorBase):
             cache.describe_holders = partial(_find_and_describe_holders, weakref.ref(cache))
             if watch_captures:
                 watch(cache)
+            if idle_timeout is not None:
+                from allocator.cache.idle import IdleMemory
+
+                IdleMemory(cache, idle_timeout).start()
             return cache
 
         self._offloaded_tags = host.offloaded_tags  # Every device's cache shares this one set.
@@ -170,7 +183,7 @@ class Allocator(AllocatorBase):
     def trim(self, device: SupportsIndex | None = None) -> int:
         """Return every free chunk and page to the driver, and say how many bytes that was.
 
-        Frozen memory stays.
+        Frozen memory stays. Kept host pages go too, but do not count in the result.
         """
         cache = self._cache(device)
         return cache.trim() if cache.may_need_trim() else 0
@@ -184,33 +197,43 @@ class Allocator(AllocatorBase):
         OutOfMemoryError if the host has too little room, and RuntimeError during a capture.
 
         Args:
-            tag: A name that was given to `allocator.tagged`. None moves every page, trims, and
-                releases the graph pools' scratch. Chunks cannot move, so with growth="chunks"
-                ordinary untagged arrays stay on the device.
+            tag: A name that was given to `allocator.tagged`. The scratch of its graphs goes too,
+                unless a graph of another tag needs it. None moves every page, and trims. Chunks
+                cannot move, so with growth="chunks" ordinary untagged arrays stay on the device.
             discard: Keep no copy. The arrays must not be used until `restore`, and their contents
                 are then undefined. Launching a `Graph` that uses them raises RuntimeError.
         """
-        from allocator.host.offload import offload
+        from allocator.host.offload import drop_workspaces, offload
 
         if not isinstance(discard, bool):
             raise TypeError(f"discard must be True or False, got {discard!r}")
         tag = None if tag is None else checked_tag(tag)
         # Even before the first allocation, a cache is needed to mark the tag as offloaded.
         caches = self._runtime.open_caches() or [self._cache(None)]
+        if self._runtime.drop_workspaces:
+            drop_workspaces(caches, self._runtime.drop_workspaces)
         return sum(offload(cache, tag, discard=discard) for cache in caches)
 
     @uninterrupted
-    def restore(self, tag: str | None = None) -> int:
+    def restore(self, tag: str | None = None, *, keep_host: bool = False) -> int:
         """Bring a tag's memory, or all, back to its devices, and return how many bytes that was.
 
         That includes memory that the `overflow` option put on the host. With too little room this
         raises OutOfMemoryError, and loses nothing. It waits, and pauses other threads, as `offload`
         does.
+
+        Args:
+            tag: A name that was given to `allocator.tagged`, or None for all memory.
+            keep_host: Keep the host pages, so that the next offload reuses them, which is far
+                quicker than pinning new ones. They go at a trim, or if their room is needed.
         """
         from allocator.host.offload import restore
 
+        if not isinstance(keep_host, bool):
+            raise TypeError(f"keep_host must be True or False, got {keep_host!r}")
         tag = None if tag is None else checked_tag(tag)
-        restored = sum(restore(cache, tag) for cache in self._runtime.open_caches())
+        caches = self._runtime.open_caches()
+        restored = sum(restore(cache, tag, keep_host=keep_host) for cache in caches)
         # The tags' new arrays go to the devices again, but only once every device has succeeded.
         restored_tags = {tag} if tag else set(self._offloaded_tags)
         self._offloaded_tags -= restored_tags

@@ -46,6 +46,8 @@ class Runtime:
         self.upstream = upstream
         self.before_reading: Callable[[], object] = tuple
         """A function that is called before the user is given any figures."""
+        self.drop_workspaces: Callable[[], object] | None = None
+        """A compiled function that frees PyTorch's cuBLAS workspaces, which an offload calls."""
         self.caches: list[Cache | None] = []
         """The caches by device number. The list is empty until the first opens."""
         self.opening = threading.RLock()

@@ -189,7 +189,9 @@ class Torch:
             warnings.filterwarnings("ignore", "allocator: the use of (c10::|aoti)")
             client = integration._connect(self, pool, self.handles)
         # The rest need PyTorch's own libraries and modules.
-        with mock.patch.multiple(integration, patch_allocator=id, patch_compiler=id):
+        with mock.patch.multiple(
+            integration, patch_allocator=id, patch_compiler=id, patch_tags=mock.Mock()
+        ):
             integration._patch(self, pool, client)
 
     def stream(self, device=0):

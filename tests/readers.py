@@ -13,6 +13,7 @@ import numpy as np
 import allocator
 from allocator.device.simulator.kernels import viewer
 from allocator.integrations.sharing import wire
+from allocator.integrations.sharing.handle import _map_items
 from tests.arrays import arrays_for
 from tests.rigs import CudaRig, HostRig
 
@@ -33,9 +34,16 @@ class Commands:
 
     def open(self, *handles):
         self.receive(*handles)
-        self.arrays += [handle.open() for handle in self.handles]
+        for opened in (handle.open() for handle in self.handles):
+            self.arrays += opened if isinstance(opened, list) else [opened]
         self.handles.clear()
         return [(array.shape, array.dtype, array.strides) for array in self.arrays]
+
+    def read_structure(self, handle):
+        return _map_items(lambda array, _: contents(array), handle.open())
+
+    def drop_first(self, count):
+        del self.arrays[:count]
 
     def read(self):
         return [*map(contents, self.arrays)]
@@ -77,7 +85,7 @@ class Commands:
     def ask(self, address, key):
         with wire.new_socket() as connection:
             connection.connect(f"\0{address}")
-            wire.send(connection, {"key": key, "first": 0, "serial": 1})
+            wire.send(connection, {"key": key, "pieces": [0], "serial": 1})
             return wire.receive(connection)
 
     def files(self):

@@ -100,8 +100,9 @@ def test_the_reference_gives_its_signature(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
 def test_an_example_program_runs(path):
-    if "import pylops" in path.read_text():
-        pytest.importorskip("pylops")
+    for package in ("pylops", "torch"):
+        if f"import {package}" in path.read_text() and not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
     command = [sys.executable, "-W", "error::RuntimeWarning", path]
     done = subprocess.run(command, env=ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

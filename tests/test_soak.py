@@ -19,7 +19,7 @@ def test_a_short_soak(rig, cp):
     options = *OPTIONS, "--backend", rig.name, "--growth", rig.growth
     output = run_python(source, *options, env=os.environ | sanitizer)
     assert "round 10: 16,000 operations, 0 corrupt, 0 bytes leaked" in output
-    operations = "capture", "launch", "lend", "move", "trim", "interrupted"
+    operations = "capture", "launch", "lend", "move", "share", "pause", "trim", "interrupted"
     assert all(f" {each} " in output for each in operations)
 
 

@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 
 import allocator
+from allocator.cache.idle import IdleMemory
 from allocator.graphs.registry import registry
 from tests.faults import FaultyBackend, InjectedFault
 from tests.rigs import CudaRig, HostRig, KiB, MiB, cache_of
@@ -187,14 +188,15 @@ class Machine(RuleBasedStateMachine):
         steps=st.lists(st.integers(1, 3), min_size=2, max_size=3),
         between=st.sampled_from(["dropped", "dropped", "dropped", "filled and dropped", "kept"]),
         pick=picks,
+        tag=tags,
     )
-    def capture_pipelines_in_the_ordered_pool(self, sizes, steps, between, pick):
+    def capture_pipelines_in_the_ordered_pool(self, sizes, steps, between, pick, tag=None):
         for size in sizes:
             first = len(self.arrays)
             self.allocate([size], pick)
             for stage, count in enumerate(steps):
                 if len(self.arrays) == first + stage + 1:
-                    self.capture(first + stage, count, ORDERED, "nothing", readable=True)
+                    self.capture(first + stage, count, ORDERED, "nothing", True, tag)
             for array in self.arrays[first + 1 : -1] if between != "kept" else ():
                 if between == "filled and dropped":
                     self.fill(array)
@@ -266,12 +268,19 @@ class Machine(RuleBasedStateMachine):
             if tag:
                 assert not self.pool.stats().by_tag.get(tag, allocator.Usage()).reserved_bytes
 
-    @rule(tag=tags)
-    def restore(self, tag):
+    @rule(tag=tags, keep_host=st.booleans())
+    def restore(self, tag, keep_host=False):
         with suppress(allocator.OutOfMemoryError, InjectedFault):
-            self.pool.restore(tag)
-            stats = self.pool.stats()
-            assert not (stats.by_tag.get(tag, allocator.Usage()) if tag else stats).host_bytes
+            self.pool.restore(tag, keep_host=keep_host)
+            by_tag = self.pool.stats().by_tag
+            assert not any(each.host_bytes for name, each in by_tag.items() if tag in (None, name))
+
+    @rule()
+    def time_out(self):
+        memory = IdleMemory(cache_of(self.pool), 0)
+        for _ in range(2):
+            with suppress(InjectedFault):
+                memory.sweep()
 
     @precondition(lambda self: not self.pool.get_limit())
     @rule(tag=st.sampled_from(["a", "b"]))

@@ -5,6 +5,7 @@ it on the newest PyTorch.
 """
 
 import contextlib
+import contextvars
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import allocator
+from allocator.heap._fast_path import current_tag
 from allocator.integrations import torch as integration
 from allocator.integrations.torch.patches import Patch
 from allocator.support._driver_table import DriverTable
@@ -62,6 +64,18 @@ def check_symmetric_memory():
         assert symmetric.empty(8, device="cuda:0") is compiled.empty_strided_p2p.return_value
 
 
+def check_backward_tags():
+    """A thread with no tag of its own stands for one of the device's."""
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(contextvars.Context().run(current_tag)))
+    with allocator.tagged("a"):
+        (x * 2).backward()
+        torch.autograd.grad([x * 2, torch.autograd.graph.get_gradient_edge(x * 3)], x, [x, x])
+        torch.func.grad(torch.sin)(torch.ones(()))
+        contextvars.Context().run((x * 2).backward)
+    assert seen == ["a", "a", None], seen
+
+
 def main():
     assert torch.version.cuda, "this needs a CUDA build of PyTorch"
     warnings.simplefilter("error", RuntimeWarning)
@@ -76,6 +90,7 @@ def main():
 
     assert hasattr(CompiledFxGraph.post_compile, "__wrapped__")
     check_statistics_and_history(pool)
+    check_backward_tags()
     check_mem_pool()
     check_symmetric_memory()
     assert checked == set(Patch), f"this program must apply these too: {set(Patch) - checked}"

@@ -1,7 +1,7 @@
-"""A seeded soak test: threads, streams, graphs, trims, overflow and Ctrl-C under a tight limit.
+"""A seeded soak test: threads, streams, graphs, tags, sharing and Ctrl-C under a tight limit.
 
 Every block is filled with a byte of its own, which queued work checks before the block is dropped.
-From a checkout:
+Memory overflows, and an idle timeout runs throughout. From a checkout:
 
     python -m tools.soak --backend host --operations 1000000
     python -m tools.soak --backend cuda --seconds 60 --growth virtual
@@ -24,10 +24,14 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cupy
+
 import allocator
+from tests.readers import Reader
 from tests.rigs import CudaRig, HostRig, KiB, MiB
 
 ROUNDS = 10
@@ -36,7 +40,7 @@ MOST_BLOCKS, MOST_GRAPHS, STREAMS = 200, 4, 3
 FLAT = 16 * MiB
 """How much the process may grow after its first rounds, which warm Python's own heaps."""
 M_MMAP_THRESHOLD = -3
-INTERRUPT_PERIOD = 0.002  # seconds
+INTERRUPT_PERIOD, IDLE_TIMEOUT = 0.002, 0.02  # seconds
 INTERRUPTED = {"allocate", "free", "capture", "close_graph", "trim", "audit", "move"}
 """These operations leave a worker's own records right wherever they stop."""
 UNINTERRUPTED = "simulator", "rigs.py"
@@ -135,11 +139,12 @@ class Worker:
         def body() -> Any:
             return self.rig.chain(self.pool, source.pointer, source.size, steps)
 
-        if self.random.random() < 0.25:
-            graph, result = self.rig.captured(body)
-        else:
-            with allocator.capture(self.random.choice(self.soak.pool_ids)) as graph:
-                result = body()
+        with allocator.tagged(self.tag) if self.random.random() < 0.25 else nullcontext():
+            if self.random.random() < 0.25:
+                graph, result = self.rig.captured(body)
+            else:
+                with allocator.capture(self.random.choice(self.soak.pool_ids)) as graph:
+                    result = body()
         output = source._replace(pointer=result, value=source.value + steps)
         graph.launch(output.stream)
         self.graphs.append(Captured(graph, output))
@@ -175,13 +180,26 @@ class Worker:
 
     def move(self) -> bool:
         """Offload or restore this thread's tag, unless another thread has a capture open."""
+        restore = partial(self.pool.restore, keep_host=self.random.random() < 0.5)
         try:
-            self.random.choice([self.pool.offload, self.pool.restore])(self.tag)
+            self.random.choice([self.pool.offload, restore])(self.tag)
         except RuntimeError as error:
             if "during a capture" not in str(error):
                 raise
             return False
         return True
+
+    def share(self) -> bool:
+        """Leave a few blocks to another process, which alone keeps them until the next come."""
+        blocks = [block for _ in range(3) if (block := self._take())]
+        arrays = [cupy.ndarray(block.size, "B", block.pointer) for block in blocks]
+        self.soak.give_to_reader(allocator.share(arrays), [block.value for block in blocks])
+        return bool(blocks)
+
+    def pause(self) -> None:
+        """Give the idle timeout a chance."""
+        self.rig.current_stream().synchronize()
+        time.sleep(2 * IDLE_TIMEOUT)
 
     def audit(self) -> None:
         self.pool.check()
@@ -210,7 +228,9 @@ WEIGHTS = {
     "close_graph": 20,
     "replace_stream": 120,  # The first rounds fill the allocator's table of 1,024 streams.
     "move": 15,
+    "share": 10,
     "trim": 5,
+    "pause": 5,
     "audit": 2,
 }
 
@@ -250,11 +270,25 @@ class Soak:
     def __init__(self, backend: str, growth: str, threads: int) -> None:
         self.rig = CudaRig() if backend == "cuda" else HostRig()
         limit = threads * LIMIT_PER_THREAD
-        self.pool = self.rig.current_pool(growth=growth, limit=limit, overflow=limit // 4)
+        self.pool = self.rig.current_pool(
+            growth=growth, limit=limit, overflow=limit // 4, idle_timeout=IDLE_TIMEOUT
+        )
         self.pool_ids = [None, allocator.new_pool_id(), allocator.new_pool_id()]
         self.left: deque[Block] = deque()
         self.threads = threads
         self.interrupts = Interrupts()
+        self._reader, self._reader_lock = Reader(self.rig), threading.Lock()
+        self._shared_values: list[int] = []
+        self.corrupt_in_reader = 0
+
+    def give_to_reader(self, handle: allocator.SharedArray, values: list[int]) -> None:
+        """Have the other process open these blocks, and check and drop those that it had."""
+        with self._reader_lock:
+            self._reader.open(handle)
+            expected = [(value, value) for value in (*self._shared_values, *values)]
+            self.corrupt_in_reader += self._reader.extremes() != expected
+            self._reader.drop_first(len(self._shared_values))
+            self._shared_values = values
 
     def round(self, seed: str, operations: float, seconds: float) -> Counter[str]:
         """Run until either is used up. Nothing is live afterwards."""
@@ -269,12 +303,17 @@ class Soak:
             others = threads.map(work, range(1, self.threads))
             counts = sum(others, work(0))
         self.left.clear()
+        self.give_to_reader(allocator.share([]), [])
         return counts
+
+    def close(self) -> None:
+        self._reader.exit()
 
     def leaked(self) -> int:
         """The bytes that are still reserved once everything has been dropped."""
         gc.collect()
         self.rig.synchronize()
+        self.rig.eventually(lambda: not self.pool.stats().allocated_bytes)  # The reader lets go.
         self.pool.trim()
         self.pool.check()
         return int(self.pool.total_bytes() + self.pool.stats().host_bytes)
@@ -303,7 +342,7 @@ def main() -> None:
     for number in range(1, ROUNDS + 1):
         seed = f"{options.seed}/{number}"
         counts += soak.round(seed, options.operations / ROUNDS, options.seconds / ROUNDS)
-        leaked, corrupt = soak.leaked(), soak.rig.mismatches()
+        leaked, corrupt = soak.leaked(), soak.rig.mismatches() + soak.corrupt_in_reader
         sizes.append(resident())
         print(
             f"round {number}: {counts['operations']:,} operations, {corrupt} corrupt, "
@@ -314,6 +353,7 @@ def main() -> None:
             sys.exit(f"failed: memory leaked\n{soak.pool.snapshot().why_kept()}")
         if corrupt:
             sys.exit("failed: blocks were corrupt")
+    soak.close()
     print(", ".join(f"{name} {count:,}" for name, count in counts.most_common()))
     if (growth := sizes[-1] - max(sizes[:3])) > FLAT:
         sys.exit(f"failed: host memory grew by {growth / MiB:.1f} MiB")

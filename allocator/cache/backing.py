@@ -28,7 +28,7 @@ from functools import partial
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import Location
 from allocator.cache.pages import Page, Ranges
-from allocator.device._launch import move_pages
+from allocator.device._launch import call_once_paused, move_pages
 from allocator.device.base import Device
 from allocator.device.pages import DeviceFull, Mover
 from allocator.support._runtime import interruptibly, run_handlers
@@ -52,6 +52,7 @@ def move(
     to: Location,
     *,
     is_overflow: bool = False,
+    keep_host: bool = False,
     once_there_is_room: Callable[[], object] = tuple,
 ) -> None:
     """Put memory of another location behind the pages.
@@ -61,6 +62,7 @@ def move(
 
     Args:
         is_overflow: Whether new host memory counts against the budget for overflow.
+        keep_host: Whether to keep the host memory that the pages leave, for their next offload.
         once_there_is_room: Is called once the new memory exists, and before any page changes.
             The default does nothing.
     """
@@ -73,10 +75,10 @@ def move(
     must_copy = to.has_memory and any(page.location.has_memory for page in pages)
     with ranges.change():
         if must_copy:  # A trial pause finds a thread that never stops before anything has changed.
-            _with_others_paused(cache.device, lambda mover, seconds: mover.pause_others(seconds))
+            call_with_others_paused(cache.device, tuple)
         pairs: _Pairs = []
         for page in pages:
-            pairs.append((page, ranges.create_one(page.size, to, is_overflow=is_overflow)))
+            pairs.append((page, ranges.create_spare(page, to, is_overflow=is_overflow)))
             if must_copy:
                 run_handlers()
         once_there_is_room()
@@ -90,6 +92,15 @@ def move(
             # A page has no mappings if a signal handler has had it released meanwhile.
             _copy_and_exchange(cache, [(page, spare) for page, spare in group if page.mappings])
             run_handlers()
+        if keep_host:
+            for page, spare in pairs:
+                ranges.keep_host_memory(spare, page.tag)
+            inventory.host.release_kept_in_the_way()
+
+
+def call_with_others_paused(device: Device, function: Callable[[], object]) -> None:
+    """Call a compiled function that keeps the GIL, while no other thread is in mid-call."""
+    _with_others_paused(device, partial(call_once_paused, function))
 
 
 def _copy_and_exchange(cache: Cache, pairs: _Pairs) -> None:

@@ -4,8 +4,9 @@ A hit, and a plain free, are served by `FastPath` in compiled code, and never co
 comes through `Cache.miss` to `Cache.allocate`, which is the whole slow path in order. It stops at
 the first step that serves the request, and hands over to `reclaim.py` if none does.
 
-The cache runs no thread of its own. Whatever has finished in the background, such as a deferred
-free or a dead graph, is noticed by `poll`, at the start of each miss and before any figure is read.
+The cache needs no thread of its own, and has one only for `idle.py`. Whatever has finished in the
+background, such as a deferred free or a dead graph, is noticed by `poll`, at the start of each miss
+and before any figure is read.
 
 `Cache.lock` guards all of one device's Python state. Hits and frees do not take it, so a thread
 that holds it never blocks them. It is reentrant, because a memory hook, or an object that a dead
@@ -408,7 +409,13 @@ class Cache(FastPath):
         return bool(heap.free_chunks() or (ranges.pages and free >= ranges.page_size))
 
     @uninterrupted
-    def trim(self, stream_id: int | None = None, *, whatever_the_policy: bool = False) -> int:
+    def trim(
+        self,
+        stream_id: int | None = None,
+        *,
+        whatever_the_policy: bool = False,
+        keep_host: bool = False,
+    ) -> int:
         """Release free memory, all of it or what one stream could use, and return its bytes."""
         self.graphs.catch_up()
         self.graphs.wait_for_dropped()
@@ -425,6 +432,8 @@ class Cache(FastPath):
                     self.release()
                     self.retired.release(Wait.MUST)
                 self.free_host_pages.release()
+                if not keep_host:
+                    self.inventory.kept.release()
                 if self.inventory.library_bytes:
                     reclaim.destroy_spare_handles(self)
             elif self.policy.may_release and (arena := self.arenas.get(stream_id)):
@@ -481,7 +490,7 @@ class Cache(FastPath):
             counters, rows, events = survey(self.heap, with_events)
             counters |= vars(self.inventory.counters) | self.inventory.limits()
             tags = self.zones.tags_by_number()
-            pages = self.ranges.mapped(self.graphs.scratch_pages() if tags else ())
+            pages = self.ranges.mapped()
             arranged = arrange(np.frombuffer(rows, ROW), pages)
             frozen, shared = self.graphs.frozen_by_pool(), self.graphs.shared_by_pool()
             stats = measure(self.device_id, arranged, counters, frozen, tags, shared)
@@ -494,7 +503,7 @@ class Cache(FastPath):
 
     def reset_peaks(self) -> None:
         self.heap.reset_peaks()
-        self.inventory.counters.peak_host_bytes = self.inventory.host_bytes
+        self.inventory.counters.peak_host_bytes = self.inventory.all_host_bytes
 
     def check_memory(self) -> None:
         """Check the guards and the freed blocks, which only the debug cache has."""

@@ -16,7 +16,7 @@ The caller holds the cache's lock.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from allocator.cache.errors import NO_MEMORY
@@ -60,10 +60,15 @@ class ChunkSource:
         return any(self._add(request, size, request.size) for size in sizes)
 
     def release(
-        self, how: Wait, arena: Arena | None = None, *, keep_preallocated: bool = False
+        self,
+        how: Wait,
+        arena: Arena | None = None,
+        *,
+        only: Container[object] | None = None,
+        keep_preallocated: bool = False,
     ) -> bool:
-        """Release the free chunks, or those usable by `arena`. False says that some had to stay."""
-        chunks = self._inventory.free_chunks(arena)
+        """Release free chunks, which `Zones.release` picks. False says that some had to stay."""
+        chunks = [c for c in self._inventory.free_chunks(arena) if only is None or c in only]
         return self._release([c for c in chunks if c.made_for or not keep_preallocated], how)
 
     def _add(self, request: Request, size: int, made_for: int) -> bool:

@@ -3,7 +3,7 @@
 Offloaded tags, overflow and the pinned pool all take page-locked memory, which the kernel cannot
 swap out. It kills a process that pins all there is, so a share is always left, within the limits of
 the process's container. Overflow also has a budget of the user's, and warns the first time that it
-is used.
+is used. The pages in `kept_pages.py` count as available, and are released once they are in the way.
 
 All the devices of an allocator share one `HostBudget`, so it has a lock of its own, which is taken
 after a cache's.
@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from allocator.cache.kept_pages import all_kept_bytes, release_all_kept
 from allocator.device.base import Host
 from allocator.device.pages import DeviceFull
 from allocator.support._runtime import GcPausingLock
@@ -37,13 +38,18 @@ class HostBudget:
 
     @property
     def spare(self) -> int:
-        """The bytes that the host could still give.
+        """The bytes that the host could still give, with those of the kept pages.
 
         Not every kernel charges the driver's pages to a container, so they are counted here too.
         """
         total, available = self._host.figures()
         spared = min(int(total * _SPARED_SHARE), _MOST_SPARED)
-        return max(min(available, total - self._pinned) - spared, 0)
+        return max(min(available + all_kept_bytes(), total - self._pinned) - spared, 0)
+
+    def release_kept_in_the_way(self, size: int = 0) -> None:
+        """Release the kept pages, unless the host can spare them and `size` bytes more."""
+        if (kept := all_kept_bytes()) and kept + size > self.spare:
+            release_all_kept()
 
     def room(self, *, is_overflow: bool) -> int:
         return min(self.spare, self.overflow_limit - self.overflowed) if is_overflow else self.spare
@@ -54,10 +60,16 @@ class HostBudget:
         with self._lock:
             if is_overflow and self.overflowed + size > self.overflow_limit:
                 raise DeviceFull
+            self.release_kept_in_the_way(size)
             yield
             self._pinned += size
             if is_overflow:
                 self.overflowed += size
+
+    def take_kept(self, size: int) -> None:
+        """Count a kept page that is put to use again, and so needs no room."""
+        with self._lock:
+            self._pinned += size
 
     def give_back(self, size: int, *, is_overflow: bool = False) -> None:
         with self._lock:

@@ -20,6 +20,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from allocator.cache.host_budget import HostBudget
+from allocator.cache.kept_pages import KeptHostPages
 from allocator.cache.settings import Settings
 from allocator.cache.tuning import Tuning
 from allocator.device.base import Device
@@ -121,6 +122,8 @@ class Inventory:
         self.tuning = tuning
         self.host = host
         self.host_bytes = 0
+        """The bytes of the host pages that are in use, which leaves out `kept`."""
+        self.kept = KeptHostPages(device.pages)
         self.library_bytes = 0
         """The bytes that libraries have taken from the driver for captures, under the limit."""
         self.extra_live = 0
@@ -178,13 +181,18 @@ class Inventory:
         return {
             "limit_bytes": self.settings.limit,
             "library_bytes": self.library_bytes,
+            "kept_host_bytes": self.kept.size,
             "overflow_bytes": self.host.overflowed,
             "overflow_limit_bytes": self.host.overflow_limit,
         }
 
     def count_host_bytes(self, size: int) -> None:
         self.host_bytes += size
-        self.counters.peak_host_bytes = max(self.counters.peak_host_bytes, self.host_bytes)
+        self.counters.peak_host_bytes = max(self.counters.peak_host_bytes, self.all_host_bytes)
+
+    @property
+    def all_host_bytes(self) -> int:
+        return self.host_bytes + self.kept.size
 
     def add_chunk(
         self, address: int, size: int, large: bool, made_for: int, arena: Arena | None

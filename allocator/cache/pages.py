@@ -18,7 +18,7 @@ Unmapping does not wait for queued work, so callers wait first. They hold the ca
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -76,6 +76,12 @@ class Page:
     def addresses(self) -> list[int]:
         return [span.address + offset for span, offset in self.mappings]
 
+    @property
+    def tag(self) -> str | None:
+        """The tag of the ranges that map the page, or None unless they all have the same."""
+        tag, *others = {span.zone.tag for span, _ in self.mappings} or {None}
+        return None if others else tag
+
 
 @dataclass(eq=False)
 class Range:
@@ -107,6 +113,12 @@ class Range:
             if (size := min(end, offset + self.pages[offset].size) - max(start, offset)) <= 0:
                 break
             yield offset, size
+
+    def pages_within(self, start: int, end: int) -> list[Page]:
+        """Return the pages that lie wholly between two addresses, in order."""
+        start, end = start - self.address, end - self.address
+        offsets = self.pages.irange(start, end - 1)
+        return [self.pages[at] for at in offsets if at + self.pages[at].size <= end]
 
     def has_discarded(self, block: BlockInfo) -> bool:
         return any(self.pages[at].location is Location.DISCARDED for at, _ in self.overlaps(block))
@@ -195,6 +207,25 @@ class Ranges:
         self.pages.add(page)
         self.unmapped.add(page)
         return page
+
+    def create_spare(self, page: Page, location: Location, *, is_overflow: bool) -> Page:
+        """Do as `create_one` does for a page that is to move, with a kept host page if any fits."""
+        inventory, can_reuse = self._inventory, location is Location.HOST and not is_overflow
+        if not can_reuse or (handle := inventory.kept.take(page.tag, page.size)) is None:
+            return self.create_one(page.size, location, is_overflow=is_overflow)
+        spare = self.create_one(page.size, Location.DISCARDED)
+        spare.location, spare.handle = Location.HOST, handle
+        inventory.host.take_kept(page.size)
+        inventory.count_host_bytes(page.size)
+        return spare
+
+    def keep_host_memory(self, spare: Page, tag: str | None) -> None:
+        """Keep an unmapped page's host memory for the tag's next offload, unless it is overflow."""
+        if spare.location is Location.HOST and not spare.is_overflow:
+            spare.location = Location.DISCARDED
+            self._inventory.count_host_bytes(-spare.size)
+            self._inventory.host.give_back(spare.size)
+            self._inventory.kept.add(tag, spare.size, spare.handle)
 
     def release_unmapped(self, *, now: bool = False) -> None:
         """Release the pages that are mapped nowhere.
@@ -342,15 +373,15 @@ class Ranges:
         del self.by_role[span.role][span]
         self.by_role[role][span], span.role = None, role
 
-    def mapped(self, shared: Collection[Page]) -> list[MappedPage]:
-        """Describe the mapped pages for the statistics. `shared` has the pools' scratch pages."""
+    def mapped(self) -> list[MappedPage]:
+        """Describe the mapped pages for the statistics."""
         return [
             MappedPage(
                 page.address,
                 page.size,
                 any(span.role is Role.SCRATCH for span, _ in page.mappings),
                 page.location,
-                page in shared,
+                page.place[0].zone.tag is not None and page.tag is None,
             )
             for page in list(self.pages)
             if page.mappings and page.location is not Location.LENT

@@ -10,10 +10,10 @@ Every miss asks how much could be released, so the totals are kept up to date as
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from allocator.cache.inventory import Location
-from allocator.cache.pages import Place, Range, Ranges, Role
+from allocator.cache.pages import Page, Place, Range, Ranges, Role
 from allocator.cache.streams import Streams
 from allocator.device.base import Wait
 from allocator.heap import BlockInfo
@@ -73,11 +73,14 @@ class Retired:
                     if page.location is not Location.DEVICE:
                         yield page.size - busy[offset]
 
-    def release(self, how: Wait, *, least: int = 0, off_device_only: bool = False) -> bool:
+    def free_pages(self) -> list[Page]:
+        return [span.pages[offset] for span, offset in self._free_pages]
+
+    def release(self, how: Wait, *, least: int = 0, only: Container[object] | None = None) -> bool:
         """Release the free pages if they come to `least` bytes. False says that the wait failed."""
         places = list(self._free_pages) if self._free_page_bytes >= least else []
-        if off_device_only:
-            places = [(s, at) for s, at in places if s.pages[at].location is not Location.DEVICE]
+        if only is not None:
+            places = [(span, at) for span, at in places if span.pages[at] in only]
         if places and not self._streams.wait(how):
             return False
         for span, offset in places:

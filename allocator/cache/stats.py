@@ -31,7 +31,15 @@ _DERIVED = ("rounding_bytes", "fragmentation")
 _COLUMNS = ("reserved", "allocated", "frozen", "pending", "free", "stranded")
 _RARE = [
     f"{name}_bytes"
-    for name in ("host", "discarded", "peak_host", "overflow", "overflow_limit", "library")
+    for name in (
+        "host",
+        "discarded",
+        "peak_host",
+        "kept_host",
+        "overflow",
+        "overflow_limit",
+        "library",
+    )
 ]
 """The printed table leaves these figures out while they are 0."""
 
@@ -109,6 +117,8 @@ class Stats(Usage):
     device_waits: int = 0
     """The number of waits for the device, so that memory could change streams or be unmapped."""
     peak_host_bytes: int = 0
+    kept_host_bytes: int = 0
+    """The part of `host_bytes` that `restore(keep_host=True)` has kept. No `by_` group has it."""
     overflow_bytes: int = 0
     """The host bytes of all the allocator's devices that count against `overflow`."""
     overflow_limit_bytes: int = 0
@@ -200,8 +210,9 @@ def measure(
     tag_of_zone[list(tags)] = [numbers[tag] for tag in tags.values()]
     exponents, counts = np.unique(np.frexp(free_sizes)[1], return_counts=True)
     by_size = _usage_by(rows, rows["large"])
+    total = _usage_by(rows, np.zeros(len(rows), int)).get(0, Usage())
     return Stats(
-        **vars(_usage_by(rows, np.zeros(len(rows), int)).get(0, Usage())),
+        **vars(total) | {"host_bytes": total.host_bytes + counters.get("kept_host_bytes", 0)},
         **counters,
         device=device,
         by_size={"small": by_size.get(0, Usage()), "large": by_size.get(1, Usage())},

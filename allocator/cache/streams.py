@@ -188,7 +188,7 @@ class Streams:
     def clean(self, how: Wait = Wait.MUST) -> bool:
         """Wait for the device and let any stream have every free block, or return False."""
         start = time.monotonic()
-        if how is not Wait.MUST and not self._drain():
+        if how is Wait.IF_SOON and not self._drain():
             return False
         for arena in self._arenas.values():
             if arena.free_on_device:

@@ -62,8 +62,8 @@ class MappedPage(NamedTuple):
     size: int
     frozen: bool
     location: Location = Location.DEVICE
-    is_shared: bool = False
-    """Whether the page is a pool's scratch, which belongs to no tag."""
+    has_mixed_tags: bool = False
+    """Whether graphs of different tags share the page, so that it belongs to none."""
 
 
 def arrange(rows: Rows, pages: Sequence[MappedPage]) -> Rows:
@@ -169,7 +169,7 @@ def _backed(row: np.void, pages: Sequence[MappedPage]) -> Iterator[np.void]:
         piece = row.copy()
         piece["address"], piece["size"] = run.address, run.size
         piece["state"] = State.FROZEN if run.frozen else State.FREE
-        if run.is_shared:
+        if run.has_mixed_tags:
             piece["zone"] = 0
         if not run.frozen:
             piece["stream"] = NO_STREAM

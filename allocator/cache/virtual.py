@@ -22,7 +22,7 @@ taken it out of the heap.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -111,22 +111,30 @@ class PageSource:
         return self._grow(request, growth, desperate=True)
 
     def release(
-        self, how: Wait, arena: Arena | None = None, *, keep_preallocated: bool = False
+        self,
+        how: Wait,
+        arena: Arena | None = None,
+        *,
+        only: Container[object] | None = None,
+        keep_preallocated: bool = False,
     ) -> bool:
-        """Release the free pages, or those usable by `arena`. False says that they had to stay."""
+        """Release free pages, which `Zones.release` picks. False says that they had to stay."""
         ranges, settings = self._ranges, self._inventory.settings
         if ranges.changing:
             return False
         surplus = self._heap.free_in(self._zone.number)
         wanted = set(self._free.of(arena.number, SizeClass)) if arena else None
+        if only is not None:
+            wanted = {p for span in self._addresses.spans for p in span.pages.values() if p in only}
         if keep_preallocated:
             # This is routine, so it is not worth a wait just to join the parts of pages.
             if not self._free.any():
                 return True
-            sizes = settings.small_preallocate, settings.preallocate
-            if self._zone is MAIN and (kept := sum(round_up(s, ranges.page_size) for s in sizes)):
+            first = settings.small_preallocate, settings.preallocate
+            if self._zone is MAIN and (kept := sum(round_up(s, ranges.page_size) for s in first)):
                 surplus = min(surplus, self._heap.reserved - kept)
-        if wanted == set() or surplus < ranges.page_size:
+        sizes = [ranges.page_size] if wanted is None else [page.size for page in wanted]
+        if all(size > surplus for size in sizes):
             return True
         with ranges.change():
             if not self._streams.clean(how):
@@ -429,7 +437,4 @@ class FreePages:
 
 
 def _whole_pages(span: Range, block: BlockInfo) -> list[Page]:
-    start = block.address - span.address
-    end = start + block.size
-    offsets = span.pages.irange(start, end - 1)
-    return [span.pages[at] for at in offsets if at + span.pages[at].size <= end]
+    return span.pages_within(block.address, block.address + block.size)

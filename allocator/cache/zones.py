@@ -16,7 +16,7 @@ The caller holds the cache's lock.
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -164,21 +164,23 @@ class Zones:
         how: Wait = Wait.MUST,
         *,
         arena: Arena | None = None,
+        only: Container[object] | None = None,
         keep_preallocated: bool = False,
     ) -> bool:
         """Release the free memory of the zones that `among` picks, and say whether all of it went.
 
         Args:
             arena: Release only what this arena could use.
+            only: Release only these chunks and pages.
             keep_preallocated: Keep what the user preallocated, and the zones that become empty.
         """
         # Chunks go first. Releasing pages makes every free block clean, and so usable by `arena`.
         if among(MAIN) and not self._chunks.release(
-            how, arena, keep_preallocated=keep_preallocated
+            how, arena, only=only, keep_preallocated=keep_preallocated
         ):
             return False
         for zone, source in [each for each in self._pages.items() if among(each[0])]:
-            if not source.release(how, arena, keep_preallocated=keep_preallocated):
+            if not source.release(how, arena, only=only, keep_preallocated=keep_preallocated):
                 return False
             if zone is not MAIN and not keep_preallocated and source.is_empty:
                 del self._pages[zone]
@@ -244,7 +246,8 @@ class FreeHostPages:
             return False
         if not self._zones.release(lambda zone: not zone.on_device, how):
             return False
-        if not self._retired.release(how, off_device_only=True):
+        off_device = {p for p in self._retired.free_pages() if p.location is not Location.DEVICE}
+        if not self._retired.release(how, only=off_device):
             return False
         self._frees_at_release = self._frees_at_poll = self._frees
         return True

@@ -87,6 +87,14 @@ def run(
             rich_help_panel="Allocator settings",
         ),
     ] = None,
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Give back free memory that has gone unused for this long.",
+            rich_help_panel="Allocator settings",
+        ),
+    ] = None,
     debug: Annotated[
         bool, typer.Option("--debug", help="Catch overruns and uses after free, and fail for them.")
     ] = False,
@@ -100,7 +108,8 @@ def run(
         # The program may choose its devices, or fork, before it uses CUDA.
         context = copy_context()
         context.run(preallocates_at_once.set, False)
-        pool = context.run(install, backend=backend, overflow=overflow, debug=debug, **settings)
+        options = {"overflow": overflow, "idle_timeout": idle_timeout, "debug": debug, **settings}
+        pool = context.run(install, backend=backend, **options)
         ending = ExitSteps(pool, program, report, snapshot)
         if trace or report or snapshot:
             looks = bool(report or snapshot)

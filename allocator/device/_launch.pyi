@@ -83,6 +83,9 @@ def remap(
     old: int | None,
     new: int | None,
 ) -> None: ...
+def call_once_paused(
+    function: Callable[[], object], mover: Mover, patience: float
+) -> str | None: ...
 def move_pages(
     mover: Mover, patience: float, window: int, batches: list[list[_Move]], moved: list[_Move]
 ) -> str | None: ...

@@ -535,7 +535,7 @@ cdef class EndFlag:
 #
 # These functions change the memory behind addresses. A backing is the driver's handle for a page's
 # physical memory. In `move_pages`, holding the GIL throughout is what keeps other threads off the
-# addresses, so neither function may run Python code of its own. `cuda/_page_mover.pxi` says more.
+# addresses, so none of them may run Python code of its own. `cuda/_page_mover.pxi` says more.
 # `Ranges.exchange` does give `remap` Python functions, but only for addresses that no kernel uses.
 
 
@@ -565,6 +565,14 @@ cdef remap_one(map_pages, unmap, address, size, old, new):
         if old is not None:
             map_pages(address, [(old, size)])
         raise
+
+
+def call_once_paused(function, mover, double patience):
+    """Call a function straight after other threads have paused, or return what kept them busy."""
+    obstacle = mover.pause_others(patience)
+    if obstacle is None:
+        function()
+    return obstacle
 
 
 def move_pages(mover, double patience, window, list batches, list moved):

@@ -136,8 +136,11 @@ class Export(NamedTuple):
 class Exports(Protocol):
     """Exports and opens one device's memory. A RuntimeError says why that cannot be done."""
 
-    def identify(self) -> str:
-        """Return a name for the device that is the same in every process, as its number is not."""
+    @property
+    def name(self) -> str:
+        """A name for the device that is the same in every process, as its number is not."""
+
+    def can_export_pages(self) -> bool: ...
 
     def export_chunk(self, address: int) -> tuple[int, Export]:
         """Export the whole allocation around the address, and also return where that starts."""
@@ -148,12 +151,5 @@ class Exports(Protocol):
 
     def close_chunk(self, address: int, size: int) -> None: ...
 
-    def map_page(self, address: int, export: Export) -> None:
-        """Map a page at reserved addresses. The mapping keeps it alive until `Pages.unmap`."""
-
-
-def unexportable(device: int) -> RuntimeError:
-    return RuntimeError(
-        f"device {device} cannot hand its pages to another process. Share a copy that is made with "
-        'growth="chunks", with no tag and outside any capture.'
-    )
+    def map_pages(self, address: int, exports: list[Export]) -> None:
+        """Map every page, one after another, or none. Each then lives until `Pages.unmap`."""

@@ -131,7 +131,7 @@ class GraphMemory:
             arena = memory.arena_for(branch, stream, requested, zone)
             if ordered := memory.ordered:
                 origin = ordered.log.next_origin()
-                arena = ordered.arena_for(branch, arena, origin) if zone is MAIN else arena
+                arena = ordered.arena_for(branch, arena, origin) if zone.on_device else arena
             is_private = arena is branch.private
             owned_before, had_enough_free = arena.owned_bytes, arena.free_bytes >= requested
             pointer = cache.take(arena, requested, branch.fit_in(arena), zone.number)
@@ -378,7 +378,7 @@ class GraphMemory:
             pages = [page for page in self.scratch_pages() if page.location is Location.DEVICE]
             unused = sum(page.size for page in pages) + heap.free + heap.zoned_free
             if heap.reserved - unused + requested <= self._cache.inventory.ceiling:
-                return lend(self._cache, self._pools, Location.DEVICE)
+                return lend(self._cache, self._pools, set(pages))
         return False
 
     def share_unread(self, requested: int) -> bool:
@@ -390,10 +390,23 @@ class GraphMemory:
             could_fit = heap.reserved - unused + requested <= self._cache.inventory.ceiling
             return could_fit and share_unread(self._cache, self._pools)
 
-    def drop_scratch(self, location: Location) -> None:
-        """Lend all the scratch that any pool has in this location."""
-        while lend(self._cache, self._pools, location):
+    def drop_scratch(self, pages: set[Page]) -> None:
+        """Lend all of these pages that are scratch which any pool can spare."""
+        while lend(self._cache, self._pools, pages):
             pass
+
+    def scratch_tags(self) -> dict[Range, str | None]:
+        """Return each range of scratch, with its own tag or else that of its capture."""
+        scratches = [each.scratch for each in self.entries.values() if each.scratch]
+        return {span: span.zone.tag or each.tag for each in scratches for span in each.spans}
+
+    def keep_survivors_private(self) -> None:
+        """Have no ordered pool share the arrays that are alive now, even once they are dropped."""
+        with self._lock:
+            self._cache.collect_frees()
+            for pool in self._pools.values():
+                if pool.ordered:
+                    pool.ordered.keep_survivors_private()
 
     def prepare_launch(self, record: GraphRecord) -> bool:
         """Do this cache's part of `GraphRecord.prepare_launch`."""
@@ -402,9 +415,12 @@ class GraphMemory:
         with self._lock:
             if self._cache.zones.any_discarded and (zone := memory.uses_discarded()):
                 raise _discarded_error("the graph uses", zone)
-        if memory.scratch is None or not memory.scratch.can_be_lent:
+        if (scratch := memory.scratch) is None:
             return True
-        return take_back(self._cache, memory.scratch.shared_pages)
+        pages = scratch.shared_pages
+        if not scratch.can_be_lent:  # The pool may have lent some before it stopped.
+            pages = {page for page in pages if page.location is Location.LENT}
+        return take_back(self._cache, pages)
 
     def stop_sharing_arrays(self, record: GraphRecord) -> None:
         """Give every array in the graph's pool private pages, as its launches will go unseen."""

@@ -230,15 +230,17 @@ class OrderedPool:
     def borrow(self, span: Range, page: Page, offered: Offered) -> bool:
         """Let a survivor stay in a page that older graphs map, unless one has run on it."""
         self.handovers.unsettle()
-        if page.written_by or not (self._sees_launches and _is_ordinary(span, [page])):
+        if page.written_by or not (self._sees_launches and _is_on_device(span, [page])):
             return False
+        if any(other.zone is not span.zone for other, _ in page.mappings):
+            return False  # An offload of either tag would have to leave the page on the device.
         self.pages.borrowed[page] = offered
         return True
 
     def evacuate(self, places: list[Place]) -> None:
         """Make room for survivors that are likely to be dropped, as the pool's others have been."""
-        is_ordinary = all(_is_ordinary(span, [span.pages[offset]]) for span, offset in places)
-        if self._has_reused and self._sees_launches and is_ordinary:
+        are_on_device = all(_is_on_device(span, [span.pages[offset]]) for span, offset in places)
+        if self._has_reused and self._sees_launches and are_on_device:
             self.handovers.unsettle()
             with suppress(DeviceFull):
                 self.pages.evacuate(places)
@@ -256,6 +258,11 @@ class OrderedPool:
     def keep_private(self, places: Iterable[Place]) -> None:
         self._private.update(places)
         self.handovers.unsettle()
+
+    def keep_survivors_private(self) -> None:
+        """Stop waiting for the live survivors to be dropped. One may be a library's workspace."""
+        is_freed = self._cache.deferred.is_freed
+        self._candidates = {block: c for block, c in self._candidates.items() if is_freed(block)}
 
     def end_capture(self, scratch: OrderedScratch, survivors: dict[BlockId, LoggedBlock]) -> None:
         self._open.discard(scratch)
@@ -316,7 +323,7 @@ class OrderedPool:
             maker, readers = candidate.maker.graph, [each.graph for each in candidate.readers]
             if any(each.launched_at for each in (maker, *readers, *maker.handovers)):
                 del self._candidates[block]
-            elif users.freed and not users.captures and _is_ordinary(array.span, array.pages()):
+            elif users.freed and not users.captures and _is_on_device(array.span, array.pages()):
                 candidate.holders = [h for h in candidate.holders if block in h.memory.frozen]
                 if users.graphs == len(candidate.holders):
                     found.append(candidate)
@@ -444,7 +451,5 @@ class OrderedPool:
         return False
 
 
-def _is_ordinary(span: Range, pages: list[Page]) -> bool:
-    """Say whether memory is on the device and has no tag, whose offload must find it private."""
-    is_on_device = span.zone.on_device and all(p.location is Location.DEVICE for p in pages)
-    return is_on_device and span.zone.tag is None
+def _is_on_device(span: Range, pages: list[Page]) -> bool:
+    return span.zone.on_device and all(page.location is Location.DEVICE for page in pages)

@@ -41,6 +41,7 @@ from allocator.device.base import Wait
 from allocator.device.pages import DeviceFull
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockInfo, SizeClass
+from allocator.heap._fast_path import current_tag
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ class Scratch:
     """The ranges of one pooled capture on one device."""
 
     def __init__(self, cache: Cache, pool: ScratchPool) -> None:
+        self.tag = current_tag()
+        """The tag under which the capture began. A graphed function's ranges do not have it."""
         self.spans: list[Range] = []
         self.offered_in: dict[Range, Offered] = {}
         """For each range, the set that its shared pages come from and go back to."""
@@ -235,8 +238,10 @@ class Scratch:
             index = max(offered.bisect_left(probe) - 1, 0)
             if offered[index].size > most:
                 break
-            pages.append(page := offered.pop(index))
-            taken.append(page)
+            taken.append(page := offered.pop(index))
+            if page.location is Location.HOST and not page.is_overflow:
+                continue  # It has been offloaded, and would make this graph slow.
+            pages.append(page)
             size, most = size - page.size, most - page.size
         sizes = [min(largest, size - start) for start in range(0, size, largest)]
         _give_memory(self._cache, pages, source)
@@ -347,14 +352,14 @@ def why_unshared(cache: Cache) -> str | None:
 # Lending
 
 
-def lend(cache: Cache, pools: ScratchPools, location: Location) -> bool:
-    """Release one pool's pages in this location, and say whether any pool had some to spare.
+def lend(cache: Cache, pools: ScratchPools, among: set[Page]) -> bool:
+    """Release one pool's part of these pages, and say whether any pool had some to spare.
 
     DeviceFull says that the device could not be waited for.
     """
 
     def lend_from(pool: ScratchPool) -> bool:
-        pages = [page for page in pool.offered if page.location is location]
+        pages = [page for page in pool.offered if page in among and page.location.has_memory]
         if not pages or pool.capturing or pool.in_place:
             return False
         if not _take_memory(cache, pages, Wait.MUST):

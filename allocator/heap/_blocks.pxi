@@ -133,6 +133,7 @@ cdef inline void absorb_next(Core* core, uint32_t b) noexcept nogil:
     cdef Block* blocks = core.blocks
     cdef uint32_t gone = blocks[b].next
     blocks[b].size += blocks[gone].size
+    set_unused_from(&blocks[b], unused_from(&blocks[gone]))
     blocks[b].next = blocks[gone].next
     blocks[blocks[gone].next].prev = b  # Entry 0 takes this write at the end of a chunk.
     drop_block(core, gone)
@@ -145,6 +146,7 @@ cdef inline void merge_and_index(Core* core, uint32_t b) noexcept nogil:
     cdef uint32_t arena = blocks[b].arena
     cdef uint32_t before = blocks[b].prev
     cdef uint32_t after = blocks[b].next
+    set_unused_from(&blocks[b], UINT64_MAX)
     if blocks[after].indexed and blocks[after].arena == arena:
         index_remove(index, blocks, after)
         absorb_next(core, b)
@@ -190,6 +192,7 @@ cdef inline void cut(Core* core, uint32_t b, uint64_t size) noexcept nogil:
     blocks[rest].size_class = blocks[b].size_class
     blocks[rest].zone = blocks[b].zone
     blocks[rest].deferring = False
+    set_unused_from(&blocks[rest], unused_from(&blocks[b]))
     blocks[blocks[b].next].prev = rest
     blocks[b].next = rest
     blocks[b].size = size
@@ -390,6 +393,7 @@ cdef int add_chunk(Core* core, uint64_t address, uint64_t size, int size_class,
     core.blocks[b].arena = arena
     core.blocks[b].state = core.arenas[arena].state
     core.blocks[b].size_class = size_class
+    set_unused_from(&core.blocks[b], UINT64_MAX)
     index_insert(index_of(core, b), core.blocks, b)
     core.chunks[chunk] = CoreChunk(size, b, b, core.arenas[arena].state == VACANT)
     core.first_vacant_chunk = chunk + 1

@@ -99,9 +99,12 @@ cdef extern from "Python.h":
 # --- Tags -----------------------------------------------------------------------------------------
 #
 # Tags are kept in a context variable, so each thread and task has its own. Reading that is slow, so
-# a hit looks only while `tags_alive` says that some tag exists.
+# a hit looks only while `tags_alive` says that some tag exists. A thread with none of its own may be
+# running part of a backward pass, whose tag `integrations/torch/tags.py` has put in a table here.
 
 cdef object open_tags = ContextVar("tags", default=())  # The outermost comes first.
+cdef dict tags_of_passes = {}
+cdef object current_pass = None
 
 
 cdef class Tag:
@@ -129,7 +132,16 @@ cpdef object current_tag():
         for tag in reversed(<tuple>get_value(open_tags)):
             if not (<Tag>tag).is_abandoned:
                 return (<Tag>tag).name
+        if tags_of_passes:
+            return tags_of_passes.get(current_pass())
     return None
+
+
+def follow_backward_passes(find_current):
+    """Take the function that numbers this thread's backward pass, and return the table of tags."""
+    global current_pass
+    current_pass = find_current
+    return tags_of_passes
 
 
 def enter_tag(name):

@@ -11,6 +11,7 @@ because PyTorch and RMM call it without the GIL. This file is Python's interface
     _fit.pxi      which free block a request gets     _tallies.pxi  PyTorch's statistics
     _blocks.pxi   splitting, merging and arenas       _survey.pxi   a copy of it all at one instant
     _journal.pxi  recorded events                     _audit.pxi    the check of the invariants
+    _unused.pxi   the free bytes that have gone unused
 
 One spin lock guards each heap's blocks and counters, and is the last in the package's lock order.
 Its holder never blocks and never needs the GIL, so a waiter can simply spin. Its holder makes no
@@ -39,6 +40,7 @@ from allocator.heap._index cimport (
 from allocator.heap.block_info import BlockInfo
 
 include "_fit.pxi"
+include "_unused.pxi"
 include "_blocks.pxi"
 include "_journal.pxi"
 include "_tallies.pxi"
@@ -327,6 +329,26 @@ cdef class Heap:
             ]
         finally:
             free(copies)
+
+    def take_unused(self, uint32_t chunk, uint64_t least):
+        """Return the (start, end) of the chunk's runs of at least `least` unused bytes.
+
+        Those are the free bytes that no request has touched since the last call for this chunk.
+        """
+        cdef size_t i, count = 0
+        least = max(least, self.core.alignment)
+        lock(&self.core.lock)
+        cdef uint64_t size = self.core.chunks[chunk].size if chunk < self.core.chunk_slots else 0
+        cdef UnusedRun* runs = <UnusedRun*>malloc((size // least + 1) * sizeof(UnusedRun))
+        if runs and size:
+            count = take_unused(&self.core, chunk, least, runs)
+        unlock(&self.core.lock)
+        if not runs:
+            raise MemoryError
+        try:
+            return [(runs[i].start, runs[i].end) for i in range(count)]
+        finally:
+            free(runs)
 
     def look_up(self, uint32_t chunk, object[uint64_t] addresses not None):
         """Replace sorted addresses with the ids of their blocks, or with 0 for free blocks.

@@ -36,7 +36,7 @@ cdef enum:
 cdef struct Block:
     uint64_t address
     uint64_t size
-    uint64_t requested
+    uint64_t requested  # A free block keeps its `unused_from` here. See `_unused.pxi`.
     uint32_t prev  # These two are the block's neighbours in its chunk.
     uint32_t next
     uint32_t left  # These three are a free block's links in its bin, and any other's `stamp`.

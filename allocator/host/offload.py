@@ -10,20 +10,23 @@ request for device memory is ever given a host page. The statistics go by each p
 and stay right if a move is interrupted.
 
 Some pages never move: those that another process has open, and those that a collective, such as
-NCCL's, may have registered. The scratch of the graph pools belongs to no tag, so only a call with
-no tag affects it. An offload then releases the scratch that a later launch can map again (see
-`lend` in `graphs/pools.py`), and treats the rest like any other pages.
+NCCL's, may have registered.
+
+A page of a pool's scratch is mapped in the ranges of several graphs, which may have different tags.
+It leaves the device with the last of those tags, and returns with the first. An offload releases
+the scratch that a later launch can map again (see `lend` in `graphs/pools.py`), and treats the rest
+like any other pages.
 
 The work is done with the launch gate of `device/_launch.pyx` closed and the cache's lock held. So
 other threads' graph launches through this package wait, and no capture is open or can begin.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from allocator.cache import reclaim
-from allocator.cache.backing import move
+from allocator.cache.backing import call_with_others_paused, move
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page, Range, Role
@@ -34,18 +37,29 @@ from allocator.graphs.memory import have_discarded
 from allocator.graphs.registry import memory_of
 
 
+def drop_workspaces(caches: list[Cache], drop: Callable[[], object]) -> None:
+    """Have PyTorch free its cuBLAS workspaces, on every device, before an offload.
+
+    It makes one at each thread's and stream's first product, under whatever tag is current, and
+    then uses it under every tag. Their products would be slow once it had moved, or would fault.
+    """
+    with _exclusive_access(caches[0], "offload"):
+        for cache in caches:
+            memory_of(cache).keep_survivors_private()
+        call_with_others_paused(caches[0].device, drop)
+
+
 def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
     """Move or discard one tag's pages, or all, and return the device bytes that were freed."""
     cache.require_host_pages("offload")
-    graphs, pages = memory_of(cache), _TaggedPages(cache, tag)
+    pages = _TaggedPages(cache, tag)
     with _exclusive_access(cache, "offload"), suppress(DeviceFull):
         before = cache.heap.reserved
         if tag is None:
             # A trim may be made under the lock here, since no capture is open for it to close.
-            cache.trim(whatever_the_policy=True)
-            graphs.drop_scratch(Location.DEVICE)
-            graphs.drop_scratch(Location.HOST)
+            cache.trim(whatever_the_policy=True, keep_host=True)
         pages.release_free()
+        pages.lend_scratch(Location.DEVICE, Location.HOST)
         tags = {tag} if tag else {span.zone.tag for span in cache.ranges.by_chunk.values()}
         try:
             if discard:
@@ -56,16 +70,17 @@ def offload(cache: Cache, tag: str | None, *, discard: bool) -> int:
             # Even a move that stopped part-way may have put ranges in another zone.
             cache.zones.clear_fast_path_zones()
             cache.forget_discarded()
+        cache.inventory.kept.release(tag)  # These are the pages that the offload had no use for.
         # From now on, `Zones.for_tag` serves these tags' requests from the host.
         cache.inventory.host.offloaded_tags.update(filter(None, tags))
         return before - cache.heap.reserved
     # Only a suppressed DeviceFull leads here. The error is built with the gate open again.
     with cache.lock:
-        size = pages.bytes_kept_on_discard() if discard else pages.bytes_in(Location.DEVICE)
+        size = pages.bytes_to_copy(discard=discard)
     raise reclaim.host_failure(cache, size, "offload() needs that much on the host")
 
 
-def restore(cache: Cache, tag: str | None) -> int:
+def restore(cache: Cache, tag: str | None, *, keep_host: bool) -> int:
     """Bring one tag's pages, or all, back to the device, and return their bytes."""
     pages, restored = _TaggedPages(cache, tag), 0
 
@@ -75,9 +90,10 @@ def restore(cache: Cache, tag: str | None) -> int:
         with _exclusive_access(cache, "restore"), suppress(DeviceFull):
             if make_room:
                 reclaim.make_room(cache)
-            if tag is None:  # Scratch that has overflowed is mapped afresh by its next launch.
-                memory_of(cache).drop_scratch(Location.HOST)
-            restored = pages.restore()
+            pages.lend_scratch(Location.HOST)  # What has overflowed is mapped afresh at a launch.
+            restored = pages.restore(keep_host=keep_host)
+            if not keep_host:
+                cache.inventory.kept.release(tag)
             if not cache.zones.any_discarded:
                 have_discarded.discard(id(cache))
             return True
@@ -127,9 +143,19 @@ class _TaggedPages:
     def bytes_in(self, *locations: Location) -> int:
         return sum(page.size for page in self._movable(self._spans(), *locations))
 
-    def bytes_kept_on_discard(self) -> int:
-        movable = self._movable(self._spans(), Location.DEVICE)
-        return sum(page.size for page in self._kept_on_discard().intersection(movable))
+    def bytes_to_copy(self, *, discard: bool) -> int:
+        pages = self._leaving(self._spans(), Location.DEVICE)
+        return sum(page.size for page in (self._kept_on_discard(pages) if discard else pages))
+
+    def lend_scratch(self, *locations: Location) -> None:
+        """Release the scratch that a launch can map again, if no graph that stays needs it."""
+        graphs = memory_of(self._cache)
+        tags = graphs.scratch_tags()
+        leaving = {span for span, tag in tags.items() if self._is_leaving(tag)}
+        covered = [span for span, tag in tags.items() if self._tag in (None, tag)]
+        pages = {page for span in covered for page in span.pages.values()}
+        unneeded = {page for page in pages if all(span in leaving for span, _ in page.mappings)}
+        graphs.drop_scratch({page for page in unneeded if page.location in locations})
 
     def release_free(self) -> None:
         """Wait for the device and release the free pages, which are not worth moving."""
@@ -144,7 +170,7 @@ class _TaggedPages:
     def offload(self) -> None:
         """Copy the pages to the host. Ranges that were discarded stay so until a restore."""
         spans = [span for span in self._spans() if not span.zone.is_discarded]
-        pages = self._movable(spans, Location.DEVICE)
+        pages = self._leaving(spans, Location.DEVICE)
         leave = partial(self._leave_device, spans, Location.HOST)
         move(self._cache, pages, Location.HOST, once_there_is_room=leave)
 
@@ -153,8 +179,9 @@ class _TaggedPages:
 
         The ranges of those pages go to the discarded zone with all the others.
         """
-        cache, spans, kept = self._cache, self._spans(), self._kept_on_discard()
-        to_copy = [page for page in self._movable(spans, Location.DEVICE) if page in kept]
+        cache, spans = self._cache, self._spans()
+        kept = self._kept_on_discard(self._leaving(spans, Location.DEVICE, Location.HOST))
+        to_copy = [page for page in self._leaving(spans, Location.DEVICE) if page in kept]
         leave = partial(self._leave_device, spans, Location.DISCARDED)
         with self._ranges.change():
             # The copy comes first, so that nothing is discarded if the host has no room for it.
@@ -164,10 +191,10 @@ class _TaggedPages:
                 raise DeviceFull
             have_discarded.add(cache)  # Graphed functions and loops now check their arguments.
             gate.note_change()  # Each graph checks its memory before its next launch.
-            pages = self._movable(spans, Location.DEVICE, Location.HOST)
+            pages = self._leaving(spans, Location.DEVICE, Location.HOST)
             move(cache, [page for page in pages if page not in kept], Location.DISCARDED)
 
-    def restore(self) -> int:
+    def restore(self, *, keep_host: bool) -> int:
         """Bring the pages back, and return their bytes."""
         cache = self._cache
         self.release_free()
@@ -178,7 +205,7 @@ class _TaggedPages:
         if size > cache.inventory.available:
             raise DeviceFull
         with self._ranges.change():
-            move(cache, pages, Location.DEVICE)
+            move(cache, pages, Location.DEVICE, keep_host=keep_host)
             staying = [span for span in off_device if self._has_host_pages(span)]
             self._set_zones(staying, Location.HOST)
             self._set_zones([span for span in off_device if span not in staying], Location.DEVICE)
@@ -192,20 +219,36 @@ class _TaggedPages:
     def _spans(self) -> list[Range]:
         return [span for span in self._ranges.by_chunk.values() if self._covers(span.zone)]
 
-    def _kept_on_discard(self) -> set[Page]:
-        """Return the pages under the blocks that only graphs can reach, such as their constants."""
+    def _is_leaving(self, tag: str | None) -> bool:
+        """Say whether a tag is being offloaded, or has been."""
+        return self._tag in (None, tag) or tag in self._cache.inventory.host.offloaded_tags
+
+    def _leaving(self, spans: list[Range], *locations: Location) -> list[Page]:
+        """Return the movable pages that no tag needs which stays on the device."""
+        return [
+            page
+            for page in self._movable(spans, *locations)
+            if all(self._is_leaving(span.zone.tag) for span, _ in page.mappings)
+        ]
+
+    def _kept_on_discard(self, pages: list[Page]) -> set[Page]:
+        """Return those of the pages that must go to the host, and cannot be discarded.
+
+        They are the scratch that graphs of an offloaded tag can still use, and the pages under the
+        blocks that only graphs can reach, such as their constants.
+        """
         cache, kept = self._cache, set[Page]()
+        for page in pages:
+            if not all(self._covers(s.zone) or s.zone.is_discarded for s, _ in page.mappings):
+                kept.add(page)
         for block in memory_of(cache).blocks_to_keep_on_discard():
             if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
                 kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
-        return kept
+        return kept.intersection(pages)
 
     def _movable(self, spans: list[Range], *locations: Location) -> list[Page]:
         """Return the pages of these ranges that are in these locations, and can move."""
-        graphs = memory_of(self._cache)
-        staying = graphs.registered_pages()
-        if self._tag is not None:  # A pool's scratch can be mapped in a tag's ranges.
-            staying |= graphs.scratch_pages()
+        staying = memory_of(self._cache).registered_pages()
         # A discarded page has no memory that anyone could depend on, so it can always be restored.
         staying = {page for page in staying if page.location.has_memory}
         # The dict lists a page once, however many mappings it has. A page with `shares` may be open

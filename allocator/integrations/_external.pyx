@@ -5,7 +5,7 @@ Such a library is a client, and a block that it holds is an external block. No P
 for one, so a table here gives its cache, its block and its stream by address.
 
 - A hit takes no GIL. `ExternalAllocator` remembers the arena of each of the client's latest
-  streams, and goes straight to the heap.
+  streams, and goes straight to the heap. While any tag is open, a hit takes the GIL to find its own.
 - A miss takes the GIL. The library's `Client` sends it down the same path as CuPy's misses.
 - A free never takes the GIL, since a library frees under its own locks, and on threads that the
   GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
@@ -30,7 +30,7 @@ from allocator.heap._heap cimport (
     NEW, ORPHANS, Arena, Core, Grant, Heap, allocate, change_arena, deallocate, is_diverted,
     lock, rounded, this_thread, unlock,
 )
-from allocator.heap._fast_path cimport tags_alive
+from allocator.heap._fast_path cimport current_tag, tags_alive
 from allocator.support._driver_table cimport DriverTable, find_stream_id
 
 from allocator.heap._fast_path import block_of, cache_of, detach
@@ -85,6 +85,17 @@ cdef class ExternalAllocator:
 
     cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil:
         """Allocate a cached block and return its address, or return 0 if Python is needed."""
+        return 0 if tags_alive else self.hit_in(0, request)
+
+    cdef uint64_t tagged_hit(self, ExternalRequest* request) except? 0:
+        """Do as `hit` does, in the zone of the current tag. The caller holds the GIL."""
+        if (tag := current_tag()) is None:
+            return self.hit_in(0, request)
+        cache = self.client.runtime.cache_if_open(request.device)
+        zone = cache.zone_numbers.get(tag) if cache is not None else None
+        return 0 if zone is None else self.hit_in(zone, request)
+
+    cdef uint64_t hit_in(self, uint32_t zone, ExternalRequest* request) noexcept nogil:
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
         cdef Route* route
         request.was_counted, request.stream = False, 0
@@ -92,11 +103,11 @@ cdef class ExternalAllocator:
             return 0
         lock(&table_lock)
         route = self.route_of(request.device, request.stream)
-        # Deferred frees, open captures, call sites and tags need Python to see the allocation.
+        # Deferred frees, open captures and call sites need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
         if route and not (gathered > MOST_GATHERED or is_diverted(route.core)
-                          or route.core.always_defer or route.core.log.ring or tags_alive):
-            if not allocate(route.core, route.arena, 0, request.size, NEW, &grant):
+                          or route.core.always_defer or route.core.log.ring):
+            if not allocate(route.core, route.arena, zone, request.size, NEW, &grant):
                 request.was_counted, request.repeats = True, grant.repeats
             elif not add_block(grant.address, route.core, route.cache, grant.block, request):
                 deallocate(route.core, grant.block)
@@ -109,8 +120,8 @@ cdef class ExternalAllocator:
         cdef uint64_t address
         if (freed_in := hand_over()) is not None and not request.was_counted:
             freed_in.poll_if_unlocked()
-            if address := self.hit(request):
-                return address
+        if not request.was_counted and (address := self.tagged_hit(request)):
+            return address
         repeats = request.repeats if request.was_counted else None
         pointer, arena = self.client.allocate(request.size, request.device, request.handle, repeats)
         cache = keep(cache_of(pointer.mem))

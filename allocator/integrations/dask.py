@@ -57,7 +57,7 @@ class _DaskInstallation:
 _METRICS: dict[str, Callable[[Cache], int]] = {
     "allocator_used_bytes": lambda c: c.heap.reserved - c.heap.free - c.heap.zoned_free,
     "allocator_reserved_bytes": lambda c: c.heap.reserved,
-    "allocator_host_bytes": lambda c: c.inventory.host_bytes,
+    "allocator_host_bytes": lambda c: c.inventory.all_host_bytes,
 }
 
 _lock = threading.Lock()

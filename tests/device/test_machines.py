@@ -43,12 +43,10 @@ def test_a_flag_with_which_pages_do_not_map_is_dropped(cp, flag):
     assert rig.backend.devices[0].pages.flags == PageFlags(True, True)._replace(**{flag: False})
 
 
-def test_sharing_a_page_that_cannot_be_exported_says_why():
-    rig = rig_for(unmappable=EVERY_KIND - {PageFlags()})
-    with pytest.raises(RuntimeError, match="cannot hand its pages to another process"):
-        rig.backend.devices[0].exports.export_page(
-            rig.backend.devices[0].pages.create(2 * MiB), 2 * MiB
-        )
+def test_sharing_a_page_that_cannot_be_exported_says_why(cp):
+    rig_for(unmappable=EVERY_KIND - {PageFlags()}).current_pool(growth="virtual")
+    with pytest.raises(ValueError, match="cannot hand its pages to another process"):
+        allocator.share(cp.ndarray(100, "B"))
 
 
 @pytest.mark.parametrize(

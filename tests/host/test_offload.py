@@ -617,3 +617,14 @@ def test_a_discard_that_lacks_host_memory_asks_only_for_what_it_keeps(cp):
         pool.offload("a", discard=True)
     assert caught.value.size == 2 * MiB
     assert rig.holds(large, 64 * MiB, 2)
+
+
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
+def test_lent_scratch_returns_after_its_pool_has_stopped_lending(rig, pool):
+    x, pool_id = rig.filled(pool, SIZE, 1), allocator.new_pool_id()
+    graph, y = captured(rig, pool, x, pool_id)
+    pool.offload()
+    with allocator.capture(pool_id) as _unreadable:
+        rig.unreadable()
+    graph.launch()
+    assert rig.holds(y, SIZE, 4)

@@ -5,6 +5,8 @@ import os
 import pickle
 import signal
 import time
+from collections import OrderedDict, namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -72,6 +74,67 @@ def test_a_reader_sees_each_view_as_it_is(xp, pool, reader):
     reader.fill(-1)
     assert all((xp.asnumpy(each) == -1).all() for each in views)
     assert all((xp.asnumpy(each) == 9).all() for each in neighbours)
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+def test_a_structure_opens_as_it_was_shared(xp, reader):
+    def structure(make):
+        a, b = make(np.arange(N)), make(np.ones((3, 5), "f"))
+        nested = OrderedDict(z=Pair(a[::-3], b.T), a=[a[:1], (b[1, 1, ...],)], empty={})
+        return {"tied": a, 7: a, "nested": nested}
+
+    handle = allocator.share(structure(xp.asarray))
+    found = reader.read_structure(handle)
+    np.testing.assert_equal(found, structure(np.asarray))
+    assert repr(found) == repr(structure(np.asarray))
+    assert handle.open()["nested"]["z"].second.shape == (5, 3)
+    x = full(xp, 1)
+    assert [each.size for each in allocator.share([x[:0], x]).open()] == [0, N]
+    assert repr(handle) == "<SharedArray of a dict of length 3>"
+    assert [reader.read_structure(allocator.share(each)) for each in ([], (), {})] == [[], (), {}]
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_each_chunk_or_page_is_mapped_once(xp, pool, reader, together):
+    arrays = [full(xp, value, 40_000) for value in range(30)]
+    device = cache_of(pool).device
+    with mock.patch.object(device, "wait", wraps=device.wait) as wait:
+        handles = [allocator.share(arrays)] if together else [*map(allocator.share, arrays)]
+    assert wait.call_count == len(handles)
+    with mock.patch.object(wire, "send", wraps=wire.send) as send:
+        reader.open(*handles)
+    exports = [each for call in send.call_args_list for each in call.args[1].get("exports", ())]
+    assert sum(size for size, *_ in exports) <= pool.total_bytes()
+    assert reader.extremes() == [(value, value) for value in range(30)]
+
+
+def test_a_page_stays_mapped_for_its_other_arrays_and_is_never_out_of_date(rig, xp, pool, reader):
+    with allocator.tagged("a"):
+        first, second, far = full(xp, 1, 100), full(xp, 2, 100), full(xp, 3, MiB // 8)
+        others = [full(xp, 4, MiB // 8) for _ in range(3)]
+    reader.open(*map(allocator.share, (first, second, others[-1])))
+    reader.drop_first(1)
+    assert reader.extremes() == [(2, 2), (4, 4)]
+    reader.drop_first(1)
+    assert rig.eventually(lambda: pool.offload("a") or pool.stats().host_bytes)
+    rig.fill(first.data.ptr, first.nbytes, 0)  # Other memory now lies at its address.
+    reader.open(allocator.share([first, far]))
+    assert reader.extremes() == [(4, 4), (0, 0), (3, 3)]
+
+
+def test_a_bad_item_is_named_and_nothing_is_left_shared(xp, pool):
+    with allocator.tagged("a"):
+        good = full(xp, 1)
+    with allocator.tagged("b"):
+        discarded = full(xp, 1)
+    pool.offload("b", discard=True)
+    for bad, kind in ((np.ones(3), TypeError), (None, TypeError), (discarded, RuntimeError)):
+        with pytest.raises(kind, match=r"the item \['layers'\]\[1\]") as _error:
+            allocator.share({"good": good, "layers": [good, bad]})
+        assert not any(page.shares for page in cache_of(pool).ranges.pages)
+    pool.restore()
 
 
 def test_a_reader_sees_work_that_was_queued_on_any_stream(rig, xp, reader):
@@ -264,7 +327,7 @@ def test_another_user_is_refused(xp, reader):
 @pytest.mark.growth("chunks")
 def test_the_server_tells_nothing_without_the_key_and_survives_nonsense(xp, reader):
     handle = allocator.share(full(xp, 1))
-    for data in (b'{"key": "0", "first": 0, "serial": 1}', b"\xff", b"[]", b"7", b'{"key": []}'):
+    for data in (b'{"key": "0", "pieces": [0], "serial": 1}', b"\xff", b"[]", b"7", b'{"key": []}'):
         with wire.new_socket() as connection:
             connection.connect(f"\0{server().address}")
             connection.send(data)

@@ -471,3 +471,106 @@ def test_what_cannot_work_names_the_way_out(run):
         reader.exit()
     """
     assert run(source) == ["3"]
+
+
+def test_a_backward_pass_takes_the_tag_of_its_caller(run):
+    source = """
+        import contextlib, contextvars, threading
+        from torch.autograd import grad
+        from torch.utils.checkpoint import checkpoint
+
+        class Doubling(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: x * 2)
+            backward = staticmethod(lambda _, g: torch.from_dlpack(cp.from_dlpack(g.clone()) * 2))
+
+        def tag_of(tensor):
+            chunks = pool.snapshot().chunks
+            return next(c.tag for c in chunks if 0 <= tensor.data_ptr() - c.address < c.size)
+
+        def gradient(tag, forward=torch.sin, start=lambda y, x: y.backward() or x.grad):
+            x = full(1).requires_grad_()
+            y = forward(x).sum()
+            with allocator.tagged(tag) if tag else contextlib.nullcontext():
+                return start(y, x)
+
+        def in_a_thread(y, x):
+            thread = threading.Thread(target=contextvars.copy_context().run, args=[y.backward])
+            thread.start(), thread.join()
+            return x.grad
+
+        assert tag_of(gradient("a")) == "a"
+        assert tag_of(gradient(None)) is None
+        assert tag_of(gradient("b", start=lambda y, x: grad(y, x)[0])) == "b"
+        assert tag_of(gradient("c", lambda x: checkpoint(torch.sin, x, use_reentrant=True))) == "c"
+        assert tag_of(gradient("d", Doubling.apply)) == "d"
+        assert tag_of(gradient("e", start=in_a_thread)) == "e"
+
+        found = {tag: [] for tag in ("f", "g", None)}
+        work = lambda tag: found[tag].extend(gradient(tag) for _ in range(20))
+        threads = [threading.Thread(target=work, args=[tag]) for tag in found]
+        [each.start() for each in threads], [each.join() for each in threads]
+        print(*({*map(tag_of, gradients)} for gradients in found.values()))
+    """
+    assert run(source) == ["{'f'}", "{'g'}", "{None}"]
+
+
+def test_one_model_trains_while_another_is_discarded(run):
+    source = """
+        def make():
+            model = torch.nn.Sequential(torch.nn.Linear(4096, 16), torch.nn.Linear(16, 4096))
+            return model.cuda(), torch.ones(8192, 4096, device="cuda")
+
+        def step(model, x):
+            model.zero_grad()
+            model(x).square().mean().backward()
+            return model[0].weight.grad.cpu()
+
+        with allocator.tagged("actor"):  # It makes cuBLAS's workspaces, on two threads.
+            step(*(actor := make()))
+        critic = make()
+        expected = step(*critic)
+        pool.offload("actor", discard=True)
+        assert pool.stats().by_tag["actor"].reserved_bytes == 0
+        print(torch.equal(step(*critic), expected))
+    """
+    assert run(source) == ["True"]
+
+
+@pytest.mark.parametrize("discard", [False, True])
+def test_graphed_callables_sleep_before_their_first_replay(run, discard):
+    source = f"""
+        import warnings
+        warnings.simplefilter("ignore", UserWarning)
+        with allocator.tagged("a"):
+            xs = [torch.randn(n, 1024, device="cuda", requires_grad=True) for n in (4096, 1024)]
+            model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(3)]).cuda()
+        state = [each.detach().cpu() for each in (*xs, *model.parameters())]
+        expected = [torch.autograd.grad(model(x).square().sum(), x)[0].cpu() for x in xs]
+        with allocator.tagged("a"):
+            fast = torch.cuda.make_graphed_callables(
+                tuple(lambda x: model(x) for _ in xs), tuple((x,) for x in xs))
+        for _ in range(2):
+            pool.offload("a", discard={discard})
+            pool.trim()
+            assert pool.stats().reserved_bytes <= 4 * MiB, pool.stats()
+            pool.restore("a", keep_host=True)
+            for tensor, saved in zip((*xs, *model.parameters()), state):
+                tensor.data.copy_(saved)
+            for number in (1, 0, 1):
+                x = xs[number]
+                found = torch.autograd.grad(fast[number](x).square().sum(), x)[0].cpu()
+                assert torch.allclose(found, expected[number], atol=1e-4)
+    """
+    assert run(source) == []
+
+
+def test_a_state_dict_is_shared_whole(run):
+    source = """
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda().half()
+        opened = allocator.share(state := model.state_dict()).open()
+        assert (type(opened), opened._metadata) == (type(state), state._metadata)
+        assert all(opened[name].data.ptr == tensor.data_ptr() for name, tensor in state.items())
+        with pytest.raises(BufferError, match=r"the item \\['0.weight'\\]"):
+            allocator.share(dict(model.named_parameters()))
+    """
+    assert run(source) == []

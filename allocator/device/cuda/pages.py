@@ -21,7 +21,7 @@ from allocator.device.cuda import contexts
 from allocator.device.cuda._driver import PageMover
 from allocator.device.cuda.contexts import new_event, relaxed_in_primary
 from allocator.device.cuda.driver import call, checked, devices_in_use, driver_table
-from allocator.device.pages import DeviceFull, Export, Mover, PageFlags, Pages, unexportable
+from allocator.device.pages import DeviceFull, Export, Mover, PageFlags, Pages
 from allocator.support.host_memory import memory_nodes
 from allocator.support.sizes import GiB, round_up
 
@@ -221,8 +221,12 @@ class CudaExports:
         self._device = device
         self._pages = pages
 
-    def identify(self) -> str:
+    @cached_property
+    def name(self) -> str:
         return bytes(checked(driver.cuDeviceGetUuid, self._device).bytes).hex()
+
+    def can_export_pages(self) -> bool:
+        return (self._pages.flags or PageFlags()).exports
 
     def export_chunk(self, address: int) -> tuple[int, Export]:
         with relaxed_in_primary(self._device):
@@ -231,8 +235,6 @@ class CudaExports:
         return int(start), Export(int(size), ctypes.string_at(handle.getPtr(), _HANDLE_SIZE).hex())
 
     def export_page(self, page: int, size: int) -> Export:
-        if not (self._pages.flags or PageFlags()).exports:
-            raise unexportable(self._device)
         with relaxed_in_primary(self._device):
             file = int(checked(driver.cuMemExportToShareableHandle, page, AS_FILE, 0))
         os.set_inheritable(file, False)
@@ -248,10 +250,14 @@ class CudaExports:
         with relaxed_in_primary(self._device):
             checked(driver.cuIpcCloseMemHandle, address)
 
-    def map_page(self, address: int, export: Export) -> None:
-        with relaxed_in_primary(self._device):
-            page = int(checked(driver.cuMemImportFromShareableHandle, export.file, AS_FILE))
+    def map_pages(self, address: int, exports: list[Export]) -> None:
+        pages: list[tuple[int, int]] = []
         try:
-            self._pages.map(address, [(page, export.size)])
+            with relaxed_in_primary(self._device):
+                for size, _, file in exports:
+                    page = checked(driver.cuMemImportFromShareableHandle, file, AS_FILE)
+                    pages.append((int(page), size))
+            self._pages.map(address, pages)
         finally:
-            self._pages.destroy(page, export.size)
+            for page, size in pages:
+                self._pages.destroy(page, size)

@@ -81,7 +81,7 @@ class SimulatedDevice(Device):
         self.captures = SIMULATED_CAPTURES
         self.pending = Pending(self)
         self.pages = SimulatedPages(self, host, machine)
-        self.exports = SimulatedExports(number, self.pages)
+        self.exports = SimulatedExports(self.pages, devices.lock)
         self.capacity = capacity
         self.used = 0
         self.lock = devices.lock

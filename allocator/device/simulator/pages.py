@@ -26,10 +26,10 @@ from allocator.device.pages import (
     Mover,
     PageFlags,
     Pages,
-    unexportable,
 )
 from allocator.device.simulator import memory
 from allocator.device.simulator.memory import SimulatedHost
+from allocator.support._runtime import GcPausingLock
 from allocator.support.finalizers import when_dropped
 
 if TYPE_CHECKING:
@@ -167,12 +167,14 @@ class SimulatedPages(Pages):
 class SimulatedExports:
     """`Exports` for one simulated device. A chunk is private memory until it is first exported."""
 
-    def __init__(self, device: int, pages: SimulatedPages) -> None:
+    name = "host"
+
+    def __init__(self, pages: SimulatedPages, lock: GcPausingLock) -> None:
         self.chunks: dict[int, int] = {}
         """The size of each chunk, by its address."""
         self._files: dict[int, int] = {}
-        self._device = device
         self._pages = pages
+        self._lock = lock
 
     def forget(self, address: int) -> None:
         """Forget a chunk that has been released."""
@@ -180,29 +182,30 @@ class SimulatedExports:
         if address in self._files:
             os.close(self._files.pop(address))
 
-    def identify(self) -> str:
-        return "host"
+    def can_export_pages(self) -> bool:
+        return (self._pages.flags or PageFlags()).exports
 
     def export_chunk(self, address: int) -> tuple[int, Export]:
         start, size = max(each for each in self.chunks.copy().items() if each[0] <= address)
-        if start not in self._files:
-            self._files[start] = memory.new_file()
-            with open(self._files[start], "wb", closefd=False) as file:
-                file.write((ctypes.c_char * size).from_address(start))
-            memory.map_file(start, size, self._files[start], 0)
+        with self._lock:  # No kernel may write to the chunk between its copy and its mapping.
+            if start not in self._files:
+                self._files[start] = memory.new_file()
+                with open(self._files[start], "wb", closefd=False) as file:
+                    file.write((ctypes.c_char * size).from_address(start))
+                memory.map_file(start, size, self._files[start], 0)
         return start, Export(size, "0", os.dup(self._files[start]))
 
     def export_page(self, page: int, size: int) -> Export:
-        if not (self._pages.flags or PageFlags()).exports:
-            raise unexportable(self._device)
         return Export(size, str(page), os.dup(self._pages.file))
 
     def open_chunk(self, export: Export) -> int:
-        self.map_page(address := memory.reserve(export.size), export)
+        self.map_pages(address := memory.reserve(export.size), [export])
         return address
 
     def close_chunk(self, address: int, size: int) -> None:
         memory.release(address, size)
 
-    def map_page(self, address: int, export: Export) -> None:
-        memory.map_file(address, export.size, cast(int, export.file), int(export.name))
+    def map_pages(self, address: int, exports: list[Export]) -> None:
+        for size, name, file in exports:
+            memory.map_file(address, size, cast(int, file), int(name))
+            address += size

@@ -1,15 +1,15 @@
-"""The owner's side of sharing: exporting an array, and the thread that serves its readers.
+"""The owner's side of sharing: exporting arrays, and the thread that serves their readers.
 
 A reader's kernels use the memory unseen by this process's allocator. So the array must stay
 allocated, with the same memory behind it, for as long as any reader can touch it.
 
-An `ExportedArray` keeps the array alive and holds its pages in place: they are not offloaded,
-restored or discarded. Every page is created exportable, so sharing never has to copy.
+An `ExportedArrays` keeps the arrays of one call alive, and holds their pages in place: they are not
+offloaded, restored or discarded. Every page is created exportable, so sharing never has to copy.
 
-The `Server` keeps an `ExportedArray` while any reader has a hold on it. A closed socket ends that
+The `Server` keeps an `ExportedArrays` while any reader has a hold on it. A closed socket ends that
 reader's holds only once its process has exited, or after five seconds, since a dying process can
 close its socket before the driver has stopped its kernels. The server answers only processes of the
-same user, and tells nothing about an array without its secret key.
+same user, and exports nothing without the arrays' secret key.
 
 `_lock` protects the start of the server. Only the server's thread touches the readers' state. Other
 threads change `arrays` and `in_transit` in single steps, with no lock. Pages are marked as shared
@@ -22,15 +22,19 @@ import selectors
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+from sortedcontainers import SortedDict
 
 from allocator.cache.cache import Cache
-from allocator.cache.pages import Page
+from allocator.cache.pages import Page, Role
 from allocator.cupy_types import Array
 from allocator.device.base import Backend, Device
 from allocator.device.pages import Export
-from allocator.device.select import open_backend
 from allocator.graphs.api import is_capturing_here
 from allocator.graphs.memory import refuse_discarded
 from allocator.integrations.sharing import wire
@@ -42,82 +46,131 @@ _PAUSE = 0.1  # The seconds between retries, and between looks at a reader that 
 _LONGEST_EXIT = 5  # The seconds for which a reader's holds may outlast its socket.
 
 
-class ExportedArray:
-    """A shared array in its owner. While this lives, so does the array, with its pages in place."""
+class ExportedArrays:
+    """Shared arrays in their owner. While this lives, so do they, with their pages in place.
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
+    Each array comes with the name that an error would use, and none is empty.
+    """
+
+    def __init__(self, arrays: list[tuple[str, Array]]) -> None:
+        self.arrays = [array for _, array in arrays]
         self.key = secrets.token_hex(16)
-        """The secret by which a reader names the array."""
+        """The secret by which a reader names the arrays."""
+        self._exporters: dict[wire.Piece, Callable[[], Export]] = {}
         self._pages: list[Page] = []
-        """The pages under the array, or none if it lies in a chunk from cudaMalloc."""
-        self._start = 0
-        """The address of the first of those pages, or of the chunk."""
-        start, end = span_of(array)
-        # The memory is in more than one cache if one allocator is another's upstream.
-        caches = [each for each in every_cache() if _has_block_at(each, start)]
-        self._backend: Backend = caches[0].backend if caches else open_backend("cuda")
-        self._device: Device = self._backend.devices[array.data.device_id]
-        if is_capturing_here() or self._backend.locator()[1] is None:
-            raise RuntimeError("share() cannot be called during a capture")
-        for cache in caches:
-            self._hold_in_place(cache, start, end)
-        refuse_discarded([array], "share()")
-        if not self._device.wait():
-            raise RuntimeError("share() cannot wait for a full device beside a capture")
+        self._chunks: SortedDict[int, wire.Region] = SortedDict()
+        """The chunks that have been found so far, by their first address."""
+        when_dropped(self, _allow_moving, self._pages, self.key)
         try:
-            wire.close_all([self._export(0).file])
-        except RuntimeError as error:
-            raise ValueError(
-                f"the array's memory cannot be shared ({error}). It must be from this allocator "
-                "or from cudaMalloc, and not managed memory or a stream-ordered pool's."
-            ) from None
+            places = self._find_places(arrays)
+        except BaseException:
+            _allow_moving(self._pages, self.key)  # The traceback keeps this object alive.
+            raise
+        self.memory = wire.SharedMemory(list(self._exporters), places)
 
-    def describe(self, first: int) -> tuple[wire.Message, list[int]]:
-        """Export the chunk, or the next few pages from `first` on.
-
-        Return the reply for a reader, and its file descriptors, which the caller closes.
-        """
-        count, exports = len(self._pages) or 1, list[Export]()
+    def export(self, numbers: list[int]) -> tuple[wire.Message, list[int]]:
+        """Return the reply that exports these pieces, and descriptors which the caller closes."""
+        exports = list[Export]()
         try:
-            for number in range(first, min(first + wire.MOST_FILES, count)):
-                exports.append(self._export(number))
+            for number in numbers[: wire.MOST_FILES]:
+                exports.append(self._exporters[self.memory.pieces[number]]())
         except BaseException:
             wire.close_all([each.file for each in exports])
             raise
-        message = {
-            "backend": self._backend.name,
-            "device": self._device.exports.identify(),
-            "is_paged": bool(self._pages),
-            "size": sum(each.size for each in self._pages or exports),
-            "offset": self.array.data.ptr - self._start,
-            "exports": [(each.size, each.name, each.file is not None) for each in exports],
-        }
+        message = {"exports": [(each.size, each.name, each.file is not None) for each in exports]}
         return message, [each.file for each in exports if each.file is not None]
 
-    def _export(self, number: int) -> Export:
-        exports = self._device.exports
-        if self._pages:
-            page = self._pages[number]
-            return exports.export_page(page.handle, page.size)
-        self._start, export = exports.export_chunk(self.array.data.ptr)
-        return export
+    def _find_places(self, arrays: list[tuple[str, Array]]) -> list[tuple[wire.Region, int]]:
+        """Hold the arrays' pages in place, wait for their devices, and find the others' chunks."""
+        caches, found = every_cache(), list[tuple[Backend, Device, wire.Region | None]]()
+        for name, array in arrays:
+            with naming(name):
+                found.append(self._hold(array, caches))
+        if not all(device.wait() for device in {device for _, device, _ in found}):
+            raise RuntimeError("share() cannot wait for a full device beside a capture")
+        places = []
+        for (name, array), (backend, device, region) in zip(arrays, found, strict=True):
+            with naming(name):
+                region = region or self._chunk_at(backend, device, array.data.ptr)
+            places.append((region, array.data.ptr - region.start))
+        return places
 
-    def _hold_in_place(self, cache: Cache, start: int, end: int) -> None:
-        """If the array lies in this cache's pages, stop them from changing their backing."""
+    def _hold(
+        self, array: Array, caches: list[Cache]
+    ) -> tuple[Backend, Device, wire.Region | None]:
+        """Return the array's backend and device, and its range if it lies in pages."""
+        start, end = span_of(array)
+        # The memory is in more than one cache if one allocator is another's upstream.
+        holders = [cache for cache in caches if _has_block_at(cache, start)]
+        backend = holders[0].backend if holders else wire.backend_named("cuda")
+        if is_capturing_here() or backend.locator()[1] is None:
+            raise RuntimeError("it cannot be shared during a capture")
+        ranges = [self._hold_in_place(cache, start, end) for cache in holders]
+        refuse_discarded([array], "share()")
+        return backend, backend.devices[array.data.device_id], next(filter(None, ranges), None)
+
+    def _hold_in_place(self, cache: Cache, start: int, end: int) -> wire.Region | None:
+        """If the addresses lie in pages, keep those from moving, and return their range."""
         with cache.lock:
-            if span := cache.ranges.by_chunk.get(cache.inventory.chunk_at(start)):
-                offsets = sorted(offset for offset, _ in span.between(start, end))
-                pages = [span.pages[offset] for offset in offsets]
-                if not cache.graphs.scratch_pages(span).isdisjoint(pages):
-                    raise RuntimeError(
-                        "share() was given a temporary of a graph, whose memory other graphs use "
-                        "too. Share a copy that is made outside it."
-                    )
-                self._pages, self._start = pages, span.address + offsets[0]
-                when_dropped(self, _allow_moving, pages, self.key)
-                for page in pages:
-                    page.shares.add(self.key)
+            if (span := cache.ranges.by_chunk.get(cache.inventory.chunk_at(start))) is None:
+                return None
+            pages = {at: span.pages[at] for at, _ in sorted(span.between(start, end))}
+            if span.role is not Role.GROWTH and cache.graphs.scratch_pages(span) & {
+                *pages.values()
+            }:
+                raise RuntimeError(
+                    "it is a temporary of a graph, whose memory other graphs use too. Share a copy "
+                    "that is made outside it."
+                )
+            exports = cache.device.exports
+            if not exports.can_export_pages():
+                raise ValueError(
+                    f"device {cache.device_id} cannot hand its pages to another process. Share a "
+                    'copy that is made with growth="chunks", with no tag and outside any capture.'
+                )
+            region = wire.Region(
+                cache.backend.name, exports.name, span.address, span.capacity, True
+            )
+            for offset, page in pages.items():
+                self._pages.append(page)
+                page.shares.add(self.key)
+                export = partial(exports.export_page, page.handle, page.size)
+                self._exporters[wire.Piece(region, offset, page.size)] = export
+            return region
+
+    def _chunk_at(self, backend: Backend, device: Device, address: int) -> wire.Region:
+        """Return the chunk that has this address. Each is exported once, as a trial."""
+        for start in islice(self._chunks.irange(maximum=address, reverse=True), 1):
+            if address < start + self._chunks[start].size:
+                return self._chunks[start]
+        try:
+            start, export = device.exports.export_chunk(address)
+        except RuntimeError as error:
+            raise ValueError(
+                f"its memory cannot be shared ({error}). It must be from this allocator or from "
+                "cudaMalloc, and not managed memory or a stream-ordered pool's."
+            ) from None
+        wire.close_all([export.file])
+        region = wire.Region(backend.name, device.exports.name, start, export.size, False)
+        self._chunks[start] = region
+        exporter = partial(_export_chunk, device, start)
+        self._exporters[wire.Piece(region, 0, export.size)] = exporter
+        return region
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Have an error in the block say which of the items that `share` was given is at fault."""
+    kinds = TypeError, ValueError, RuntimeError, BufferError
+    try:
+        yield
+    except kinds as error:
+        kind = next(each for each in kinds if isinstance(error, each))
+        raise kind(f"share() cannot take {name}: {error}") from None
+
+
+def _export_chunk(device: Device, start: int) -> Export:
+    return device.exports.export_chunk(start)[1]
 
 
 def _has_block_at(cache: Cache, address: int) -> bool:
@@ -135,7 +188,7 @@ class _ReaderProcess:
     """A reader that is connected or is exiting, with its holds by number."""
 
     process: int
-    holds: dict[int, ExportedArray] = field(default_factory=dict)
+    holds: dict[int, ExportedArrays] = field(default_factory=dict)
     deadline: float | None = None
     """Once its socket has closed, when to stop waiting for the process to exit."""
 
@@ -145,9 +198,9 @@ class Server:
 
     def __init__(self) -> None:
         self.address = f"cupy-allocator-{os.getpid()}-{secrets.token_hex(8)}"
-        self.arrays = WeakTable[ExportedArray]()
+        self.arrays = WeakTable[ExportedArrays]()
         """The arrays that something still keeps, by key."""
-        self.in_transit: dict[str, ExportedArray] = {}
+        self.in_transit: dict[str, ExportedArrays] = {}
         """By ticket, the arrays that `multiprocessing` has sent and nobody has yet unpickled."""
         self._listener = wire.new_socket()
         self._listener.bind(f"\0{self.address}")
@@ -157,7 +210,7 @@ class Server:
         threading.Thread(target=self._serve, name="allocator.share", daemon=True).start()
 
     def cancel_tickets(self, key: str) -> None:
-        """Stop keeping an array for the pickles of it that nobody has received."""
+        """Stop keeping arrays for the pickles of their handle that nobody has received."""
         for ticket, exported in self.in_transit.copy().items():
             if exported.key == key:
                 self.in_transit.pop(ticket, None)
@@ -235,7 +288,7 @@ class Server:
             self.in_transit[request["ticket"]] = exported
         else:
             try:
-                return exported.describe(request["first"])
+                return exported.export(request["pieces"])
             except (RuntimeError, OSError) as error:
                 return {"error": str(error)}, []
         return {}, []

@@ -1,29 +1,36 @@
-"""The reader's side of sharing: taking a hold on an owner's array, and mapping its memory.
+"""The reader's side of sharing: taking a hold on an owner's arrays, and mapping their memory.
 
 The owner reuses the memory as soon as the last hold has gone, and unmapping does not wait for
 kernels. So a reader ends in a fixed order. Its last array over the memory is dropped, its own
 device becomes idle, the memory is unmapped, and only then is the hold released.
 
-Each array is mapped once in a process, however many handles name it. All of a process's holds on
-one owner share one socket, and pages arrive a few at a time, so few file descriptors are needed. A
-reader needs no allocator of its own. A forked child closes the sockets that it inherits.
+Each chunk or page is mapped once in a process, however many arrays and handles lie in it. For that,
+the reader reserves a mirror of each of the owner's ranges, and maps a page at the offset that it
+has there. A piece stays mapped only while some hold keeps it in place, so it is never out of date.
 
-Each connection has a lock, which pairs a request with its reply. A release comes from a finalizer,
-so it takes no lock and gets no reply.
+All of a process's holds on one owner share one socket, and pages arrive a few at a time, so few
+file descriptors are needed. A reader needs no allocator of its own. A forked child closes the
+sockets that it inherits.
+
+Each connection has a lock that guards its mirrors, and then one that pairs a request with its
+reply. A release comes from a finalizer, so it takes no lock and gets no reply.
 """
+
+from __future__ import annotations
 
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from allocator.cupy_types import MemoryPointer, UnownedMemory
-from allocator.device.base import Backend, Device, Wait
+from allocator.device.base import Device, Wait
 from allocator.device.pages import DeviceFull, Export
-from allocator.device.select import open_backend
 from allocator.integrations.sharing import wire
+from allocator.support._runtime import interruptibly
 from allocator.support.finalizers import WeakTable, when_dropped
 
 _serials = itertools.count(1)
@@ -44,6 +51,8 @@ class _OwnerLink:
     """The connection to one owner, which all of this process's holds on that owner share."""
 
     def __init__(self, address: str) -> None:
+        self.mirrors: dict[wire.Region, _Mirror] = {}
+        self.mirrors_lock = threading.Lock()
         self._lock = threading.Lock()
         self.connection = connection = wire.new_socket()
         when_dropped(self, connection.close)
@@ -78,17 +87,17 @@ class _OwnerLink:
 
 
 class RemoteHold:
-    """Has the owner keep an array until this object is dropped, or this process has ended."""
+    """Has the owner keep a handle's arrays until this is dropped, or this process has ended."""
 
     def __init__(self, address: str, key: str, ticket: str | None = None) -> None:
         self.process = os.getpid()
         self._key = key
-        self._link = _links.get(address) or _links.setdefault(address, _OwnerLink(address))
-        when_dropped(self, self._link.release, number := next(_serials))
+        self.link = _links.get(address) or _links.setdefault(address, _OwnerLink(address))
+        when_dropped(self, self.link.release, number := next(_serials))
         self.ask(hold=number, ticket=ticket)
 
     def ask(self, **request: object) -> tuple[wire.Message, list[int]]:
-        return self._link.ask(key=self._key, **request)
+        return self.link.ask(key=self._key, **request)
 
 
 def _unreachable_error() -> GoneError:
@@ -113,94 +122,150 @@ os.register_at_fork(after_in_child=_after_fork)
 
 # Mapping the memory
 
-_backend_named = cache(open_backend)
+
+class _Mirror:
+    """The addresses at which one of the owner's regions appears in this process."""
+
+    def __init__(self, region: wire.Region) -> None:
+        self.device = _device_of(region)
+        self.start = 0
+        """The first address, or 0 while no piece is mapped."""
+        self.users = Counter[wire.Piece]()
+        """For each piece that is mapped, the number of `ImportedMemory` objects that use it."""
+        self._region = region
+
+    def map(self, pieces: list[wire.Piece], exports: list[Export]) -> None:
+        """Map adjacent pieces, all or none, and count one user for each."""
+        device = self.device
+        try:
+            if self._region.is_paged:
+                self.start = self.start or device.pages.reserve(self._region.size)
+                device.exports.map_pages(self.start + pieces[0].offset, exports)
+            else:
+                self.start = device.exports.open_chunk(exports[0])
+        except DeviceFull:
+            raise MemoryError(f"device {device.number} is too full to map a shared array") from None
+        self.users.update(pieces)
+
+    def let_go(self, piece: wire.Piece) -> None:
+        """Count one user less, and unmap the piece after its last. No kernel may be using it."""
+        self.users[piece] -= 1
+        if not self.users[piece]:
+            del self.users[piece]
+            if self._region.is_paged:
+                self.device.pages.unmap(self.start + piece.offset, piece.size)
+            else:
+                self.device.exports.close_chunk(self.start, piece.size)
+
+    def close(self) -> None:
+        """Give up the addresses of a mirror that has no users."""
+        if self._region.is_paged and self.start:
+            self.device.pages.unreserve(self.start, self._region.size)
 
 
 class ImportedMemory:
-    """The mapping of a shared array's chunk or pages. The reader's arrays keep it alive."""
+    """Keeps a handle's pieces mapped. The arrays that were opened with it keep it alive.
 
-    def __init__(self, hold: RemoteHold) -> None:
-        with ExitStack() as undo:
-            undo.callback([hold].clear)  # Last of all, the owner may reuse the memory.
-            with _described(hold, 0) as (layout, exports):
-                backend = _backend_named(layout["backend"])
-                self._device = device = _device_named(backend, layout["device"])
-                self._size, self._offset = layout["size"], layout["offset"]
-                if layout["is_paged"]:
-                    self._start = self._map_pages(hold, exports, undo)
-                else:
-                    self._start = device.exports.open_chunk(exports[0])
-                    undo.callback(device.exports.close_chunk, self._start, self._size)
-            close = partial(_unmap_if_idle, device, undo.pop_all().close)
-            when_dropped(self, device.pending.when_idle, close)
+    The caller has signals deferred.
+    """
 
-    def pointer(self) -> MemoryPointer:
-        memory = UnownedMemory(self._start, self._size, self, self._device.number)
-        return MemoryPointer(memory, self._offset)
+    def __init__(self, hold: RemoteHold, memory: wire.SharedMemory) -> None:
+        link, used = hold.link, list[wire.Piece]()
+        with link.mirrors_lock:
+            try:
+                self._mirrors = {region: _mirror_of(link, region) for region, _ in memory.places}
+                self._map(hold, memory.pieces, used)
+            except BaseException:
+                _let_go(link, used)
+                raise
+        devices = list({mirror.device for mirror in self._mirrors.values()})
+        close = partial(_let_go_if_idle, devices, [hold], used)
+        when_dropped(self, devices[0].pending.when_idle, close)
 
-    def _map_pages(self, hold: RemoteHold, first: list[Export], undo: ExitStack) -> int:
-        """Map all the pages into a new address range, and return its start.
+    def pointer(self, region: wire.Region, offset: int) -> MemoryPointer:
+        # CuPy sees that two arrays overlap only if their memory objects start at one address.
+        mirror = self._mirrors[region]
+        memory = UnownedMemory(mirror.start, region.size, self, mirror.device.number)
+        return MemoryPointer(memory, offset)
 
-        `first` has the exports that came with the first reply. The rest are asked for here.
-        """
-        device, count, end = self._device, 0, 0
-
-        def map_next(exports: list[Export]) -> None:
-            nonlocal count, end
-            for export in exports:
-                device.exports.map_page(end, export)
-                undo.callback(device.pages.unmap, end, export.size)
-                count, end = count + 1, end + export.size
-
-        try:
-            start = end = device.pages.reserve(self._size)
-            undo.callback(device.pages.unreserve, start, self._size)
-            map_next(first)
-            while end < start + self._size:
-                with _described(hold, count) as (_, exports):
-                    map_next(exports)
-        except DeviceFull:
-            raise MemoryError(f"device {device.number} is too full to map a shared array") from None
-        return start
+    def _map(self, hold: RemoteHold, pieces: list[wire.Piece], used: list[wire.Piece]) -> None:
+        """Become a user of each piece and add it to `used`, mapping those that have none."""
+        missing = []
+        for number, piece in enumerate(pieces):
+            if piece in (users := self._mirrors[piece.region].users):
+                users[piece] += 1
+                used.append(piece)
+            else:
+                missing.append(number)
+        missing.sort(key=pieces.__getitem__)
+        for first in range(0, len(missing), wire.MOST_FILES):
+            numbers = missing[first : first + wire.MOST_FILES]
+            with _exported(hold, numbers) as exports:
+                export_of = {pieces[n]: each for n, each in zip(numbers, exports, strict=True)}
+                for run in _adjacent(list(export_of)):
+                    self._mirrors[run[0].region].map(run, [export_of[piece] for piece in run])
+                    used += run
 
 
-_imported = WeakTable[ImportedMemory]()
-"""What is mapped, by key. CuPy sees that two arrays overlap only if they have one mapping."""
+def _mirror_of(link: _OwnerLink, region: wire.Region) -> _Mirror:
+    return link.mirrors.get(region) or link.mirrors.setdefault(region, _Mirror(region))
 
 
-def imported_memory(key: str, hold: RemoteHold) -> ImportedMemory:
-    """Return the mapping of a shared array, which is made if this process has none."""
-    return _imported.get(key) or _imported.setdefault(key, ImportedMemory(hold))
+def _adjacent(pieces: list[wire.Piece]) -> list[list[wire.Piece]]:
+    """Split sorted pieces into runs that have no gaps, each of which takes fewer driver calls."""
+    runs: list[list[wire.Piece]] = []
+    end = None
+    for piece in pieces:
+        if (piece.region, piece.offset) != end:
+            runs.append([])
+        runs[-1].append(piece)
+        end = piece.region, piece.offset + piece.size
+    return runs
 
 
 @contextmanager
-def _described(hold: RemoteHold, first: int) -> Iterator[tuple[wire.Message, list[Export]]]:
-    """Ask for the layout and the exports from page `first` on, and close their files after."""
-    layout, files = hold.ask(first=first)
+def _exported(hold: RemoteHold, numbers: list[int]) -> Iterator[list[Export]]:
+    """Ask for the exports of the pieces with these numbers, and close their files afterwards."""
+    reply, files = interruptibly(hold.ask, pieces=numbers)
     try:
-        if len(files) != sum(has_file for *_, has_file in layout["exports"]):
+        if len(files) != sum(has_file for *_, has_file in reply["exports"]):
             raise OSError("this process has too many open files to map a shared array")
         given = iter(files)
-        exports = [
+        yield [
             Export(size, name, next(given) if has_file else None)
-            for size, name, has_file in layout["exports"]
+            for size, name, has_file in reply["exports"]
         ]
-        yield layout, exports
     finally:
         wire.close_all(files)
 
 
-def _device_named(backend: Backend, name: str) -> Device:
-    for device in backend.devices:
-        if device.exports.identify() == name:
+def _device_of(region: wire.Region) -> Device:
+    for device in wire.backend_named(region.backend).devices:
+        if device.exports.name == region.device:
             return device
     raise RuntimeError(
         "the array is on a GPU that this process cannot see: check CUDA_VISIBLE_DEVICES"
     )
 
 
-def _unmap_if_idle(device: Device, undo: Callable[[], None]) -> bool:
-    if not device.wait(Wait.IF_IDLE):  # Unmapping does not wait for kernels.
+def _let_go_if_idle(devices: list[Device], hold: list[RemoteHold], used: list[wire.Piece]) -> bool:
+    """Unmap what no other user needs and then end the hold, or return False to be called again."""
+    link = hold[0].link
+    # Unmapping does not wait for kernels. A finalizer may run this, so it waits for no lock.
+    if not link.mirrors_lock.acquire(blocking=False):
         return False
-    undo()
+    try:
+        if not all(device.wait(Wait.IF_IDLE) for device in devices):
+            return False
+        _let_go(link, used)
+    finally:
+        link.mirrors_lock.release()
+    hold.clear()
     return True
+
+
+def _let_go(link: _OwnerLink, used: list[wire.Piece]) -> None:
+    for piece in used:
+        link.mirrors[piece.region].let_go(piece)
+    for region in [region for region, mirror in link.mirrors.items() if not mirror.users]:
+        link.mirrors.pop(region).close()

@@ -1,14 +1,16 @@
-"""The messages between a reader and an owner: JSON and file descriptors, over a Unix socket.
+"""What passes from an owner to a reader: a `SharedMemory` in the handle, and then messages.
 
-The socket has an abstract name, so it leaves no file behind and needs no privilege. Such a name has
-no permissions either, so each end checks that its peer belongs to the same user.
+A `SharedMemory` says where the arrays lie, but gives no access to them. That takes messages, which
+are JSON and file descriptors, over a Unix socket. The socket has an abstract name, so it leaves no
+file behind and needs no privilege. Such a name has no permissions either, so each end checks that
+its peer belongs to the same user.
 
-A reader sends one of four requests. The first three also have the array's `key`, and a `serial`
-that the reply repeats. That reply has `is_gone` if the owner no longer has the array.
+A reader sends one of four requests. The first three also have the arrays' `key`, and a `serial`
+that the reply repeats. That reply has `is_gone` if the owner no longer has the arrays.
 
-- `hold`, with a new number: keep the array for this reader. Any `ticket` is used up.
-- `ticket`: keep the array for the reader to whom the handle is being forwarded.
-- `first`: describe the memory from this page on, with at most `MOST_FILES` descriptors.
+- `hold`, with a new number: keep the arrays for this reader. Any `ticket` is used up.
+- `ticket`: keep the arrays for the reader to whom the handle is being forwarded.
+- `pieces`, with at most `MOST_FILES` of their numbers: export those.
 - `release`, with a hold's number: end that hold. There is no reply.
 
 Each message is one packet, so two threads can send at once without a lock.
@@ -19,13 +21,46 @@ import os
 import socket
 import struct
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
+
+from allocator.device.select import open_backend
 
 MOST_FILES = 32
 _LONGEST = 1 << 14
 _CREDENTIALS = struct.Struct("iII")  # a process, a user and a group
 
 Message = dict[str, Any]
+
+
+class Region(NamedTuple):
+    """One of the owner's chunks or ranges."""
+
+    backend: str
+    device: str
+    """The device's `Exports.name`."""
+    start: int
+    size: int
+    is_paged: bool
+
+
+class Piece(NamedTuple):
+    """What is exported and mapped at once: a page of a range, or all of a chunk."""
+
+    region: Region
+    offset: int
+    size: int
+
+
+class SharedMemory(NamedTuple):
+    """The memory under the arrays of one call to `share`."""
+
+    pieces: list[Piece]
+    places: list[tuple[Region, int]]
+    """The region and the offset of each array's first element."""
+
+
+backend_named = cache(open_backend)
 
 
 def new_socket() -> socket.socket:

@@ -6,6 +6,7 @@ this package's heap. It then puts back what PyTorch turns off under such an allo
 
 - `client.py` serves what the hooks cannot, and replaces the C++ methods that have no hook.
 - `statistics.py` answers PyTorch's statistics, history and snapshots.
+- `tags.py` carries a tag into the backward pass.
 - `graphs.py` follows its CUDA graphs and memory pools, and adapts `torch.compile`.
 - `patches.py` is the table through which all of those patches are applied.
 
@@ -25,6 +26,7 @@ from allocator.integrations.torch.client import TorchClient, patch_allocator
 from allocator.integrations.torch.graphs import GraphWatcher, patch_compiler, patch_mem_pool
 from allocator.integrations.torch.patches import Patch
 from allocator.integrations.torch.statistics import MemoryHistory, Statistics
+from allocator.integrations.torch.tags import patch_tags
 from allocator.pool import Allocator
 from allocator.runtime import runtime_of
 from allocator.support._runtime import uninterrupted
@@ -107,5 +109,6 @@ def _patch(torch: Any, pool: Allocator, client: TorchClient) -> None:
     patch_allocator(torch)
     Statistics(client.runtime).patch(torch)
     MemoryHistory(pool, client, graphs.pool_id_of).patch(torch)
+    patch_tags(torch, client.runtime)
     patch_mem_pool(torch)
     patch_compiler(torch)

@@ -117,6 +117,21 @@ class Patch(PatchTable):
         check=_takes_the_known_options,
     )
 
+    # tags.py
+    BACKWARD = PatchRow(
+        "the patch that gives a backward pass its caller's tag",
+        "gradients have no tag. Use torch.autograd.set_multithreading_enabled(False)",
+        replaces={"torch.autograd": "_engine_run_backward"},
+        uses={"torch._C": "_current_graph_task_id"},
+        check=bool,
+    )
+    WORKSPACES = PatchRow(
+        "the use of torch._C._cuda_clearCublasWorkspaces",
+        "a tag's offload can take cuBLAS's workspace along. Run the first step outside any tag",
+        uses={"torch._C": "_cuda_clearCublasWorkspaces"},
+        check=bool,
+    )
+
     # graphs.py
     GRAPHS = PatchRow(
         "the patch of a graph class",
