@@ -8,9 +8,9 @@ Each page is paired with a spare: a new, unmapped page in the destination. The t
 memory, and the spare, which then has the old memory, is released when the outermost `Ranges.change`
 ends. All the spares are created first, so a move that lacks room changes nothing.
 
-The contents are kept whenever both sides have memory. The spare is filled through a temporary
-mapping, the window, and the exchange comes only then, so no data is lost if a move stops part-way.
-`move_pages` in `device/_launch.pyx` does both, with the driver calls of the device's `Mover`. For
+The contents are kept whenever both sides have memory. They are copied through a temporary
+mapping, the window, and a page keeps its old memory if a move stops before its copy has ended.
+`move_pages` in `device/_launch.pyx` does that, with the driver calls of the device's `Mover`. For
 CUDA those are in `device/cuda/_page_mover.pxi`.
 
 Other threads may be using pages that are being copied, so the mover pauses them and waits for the
@@ -131,9 +131,10 @@ def _try_to_copy(
         [(p.addresses, p.size, p.handle, spare.handle) for p, spare in batch]
         for batch in _batches(pairs, _BATCH_BYTES)
     ]
+    is_to_host = any(spare.location is Location.HOST for _, spare in pairs)
     moved: list[tuple[list[int], int, int, int]] = []
     try:
-        return move_pages(mover, timeout, window, moves, moved)
+        return move_pages(mover, timeout, window, moves, moved, remap_first=is_to_host)
     finally:
         # Pages move in order, so even after an error the first `len(moved)` have their new memory.
         for page, spare in pairs[: len(moved)]:

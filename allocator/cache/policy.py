@@ -90,6 +90,8 @@ class PageGrowth(NamedTuple):
     """Whether to leave room for the block's place to grow, if it replaces a smaller block."""
     is_temporary: bool = False
     """Whether the pages that move are to return to their places once the block is freed."""
+    least_page_size: int = 0
+    """If this is set, blocks of every class get pages this large, and at least one of them."""
 
 
 class Policy:
@@ -403,6 +405,12 @@ class Policy:
         tuning, blocks = self._tuning, self._heap.live_blocks + 1
         slack = int(peak_live * tuning.page_leeway) + blocks * tuning.slack_for_a_block
         return min(max(slack, tuning.least_page_slack), 2 * tuning.least_page_slack)
+
+    def tagged_page_size(self, taken: int, plan: Plan) -> int:
+        """Return `PageGrowth.least_page_size` for a tag's size class that has taken these bytes."""
+        most = min(taken, plan.peak_live) // self._tuning.pages_in_tag
+        size = self._page_size(min(most, self._tuning.largest_tagged_page), plan)
+        return size if self._is_adaptive and not self._settings.page_size else 0
 
     def page_growth(self, request: Request, plan: Plan) -> PageGrowth:
         """Decide how many pages to create before free ones are moved, and how large."""

@@ -165,6 +165,11 @@ class Tuning:
     """A page is no larger than the peak live bytes over this. A driver call costs the same for any
     size, but a large page is less often wholly free.
     """
+    pages_in_tag: int = 16
+    """A tag grows by pages of up to this fraction of what it has taken for the size class, whatever
+    the request. Offloading a page takes as long in driver calls as copying 10 MiB does."""
+    largest_tagged_page: int = 64 * MiB
+    """Larger pages would save no more time, and the last one is mostly unused."""
     pages_in_ceiling: int = 1024
     """A page is no larger than the limit, or the device, over this."""
     least_range: int = 16 * GiB

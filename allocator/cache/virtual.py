@@ -13,6 +13,7 @@ Large pages save driver calls, but one small block would keep such a page from m
 each range serves one size class, and small and medium blocks get the smallest pages. A block can
 also get a dedicated page, of its own size, which costs no more than a cudaMalloc. Only a block that
 nearly fills that page can reuse it. It never moves, but is released once it is free and in the way.
+A tag's pages grow with the tag, in every class, because an offload makes driver calls for each.
 
 `PageSource` grows and releases, and `FreePages` finds the pages that can move. `addresses.py` says
 where they go, and `temporary_moves.py` how a short loop moves them. The caller holds the cache's
@@ -22,6 +23,7 @@ taken it out of the heap.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -71,6 +73,8 @@ class PageSource:
         self._moves = moves
         self._free = FreePages(ranges, inventory.heap, zone.number)
         self._largest_page = 0
+        self._created = Counter[SizeClass]()
+        """The bytes of the pages that each size class has been given since the last release."""
         self._has_taken_medium_pages = False
         settings = inventory.settings
         self._mixes_sizes = bool(settings.page_size or settings.preallocate)
@@ -95,6 +99,9 @@ class PageSource:
             if excess and self._release_dedicated(request.arena, excess):
                 plan = policy.plan(request)
         growth = policy.page_growth(request, plan)
+        if self._zone.tag is not None and self._zone.on_device:
+            taken = self._created[self._heap.class_of(request.size)] + request.size
+            growth = growth._replace(least_page_size=policy.tagged_page_size(taken, plan))
         return (growth.is_dedicated and self._dedicate(request)) or self._grow(request, growth)
 
     def grow_at_any_cost(self, request: Request, plan: Plan) -> bool:
@@ -148,6 +155,7 @@ class PageSource:
                     surplus -= page.size
             self._release_clean(pages)
             self._addresses.start_afresh()
+            self._created.clear()
         if self._zone is MAIN:
             self._reset_medium_class()
         return True
@@ -208,11 +216,13 @@ class PageSource:
         size_class = self._heap.class_of(request.size)
         any_page = self._mixes_sizes or size_class == SizeClass.LARGE
         page_size = round_up(growth.page_size, step) if any_page else step
+        page_size = max(page_size, growth.least_page_size)
+        least = max(growth.least, growth.least_page_size)
         self._largest_page = max(self._largest_page, page_size)
         moving: list[Page] = []
         with suppress(DeviceFull), ranges.change():
             # The block will start in the `tail` free bytes that lie just before the hole.
-            spare = growth.least + 2 * self._largest_page
+            spare = least + 2 * self._largest_page
             is_growing = growth.may_leave_gap and self._just_misses(request, size_class, arena)
             hole, tail = self._addresses.hole_for_block(
                 size_class, arena, request.size, spare, is_growing=is_growing
@@ -229,15 +239,15 @@ class PageSource:
                         wanted = to_find if growth.is_temporary else to_find - may_create
                         moving += self._free.take(arena, each, wanted, in_tail, thorough=desperate)
                 # 2. A small block would pin a large page, so release those pages or put them back.
-                too_large = [] if any_page else [page for page in moving if page.size > step]
+                too_large = [] if any_page else [page for page in moving if page.size > page_size]
                 if too_large and not self._release_vacated(too_large, moving) and not desperate:
-                    moving[:] = [page for page in moving if page.size == step]
+                    moving[:] = [page for page in moving if page.size <= page_size]
                     ranges.occupy(runs_of(too_large), arena)
                 # 3. Create what is still missing, and map it all in the hole.
                 missing -= _size_of(moving)
                 if missing > (room := self._inventory.room_in(self._zone) // step * step):
                     return False
-                new = min(round_up(max(missing, growth.least), step), room) if missing > 0 else 0
+                new = min(round_up(max(missing, least), step), room) if missing > 0 else 0
                 sizes = [min(page_size, new - start) for start in range(0, new, page_size)]
                 source = Position.of(moving) if growth.is_temporary and moving else None
                 self._place_under_hooks(hole, arena, moving, sizes)
@@ -292,6 +302,7 @@ class PageSource:
         start, moved = hole.offset, _size_of(moving)
         self._ranges.extend(hole.span, start, moving + created, arena)
         moving.clear()
+        self._created[hole.span.size_class] += sum(sizes)
         hole.offset += moved + sum(sizes)
         self._addresses.note_move(old_places)
         if self._zone.on_device:

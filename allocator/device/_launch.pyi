@@ -87,5 +87,11 @@ def call_once_paused(
     function: Callable[[], object], mover: Mover, patience: float
 ) -> str | None: ...
 def move_pages(
-    mover: Mover, patience: float, window: int, batches: list[list[_Move]], moved: list[_Move]
+    mover: Mover,
+    patience: float,
+    window: int,
+    batches: list[list[_Move]],
+    moved: list[_Move],
+    *,
+    remap_first: bool,
 ) -> str | None: ...

@@ -575,44 +575,60 @@ def call_once_paused(function, mover, double patience):
     return obstacle
 
 
-def move_pages(mover, double patience, window, list batches, list moved):
+def move_pages(mover, double patience, window, list batches, list moved, *, bint remap_first):
     """Copy pages to new backings and remap them, or return what kept other threads from pausing.
 
-    A page changes its backing only once its copy has ended, so an error loses no data. Each turn of
-    the loop waits for the previous batch's copies, starts this batch's, and remaps the previous
-    batch while they run. An empty batch at the end gives the last one its turn.
+    One backing of each page is mapped in the window during its copy. Mapping host memory is slow,
+    so that should be the one on the device. If it is the new one, the page is remapped after its
+    copy. If it is the old one, the page is remapped first, and gets it back if anything fails
+    before the copy has ended. Either way an error loses no data.
+
+    Each turn of the loop prepares this batch, starts its copies once the previous batch's have
+    ended, and finishes the previous batch while they run. An empty batch gives the last its turn.
 
     Args:
         patience: How many seconds to wait for other threads to pause.
-        window: Reserved addresses, at which the new backings are mapped while they are filled.
+        window: Reserved addresses, with room for all the pages.
         batches: Lists of moves. A move is (addresses, size, old backing, new backing).
         moved: A list to which each move is added once it is done, in order.
+        remap_first: Whether the old backings go in the window.
     """
     obstacle = mover.pause_others(patience)
     if obstacle is not None:
         return obstacle
-    in_window, previous = deque(), []
+    in_window, unfilled, previous = deque(), deque(), []
     try:
         for batch in [*batches, []]:
-            if batch:
-                mover.map(window, [(new, size) for _, size, _, new in batch])
+            backings = [(old if remap_first else new, size) for _, size, old, new in batch]
+            if backings:
+                mover.map(window, backings)
             spans = []
             for addresses, size, _, _ in batch:
                 in_window.append((window, size))
-                spans.append((window, addresses[0], size))
+                target, source = (addresses[0], window) if remap_first else (window, addresses[0])
+                spans.append((target, source, size))
                 window += size
+            if remap_first:
+                for each in batch:
+                    remap(mover.map, mover.unmap, *each)
+                    unfilled.append(each)
             mover.finish_copies()
             mover.start_copies(spans)
             for each in previous:
                 mover.unmap(*in_window[0])
                 in_window.popleft()
-                remap(mover.map, mover.unmap, *each)
+                if remap_first:
+                    unfilled.popleft()
+                else:
+                    remap(mover.map, mover.unmap, *each)
                 moved.append(each)
             previous = batch
     finally:
         try:
             mover.finish_copies()
         finally:
+            for addresses, size, old, new in unfilled:
+                remap(mover.map, mover.unmap, addresses, size, new, old)
             for place in in_window:
                 mover.unmap(*place)
     return None

@@ -39,6 +39,7 @@ cdef class ExternalAllocator:
     cdef LastingStream[ROUTES] lasting  # Those that have been recorded, in a ring of the same kind.
     cdef size_t lasting_added
     cdef list arenas  # The Python object of each route's arena, which this keeps alive.
+    cdef list caches  # This is the runtime's own list.
     cdef readonly object client
     cdef Driver driver
 

@@ -74,6 +74,7 @@ cdef class ExternalAllocator:
 
     def __init__(self, client, DriverTable table not None):
         self.client, self.arenas = client, [None] * ROUTES
+        self.caches = client.runtime.caches
         self.driver = table.functions
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil:
@@ -91,7 +92,7 @@ cdef class ExternalAllocator:
         """Do as `hit` does, in the zone of the current tag. The caller holds the GIL."""
         if (tag := current_tag()) is None:
             return self.hit_in(0, request)
-        cache = self.client.runtime.cache_if_open(request.device)
+        cache = self.caches[request.device] if request.device < len(self.caches) else None
         zone = cache.zone_numbers.get(tag) if cache is not None else None
         return 0 if zone is None else self.hit_in(zone, request)
 

@@ -34,6 +34,17 @@ def growing_array(rig, pool):
         _array = pool.malloc(length * MiB)
 
 
+def small_arrays_under_a_tag(rig, pool):
+    with allocator.tagged("a"):
+        [pool.malloc(MiB) for _ in range(2048)]
+
+
+def arrays_just_past_a_page(rig, pool):
+    cache_of(pool).inventory.ceiling = 1 << 40  # `pages_in_ceiling` would hide this rule.
+    with allocator.tagged("a"):
+        [pool.malloc(size) for size in (8 * GiB, 2 * MiB)]
+
+
 def tiny_growing_array(rig, pool):
     for length in range(1, 200):
         _array = pool.malloc(MiB + length * 16 * KiB)
@@ -441,6 +452,8 @@ CASES = {
     "pages_in_block": Case(1, thinning_out, reserved, 1.2, VIRTUAL),
     "exempt_share": Case(0, trace("cupy_images"), calls, 1.15, VIRTUAL),
     "pages_in_peak": Case(1, partial(random_sizes, most=40 * MiB), peak, 1.02, VIRTUAL),
+    "pages_in_tag": Case(NEVER, small_arrays_under_a_tag, calls, 4),
+    "largest_tagged_page": Case(NEVER, arrays_just_past_a_page, peak, 1.02),
     "pages_in_ceiling": Case(1, thinning_out_under_a_limit, failures, 2, VIRTUAL),
     "least_range": Case(2 * MiB, growing_array, ranges, 2, VIRTUAL),
     "most_stale": Case(NEVER, moving_pages, mappings, 1.5, VIRTUAL),

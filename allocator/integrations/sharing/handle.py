@@ -15,6 +15,7 @@ This module has no lock. `owner` and `reader` protect their own state.
 import copy
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -200,6 +201,11 @@ def _map_items(function: Callable[[Any, str], Any], value: Any, path: str = "") 
 def _from_dlpack(array: Any) -> Array:
     import cupy
 
+    # `share` waits for the device, so PyTorch is spared its slow ordering of streams. Another
+    # library may need that call in order to queue its work at all.
+    is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if is_tensor and array.is_cuda and array.get_device() == cupy.cuda.runtime.getDevice():
+        return cupy.from_dlpack(array.__dlpack__(stream=-1))
     if not hasattr(array, "__dlpack__") or array.__dlpack_device__()[0] != _DLPACK_CUDA:
         raise TypeError(f"it must be a CuPy array or another on a GPU, got {type(array)}")
     return cupy.from_dlpack(array)

@@ -22,8 +22,8 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from functools import partial
 
 from allocator.cupy_types import MemoryPointer, UnownedMemory
@@ -63,17 +63,37 @@ class _OwnerLink:
         if wire.peer_of(connection) is None:
             raise PermissionError("the array was shared by another user, so it cannot be opened")
 
-    def ask(self, **request: object) -> tuple[wire.Message, list[int]]:
-        """Send a request, and return the reply with its descriptors, which the caller closes."""
+    def ask(self, requests: list[wire.Message]) -> Generator[tuple[wire.Message, list[int]]]:
+        """Yield the reply to each request, with descriptors that are closed before the next.
+
+        The owner works on the next request while the caller uses a reply.
+        """
         with self._lock:
-            try:
-                wire.send(self.connection, request | {"serial": (serial := next(_serials))})
-                reply, files = wire.receive(self.connection)
-                while reply["serial"] != serial:  # This reply is to a request that was interrupted.
+            serials = map(self._send, requests)
+            serial = next(serials, None)
+            while serial:
+                reply, files = interruptibly(self._receive, serial)
+                try:
+                    serial = next(serials, None)
+                    yield reply, files
+                finally:
                     wire.close_all(files)
-                    reply, files = wire.receive(self.connection)
-            except ConnectionError:
-                raise _unreachable_error() from None
+
+    def _send(self, request: wire.Message) -> int:
+        try:
+            wire.send(self.connection, request | {"serial": (serial := next(_serials))})
+        except ConnectionError:
+            raise _unreachable_error() from None
+        return serial
+
+    def _receive(self, serial: int) -> tuple[wire.Message, list[int]]:
+        try:
+            reply, files = wire.receive(self.connection)
+            while reply["serial"] != serial:  # This reply is to a request that was given up.
+                wire.close_all(files)
+                reply, files = wire.receive(self.connection)
+        except ConnectionError:
+            raise _unreachable_error() from None
         if "is_gone" in reply:
             raise released_error()
         if "error" in reply:
@@ -91,13 +111,13 @@ class RemoteHold:
 
     def __init__(self, address: str, key: str, ticket: str | None = None) -> None:
         self.process = os.getpid()
-        self._key = key
+        self.key = key
         self.link = _links.get(address) or _links.setdefault(address, _OwnerLink(address))
         when_dropped(self, self.link.release, number := next(_serials))
         self.ask(hold=number, ticket=ticket)
 
-    def ask(self, **request: object) -> tuple[wire.Message, list[int]]:
-        return self.link.ask(key=self._key, **request)
+    def ask(self, **request: object) -> None:
+        list(self.link.ask([{"key": self.key, **request}]))
 
 
 def _unreachable_error() -> GoneError:
@@ -198,12 +218,14 @@ class ImportedMemory:
             else:
                 missing.append(number)
         missing.sort(key=pieces.__getitem__)
-        for first in range(0, len(missing), wire.MOST_FILES):
-            numbers = missing[first : first + wire.MOST_FILES]
-            with _exported(hold, numbers) as exports:
-                export_of = {pieces[n]: each for n, each in zip(numbers, exports, strict=True)}
-                for run in _adjacent(list(export_of)):
-                    self._mirrors[run[0].region].map(run, [export_of[piece] for piece in run])
+        most = wire.MOST_FILES
+        groups = [missing[first : first + most] for first in range(0, len(missing), most)]
+        requests = [{"key": hold.key, "pieces": numbers} for numbers in groups]
+        with closing(hold.link.ask(requests)) as replies:
+            for numbers, reply in zip(groups, replies, strict=True):
+                exports = dict(zip(map(pieces.__getitem__, numbers), _exports(*reply), strict=True))
+                for run in _adjacent(list(exports)):
+                    self._mirrors[run[0].region].map(run, [exports[piece] for piece in run])
                     used += run
 
 
@@ -223,20 +245,14 @@ def _adjacent(pieces: list[wire.Piece]) -> list[list[wire.Piece]]:
     return runs
 
 
-@contextmanager
-def _exported(hold: RemoteHold, numbers: list[int]) -> Iterator[list[Export]]:
-    """Ask for the exports of the pieces with these numbers, and close their files afterwards."""
-    reply, files = interruptibly(hold.ask, pieces=numbers)
-    try:
-        if len(files) != sum(has_file for *_, has_file in reply["exports"]):
-            raise OSError("this process has too many open files to map a shared array")
-        given = iter(files)
-        yield [
-            Export(size, name, next(given) if has_file else None)
-            for size, name, has_file in reply["exports"]
-        ]
-    finally:
-        wire.close_all(files)
+def _exports(reply: wire.Message, files: list[int]) -> list[Export]:
+    if len(files) != sum(has_file for *_, has_file in reply["exports"]):
+        raise OSError("this process has too many open files to map a shared array")
+    given = iter(files)
+    return [
+        Export(size, name, next(given) if has_file else None)
+        for size, name, has_file in reply["exports"]
+    ]
 
 
 def _device_of(region: wire.Region) -> Device:
