@@ -37,7 +37,7 @@ from allocator.support.sizes import GiB, MiB
 _GROUP_BYTES = 4 * GiB
 """About this many bytes move in one pause. Other threads and signal handlers run between groups."""
 _BATCH_BYTES = 128 * MiB
-"""A group is copied in batches of about this size. One is remapped while the next is copied."""
+"""A group comes to the device in batches of this size. One is remapped while the next is copied."""
 _FIRST_TIMEOUT, _SLEEP_BETWEEN_TRIES = 0.04, 0.01  # seconds
 _SECONDS_FOR_A_THREAD, _SECONDS_FOR_THE_DEVICE = 5, 60
 """A failed try is the last once its timeout exceeds these seconds, on an idle or a busy device."""
@@ -134,7 +134,7 @@ def _try_to_copy(
     is_to_host = any(spare.location is Location.HOST for _, spare in pairs)
     moved: list[tuple[list[int], int, int, int]] = []
     try:
-        return move_pages(mover, timeout, window, moves, moved, remap_first=is_to_host)
+        return move_pages(mover, timeout, window, moves, moved, is_to_host=is_to_host)
     finally:
         # Pages move in order, so even after an error the first `len(moved)` have their new memory.
         for page, spare in pairs[: len(moved)]:

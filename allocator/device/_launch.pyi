@@ -93,5 +93,5 @@ def move_pages(
     batches: list[list[_Move]],
     moved: list[_Move],
     *,
-    remap_first: bool,
+    is_to_host: bool,
 ) -> str | None: ...

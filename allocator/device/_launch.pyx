@@ -575,60 +575,86 @@ def call_once_paused(function, mover, double patience):
     return obstacle
 
 
-def move_pages(mover, double patience, window, list batches, list moved, *, bint remap_first):
+def move_pages(mover, double patience, window, list batches, list moved, *, bint is_to_host):
     """Copy pages to new backings and remap them, or return what kept other threads from pausing.
 
-    One backing of each page is mapped in the window during its copy. Mapping host memory is slow,
-    so that should be the one on the device. If it is the new one, the page is remapped after its
-    copy. If it is the old one, the page is remapped first, and gets it back if anything fails
-    before the copy has ended. Either way an error loses no data.
-
-    Each turn of the loop prepares this batch, starts its copies once the previous batch's have
-    ended, and finishes the previous batch while they run. An empty batch gives the last its turn.
+    A page keeps its old backing unless its copy has ended, so an error loses no data. Mapping host
+    memory is slow, so in either direction it is the device's memory that is mapped in the window.
 
     Args:
         patience: How many seconds to wait for other threads to pause.
         window: Reserved addresses, with room for all the pages.
         batches: Lists of moves. A move is (addresses, size, old backing, new backing).
         moved: A list to which each move is added once it is done, in order.
-        remap_first: Whether the old backings go in the window.
     """
     obstacle = mover.pause_others(patience)
-    if obstacle is not None:
-        return obstacle
-    in_window, unfilled, previous = deque(), deque(), []
+    if obstacle is None and is_to_host:
+        move_to_host(mover, window, [each for batch in batches for each in batch], moved)
+    elif obstacle is None:
+        move_to_device(mover, window, batches, moved)
+    return obstacle
+
+
+cdef move_to_host(mover, window, list moves, list moved):
+    """Put the host's backings at the pages' addresses, and fill each as the next is being mapped.
+
+    Unmapping is slow during a copy to the host, so all of it comes before the copies or after them.
+    """
+    cdef list sources = [], undo = []
+    for _, size, _, _ in moves:
+        sources.append((window, size))
+        window += size
+    if moves:
+        mover.map(sources[0][0], [(old, size) for _, size, old, _ in moves])
+    try:
+        for addresses, size, old, _ in moves:
+            remap(mover.map, mover.unmap, addresses, size, old, None)
+            undo.append((addresses, size, None, old))
+        for (addresses, size, _, new), (source, _) in zip(moves, sources):
+            remap(mover.map, mover.unmap, addresses, size, None, new)
+            undo.append((addresses, size, new, None))
+            mover.start_copies([(addresses[0], source, size)])
+        mover.finish_copies()
+        moved += moves
+    except BaseException:
+        try:
+            mover.finish_copies()
+        finally:
+            for each in reversed(undo):
+                remap(mover.map, mover.unmap, *each)
+        raise
+    finally:
+        for place in sources:
+            mover.unmap(*place)
+
+
+cdef move_to_device(mover, window, list batches, list moved):
+    """Fill the device's backings in the window, and then put them at the pages' addresses.
+
+    Each turn of the loop waits for the previous batch's copies, starts this batch's, and remaps the
+    previous batch while they run. An empty batch at the end gives the last one its turn.
+    """
+    in_window, previous = deque(), []
     try:
         for batch in [*batches, []]:
-            backings = [(old if remap_first else new, size) for _, size, old, new in batch]
-            if backings:
-                mover.map(window, backings)
+            if batch:
+                mover.map(window, [(new, size) for _, size, _, new in batch])
             spans = []
             for addresses, size, _, _ in batch:
                 in_window.append((window, size))
-                target, source = (addresses[0], window) if remap_first else (window, addresses[0])
-                spans.append((target, source, size))
+                spans.append((window, addresses[0], size))
                 window += size
-            if remap_first:
-                for each in batch:
-                    remap(mover.map, mover.unmap, *each)
-                    unfilled.append(each)
             mover.finish_copies()
             mover.start_copies(spans)
             for each in previous:
                 mover.unmap(*in_window[0])
                 in_window.popleft()
-                if remap_first:
-                    unfilled.popleft()
-                else:
-                    remap(mover.map, mover.unmap, *each)
+                remap(mover.map, mover.unmap, *each)
                 moved.append(each)
             previous = batch
     finally:
         try:
             mover.finish_copies()
         finally:
-            for addresses, size, old, new in unfilled:
-                remap(mover.map, mover.unmap, addresses, size, new, old)
             for place in in_window:
                 mover.unmap(*place)
-    return None
