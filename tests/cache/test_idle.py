@@ -162,6 +162,21 @@ def test_the_thread_releases_with_no_call_and_ends_with_its_allocator(rig):
     assert not thread.is_alive()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1000, 4 * MiB])
+def test_the_thread_finds_a_gap_in_a_loop_of_real_kernels(cp, growth, size):
+    pool = allocator.install(growth=growth, idle_timeout=0.1)
+    x, steps = cp.zeros(size, "i"), 0
+    [cp.ones(12 * MiB, "B") for _ in range(40)]
+    deadline = time.monotonic() + 20
+    while pool.total_bytes() > 160 * MiB and time.monotonic() < deadline:
+        x, steps = x * 1 + 1, steps + 1
+        if not steps % 10:
+            assert int(x[-1]) == steps
+    assert pool.total_bytes() <= 160 * MiB
+    assert (x == steps).all()
+
+
 def test_it_is_off_by_default(host):
     others = set(threading.enumerate())
     host.pool().malloc(MiB)

@@ -30,7 +30,8 @@ def patch_tags(torch: Any, runtime: Runtime) -> None:
         wrap = functools.partial(_carrying_tags, torch.autograd, torch._C._current_graph_task_id)
         Patch.BACKWARD.wrap(torch.autograd, "_engine_run_backward", wrap)
     drop_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
-    if Patch.WORKSPACES.fits(drop_workspaces):
+    # A graph that is not watched would go on using a workspace that nothing has frozen for it.
+    if Patch.WORKSPACES.fits(drop_workspaces) and runtime.watch_captures:
         runtime.drop_workspaces = drop_workspaces
 
 
