@@ -99,8 +99,8 @@ cdef extern from "Python.h":
 # --- Tags -----------------------------------------------------------------------------------------
 #
 # Tags are kept in a context variable, so each thread and task has its own. Reading that is slow, so
-# a hit looks only while `tags_alive` says that some tag exists. A thread with none of its own may be
-# running part of a backward pass, whose tag `integrations/torch/tags.py` has put in a table here.
+# a hit looks only while `tags_alive` says that some tag exists. A thread with none of its own may
+# be running part of a backward pass, whose tag `integrations/torch/tags.py` has put in a table.
 
 cdef object open_tags = ContextVar("tags", default=())  # The outermost comes first.
 cdef dict tags_of_passes = {}

@@ -5,7 +5,7 @@ Such a library is a client, and a block that it holds is an external block. No P
 for one, so a table here gives its cache, its block and its stream by address.
 
 - A hit takes no GIL. `ExternalAllocator` remembers the arena of each of the client's latest
-  streams, and goes straight to the heap. While any tag is open, a hit takes the GIL to find its own.
+  streams, and goes straight to the heap. While any tag is open, it takes the GIL to find its own.
 - A miss takes the GIL. The library's `Client` sends it down the same path as CuPy's misses.
 - A free never takes the GIL, since a library frees under its own locks, and on threads that the
   GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
