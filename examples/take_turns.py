@@ -34,7 +34,7 @@ def serve(pipe):
     pipe.send("asleep")
 
     while (handle := pipe.recv()) is not None:
-        pool.restore("server")
+        pool.restore("server")  # A model with buffers outside its state_dict must refill those too.
         model.load_state_dict({name: torch.from_dlpack(a) for name, a in handle.open().items()})
         torch.cuda.synchronize()
         handle.close()

@@ -35,7 +35,7 @@ from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import Scratch, ScratchPool, ScratchPools, why_unshared
 from allocator.graphs.record import GraphRecord, Stage
 from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit
-from allocator.heap._fast_path import Branch, block_of, move_free_blocks
+from allocator.heap._fast_path import Branch, block_of, current_tag, move_free_blocks
 
 if TYPE_CHECKING:
     from allocator.graphs.rebind import LaunchStreams
@@ -62,6 +62,8 @@ class CaptureMemory:
         gone: GoneArrays[OrderedScratch],
     ) -> None:
         self.record = record
+        self.tag = current_tag()
+        """The tag under which the capture began. A graphed function's ranges do not have it."""
         self.scratch: Scratch | None = None
         self.ordered: OrderedScratch | None = None
         """The same object as `scratch`, if the pool is ordered."""
@@ -81,6 +83,8 @@ class CaptureMemory:
         """The branches that can still allocate, by their stream's key."""
         self.frozen: set[BlockId] = set()
         """The older blocks that the graph can touch, and in an ordered pool its survivors too."""
+        self.workspaces: set[BlockId] = set()
+        """Those of them that were cuBLAS's workspaces, and so may have any other tag."""
         self.makers: set[CaptureMemory] = set()
         """The graphs in whose ranges it uses arrays that no longer have a block to freeze."""
         self.dependents: set[CaptureMemory] = set()

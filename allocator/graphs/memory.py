@@ -23,7 +23,7 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import cast
 
@@ -397,16 +397,32 @@ class GraphMemory:
 
     def scratch_tags(self) -> dict[Range, str | None]:
         """Return each range of scratch, with its own tag or else that of its capture."""
-        scratches = [each.scratch for each in self.entries.values() if each.scratch]
-        return {span: span.zone.tag or each.tag for each in scratches for span in each.spans}
+        return {
+            span: span.zone.tag or memory.tag
+            for memory in self.entries.values()
+            for span in (memory.scratch.spans if memory.scratch else ())
+        }
 
-    def keep_survivors_private(self) -> None:
-        """Have no ordered pool share the arrays that are alive now, even once they are dropped."""
+    @contextmanager
+    def freeing_workspaces(self) -> Iterator[None]:
+        """Take the frozen blocks that are freed in the `with` for a library's workspaces."""
+        is_freed = self._cache.deferred.is_freed
         with self._lock:
             self._cache.collect_frees()
-            for pool in self._pools.values():
-                if pool.ordered:
-                    pool.ordered.keep_survivors_private()
+            live = {b for each in self.entries.values() for b in each.frozen if not is_freed(b)}
+            yield
+            self._cache.collect_frees()
+            freed = {*filter(is_freed, live)}
+            for memory in self.entries.values():
+                memory.workspaces |= memory.frozen & freed
+                if memory.ordered:
+                    memory.ordered.pool.never_share(freed)
+
+    def workspaces(self) -> Iterator[tuple[BlockInfo, str | None]]:
+        """Yield each workspace that a graph uses, with the tag of that graph's capture."""
+        for memory in self.entries.values():
+            for block in memory.workspaces & memory.frozen:
+                yield self._heap.block(block), memory.tag
 
     def prepare_launch(self, record: GraphRecord) -> bool:
         """Do this cache's part of `GraphRecord.prepare_launch`."""

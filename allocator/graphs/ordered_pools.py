@@ -259,10 +259,10 @@ class OrderedPool:
         self._private.update(places)
         self.handovers.unsettle()
 
-    def keep_survivors_private(self) -> None:
-        """Stop waiting for the live survivors to be dropped. One may be a library's workspace."""
-        is_freed = self._cache.deferred.is_freed
-        self._candidates = {block: c for block, c in self._candidates.items() if is_freed(block)}
+    def never_share(self, blocks: Iterable[BlockId]) -> None:
+        """Keep these survivors private, though they have been dropped without holding data."""
+        for block in blocks:
+            self._candidates.pop(block, None)
 
     def end_capture(self, scratch: OrderedScratch, survivors: dict[BlockId, LoggedBlock]) -> None:
         self._open.discard(scratch)

@@ -41,7 +41,6 @@ from allocator.device.base import Wait
 from allocator.device.pages import DeviceFull
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockInfo, SizeClass
-from allocator.heap._fast_path import current_tag
 from allocator.support.sizes import LARGEST_SIZE, round_up
 
 if TYPE_CHECKING:
@@ -80,8 +79,6 @@ class Scratch:
     """The ranges of one pooled capture on one device."""
 
     def __init__(self, cache: Cache, pool: ScratchPool) -> None:
-        self.tag = current_tag()
-        """The tag under which the capture began. A graphed function's ranges do not have it."""
         self.spans: list[Range] = []
         self.offered_in: dict[Range, Offered] = {}
         """For each range, the set that its shared pages come from and go back to."""

@@ -13,16 +13,16 @@ Some pages never move: those that another process has open, and those that a col
 NCCL's, may have registered.
 
 A page of a pool's scratch is mapped in the ranges of several graphs, which may have different tags.
-It leaves the device with the last of those tags, and returns with the first. An offload releases
-the scratch that a later launch can map again (see `lend` in `graphs/pools.py`), and treats the rest
-like any other pages.
+It leaves the device with the last of those tags, and returns with the first. So does a workspace of
+cuBLAS's that graphs use. An offload releases the scratch that a later launch can map again (see
+`lend` in `graphs/pools.py`), and treats the rest like any other pages.
 
 The work is done with the launch gate of `device/_launch.pyx` closed and the cache's lock held. So
 other threads' graph launches through this package wait, and no capture is open or can begin.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from allocator.cache import reclaim
@@ -35,6 +35,7 @@ from allocator.device.pages import DeviceFull
 from allocator.graphs.api import is_capturing_here
 from allocator.graphs.memory import have_discarded
 from allocator.graphs.registry import memory_of
+from allocator.heap import BlockInfo
 
 
 def drop_workspaces(caches: list[Cache], drop: Callable[[], object]) -> None:
@@ -43,9 +44,9 @@ def drop_workspaces(caches: list[Cache], drop: Callable[[], object]) -> None:
     It makes one at each thread's and stream's first product, under whatever tag is current, and
     then uses it under every tag. Their products would be slow once it had moved, or would fault.
     """
-    with _exclusive_access(caches[0], "offload"):
+    with _exclusive_access(caches[0], "offload"), ExitStack() as stack:
         for cache in caches:
-            memory_of(cache).keep_survivors_private()
+            stack.enter_context(memory_of(cache).freeing_workspaces())
         call_with_others_paused(caches[0].device, drop)
 
 
@@ -225,11 +226,24 @@ class _TaggedPages:
 
     def _leaving(self, spans: list[Range], *locations: Location) -> list[Page]:
         """Return the movable pages that no tag needs which stays on the device."""
+        needed = self._workspace_pages(lambda tag: not self._is_leaving(tag))
         return [
             page
             for page in self._movable(spans, *locations)
-            if all(self._is_leaving(span.zone.tag) for span, _ in page.mappings)
+            if page not in needed and all(self._is_leaving(s.zone.tag) for s, _ in page.mappings)
         ]
+
+    def _workspace_pages(self, among: Callable[[str | None], bool]) -> set[Page]:
+        """Return the pages under the workspaces that the graphs of some tags use."""
+        workspaces = memory_of(self._cache).workspaces()
+        return self._pages_under(block for block, tag in workspaces if among(tag))
+
+    def _pages_under(self, blocks: Iterable[BlockInfo]) -> set[Page]:
+        pages = set[Page]()
+        for block in blocks:
+            if span := self._ranges.by_chunk.get(self._cache.inventory.chunk_at(block.address)):
+                pages.update(span.pages[offset] for offset, _ in span.overlaps(block))
+        return pages
 
     def _kept_on_discard(self, pages: list[Page]) -> set[Page]:
         """Return those of the pages that must go to the host, and cannot be discarded.
@@ -237,24 +251,22 @@ class _TaggedPages:
         They are the scratch that graphs of an offloaded tag can still use, and the pages under the
         blocks that only graphs can reach, such as their constants.
         """
-        cache, kept = self._cache, set[Page]()
+        kept = self._pages_under(memory_of(self._cache).blocks_to_keep_on_discard())
         for page in pages:
             if not all(self._covers(s.zone) or s.zone.is_discarded for s, _ in page.mappings):
                 kept.add(page)
-        for block in memory_of(cache).blocks_to_keep_on_discard():
-            if span := self._ranges.by_chunk.get(cache.inventory.chunk_at(block.address)):
-                kept.update(span.pages[offset] for offset, _ in span.overlaps(block))
         return kept.intersection(pages)
 
     def _movable(self, spans: list[Range], *locations: Location) -> list[Page]:
-        """Return the pages of these ranges that are in these locations, and can move."""
+        """Return the movable pages in these locations, of the ranges and the tag's workspaces."""
         staying = memory_of(self._cache).registered_pages()
         # A discarded page has no memory that anyone could depend on, so it can always be restored.
         staying = {page for page in staying if page.location.has_memory}
         # The dict lists a page once, however many mappings it has. A page with `shares` may be open
         # in another process.
-        pages = dict.fromkeys(p for span in spans for p in span.pages.values() if not p.shares)
-        return [page for page in pages if page.location in locations and page not in staying]
+        pages = dict.fromkeys(page for span in spans for page in span.pages.values())
+        pages |= dict.fromkeys(self._workspace_pages(lambda tag: self._tag in (None, tag)))
+        return [p for p in pages if p.location in locations and not p.shares and p not in staying]
 
     def _leave_device(self, spans: list[Range], location: Location) -> None:
         """Put the ranges in the zones of `location`, just before their pages move."""

@@ -9,6 +9,7 @@ import pytest
 
 import allocator
 from allocator.device.simulator.backend import SimulatedBackend
+from allocator.runtime import runtime_of
 from tests.rigs import HostRig, MiB, cache_of
 
 SIZE = 8 * MiB
@@ -140,6 +141,26 @@ def test_an_ordered_pool_shares_what_passes_between_tagged_graphs(rig, pool):
         pool.restore("a")
         reader.launch()
         assert rig.holds(y, SIZE, amount + 2)
+
+
+@pytest.mark.parametrize("discard", [False, True])
+def test_a_workspace_is_on_the_device_while_any_graph_that_uses_it_is(rig, pool, discard):
+    workspaces, graphs, pool_id = [], {}, allocator.new_pool_id(ordered=True)
+    runtime_of(pool).drop_workspaces = workspaces.clear
+    for tag in "ab":
+        with allocator.tagged(tag), allocator.capture(pool_id) as graphs[tag]:
+            workspaces[:] = workspaces or [pool.malloc(SIZE)]
+            rig.fill(workspaces[0].ptr, SIZE, 1)
+    pool.offload("a", discard=discard)
+    assert (workspaces, on_device(pool)) == ([], SIZE)
+    pool.offload("b", discard=discard)
+    assert on_device(pool) == 0
+    pool.restore("b")
+    assert (on_device(pool), pool.stats().host_bytes) == (SIZE, 0)
+    graphs["b"].launch()
+    pool.restore("a")
+    for tag in "abb":
+        graphs[tag].launch()
 
 
 # Kept host pages

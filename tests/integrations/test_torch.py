@@ -564,6 +564,27 @@ def test_graphed_callables_sleep_before_their_first_replay(run, discard):
     assert run(source) == []
 
 
+@pytest.mark.parametrize("generator", ["None", "torch.Generator('cuda')"])
+def test_other_graphs_keep_their_seed_when_the_first_one_s_tag_is_discarded(run, generator):
+    source = f"""
+        generator = {generator}
+
+        def captured(tag):
+            with allocator.tagged(tag):
+                graph = torch.cuda.CUDAGraph()
+                generator and graph.register_generator_state(generator)
+                with torch.cuda.graph(graph):
+                    return graph, torch.rand(10_000, device="cuda", generator=generator)
+
+        first, earlier = captured("a"), captured("b")
+        pool.offload("a", discard=True)
+        for graph, values in (earlier, captured("b")):
+            graph.replay()
+            print(round(float(values.mean()), 1))
+    """
+    assert run(source) == ["0.5", "0.5"]
+
+
 def test_a_state_dict_is_shared_whole(run):
     source = """
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda().half()

@@ -207,5 +207,6 @@ def _from_dlpack(array: Any) -> Array:
     if is_tensor and array.is_cuda and array.get_device() == cupy.cuda.runtime.getDevice():
         return cupy.from_dlpack(array.__dlpack__(stream=-1))
     if not hasattr(array, "__dlpack__") or array.__dlpack_device__()[0] != _DLPACK_CUDA:
-        raise TypeError(f"it must be a CuPy array or another on a GPU, got {type(array)}")
+        where = f" on {array.device}" if hasattr(array, "device") else ""
+        raise TypeError(f"it must be a CuPy array or another on a GPU, got {type(array)}{where}")
     return cupy.from_dlpack(array)

@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from allocator.cache.zones import untagged
 from allocator.graphs.api import new_pool_id
 from allocator.graphs.foreign import ForeignGraph
 from allocator.integrations.torch.client import TorchClient
@@ -75,6 +76,8 @@ class GraphWatcher:
             Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=hook))
         for name in vars(kind).keys() & {"raw_cuda_graph", "raw_cuda_graph_exec"}:
             Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=_give_handle))
+        if hasattr(kind, name := "register_generator_state"):
+            Patch.GRAPHS.wrap(kind, name, functools.partial(_wrapper, hook=_call_untagged))
         Patch.GRAPHS.wrap(kind, "replay", self._replaying)
 
     def _begin(self, pool_of: _Method, graph: Any, begin: "functools.partial[None]") -> None:
@@ -86,7 +89,11 @@ class GraphWatcher:
         pool = self._pools.setdefault(handle, pool) if any(handle) else pool
         cache = client.runtime.cache(client.api.device_of(stream).number)
         graph._allocator_graph = ForeignGraph(
-            cache, stream, begin, pool.id, is_alone=not any(handle)
+            cache,
+            stream,
+            functools.partial(_call_untagged, graph, begin),
+            pool.id,
+            is_alone=not any(handle),
         )
         graph._allocator_pool = pool
 
@@ -107,6 +114,12 @@ class GraphWatcher:
                 followed.launch(current_stream(followed.device), original, self)
 
         return replay
+
+
+def _call_untagged(graph: Any, call: Callable[[], None]) -> None:
+    """Give no tag to a generator's seed and offset, which its first graph makes and all use."""
+    with untagged():
+        call()
 
 
 def _names_in(function: _Method) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from allocator.support.call_sites import users_stack_level
 from allocator.support.patches import PatchRow, PatchTable
 
 _GRAPH_METHODS = "capture_begin capture_end replay reset instantiate"
-_RAW_HANDLES = "raw_cuda_graph raw_cuda_graph_exec"
+_OPTIONAL_METHODS = "raw_cuda_graph raw_cuda_graph_exec register_generator_state"
 _HISTORY_PARAMETERS = ["enabled", "context", "stacks", "max_entries", "device", "clear_history"]
 
 
@@ -137,7 +137,7 @@ class Patch(PatchTable):
         "the patch of a graph class",
         "its graphs freeze only what they allocate, and share no scratch. Keep their inputs alive",
         replaces={
-            "torch.cuda:CUDAGraph": f"{_GRAPH_METHODS} {_RAW_HANDLES} __init__ __del__",
+            "torch.cuda:CUDAGraph": f"{_GRAPH_METHODS} {_OPTIONAL_METHODS} __init__ __del__",
             "torch.accelerator:Graph": _GRAPH_METHODS,
         },
         check=_graph_can_be_followed,
