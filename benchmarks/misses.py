@@ -30,6 +30,8 @@ _LOCATING = "The call finds the device's cache, and looks for frees and graphs t
 _WRAPPED = "A wrapper runs before the library's own call."
 _KEPT_CHUNKS = "Outgrown chunks stay, since each release would stall every stream."
 _FALLEN_BACK = "A loop that has fallen back still checks its arguments and results."
+_MOVING_PAGES = "Each page takes 0.1 ms of driver calls that cannot overlap a copy to the host."
+_DESCRIPTORS = "Each page travels as a file descriptor, which takes 0.2 ms or more in all."
 _NOISE = "On a shared host, two processes that run the same code differ by this much."
 MISSES = {
     "footprint of traces, chunks, worst": (1.554, _PINNED),
@@ -122,6 +124,14 @@ MISSES = {
     "a watched call of pylops's *": (12.7, "The watch sees each line of Python that runs."),
     "a cond that reads a clock, *": (1.29, _FALLEN_BACK),
     "a while_loop that reads a clock, *": (1.16, _FALLEN_BACK),
+    "sleep a trainer": (1.60, _MOVING_PAGES),
+    "sleep arrays of 7,168 KiB": (1.50, _MOVING_PAGES),
+    "sleep arrays of 512 KiB": (1.54, _MOVING_PAGES),
+    "sharing medium, together with virtual": (3.69, _DESCRIPTORS),
+    "sharing medium, one by one with virtual": (341, _DESCRIPTORS),
+    "sharing large, one by one with virtual": (318, _DESCRIPTORS),
+    "a tagged training step": (1.18, _NOISE),
+    "a hit with *": (1.0, "A hit runs the same code with and without it, so this is noise."),
     # These are the other idioms, which take about the peer's time or less.
     "*: *, chunks": (1.0, _NOISE),
     "*: *, virtual": (1.0, _NOISE),

@@ -96,5 +96,5 @@ def test_the_idle_timeout(figures, growth):
         time.sleep(0.005)
     row = {"a hit, over none": timing_out / plain, "2 GiB gone after": time.perf_counter() - start}
     figures["idle_timeout=0.2"][growth] = row
-    assert row["a hit, over none"] <= 1.02
     assert 0.15 <= row["2 GiB gone after"] <= 0.4
+    within({"a hit with idle_timeout": (row["a hit, over none"], 1.02)})

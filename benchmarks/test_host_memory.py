@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import allocator
+from benchmarks.misses import within
 from tests.rigs import GiB, MiB, cache_of, run_python
 
 cp = pytest.importorskip("cupy")
@@ -85,7 +86,7 @@ def test_unused_overflow_costs_nothing(figures):
     best = [min(each) for each in zip(*runs, strict=True)]
     names = "plain", "overflow set", "under a tag"
     figures["A 4 KiB allocation and its free (ns)"][""] = dict(zip(names, best, strict=True))
-    assert best[1] <= 1.02 * best[0]
+    within({"a hit with overflow": (best[1] / best[0], 1.02)})
 
 
 def pinned_copy_times(size):

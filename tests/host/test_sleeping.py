@@ -163,6 +163,20 @@ def test_a_workspace_is_on_the_device_while_any_graph_that_uses_it_is(rig, pool,
         graphs[tag].launch()
 
 
+def test_a_workspace_is_not_taken_for_an_array_that_passes_between_graphs(rig, pool):
+    workspaces, graphs, pool_id = [], {}, allocator.new_pool_id(ordered=True)
+    runtime_of(pool).drop_workspaces = workspaces.clear
+    for name in "ab":
+        with allocator.capture(pool_id) as graphs[name]:
+            workspaces[:] = workspaces or [pool.malloc(SIZE)]
+            rig.fill(workspaces[0].ptr, SIZE, 1)
+    pool.offload("another")
+    graphs["c"] = (later := Model(rig, pool, None, pool_id)).graph
+    for name in "abcb":  # For such an array, the last launch would raise.
+        graphs[name].launch()
+    assert later.works()
+
+
 # Kept host pages
 
 
