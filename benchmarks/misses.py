@@ -2,7 +2,7 @@
 
 A figure may be up to 15% worse than the one measured before its benchmark fails. Until then it is
 an expected failure. A time is the worst of up to three runs. A figure's name takes the first
-pattern that it matches. `docs/benchmarks.md` gives the hardware and the methods.
+pattern that it matches. `README.md` and `docs/benchmarks.md` give the hardware and the methods.
 """
 
 from fnmatch import fnmatch

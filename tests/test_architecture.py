@@ -1,4 +1,4 @@
-"""The rules of `docs/architecture.md` that can be checked."""
+"""The rules of `allocator/README.md` that can be checked."""
 
 import ast
 import graphlib

@@ -16,6 +16,8 @@ import allocator
 from tests.commands import ROOT, spawn
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = ("allocator", "benchmarks", "examples", "tests", "tools")
+BESIDE_THE_CODE = sorted(page for folder in FOLDERS for page in (ROOT / folder).rglob("*.md"))
 PUBLIC = [name for name in allocator._MODULES if not name.startswith("_")]
 PRELUDE = "import cupy as cp\nimport allocator\npool = allocator.install()\n"
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
@@ -70,7 +72,7 @@ def test_the_run_command_works_as_shown(cp, tmp_path):
     assert "job.py" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + BESIDE_THE_CODE, ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_to_pages_and_headings(page):
     for target in re.findall(r"\]\(([^)]+)\)", page.read_text()):
         file, _, anchor = target.partition("#")
