@@ -1,6 +1,8 @@
 """Runs the command line, in this process or in another."""
 
+import html
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +38,11 @@ def spawn(*arguments, **options):
     command = [sys.executable, "-m", "allocator", *map(str, arguments)]
     options = {"cwd": ROOT, "capture_output": True, "text": True, "timeout": 200} | options
     return subprocess.run(command, check=False, **options)
+
+
+def text_of(page):
+    """Returns a report's page with its sentences as a reader sees them."""
+    return html.unescape(re.sub("</?code>", "", page.read_text()))
 
 
 def write_log(path, *steps):

@@ -13,7 +13,7 @@ from typing import Any
 from allocator import cupy_types
 from allocator.cache.settings import Supply
 from allocator.cache.stats import Stats
-from allocator.support.sizes import DRIVER_PAGE, format_size
+from allocator.support.sizes import DRIVER_PAGE, MiB, format_size, round_up
 
 NO_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -107,7 +107,7 @@ def _remedies(size: int, stats: Stats, growth: Supply, ways_to_share: Sequence[s
     total = stats.reserved_bytes + stats.library_bytes + size
     over_limit = total - stats.limit_bytes if stats.limit_bytes else 0
     if over_limit > 0:
-        needed = format_size(total)
+        needed = f"{round_up(total, MiB) // MiB:,} MiB"
         remedies.append(
             f"raising the limit to {needed} for this request alone, and more for any that follow "
             "(set_limit, CUPY_GPU_MEMORY_LIMIT)"
@@ -121,7 +121,7 @@ def _remedies(size: int, stats: Stats, growth: Supply, ways_to_share: Sequence[s
         holes = stats.free_histogram.items()
         in_small_holes = sum(least * count for least, count in holes if least < DRIVER_PAGE)
         if growth == "chunks" and stats.stranded_bytes - in_small_holes >= shortfall:
-            remedies.insert(0, 'growth="virtual", which can use stranded memory')
+            remedies.insert(0, 'growth="virtual", which would fit this request in stranded memory')
         remedies.append("making long-lived arrays before temporaries, so that they strand less")
     if stats.free_bytes - stats.stranded_bytes >= shortfall:
         remedies.append('a release setting other than "never"')

@@ -20,6 +20,7 @@ from allocator.support._runtime import GcPausingLock
 from allocator.support.call_sites import current_site
 from allocator.support.sizes import GiB, Size, format_size, in_bytes
 
+SLOWNESS = "where kernels reach it 15 to 50 times more slowly"
 _SPARED_SHARE, _MOST_SPARED = 1 / 16, 4 * GiB
 
 
@@ -81,7 +82,9 @@ class HostBudget:
         """Return a sentence for the error of a request that could have overflowed."""
         if not self.overflow_limit:
             budget = f'overflow="{max(8, 1 << (size // GiB).bit_length())}GiB"'
-            advice = f"With a budget such as {budget}, it would have gone to host memory."
+            advice = (
+                f"With a budget such as {budget}, it would have gone to host memory, {SLOWNESS}."
+            )
             return advice if size <= self.spare else ""
         return (
             f"Overflow holds {format_size(self.overflowed)} of its budget of "
@@ -94,8 +97,8 @@ class HostBudget:
         self._has_warned, site = True, current_site()
         message = (
             f"Device {device} is out of memory, so the {format_size(size)} asked for at "
-            f"{site or 'an unknown line'} is on the host. Kernels reach it 15 to 50 times more "
-            f"slowly, until it is freed or restore() is called. Up to "
+            f"{site or 'an unknown line'} is on the host, {SLOWNESS}, until it "
+            f"is freed or restore() is called. Up to "
             f"{format_size(self.overflow_limit)} may overflow, with no further warning."
         )
         warnings.warn_explicit(message, RuntimeWarning, *(site[:2] if site else ("<unknown>", 0)))

@@ -28,6 +28,7 @@ from allocator.support import tables
 from allocator.support.sizes import format_size
 
 _DERIVED = ("rounding_bytes", "fragmentation")
+_LABELS = {"fragmentation": "fragmentation of what is free"}
 _COLUMNS = ("reserved", "allocated", "frozen", "pending", "free", "stranded")
 _RARE = [
     f"{name}_bytes"
@@ -165,10 +166,12 @@ class Stats(Usage):
         return tables.as_html(self._tables())
 
     def _tables(self) -> list[tables.Table]:
-        totals = [["device", str(self.device)]]
+        stranded = self.stranded_bytes / (self.reserved_bytes or 1)
+        totals = [[f"device {self.device}: stranded share of reserved", f"{stranded:.1%}"]]
         for name, value in self.to_dict().items():
             if name != "device" and not isinstance(value, dict) and (value or name not in _RARE):
-                totals.append([name.removesuffix("_bytes").replace("_", " "), _cell(name, value)])
+                label = _LABELS.get(name) or name.removesuffix("_bytes").replace("_", " ")
+                totals.append([label, _cell(name, value)])
             if name == "frozen_bytes":
                 for pool_id, size in self.frozen_bytes_by_pool.items():
                     totals.append([f"  in {_pool_name(pool_id)}", format_size(size)])

@@ -41,7 +41,7 @@ from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.recorder import Recorder, start_recording
 from allocator.diagnostics.records import counted
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.installation import install
+from allocator.installation import install, shared_pool
 from allocator.integrations import torch
 from allocator.pool import Allocator
 from allocator.report.case import from_snapshot, shares
@@ -49,6 +49,7 @@ from allocator.report.diagnosis import diagnose
 from allocator.report.page import write_report
 from allocator.report.replay import ReplayOptions
 from allocator.runtime import preallocates_at_once, runtime_of
+from allocator.support.imports import when_imported
 from allocator.support.sizes import format_size
 
 _INTERRUPTED = 130
@@ -95,6 +96,9 @@ def run(
             rich_help_panel="Allocator settings",
         ),
     ] = None,
+    with_torch: Annotated[
+        bool, typer.Option("--torch", help="Give the allocator to PyTorch too.")
+    ] = False,
     debug: Annotated[
         bool, typer.Option("--debug", help="Catch overruns and uses after free, and fail for them.")
     ] = False,
@@ -110,6 +114,8 @@ def run(
         context.run(preallocates_at_once.set, False)
         options = {"overflow": overflow, "idle_timeout": idle_timeout, "debug": debug, **settings}
         pool = context.run(install, backend=backend, **options)
+        if with_torch:
+            _serve_torch(pool)
         ending = ExitSteps(pool, program, report, snapshot)
         if trace or report or snapshot:
             looks = bool(report or snapshot)
@@ -120,6 +126,14 @@ def run(
     # This then runs after the program's own threads and exit handlers.
     atexit.register(ending.finish)
     sys.exit(program.run())
+
+
+def _serve_torch(pool: Allocator) -> None:
+    """Give PyTorch the allocator as the program imports it, after any variables that it sets."""
+    if not find_spec("torch"):
+        raise ImportError("--torch needs PyTorch, which is not installed")
+    shared_pool(pool, "PyTorch")  # This refuses the host backend before the program starts.
+    when_imported("torch", lambda _: torch.install_torch(pool))
 
 
 class UserProgram:
@@ -250,8 +264,8 @@ class ExitSteps:
                 say(f"allocator: the program set {name} too late for CuPy. Set it in the shell")
         if torch.is_on_its_own():
             say(
-                "allocator: PyTorch used its own allocator, whose memory is not counted. Begin the "
-                "program with allocator.install_torch() to cover its tensors"
+                "allocator: PyTorch used its own allocator, whose memory is not counted. Add "
+                "--torch to put its tensors on this one"
             )
 
     def _stop(self) -> None:

@@ -396,10 +396,16 @@ def _match(rows: Rows, walk: _Walk) -> list[_HeldBlock]:
 
 
 def _are_alone(views: list[_FoundArray], is_complete: bool) -> bool:
-    """Say whether only these views keep their memory. In CuPy, the base's reference count tells."""
+    """Say whether only these views keep their memory. The base's reference count tells."""
     view = views[0].array
-    if not isinstance(view, ndarray) or view.base is None:
-        return is_complete and not isinstance(view, ndarray)
+    if not isinstance(view, ndarray):
+        if is_complete or not _is_tensor(view) or view._base is None:
+            return is_complete
+        # PyTorch's views hold their base from C++, at a count that depends on its version.
+        control = view.new_empty(2, device="cpu")[:1]
+        return sys.getrefcount(view._base) <= sys.getrefcount(control._base) and control._is_view()
+    if view.base is None:
+        return False
     alone = [object()]
     return sys.getrefcount(view.base) - sys.getrefcount(alone[0]) < len(views)
 

@@ -39,7 +39,7 @@ REMEDIES: dict[HolderKind, str] = {
     "variable": "",
     "cache": "Bound the cache, or clear it.",
     "traceback": "Keep only the exception's text, and retry after the except block, not in it.",
-    "history": "Run %reset -f out, and end such cells with a semicolon.",
+    "history": "Run `%reset -f out`, and end such cells with a semicolon.",
 }
 
 
@@ -192,7 +192,7 @@ class ArrayHolder:
         if 2 * self.behind_views > self.size:
             text += (
                 f" Those are views of only {format_size(self.in_views)}, which keep their whole "
-                f"arrays alive: keep a {self.copy_call} of each."
+                f"arrays alive: keep a `{self.copy_call}` of each."
             )
         return f"{text} {REMEDIES[self.kind]}".rstrip()
 

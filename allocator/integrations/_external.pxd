@@ -45,8 +45,9 @@ cdef class ExternalAllocator:
 
     cdef Route* route_of(self, int device, uint64_t stream) noexcept nogil
     cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil
-    cdef uint64_t tagged_hit(self, ExternalRequest* request) except? 0
-    cdef uint64_t hit_in(self, uint32_t zone, ExternalRequest* request) noexcept nogil
+    cdef uint64_t hit_with_gil(self, ExternalRequest* request) except? 0
+    cdef uint64_t hit_in(self, uint32_t zone, const uint32_t* site,
+                         ExternalRequest* request) noexcept nogil
     cdef uint64_t miss(self, ExternalRequest* request) except 0
     cdef LastingStream* lasting_stream(self, uintptr_t handle) noexcept nogil
     cdef bint record_stream(self, uint64_t address, uintptr_t handle) noexcept nogil

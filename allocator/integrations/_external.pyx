@@ -5,7 +5,7 @@ Such a library is a client, and a block that it holds is an external block. No P
 for one, so a table here gives its cache, its block and its stream by address.
 
 - A hit takes no GIL. `ExternalAllocator` remembers the arena of each of the client's latest
-  streams, and goes straight to the heap. While any tag is open, it takes the GIL to find its own.
+  streams, and goes straight to the heap. It takes the GIL only to find a tag or a call site.
 - A miss takes the GIL. The library's `Client` sends it down the same path as CuPy's misses.
 - A free never takes the GIL, since a library frees under its own locks, and on threads that the
   GIL's holder may be joining. If the heap defers the free, the block joins a list until its cache
@@ -86,18 +86,21 @@ cdef class ExternalAllocator:
 
     cdef uint64_t hit(self, ExternalRequest* request) noexcept nogil:
         """Allocate a cached block and return its address, or return 0 if Python is needed."""
-        return 0 if tags_alive else self.hit_in(0, request)
+        return 0 if tags_alive else self.hit_in(0, NULL, request)
 
-    cdef uint64_t tagged_hit(self, ExternalRequest* request) except? 0:
-        """Do as `hit` does, in the zone of the current tag. The caller holds the GIL."""
-        if (tag := current_tag()) is None:
-            return self.hit_in(0, request)
+    cdef uint64_t hit_with_gil(self, ExternalRequest* request) except? 0:
+        """Do as `hit` does, under the current tag and with the call site. This needs the GIL."""
         cache = self.caches[request.device] if request.device < len(self.caches) else None
-        zone = cache.zone_numbers.get(tag) if cache is not None else None
-        return 0 if zone is None else self.hit_in(zone, request)
+        if cache is None:
+            return 0
+        cdef uint32_t site = cache._find_site() if cache._find_site else 0
+        zone = 0 if (tag := current_tag()) is None else cache.zone_numbers.get(tag)
+        return 0 if zone is None else self.hit_in(zone, &site, request)
 
-    cdef uint64_t hit_in(self, uint32_t zone, ExternalRequest* request) noexcept nogil:
+    cdef uint64_t hit_in(self, uint32_t zone, const uint32_t* site,
+                         ExternalRequest* request) noexcept nogil:
         cdef Grant grant = Grant(0, 0, 0, 0, 0)
+        grant.site = site[0] if site else 0
         cdef Route* route
         request.was_counted, request.stream = False, 0
         if find_stream_id(&self.driver, request.handle, &request.stream) <= 0:
@@ -107,7 +110,7 @@ cdef class ExternalAllocator:
         # Deferred frees, open captures and call sites need Python to see the allocation.
         # Either way is safe, so the heap's flags are read without its lock.
         if route and not (gathered > MOST_GATHERED or is_diverted(route.core)
-                          or route.core.always_defer or route.core.log.ring):
+                          or route.core.always_defer or (route.core.log.ring and not site)):
             if not allocate(route.core, route.arena, zone, request.size, NEW, &grant):
                 request.was_counted, request.repeats = True, grant.repeats
             elif not add_block(grant.address, route.core, route.cache, grant.block, request):
@@ -121,7 +124,7 @@ cdef class ExternalAllocator:
         cdef uint64_t address
         if (freed_in := hand_over()) is not None and not request.was_counted:
             freed_in.poll_if_unlocked()
-        if not request.was_counted and (address := self.tagged_hit(request)):
+        if not request.was_counted and (address := self.hit_with_gil(request)):
             return address
         repeats = request.repeats if request.was_counted else None
         pointer, arena = self.client.allocate(request.size, request.device, request.handle, repeats)

@@ -12,8 +12,8 @@ Either way the result is a `Case`, and the rest of the report need not know wher
 A case is immutable, and needs no lock.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from allocator.diagnostics.snapshot import Snapshot
 from allocator.diagnostics.trace import REQUESTS, RequestTrace, history
 from allocator.heap.events import Action, Events
 from allocator.report.replay import Player, ReplayDetails, ReplayOptions
-from allocator.support.call_sites import Frame, Stack
+from allocator.support.call_sites import Frame, Stack, function_under
 
 _NEAR_THE_PEAK = 0.95
 
@@ -87,6 +87,11 @@ class Case:
     @property
     def is_pytorchs(self) -> bool:
         return not (self.replayed or self.final.settings)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether any requests were recorded. Without them, only the last moment is known."""
+        return self.replayed or len(self.trace.events) > self.trace.earlier
 
     @property
     def frozen_bytes(self) -> int:
@@ -200,11 +205,18 @@ class Share:
     held: int = 0
     """The bytes of the site's frozen and pending blocks."""
     stranded: float = 0
+    by_function: Counter[Frame] = field(default_factory=Counter)
+    """The part of `size` that each library's function allocated under the site."""
+
+    @property
+    def size(self) -> int:
+        return self.live + self.held
 
 
 def shares(snapshot: Snapshot) -> list[Share]:
     """Divide a snapshot's memory among call sites, with the site that holds the most first."""
     found: defaultdict[Frame | None, Share] = defaultdict(Share)
+    first_lines: dict[tuple[str, str], Frame] = {}  # One line stands for all of a function.
     captured_at = {graph.id: graph.site for graph in snapshot.graphs}
 
     def share_of(block: SnapshotBlock) -> Share:
@@ -218,12 +230,15 @@ def shares(snapshot: Snapshot) -> list[Share]:
                 share.blocks += 1
                 share.live += block.requested if block.state == "allocated" else 0
                 share.held += block.size if block.state != "allocated" else 0
+                if block.requested and (function := function_under(block.frames)):
+                    first = first_lines.setdefault((function.filename, function.name), function)
+                    share.by_function[first] += block.requested
         for size, keepers in _strandings(chunk):
             for block in keepers:
                 share_of(block).stranded += size / len(keepers)
     for site, share in found.items():
         share.site = site
-    return sorted(found.values(), key=lambda share: -(share.live + share.held))
+    return sorted(found.values(), key=lambda share: -share.size)
 
 
 def _strandings(chunk: SnapshotChunk) -> list[tuple[int, list[SnapshotBlock]]]:

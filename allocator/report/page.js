@@ -2,7 +2,9 @@ const tip = document.getElementById("tip");
 
 function formatSize(size) {
   const power = Math.min(Math.floor(Math.log2(size || 1) / 10), 3);
-  return power ? `${(size / 1024 ** power).toFixed(2)} ${" KMG"[power]}iB` : `${size} B`;
+  const digits = { minimumSignificantDigits: 3, maximumSignificantDigits: 3 };
+  const value = (size / 1024 ** power).toLocaleString("en", digits);
+  return power ? `${value} ${" KMG"[power]}iB` : `${size} B`;
 }
 
 // Lets the chart be zoomed, and returns a function that gives its readings under the pointer.

@@ -14,6 +14,7 @@ Nothing here takes a lock.
 """
 
 import math
+import re
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
 from numpy.typing import NDArray
 
 from allocator.cache.stats import Stats, Usage, stream_name
@@ -32,11 +34,14 @@ from allocator.diagnostics.records import SnapshotBlock, SnapshotChunk
 from allocator.diagnostics.trace import RequestTrace, change_in_live
 from allocator.heap.events import Action
 from allocator.report.case import Case, Timeline, shares
-from allocator.report.diagnosis import Diagnosis, diagnose, site_name
+from allocator.report.diagnosis import Diagnosis, diagnose
+from allocator.report.wording import site_name
 from allocator.support.sizes import format_size
 
 _MOST_ROWS = 15
 _MOST_GRAPHS = 300
+_CODE = re.compile(r"`([^`]+)`|(?<!\S)([^\s`]+:\d+)(?= in )")
+"""Code between backticks, or a file and a line."""
 
 _WIDTH = 1_000_000
 _STEPS = 2500
@@ -63,7 +68,11 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"size": lambda size: format_size(int(size)), "site": site_name}
+    environment.filters |= {
+        "size": lambda size: format_size(int(size)),
+        "site": site_name,
+        "prose": _prose,
+    }
     page = environment.from_string(_asset("page.html")).render(
         title=title,
         notes=notes,
@@ -88,6 +97,16 @@ def write_report(case: Case, title: str, notes: list[str], path: PathLike) -> Di
     with replacing(path) as file:
         file.write(page.encode(errors="backslashreplace"))
     return diagnosis
+
+
+def _prose(text: str) -> Markup:
+    """Escape a sentence, and show its code as code."""
+    page, start = Markup(), 0
+    for match in _CODE.finditer(text):
+        page += text[start : match.start()]
+        page += Markup("<code>{}</code>").format(match[1] or match[2])
+        start = match.end()
+    return page + text[start:]
 
 
 def _tags(stats: Stats) -> list[tuple[str | None, Usage]]:

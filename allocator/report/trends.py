@@ -6,7 +6,10 @@ the failure of a job that leaks. `trend_at` looks for these patterns, in this or
 1. A part of a PyTorch training step failed the first time that it ran.
 2. One call site's live bytes grew steadily, step after step.
 3. The peak kept rising, though no one site grew.
-4. The request was a spike above what the job usually needs.
+4. The request was a spike above what the same work usually needs.
+
+A trace ends at its failure. It shows what the job would need next only if the job had been
+repeating the work that failed, so a pipeline's next stage or a first batch is no spike.
 
 A false report of a leak misleads more than none. A model's layers look like the steps of a loop,
 and so do the activations that a backward pass will free, so several tests here only rule those out.
@@ -20,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator.diagnostics.records import ArrayHolder
 from allocator.diagnostics.trace import RequestTrace, change_in_live
 from allocator.heap.events import Action
 from allocator.report.case import Case, Failure
@@ -31,10 +35,15 @@ _NOTICEABLE_SHARE, _LEAST_SHARE = 0.1, 0.01
 _LEAST_GROWTH = 16 * MiB
 _FEWEST_STEPS = 4
 _MOST_SITES = 20
+_MOST_LAYERS = 500
 _OUTLIER = 2
 """A request that is this many times any like it is no part of the loop before it."""
 _USUAL = 0.8
 """A request is a spike if what came before it stayed under this share of its need."""
+
+_LEAST_USUAL = 0.25
+"""Earlier work that needed less than this share was only a set-up or a trial."""
+_LITTLE_MORE = 1.1
 
 _IN_A_MODULE = re.compile(r"torch[/\\]nn[/\\]")
 _IN_AN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\]")
@@ -70,6 +79,8 @@ class Trend(NamedTuple):
     """Whether memory fell back between its rising peaks, which it does not in one long pass."""
     too_large: str | None = None
     """A clause for the headline, if part of a PyTorch training step failed at its first run."""
+    is_settled: bool = False
+    """Whether the job had long been repeating this work, and had needed about as much before."""
 
 
 def trend_at(case: Case, failure: Failure) -> Trend:
@@ -85,13 +96,56 @@ def trend_at(case: Case, failure: Failure) -> Trend:
     least = min(
         abs(shortfall) or need, need * (_NOTICEABLE_SHARE if shortfall > 0 else _LEAST_SHARE)
     )
-    if growth and growth.total >= least:
+    if growth and growth.total >= least and not _is_one_calls_work(case, growth, failure.event):
         return Trend(growth, is_rising=True)
     if _is_rising_at(trace, failure.event, need):
-        return Trend(is_rising=True, has_steps=_falls_back(trace, failure.event))
+        has_steps = _falls_back(trace, failure.event) and _has_run_often(trace, failure.event)
+        return Trend(is_rising=True, has_steps=has_steps)
     usual = _usual_peak_before(trace, failure.event, need)
     is_lasting = failure.in_replay and not _is_seldom_above(trace, failure.ceiling or 0)
-    return Trend(spike_above=None if is_lasting else usual)
+    if not (failure.is_whole or _repeats_earlier_work(trace, failure.event)):
+        return Trend()
+    is_settled = need <= _LITTLE_MORE * trace.live[: failure.event].max(initial=0)
+    return Trend(spike_above=None if is_lasting else usual, is_settled=bool(is_settled))
+
+
+def keeper_of(growth: SiteGrowth, holders: tuple[ArrayHolder, ...]) -> ArrayHolder | None:
+    """Return the holder that has about as much from the growing site, if there is one."""
+    alike = [each for each in holders if each.site == growth.site and each.size > growth.total / 2]
+    return min(alike, key=lambda holder: abs(holder.size - growth.total), default=None)
+
+
+def _is_one_calls_work(case: Case, growth: SiteGrowth, moment: int) -> bool:
+    """Say whether the steps are only the layers or stages of one unfinished call to a library.
+
+    A line that runs again makes its first request again. A library's own loop shows itself by its
+    length, or by a container that has what it made.
+    """
+    trace, sites = case.trace, case.trace.blamed[1]
+    requests = np.flatnonzero(trace.events["action"][: moment + 1] != Action.FREE)
+    last_elsewhere = requests[sites[requests] != sites[moment]].max(initial=-1)
+    stacks = trace.origins[requests[requests > last_elsewhere]]
+    if growth.first <= last_elsewhere or (stacks == stacks[0]).sum() >= _FEWEST_STEPS:
+        return False
+    is_kept = keeper_of(growth, case.holders) and not is_in_a_model(trace.stacks[stacks[-1]])
+    return not is_kept and bool((stacks == stacks[-1]).sum() <= _MOST_LAYERS)
+
+
+def _has_run_often(trace: RequestTrace, moment: int) -> bool:
+    """Say whether the request's own stack had asked for memory in several earlier steps."""
+    stacks = _stacks_of_requests(trace, 0, moment)
+    return bool((stacks == stacks[-1]).sum() > _FEWEST_STEPS)
+
+
+def is_in_a_model(stack: Stack) -> bool:
+    return _passes_through(stack, _IN_A_MODULE)
+
+
+def _repeats_earlier_work(trace: RequestTrace, moment: int) -> bool:
+    """Say whether the request's stack had been making and freeing arrays for most of the trace."""
+    own = trace.origins[trace.earlier : moment] == trace.origins[moment]
+    freed = np.flatnonzero(own & (trace.events["action"][trace.earlier : moment] == Action.FREE))
+    return len(freed) >= _FEWEST_STEPS and 2 * int(freed[0]) <= len(own)
 
 
 def growth_to_peak(case: Case) -> SiteGrowth | None:
@@ -125,10 +179,12 @@ def _growth_at(trace: RequestTrace, moment: int) -> SiteGrowth | None:
     origins, sites = trace.origins, trace.blamed[1]
     own = trace.stacks[origins[by_stack.first]]
     others = [trace.stacks[each] for each in np.unique(origins[sites == sites[by_stack.first]])]
-    if by_stack.site:
-        for depth in range(own.index(by_stack.site) + 1, len(own)):
-            if any(other[: depth + 1] != own[: depth + 1] for other in others):
-                return by_stack._replace(caller=blame(own[depth:]))
+    if (site := by_stack.site) in own:
+        # Only the frames outside the site count. A deep stack may have lost its outermost ones.
+        callers, *theirs = (stack[stack.index(site) :] for stack in (own, *others) if site in stack)
+        for depth, frame in enumerate(callers):
+            if any(depth < len(other) and other[depth] != frame for other in theirs):
+                return by_stack._replace(caller=blame(callers[depth:]))
     return by_stack
 
 
@@ -218,7 +274,7 @@ def _usual_peak_before(trace: RequestTrace, moment: int, need: int) -> int | Non
     calm = trace.earlier + int(np.flatnonzero(live <= np.median(live))[-1]) + 1
     frees = (trace.events["action"][:calm] == Action.FREE).sum()
     usual = int(trace.live[:calm].max())
-    return usual if frees >= _FEWEST_STEPS and usual <= _USUAL * need else None
+    return usual if frees >= _FEWEST_STEPS and _LEAST_USUAL <= usual / need <= _USUAL else None
 
 
 def _is_seldom_above(trace: RequestTrace, ceiling: int) -> bool:
@@ -244,13 +300,13 @@ def may_be_layers(case: Case, first: int) -> bool:
     trace = case.trace
     last = case.failure.event if case.failure else int(trace.live.argmax())
     numbers = np.unique(_stacks_of_requests(trace, first, last))
-    return all(_passes_through(trace.stacks[number], _IN_A_MODULE) for number in numbers)
+    return all(is_in_a_model(trace.stacks[number]) for number in numbers)
 
 
 def is_kept_by_autograd(case: Case, first: int, size: int) -> bool:
     """Say whether a module made the growth since the event `first`, and variables hold far less."""
     trace, found = case.trace, sum(holder.size for holder in case.holders)
-    is_a_modules = _passes_through(trace.stacks[trace.origins[first]], _IN_A_MODULE)
+    is_a_modules = is_in_a_model(trace.stacks[trace.origins[first]])
     return is_a_modules and 0 < found < size / 2
 
 

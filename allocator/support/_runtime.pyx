@@ -6,7 +6,8 @@ There are five independent parts. Each has a note of its own below, and a reason
   changed. Deferring has to begin and end with no bytecode in between.
 - `GcPausingLock` keeps finalizers out of those records in the same way. It has to take its lock and
   pause the collector with no bytecode in between.
-- `innermost` and `trail` find call sites, which the debug mode does at every allocation.
+- `innermost`, `trail` and `StackMemo` find call sites, which the debug mode and a recorder do at
+  every allocation.
 - `BaseMemory` and `MemoryPointer` stand in for CuPy's types, which the fast path extends in C.
 - The deallocation hooks replace C slots of CuPy's types.
 
@@ -34,7 +35,13 @@ from traceback import clear_frames
 
 cdef extern from "Python.h":
     """
+    #include <frameobject.h>
     #define CODE_OF_FRAME(frame) ((PyObject*)PyFrame_GetCode((PyFrameObject*)(frame)))
+    #if PY_VERSION_HEX < 0x030B0000
+    #define PyFrame_GetLasti(frame) ((frame)->f_lasti)
+    #endif
+    #define INSTRUCTION_OF_FRAME(frame) PyFrame_GetLasti((PyFrameObject*)(frame))
+    #define CALLER_OF_FRAME(frame) ((PyObject*)PyFrame_GetBack((PyFrameObject*)(frame)))
     #define finalizer_slot(type) (&((PyTypeObject *)(type))->tp_finalize)
     """
     unsigned long PyThread_get_thread_ident()
@@ -45,6 +52,9 @@ cdef extern from "Python.h":
     int PyGC_Enable()
     void* PyEval_GetFrame()
     object code_of "CODE_OF_FRAME"(object)  # Unlike `f_code`, this runs no audit hooks.
+    int instruction_of "INSTRUCTION_OF_FRAME"(object)
+    PyObject* caller_of "CALLER_OF_FRAME"(object)  # This returns a new reference, or NULL.
+    void Py_XDECREF(PyObject*)
     void* finalizer_slot(object)
     bint PyObject_IS_GC(PyObject*)
     void PyObject_GC_UnTrack(void*)
@@ -439,6 +449,47 @@ def trail(origin_of):
         has_package |= origin == PACKAGE
         frame = frame.f_back
     return found
+
+
+cdef enum:
+    FRAMES_IN_A_KEY = 64
+    MOST_KEYS = 1 << 16
+
+
+cdef class StackMemo:
+    """Remembers a function's result for each stack, since finding its line numbers takes long.
+
+    A stack is known by the code and the instruction of its innermost frames. The function returns
+    its result, and whether that may be remembered.
+    """
+
+    cdef object function
+    cdef dict known  # Each result comes with its stack's code objects, whose addresses stay unique.
+
+    def __init__(self, function):
+        self.function, self.known = function, {}
+
+    def __call__(self):
+        cdef uintptr_t[2 * FRAMES_IN_A_KEY] words
+        cdef size_t count = 0
+        cdef PyObject* caller = <PyObject*>PyEval_GetFrame()
+        frame = <object>caller if caller else None
+        while frame is not None and count < 2 * FRAMES_IN_A_KEY:
+            code = code_of(frame)
+            words[count], words[count + 1] = <uintptr_t><void*>code, instruction_of(frame)
+            count += 2
+            caller = caller_of(frame)
+            frame = <object>caller if caller else None
+            Py_XDECREF(caller)
+        key = (<char*>words)[:count * sizeof(uintptr_t)]
+        if (found := self.known.get(key)) is not None:
+            return found[0]
+        result, can_remember = self.function()
+        if can_remember:
+            if len(self.known) >= MOST_KEYS:
+                self.known.clear()
+            self.known[key] = result, [<object><void*>words[i] for i in range(0, count, 2)]
+        return result
 
 
 # --- Stand-ins ------------------------------------------------------------------------------------

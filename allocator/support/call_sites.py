@@ -17,22 +17,26 @@ import re
 import runpy
 import sys
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-from allocator.support._runtime import Origin, innermost, trail
+from allocator.support._runtime import Origin, StackMemo, innermost, trail
 
 MOST_FRAMES = 32
 _MOST_SITES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 RUNNER = runpy.run_path.__code__.co_filename
-_NOT_PYTHON = re.compile(r"^\?*$|^<frozen |\.(c|cc|cpp|cu|cuh|h|hpp|pyx|pxd|pxi|so[.\d]*)$")
+_NATIVE_SUFFIXES = "S|s|asm|c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|tcc|rs|pyx|pxd|pxi|so[.0-9]*"
+_NOT_PYTHON = re.compile(rf"^\?*$|^<frozen |\.({_NATIVE_SUFFIXES})$")
 _LIBRARIES = ("cupy", "cupyx", "numba", "numpy", "torch")
 _GPU_LIBRARY = re.compile(rf"-packages[/\\]({'|'.join(_LIBRARIES)})[/\\]")
 IN_BACKWARD = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)\.py$|^torch::autograd::Engine::")
 """A pattern for the file of a Python frame, or the name of a C++ frame, in a backward pass."""
-_AUTOGRAD_NODE = re.compile(r"^torch::autograd::[\w:]+::apply\(")
+_AUTOGRAD_NODE = re.compile(r"^torch::autograd::(?:generated::|CppNode<)?([\w:]+)>?::apply\b")
+BACKWARD_PASS = "the backward pass"
+"""The file of a frame that stands for a backward pass. The frame's name is its node, if known."""
 _INSTALLED = re.compile(r"-packages[/\\]|[/\\]lib(64)?[/\\]python3[.\d]*t?[/\\]")
 
 
@@ -44,6 +48,8 @@ class Frame(NamedTuple):
     name: str
 
     def __str__(self) -> str:
+        if self.filename == BACKWARD_PASS:
+            return BACKWARD_PASS + (f" ({self.name})" if self.name else "")
         return f"{self.filename}:{self.line} in {self.name}"
 
 
@@ -140,16 +146,42 @@ def is_users_module(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def blame(stack: Stack) -> Frame | None:
-    """Return the innermost frame of the user's own code, or else the nearest thing to it."""
-    python = [frame for frame in stack if not _NOT_PYTHON.search(frame.filename)]
+    """Return the innermost frame of the user's own code, or else the nearest thing to it.
+
+    Native frames say nothing to the user, unless they are those of a backward pass.
+    """
+    python = [frame for frame in stack if _is_python(frame)]
     folders = _library_folders()
     for foreign in (_INSTALLED, _GPU_LIBRARY):
         for frame in python:
             if not foreign.search(frame.filename) and not frame.filename.startswith(folders):
                 return frame
-    # A C++ stack begins in the unwinder. In a backward pass, its autograd node says the most.
-    nodes = [frame for frame in stack if _AUTOGRAD_NODE.search(frame.name)]
-    return next(iter(python or nodes or stack), None)
+    if python:
+        return python[0]
+    for frame in stack:
+        if node := _AUTOGRAD_NODE.search(frame.name):
+            return Frame(BACKWARD_PASS, 0, node[1])
+    is_backward = any(IN_BACKWARD.search(frame.name) for frame in stack)
+    return Frame(BACKWARD_PASS, 0, "") if is_backward else None
+
+
+@lru_cache(maxsize=4096)
+def function_under(stack: Stack) -> Frame | None:
+    """Return the frame of the library that allocated on behalf of the line to blame, if any.
+
+    That is the innermost frame of another package, or else the routine of `cupyx` that the line
+    called. The rest of CuPy and PyTorch is no news.
+    """
+    if (line := blame(stack)) not in stack:
+        return None
+    under = [frame for frame in stack[: stack.index(line)] if _is_python(frame)]
+    packages = [frame for frame in under if _origin_of(frame.filename) is Origin.PACKAGE]
+    routines = [frame for frame in under if "cupyx" in re.split(r"[/\\]", frame.filename)]
+    return next(iter(packages or routines[::-1]), None)
+
+
+def _is_python(frame: Frame) -> bool:
+    return not (_NOT_PYTHON.search(frame.filename) or "::" in frame.name)
 
 
 def _library_folders() -> tuple[str, ...]:
@@ -166,6 +198,8 @@ class Sites:
         self.stacks: list[Stack] = [()]
         self._numbers: dict[tuple[tuple[str, int, str], ...], int] = {(): 0}
         self._lock = threading.RLock()
+        self.current: Callable[[], int] = StackMemo(self._number_afresh)
+        """Returns the number of the calling thread's stack."""
 
     def number(self, callers: tuple[tuple[str, int, str], ...]) -> int:
         number = self._numbers.get(callers)
@@ -178,8 +212,10 @@ class Sites:
                 number = self._numbers[stack] = len(self.stacks) - 1
         return number
 
-    def current(self) -> int:
-        return self.number(_callers())
+    def _number_afresh(self) -> tuple[int, bool]:
+        """Return that number, and whether the thread's own frames were enough to find it."""
+        own = _outside_ours(sys._getframe())
+        return self.number(own or _outside_ours(_waiting_for_autograd())), bool(own)
 
 
 sites = Sites()

@@ -72,7 +72,8 @@ def round_up(size: int, step: int) -> int:
 
 
 def format_size(size: int) -> str:
+    """Return a size for people to read, to three significant figures."""
     for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
-        if size >= unit:
-            return f"{size / unit:,.2f} {name}"
+        if (value := float(f"{size / unit:.3g}")) >= 1:
+            return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {name}"
     return f"{size} B"

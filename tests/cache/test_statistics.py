@@ -94,9 +94,11 @@ def test_by_pool_counts_shared_pages_once(rig, cp):
 def test_it_prints_shows_and_converts(layout):
     stats = layout[0].stats()
     rows = [line.split() for line in str(stats).splitlines()]
-    assert ["reserved", "34.00", "MiB"] in rows
+    share = f"{stats.stranded_bytes / stats.reserved_bytes:.1%}"
+    assert " ".join(rows[0]) == f"device 0: stranded share of reserved {share}"
+    assert ["reserved", "34.0", "MiB"] in rows
     assert ["rounding", "124", "B"] in rows
-    assert "<td>34.00 MiB</td>" in stats._repr_html_()
+    assert "<td>34.0 MiB</td>" in stats._repr_html_()
     plain = stats.to_dict()
     assert json.loads(json.dumps(plain)) == plain
     assert plain["by_size"]["large"]["stranded_bytes"] == 11 * MiB

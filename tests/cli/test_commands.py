@@ -11,7 +11,7 @@ import pytest
 import allocator
 from allocator.cli.common import progress_bar
 from benchmarks.recorded import FOLDER, peak_live, replay
-from tests.commands import RMM_SAMPLE, ROOT, invoke, refusal, replayed, spawn, write_log
+from tests.commands import RMM_SAMPLE, ROOT, invoke, refusal, replayed, spawn, text_of, write_log
 from tests.rigs import MiB, driver_calls, run_python
 
 
@@ -123,9 +123,16 @@ def test_run_says_that_it_did_not_see_pytorch(run, has_used_gpu):
         sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: {has_used_gpu})
     """
     said = run(source, "--report", "r.html", "job.py").stderr
-    assert ("allocator.install_torch()" in said) == has_used_gpu
-    assert "No array was ever live." in said
+    assert ("Add --torch" in said) == has_used_gpu
+    assert "no array was live" in said
     assert "use allocator run" not in said
+
+
+def test_run_cannot_give_pytorch_host_memory(tmp_path, cp):
+    (tmp_path / "job.py").write_text("print('started')")
+    done = spawn("run", "--backend=host", "--torch", tmp_path / "job.py")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "PyTorch" in done.stderr.splitlines()[-1]
 
 
 def test_run_explains_a_program_that_ran_out(run, tmp_path):
@@ -138,10 +145,10 @@ def test_run_explains_a_program_that_ran_out(run, tmp_path):
     done = run(source, "--limit", "40MiB", *files, "job.py")
     assert done.returncode == 1
     assert done.stderr.startswith('Traceback (most recent call last):\n  File "job.py", line 5')
-    for text in (done.stderr, (tmp_path / "r.html").read_text()):
-        assert "Memory ran out asking for 20.00 MiB at job.py:5" in text
-        assert "held the most: 30.00 MiB in 3 blocks" in text
-    assert 'gets past that request with limit="5' in done.stderr
+    for text in (done.stderr, text_of(tmp_path / "r.html")):
+        assert "Memory ran out asking for 20.0 MiB at job.py:5" in text
+        assert "held the most: 30.0 MiB in 3 blocks" in text
+    assert 'gets past that request with `limit="5' in done.stderr
     assert replayed(tmp_path / "t.csv")["recorded_failures"] == 1
     assert allocator.load_snapshot(tmp_path / "s.pickle").stats.allocated_bytes == 30 * MiB
 
@@ -164,7 +171,7 @@ def test_run_waits_for_threads_and_reports_the_peak(run):
     """
     done = run(source, "--report", "r.html", "job.py")
     assert done.returncode == 0
-    assert "job.py:6 in late held the most: 64.00 MiB" in done.stderr
+    assert "job.py:6 in late held the most: 64.0 MiB" in done.stderr
 
 
 def test_finding_a_call_site_imports_nothing(cp):

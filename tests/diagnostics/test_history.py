@@ -110,7 +110,7 @@ def test_each_command_says_what_it_counts(failed):
     text = report(failed)
     assert "The peak of 7.00 GiB live counts 1 block older than the events" in text
     assert "leaves them out, and gives 2.00 GiB" in text
-    assert "PyTorch's own, and peak at 7.00 GiB. In a replay this allocator would reserve 7" in text
+    assert "PyTorch's own, and peak at 7.00 GiB. In a replay, `allocator run --torch`" in text
 
 
 def outside_segments(data):
@@ -209,4 +209,31 @@ def test_a_backward_pass_with_only_cpp_frames_is_named_by_its_node(tmp_path):
     data = {"segments": [live], "device_traces": [[each | {"frames": frames} for each in events]]}
     text = report(saved(tmp_path, data))
     assert "because the first backward pass did not fit" in text
-    assert "torch::autograd::generated::MmBackward0::apply held the most" in text
+    assert "The backward pass held the most: 6.00 MiB in 6 blocks" in text
+    assert "6.00 MiB of it in `MmBackward0`" in text
+
+
+@pytest.mark.parametrize("file", ["../sysdeps/x86_64/clone3.S", "pthread_create.c", "??", ""])
+def test_blocks_with_no_python_frames_are_unknown_with_their_share(tmp_path, file):
+    live = segment(8 * MiB, GiB, 3 * GiB)
+    live["blocks"][0]["frames"] = [{"filename": file, "line": 81, "name": "clone3"}]
+    live["blocks"][1]["frames"] = [{"filename": "train.py", "line": 7, "name": "main"}]
+    text = report(saved(tmp_path, {"segments": [live]}))
+    assert "The call site of 3.01 GiB, 75% of the memory in use, is unknown" in text
+    assert "train.py:7 in main held the most of the rest: 1.00 GiB" in text
+    assert "clone3" not in text
+
+
+def test_advice_on_pytorchs_snapshot_is_in_its_own_calls(tmp_path):
+    free = segment(-GiB, address=START + 8 * GiB)
+    text = report(saved(tmp_path, {"segments": [segment(GiB), free]}))
+    assert "`torch.cuda.empty_cache()` would release" in text
+    assert "`torch.cuda.memory._record_memory_history()`" in text
+    assert [word for word in ("pool.", "trim", "peak", "ever") if word in text] == []
+
+
+def test_what_the_report_says_of_a_replay_with_no_requests_is_true(tmp_path):
+    events = [event("free_requested", 0, GiB), event("free_completed", 0, GiB)]
+    path = saved(tmp_path, {"segments": [segment(-GiB, GiB)], "device_traces": [events]})
+    assert "leaves them out, and has no requests" in report(path)
+    assert invoke("replay", path).exit_code == 2

@@ -71,7 +71,7 @@ def generator(kept):
 def test_the_holder_is_named(new, wrap, name):
     holder = wrap(new(40))
     text = message(new)
-    assert f"\n40.00 MiB in 1 array is held by {name} in test_the_holder_is_named()." in text
+    assert f"\n40.0 MiB in 1 array is held by {name} in test_the_holder_is_named()." in text
     assert "views" not in text
     del holder
 
@@ -177,4 +177,4 @@ def test_a_saved_holder_still_says_how_to_copy(host, tmp_path, are_tensors, call
     holder = ArrayHolder("`rows`", "variable", 8 * MiB, 2, 8 * MiB, 64, None, are_tensors)
     dataclasses.replace(host.pool().snapshot(), holders=(holder,)).save(tmp_path / "s.pickle")
     assert allocator.load_snapshot(tmp_path / "s.pickle").holders == (holder,)
-    assert f"keep a {call} of each" in str(holder)
+    assert f"keep a `{call}` of each" in str(holder)

@@ -45,6 +45,8 @@ def test_the_sample():
 
 
 VARIANTS = {
+    "deallocate": CLEAN.replace(",free,", ",deallocate,"),
+    "alloc and Dealloc": CLEAN.replace(",free,", ",Dealloc,").replace(",allocate,", ",alloc,"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": table(ROWS, delimiter="\t").encode("utf-16"),

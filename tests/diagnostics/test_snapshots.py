@@ -63,7 +63,7 @@ def test_it_names_the_graphs_that_froze_each_block(busy):
 def test_it_says_why_trim_kept_a_chunk(busy):
     snapshot, x, _, (first, _, second, _) = busy
     why = snapshot.why_kept(x)
-    assert ("strands 24.00 MiB" in why) == (snapshot.settings["growth"] == "chunks")
+    assert ("strands 24.0 MiB" in why) == (snapshot.settings["growth"] == "chunks")
     assert f"a live array used by graph {first.id}" in why
     assert f"frozen by graph {second.id} (captured at {__file__}:" in why
     assert "rigs.py" in why

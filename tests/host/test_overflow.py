@@ -145,8 +145,8 @@ def test_past_the_budget_the_error_gives_both_figures(rig, pool, filler):
     with pytest.raises(allocator.OutOfMemoryError) as caught:
         pool.malloc(8 * MiB)
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
-        assert "limit 32.00 MiB" in str(error)
-        assert "60.00 MiB of its budget of 64.00 MiB" in str(error)
+        assert "limit 32.0 MiB" in str(error)
+        assert "60.0 MiB of its budget of 64.0 MiB" in str(error)
     assert rig.holds(spilled, 60 * MiB, 1)
 
 

@@ -193,7 +193,7 @@ JOBS = {
     "views": (
         "firsts = []",
         "firsts.append(new(4096)[0])",
-        ["`firsts` holds", "give it a .clone() of each view"],
+        ["`firsts` holds", "give it a `.clone()` of each view"],
     ),
 }
 
@@ -202,12 +202,13 @@ JOBS = {
 def test_the_diagnosis_of_a_training_job(tmp_path, name):
     start, step, expected = JOBS[name]
     (tmp_path / "job.py").write_text(
-        "import allocator, torch; allocator.install_torch(); torch.set_default_device('cuda')\n"
+        "import torch; torch.set_default_device('cuda')\n"
         "new = lambda rows: torch.ones(rows, 2048); from torch.nn import Linear, Sequential\n"
         f"layers = lambda n: Sequential(*(Linear(2048, 2048) for _ in range(n))); {start}\n"
         f"for _ in range(999):\n    {step}\n"
     )
-    done = spawn("run", "--limit=1GiB", "--report", tmp_path / "r.html", tmp_path / "job.py")
+    flags = "--torch", "--limit=1GiB", "--report", tmp_path / "r.html"
+    done = spawn("run", *flags, tmp_path / "job.py")
     said = re.sub(r"\S*job\.py", "job.py", done.stderr.partition("The job ran out")[2])
     assert [text for text in expected if text not in said] == [], done.stderr
 

@@ -1,6 +1,5 @@
 """Whole jobs under `allocator run`: the report's first sentence names the real cause."""
 
-import html
 import random
 import signal
 import subprocess
@@ -11,7 +10,7 @@ import time
 import pytest
 
 import allocator
-from tests.commands import ROOT, invoke, spawn, write_log
+from tests.commands import ROOT, invoke, spawn, text_of, write_log
 from tests.rigs import MiB
 
 PRELUDE = "import cupy, functools, types; new = lambda n: cupy.ndarray(int(n * 2**20), 'b')"
@@ -27,8 +26,8 @@ def run(cp, tmp_path):
         done = spawn("run", *flags, tmp_path / "job.py")
         assert done.returncode == status, done.stderr
         lines = done.stderr.partition("allocator: device 0")[2].splitlines()[1:-1]
-        page = html.unescape((tmp_path / "r.html").read_text())
-        assert [line for line in lines if line not in page] == []
+        page = text_of(tmp_path / "r.html")
+        assert [line for line in lines if line.replace("`", "") not in page] == []
         return lines
 
     return run
@@ -45,8 +44,8 @@ ENDLESS = {
         """,
         [
             "views keep their whole arrays",
-            "`crops` in main() holds 576.00 MiB",
-            "576.00 KiB",
+            "`crops` in main() holds 576 MiB",
+            "576 KiB",
             "copy()",
         ],
     ),
@@ -106,7 +105,7 @@ ENDLESS = {
                 except MemoryError:
                     assert attempt < 2
         """,
-        ["grows by 30.00 MiB a step", "kept by `out`"],
+        ["grows by 30.0 MiB a step", "kept by `out`"],
     ),
     "growing temporaries": (
         """
@@ -114,7 +113,7 @@ ENDLESS = {
             pair = None
             pair = new(3 * n), new(3 * n)
         """,
-        ["each step needs more than the last"],
+        ["its steps keep needing more"],
     ),
     "lru_cache": (
         """
@@ -153,7 +152,7 @@ ENDLESS = {
         for n in range(999):
             _ = Out[n] = globals()[f"_{n}"] = new(50)
         """,
-        ["600.00 MiB in 12 arrays is held by the session's output history", "%reset -f out"],
+        ["600 MiB in 12 arrays is held by the session's output history", "%reset -f out"],
     ),
 }
 
@@ -178,7 +177,8 @@ SPIKE = """
 
 def test_the_advice_for_a_spike_lets_the_job_finish(run, tmp_path):
     first = run(SPIKE)[0]
-    assert "a spike to at least 700.00 MiB, from a usual 332.00 MiB" in first
+    assert "a spike to at least 700 MiB, from a usual 332 MiB" in first
+    assert "15 to 50 times more slowly" in first
     budget = first.split('overflow="')[1].split('"')[0]
     flags = "--backend=host", "--limit=600MiB", f"--overflow={budget}"
     assert spawn("run", *flags, tmp_path / "job.py").returncode == 0
@@ -196,9 +196,46 @@ def test_one_large_batch_through_many_layers(run, size, cause):
     assert cause in run(source)[0]
 
 
+@pytest.mark.parametrize("set_up", [1, 30, 90])
+def test_a_first_batch_after_a_set_up_is_the_working_set(run, set_up):
+    source = f"""
+        for _ in range(50):
+            cupy.ndarray({set_up} << 20, "b")
+        for batch in range(10):
+            images, masks, labels = new(250), new(250), new(250)
+    """
+    first = run(source)[0]
+    assert "its working set does not fit" in first
+    assert "smaller batches" in first
+    assert "overflow" not in first
+
+
+def test_a_job_that_only_fragments_is_given_the_setting_that_lets_it_finish(run, tmp_path):
+    source = """
+        kept = [new(1) for _ in range(560)][::8]
+        batch = new(300)
+    """
+    first = run(source)[0]
+    assert 'could not be used: try `growth="virtual"`' in first
+    flags = "--backend=host", "--limit=600MiB", "--growth=virtual"
+    assert spawn("run", *flags, tmp_path / "job.py").returncode == 0
+
+
+def test_the_function_of_a_library_is_named_under_the_users_line(run):
+    source = r"""
+        library = "def label(): return _scan()\ndef _scan(): return cupy.ndarray(400 << 20, 'b')"
+        exec(compile(library, "/lib/site-packages/imaging/measure.py", "exec"))
+        first = label()
+        second = label()
+    """
+    said = "\n".join(run(source))
+    assert "job.py:5 in <module>, inside …/imaging/measure.py:2 in _scan." in said
+    assert "Under that line, …/imaging/measure.py:2 in _scan allocated 400 MiB." in said
+
+
 def test_a_model_that_is_built_first_is_no_leak(run):
     first = run("\nlayers = [new(10) for _ in range(50)]\ncupy.ndarray(200 << 20, 'b')")[0]
-    assert "700.00 MiB was needed at once" in first
+    assert "700 MiB was needed at once" in first
     assert "starting with `layers`" in first
 
 
@@ -225,6 +262,36 @@ def test_the_layers_of_a_first_training_step_are_no_leak(run, path, cause, is_fi
     assert (cause if is_first else "grows by 8.00 MiB a step") in first
 
 
+NETWORK = """
+    import ctypes
+    in_torch("nn/network", "def network(layers):\\n x = [cupy.ndarray(1 << 20, 'b')]\\n"
+             " for _ in range(layers): x.append(cupy.ndarray(8 << 20, 'b'))\\n return x")
+    weights = new(100)
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"),
+    [
+        ("network(100)", "its working set does not fit"),
+        ("network(2); new(1); network(100)", "its working set does not fit"),
+        ("while True: ctypes.pythonapi.Py_IncRef(ctypes.py_object(network(2)))", "grows by"),
+    ],
+)
+def test_the_layers_of_one_call_are_not_the_steps_of_a_loop(run, work, cause):
+    assert cause in run(LIBRARY + NETWORK + textwrap.indent(work.replace("; ", "\n"), "    "))[0]
+
+
+def test_a_leak_in_a_librarys_own_loop_is_growth(run):
+    source = r"""
+        library = "def fit(log):\n cupy.ndarray(9)\n while True: log.append(cupy.ndarray(1 << 20))"
+        exec(compile(library, "/lib/site-packages/trainer.py", "exec"))
+        log = []
+        fit(log)
+    """
+    assert "job.py:5 in <module> grows by 8.00 MiB a step" in run(source)[0]
+
+
 def test_a_backward_pass_is_blamed_on_the_line_that_waits_for_it(run):
     source = """
     import _thread, gc, sys, time; gc.disable()
@@ -236,14 +303,14 @@ def test_a_backward_pass_is_blamed_on_the_line_that_waits_for_it(run):
     assert cupy.get_default_memory_pool().used_bytes() == 100 << 20, "a frame was kept"
     """
     said = "\n".join(run(LIBRARY + source, status=0))
-    assert "job.py:10 in <module> held the most: 100.00 MiB" in said
+    assert "job.py:10 in <module> held the most: 100 MiB" in said
 
 
 @pytest.mark.parametrize(
     ("is_hidden", "between", "remedy"),
     [
-        (True, "new(1)", "use .item(), .detach() or torch.no_grad()."),
-        (True, "pass", "torch.no_grad() or activation checkpointing."),
+        (True, "new(1)", "use `.item()`, `.detach()` or `torch.no_grad()`."),
+        (True, "pass", "`torch.no_grad()` or activation checkpointing."),
         (False, "pass", "or move it to the host."),
     ],
 )
@@ -271,7 +338,7 @@ def test_what_a_later_pass_uses_up_is_no_leak(run, backward, is_leak):
             {backward}
         del activations
     """
-    assert ("grows by 20.00 MiB" in run(source, status=0)[0]) == is_leak
+    assert ("grows by 20.0 MiB" in run(source, status=0)[0]) == is_leak
 
 
 @pytest.mark.parametrize(("sizes", "need"), [([55], 605), ([130, 110, 95, 85, 20], 680)])
@@ -288,7 +355,7 @@ def test_one_long_pass_has_no_steps_however_often_it_is_tried(run, sizes, need):
             pass
         cupy.get_default_memory_pool().free_all_blocks()
     """
-    assert f"{need}.00 MiB was needed at once" in run(source, status=0)[0]
+    assert f"{need} MiB was needed at once" in run(source, status=0)[0]
 
 
 @pytest.mark.parametrize("shares", [False, True])
@@ -302,7 +369,7 @@ def test_graphs_that_share_no_pool_explain_a_high_peak(run, shares):
         graphs.append(graph)
     """
     first, *rest = run(source, status=0)
-    assert ("because graphs had frozen 400.00 MiB" in first) != shares
+    assert ("because graphs had frozen 400 MiB" in first) != shares
     assert not [line for line in rest if '="' in line]
 
 
@@ -313,8 +380,8 @@ def test_the_peak_is_the_real_one(run):
             del blocks
     """
     first, second, *_ = run(source, status=0)
-    assert first.startswith("At its peak, 564.00 MiB was reserved for 504.00 MiB")
-    assert second.startswith("At the peak of live memory, 564.00 MiB was reserved: 504.00 MiB live")
+    assert first.startswith("At its peak, 564 MiB was reserved for 504 MiB")
+    assert second.startswith("At the peak of live memory, 564 MiB was reserved: 504 MiB live")
 
 
 def test_a_job_that_caught_the_error_is_shown_at_the_failure(run):
@@ -328,7 +395,7 @@ def test_a_job_that_caught_the_error_is_shown_at_the_failure(run):
             pass
     """
     text = "\n".join(run(source, status=0))
-    assert "500.00 MiB in 1 array is held by `kept` in attempt()" in text
+    assert "500 MiB in 1 array is held by `kept` in attempt()" in text
     assert text.startswith("The job caught an error and went on")
 
 
@@ -357,7 +424,7 @@ def test_sigterm_leaves_the_report_and_the_status(cp, tmp_path, waiting, status)
         time.sleep(0.2)
         job.terminate()
         assert job.wait(30) == status
-    assert "7.00 MiB in 1 array is held by `kept`" in files["report"].read_text()
+    assert "7.00 MiB in 1 array is held by kept" in text_of(files["report"])
     assert allocator.load_snapshot(files["snapshot"]).stats.requested_bytes == 7 * MiB
     assert str(7 * MiB) in files["trace"].read_text()
 
@@ -370,7 +437,7 @@ def report_of(tmp_path, steps, *flags):
 def test_a_whole_trace_does_show_what_would_finish(tmp_path):
     text = report_of(tmp_path, [(n, 4 * MiB) for n in range(40)], "--limit=100MiB")
     assert "live memory grows by 4.00 MiB a step" in text.splitlines()[0]
-    assert 'A replay finishes with limit="16' in text
+    assert 'A replay finishes with `limit="16' in text
 
 
 @pytest.mark.parametrize("seed", range(20))

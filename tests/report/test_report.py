@@ -39,30 +39,35 @@ def test_it_names_the_setting_that_would_have_saved_the_run(host, tmp_path):
         stranding = pool.malloc(2 * MiB)
         return stranding, pool.malloc(70 * MiB)
 
-    pool = host.pool(limit="100MiB", release="on_demand")
+    pool = host.pool(limit="120MiB", release="on_demand")
     text = at_failure(pool, tmp_path, program)
     first = program.__code__.co_firstlineno
     assert f"test_report.py:{first + 3} in program." in text.splitlines()[1]
-    assert text.splitlines()[0].endswith('could not be used: try release="adaptive".')
+    assert 'could not be used: try `release="adaptive"`, though' in text.splitlines()[0]
     assert f"test_report.py:{first + 2} in program stranded the most: its 2.00 MiB kept 58" in text
-    assert 'gets past that request with release="adaptive"' in text
+    assert 'gets past that request with `release="adaptive"`' in text
 
 
 @pytest.mark.growth("chunks")
-def test_it_recommends_virtual_growth_when_only_that_helps(host, tmp_path):
+def test_it_promises_no_setting_to_a_job_that_is_nearly_full_part_way(host, tmp_path):
     def program():
         kept = [pool.malloc(4 * MiB) for _ in range(2000)][::2]
         return kept, pool.malloc(4000 * MiB)
 
     pool = host.pool(limit="8GiB")
-    assert 'gets past that request with growth="virtual".' in at_failure(pool, tmp_path, program)
+    first, _, rest = at_failure(pool, tmp_path, program).partition("\n")
+    assert "already needed 7.81 GiB of 8.00 GiB part-way through" in first
+    assert "it may need more, whatever the setting" in first
+    assert "virtual" not in first
+    assert 'gets past that request with `growth="virtual"`.' in rest
+    assert "nothing shows that it would finish" in rest
 
 
 @pytest.mark.growth("chunks")
 def test_it_says_when_no_policy_could_have(host, tmp_path):
     pool = host.pool(limit="100MiB")
     text = at_failure(pool, tmp_path, lambda: [pool.malloc(60 * MiB) for _ in "ab"])
-    assert "come to 120.00 MiB, and the limit was 100.00 MiB, so no policy" in text
+    assert "come to 120 MiB, and the limit was 100 MiB, so no policy" in text
     assert 'limit="121MiB"' in text
 
 
@@ -88,7 +93,10 @@ def test_advice_on_a_snapshot_with_no_events(host, tmp_path):
     pool = host.pool(preallocate="200MiB")
     _kept = pool.malloc(60 * MiB)
     pool.snapshot().save(tmp_path / "s.pickle")
-    assert "Record events with the snapshot" in report(tmp_path / "s.pickle", tmp_path)
+    text = report(tmp_path / "s.pickle", tmp_path)
+    assert text.startswith("The snapshot shows one moment, at which 200 MiB was reserved for 60.0")
+    assert "Record events with `pool.record_events()`" in text
+    assert "peak" not in text
 
 
 @pytest.mark.growth("chunks")
@@ -98,7 +106,7 @@ def test_graphs_with_no_pool_id_are_pointed_out(host, cp, tmp_path):
     pool.snapshot().save(tmp_path / "s.pickle")
     text = report(tmp_path / "s.pickle", tmp_path)
     assert f"{len(graphs)} graphs have no pool id" in text
-    assert text.startswith("Memory is high because graphs had frozen 180.00 MiB")
+    assert text.startswith("Memory is high because graphs had frozen 180 MiB")
 
 
 @pytest.mark.growth("chunks")
@@ -107,23 +115,28 @@ def test_it_blames_graphs(host, cp, tmp_path):
     with allocator.capture() as graph:
         pool.malloc(60 * MiB)
     text = at_failure(pool, tmp_path, lambda: pool.malloc(60 * MiB))
-    assert "Without the 60.00 MiB that graphs froze there was room" in text
+    assert "Without the 60.0 MiB that graphs froze there was room" in text
     graph.close()
 
 
 def test_a_trace_under_other_settings(tmp_path):
     steps = [step for n in range(40, 60) for step in (("a", n * MiB), "a")]
     log = write_log(tmp_path / "t.csv", *steps)
-    assert 'with release="adaptive" peaks at' in report(log, tmp_path, "--release", "never")
-    assert "in the replay, asking for 51.00 MiB" in report(log, tmp_path, "--limit", "50MiB")
+    assert 'with `release="adaptive"` peaks at' in report(log, tmp_path, "--release", "never")
+    assert "in the replay, asking for 51.0 MiB" in report(log, tmp_path, "--limit", "50MiB")
 
 
 @pytest.mark.growth("chunks")
 def test_nothing_to_show(host, tmp_path):
     (tmp_path / "t.csv").write_text(HEADER)
     host.pool().snapshot().save(tmp_path / "s.pickle")
-    for name in ("t.csv", "s.pickle"):
-        assert report(tmp_path / name, tmp_path).startswith("No array was ever live.")
+    assert report(tmp_path / "t.csv", tmp_path).startswith("No array was live during the recorded")
+    assert report(tmp_path / "s.pickle", tmp_path).startswith("The snapshot shows one moment")
+
+
+def test_code_is_shown_as_code(tmp_path):
+    report(write_log(tmp_path / "t.csv", ("a", 90 * MiB)), tmp_path, "--limit=50MiB")
+    assert "<code>limit=&#34;91MiB&#34;</code>" in (tmp_path / "r.html").read_text()
 
 
 def test_it_does_not_overwrite_its_input(tmp_path):
@@ -194,10 +207,10 @@ def test_the_chart_stacks_call_sites_and_zooms(opened, host, tmp_path):
     x, y, width, _ = svg.bounding_box().values()
     page.mouse.move(x + width - 2, y + 9)
     total, *sites = page.inner_text("#tip").splitlines()
-    assert "50.00 MiB live" in total
+    assert "50.0 MiB live" in total
     assert [re.sub(r"…/[a-z/]{,34}/project/| in .*", "", each) for each in sites] == [
-        "20.00 MiB: job.py:3",
-        "30.00 MiB: job.py:2",
+        "20.0 MiB: job.py:3",
+        "30.0 MiB: job.py:2",
     ]
     whole = svg.get_attribute("viewBox"), labels.all_inner_texts()
     page.mouse.down()

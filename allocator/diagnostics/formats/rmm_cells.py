@@ -19,7 +19,11 @@ from allocator.support.call_sites import Frame, Stack
 COLUMNS = ("action", "pointer", "size", "time", "stream", "callsitev1")
 """The headings that are read, as `word` gives them."""
 NO_TIME = -1
-_ACTIONS = {"allocate": Action.ALLOCATE, "free": Action.FREE, "allocatefailure": Action.FAIL}
+_ACTIONS = {
+    **dict.fromkeys(("allocate", "alloc", "malloc"), Action.ALLOCATE),
+    **dict.fromkeys(("free", "deallocate", "dealloc"), Action.FREE),
+    "allocatefailure": Action.FAIL,
+}
 _HEX = re.compile(r"(?:0x)?([0-9a-f]{1,16})", re.IGNORECASE)
 _WHOLE = re.compile(r"\+?([0-9]+)(?:[.,](?:0{1,2}|0{4,}))?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,. '\u2019\u00a0\u202f])(?:[0-9]{2,3}\1)*[0-9]{3}")
