@@ -14,6 +14,7 @@ import atexit
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -48,6 +49,8 @@ class _Installation:
 
 _lock = threading.RLock()
 _installed: _Installation | None = None
+make_allocator: Callable[..., Allocator] = Allocator
+"""The `run` command replaces this, so that it can follow a program that calls `install` itself."""
 
 
 def install(*, pinned: SizeLike | None = None, **options: Any) -> Allocator:
@@ -61,7 +64,7 @@ def install(*, pinned: SizeLike | None = None, **options: Any) -> Allocator:
             percentage is of the host's memory. `cupy.get_default_pinned_memory_pool()` returns it.
     """
     limit = None if pinned is None else parse_size("pinned", pinned)
-    runtime, staging = runtime_of(pool := Allocator(**options)), None
+    runtime, staging = runtime_of(pool := make_allocator(**options)), None
     require_cupy("install()")
     if limit is not None:
         staging = Staging(runtime, in_bytes(limit, runtime.backend.host.figures().total))

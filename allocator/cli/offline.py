@@ -128,6 +128,7 @@ def _result(player: Player, options: ReplayOptions, roomy: Player | None) -> dic
         "device_memory": player.capacity,
         "events": len(player.trace.events),
         "recorded_failures": len(player.trace.failures),
+        "retried_failures": player.retry_failures,
         "finished": outcome.finished,
         "failed_at": None if outcome.failed_at is None else outcome.failed_at + 1,
         "error": outcome.message or None,
@@ -161,7 +162,8 @@ def _as_text(result: dict[str, Any]) -> str:
     if result["limit"]:
         facts["limit"] = format_size(result["limit"])
     if result["recorded_failures"]:
-        facts["failures in the trace"] = f"{result['recorded_failures']:,}"
+        skipped = "" if result["retried_failures"] else ", skipped without --retry-failures"
+        facts["failures in the trace"] = f"{result['recorded_failures']:,}{skipped}"
     shown = [[list(pair) for pair in (facts | _cells(result)).items()]]
     if rows := [_cells(each) for each in result.get("policies", ())]:
         shown.append([list(rows[0]), *(list(row.values()) for row in rows)])

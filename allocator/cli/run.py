@@ -28,10 +28,11 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from allocator import installation
 from allocator.cache.stats import Stats
 from allocator.cli.common import MISUSE, outputs, plain_errors, progress_bar, say, with_settings
 from allocator.cupy_types import current_allocator
@@ -41,7 +42,6 @@ from allocator.diagnostics.holders import find_holders
 from allocator.diagnostics.recorder import Recorder, start_recording
 from allocator.diagnostics.records import counted
 from allocator.diagnostics.snapshot import Snapshot
-from allocator.installation import install, shared_pool
 from allocator.integrations import torch
 from allocator.pool import Allocator
 from allocator.report.case import from_snapshot, shares
@@ -102,7 +102,9 @@ def run(
     debug: Annotated[
         bool, typer.Option("--debug", help="Catch overruns and uses after free, and fail for them.")
     ] = False,
-    backend: Annotated[str, typer.Option(help="cuda, or host to run without a GPU.")] = "cuda",
+    backend: Annotated[
+        str | None, typer.Option(help="cuda, the default, or host to run without a GPU.")
+    ] = None,
 ) -> None:
     """Run an unmodified program under the allocator, and keep its exit status."""
     with plain_errors(ImportError, RuntimeError):
@@ -112,27 +114,42 @@ def run(
         # The program may choose its devices, or fork, before it uses CUDA.
         context = copy_context()
         context.run(preallocates_at_once.set, False)
-        options = {"overflow": overflow, "idle_timeout": idle_timeout, "debug": debug, **settings}
-        pool = context.run(install, backend=backend, **options)
+        given = {"overflow": overflow, "idle_timeout": idle_timeout, "backend": backend, **settings}
+        flags = {name: value for name, value in given.items() if value is not None}
+        flags |= {"debug": True} if debug else {}
+        pool = context.run(installation.install, **flags)
+        ending = ExitSteps(pool, program, report, snapshot)
         if with_torch:
             _serve_torch(pool)
-        ending = ExitSteps(pool, program, report, snapshot)
+        else:
+            installation.make_allocator = partial(_programs_own_allocator, ending, flags)
         if trace or report or snapshot:
             looks = bool(report or snapshot)
             arguments = trace, max_events, call_sites or looks, ending.failed if looks else None
-            make = partial(Recorder, *arguments, sites_in_file=call_sites)
-            ending.recorder = start_recording(runtime_of(pool), make)
+            ending.record(partial(Recorder, *arguments, sites_in_file=call_sites))
             _before_termination(partial(ending.finish, is_terminated=True))
     # This then runs after the program's own threads and exit handlers.
     atexit.register(ending.finish)
     sys.exit(program.run())
 
 
+def _programs_own_allocator(
+    ending: "ExitSteps", flags: dict[str, Any], /, **options: Any
+) -> Allocator:
+    """Make the allocator for a program's `install`. If it comes first, the command follows it."""
+    if not ending.can_follow:
+        return Allocator(**options)
+    ending.follow(pool := Allocator(**options | flags))
+    return pool
+
+
 def _serve_torch(pool: Allocator) -> None:
     """Give PyTorch the allocator as the program imports it, after any variables that it sets."""
     if not find_spec("torch"):
         raise ImportError("--torch needs PyTorch, which is not installed")
-    shared_pool(pool, "PyTorch")  # This refuses the host backend before the program starts.
+    installation.shared_pool(
+        pool, "PyTorch"
+    )  # This refuses the host backend before the program starts.
     when_imported("torch", lambda _: torch.install_torch(pool))
 
 
@@ -205,6 +222,7 @@ class ExitSteps:
         self, pool: Allocator, program: UserProgram, report: Path | None, saved: Path | None
     ) -> None:
         self.recorder: Recorder | None = None
+        self._make_recorder: Callable[..., Recorder] | None = None
         self._pool = pool
         self._runtime = runtime_of(pool)
         self._program = program
@@ -213,6 +231,23 @@ class ExitSteps:
         self._at_failure: Snapshot | None = None
         self._process = os.getpid()
         self._environment = {name: os.environ.get(name) for name in _READ_AT_IMPORT}
+
+    @property
+    def can_follow(self) -> bool:
+        """Whether this is the command's own process, and its allocator is still unused."""
+        every = (cache.stats() for cache in self._runtime.open_caches())
+        return os.getpid() == self._process and not any(s.allocs or s.failures for s in every)
+
+    def record(self, make_recorder: Callable[..., Recorder]) -> None:
+        self._make_recorder = make_recorder
+        self.recorder = start_recording(self._runtime, make_recorder)
+
+    def follow(self, pool: Allocator) -> None:
+        """Report on another allocator from now on."""
+        self._stop()
+        self._pool, self._runtime = pool, runtime_of(pool)
+        if self._make_recorder:
+            self.record(self._make_recorder)
 
     def failed(self, snapshot: Snapshot) -> None:
         self._at_failure = snapshot
@@ -258,7 +293,10 @@ class ExitSteps:
         if not used:
             say("allocator: nothing was allocated")
         if current_allocator() is not self._pool:
-            say("allocator: the program gave CuPy another allocator, whose memory is not counted")
+            say(
+                "allocator: the program gave CuPy another allocator, whose memory is not counted. "
+                "Remove that call to have it counted"
+            )
         for name, value in self._environment.items():
             if os.environ.get(name) != value:
                 say(f"allocator: the program set {name} too late for CuPy. Set it in the shell")

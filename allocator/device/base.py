@@ -264,5 +264,5 @@ class Backend(Protocol):
 def no_gpu(cause: object) -> RuntimeError:
     return RuntimeError(
         f"no usable GPU was found ({cause}). Install an NVIDIA driver for CuPy's CUDA version and "
-        'check CUDA_VISIBLE_DEVICES, or use Allocator(backend="host") to run without one.'
+        'check CUDA_VISIBLE_DEVICES, or use backend="host" (--backend host) to run without one.'
     )

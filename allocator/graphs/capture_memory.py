@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import Zone
-from allocator.cache.pages import Page
+from allocator.cache.pages import Page, Range
 from allocator.cache.reclaim import obtain_pages
 from allocator.cupy_types import MemoryPointer, Stream
 from allocator.device.base import Wait
@@ -34,7 +34,7 @@ from allocator.graphs.ordered_blocks import GoneArrays
 from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import Scratch, ScratchPool, ScratchPools, why_unshared
 from allocator.graphs.record import GraphRecord, Stage
-from allocator.heap import CLEAN_ARENA, Arena, BlockId, Fit
+from allocator.heap import CLEAN_ARENA, Arena, BlockId, BlockInfo, Fit
 from allocator.heap._fast_path import Branch, block_of, current_tag, move_free_blocks
 
 if TYPE_CHECKING:
@@ -293,15 +293,16 @@ class CaptureMemory:
 
     def uses_discarded(self) -> Zone | None:
         """Return the zone of a discarded page that the graph can touch, if there is one."""
-        arenas = {number for each in (self, *self.makers) for number in each.arenas}
         for span in self._cache.ranges.by_chunk.values():
-            if not span.zone.is_discarded:
-                continue
-            for block in self._heap.blocks(span.chunk):
-                can_touch = block.arena in arenas or block.id in self.frozen
-                if can_touch and span.has_discarded(block):
-                    return span.zone
+            if span.zone.is_discarded and any(map(span.has_discarded, self.blocks_in(span))):
+                return span.zone
         return None
+
+    def blocks_in(self, span: Range) -> list[BlockInfo]:
+        """Return the range's blocks that the graph can touch."""
+        arenas = {number for each in (self, *self.makers) for number in each.arenas}
+        blocks = self._heap.blocks(span.chunk)
+        return [block for block in blocks if block.arena in arenas or block.id in self.frozen]
 
     def registered_pages(self) -> Iterator[Page]:
         """Yield the pages that the graph's collectives may have registered.

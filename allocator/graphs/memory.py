@@ -40,7 +40,7 @@ from allocator.graphs.leftovers import Leftovers
 from allocator.graphs.ordered_blocks import GoneArrays
 from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back
-from allocator.graphs.record import GraphRecord, capture_on
+from allocator.graphs.record import GraphRecord, Stage, capture_on
 from allocator.graphs.registry import registry
 from allocator.heap import Arena, BlockId, BlockInfo, Fit, State
 from allocator.heap._fast_path import Branch, SimpleCapture, block_of, current_tag, is_persistent
@@ -107,6 +107,8 @@ class GraphMemory:
             for each in list(registry.open.values()):
                 if each.supervisor and each.thread == threading.get_ident():
                     each.supervisor.note_stray_allocation()
+        elif record.stage is Stage.ADOPTED and record not in self.entries:
+            self._freeze_for_adopted(record, stream)
         if record is None or is_persistent.get():
             return self._allocate_persistent(requested, record)
         if record.supervisor:
@@ -117,6 +119,16 @@ class GraphMemory:
         if record.is_in_body and requested:
             record.bodies.allocated.add(pointer.ptr)
         return pointer
+
+    def _freeze_for_adopted(self, record: GraphRecord, stream: Stream) -> None:
+        """Freeze every live block for a capture whose end, and so whose nodes, will not be seen."""
+        # A finalizer may allocate in a followed capture just before that has registered its id.
+        is_followed = handle_key(stream) in registry.open
+        if not is_followed and self._cache_ref() in registry.watchers.values():
+            scan = ScanResult(set(), "another library began its capture")
+            with self._lock:
+                self.enter(record).freeze(scan)
+            record.warn_of_incomplete(scan)
 
     def _allocate_in_branch(
         self, record: GraphRecord, stream: Stream, requested: int
@@ -455,14 +467,19 @@ class GraphMemory:
     def blocks_to_keep_on_discard(self) -> list[BlockInfo]:
         """Return the frozen blocks that the program has freed, and the blocks that graphs keep.
 
-        The program may have no array by which to fill these again, if they are discarded.
+        The program may have no array by which to fill these again, if they are discarded. A graph
+        whose launches cannot be refused would fault on discarded memory, so all of its blocks stay.
         """
+        unchecked = [memory for record, memory in self.entries.items() if not record.is_checked]
+        spans = self._cache.ranges.by_chunk.values()
+        used = [block for memory in unchecked for span in spans for block in memory.blocks_in(span)]
         frozen = {block for memory in self.entries.values() for block in memory.frozen}
         kept = [address for record in self.entries for address in record.kept_addresses()]
         blocks = {*filter(self._cache.deferred.is_freed, frozen)}
         scratches = [memory.ordered for memory in self.entries.values() if memory.ordered]
         passed = [array.block for each in scratches for array in each.graph.wanted_arrays()]
-        return [*map(self._heap.block, blocks | self._cache.inventory.locate(kept)[0]), *passed]
+        blocks |= self._cache.inventory.locate(kept)[0]
+        return [*map(self._heap.block, blocks), *passed, *used]
 
     # Figures
 

@@ -255,7 +255,7 @@ class GraphRecord(Launchable):
         finally:
             foreign = self._close(scan)
         if scan.obstacle is not None:
-            self._warn_of_incomplete(scan)
+            self.warn_of_incomplete(scan)
         # A program that captures while CuPy uses another allocator expects no protection.
         if foreign and warn_of_foreign and (self.is_own or find_runtime()):
             self._warn_of_foreign(foreign, scan, segment)
@@ -300,7 +300,7 @@ class GraphRecord(Launchable):
         """Freeze every live block for a capture that ended unseen, and so cannot be scanned."""
         scan = ScanResult(set(), "its capture was not ended by end_capture")
         self._close(scan, has_graph_anyway=True)
-        self._warn_of_incomplete(scan)
+        self.warn_of_incomplete(scan)
 
     def _close(self, scan: ScanResult | None, *, has_graph_anyway: bool = False) -> set[int]:
         """Freeze what was scanned, leave `Stage.CAPTURING`, and return the foreign addresses.
@@ -366,7 +366,7 @@ class GraphRecord(Launchable):
         if segment and registry.open.get(segment.origin_key) is self:
             registry.open.pop(segment.origin_key, None)
 
-    def _warn_of_incomplete(self, scan: ScanResult) -> None:
+    def warn_of_incomplete(self, scan: ScanResult) -> None:
         if self.caches:
             registry.warn_once(
                 "incomplete",
@@ -484,6 +484,11 @@ class GraphRecord(Launchable):
         return [node for *_, node in leaf_nodes(self.api.nodes, source, self._bodies.graphs)]
 
     # What launches need
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether its launches pass through this package, as ours and PyTorch's do."""
+        return self.is_own or self.order is not None
 
     def keep(self, thing: object) -> None:
         """Hold an object until the graph is dead."""

@@ -99,7 +99,8 @@ def _state_of(case: Case, live: int, reserved: int) -> str:
         )
     # Our own snapshots have counted the peak since the start. PyTorch's know only their events.
     is_partial = case.is_pytorchs and case.trace.earlier
-    return f"At {'the peak of the recorded events' if is_partial else 'its peak'}, {amounts}."
+    peak = "the peak of the recorded events" if is_partial else "its peak"
+    return f"At {peak}{' in a replay' if case.replayed else ''}, {amounts}."
 
 
 def _of_failure(case: Case, failure: Failure, shares: list[Share]) -> Diagnosis:
@@ -406,6 +407,8 @@ def _alternatives(case: Case) -> Iterator[tuple[str, ReplayOptions]]:
     """Yield each policy worth trying, at default chunk sizes, after the changes that it needs."""
     current = {**_DEFAULTS, **case.options}
     tuned = [name for name in _CHUNK_OPTIONS if current.get(name) not in (None, 0)]
+    if "chunk_size" in tuned and current.get("small_chunk_size") == current["chunk_size"]:
+        tuned.remove("small_chunk_size")  # It has only followed the other.
     kept = {name: value for name, value in current.items() if name not in _CHUNK_OPTIONS}
     for policy in _WORTH_TRYING:
         changes = {name: value for name, value in policy.items() if current[name] != value}

@@ -52,7 +52,10 @@ def _where_it_went(case: Case) -> Iterator[str]:
     least = max(_LEAST_PART * stats.reserved_bytes, 1)
     listed = ", ".join(f"{format_size(n)} {name}" for name, n in parts.items() if n >= least)
     reserved = f"{case.moment.capitalize()}, {format_size(stats.reserved_bytes)} was reserved"
-    yield f"{reserved}: {listed}." if listed else f"{reserved}."
+    if listed == f"{format_size(stats.reserved_bytes)} live":
+        yield f"{reserved}, and all of it was live."
+    else:
+        yield f"{reserved}: {listed}." if listed else f"{reserved}."
     if case.failure and stats.free_bytes >= case.failure.size > stats.largest_free_block:
         largest = format_size(stats.largest_free_block)
         yield f"Enough was free in all, but the largest free block was only {largest}."

@@ -154,7 +154,9 @@ def growth_to_peak(case: Case) -> SiteGrowth | None:
     growth = _growth_at(trace, peak := int(trace.live.argmax())) if trace.peak_live else None
     if growth and growth.total >= max(_NOTICEABLE_SHARE * trace.peak_live, _LEAST_GROWTH):
         is_long = peak - growth.first >= len(trace.events) / 4
-        return growth if is_long and not _is_used_up(trace, growth, peak) else None
+        # A loop does other work between its steps. Without any, the job is only making its data.
+        is_a_loop = peak - growth.first > growth.steps
+        return growth if is_long and is_a_loop and not _is_used_up(trace, growth, peak) else None
     return None
 
 

@@ -117,6 +117,7 @@ def test_a_real_device_with_nothing_left_fails_a_graphed_function_until_there_is
     assert [xp.asnumpy(step(x)).max() for _ in range(3)] == [3, 3, 3]
 
 
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
 def test_a_real_device_with_nothing_left_spares_a_capture_that_another_library_began(rig, crowd):
     pool, stream = crowd(), rig.new_stream()
     with rig.new_stream():
@@ -124,9 +125,9 @@ def test_a_real_device_with_nothing_left_spares_a_capture_that_another_library_b
         rest = brim(pool)
     del rest[0]
     cache_of(pool).streams.clean()
+    halves.clear()  # Another stream could have this only after a wait for the device.
 
     def allocate_elsewhere():
-        halves.clear()
         with suppress(allocator.OutOfMemoryError):
             pool.malloc(32 * MiB)
 

@@ -128,6 +128,30 @@ def test_run_says_that_it_did_not_see_pytorch(run, has_used_gpu):
     assert "use allocator run" not in said
 
 
+def test_run_follows_a_program_that_installs_its_own_allocator(run, tmp_path):
+    source = """
+        import allocator
+        pool = allocator.install(limit="64MiB", growth="chunks")
+        assert pool.snapshot().settings["growth"] == "virtual", "the flag comes first"
+        kept = cupy.cuda.alloc(40 << 20), cupy.cuda.alloc(40 << 20)
+    """
+    done = run(source, "--growth=virtual", "--report", "r.html", "--trace", "t.csv", "job.py")
+    assert "at least 80.0 MiB was needed at once, and there was 64.0 MiB" in done.stderr
+    assert "another allocator" not in done.stderr
+    assert replayed(tmp_path / "t.csv")["recorded_failures"] == 1
+
+
+def test_run_keeps_its_figures_if_the_program_installs_an_allocator_later(run):
+    source = """
+        import allocator
+        kept = cupy.cuda.alloc(3 << 20)
+        allocator.install(backend=sys.argv[1])
+    """
+    said = run(source, "job.py", "host").stderr
+    assert "peak 3.00 MiB live" in said
+    assert "another allocator" in said
+
+
 def test_run_cannot_give_pytorch_host_memory(tmp_path, cp):
     (tmp_path / "job.py").write_text("print('started')")
     done = spawn("run", "--backend=host", "--torch", tmp_path / "job.py")

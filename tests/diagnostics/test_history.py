@@ -106,6 +106,7 @@ def test_a_recorded_failure_is_retried_on_the_recorded_device(failed):
 def test_each_command_says_what_it_counts(failed):
     text = invoke("replay", failed).stdout
     assert "With --include-earlier, as in report, the peak is 7.00 GiB live" in text
+    assert "1, skipped without --retry-failures" in text
     assert "the peak is 2.00 GiB live" in invoke("replay", failed, "--include-earlier").stdout
     text = report(failed)
     assert "The peak of 7.00 GiB live counts 1 block older than the events" in text

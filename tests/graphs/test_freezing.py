@@ -136,6 +136,7 @@ def test_the_statistics_wait_only_once_for_a_graph_that_is_still_running(host, c
         assert frozen(pool) == SIZE
 
 
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
 def test_another_librarys_capture_is_over_once_its_graph_is_gone(host, monkeypatch):
     """That holds even if its stream cannot be queried, and no cache has polled since."""
     pool = host.pool()
@@ -339,6 +340,7 @@ def test_arrays_of_an_earlier_allocator_are_frozen_too(rig):
     assert rig.holds(y, 4 * MiB, 4)
 
 
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
 def test_another_librarys_capture_freezes_what_it_allocates(rig):
     pool = rig.pool()
     x = rig.filled(pool, SIZE, 1)
@@ -355,6 +357,7 @@ def test_another_librarys_capture_freezes_what_it_allocates(rig):
     assert rig.eventually(lambda: frozen(pool) == 0)
 
 
+@pytest.mark.filterwarnings("ignore:A graph could not be scanned")
 def test_another_librarys_capture_does_not_reuse_a_recorded_block(rig):
     pool, side = rig.pool(), rig.new_stream()
     with rig.new_stream() as stream:

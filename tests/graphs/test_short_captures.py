@@ -136,6 +136,21 @@ def test_a_capture_that_follows_unseen_takes_no_block_of_the_last(rig, pool):
     pool.stats()  # This notices that the first capture has ended.
 
 
+def test_a_capture_that_another_library_began_freezes_its_inputs(rig, pool):
+    older = [rig.filled(pool, SIZE, 1)]
+    with rig.new_stream() as stream:
+        unwrapped(stream, "begin_capture")()
+        with pytest.warns(RuntimeWarning, match="another library began its capture"):
+            y = rig.plus(pool, older[0], SIZE, 1)
+        graph = unwrapped(stream, "end_capture")()
+    older.clear()
+    _bystanders = rig.bystanders(pool, SIZE)
+    graph.launch()
+    assert rig.holds(y, SIZE, 2)
+    del graph, y
+    rig.eventually(lambda: pool.stats().frozen_bytes == 0)
+
+
 def test_ending_a_capture_that_followed_unseen_keeps_the_last_one_frozen(rig, pool):
     older = [rig.filled(pool, SIZE, 1)]
     with rig.new_stream() as stream:

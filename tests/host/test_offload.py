@@ -343,6 +343,17 @@ def test_a_launch_on_discarded_memory_raises(rig, pool, pooled, what):
     assert (rig.holds(y, SIZE, 8), rig.holds(z, SIZE, 4)) == (True, True)
 
 
+@pytest.mark.parametrize("tag", ["input", "output", None])
+def test_a_discard_keeps_the_memory_of_a_graph_whose_launches_are_unseen(rig, pool, tag):
+    x, unused = tagged(rig, pool, "input", 1), tagged(rig, pool, "input", 9, 4 * SIZE)
+    with allocator.tagged("output"):
+        graph, y = rig.captured(lambda: rig.plus(pool, x, SIZE, 1))
+    pool.offload(tag, discard=True)
+    assert pool.stats().discarded_bytes >= (0 if tag == "output" else unused.mem.size)
+    graph.launch()
+    assert rig.holds(y, SIZE, 2)
+
+
 @pytest.mark.parametrize("how", ["argument", "global", "attribute", "xs", "init"])
 def test_a_function_on_discarded_memory_raises_and_later_replays(rig, xp, how):
     pool, other = rig.pools[0], xp.asarray(np.ones((4, 4)))

@@ -212,12 +212,14 @@ def test_a_first_batch_after_a_set_up_is_the_working_set(run, set_up):
 
 def test_a_job_that_only_fragments_is_given_the_setting_that_lets_it_finish(run, tmp_path):
     source = """
-        kept = [new(1) for _ in range(560)][::8]
-        batch = new(300)
+        import allocator
+        allocator.install(release="on_demand")
+        new(300)
+        table, batch = new(10), new(350)
     """
     first = run(source)[0]
-    assert 'could not be used: try `growth="virtual"`' in first
-    flags = "--backend=host", "--limit=600MiB", "--growth=virtual"
+    assert 'could not be used: try `release="adaptive"`' in first
+    flags = "--backend=host", "--limit=600MiB", "--release=adaptive"
     assert spawn("run", *flags, tmp_path / "job.py").returncode == 0
 
 
@@ -231,6 +233,10 @@ def test_the_function_of_a_library_is_named_under_the_users_line(run):
     said = "\n".join(run(source))
     assert "job.py:5 in <module>, inside …/imaging/measure.py:2 in _scan." in said
     assert "Under that line, …/imaging/measure.py:2 in _scan allocated 400 MiB." in said
+
+
+def test_a_job_that_only_makes_its_data_is_no_leak(run):
+    assert run("\ntiles = [new(4) for _ in range(64)]", status=0)[0].startswith("At its peak")
 
 
 def test_a_model_that_is_built_first_is_no_leak(run):
@@ -331,7 +337,7 @@ def test_what_a_module_makes_and_no_variable_holds(run, is_hidden, between, reme
 @pytest.mark.parametrize(("backward", "is_leak"), [("activations.pop()", False), ("pass", True)])
 def test_what_a_later_pass_uses_up_is_no_leak(run, backward, is_leak):
     source = f"""
-        activations = [cupy.ndarray(20 << 20, "b") for layer in range(21)]
+        activations = [cupy.ndarray(20 << 20, "b") for layer in range(21) if new(1).size]
         activations.pop()
         for layer in range(12):
             new(1)
