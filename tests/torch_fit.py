@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import allocator
+from allocator.diagnostics import holders
 from allocator.heap._fast_path import current_tag
 from allocator.integrations import torch as integration
 from allocator.integrations.torch.patches import Patch
@@ -76,6 +77,16 @@ def check_backward_tags():
     assert seen == ["a", "a", None], seen
 
 
+def check_views():
+    """The search for holders may run inside an operator, where new tensors are never views."""
+    base = torch.ones(9)
+    views = [holders._FoundArray(view, 0, 0, None) for view in (base[:2], base[2:4])]
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        assert not holders._are_alone(views, is_complete=False)
+        del base
+        assert holders._are_alone(views, is_complete=False)
+
+
 def main():
     assert torch.version.cuda, "this needs a CUDA build of PyTorch"
     warnings.simplefilter("error", RuntimeWarning)
@@ -91,6 +102,7 @@ def main():
     assert hasattr(CompiledFxGraph.post_compile, "__wrapped__")
     check_statistics_and_history(pool)
     check_backward_tags()
+    check_views()
     check_mem_pool()
     check_symmetric_memory()
     assert checked == set(Patch), f"this program must apply these too: {set(Patch) - checked}"

@@ -401,9 +401,7 @@ def _are_alone(views: list[_FoundArray], is_complete: bool) -> bool:
     if not isinstance(view, ndarray):
         if is_complete or not _is_tensor(view) or view._base is None:
             return is_complete
-        # PyTorch's views hold their base from C++, at a count that depends on its version.
-        control = view.new_empty(2, device="cpu")[:1]
-        return sys.getrefcount(view._base) <= sys.getrefcount(control._base) and control._is_view()
+        return sys.getrefcount(view._base) <= 2  # One is from C++, and one is this argument.
     if view.base is None:
         return False
     alone = [object()]

@@ -123,8 +123,8 @@ class GraphMemory:
     def _freeze_for_adopted(self, record: GraphRecord, stream: Stream) -> None:
         """Freeze every live block for a capture whose end, and so whose nodes, will not be seen."""
         # A finalizer may allocate in a followed capture just before that has registered its id.
-        is_followed = handle_key(stream) in registry.open
-        if not is_followed and self._cache_ref() in registry.watchers.values():
+        is_ours = (key := handle_key(stream)) in registry.open or key in registry.decoys
+        if not is_ours and self._cache_ref() in registry.watchers.values():
             scan = ScanResult(set(), "another library began its capture")
             with self._lock:
                 self.enter(record).freeze(scan)

@@ -59,6 +59,8 @@ class Registry:
         """By their stream's handle, the captures that were seen to begin and have not ended."""
         self.by_capture_id: dict[tuple[CaptureApi, int], GraphRecord] = {}
         """By the driver's id for a capture, which is all that a capturing stream reveals."""
+        self.decoys: set[Hashable] = set()
+        """The handles of the streams whose captures only catch stray work, and never run."""
         self.dropped: dict[GraphRecord, float] = {}
         """The graphs that Python has let go of, with the seconds spent waiting for each to die."""
         self.fenced_devices: dict[Device, None] = {}

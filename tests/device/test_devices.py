@@ -6,6 +6,7 @@ import pytest
 
 import allocator
 from allocator.device.simulator.backend import SimulatedBackend
+from tests.arrays import unwatched
 from tests.rigs import HostRig, MiB, cache_of, placement
 
 SIZE = 4 * MiB
@@ -211,6 +212,21 @@ def test_work_on_another_device_is_refused_and_does_not_run(two, cp, how):
     assert two.holds(far, SIZE, 1)
     add()
     assert two.holds(far, SIZE, 2)
+
+
+def test_an_allocation_on_another_device_freezes_nothing_there(two, cp):
+    pool, far = two.current_pool(), two.backend.devices[1]
+    with far.made_current():
+        older = two.filled(pool, SIZE, 0)
+
+    def step():
+        with far.made_current():
+            pool.malloc(SIZE)
+
+    fast = allocator.graphed(unwatched(step))
+    fast(), fast()
+    del older
+    assert pool.stats(1).frozen_bytes == 0
 
 
 def test_work_on_another_device_in_an_eager_call_is_repeated(two, cp):

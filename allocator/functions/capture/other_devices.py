@@ -16,7 +16,9 @@ from allocator.cache.cache import Cache
 from allocator.cupy_patches.streams import unwrapped
 from allocator.cupy_types import Stream
 from allocator.device.base import Device, UsingStream
+from allocator.device.capture_api import handle_key
 from allocator.graphs.api import MODES
+from allocator.graphs.registry import registry
 
 PROBLEM = "it queues work on another device"
 REMEDY = "Wrap that work in allocator.eager(...), or graph each device's part by itself."
@@ -39,6 +41,8 @@ class OtherDevices:
         with ExitStack() as stack:
             if self._real:
                 self._decoy = decoy = stack.enter_context(self._cache.lend_stream())
+                registry.decoys.add(key := handle_key(decoy))
+                stack.callback(registry.decoys.discard, key)
                 stack.callback(self.end_segment)
                 for device in self._real:
                     alias = device.stream_for_peer(decoy)
