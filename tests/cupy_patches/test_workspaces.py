@@ -86,6 +86,23 @@ def test_a_workspace_may_hold_anything_and_needs_no_handle(cp, pool, size, dtype
             assert all((x == y).all() for x, y in zip(found, expected, strict=True))
 
 
+def test_a_graph_keeps_the_handle_if_its_workspace_may_be_an_integer(cp, pool, monkeypatch):
+    from allocator.device.cuda import nodes
+
+    rng = cp.random.default_rng(0)
+    a, wide = rng.random((2048, 2048)), rng.random((64, 50_000))
+    expected = routines(cp, a, wide)
+    monkeypatch.setattr(nodes, "may_be_an_integer", lambda _: True)
+    with allocator.capture() as graph:
+        captured = routines(cp, a, wide)
+    gc.collect(), pool.trim()
+    assert pool.stats().library_bytes > 0
+    fill_cache_with_ones(cp), graph.launch()
+    assert all((x == y).all() for x, y in zip(captured, expected, strict=True))
+    allocator.teardown(), pool.trim()
+    assert pool.stats().library_bytes == 0
+
+
 def test_branches_loops_and_cuts_have_workspaces(cp):
     def products(x):
         side.wait_event((main := cp.cuda.get_current_stream()).record())

@@ -116,6 +116,20 @@ def test_a_block_to_patch_moves_off_a_multiple_of_4_gib(monkeypatch, offset):
     assert found + KiB <= address + sizes[-1]
 
 
+@pytest.mark.gpu
+def test_rebind_never_changes_a_zero_before_half_of_an_old_pointer(cp):
+    allocator.install()
+    whole, new = cp.zeros(4 * GiB + MiB, "B"), cp.zeros(LENGTH, "i")
+    old = whole[-whole.data.ptr % (4 * GiB) :][: new.nbytes].view("i")
+    launch = struct_kernel(cp, "int a, pad; int* out;", "iIQ", "s.a + 7")
+    with allocator.capture() as graph:
+        launch(0, old.data.ptr >> 32, old.data.ptr)
+    with pytest.raises(ValueError, match="cannot be told from an integer"):
+        graph.rebind(old, new)
+    graph.launch()
+    assert (int(old[0]), int(new[0])) == (7, 0)
+
+
 @pytest.mark.parametrize("offset", [0, 64, 2 * LIKELY_INTEGER])
 @pytest.mark.parametrize("is_in_struct", [False, True])
 def test_rebind_refuses_a_word_that_may_be_an_integer(cp, offset, is_in_struct):
