@@ -124,6 +124,7 @@ MISSES = {
     "a watched call of 4 kernels, *": (21.9, "To start and judge a watch takes up to 1 ms."),
     "a watched call of pylops's *": (12.7, "The watch sees each line of Python that runs."),
     "a cond that reads a clock, *": (1.29, _FALLEN_BACK),
+    "a scan that reads a clock, *": (1.15, _FALLEN_BACK),
     "a while_loop that reads a clock, *": (1.16, _FALLEN_BACK),
     "sleep a trainer": (1.60, _MOVING_PAGES),
     "sleep arrays of 7,168 KiB": (1.50, _MOVING_PAGES),
