@@ -17,9 +17,11 @@ from tests.commands import ROOT
 pytestmark = pytest.mark.gpu
 
 SIDES = "peer", "chunks", "virtual"
-LEAST_ROUNDS = 3
+LEAST_ROUNDS, ROUNDS_TO_FAIL = 3, 40
 SECONDS_IF_MET, SECONDS_IF_MISSED, SECONDS_TO_FAIL = 0.4, 1.5, 8
-"""Noise only ever adds time, so an idiom that misses its target or bound is given more rounds."""
+"""Noise only ever adds time, so an idiom that misses its target or bound is given more rounds.
+On a shared host, the same Python loop takes one to two times its best from one round to the next.
+"""
 NOISE = 0.3e-6
 """A call may take this many seconds longer than the peer's, whatever the ratio."""
 NEEDS = {"cupy": [], "programs": [], "torch": ["torch"], "models": ["torchvision", "transformers"]}
@@ -65,10 +67,11 @@ def test_idiom(figures, workers, library, name):
             )
         }
         if past_bounds(results):
-            due = SECONDS_TO_FAIL
+            least, due = ROUNDS_TO_FAIL, SECONDS_TO_FAIL
         else:
+            least = LEAST_ROUNDS
             due = SECONDS_IF_MISSED if past_targets(results) else SECONDS_IF_MET
-        if len(rounds) >= LEAST_ROUNDS and time.monotonic() - start > due:
+        if len(rounds) >= least and time.monotonic() - start > due:
             break
     row = figures[f"Idioms in {library}, over the peer (best round)"][name]
     row |= {"peer (us)": theirs * 1e6, "peer (MiB)": their_bytes >> 20}

@@ -79,6 +79,9 @@ class GraphHooks(Protocol):
     def wait_for_dropped(self) -> None:
         """Wait for the last launches of the graphs that the program has dropped."""
 
+    def unmap_dead(self, how: Wait) -> None:
+        """Wait for the device, if dead graphs of ordered pools need that, and then thaw them."""
+
     def lend_scratch(self, requested: int) -> bool:
         """Release one pool's scratch until its next launch, or return False if that is no help."""
 
@@ -279,15 +282,15 @@ class Cache(FastPath):
 
         Return whether anything may have been released, in which case the plan is out of date.
         """
-        has_retired = bool(self.ranges.by_role[Role.RETIRED])
-        if has_retired:
+        has_graphs = bool(self.ranges.by_role[Role.RETIRED] or self.ranges.by_role[Role.SCRATCH])
+        if has_graphs:
             self.release_retired(Wait.IF_SOON)
         has_zones = request.zone.on_device and (
             request.zone is not MAIN or self.heap.zoned_free > 0
         )
         if has_zones:
             self.zones.release_before_growth(request, plan)
-        return has_retired or has_zones
+        return has_graphs or has_zones
 
     # Freeing
 
@@ -381,6 +384,7 @@ class Cache(FastPath):
 
     def release_retired(self, how: Wait = Wait.MUST) -> None:
         """Release the free pages that dead graphs left. The caller holds the lock."""
+        self.graphs.unmap_dead(how)
         if self.policy.may_release and self.ranges.by_role[Role.RETIRED]:
             least = 0 if how is Wait.MUST else self.inventory.tuning.least_retired
             self.retired.release(how, least=least)
@@ -425,6 +429,7 @@ class Cache(FastPath):
             if stream_id is None:
                 self.device.pending.finish()
                 self.poll()
+                self.graphs.unmap_dead(Wait.MUST)
                 self.settle_freed()
                 self.policy.note_trim()
                 stream_refs.let_go()

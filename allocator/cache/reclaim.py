@@ -316,6 +316,7 @@ def _wait_for_pending(cache: Cache, request: Request | None = None) -> None:
     """Wait for dropped graphs, deferred frees, and the streams whose memory would help."""
     cache.graphs.wait_for_dropped()
     cache.poll()
+    cache.graphs.unmap_dead(Wait.MUST)
     if cache.deferred.wait():
         cache.device.pending.finish()
     heap = cache.heap

@@ -64,6 +64,8 @@ class CaptureMemory:
         self.record = record
         self.tag = current_tag()
         """The tag under which the capture began. A graphed function's ranges do not have it."""
+        self.arenas: dict[int, Arena] = {}
+        """The graph's arenas, by number."""
         self.scratch: Scratch | None = None
         self.ordered: OrderedScratch | None = None
         """The same object as `scratch`, if the pool is ordered."""
@@ -77,8 +79,6 @@ class CaptureMemory:
         if self.scratch and not record.lends_scratch:
             self.scratch.keep_in_place()
         self.branches: list[Branch] = []
-        self.arenas: dict[int, Arena] = {}
-        """The arenas of all the branches, by number."""
         self.by_stream: dict[Hashable, Branch] = {}
         """The branches that can still allocate, by their stream's key."""
         self.frozen: set[BlockId] = set()
@@ -356,7 +356,7 @@ class CaptureMemory:
         with self._cache.lock:
             scratch = self.scratch
             spans, shared_pages = (scratch.spans, scratch.shared_pages) if scratch else ([], set())
-            mapped = sum(page.size for span in spans for page in span.pages.values())
+            mapped = sum(page.size for page in {p for span in spans for p in span.pages.values()})
             shared = sum(page.size for page in shared_pages)
             private = sum(branch.private.owned_bytes for branch in self.branches)
             frozen = map(self._heap.block, self.frozen)

@@ -8,7 +8,7 @@ allocates and frees meanwhile, and that of the capture's own block while it has 
 An allocation on a capturing stream comes to `GraphMemory.allocate`, and is served from that graph's
 `CaptureMemory`. The hits of a simple capture, which `_route_alone` defines, stay on the fast
 path. A graph that has died is put in a list by whichever thread notices, and its memory thaws at
-the cache's next poll.
+the cache's next poll. In an ordered pool, that takes a wait for the device as well.
 
 `GraphHooks`, in `cache/cache.py`, describes the methods that the cache calls. To route is to tell
 the fast path which frees it must defer, and so leave to `freed`, and which capture it may serve.
@@ -32,6 +32,7 @@ from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page, Range
 from allocator.cupy_types import Array, MemoryPointer, Stream
 from allocator.device._launch import RaisedFlags, take_raised
+from allocator.device.base import Wait
 from allocator.device.capture_api import ScanResult, handle_key
 from allocator.device.pages import DeviceFull
 from allocator.graphs import advice
@@ -89,9 +90,10 @@ class GraphMemory:
         """The branches of open captures, by the number of each of their arenas."""
         self._dead: list[CaptureMemory] = []
         """The entries that are due to be thawed."""
-        cache.unsettled.extend(
-            (self._dead, self._followed, registry.fenced_devices, registry.raised, RaisedFlags())
-        )
+        self._still_mapped: dict[CaptureMemory, None] = {}
+        """The dead graphs of ordered pools, until the device has been waited for."""
+        cache.unsettled.extend((self._dead, self._still_mapped, self._followed))
+        cache.unsettled.extend((registry.fenced_devices, registry.raised, RaisedFlags()))
         cache.left_for_trim.append(registry.dropped)
 
     # Allocating and freeing while a capture is open
@@ -144,7 +146,25 @@ class GraphMemory:
             if ordered := memory.ordered:
                 origin = ordered.log.next_origin()
                 arena = ordered.arena_for(branch, arena, origin) if zone.on_device else arena
-            is_private = arena is branch.private
+        serve = partial(self._allocate_in_arena, memory, branch, arena, stream, requested, zone)
+        if not ordered:
+            return serve()
+        size = self._heap.rounded(requested)
+        pointer = ordered.tables.allocate(serve, arena, branch.handle, size, zone)
+        ordered.note_block(pointer.ptr, requested, origin, is_private=arena is branch.private)
+        return pointer
+
+    def _allocate_in_arena(
+        self,
+        memory: CaptureMemory,
+        branch: Branch,
+        arena: Arena,
+        stream: Stream,
+        requested: int,
+        zone: Zone,
+    ) -> MemoryPointer:
+        cache, is_private = self._cache, arena is branch.private
+        with self._lock:
             owned_before, had_enough_free = arena.owned_bytes, arena.free_bytes >= requested
             pointer = cache.take(arena, requested, branch.fit_in(arena), zone.number)
             if pointer is None and is_private and zone is MAIN:
@@ -156,8 +176,6 @@ class GraphMemory:
                 memory.leave_room_after(pointer, arena)
         else:
             pointer = pointer or memory.allocate_scratch(branch, arena, requested, zone)
-        if ordered:
-            ordered.note_block(pointer.ptr, requested, origin, is_private=is_private)
         return pointer
 
     def _take_leftover(self, stream: Stream, arena: Arena, requested: int) -> MemoryPointer | None:
@@ -342,20 +360,45 @@ class GraphMemory:
         while self._dead:
             memory = self._dead.pop()
             try:
-                self._thaw(memory)
+                self._detach(memory)
             except BaseException:
                 self._dead.append(memory)  # The driver has failed. The next poll tries again.
                 raise
+        if self._still_mapped:
+            self.unmap_dead(Wait.IF_IDLE)
 
-    def _thaw(self, memory: CaptureMemory) -> None:
-        """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
+    def _detach(self, memory: CaptureMemory) -> None:
+        """Take a dead graph off those that it depends on, and thaw it as soon as that is safe."""
         if scratch := memory.ordered:
             scratch.pool.handovers.remove_reader(scratch.graph)
         while memory.makers:
             (maker := memory.makers.pop()).dependents.remove(memory)
             if maker.record.is_dead:
                 self._dead.append(maker)
-        if memory.dependents:  # The last of them to die brings it here again.
+        if scratch and scratch.shared_pages:
+            self._still_mapped[memory] = None
+        else:
+            self._thaw(memory)
+
+    def unmap_dead(self, how: Wait) -> None:
+        """Wait for the device and thaw the dead graphs of ordered pools, if it can be waited for.
+
+        The program may have queued work on the address of a dropped array after the last launch.
+        No block records that use, and the work would fault if its page were unmapped.
+        """
+        dead = self._still_mapped
+        if how is Wait.IF_SOON:
+            size = sum(each.scratch.mapped for each in dead if each.scratch)
+            if size < self._cache.inventory.tuning.least_retired:
+                return
+        if dead and self._cache.streams.wait(how):
+            for memory in list(dead):
+                self._thaw(memory)
+                dead.pop(memory, None)
+
+    def _thaw(self, memory: CaptureMemory) -> None:
+        """Thaw a dead graph's blocks and unmap its scratch. A second call does what is left."""
+        if memory.dependents:  # The last of them to die has it detached again.
             return
         if self.entries.pop(memory.record, None):
             self._stop_following(memory)
@@ -456,7 +499,8 @@ class GraphMemory:
             memory.ordered.pool.stop_sharing_arrays()
 
     def scratch_pages(self, span: Range | None = None) -> set[Page]:
-        scratches = [each.scratch for each in (*self.entries.values(), *self._dead) if each.scratch]
+        memories = (*self.entries.values(), *self._dead, *self._still_mapped)
+        scratches = [each.scratch for each in memories if each.scratch]
         scratches = [each for each in scratches if span is None or span in each.spans]
         return {page for each in scratches for page in each.shared_pages}
 
@@ -499,7 +543,7 @@ class GraphMemory:
         }
         sizes = Counter[int]()
         for page, pool_id in pool_ids.items():
-            if page.location is Location.DEVICE and len(page.mappings) > 1:
+            if page.location is Location.DEVICE and len({span for span, _ in page.mappings}) > 1:
                 sizes[pool_id] += page.size
         return dict(sizes)
 

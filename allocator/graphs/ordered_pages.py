@@ -162,9 +162,9 @@ class OrderedPages:
             if page.location.has_memory  # A graph that maps a discarded page cannot be launched.
         }
         # The program may have used a dropped array's address already, as for a graph's input.
-        with_arrays = [page for page in older if self.lifetimes.keys() & older[page]]
-        if with_arrays and not self._cache.streams.wait():
+        if any(older.values()) and not self._cache.streams.wait():
             raise DeviceFull
+        with_arrays = [page for page in older if self.lifetimes.keys() & older[page]]
         marked = self.have_mark([(page.address, page.size) for page in with_arrays])
         written = {page for page, has_mark in zip(with_arrays, marked, strict=True) if not has_mark}
         vacancies = self._vacancies(self.borrowed.values())
@@ -200,9 +200,11 @@ class OrderedPages:
         if aliased and not self._cache.streams.wait():
             raise DeviceFull
         for place in places:
-            if len((page := _page_at(place)).mappings) > 1:
-                page = self._move_to_new([place], source, copy=True)
             scratch = self._owners[place[0]].scratch
+            if len((page := _page_at(place)).mappings) > 1:
+                old, page = page, self._move_to_new([place], source, copy=True)
+                if any(span in scratch.spans for span, _ in old.mappings):  # See `tables.py`.
+                    scratch.shared_pages.add(old)
             scratch.shared_pages.remove(page)
             scratch.offered_in[place[0]].discard(page)
             scratch.note_private_host_pages(place[0])

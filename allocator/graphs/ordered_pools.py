@@ -13,7 +13,8 @@ Every other survivor has private pages by the time that any graph runs, as in `p
 
 `ordered_pages.py` moves the pages, and `handovers.py` knows which arrays a launch would destroy.
 `ordered_blocks.py` remembers the blocks that are gone, since a later graph may be given the address
-of one. That array is then made private.
+of one. That array is then made private. `tables.py` keeps arrays from `empty` off the addresses of
+their own graph's temporaries.
 
 A program may read a result by its address after the array is gone, so an ordered pool lends no
 scratch. PyTorch's captures on different streams never share memory, and programs rely on that, so
@@ -42,6 +43,7 @@ from allocator.graphs.handovers import Handovers, OrderedGraph, Survivor
 from allocator.graphs.ordered_blocks import BlockLog, BlockOrigin, Forecast, GoneArrays, LoggedBlock
 from allocator.graphs.ordered_pages import OrderedPages
 from allocator.graphs.pools import Offered, Scratch, ScratchPool
+from allocator.graphs.tables import Tables
 from allocator.heap import Arena, BlockId, BlockInfo, State
 from allocator.heap._fast_path import Branch
 
@@ -74,6 +76,7 @@ class OrderedScratch(Scratch):
         self.bit = ordered.add(self)
         """The set of captures that has only this one."""
         self.log = BlockLog(memory.record.site)
+        self.tables = Tables(cache, self, memory.arenas)
         self._gone = gone
         self._gone_addresses: list[int] = []
         self.dropped: list[Survivor] = []
@@ -95,9 +98,11 @@ class OrderedScratch(Scratch):
 
     def make_private(self, written_on: Stream | None, source: Zone) -> bool:
         """As a last resort, take the pages from the older graphs. The survivors may be dropped."""
-        if super().make_private(written_on, source):
+        if self.tables.separate(source) and super().make_private(written_on, source):
             return True
         make_room(self._cache)
+        if not self.tables.separate(source):
+            return False
         if super().make_private(written_on, source):
             return True
         self.pool.evacuate(self.shared_survivors())

@@ -94,7 +94,7 @@ class Scratch:
         self._scratch_pool = pool
         self._scratch_pool.users += 1
         self._scratch_pool.capturing.add(self)
-        self._latest: dict[tuple[Arena, Zone], Range] = {}
+        self.latest: dict[tuple[Arena, Zone], Range] = {}
         """The range that each arena is extending in each zone."""
 
     @property
@@ -108,7 +108,7 @@ class Scratch:
     def grow(self, arena: Arena, stream: int, size: int, zone: Zone, source: Zone) -> bool:
         """Map enough for the stream's arena to have a free block of `size`, or return False."""
         with suppress(DeviceFull), self._ranges.change():
-            span, missing = self._place_for(arena, stream, size, zone)
+            span, missing = self.place_for(arena, stream, size, zone)
             with self._taking(span) as taken:
                 most = span.capacity - span.length
                 pages = self._shared_pages(span, missing, most, taken, source)
@@ -118,6 +118,31 @@ class Scratch:
             self._note_mapped(pages)
             return True
         return False
+
+    def place_for(self, arena: Arena, stream: int, size: int, zone: Zone) -> tuple[Range, int]:
+        """Return the range to extend, and by how much."""
+        ranges = self._ranges
+        if span := self.latest.get((arena, zone)):
+            _, missing = ranges.shortfall(span, span.length, arena.number, size)
+            if span.length + missing <= span.capacity:
+                return span, missing
+        missing = round_up(size, ranges.page_size)
+        capacity = max(4 * missing, self._cache.inventory.tuning.least_scratch_range)
+        span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE, zone)
+        self.latest[arena, zone] = span
+        self.spans.append(span)
+        self.offered_in[span] = self._add_range(span, stream)
+        return span, missing
+
+    def map_other_pages(self, span: Range, offset: int, source: Zone) -> list[Page]:
+        """Put more of the pool's pages in place of one that the graph maps elsewhere too."""
+        size = span.pages[offset].size
+        with self._taking(span) as taken, self._ranges.change():
+            pages = self._shared_pages(span, size, size, taken, source)
+            self._ranges.replace(span, offset, pages)
+            self.shared_pages.update(pages)
+        self._note_mapped(pages)
+        return pages
 
     def shared_survivors(self) -> list[Place]:
         """Return the place of each of the pool's pages that lies under a live block."""
@@ -320,21 +345,6 @@ class Scratch:
         if not self._cache.streams.wait(Wait.IF_SOON):
             with self._cache.device.relaxed():
                 stream.synchronize()
-
-    def _place_for(self, arena: Arena, stream: int, size: int, zone: Zone) -> tuple[Range, int]:
-        """Return the range to extend, and by how much."""
-        ranges = self._ranges
-        if span := self._latest.get((arena, zone)):
-            _, missing = ranges.shortfall(span, span.length, arena.number, size)
-            if span.length + missing <= span.capacity:
-                return span, missing
-        missing = round_up(size, ranges.page_size)
-        capacity = max(4 * missing, self._cache.inventory.tuning.least_scratch_range)
-        span = ranges.reserve(capacity, Role.SCRATCH, SizeClass.LARGE, zone)
-        self._latest[arena, zone] = span
-        self.spans.append(span)
-        self.offered_in[span] = self._add_range(span, stream)
-        return span, missing
 
 
 def order_for(cache: Cache, pool_id: int) -> LaunchOrder:

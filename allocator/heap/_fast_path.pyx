@@ -537,8 +537,9 @@ cdef class SimpleCapture:
         return capture_id != 0 and capture_id == self.segment.capture_id
 
 
-def move_free_blocks(Arena source not None, Arena target not None, uint64_t least=0):
-    """Give `target` those free blocks of `source` that are in zone 0 and of size >= `least`."""
+def move_free_blocks(Arena source not None, Arena target not None, uint64_t least=0,
+                     uint16_t zone=0):
+    """Give `target` those free blocks of `source` that are in the zone and of size >= `least`."""
     cdef Heap heap = source.heap
     cdef Block block
     cdef uint32_t b
@@ -549,7 +550,7 @@ def move_free_blocks(Arena source not None, Arena target not None, uint64_t leas
     for size_class in range(SIZE_CLASSES):
         while True:
             lock(&heap.core.lock)
-            b = first_free(&heap.core, source.number, 0, size_class, least)
+            b = first_free(&heap.core, source.number, zone, size_class, least)
             block = heap.core.blocks[b]
             unlock(&heap.core.lock)
             if not b:

@@ -137,6 +137,11 @@ def is_users_code(filename: str) -> bool:
     return _origin_of(filename) is Origin.USER
 
 
+def is_library_code(filename: str) -> bool:
+    """Say whether a file is this package's or a GPU library's."""
+    return _origin_of(filename) in (Origin.OURS, Origin.LIBRARY)
+
+
 def is_users_module(name: str) -> bool:
     """Return whether a module is the user's, as one run from a file or a cell is."""
     if name == "__main__" or (module := sys.modules.get(name)) is None:

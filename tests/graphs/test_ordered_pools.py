@@ -599,3 +599,36 @@ def test_running_out_of_memory_advises_only_what_is_not_already_so(program, pool
 def test_ordered_must_be_a_bool():
     with pytest.raises(TypeError, match="ordered must be True or False, got 'no'"):
         allocator.new_pool_id(ordered="no")
+
+
+@pytest.mark.parametrize("dropped", ["in its capture", "afterwards"])
+@pytest.mark.parametrize("has_company", [False, True])
+def test_work_that_is_queued_on_an_address_outlasts_the_graph(program, dropped, has_company):
+    rig, pool = program.rig, program.pool
+    _company = program.pairs(has_company)
+    if dropped == "afterwards":
+        graph, output = by_address(program, 5)
+    else:
+        graph, output = program.capture(lambda: address_of(rig.plus(pool, program.x, SIZE, 5)))
+    graph.launch()
+    rig.synchronize()
+    rig.stall()
+    rig.expect(output.ptr, SIZE, 6)
+    graph.close()
+    pool.stats()
+    assert rig.mismatches() == 0
+    assert rig.eventually(lambda: len(pool.snapshot().graphs) == 2 * has_company)
+
+
+def test_dead_graphs_do_not_pile_up_on_a_device_that_is_never_idle(program):
+    for amount in range(20):
+        graph, output = by_address(program, amount)
+        graph.launch()
+        program.rig.synchronize()
+        program.rig.stall(10)
+        program.rig.expect(output.ptr, SIZE, 1 + amount)
+        graph.close()
+        program.pool_id = allocator.new_pool_id(ordered=True)
+        assert program.added <= 3 * SIZE
+    program.pool.trim()
+    assert (program.rig.mismatches(), program.added) == (0, 0)

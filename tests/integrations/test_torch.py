@@ -420,6 +420,40 @@ def test_an_output_is_read_by_its_address_after_a_request_that_found_no_room(run
     assert run(source) == ["2"] * 6
 
 
+def test_work_on_an_outputs_address_may_still_be_queued_when_its_graph_goes(run):
+    source = """
+        x, graph = full(1, 64 * MiB), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            address = (x + 1).data_ptr()
+        storage = torch._C._construct_storage_from_data_pointer(address, x.device, x.nbytes)
+        view = x.new_empty(0).set_(storage)
+        graph.replay()
+        int(view.max())
+        stall()
+        largest = view.max()
+        del graph
+        pool.stats()
+        print(int(largest))
+    """
+    assert run(source) == ["2"]
+
+
+def test_a_table_that_is_filled_outside_survives_the_temporaries_of_its_graph(run):
+    source = """
+        for size in (4096, MiB // 2, MiB, 64 * MiB):
+            x, graph = full(1, size), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                offset = (x * 2 + 1).max()
+                read = torch.empty_like(x)
+                y = read + offset
+                unread = x.new_empty(size)
+            read.fill_(10), unread.fill_(20)
+            graph.replay()
+            print(int(y.min()), int(y.max()), int(unread.min()))
+    """
+    assert run(source) == ["13", "13", "20"] * 4
+
+
 def test_symmetric_memory_and_a_pool_in_a_capture(run):
     source = """
         import torch.distributed._symmetric_memory as symmetric

@@ -1,0 +1,232 @@
+"""Keeps a table that is made in an ordered pool's capture apart from that capture's temporaries.
+
+A table is an array that the program makes with `empty` in a capture, and fills outside it. If it
+had the address of an earlier temporary, each launch of its own graph would overwrite it. Nothing
+tells a table from an output that a custom kernel writes, so every array from `empty` gets addresses
+that its capture has not used yet. The exception is a call that has made a temporary already.
+
+Many such arrays are temporaries themselves, and those must not cost memory. So the pages under the
+capture's free blocks are mapped again at the new addresses. The old mapping stays for the nodes
+that name it, and is called stale. As the capture ends, the stale mappings of each page that has a
+survivor in it are moved to other pages. No kernel has run by then, so nothing needs a copy.
+
+The caller holds the cache's lock, unless a method says otherwise.
+"""
+
+import dis
+import sys
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from allocator.cache.cache import Cache
+from allocator.cache.inventory import Zone
+from allocator.cache.pages import Page, Place, Range
+from allocator.cupy_types import MemoryPointer
+from allocator.device.pages import DeviceFull
+from allocator.graphs.pools import Scratch
+from allocator.heap import Arena, SizeClass, State
+from allocator.heap._fast_path import move_free_blocks
+from allocator.support.call_sites import is_library_code, is_ours, sites
+
+_LEAVE_UNINITIALIZED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+    | {"ndarray", "alloc", "malloc", "device_array", "device_array_like"}
+)
+"""The calls of CuPy, PyTorch and Numba that allocate an array and write nothing to it."""
+_BLOCKS_REMEMBERED = 8
+_MOST_BLOCKS_MOVED = 64
+
+
+def is_call_of_empty() -> bool:
+    """Say whether the program's innermost call into a GPU library is `empty`, or one like it.
+
+    A compiled function has no frame, so it is known by the names on the line that calls it.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    called = ""
+    while frame and is_library_code(filename := frame.f_code.co_filename):
+        called = "" if is_ours(filename) else frame.f_code.co_name
+        frame = frame.f_back
+    if frame is None:
+        return False
+    return called in _LEAVE_UNINITIALIZED or frame.f_lineno in _lines_with_empty(frame.f_code)
+
+
+@lru_cache(maxsize=4096)
+def _lines_with_empty(code: CodeType) -> set[int | None]:
+    found = set[int | None]()
+    if _LEAVE_UNINITIALIZED.isdisjoint(code.co_names + code.co_varnames + code.co_freevars):
+        return found
+    starts, line = dict(dis.findlinestarts(code)), None
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset, line)
+        if isinstance(instruction.argval, str) and instruction.argval in _LEAVE_UNINITIALIZED:
+            found.add(line)
+    return found
+
+
+class _AddressSet:
+    """A set of addresses, which is kept as the sorted starts and ends of its runs."""
+
+    def __init__(self) -> None:
+        self._bounds: list[int] = []
+
+    def add(self, start: int, end: int) -> None:
+        first, last = bisect_left(self._bounds, start), bisect_right(self._bounds, end)
+        # An odd index lies inside a run, whose own bound then serves.
+        self._bounds[first:last] = ([] if first % 2 else [start]) + ([] if last % 2 else [end])
+
+    def overlaps(self, start: int, end: int) -> bool:
+        first = bisect_right(self._bounds, start)
+        return first % 2 == 1 or first < bisect_left(self._bounds, end)
+
+    def end_before(self, address: int) -> int:
+        """Return the end of the last run that begins before this address, or 0."""
+        index = bisect_left(self._bounds, address)
+        return self._bounds[index - 1 + index % 2] if index else 0
+
+
+class _Stale(NamedTuple):
+    """A mapping that its page has left. An arena maps pages in order, so places serve as times."""
+
+    place: Place
+    left_for: Place
+    arena: Arena
+
+
+class Tables:
+    """Places the arrays from `empty` in one capture. `arenas` are those of its graph, by number."""
+
+    def __init__(self, cache: Cache, scratch: Scratch, arenas: dict[int, Arena]) -> None:
+        self._cache = cache
+        self._heap = cache.heap
+        self._scratch = scratch
+        self._arenas = arenas
+        self._used = _AddressSet()
+        self._latest: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_BLOCKS_REMEMBERED))
+        """By the number of each stack that has called `empty`, its latest blocks' addresses."""
+        self._not_reused: set[int] = set()
+        """Those of the addresses at which no later block has begun."""
+        self._stale: list[_Stale] = []
+        self._stale_addresses: Arena | None = None
+
+    def allocate(
+        self, serve: Callable[[], MemoryPointer], arena: Arena, stream: int, size: int, zone: Zone
+    ) -> MemoryPointer:
+        """Have `serve` take a block of any kind from the arena. Call this without the lock."""
+        earlier = self._latest[sites.current()] if is_call_of_empty() else None
+        if earlier is None or any(map(self._has_been_dropped, earlier)):
+            pointer = serve()
+            self._not_reused.discard(pointer.ptr)
+        else:
+            pointer = self._allocate_unused(serve, arena, stream, size, zone)
+            earlier.append(pointer.ptr)
+            self._not_reused.add(pointer.ptr)
+        self._used.add(pointer.ptr, pointer.ptr + size)
+        return pointer
+
+    def _has_been_dropped(self, address: int) -> bool:
+        cache = self._cache
+        with cache.lock, suppress(ValueError):  # Another thread may be freeing it.
+            for block in cache.inventory.locate({address} & self._not_reused)[0]:
+                return self._heap.block(block).address != address or cache.deferred.is_freed(block)
+        return True
+
+    def _allocate_unused(
+        self, serve: Callable[[], MemoryPointer], arena: Arena, stream: int, size: int, zone: Zone
+    ) -> MemoryPointer:
+        """Hide the free blocks that the capture has used for as long as `serve` takes."""
+        hidden = Arena(self._heap, State.FROZEN if arena.frozen else State.VACANT)
+        try:
+            while True:
+                with self._cache.lock:
+                    move_free_blocks(arena, hidden, zone=zone.number)
+                    span = self._scratch.latest.get((arena, zone))
+                    if span and self._give_back_unused_end(span, hidden, arena) < size:
+                        with suppress(DeviceFull):  # `serve` then makes room.
+                            self._move_free_pages(hidden, arena, stream, size, zone)
+                pointer = serve()
+                if not self._used.overlaps(pointer.ptr, pointer.ptr + size):
+                    return pointer
+                del pointer  # That block was freed after the others had been hidden.
+        finally:
+            with self._cache.lock:
+                move_free_blocks(hidden, arena, zone=zone.number)
+
+    def _give_back_unused_end(self, span: Range, hidden: Arena, arena: Arena) -> int:
+        """Let the arena have the addresses after the range's last used one, and count them."""
+        end = span.address + span.length
+        free = self._heap.free_before(span.chunk, end, hidden.number)
+        start = max(self._used.end_before(end), end - free)
+        if start < end:
+            self._heap.reassign(span.chunk, hidden.number, start, end - start, arena.number)
+        return self._heap.free_before(span.chunk, end, arena.number)
+
+    def _move_free_pages(
+        self, hidden: Arena, arena: Arena, stream: int, size: int, zone: Zone
+    ) -> None:
+        """Map hidden pages at the end of the arena's range, until a block of `size` fits there."""
+        span, missing = self._scratch.place_for(arena, stream, size, zone)
+        moving, room = dict[Place, Page](), span.capacity - span.length
+        for place, page in self._pages_in(hidden, zone):
+            if missing <= 0 or page.size > room:
+                break
+            moving[place] = page
+            missing, room = missing - page.size, room - page.size
+        if not moving:
+            return
+        if self._stale_addresses is None:  # The graph can touch them, so it needs their arena.
+            self._stale_addresses = Arena(self._heap, State.VACANT)
+            self._arenas[self._stale_addresses.number] = self._stale_addresses
+        end = span, span.length
+        self._cache.ranges.extend(*end, list(moving.values()), arena.number)
+        for (old, offset), page in moving.items():
+            self._stale.append(_Stale((old, offset), end, arena))
+            run = old.address + offset, page.size
+            self._heap.reassign(old.chunk, hidden.number, *run, self._stale_addresses.number)
+
+    def _pages_in(self, hidden: Arena, zone: Zone) -> Iterator[tuple[Place, Page]]:
+        """Yield the pages that lie wholly in the hidden blocks, each with its place."""
+        ranges = self._cache.ranges
+        for chunk, block in self._heap.free_blocks(
+            hidden.number, zone.number, SizeClass.LARGE, ranges.page_size, _MOST_BLOCKS_MOVED
+        ):
+            span = ranges.by_chunk[chunk]
+            for offset, size in span.overlaps(block):
+                if size == (page := span.pages[offset]).size:
+                    yield (span, offset), page
+
+    def separate(self, source: Zone) -> bool:
+        """Move the stale mappings off the survivors' pages, or return False if there is no room.
+
+        Mappings that were never in use at the same time get the same pages.
+        """
+        scratch = self._scratch
+        survivors = scratch.shared_survivors() if self._stale else []
+        taken = {span.pages[offset] for span, offset in survivors}
+        spare: dict[tuple[Arena, Zone, int], list[tuple[Place, list[Page]]]] = defaultdict(list)
+        for stale in sorted(self._stale, key=lambda each: self._time_of(each.place)):
+            span, offset = stale.place
+            if (page := span.pages[offset]) not in taken:
+                continue
+            alike, start = spare[stale.arena, span.zone, page.size], self._time_of(stale.place)
+            vacant = next((each for each in alike if self._time_of(each[0]) <= start), None)
+            try:
+                if vacant:
+                    alike.remove(vacant)
+                    with self._cache.ranges.change():
+                        self._cache.ranges.replace(span, offset, pages := vacant[1])
+                else:
+                    pages = scratch.map_other_pages(span, offset, source)
+            except DeviceFull:
+                return False
+            alike.append((stale.left_for, pages))
+        return True
+
+    def _time_of(self, place: Place) -> tuple[int, int]:
+        return self._scratch.spans.index(place[0]), place[1]
