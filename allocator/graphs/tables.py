@@ -15,6 +15,7 @@ The caller holds the cache's lock, unless a method says otherwise.
 
 import dis
 import sys
+import traceback
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ from allocator.device.pages import DeviceFull
 from allocator.graphs.pools import Scratch
 from allocator.heap import Arena, SizeClass, State
 from allocator.heap._fast_path import move_free_blocks
-from allocator.support.call_sites import is_library_code, is_ours, sites
+from allocator.support.call_sites import is_library_code, is_ours
 
 _LEAVE_UNINITIALIZED = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -42,8 +43,12 @@ _BLOCKS_REMEMBERED = 8
 _MOST_BLOCKS_MOVED = 64
 
 
-def is_call_of_empty() -> bool:
-    """Say whether the program's innermost call into a GPU library is `empty`, or one like it.
+Call = tuple[tuple[int, int], ...]
+"""The identity of the code, and the instruction, of each frame that leads to a call."""
+
+
+def call_of_empty() -> Call | None:
+    """Return the program's innermost call into a GPU library, if that is `empty` or one like it.
 
     A compiled function has no frame, so it is known by the names on the line that calls it.
     """
@@ -53,8 +58,10 @@ def is_call_of_empty() -> bool:
         called = "" if is_ours(filename) else frame.f_code.co_name
         frame = frame.f_back
     if frame is None:
-        return False
-    return called in _LEAVE_UNINITIALIZED or frame.f_lineno in _lines_with_empty(frame.f_code)
+        return None
+    if called not in _LEAVE_UNINITIALIZED and frame.f_lineno not in _lines_with_empty(frame.f_code):
+        return None
+    return tuple((id(each.f_code), each.f_lasti) for each, _ in traceback.walk_stack(frame))
 
 
 @lru_cache(maxsize=4096)
@@ -108,8 +115,8 @@ class Tables:
         self._scratch = scratch
         self._arenas = arenas
         self._used = _AddressSet()
-        self._latest: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_BLOCKS_REMEMBERED))
-        """By the number of each stack that has called `empty`, its latest blocks' addresses."""
+        self._latest: dict[Call, deque[int]] = defaultdict(lambda: deque(maxlen=_BLOCKS_REMEMBERED))
+        """For each call of `empty`, the addresses of its latest blocks."""
         self._not_reused: set[int] = set()
         """Those of the addresses at which no later block has begun."""
         self._stale: list[_Stale] = []
@@ -119,7 +126,7 @@ class Tables:
         self, serve: Callable[[], MemoryPointer], arena: Arena, stream: int, size: int, zone: Zone
     ) -> MemoryPointer:
         """Have `serve` take a block of any kind from the arena. Call this without the lock."""
-        earlier = self._latest[sites.current()] if is_call_of_empty() else None
+        earlier = self._latest[call] if (call := call_of_empty()) else None
         if earlier is None or any(map(self._has_been_dropped, earlier)):
             pointer = serve()
             self._not_reused.discard(pointer.ptr)

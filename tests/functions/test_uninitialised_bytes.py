@@ -16,15 +16,19 @@ LENGTH = 256
 
 
 def struct_kernel(cp, fields, layout, value):
-    """Return a launcher of a kernel that takes a struct, and stores a value at its `out`."""
+    """Return a launcher of a kernel that takes a struct, and stores a value at its `out`.
+
+    It also has an argument like a CArray, as CuPy's generated kernels do.
+    """
     code = f"""
     struct S {{ {fields} }};
-    extern "C" __global__ void k(S s) {{ int i = threadIdx.x; s.out[i] = {value}; }}"""
+    struct CArray {{ long long data, size, shape, stride; }};
+    extern "C" __global__ void k(S s, CArray) {{ int i = threadIdx.x; s.out[i] = {value}; }}"""
     (kernel := cp.RawKernel(code, "k")).compile()
 
     def launch(*words):
-        packed = struct.pack(f"<{layout}", *words)
-        kernel((1,), (LENGTH,), (np.frombuffer(packed, f"V{len(packed)}"),))
+        packed = struct.pack(f"<{layout}", *words), struct.pack("4q", 0, 1, 1, 1)
+        kernel((1,), (LENGTH,), tuple(np.frombuffer(each, f"V{len(each)}") for each in packed))
 
     return launch
 

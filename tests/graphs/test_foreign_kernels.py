@@ -25,11 +25,15 @@ def cuda(cp, growth):
     rig.pools[0].check()
 
 
-def copier(cp, fields, layout, source="s.in[i]"):
-    """A kernel that takes a struct, and copies from its `in` to its `out`."""
+def copier(cp, fields, layout, source="s.in[i]", *, takes_array=False):
+    """A kernel that takes a struct, and copies from its `in` to its `out`.
+
+    With `takes_array` it has an argument like a CArray, as CuPy's generated kernels do.
+    """
     code = f"""
     struct __attribute__((packed)) S {{ {fields} }};
-    extern "C" __global__ void k(S s) {{
+    struct CArray {{ long long data, size, shape, stride; }};
+    extern "C" __global__ void k(S s, CArray) {{
         int i = blockIdx.x * 256 + threadIdx.x;
         s.out[i] = {source};
     }}"""
@@ -39,7 +43,8 @@ def copier(cp, fields, layout, source="s.in[i]"):
     def launch(*values):
         words = [each.data.ptr if isinstance(each, cp.ndarray) else each for each in values]
         packed = struct.pack(f"<{layout}", *words)
-        kernel((N // 256,), (256,), (np.frombuffer(packed, f"V{len(packed)}"),))
+        array = struct.pack("4q", 0, *[takes_array] * 3)
+        kernel((N // 256,), (256,), tuple(np.frombuffer(b, f"V{len(b)}") for b in (packed, array)))
 
     return launch
 
@@ -63,7 +68,8 @@ STRUCTS = {
 
 def test_a_stale_address_in_an_indexer_gets_no_warning(cp, cuda):
     """CuPy leaves the second half of an indexer uninitialised."""
-    launch = copier(cp, "long long size, rows, cols; float* stale; float* out;", "qqqQQ", "1")
+    fields = "long long size, rows, cols; float* stale; float* out;"
+    launch = copier(cp, fields, "qqqQQ", "1", takes_array=True)
     foreign, out = cp.cuda.Memory(MiB), cp.zeros(N, "f")
     with allocator.capture():
         launch(N, 512, 512, foreign.ptr, out)
@@ -86,6 +92,22 @@ def test_an_array_in_a_struct_is_frozen_and_can_be_rebound(cp, cuda, name):
     graph.launch()
     rebound.launch()
     assert ((out == 1).all(), (other == 2).all()) == (True, True)
+
+
+@pytest.mark.parametrize("sizes", [(N, 512, 512), (0, 0, 7)], ids=["sizes", "zeros"])
+def test_an_ordered_pool_sees_a_reader_whose_struct_looks_like_an_indexer(cp, cuda, sizes):
+    """PyTorch's reductions have such a struct, which often begins with zeros."""
+    launch = copier(cp, *STRUCTS["like an indexer"][:2], takes_array=not sizes[0])
+    pool_id, out = allocator.new_pool_id(ordered=True), cp.zeros(N, "f")
+    with allocator.capture(pool_id) as make:
+        hidden = cp.full(4 * N, 1, "f")
+    with allocator.capture(pool_id) as read:
+        launch(*sizes, hidden, out)
+    del hidden
+    with allocator.capture(pool_id) as other:
+        cp.full(4 * N, 2, "f")
+    make.launch(), other.launch(), read.launch()
+    assert (out == 1).all()
 
 
 def test_a_pointer_past_the_end_moves_with_its_array(cp, cuda):

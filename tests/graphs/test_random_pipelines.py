@@ -22,6 +22,9 @@ import allocator
 from allocator.graphs import tables
 from tests.rigs import KiB, MiB
 
+# On a GPU, the rig counts its mismatches in memory that is not the allocator's.
+pytestmark = pytest.mark.filterwarnings("ignore:A graph uses device memory")
+
 SIZES = [4 * KiB, 300 * KiB, 1200 * KiB, 2 * MiB, 3 * MiB + KiB, 9 * MiB]
 
 
@@ -172,7 +175,7 @@ def test_every_read_is_right_or_raises(rig, cp, first_seed):
 
 
 def test_such_programs_go_wrong_if_tables_are_placed_like_other_arrays(host, cp, monkeypatch):
-    monkeypatch.setattr(tables, "is_call_of_empty", lambda: False)
+    monkeypatch.setattr(tables, "call_of_empty", lambda: None)
     pool = host.current_pool()
     with pytest.raises(AssertionError):
         [Program(host, pool, seed).run() for seed in range(0, 30, 2)]

@@ -10,6 +10,9 @@ from allocator.graphs import tables
 from tests.graphs.test_ordered_pools import SIZE, SPARE, Program, address_of
 from tests.rigs import KiB, MiB
 
+# On a GPU, the rig counts its mismatches in memory that is not the allocator's.
+pytestmark = pytest.mark.filterwarnings("ignore:A graph uses device memory")
+
 SIZES = [4 * KiB, 300 * KiB, 1500 * KiB, 3 * MiB + KiB, SIZE]
 
 
@@ -49,7 +52,7 @@ def test_a_table_is_not_overwritten_by_its_own_graph(program, size, temporary_si
 
 
 def test_new_addresses_are_what_protects_it(program, monkeypatch):
-    monkeypatch.setattr(tables, "is_call_of_empty", lambda: False)
+    monkeypatch.setattr(tables, "call_of_empty", lambda: None)
     graph, table = table_after_a_temporary(program, SIZE, SIZE)
     program.rig.fill(table.ptr, SIZE, 77)
     graph.launch()
@@ -64,6 +67,15 @@ def test_a_table_can_be_filled_after_the_first_launch(program, tag):
     program.rig.fill(table.ptr, SIZE, 77)
     graph.launch()
     assert program.rig.holds(table, SIZE, 77)
+
+
+def test_a_temporary_from_the_same_line_is_another_call(program):
+    rig, pool = program.rig, program.pool
+    with allocator.capture(program.pool_id) as graph:
+        _, table = rig.fill(pool.malloc(SIZE).ptr, SIZE, 9), pool.malloc(SIZE)
+    rig.fill(table.ptr, SIZE, 77)
+    graph.launch()
+    assert rig.holds(table, SIZE, 77)
 
 
 def test_a_block_that_is_freed_during_the_request_is_not_taken(program, monkeypatch):
@@ -183,7 +195,7 @@ def test_small_tables_fill_their_pages(program):
 )
 def test_a_compiled_function_is_known_by_the_line_that_calls_it(source, expected):
     found, library = [], {}
-    code = "def call(*_, **__): found.append(tables.is_call_of_empty())"
+    code = "def call(*_, **__): found.append(bool(tables.call_of_empty()))"
     exec(compile(code, "native.pyx", "exec"), {"found": found, "tables": tables}, library)
     names = dict.fromkeys(("empty", "new_empty", "empty_like", "zeros"), library["call"])
     exec(compile(source, "program.py", "exec"), {"library": SimpleNamespace(**names)})

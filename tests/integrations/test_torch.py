@@ -420,6 +420,29 @@ def test_an_output_is_read_by_its_address_after_a_request_that_found_no_room(run
     assert run(source) == ["2"] * 6
 
 
+def test_every_kind_of_kernel_is_seen_to_read_what_passes_between_graphs(run):
+    source = """
+        x, weight = full(1).view(-1, 512), torch.eye(512, device="cuda")
+        readers = [torch.sum, torch.amax, torch.mean, torch.norm, torch.count_nonzero, torch.exp]
+        readers += [lambda h: h.sum(0), lambda h: h.int().sum(), lambda h: h.cumsum(1)]
+        readers += [lambda h: h @ weight, lambda h: torch.cat([h, h]), lambda h: h.t().contiguous()]
+        readers += [lambda h: h.view(torch.int32).sum(dtype=torch.int32)]
+        for reader in readers * 4:
+            expected, handle = reader(x * 2), torch.cuda.graph_pool_handle()
+            make, read, other = (torch.cuda.CUDAGraph() for _ in range(3))
+            with torch.cuda.graph(make, pool=handle):
+                hidden = x * 2
+            with torch.cuda.graph(read, pool=handle):
+                result = reader(hidden)
+            del hidden
+            with torch.cuda.graph(other, pool=handle):
+                full(0, 32 * MiB)
+            make.replay(), other.replay(), read.replay()
+            print(torch.equal(result, expected))
+    """
+    assert set(run(source)) == {"True"}
+
+
 def test_work_on_an_outputs_address_may_still_be_queued_when_its_graph_goes(run):
     source = """
         x, graph = full(1, 64 * MiB), torch.cuda.CUDAGraph()

@@ -85,20 +85,29 @@ cdef int add_addresses(set found, const char* data, size_t size, size_t step) ex
     return 0
 
 
-cdef bint is_indexer(const char* data, size_t size) noexcept:
-    """Say whether an argument has the layout of CuPy's CIndexer.
-
-    That is a size, a shape, and as many words again of whatever was in CuPy's heap.
-    """
+cdef bint has_size_and_shape(const char* data, size_t rank) noexcept:
+    """Say whether the first word is not 0, and is the product of the `rank` words after it."""
     cdef uint64_t word, product = 1
     cdef size_t axis
-    if size < 24 or size % 16 != 8:
-        return False
-    for axis in range(size // 16):
+    for axis in range(rank):
         memcpy(&word, data + 8 + 8 * axis, 8)
         product *= word
     memcpy(&word, data, 8)
-    return word == product
+    return word != 0 and word == product
+
+
+cdef bint is_array(const char* data, size_t size) noexcept:
+    """Say whether an argument looks like CuPy's CArray: a pointer, size, shape and strides."""
+    return size >= 32 and size % 16 == 0 and has_size_and_shape(data + 8, size // 16 - 1)
+
+
+cdef bint is_indexer(const char* data, size_t size) noexcept:
+    """Say whether an argument has the layout of CuPy's CIndexer.
+
+    That is a size, a shape, and as many words again of whatever was in CuPy's heap. Another struct
+    with real pointers can look the same, so this counts only in a kernel that takes a CArray too.
+    """
+    return size >= 24 and size % 16 == 8 and has_size_and_shape(data, size // 16)
 
 
 cdef bytes packed_arguments(KernelParams* params):
@@ -118,7 +127,7 @@ cdef class Scan:
     """Collects what `NodeWalker.walk` finds in the nodes of a graph."""
 
     cdef readonly set addresses  # The words that could be addresses.
-    cdef readonly set doubtful  # Such words from arguments that have an indexer's layout.
+    cdef readonly set doubtful  # Such words from the indexers of CuPy's kernels.
     cdef readonly set arrays  # The handles of the CUDA arrays that copies use.
     cdef readonly set collective  # The collectives' addresses, or None if there is no such kernel.
     cdef readonly list leaves  # Each kernel, copy and memset as (node, kind, arguments), if wanted.
@@ -130,10 +139,11 @@ cdef class Scan:
         self.addresses, self.doubtful, self.arrays, self.small_words = set(), set(), set(), set()
         self.leaves, self.kernels = [] if with_leaves else None, {}
 
-    cdef int add_argument(self, const char* data, size_t size, bint is_collective) except -1:
+    cdef int add_argument(self, const char* data, size_t size, bint is_collective,
+                          bint is_doubtful) except -1:
         cdef uint64_t word
         cdef size_t i = 0
-        add_addresses(self.doubtful if is_indexer(data, size) else self.addresses, data, size, 1)
+        add_addresses(self.doubtful if is_doubtful else self.addresses, data, size, 1)
         if is_collective:
             add_addresses(self.collective, data, size, 1)
         # No argument can be left out: a struct that ends with a handle can look like an array.
@@ -293,6 +303,8 @@ cdef class NodeWalker:
         """Add a kernel node's arguments to the scan, and to `arguments` unless that is None."""
         cdef KernelParams params
         cdef size_t i, length
+        cdef list lengths
+        cdef bint is_doubtful, takes_array = False
         memset(&params, 0, sizeof(params))
         check(self.driver.cuGraphKernelNodeGetParams(node, &params), "cuGraphKernelNodeGetParams")
         key = params.function or params.kernel
@@ -304,10 +316,14 @@ cdef class NodeWalker:
             scan.collective = set()
         if not params.arguments:
             packed = packed_arguments(&params)
-            scan.add_argument(packed, len(packed), is_collective)
+            scan.add_argument(packed, len(packed), is_collective, False)
             return arguments is None or arguments.append(packed)
-        for i, length in enumerate(<list>sizes or self.layout(&params)):
-            scan.add_argument(params.arguments[i], length, is_collective)
+        lengths = <list>sizes or self.layout(&params)
+        for i, length in enumerate(lengths):
+            takes_array = takes_array or is_array(params.arguments[i], length)
+        for i, length in enumerate(lengths):
+            is_doubtful = takes_array and is_indexer(params.arguments[i], length)
+            scan.add_argument(params.arguments[i], length, is_collective, is_doubtful)
             if arguments is not None:
                 arguments.append(params.arguments[i][:length])
 
