@@ -9,6 +9,8 @@ then unread until the reader's next launch.
 - A reader that comes a second time, or before the maker, is checked against the graph that last ran
   on each page. If the arrays are intact, the program evidently keeps them between launches, so they
   count as unread for good. Otherwise the launch raises.
+- A reader may write to the arrays too. If their maker has never run, the pages may still hold
+  another graph's arrays, so the reader's get private pages first.
 
 The usual launch only compares and updates a few sets, in `OrderedLaunches` of
 `device/_launch.pyx`. Everything here runs on the other launches, under the cache's lock.
@@ -42,6 +44,11 @@ class OrderedGraph(OrderedLaunches):
 
     def pages(self) -> set[Page]:
         return {page for span in self.spans for page in span.pages.values()}
+
+    def unmade_inputs(self) -> set[Place]:
+        """Return the places of the arrays that this graph uses and whose makers have never run."""
+        unmade = [handover for handover in self.reads if not handover.maker.launched_at]
+        return {place for each in unmade for array in each.arrays for place in array.places()}
 
     def wanted_arrays(self) -> list[Survivor]:
         """Return the arrays that this graph may have written for others to read."""

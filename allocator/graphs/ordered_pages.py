@@ -153,7 +153,7 @@ class OrderedPages:
             self._move(places, page)
             del self.evacuated[page]
 
-    def separate(self, source: Zone) -> None:
+    def separate(self, source: Zone, used_by_address: set[Place]) -> None:
         """Move the older graphs off each borrowed page, and bring back those on the host."""
         self._bring_back(source)
         older = {
@@ -164,7 +164,8 @@ class OrderedPages:
         # The program may have used a dropped array's address already, as for a graph's input.
         if any(older.values()) and not self._cache.streams.wait():
             raise DeviceFull
-        with_arrays = [page for page in older if self.lifetimes.keys() & older[page]]
+        arrays = used_by_address.union(self.lifetimes) if older else set()
+        with_arrays = [page for page in older if not arrays.isdisjoint(older[page])]
         marked = self.have_mark([(page.address, page.size) for page in with_arrays])
         written = {page for page, has_mark in zip(with_arrays, marked, strict=True) if not has_mark}
         vacancies = self._vacancies(self.borrowed.values())

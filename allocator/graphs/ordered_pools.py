@@ -357,6 +357,8 @@ class OrderedPool:
         def prepare(source: Zone) -> bool:
             try:
                 self._settle(source, is_first_launch=scratch.graph.may_share)
+                # The graph may write to these, over the arrays of other graphs.
+                self.pages.make_private(scratch.graph.unmade_inputs(), source)
             except DeviceFull:
                 return False
             self.handovers.check_reads(scratch.graph)
@@ -364,7 +366,10 @@ class OrderedPool:
             scratch.graph.count_launch()
             return True
 
-        obtain_pages(self._cache, prepare, self._bytes_to_settle, _PURPOSE)
+        def needed() -> int:
+            return self._bytes_to_settle(scratch.graph.unmade_inputs())
+
+        obtain_pages(self._cache, prepare, needed, _PURPOSE)
 
     def stop_sharing_arrays(self) -> None:
         """Make every array private, now and later, since launches will go unseen.
@@ -390,17 +395,18 @@ class OrderedPool:
         # them all shares nothing with older graphs, if there is room.
         if not self._has_reused:
             with suppress(DeviceFull):
-                self.pages.separate(source)
+                self.pages.separate(source, self._private)
         if not self._open and (is_first_launch or not self.handovers.is_settled):
             self._share_dropped(self._next_bit, with_older=self._has_reused)
         if not self.handovers.is_settled:
             self.handovers.forget_overlaps()
-            self.pages.separate(source)
+            self.pages.separate(source, self._private)
             self.pages.make_private(self._private, source)
             self.handovers.is_settled = not (self.pages.borrowed or self.pages.evacuated)
 
-    def _bytes_to_settle(self) -> int:
-        pages = {*self.pages.borrowed, *(span.pages[offset] for span, offset in self._private)}
+    def _bytes_to_settle(self, inputs: Iterable[Place] = ()) -> int:
+        places = self._private.union(inputs)
+        pages = {*self.pages.borrowed, *(span.pages[offset] for span, offset in places)}
         aliased = [page for page in pages if len(page.mappings) > 1]
         return sum(page.size for page in (*aliased, *self.pages.evacuated))
 

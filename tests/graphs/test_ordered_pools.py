@@ -3,6 +3,7 @@
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -245,6 +246,19 @@ def test_an_array_that_is_read_twice_is_kept_from_then_on(program):
     assert program.is_right(first)
 
 
+@pytest.mark.parametrize("other_is", ["unread", "read"])
+def test_a_graph_that_writes_an_array_before_its_maker_has_run_harms_no_other(program, other_is):
+    _make, buffer = program.made(5)
+    write, _ = program.capture(partial(program.rig.fill, buffer.ptr, SIZE, 77))
+    del buffer
+    other = program.pair(10)
+    other.make.launch()
+    if other_is == "read":
+        other.read.launch()
+    write.launch(), other.read.launch()
+    assert program.is_right(other)
+
+
 def test_each_of_several_readers_is_waited_for(program):
     make, hidden = program.made(5)
     readers = [program.reader(hidden) for _ in range(2)]
@@ -400,6 +414,15 @@ def test_an_input_that_is_written_by_address_before_the_first_launch_is_not_lost
     program.rig.fill(first.hidden.ptr, SIZE, 77)
     first.read.launch()
     assert program.rig.holds(first.result, KiB, 77)
+
+
+def test_nor_is_one_that_was_dropped_inside_its_capture(program):
+    _make, hidden = program.capture(lambda: address_of(program.pool.malloc(SIZE)))
+    read, result = program.reader(hidden)
+    _graph, _live = program.made(20)
+    program.rig.fill(hidden.ptr, SIZE, 77)
+    read.launch()
+    assert program.rig.holds(result, KiB, 77)
 
 
 @pytest.mark.parametrize("reader_is", ["in another pool", "CuPy's", "unreadable"])

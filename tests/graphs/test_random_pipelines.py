@@ -62,7 +62,9 @@ class Program:
         self.arrays, self.graphs, self.pipelines, self.checks = [], [], [], 0
 
     def usable(self, arrays):
-        return [a for a in arrays if a.block or (self.uses_addresses and not a.is_gone)]
+        closed = {number for number, (graph, *_) in enumerate(self.graphs) if graph is None}
+        by_address = [a for a in arrays if not (a.block or a.is_gone or a.first in closed)]
+        return [a for a in arrays if a.block] + by_address * self.uses_addresses
 
     def allocate(self, kind):
         """An operation's output comes from a line that does not name the allocator's call."""
@@ -91,6 +93,9 @@ class Program:
                 source = pick.choice(self.usable(own if pick.random() < 0.85 else self.arrays))
                 rig.expect(source.ptr, source.size, source.value)
                 reads += [] if source in writes else [source]
+                if pick.random() < 0.2:  # The step also updates its source in place.
+                    rig.fill(source.ptr, source.size, source.value)
+                    writes.append(source)
                 if source.block and source not in made_tables and pick.random() < 0.7:
                     source.block, source.last = None, len(self.graphs)
         self.graphs.append((graph, reads, writes))
@@ -116,11 +121,14 @@ class Program:
 
     def launch(self, number):
         graph, reads, writes = self.graphs[number]
+        if graph is None:
+            return
         before = self.rig.mismatches()
         try:
             graph.launch()
         except RuntimeError as error:
-            if "has overwritten" in str(error) and any(array.is_exposed for array in reads):
+            is_unseen = any(a.may_be_shared and a.written_by == "the program" for a in reads)
+            if "has overwritten" in str(error) and (is_unseen or any(a.is_exposed for a in reads)):
                 return
             raise
         self.captured_at_launch = len(self.graphs) - 1
@@ -143,10 +151,15 @@ class Program:
                 self.launch(pick.randrange(len(self.graphs)))
             elif chance < 0.85 and arrays:
                 self.write(pick.choice(arrays))
-            elif chance < 0.95:
+            elif chance < 0.92:
                 self.drop(pick.choice(self.arrays))
+            elif chance < 0.96:
+                self.graphs[pick.randrange(len(self.graphs))] = None, [], []
+            elif chance < 0.98:
+                self.pool.offload(), self.pool.restore()
             else:
                 self.pool.trim()
+            arrays = self.usable(self.arrays)
             for array in pick.sample(arrays, min(len(arrays), 3)):
                 self.read(array)
 
