@@ -117,6 +117,7 @@ class Streams:
         self._foreign: set[int] = set()
         """The ids of other libraries' streams, which cannot be queried."""
         self._last_id: int | None = None
+        self._cleaned_at = 0.0
         self._abandoned = Arena(self._heap)
         """The free blocks of the streams that have been forgotten, until the next wait."""
         self._losses: dict[Arena, int] = {}
@@ -196,7 +197,12 @@ class Streams:
         is_clean = self._heap.clean(partial(self.wait, how if how is Wait.MUST else Wait.IF_IDLE))
         if how is not Wait.MUST:
             self._charge_overhead(start)
+            self._cleaned_at = time.monotonic()
         return is_clean
+
+    def charge_growth(self) -> None:
+        """Charge the budget for the growth that has followed `clean`, while the device was idle."""
+        self._charge_overhead(self._cleaned_at)
 
     def _drain(self) -> bool:
         """Poll until the device is idle, and charge the budget if that holds up several streams.
