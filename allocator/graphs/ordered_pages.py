@@ -30,6 +30,7 @@ from typing import NamedTuple
 from allocator.cache.cache import Cache
 from allocator.cache.inventory import MAIN, Location, Zone
 from allocator.cache.pages import Page, Place, Range
+from allocator.device.base import Wait
 from allocator.device.pages import CopySpan, DeviceFull
 from allocator.graphs.pools import Offered, Scratch, none_offered
 
@@ -162,10 +163,13 @@ class OrderedPages:
             if page.location.has_memory  # A graph that maps a discarded page cannot be launched.
         }
         # The program may have used a dropped array's address already, as for a graph's input.
-        if any(older.values()) and not self._cache.streams.wait():
-            raise DeviceFull
         arrays = used_by_address.union(self.lifetimes) if older else set()
         with_arrays = [page for page in older if not arrays.isdisjoint(older[page])]
+        if with_arrays and not self._cache.streams.wait():
+            raise DeviceFull
+        if not with_arrays and any(older.values()):
+            # Only a read of an unwritten temporary could be queued, which is not worth a hang.
+            self._cache.streams.wait(Wait.IF_SOON)
         marked = self.have_mark([(page.address, page.size) for page in with_arrays])
         written = {page for page, has_mark in zip(with_arrays, marked, strict=True) if not has_mark}
         vacancies = self._vacancies(self.borrowed.values())

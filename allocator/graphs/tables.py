@@ -40,8 +40,8 @@ _LEAVE_UNINITIALIZED = frozenset(
 )
 """The calls of CuPy, PyTorch and Numba that allocate an array and write nothing to it."""
 _BLOCKS_REMEMBERED = 8
+"""A call makes temporaries if any of this many of its latest blocks has been dropped."""
 _MOST_BLOCKS_MOVED = 64
-
 
 Call = tuple[tuple[int, int], ...]
 """The identity of the code, and the instruction, of each frame that leads to a call."""

@@ -520,6 +520,14 @@ def test_a_capture_beside_a_kernel_that_waits_for_the_host_shares_later(program)
     assert program.added <= 2 * SIZE + SPARE
 
 
+def test_graphs_whose_outputs_are_alive_can_first_run_beside_such_a_kernel(program):
+    older, _ = program.capture(lambda: program.rig.filled(program.pool, SIZE, 9) and None)
+    graph, output = program.made(20)
+    with program.rig.spinning():
+        graph.launch(), older.launch()
+    assert program.rig.holds(output, SIZE, 21)
+
+
 def test_an_array_that_a_graph_is_rebound_to_stays_private(program, xp):
     x, old = xp.full(SIZE // 4, 1), xp.full(SIZE // 4, 0)
     read, result = program.capture(lambda: xp.add(old, 1))
