@@ -221,8 +221,8 @@ class Cache(FastPath):
             plan = policy.plan(request, may_wait=True)
             if size <= plan.ceiling or not zone.on_device:
                 # 2. Take other streams' free memory, if that is worth a wait for the device.
-                has_waited = plan.wait and self.streams.clean(Wait.IF_SOON)
                 if plan.wait:
+                    self.streams.clean(Wait.IF_SOON)
                     if pointer := self.take_cached(request, fit):
                         return pointer
                     plan = policy.plan(request)
@@ -242,8 +242,6 @@ class Cache(FastPath):
                 sources = self.zones.main if zone is MAIN else self.zones.sources_of(zone)
                 source = sources[-1] if self.ranges.changing else sources[0]
                 if pointer := self.grow(source.grow, request, plan):
-                    if has_waited:
-                        self.streams.charge_growth()
                     return pointer
 
         # 6. Memory has run out.

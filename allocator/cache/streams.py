@@ -117,8 +117,6 @@ class Streams:
         self._foreign: set[int] = set()
         """The ids of other libraries' streams, which cannot be queried."""
         self._last_id: int | None = None
-        self._drained_at: float | None = None
-        """When the last drain ended, if it held up several streams."""
         self._abandoned = Arena(self._heap)
         """The free blocks of the streams that have been forgotten, until the next wait."""
         self._losses: dict[Arena, int] = {}
@@ -200,23 +198,16 @@ class Streams:
             self._charge_overhead(start)
         return is_clean
 
-    def charge_growth(self) -> None:
-        """Charge the budget for the growth since `clean`, if that left several streams idle."""
-        if self._drained_at is not None:
-            self._charge_overhead(self._drained_at)
-
     def _drain(self) -> bool:
         """Poll until the device is idle, and charge the budget if that holds up several streams.
 
         Waiting for one stream leaves the device working, but waiting for several starves some.
         """
-        self._drained_at = None
         if not self._are_several_busy():
             return self.becomes_idle()
         self._serial_turns, start = 0, time.monotonic()
         is_idle = self.becomes_idle()
         self._budget.note_stall(start)
-        self._drained_at = time.monotonic()
         return is_idle
 
     def _charge_overhead(self, start: float) -> None:
