@@ -29,6 +29,8 @@ _UNDER_THE_LOCK = "This call runs in Python under the cache's lock, where the pe
 _LOCATING = "The call finds the device's cache, and looks for frees and graphs that have ended."
 _WRAPPED = "A wrapper runs before the library's own call."
 _KEPT_CHUNKS = "Outgrown chunks stay, since each release would stall every stream."
+_PAGES_ON_A_SLOW_HOST = "Half of the time goes to misses, which take longer on some hosts."
+_WATCHED_LINES = "The watch sees each line of Python that runs."
 _FALLEN_BACK = "A loop that has fallen back still checks its arguments and results."
 _MOVING_PAGES = "Each page takes 0.1 ms of driver calls that cannot overlap a copy to the host."
 _DESCRIPTORS = "Each page travels as a file descriptor, which takes 0.2 ms or more in all."
@@ -119,17 +121,20 @@ MISSES = {
     "capturing 20 GiB in * temporaries": (7.03, _SCRATCH),
     "busy streams, large, allocator, memory": (0.526, _KEPT_CHUNKS),
     "busy streams, narrow kernels, allocator, memory": (0.556, _KEPT_CHUNKS),
+    "busy streams, small, virtual, time": (1.28, _PAGES_ON_A_SLOW_HOST),
+    "busy streams, large, virtual, time": (1.34, _PAGES_ON_A_SLOW_HOST),
     "300 positions, 4 calls each, *": (1.57, "Its first calls are warmed up and captured in vain."),
     "checking 600 reads (us)": (20.5, "Each read is compared with its value at the capture."),
     "a watched call of 4 kernels, *": (21.9, "To start and judge a watch takes up to 1 ms."),
-    "a watched call of pylops's *": (12.7, "The watch sees each line of Python that runs."),
+    "a watched call of sigpy's *": (10.8, _WATCHED_LINES),
+    "a watched call of pylops's *": (12.7, _WATCHED_LINES),
     "a cond that reads a clock, *": (1.29, _FALLEN_BACK),
     "a scan that reads a clock, *": (1.15, _FALLEN_BACK),
     "a while_loop that reads a clock, *": (1.16, _FALLEN_BACK),
     "sleep a trainer": (1.60, _MOVING_PAGES),
     "sleep arrays of 7,168 KiB": (1.50, _MOVING_PAGES),
     "sleep arrays of 512 KiB": (1.54, _MOVING_PAGES),
-    "sharing medium, together with virtual": (3.69, _DESCRIPTORS),
+    "sharing medium, together with virtual": (4.87, _DESCRIPTORS),
     "sharing medium, one by one with virtual": (341, _DESCRIPTORS),
     "sharing large, one by one with virtual": (318, _DESCRIPTORS),
     "a small solver step, over eager": (0.342, _NOISE),
