@@ -350,3 +350,8 @@ def run_python(source, *arguments, env=None):
 def table_of(**addresses):
     """A table of the driver's functions that has only these."""
     return DriverTable(lambda name, version: addresses.get(name, 0))
+
+
+def operation_output(pool, size):
+    """Allocate from an operator with no frame of its own, as CuPy's and PyTorch's operations do."""
+    return type("Operand", (), {"__mul__": staticmethod(pool.malloc)})() * size

@@ -38,6 +38,7 @@ from allocator.device.pages import DeviceFull
 from allocator.graphs import advice
 from allocator.graphs.capture_memory import CaptureMemory
 from allocator.graphs.leftovers import Leftovers
+from allocator.graphs.operations import is_in_operation
 from allocator.graphs.ordered_blocks import GoneArrays
 from allocator.graphs.ordered_pools import OrderedScratch
 from allocator.graphs.pools import ScratchPools, lend, share_unread, take_back
@@ -144,13 +145,17 @@ class GraphMemory:
             zone = cache.zones.for_tag(tag) if (tag := current_tag()) else MAIN
             arena = memory.arena_for(branch, stream, requested, zone)
             if ordered := memory.ordered:
-                origin = ordered.log.next_origin()
-                arena = ordered.arena_for(branch, arena, origin) if zone.on_device else arena
+                origin, may_be_table = ordered.log.next_origin(), not is_in_operation()
+                if zone.on_device and arena is branch.private:
+                    arena = ordered.arena_for_small(branch, origin, may_be_table=may_be_table)
         serve = partial(self._allocate_in_arena, memory, branch, arena, stream, requested, zone)
         if not ordered:
             return serve()
         size = self._heap.rounded(requested)
-        pointer = ordered.tables.allocate(serve, arena, branch.handle, size, zone)
+        if may_be_table:
+            pointer = ordered.tables.allocate(serve, arena, branch.handle, size, zone)
+        else:
+            pointer = serve()
         ordered.note_block(pointer.ptr, requested, origin, is_private=arena is branch.private)
         return pointer
 

@@ -13,8 +13,8 @@ Every other survivor has private pages by the time that any graph runs, as in `p
 
 `ordered_pages.py` moves the pages, and `handovers.py` knows which arrays a launch would destroy.
 `ordered_blocks.py` remembers the blocks that are gone, since a later graph may be given the address
-of one. That array is then made private. `tables.py` keeps arrays from `empty` off the addresses of
-their own graph's temporaries.
+of one. That array is then made private. `tables.py` keeps an array that the program may fill off
+the addresses of its own graph's temporaries.
 
 A program may read a result by its address after the array is gone, so an ordered pool lends no
 scratch. PyTorch's captures on different streams never share memory, and programs rely on that, so
@@ -108,15 +108,21 @@ class OrderedScratch(Scratch):
         self.pool.evacuate(self.shared_survivors())
         return super().make_private(written_on, source)
 
-    def arena_for(self, branch: Branch, usual: Arena, origin: BlockOrigin) -> Arena:
-        """Send a small block to shared pages after all, if the forecast favours that."""
-        if usual is branch.private and self.pool.forecast.favours_sharing(origin):
-            return branch.small_scratch or usual
-        return usual
+    def arena_for_small(self, branch: Branch, origin: BlockOrigin, *, may_be_table: bool) -> Arena:
+        """Send a small block to shared pages after all, if private memory would cost more.
+
+        A possible table reuses no free block, so those count against the allowance too.
+        """
+        allowance = self._cache.inventory.tuning.private_allowance
+        would_pile_up = may_be_table and branch.private.owned_bytes >= allowance
+        if would_pile_up or self.pool.forecast.favours_sharing(origin):
+            return branch.small_scratch or branch.private
+        return branch.private
 
     def note_block(self, address: int, size: int, origin: BlockOrigin, *, is_private: bool) -> None:
         cost = size if is_private else max(size, self._ranges.page_size)
         self.log.blocks.append(LoggedBlock(address, size, origin, cost))
+        self.tables.note_used(address, self._cache.heap.rounded(size))
 
     def offer(self) -> None:
         super().offer()

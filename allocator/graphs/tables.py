@@ -2,8 +2,9 @@
 
 A table is an array that the program makes with `empty` in a capture, and fills outside it. If it
 had the address of an earlier temporary, each launch of its own graph would overwrite it. Nothing
-tells a table from an output that a custom kernel writes, so every array from `empty` gets addresses
-that its capture has not used yet. The exception is a call that has made a temporary already.
+tells a table from an output that a custom kernel writes. So only the operations that are known to
+write their outputs (see `operations.py`) reuse the capture's addresses, and every other array gets
+addresses that the capture has not used yet.
 
 Many such arrays are temporaries themselves, and those must not cost memory. So the pages under the
 capture's free blocks are mapped again at the new addresses. The old mapping stays for the nodes
@@ -13,15 +14,10 @@ survivor in it are moved to other pages. No kernel has run by then, so nothing n
 The caller holds the cache's lock, unless a method says otherwise.
 """
 
-import dis
-import sys
-import traceback
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from types import CodeType, FrameType
 from typing import NamedTuple
 
 from allocator.cache.cache import Cache
@@ -32,49 +28,8 @@ from allocator.device.pages import DeviceFull
 from allocator.graphs.pools import Scratch
 from allocator.heap import Arena, SizeClass, State
 from allocator.heap._fast_path import move_free_blocks
-from allocator.support.call_sites import is_library_code, is_ours
 
-_LEAVE_UNINITIALIZED = frozenset(
-    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-    | {"ndarray", "alloc", "malloc", "device_array", "device_array_like"}
-)
-"""The calls of CuPy, PyTorch and Numba that allocate an array and write nothing to it."""
-_BLOCKS_REMEMBERED = 8
-"""A call makes temporaries if any of this many of its latest blocks has been dropped."""
 _MOST_BLOCKS_MOVED = 64
-
-Call = tuple[tuple[int, int], ...]
-"""The identity of the code, and the instruction, of each frame that leads to a call."""
-
-
-def call_of_empty() -> Call | None:
-    """Return the program's innermost call into a GPU library, if that is `empty` or one like it.
-
-    A compiled function has no frame, so it is known by the names on the line that calls it.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    called = ""
-    while frame and is_library_code(filename := frame.f_code.co_filename):
-        called = "" if is_ours(filename) else frame.f_code.co_name
-        frame = frame.f_back
-    if frame is None:
-        return None
-    if called not in _LEAVE_UNINITIALIZED and frame.f_lineno not in _lines_with_empty(frame.f_code):
-        return None
-    return tuple((id(each.f_code), each.f_lasti) for each, _ in traceback.walk_stack(frame))
-
-
-@lru_cache(maxsize=4096)
-def _lines_with_empty(code: CodeType) -> set[int | None]:
-    found = set[int | None]()
-    if _LEAVE_UNINITIALIZED.isdisjoint(code.co_names + code.co_varnames + code.co_freevars):
-        return found
-    starts, line = dict(dis.findlinestarts(code)), None
-    for instruction in dis.get_instructions(code):
-        line = starts.get(instruction.offset, line)
-        if isinstance(instruction.argval, str) and instruction.argval in _LEAVE_UNINITIALIZED:
-            found.add(line)
-    return found
 
 
 class _AddressSet:
@@ -107,7 +62,7 @@ class _Stale(NamedTuple):
 
 
 class Tables:
-    """Places the arrays from `empty` in one capture. `arenas` are those of its graph, by number."""
+    """Places the possible tables of one capture. `arenas` are those of its graph, by number."""
 
     def __init__(self, cache: Cache, scratch: Scratch, arenas: dict[int, Arena]) -> None:
         self._cache = cache
@@ -115,39 +70,20 @@ class Tables:
         self._scratch = scratch
         self._arenas = arenas
         self._used = _AddressSet()
-        self._latest: dict[Call, deque[int]] = defaultdict(lambda: deque(maxlen=_BLOCKS_REMEMBERED))
-        """For each call of `empty`, the addresses of its latest blocks."""
-        self._not_reused: set[int] = set()
-        """Those of the addresses at which no later block has begun."""
         self._stale: list[_Stale] = []
         self._stale_addresses: Arena | None = None
+
+    def note_used(self, address: int, size: int) -> None:
+        """Hear of each block that the capture is given."""
+        self._used.add(address, address + size)
 
     def allocate(
         self, serve: Callable[[], MemoryPointer], arena: Arena, stream: int, size: int, zone: Zone
     ) -> MemoryPointer:
-        """Have `serve` take a block of any kind from the arena. Call this without the lock."""
-        earlier = self._latest[call] if (call := call_of_empty()) else None
-        if earlier is None or any(map(self._has_been_dropped, earlier)):
-            pointer = serve()
-            self._not_reused.discard(pointer.ptr)
-        else:
-            pointer = self._allocate_unused(serve, arena, stream, size, zone)
-            earlier.append(pointer.ptr)
-            self._not_reused.add(pointer.ptr)
-        self._used.add(pointer.ptr, pointer.ptr + size)
-        return pointer
+        """Have `serve` take a block from the arena while its used addresses are hidden.
 
-    def _has_been_dropped(self, address: int) -> bool:
-        cache = self._cache
-        with cache.lock, suppress(ValueError):  # Another thread may be freeing it.
-            for block in cache.inventory.locate({address} & self._not_reused)[0]:
-                return self._heap.block(block).address != address or cache.deferred.is_freed(block)
-        return True
-
-    def _allocate_unused(
-        self, serve: Callable[[], MemoryPointer], arena: Arena, stream: int, size: int, zone: Zone
-    ) -> MemoryPointer:
-        """Hide the free blocks that the capture has used for as long as `serve` takes."""
+        Call this without the lock.
+        """
         hidden = Arena(self._heap, State.FROZEN if arena.frozen else State.VACANT)
         try:
             while True:

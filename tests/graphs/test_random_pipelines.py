@@ -19,8 +19,8 @@ from dataclasses import dataclass
 import pytest
 
 import allocator
-from allocator.graphs import tables
-from tests.rigs import KiB, MiB
+from allocator.graphs import memory
+from tests.rigs import KiB, MiB, operation_output
 
 # On a GPU, the rig counts its mismatches in memory that is not the allocator's.
 pytestmark = pytest.mark.filterwarnings("ignore:A graph uses device memory")
@@ -67,15 +67,10 @@ class Program:
         return [a for a in arrays if a.block] + by_address * self.uses_addresses
 
     def allocate(self, kind):
-        """An operation's output comes from a line that does not name the allocator's call."""
-        number, size, operation = len(self.graphs), self.random.choice(self.sizes), self.pool.malloc
+        number, size = len(self.graphs), self.random.choice(self.sizes)
         for array in self.arrays:
             array.is_gone |= array.first == array.last == number
-        block = {
-            "table": lambda: self.pool.malloc(size),
-            "for a custom kernel": lambda: self.pool.malloc(size),
-            "output": lambda: operation(size),
-        }[kind]()
+        block = operation_output(self.pool, size) if kind == "output" else self.pool.malloc(size)
         self.arrays.append(Array(block, block.ptr, size, len(self.arrays) + 1, number))
         return self.arrays[-1]
 
@@ -188,7 +183,7 @@ def test_every_read_is_right_or_raises(rig, cp, first_seed):
 
 
 def test_such_programs_go_wrong_if_tables_are_placed_like_other_arrays(host, cp, monkeypatch):
-    monkeypatch.setattr(tables, "call_of_empty", lambda: None)
+    monkeypatch.setattr(memory, "is_in_operation", lambda: True)
     pool = host.current_pool()
     with pytest.raises(AssertionError):
         [Program(host, pool, seed).run() for seed in range(0, 30, 2)]

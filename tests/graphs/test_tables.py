@@ -1,14 +1,14 @@
 """Arrays from `empty` in an ordered pool: what is written to them stays, at no cost in memory."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 
 import allocator
-from allocator.graphs import tables
+from allocator.graphs import memory, tables
 from tests.graphs.test_ordered_pools import SIZE, SPARE, Program, address_of
-from tests.rigs import KiB, MiB
+from tests.rigs import KiB, MiB, operation_output
 
 # On a GPU, the rig counts its mismatches in memory that is not the allocator's.
 pytestmark = pytest.mark.filterwarnings("ignore:A graph uses device memory")
@@ -22,9 +22,7 @@ def program(rig, cp):
 
 
 def temporary(program, size=SIZE):
-    """Stand for an operation, whose output does not come from a call of `empty`."""
-    allocate = program.pool.malloc
-    program.rig.fill((block := allocate(size)).ptr, size, 9)
+    program.rig.fill((block := operation_output(program.pool, size)).ptr, size, 9)
     return block
 
 
@@ -52,7 +50,7 @@ def test_a_table_is_not_overwritten_by_its_own_graph(program, size, temporary_si
 
 
 def test_new_addresses_are_what_protects_it(program, monkeypatch):
-    monkeypatch.setattr(tables, "call_of_empty", lambda: None)
+    monkeypatch.setattr(memory, "is_in_operation", lambda: True)
     graph, table = table_after_a_temporary(program, SIZE, SIZE)
     program.rig.fill(table.ptr, SIZE, 77)
     graph.launch()
@@ -69,13 +67,17 @@ def test_a_table_can_be_filled_after_the_first_launch(program, tag):
     assert program.rig.holds(table, SIZE, 77)
 
 
-def test_a_temporary_from_the_same_line_is_another_call(program):
+@pytest.mark.parametrize("size", SIZES)
+def test_a_table_may_come_from_a_call_that_has_made_temporaries(program, size):
     rig, pool = program.rig, program.pool
     with allocator.capture(program.pool_id) as graph:
-        _, table = rig.fill(pool.malloc(SIZE).ptr, SIZE, 9), pool.malloc(SIZE)
-    rig.fill(table.ptr, SIZE, 77)
+        for is_temporary in [True] * 20 + [False]:
+            table = pool.malloc(size)
+            if is_temporary:
+                rig.fill(table.ptr, size, 9)
+    rig.fill(table.ptr, size, 77)
     graph.launch()
-    assert rig.holds(table, SIZE, 77)
+    assert rig.holds(table, size, 77)
 
 
 def test_a_block_that_is_freed_during_the_request_is_not_taken(program, monkeypatch):
@@ -165,13 +167,18 @@ def test_the_temporaries_of_forked_streams_stay_apart(program):
 
 
 @pytest.mark.parametrize("size", [4 * KiB, SIZE])
-def test_a_call_that_makes_temporaries_reuses_their_addresses(program, size):
-    addresses, array = set(), program.x
+def test_operations_reuse_addresses(program, size):
     with allocator.capture(program.pool_id):
-        for _ in range(100):
-            addresses.add((array := program.rig.plus(program.pool, array, size, 1)).ptr)
-    assert len(addresses) == 2
-    assert program.added <= 2 * size + SPARE
+        assert len({temporary(program, size).ptr for _ in range(100)}) == 1
+
+
+@pytest.mark.parametrize("size", [50 * KiB, 300 * KiB, SIZE])
+def test_a_long_loop_of_custom_kernels_reuses_its_pages(program, size):
+    with allocator.capture(program.pool_id) as graph:
+        result = program.rig.chain(program.pool, program.x, size, steps=200)
+    graph.launch()
+    assert program.rig.holds(result, size, 201)
+    assert program.added <= 3 * max(size, 2 * MiB) + SPARE
 
 
 def test_small_tables_fill_their_pages(program):
@@ -182,37 +189,18 @@ def test_small_tables_fill_their_pages(program):
     assert program.added <= len(kept) * 200 * KiB + 2 * SPARE
 
 
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("library.empty(3)", True),
-        ("library.new_empty(\n    3,\n    dtype=int,\n)", True),
-        ("(library\n    .empty_like(3))", True),
-        ("empty = library.empty\nempty(3)", True),
-        ("library.zeros(3)", False),
-        ("library.empty\nlibrary.zeros(3)", False),
-    ],
-)
-def test_a_compiled_function_is_known_by_the_line_that_calls_it(source, expected):
-    found, library = [], {}
-    code = "def call(*_, **__): found.append(bool(tables.call_of_empty()))"
-    exec(compile(code, "native.pyx", "exec"), {"found": found, "tables": tables}, library)
-    names = dict.fromkeys(("empty", "new_empty", "empty_like", "zeros"), library["call"])
-    exec(compile(source, "program.py", "exec"), {"library": SimpleNamespace(**names)})
-    assert found == [expected]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("how", ["empty", "empty_like", "ndarray", "renamed"])
+@pytest.mark.parametrize("how", ["empty", "empty_like", "ndarray", "renamed", "partial"])
 def test_with_cupy(cp, size, how):
     allocator.install()
-    x, renamed = cp.ones(size, "B"), cp.empty
+    x, renamed = cp.ones(size, "B"), cp.ndarray
     make = {
         "empty": lambda: cp.empty(size, "B"),
         "empty_like": lambda: cp.empty_like(x),
         "ndarray": lambda: cp.ndarray(size, "B"),
         "renamed": lambda: renamed(size, "B"),
+        "partial": partial(cp.ndarray, size, "B"),
     }[how]
     with allocator.capture(allocator.new_pool_id(ordered=True)) as graph:
         offset = (x * 2 + 1).max()
@@ -222,3 +210,46 @@ def test_with_cupy(cp, size, how):
         table[:] = value
         graph.launch()
         assert y.min() == y.max() == value + 3
+
+
+class Enhancer:
+    """An image pipeline for plain CuPy, which allocates its tables when it first runs."""
+
+    def __init__(self, cp):
+        self.cp, self.tables = cp, None
+
+    def smooth(self, image):
+        from cupyx.scipy import ndimage
+
+        edges = ndimage.sobel(ndimage.gaussian_filter(image, 2))
+        if self.tables is None:
+            self.tables = [self.cp.empty(shape, "f") for shape in (256, image.shape)]
+        return self.cp.clip(image + edges, 0, 1) * self.tables[1]
+
+    def tone(self, smooth):
+        return self.tables[0].take((smooth * 255).astype("i"))
+
+    def calibrate(self, gamma):
+        curve, gain = self.tables
+        curve[:], gain[:] = self.cp.linspace(0, 1, 256) ** gamma, 1 / gamma
+
+
+@pytest.mark.gpu
+def test_an_image_pipeline_gives_what_it_gives_eagerly(cp):
+    allocator.install()
+    pool_id, pipelines = allocator.new_pool_id(ordered=True), []
+    for side in (64, 1500, 400, 2048):
+        image, eager, captured = cp.random.rand(side, side, dtype="f"), Enhancer(cp), Enhancer(cp)
+        eager.smooth(image)
+        with allocator.capture(pool_id) as first:
+            smooth = captured.smooth(image)
+        with allocator.capture(pool_id) as second:
+            result = captured.tone(smooth)
+        del smooth
+        pipelines.append((image, eager, captured, first, second, result))
+    for gamma in (1.5, 2.2):
+        for _, eager, captured, *_ in pipelines:
+            eager.calibrate(gamma), captured.calibrate(gamma)
+        for image, eager, _, first, second, result in pipelines * 2:
+            first.launch(), second.launch()
+            assert (result == eager.tone(eager.smooth(image))).all()

@@ -464,15 +464,17 @@ def test_work_on_an_outputs_address_may_still_be_queued_when_its_graph_goes(run)
 def test_a_table_that_is_filled_outside_survives_the_temporaries_of_its_graph(run):
     source = """
         for size in (4096, MiB // 2, MiB, 64 * MiB):
-            x, graph = full(1, size), torch.cuda.CUDAGraph()
+            x, graph, unread = full(1, size), torch.cuda.CUDAGraph(), []
             with torch.cuda.graph(graph):
                 offset = (x * 2 + 1).max()
                 read = torch.empty_like(x)
                 y = read + offset
-                unread = x.new_empty(size)
-            read.fill_(10), unread.fill_(20)
+                for make in [x.new_empty] * 3 + [x.new, torch.cuda.ByteTensor, x.new_empty]:
+                    unread.append(make(size))
+                    make(size).fill_(3)
+            read.fill_(10), [table.fill_(20) for table in unread]
             graph.replay()
-            print(int(y.min()), int(y.max()), int(unread.min()))
+            print(int(y.min()), int(y.max()), min(int(table.min()) for table in unread))
     """
     assert run(source) == ["13", "13", "20"] * 4
 
