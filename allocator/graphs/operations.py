@@ -60,7 +60,7 @@ def _runs_operation(frame: FrameType) -> bool:
     for name in callee[1:]:
         if not issubclass(type(value), ModuleType):
             return _is_array_method(callee[-1])
-        value = inspect.getattr_static(value, name, None)
+        value = vars(value).get(name)
     return _is_library_function(value)
 
 
@@ -70,11 +70,11 @@ def _is_array_method(name: str) -> bool:
 
 
 def _is_library_function(value: object) -> bool:
-    if type(value).__module__.startswith("cupy._core."):  # It is a ufunc or another kernel.
+    if str(type(value).__module__).startswith("cupy._core."):  # It is a ufunc or another kernel.
         return True
-    if not inspect.isroutine(value):
+    if not (inspect.isroutine(value) and hasattr(value, "__name__")):
         return False
-    library = (getattr(value, "__module__", None) or "").partition(".")[0]
+    library = str(getattr(value, "__module__", None)).partition(".")[0]
     return library in _LIBRARIES and not _LEAVES_UNWRITTEN.search(value.__name__)
 
 
