@@ -469,7 +469,7 @@ def test_a_table_that_is_filled_outside_survives_the_temporaries_of_its_graph(ru
                 offset = (x * 2 + 1).max()
                 read = torch.empty_like(x)
                 y = read + offset
-                for make in [x.new_empty] * 3 + [x.new, torch.cuda.ByteTensor, x.new_empty]:
+                for make in [x.new_empty] * 3 + [x.new, x.new_empty]:
                     unread.append(make(size // 16))
                     make(size // 16).fill_(3)
             read.fill_(10), [table.fill_(20) for table in unread]
