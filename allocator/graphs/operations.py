@@ -5,7 +5,7 @@ is running is examined instead. These are known to be operations:
 
 - An operator, such as `a + b`.
 - A call of one of those libraries' functions or kernels, which is found through the globals.
-- A call of a method that their arrays have.
+- A call of any other attribute that is named like a method of their arrays, or like a ufunc.
 
 Anything else may leave its array unwritten, as a renamed `empty` or a C++ extension can. Local
 variables are never looked up, since before Python 3.13 that would keep their arrays alive.
@@ -59,18 +59,25 @@ def _runs_operation(frame: FrameType) -> bool:
     value: object = frame.f_globals.get(callee[0])
     for name in callee[1:]:
         if not issubclass(type(value), ModuleType):
-            return _is_array_method(callee[-1])
+            return _is_name_of_operation(callee[-1])
         value = vars(value).get(name)
     return _is_library_function(value)
 
 
-def _is_array_method(name: str) -> bool:
+def _is_name_of_operation(name: str) -> bool:
+    if (cupy := sys.modules.get("cupy")) and _is_kernel(vars(cupy).get(name)):
+        return True
     tensor = getattr(sys.modules.get("torch"), "Tensor", ndarray)
     return (hasattr(ndarray, name) or hasattr(tensor, name)) and not _LEAVES_UNWRITTEN.search(name)
 
 
+def _is_kernel(value: object) -> bool:
+    """Say whether this is one of CuPy's ufuncs, or its other kernel objects."""
+    return str(type(value).__module__).startswith("cupy._core.")
+
+
 def _is_library_function(value: object) -> bool:
-    if str(type(value).__module__).startswith("cupy._core."):  # It is a ufunc or another kernel.
+    if _is_kernel(value):
         return True
     if not (inspect.isroutine(value) and hasattr(value, "__name__")):
         return False

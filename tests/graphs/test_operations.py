@@ -61,7 +61,7 @@ def verdicts(source, monkeypatch):
     torch.relu, torch.empty, extension.sum = map(torch.function, ["relu", "empty", "sum"])
     extension.sum.__module__ = "extension"
     names = {"torch": torch, "relu": torch.relu, "zeros": torch.empty, "extension": extension}
-    names |= {"holder": SimpleNamespace(make=torch.empty)}
+    names |= {"holder": SimpleNamespace(make=torch.empty, array=torch.empty, tanh=torch.relu)}
     names |= {"partial": partial, "defaultdict": defaultdict}
     exec(compile(f"def line(x):\n    {source}", "program.py", "exec"), names)
     with monkeypatch.context() as patch:
@@ -80,6 +80,13 @@ def test_an_operator_is_an_operation(source, monkeypatch):
 @pytest.mark.parametrize("source", CALLS)
 def test_a_function_or_method_of_the_library_is_an_operation(source, monkeypatch):
     assert verdicts(source, monkeypatch) == {True}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 records no columns")
+def test_so_is_a_ufunc_of_a_module_that_is_passed_around(monkeypatch):
+    pytest.importorskip("cupy")
+    assert verdicts("xp = holder; xp.tanh(x)", monkeypatch) == {True}
+    assert verdicts("xp = holder; xp.array(x)", monkeypatch) == {False}
 
 
 @pytest.mark.parametrize("source", OTHERS)
