@@ -541,14 +541,14 @@ class GraphMemory:
         return {pool_id: size for pool_id, size in sizes.items() if size}
 
     def shared_by_pool(self) -> dict[int, int]:
-        pool_ids = {
-            page: record.pool_id or 0
-            for record, memory in list(self.entries.items())
-            for page in (memory.scratch.shared_pages if memory.scratch else ())
-        }
-        sizes = Counter[int]()
+        graphs, pool_ids, sizes = dict[Range, GraphRecord](), dict[Page, int](), Counter[int]()
+        for record, memory in list(self.entries.items()):
+            if scratch := memory.scratch:
+                graphs |= dict.fromkeys(scratch.spans, record)
+                pool_ids |= dict.fromkeys(scratch.shared_pages, record.pool_id or 0)
         for page, pool_id in pool_ids.items():
-            if page.location is Location.DEVICE and len({span for span, _ in page.mappings}) > 1:
+            users = {graphs.get(span) for span, _ in page.mappings}
+            if page.location is Location.DEVICE and len(users) > 1:
                 sizes[pool_id] += page.size
         return dict(sizes)
 

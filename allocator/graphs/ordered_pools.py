@@ -76,7 +76,7 @@ class OrderedScratch(Scratch):
         self.bit = ordered.add(self)
         """The set of captures that has only this one."""
         self.log = BlockLog(memory.record.site)
-        self.tables = Tables(cache, self, memory.arenas)
+        self.tables = Tables(cache, self, memory.arenas, memory.record.pool_id or 0)
         self._gone = gone
         self._gone_addresses: list[int] = []
         self.dropped: list[Survivor] = []

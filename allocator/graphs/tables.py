@@ -64,14 +64,18 @@ class _Stale(NamedTuple):
 class Tables:
     """Places the possible tables of one capture. `arenas` are those of its graph, by number."""
 
-    def __init__(self, cache: Cache, scratch: Scratch, arenas: dict[int, Arena]) -> None:
+    def __init__(
+        self, cache: Cache, scratch: Scratch, arenas: dict[int, Arena], pool_id: int
+    ) -> None:
         self._cache = cache
         self._heap = cache.heap
         self._scratch = scratch
         self._arenas = arenas
+        self._pool_id = pool_id
         self._used = _AddressSet()
         self._stale: list[_Stale] = []
-        self._stale_addresses: Arena | None = None
+        self._stale_arenas: dict[int, Arena] = {}
+        """For each stream, the arena that keeps its stale addresses out of use."""
 
     def note_used(self, address: int, size: int) -> None:
         """Hear of each block that the capture is given."""
@@ -123,15 +127,16 @@ class Tables:
             missing, room = missing - page.size, room - page.size
         if not moving:
             return
-        if self._stale_addresses is None:  # The graph can touch them, so it needs their arena.
-            self._stale_addresses = Arena(self._heap, State.VACANT)
-            self._arenas[self._stale_addresses.number] = self._stale_addresses
+        if (stale := self._stale_arenas.get(stream)) is None:
+            # The statistics may count a page at a stale address, so the arena has the usual labels.
+            stale = Arena(self._heap, State.VACANT, stream, self._pool_id)
+            self._stale_arenas[stream] = self._arenas[stale.number] = stale
         end = span, span.length
         self._cache.ranges.extend(*end, list(moving.values()), arena.number)
         for (old, offset), page in moving.items():
             self._stale.append(_Stale((old, offset), end, arena))
             run = old.address + offset, page.size
-            self._heap.reassign(old.chunk, hidden.number, *run, self._stale_addresses.number)
+            self._heap.reassign(old.chunk, hidden.number, *run, stale.number)
 
     def _pages_in(self, hidden: Arena, zone: Zone) -> Iterator[tuple[Place, Page]]:
         """Yield the pages that lie wholly in the hidden blocks, each with its place."""

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import allocator
+from allocator.cache.tuning import Tuning
 from allocator.graphs import memory, tables
 from tests.graphs.test_ordered_pools import SIZE, SPARE, Program, address_of
 from tests.rigs import KiB, MiB, operation_output
@@ -119,6 +120,26 @@ def test_temporaries_from_empty_cost_no_more_than_others(program):
 def test_one_graph_that_maps_a_page_twice_is_not_said_to_share_it(program):
     _graph = program.capture(lambda: chain_of_custom_kernels(program))
     assert program.pool.stats().shared_bytes_by_pool == {}
+
+
+def test_nor_is_one_that_maps_it_in_two_ranges(program):
+    steps = Tuning().least_scratch_range // SIZE + 10
+    _graph = program.capture(lambda: program.rig.chain(program.pool, program.x, SIZE, steps))
+    assert program.pool.stats().shared_bytes_by_pool == {}
+
+
+@pytest.mark.parametrize("sizes", [(SIZE, 2 * SIZE, 4 * SIZE), (4 * SIZE, 2 * SIZE, SIZE)])
+def test_pages_that_have_moved_still_count_for_their_pool_and_stream(program, sizes):
+    rig, pool, graphs = program.rig, program.pool, []
+    for size in sizes:
+        make, hidden = program.capture(partial(rig.chain, pool, program.x, size, 5))
+        graphs += [make, program.reader(hidden)[0]]
+        del hidden
+    for graph in graphs:
+        graph.launch()
+    stats = pool.stats()
+    for outside in (stats.by_pool[None], stats.by_stream[None]):
+        assert outside.reserved_bytes <= program.baseline + SPARE
 
 
 def test_a_page_stays_shared_when_one_of_its_mappings_is_made_private(program):
