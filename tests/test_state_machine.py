@@ -4,6 +4,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -22,7 +23,7 @@ import allocator
 from allocator.cache.idle import IdleMemory
 from allocator.graphs.registry import registry
 from tests.faults import FaultyBackend, InjectedFault
-from tests.rigs import CudaRig, HostRig, KiB, MiB, cache_of
+from tests.rigs import CudaRig, HostRig, KiB, MiB, cache_of, operation_output
 
 sizes = st.one_of(
     st.integers(1, 8 * KiB),
@@ -143,12 +144,15 @@ class Machine(RuleBasedStateMachine):
     )
     def capture(self, which, steps, how, meanwhile, readable, tag=None):
         source, blocks = self.arrays[which % len(self.arrays)], []
+        # An ordered pool places an operation's output differently from a possible table.
+        operations = SimpleNamespace(malloc=partial(operation_output, self.pool))
+        pool = operations if which % 2 else self.pool
 
         def body():
             if not readable:
                 self.rig.unreadable()
             with under(tag):
-                blocks.append(self.rig.chain(self.pool, source.block, source.size, steps))
+                blocks.append(self.rig.chain(pool, source.block, source.size, steps))
             if meanwhile == "drop the source":
                 self.arrays.remove(source)
                 source.block = None
