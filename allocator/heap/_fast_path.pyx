@@ -551,7 +551,8 @@ def move_free_blocks(Arena source not None, Arena target not None, uint64_t leas
         while True:
             lock(&heap.core.lock)
             b = first_free(&heap.core, source.number, zone, size_class, least)
-            block = heap.core.blocks[b]
+            if b:  # A heap that has never had a block has no table to read.
+                block = heap.core.blocks[b]
             unlock(&heap.core.lock)
             if not b:
                 break
