@@ -21,6 +21,8 @@ PinnedMemoryPointer: Any
 alloc: Callable[[int], Any]
 WITH_HANDLES: tuple[Any, ...] = ()
 """The classes whose `ptr` is a handle of the driver's, which a graph's nodes can name."""
+KERNELS: tuple[Any, ...] = ()
+"""The classes of the kernels that allocate their own outputs."""
 
 if TYPE_CHECKING:
     BaseMemory = _runtime.BaseMemory
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     CUDARuntimeError = RuntimeError
 else:
     try:
-        from cupy import ndarray
+        from cupy import ElementwiseKernel, ReductionKernel, ndarray, ufunc
         from cupy.cuda import BaseMemory, MemoryPointer, UnownedMemory, alloc, get_allocator
         from cupy.cuda.memory import OutOfMemoryError
         from cupy.cuda.pinned_memory import PinnedMemory, PinnedMemoryPointer
@@ -37,6 +39,7 @@ else:
         from cupy.cuda.texture import CUDAarray, SurfaceObject, TextureObject
 
         WITH_HANDLES = TextureObject, SurfaceObject, CUDAarray
+        KERNELS = ufunc, ElementwiseKernel, ReductionKernel
     except ImportError as error:
         import_error = error
         BaseMemory, MemoryPointer = _runtime.BaseMemory, _runtime.MemoryPointer

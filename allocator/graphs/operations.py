@@ -20,7 +20,7 @@ from functools import lru_cache
 from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
-from allocator.cupy_types import ndarray
+from allocator.cupy_types import KERNELS, ndarray
 from allocator.support.call_sites import is_library_code, is_ours
 
 _LIBRARIES = ("cupy", "cupyx", "torch")
@@ -30,8 +30,8 @@ _OPERATOR = re.compile(r"(BINARY|INPLACE|UNARY|COMPARE)_(?!SUBSCR|SLICE)|STORE_(
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
-class _Instruction(NamedTuple):
-    """What matters here about one instruction."""
+class _Action(NamedTuple):
+    """What one instruction does, as far as that matters here."""
 
     is_operator: bool
     callee: tuple[str, ...]
@@ -65,19 +65,14 @@ def _runs_operation(frame: FrameType) -> bool:
 
 
 def _is_name_of_operation(name: str) -> bool:
-    if (cupy := sys.modules.get("cupy")) and _is_kernel(vars(cupy).get(name)):
+    if (cupy := sys.modules.get("cupy")) and type(vars(cupy).get(name)) in KERNELS:
         return True
     tensor = getattr(sys.modules.get("torch"), "Tensor", ndarray)
     return (hasattr(ndarray, name) or hasattr(tensor, name)) and not _LEAVES_UNWRITTEN.search(name)
 
 
-def _is_kernel(value: object) -> bool:
-    """Say whether this is one of CuPy's ufuncs, or its other kernel objects."""
-    return str(type(value).__module__).startswith("cupy._core.")
-
-
 def _is_library_function(value: object) -> bool:
-    if _is_kernel(value):
+    if type(value) in KERNELS:
         return True
     if not (inspect.isroutine(value) and hasattr(value, "__name__")):
         return False
@@ -86,7 +81,7 @@ def _is_library_function(value: object) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _instructions_of(code: CodeType) -> tuple[list[int], list[_Instruction]]:
+def _instructions_of(code: CodeType) -> tuple[list[int], list[_Action]]:
     """Return the offsets of the instructions, and what each one does.
 
     A call begins at the same column as its callee, which is how the two are matched. Python 3.10
@@ -112,6 +107,6 @@ def _instructions_of(code: CodeType) -> tuple[list[int], list[_Instruction]]:
         is_subscript = each.argrepr == "[]"  # From Python 3.14 that is a BINARY_OP.
         offsets.append(each.offset)
         instructions.append(
-            _Instruction(bool(_OPERATOR.match(each.opname)) and not is_subscript, callee)
+            _Action(bool(_OPERATOR.match(each.opname)) and not is_subscript, callee)
         )
     return offsets, instructions
