@@ -21,13 +21,12 @@ import functools
 import gc
 import re
 import sys
-import threading
 import time
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from inspect import CO_OPTIMIZED, isfunction
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -43,7 +42,14 @@ from allocator.diagnostics.records import ArrayHolder, HolderKind
 from allocator.heap import State
 from allocator.heap._fast_path import cache_of
 from allocator.support._runtime import GcPausingLock, uninterrupted
-from allocator.support.call_sites import blame, is_ours, is_users_code, is_users_module, sites
+from allocator.support.call_sites import (
+    blame,
+    is_ours,
+    is_users_code,
+    is_users_module,
+    local_variables,
+    sites,
+)
 
 _AT_A_TIME = 256
 """After so many items a container goes to the back of the queue, so as not to starve the others."""
@@ -153,7 +159,7 @@ class _Walk:
             yield from ((cached, each) for each in gc.get_referents(thing))
         elif kind in (FrameType, GeneratorType):
             frame = thing if kind is FrameType else thing.gi_frame
-            yield from _attributes(route, _local_variables(frame) if frame else ())
+            yield from _attributes(route, local_variables(frame) if frame else ())
         elif kind is FunctionType:
             cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=False)
             defaults = [("__defaults__", thing.__defaults__)]
@@ -212,31 +218,12 @@ def _span_of(thing: Any) -> tuple[int, int] | None:
     return (thing.ptr, thing.size) if is_rmms else None
 
 
-def _local_variables(frame: FrameType) -> list[tuple[str, object]]:
-    """Return a frame's variables.
-
-    Before Python 3.13, reading them leaves a copy on the frame, which would keep them alive. That
-    copy is emptied where it is safe to.
-    """
-    if is_ours(frame.f_code.co_filename):
-        return []
-    alone, variables, code = {0: 0}, frame.f_locals, frame.f_code
-    found = [*variables.items()]
-    is_copy = code.co_flags & CO_OPTIMIZED and type(variables) is dict
-    # Python writes the copy back after a hook, and the program may be holding it from `locals()`.
-    has_hook = frame.f_trace or any(map(isfunction, (sys.getprofile(), threading.getprofile())))
-    if is_copy and not has_hook and sys.getrefcount(variables) <= sys.getrefcount(alone) + 1:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            variables.pop(name, None)  # What `exec` has put there exists nowhere else.
-    return found
-
-
 def _variables_in(frame: FrameType, kind: HolderKind = "variable", suffix: str = "") -> _Roots:
     """Return a function's variables as roots. A module's frame gives none, as its are globals."""
     if not frame.f_code.co_flags & CO_OPTIMIZED:
         return []
     place = f" in {frame.f_code.co_name}(){suffix}"
-    return [(_Route(None, name, kind, place), value) for name, value in _local_variables(frame)]
+    return [(_Route(None, name, kind, place), value) for name, value in local_variables(frame)]
 
 
 def _frames_of(traceback: Any) -> Iterator[FrameType]:

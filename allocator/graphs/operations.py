@@ -4,11 +4,12 @@ CuPy and PyTorch allocate in compiled code, which has no frame. So the instructi
 is running is examined instead. These are known to be operations:
 
 - An operator, such as `a + b`.
-- A call of one of those libraries' functions or kernels, which is found through the globals.
-- A call of any other attribute that is named like a method of their arrays, or like a ufunc.
+- A call of one of those libraries' functions or kernels, as a global or an attribute of a module.
+- A call of a method of their arrays, such as `self.weight.sum()` or `x[:n].t().contiguous()`.
 
-Anything else may leave its array unwritten, as a renamed `empty` or a C++ extension can. Local
-variables are never looked up, since before Python 3.13 that would keep their arrays alive.
+The callee is looked up again from the variable that it starts with, and none of the program's code
+is run for that. Whatever is not found in this way may leave its array unwritten, as a renamed
+`empty` or a C++ extension can.
 """
 
 import dis
@@ -21,21 +22,34 @@ from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 from allocator.cupy_types import KERNELS, ndarray
-from allocator.support.call_sites import is_library_code, is_ours
+from allocator.support.call_sites import is_library_code, is_ours, local_variables
 
 _LIBRARIES = ("cupy", "cupyx", "torch")
 _LEAVES_UNWRITTEN = re.compile(r"empty|alloc|resize|skip_init|^new$|^set_$|^__")
 """A pattern for the names of those libraries' functions and methods that are not operations."""
-_OPERATOR = re.compile(r"(BINARY|INPLACE|UNARY|COMPARE)_(?!SUBSCR|SLICE)|STORE_(SUBSCR|SLICE)")
+_OPERATOR = re.compile(r"(BINARY|INPLACE|UNARY|COMPARE)_|STORE_(SUBSCR|SLICE)")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOADS_OF_LOCALS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
+_RESULT, _ITEM = "()", "[]"
+
+
+class _Expression(NamedTuple):
+    """A variable and the steps from it. A step is an attribute's name, `_RESULT` or `_ITEM`."""
+
+    variable: str
+    is_global: bool
+    steps: tuple[str, ...] = ()
+
+    def then(self, step: str) -> "_Expression":
+        return self._replace(steps=(*self.steps, step))
 
 
 class _Action(NamedTuple):
     """What one instruction does, as far as that matters here."""
 
     is_operator: bool
-    callee: tuple[str, ...]
-    """For a call, the parts of the dotted name. The first is empty unless it is a global's."""
+    callee: _Expression | None
 
 
 def is_in_operation() -> bool:
@@ -52,23 +66,42 @@ def is_in_operation() -> bool:
 
 
 def _runs_operation(frame: FrameType) -> bool:
-    offsets, instructions = _instructions_of(frame.f_code)
-    is_operator, callee = instructions[bisect_right(offsets, frame.f_lasti) - 1]
-    if not callee:
-        return is_operator
-    value: object = frame.f_globals.get(callee[0])
-    for name in callee[1:]:
-        if not issubclass(type(value), ModuleType):
-            return _is_name_of_operation(callee[-1])
-        value = vars(value).get(name)
-    return _is_library_function(value)
+    offsets, actions = _actions_of(frame.f_code)
+    is_operator, callee = actions[bisect_right(offsets, frame.f_lasti) - 1]
+    return _is_operation(callee, frame) if callee else is_operator
 
 
-def _is_name_of_operation(name: str) -> bool:
-    if (cupy := sys.modules.get("cupy")) and type(vars(cupy).get(name)) in KERNELS:
-        return True
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ndarray)
-    return (hasattr(ndarray, name) or hasattr(tensor, name)) and not _LEAVES_UNWRITTEN.search(name)
+def _is_operation(callee: _Expression, frame: FrameType) -> bool:
+    # A function that is passed around or kept on an object does not count, since PyTorch holds an
+    # extension's operators in that way, and labels them as its own.
+    is_exported = callee.is_global
+    if callee.is_global:
+        value = frame.f_globals.get(callee.variable)
+    elif callee.steps and not frame.f_trace:  # A traced frame would keep a copy of its variables.
+        value = dict(local_variables(frame)).get(callee.variable)
+    else:
+        return False
+    for index, step in enumerate(callee.steps):
+        is_array = issubclass(type(value), _array_types())
+        if is_array or (step == _RESULT and is_exported and _is_library_function(value)):
+            return _lead_to_a_method(callee.steps[index:])
+        is_exported = issubclass(type(value), ModuleType)
+        value = inspect.getattr_static(value, step, None)
+    return is_exported and _is_library_function(value)
+
+
+def _array_types() -> tuple[type, type]:
+    return ndarray, getattr(sys.modules.get("torch"), "Tensor", ndarray)
+
+
+def _lead_to_a_method(steps: tuple[str, ...]) -> bool:
+    """Say whether these steps from an array use only its own names, and end in an operation."""
+    names = [step for step in steps if step not in (_RESULT, _ITEM)]
+    return (
+        steps[-1] in names
+        and all(any(hasattr(kind, name) for kind in _array_types()) for name in names)
+        and not _LEAVES_UNWRITTEN.search(steps[-1])
+    )
 
 
 def _is_library_function(value: object) -> bool:
@@ -81,32 +114,36 @@ def _is_library_function(value: object) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _instructions_of(code: CodeType) -> tuple[list[int], list[_Action]]:
+def _actions_of(code: CodeType) -> tuple[list[int], list[_Action]]:
     """Return the offsets of the instructions, and what each one does.
 
     A call begins at the same column as its callee, which is how the two are matched. Python 3.10
     records no columns, so there only the operators are known.
     """
-    offsets, instructions = [], []
-    names: dict[tuple[int, int], tuple[str, ...]] = {}
+    offsets, actions = [], []
+    expressions: dict[tuple[int, int], _Expression] = {}
     for each in dis.get_instructions(code):
-        callee: tuple[str, ...] = ()
+        # From Python 3.14 a subscript is a BINARY_OP.
+        operator = each.argrepr if each.opname == "BINARY_OP" else each.opname
+        is_subscript = operator in ("BINARY_SUBSCR", "BINARY_SLICE", "[]")
+        is_operator = bool(_OPERATOR.match(each.opname)) and not is_subscript
+        callee = None
         where = getattr(each, "positions", None)
         if where and where.col_offset is not None:
             start = where.lineno, where.col_offset
-            if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                names[start] = (each.argval,)
-            elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                names[start] = (*names.get(start, ("",)), each.argval)
-            elif each.opname == "PRECALL":  # Python 3.11 makes some calls here already.
-                callee = names.get(start, ())
-            elif each.opname in _CALLS:
-                callee = names.pop(start, ())
-            elif each.opname.startswith("BINARY_"):  # An item of something has no name.
-                names.pop(start, None)
-        is_subscript = each.argrepr == "[]"  # From Python 3.14 that is a BINARY_OP.
+            if each.opname in _LOADS_OF_GLOBALS + _LOADS_OF_LOCALS:
+                expressions[start] = _Expression(each.argval, each.opname in _LOADS_OF_GLOBALS)
+            elif so_far := expressions.get(start):
+                if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                    expressions[start] = so_far.then(each.argval)
+                elif each.opname == "PRECALL":  # Python 3.11 makes some calls here already.
+                    callee = so_far
+                elif each.opname in _CALLS:
+                    callee, expressions[start] = so_far, so_far.then(_RESULT)
+                elif is_subscript:
+                    expressions[start] = so_far.then(_ITEM)
+                elif is_operator:
+                    del expressions[start]
         offsets.append(each.offset)
-        instructions.append(
-            _Action(bool(_OPERATOR.match(each.opname)) and not is_subscript, callee)
-        )
-    return offsets, instructions
+        actions.append(_Action(is_operator, callee))
+    return offsets, actions

@@ -19,6 +19,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from inspect import CO_OPTIMIZED, isfunction
 from types import FrameType
 from typing import NamedTuple
 
@@ -140,6 +141,25 @@ def is_users_code(filename: str) -> bool:
 def is_library_code(filename: str) -> bool:
     """Say whether a file is this package's or a GPU library's."""
     return _origin_of(filename) in (Origin.OURS, Origin.LIBRARY)
+
+
+def local_variables(frame: FrameType) -> list[tuple[str, object]]:
+    """Return a frame's variables.
+
+    Before Python 3.13, reading them leaves a copy on the frame, which would keep them alive. That
+    copy is emptied where it is safe to.
+    """
+    if is_ours(frame.f_code.co_filename):
+        return []
+    alone, variables, code = {0: 0}, frame.f_locals, frame.f_code
+    found = [*variables.items()]
+    is_copy = code.co_flags & CO_OPTIMIZED and type(variables) is dict
+    # Python writes the copy back after a hook, and the program may be holding it from `locals()`.
+    has_hook = frame.f_trace or any(map(isfunction, (sys.getprofile(), threading.getprofile())))
+    if is_copy and not has_hook and sys.getrefcount(variables) <= sys.getrefcount(alone) + 1:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)  # What `exec` has put there exists nowhere else.
+    return found
 
 
 def is_users_module(name: str) -> bool:

@@ -20,9 +20,12 @@ def function(name):
     call.__name__ = name
     return call
 
+def t(x, *_):
+    return x
+
 class Tensor:
-    __add__ = __iadd__ = __neg__ = __lt__ = __getitem__ = sum = new = new_empty = allocate
-    __class__ = allocate
+    __add__ = __iadd__ = __neg__ = __lt__ = sum = new = new_empty = __class__ = allocate
+    __getitem__ = t = t
 """
 OPERATORS = ["x + x", "x += x", "-x", "x < x"]
 CALLS = [
@@ -31,8 +34,14 @@ CALLS = [
     "torch.relu(*[x], 1, **{})",
     "relu(x)",
     "x.sum()",
-    "(x\n        .sum())",
-    "[x][0].sum()",
+    "x[1:].sum()",
+    "x[0].t().sum()",
+    "torch.t(x).sum()",
+    "holder.weight.sum()",
+    "self = holder; self.weight.sum()",
+    "self = holder; self.xp.relu(x)",
+    "xp = torch; xp.relu(x)",
+    "(lambda: x.sum())()",
 ]
 OTHERS = [
     "torch.empty(3)",
@@ -51,6 +60,24 @@ OTHERS = [
     "extension.sum(3)",
     "holder.make(3)",
 ]
+UNDER_AN_OPERATIONS_NAME = [
+    "holder.sum(3)",
+    "holder.tanh(3)",
+    "self = holder; self.sum(3)",
+    "x = holder; x.sum(3)",
+    "x = extension; x.sum(3)",
+    "x = [holder]; x[0].sum(3)",
+    "[holder][0].sum(3)",
+    "[x for x in [holder]][0].sum(3)",
+    "(lambda: holder)().sum(3)",
+    "(x and holder).sum(3)",
+    "(holder\n        .sum(3))",
+    "x.mine = holder; x.mine.sum(3)",
+    "x.mine = holder; x.t().mine.sum(3)",
+    "torch.t(torch.empty)(3)",
+    "holder.labelled(3)",
+    "labelled = holder.labelled; labelled(3)",
+]
 
 
 def verdicts(source, monkeypatch):
@@ -61,8 +88,9 @@ def verdicts(source, monkeypatch):
     torch.relu, torch.empty, extension.sum = map(torch.function, ["relu", "empty", "sum"])
     extension.sum.__module__ = "extension"
     names = {"torch": torch, "relu": torch.relu, "zeros": torch.empty, "extension": extension}
-    names |= {"holder": SimpleNamespace(make=torch.empty, array=torch.empty, tanh=torch.relu)}
-    names |= {"partial": partial, "defaultdict": defaultdict}
+    holder = SimpleNamespace(make=torch.empty, sum=torch.empty, tanh=torch.empty, xp=torch)
+    holder.weight, holder.labelled = torch.Tensor(), torch.function("of_an_extension")
+    names |= {"holder": holder, "partial": partial, "defaultdict": defaultdict}
     exec(compile(f"def line(x):\n    {source}", "program.py", "exec"), names)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", torch)
@@ -82,13 +110,11 @@ def test_a_function_or_method_of_the_library_is_an_operation(source, monkeypatch
     assert verdicts(source, monkeypatch) == {True}
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 records no columns")
-def test_so_is_a_ufunc_of_a_module_that_is_passed_around(monkeypatch):
-    pytest.importorskip("cupy")
-    assert verdicts("xp = holder; xp.tanh(x)", monkeypatch) == {True}
-    assert verdicts("xp = holder; xp.array(x)", monkeypatch) == {False}
-
-
-@pytest.mark.parametrize("source", OTHERS)
+@pytest.mark.parametrize("source", OTHERS + UNDER_AN_OPERATIONS_NAME)
 def test_no_other_call_is(source, monkeypatch):
     assert verdicts(source, monkeypatch) == {False}
+
+
+def test_looking_up_a_variable_keeps_no_array_alive(monkeypatch):
+    source = "y = x.sum(); y.sum(); gone = __import__('weakref').ref(y); del y; assert not gone()"
+    assert verdicts(source, monkeypatch) == {sys.version_info >= (3, 11)}

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -212,16 +213,17 @@ def test_small_tables_fill_their_pages(program):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("how", ["empty", "empty_like", "ndarray", "renamed", "partial"])
+@pytest.mark.parametrize("how", ["empty", "empty_like", "ndarray", "renamed", "partial", "sum"])
 def test_with_cupy(cp, size, how):
     allocator.install()
-    x, renamed = cp.ones(size, "B"), cp.ndarray
+    x, renamed, holder = cp.ones(size, "B"), cp.ndarray, SimpleNamespace(sum=cp.ndarray)
     make = {
         "empty": lambda: cp.empty(size, "B"),
         "empty_like": lambda: cp.empty_like(x),
         "ndarray": lambda: cp.ndarray(size, "B"),
         "renamed": lambda: renamed(size, "B"),
         "partial": partial(cp.ndarray, size, "B"),
+        "sum": lambda: holder.sum(size, "B"),
     }[how]
     with allocator.capture(allocator.new_pool_id(ordered=True)) as graph:
         offset = (x * 2 + 1).max()
