@@ -91,7 +91,8 @@ def verdicts(source, monkeypatch):
     holder = SimpleNamespace(make=torch.empty, sum=torch.empty, tanh=torch.empty, xp=torch)
     holder.weight, holder.labelled = torch.Tensor(), torch.function("of_an_extension")
     names |= {"holder": holder, "partial": partial, "defaultdict": defaultdict}
-    exec(compile(f"def line(x):\n    {source}", "program.py", "exec"), names)
+    lines = source.replace("; ", "\n    ")  # Python 3.13 fuses a store and a load on one line.
+    exec(compile(f"def line(x):\n    {lines}", "program.py", "exec"), names)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", torch)
         for _ in range(100):
