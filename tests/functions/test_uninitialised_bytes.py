@@ -64,10 +64,14 @@ def test_an_arguments_address_in_an_indexer_does_not_tie_the_graph_to_it(cp, gro
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:A graph uses device memory")
 @pytest.mark.parametrize("length", [LENGTH, MiB], ids=["small", "large"])
 @pytest.mark.parametrize("number", [0, 1, 4096, 0x4000_0000, -0x4000_0000, -0x8000_0000])
 def test_a_field_before_half_of_an_old_pointer_keeps_its_value(cp, growth, length, number):
-    """The large numbers are the bits of the floats 2, -2 and -0."""
+    """The large numbers are the bits of the floats 2, -2 and -0.
+
+    The false address may by chance be in memory that is not the allocator's, which gives a warning.
+    """
 
     @pure
     def store_number(x):
