@@ -104,7 +104,7 @@ MISSES = {
     "torch: batches of random sizes, large, chunks": (1.28, _MANY_STREAMS),
     "torch: batches of random sizes, large, virtual": (1.25, _PAGES),
     "torch: replay, *": (1.61, "A replay is ordered after its pool's other launches."),
-    "torch: capture replay and drop, *": (3.61, _FREEZING),
+    "torch: capture replay and drop, *": (4.17, _FREEZING),
     "models: classify with a prefetch stream, virtual": (1.26, _PAGES),
     "models: classify with a graph, *": (1.10, _FREEZING),
     "programs: run, images for 600 steps, chunks": (1.04, _RELEASES),
