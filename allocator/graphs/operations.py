@@ -32,6 +32,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_OF_LOCALS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
 _RESULT, _ITEM = "()", "[]"
+_MOST_CACHED = 4096
 
 
 class _Expression(NamedTuple):
@@ -81,25 +82,29 @@ def _is_operation(callee: _Expression, frame: FrameType) -> bool:
         value = dict(local_variables(frame)).get(callee.variable)
     else:
         return False
+    array_types = ndarray, getattr(sys.modules.get("torch"), "Tensor", ndarray)
     for index, step in enumerate(callee.steps):
-        is_array = issubclass(type(value), _array_types())
+        is_array = issubclass(type(value), array_types)
         if is_array or (step == _RESULT and is_exported and _is_library_function(value)):
-            return _lead_to_a_method(callee.steps[index:])
+            return _lead_to_a_method(callee.steps[index:], array_types)
         is_exported = issubclass(type(value), ModuleType)
-        value = inspect.getattr_static(value, step, None)
+        value = _stored_attribute(value, step)
     return is_exported and _is_library_function(value)
 
 
-def _array_types() -> tuple[type, type]:
-    return ndarray, getattr(sys.modules.get("torch"), "Tensor", ndarray)
+def _stored_attribute(owner: object, name: str) -> object:
+    if type(owner) is ModuleType:  # This is the usual case, and `getattr_static` is slow.
+        return vars(owner).get(name)
+    return inspect.getattr_static(owner, name, None)
 
 
-def _lead_to_a_method(steps: tuple[str, ...]) -> bool:
+@lru_cache(maxsize=_MOST_CACHED)
+def _lead_to_a_method(steps: tuple[str, ...], array_types: tuple[type, ...]) -> bool:
     """Say whether these steps from an array use only its own names, and end in an operation."""
     names = [step for step in steps if step not in (_RESULT, _ITEM)]
     return (
         steps[-1] in names
-        and all(any(hasattr(kind, name) for kind in _array_types()) for name in names)
+        and all(any(hasattr(kind, name) for kind in array_types) for name in names)
         and not _LEAVES_UNWRITTEN.search(steps[-1])
     )
 
@@ -113,7 +118,7 @@ def _is_library_function(value: object) -> bool:
     return library in _LIBRARIES and not _LEAVES_UNWRITTEN.search(value.__name__)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MOST_CACHED)
 def _actions_of(code: CodeType) -> tuple[list[int], list[_Action]]:
     """Return the offsets of the instructions, and what each one does.
 
