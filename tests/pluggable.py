@@ -173,6 +173,7 @@ class Torch:
         self.cuda = SimpleNamespace(
             CUDAGraph=CUDAGraph,
             Stream=Stream,
+            current_device=lambda: rig.backend.current_device().number,
             current_stream=lambda device: self._describe(rig.current_stream()),
             graph_pool_handle=lambda: (0, next(numbers)),
             memory=SimpleNamespace(_record_memory_history_impl=_record_memory_history_impl),

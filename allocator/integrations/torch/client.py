@@ -108,10 +108,12 @@ class TorchClient(Client):
     def stream(self, device: int, handle: int) -> Stream:
         return self._own(device, handle).get(handle) or super().stream(device, handle)
 
-    def current_stream(self, device: int | None = None) -> Stream:
-        if device is None or not self._get_stream:
-            current = self._torch.cuda.current_stream(device)
-            return self.stream(current.device_index, current.cuda_stream)
+    def current_device(self) -> int:
+        return int(self._torch.cuda.current_device())
+
+    def current_stream(self, device: int) -> Stream:
+        if not self._get_stream:
+            return self.stream(device, self._torch.cuda.current_stream(device).cuda_stream)
         key = device, _hooks.current_handle(self._get_stream, device)
         if (stream := self._current.get(key)) is None:
             if (stream := self._lasting(*key)) is None:

@@ -81,7 +81,8 @@ class GraphWatcher:
         Patch.GRAPHS.wrap(kind, "replay", self._replaying)
 
     def _begin(self, pool_of: _Method, graph: Any, begin: "functools.partial[None]") -> None:
-        client, stream = self._client, self._client.current_stream()
+        client = self._client
+        stream = client.current_stream(client.current_device())
         if stream.ptr == 0 or client.api.capture_of(stream):
             return begin()  # This raises.
         given = pool_of(*begin.args, **begin.keywords)
