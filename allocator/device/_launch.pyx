@@ -397,7 +397,7 @@ cdef class OrderedLaunches:
     cdef uint64_t safe_hash
 
     def __init__(self, LaunchLog log not None, prepare):
-        """`prepare` is called for a launch that may be unsafe, and counts it or raises."""
+        """`prepare(self)` is called for a launch that may be unsafe, and counts it or raises."""
         self.log, self.prepare = log, prepare
         self.reads, self.writes, self.spares = set(), set(), set()
 
@@ -408,7 +408,7 @@ cdef class OrderedLaunches:
             self.count_launch()
             return
         try:
-            self.prepare()
+            self.prepare(self)
         finally:  # That may have changed any of the sets, so no earlier hash may come again.
             log.hash = scrambled(log.hash + 1)
 

@@ -34,7 +34,11 @@ class OrderedGraph(OrderedLaunches):
     """A graph of an ordered pool, as its launches see it. `spans` are its ranges."""
 
     def __init__(
-        self, log: Handovers, prepare: Callable[[], None], record: GraphRecord, spans: list[Range]
+        self,
+        log: Handovers,
+        prepare: Callable[[OrderedGraph], None],
+        record: GraphRecord,
+        spans: list[Range],
     ) -> None:
         super().__init__(log, prepare)
         self.spans = spans
@@ -104,6 +108,9 @@ class Handovers(LaunchLog):
             if handover := maker.handovers.pop(graph, None):
                 maker.writes.discard(handover)
                 self.unread.discard(handover)
+        # A handover refers to its graphs, so these sets would leave cycles for the collector.
+        graph.reads.clear()
+        graph.spares.clear()
 
     def note_launches(self) -> None:
         """Bring `Page.written_by` up to date. Call this before reading it or moving a page."""

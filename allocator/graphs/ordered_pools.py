@@ -28,7 +28,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 from allocator.cache.cache import Cache
@@ -71,8 +70,9 @@ class OrderedScratch(Scratch):
             self._pages_in_scratch = cache.inventory.tuning.pages_in_ordered_scratch
         self.memory = memory
         self.pool = ordered = pool.ordered = pool.ordered or OrderedPool(cache)
-        prepare = partial(ordered.prepare_launch, self)
-        self.graph = OrderedGraph(ordered.handovers, prepare, memory.record, self.spans)
+        self.graph = OrderedGraph(
+            ordered.handovers, ordered.prepare_launch, memory.record, self.spans
+        )
         self.bit = ordered.add(self)
         """The set of captures that has only this one."""
         self.log = BlockLog(memory.record.site)
@@ -357,23 +357,23 @@ class OrderedPool:
 
     # Launching
 
-    def prepare_launch(self, scratch: OrderedScratch) -> None:
+    def prepare_launch(self, graph: OrderedGraph) -> None:
         """Make a launch safe and count it, or raise. Call this without the cache's lock."""
 
         def prepare(source: Zone) -> bool:
             try:
-                self._settle(source, is_first_launch=scratch.graph.may_share)
+                self._settle(source, is_first_launch=graph.may_share)
                 # The graph may write to these, over the arrays of other graphs.
-                self.pages.make_private(scratch.graph.unmade_inputs(), source)
+                self.pages.make_private(graph.unmade_inputs(), source)
             except DeviceFull:
                 return False
-            self.handovers.check_reads(scratch.graph)
-            self._protect_unread(scratch.graph)
-            scratch.graph.count_launch()
+            self.handovers.check_reads(graph)
+            self._protect_unread(graph)
+            graph.count_launch()
             return True
 
         def needed() -> int:
-            return self._bytes_to_settle(scratch.graph.unmade_inputs())
+            return self._bytes_to_settle(graph.unmade_inputs())
 
         obtain_pages(self._cache, prepare, needed, _PURPOSE)
 

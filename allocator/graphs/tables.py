@@ -14,6 +14,7 @@ survivor in it are moved to other pages. No kernel has run by then, so nothing n
 The caller holds the cache's lock, unless a method says otherwise.
 """
 
+import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -69,7 +70,7 @@ class Tables:
     ) -> None:
         self._cache = cache
         self._heap = cache.heap
-        self._scratch = scratch
+        self._scratch: Scratch = weakref.proxy(scratch)  # The scratch owns this object.
         self._arenas = arenas
         self._pool_id = pool_id
         self._used = _AddressSet()

@@ -1,5 +1,6 @@
 """Ordered pools: what they share, what they keep private, and which launches they refuse."""
 
+import gc
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,9 @@ from typing import NamedTuple
 import pytest
 
 import allocator
-from allocator.graphs.handovers import Handovers
+from allocator.graphs.handovers import Handover, Handovers, OrderedGraph
 from allocator.graphs.ordered_pages import OrderedPages
+from allocator.graphs.ordered_pools import OrderedScratch
 from tests.commands import invoke
 from tests.rigs import KiB, MiB
 
@@ -663,3 +665,24 @@ def test_dead_graphs_do_not_pile_up_on_a_device_that_is_never_idle(program):
         assert program.added <= 3 * SIZE
     program.pool.trim()
     assert (program.rig.mismatches(), program.added) == (0, 0)
+
+
+@pytest.mark.parametrize("size", [4 * KiB, SIZE])
+@pytest.mark.parametrize("launches", [0, 2])
+def test_dead_graphs_leave_nothing_for_the_collector(program, no_gc, size, launches):
+    """Servers turn the collector off, and it slows a program of short-lived graphs."""
+
+    def count_graph_objects():
+        kinds = OrderedScratch, OrderedGraph, Handover, Handovers
+        return sum(type(each) in kinds for each in gc.get_objects())
+
+    before = count_graph_objects()
+    pairs = [program.pair(amount, size) for amount in (10, 20, 30)]
+    for _ in range(launches):
+        pairs[0].make.launch()  # The other pairs then run while its array is unread.
+        assert all(map(program.run, reversed(pairs)))
+    assert count_graph_objects() > before
+    del pairs
+    program.rig.synchronize()
+    program.pool.trim()
+    assert count_graph_objects() == before
