@@ -137,6 +137,10 @@ MISSES = {
     "sharing medium, together with virtual": (4.87, _DESCRIPTORS),
     "sharing medium, one by one with virtual": (341, _DESCRIPTORS),
     "sharing large, one by one with virtual": (318, _DESCRIPTORS),
+    "a decoder's step, over eager": (
+        1 / 7.33,
+        "The graphed step takes its kernels' time, so a fast host speeds up only the eager one.",
+    ),
     "a small solver step, over eager": (0.342, _NOISE),
     "a tagged training step": (1.23, _TAGGED),
     "a hit with *": (1.0, "A hit runs the same code with and without it, so this is noise."),

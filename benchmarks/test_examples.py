@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import allocator
+from benchmarks.misses import within
 from benchmarks.peers import CUPY, OURS, with_peer
 from benchmarks.test_functions import best, report
 
@@ -24,10 +25,20 @@ def test_a_decoder(figures):
         for batch in (1, 4):
             assert (generate(fast, layers, batch) == generate(step, layers, batch)).all()
         assert (fast.stats().captures, fast.stats().cuts) == (2, 0)
-        return best([partial(generate, fast, layers, 4)], 1, 5)[0]
+        run = [partial(generate, fast, layers, 4)]
+        return [best(run, 1, 5, wait=wait)[0] / LENGTH for wait in (True, False)]
 
-    times = with_peer(OURS, measure), eagerly(lambda: partial(generate, step, make_layers(), 4))
-    assert report(figures, "a decoder's step, against eager", *(t / LENGTH for t in times)) >= 8
+    graphed, on_host = with_peer(OURS, measure)
+    eager = eagerly(lambda: partial(generate, step, make_layers(), 4)) / LENGTH
+    report(figures, "a decoder's step, against eager", graphed, eager)
+    report(figures, "the host's time for a decoder's step, against the whole", on_host, graphed)
+    # The second figure shows that the step waits for its kernels, and not for the host.
+    within(
+        {
+            "a decoder's step, over eager": (graphed / eager, 1 / 8),
+            "the host's share of a decoder's step": (on_host / graphed, 0.5),
+        }
+    )
 
 
 def test_conjugate_gradients(figures):
