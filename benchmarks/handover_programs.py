@@ -9,6 +9,7 @@ import torch
 import torch.multiprocessing  # Importing it registers how tensors are pickled for its IPC.
 
 import allocator
+from benchmarks.cores import move_to_a_core
 
 MiB = 1 << 20
 WIDTHS = {"small": 128, "medium": 768, "large": 2048}
@@ -44,7 +45,8 @@ def training(library):
         row = {"step (ms)": min(timed(step) for _ in range(25)) * 1e3}
     if pool:
         live, times = pool.stats().allocated_bytes, []
-        for _ in range(4):
+        for number in range(10):
+            move_to_a_core(number)
             asleep = timed(lambda: pool.offload("actor"))
             stats = pool.stats()
             times.append((asleep, timed(lambda: pool.restore("actor", keep_host=True))))

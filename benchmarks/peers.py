@@ -4,12 +4,14 @@ import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 from timeit import Timer
 from typing import NamedTuple
 
 import allocator
+from benchmarks.cores import move_to_a_core
 
 OURS, VIRTUAL, CUPY = "allocator", "virtual", "CuPy pool"
 RECORDING, STREAMING = "recording", "streaming"
@@ -123,17 +125,22 @@ def with_peer(name, function):
 def best_times(runs, rounds):
     """The best seconds of each (peer name, prepare), where `prepare(peer)` returns what to time.
 
-    They take turns, so that drift in the machine reaches them all.
+    They take turns on the same core, so that drift in the machine reaches them all.
     """
+
+    def time_round(number, timer, _peer):
+        move_to_a_core(number)
+        return timer.timeit(1)
+
     with ExitStack() as stack:
         calls = [stack.enter_context(peer_thread(name)) for name, _ in runs]
         timers = [Timer(call(prepare)) for call, (_, prepare) in zip(calls, runs, strict=True)]
         times = [
             [
-                call(lambda _, t=timer: t.timeit(1))
+                call(partial(time_round, number, timer))
                 for call, timer in zip(calls, timers, strict=True)
             ]
-            for _ in range(rounds)
+            for number in range(rounds)
         ]
         del timers
     return [min(column) for column in zip(*times, strict=True)]

@@ -200,7 +200,7 @@ def short_lives(how, _peer, count=200):
 @pytest.mark.parametrize("how", ["begin_capture", "capture"])
 def test_capture_launch_and_drop(figures, how):
     runs = [(OURS, partial(short_lives, how)), (CUPY, partial(short_lives, "CuPy"))]
-    ours, theirs = (seconds / 200 * 1e6 for seconds in best_times(runs, rounds=7))
+    ours, theirs = (seconds / 200 * 1e6 for seconds in best_times(runs, rounds=15))
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture, launch and drop 2 kernels, {how}"] = row
     within({f"a short-lived graph, {how}": (ours / theirs, 3)})

@@ -11,6 +11,7 @@ from timeit import timeit
 import pytest
 
 import allocator
+from benchmarks.cores import move_to_a_core
 from benchmarks.misses import within
 from benchmarks.peers import OURS, with_peer
 
@@ -74,10 +75,13 @@ def test_launch(figures, stages):
         }
         times = {True: [], False: []}
         with cupy.cuda.Stream(non_blocking=True) as stream:
-            for ordered in [True, False] * 100:
-                seconds = timeit(lambda o=ordered: [launch() for launch in launches[o]], number=1)
-                times[ordered].append(seconds / len(launches[ordered]) * 1e6)
-                stream.synchronize()
+            for number in range(15):
+                move_to_a_core(number)
+                for ordered in [True, False] * 50:
+                    turn = launches[ordered]
+                    seconds = timeit(lambda turn=turn: [launch() for launch in turn], number=1)
+                    times[ordered].append(seconds / len(turn) * 1e6)
+                    stream.synchronize()
         return min(times[True]), min(times[False])
 
     ordered, plain = with_peer(OURS, measure)

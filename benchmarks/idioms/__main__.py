@@ -8,12 +8,13 @@ else the text of an error.
 import gc
 import importlib
 import json
-import os
 import sys
 import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.cores import move_to_a_core
 
 
 def time_round(library, idiom):
@@ -40,16 +41,6 @@ def time_round(library, idiom):
     starts, ends, reserved = zip(*runs, strict=True)
     library.reset()
     return (max(ends) - min(starts)) / idiom.repeats / idiom.threads, max(reserved)
-
-
-def move_to_a_core(number):
-    """Go to the core that the other sides have in this round, without staying bound to it.
-
-    On a shared host one core can be 1.7 times slower for seconds, and a process tends to stay put.
-    """
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[number % len(cores)]])
-    os.sched_setaffinity(0, cores)
 
 
 def main(name, growth):
