@@ -106,7 +106,10 @@ MISSES = {
     "torch: replay, *": (1.61, "A replay is ordered after its pool's other launches."),
     "torch: capture replay and drop, *": (4.17, _FREEZING),
     "models: classify with a prefetch stream, virtual": (1.26, _PAGES),
-    "models: classify with a graph, *": (1.10, _FREEZING),
+    "models: classify with a graph, *": (
+        1.25,
+        "An ordered pool serves each allocation of a capture in Python, and scans the graph.",
+    ),
     "programs: run, images for 600 steps, chunks": (1.04, _RELEASES),
     "programs: run, tables for 100 steps, chunks": (1.09, _RELEASES),
     "programs: run, tables for 100 steps, virtual": (1.17, _PAGES),
