@@ -82,7 +82,7 @@ def graph_scratch(growth):
 
 def _read(pipe):
     torch.zeros(1, device="cuda")
-    while count := pipe.recv():
+    for number, count in enumerate(iter(pipe.recv, 0)):
         opened = []
         for _ in range(count):
             item = pipe.recv()
@@ -92,6 +92,7 @@ def _read(pipe):
         total = sum(float(torch.from_dlpack(each).flatten()[-1]) for each in opened)
         del item, opened
         torch.cuda.synchronize()
+        move_to_a_core(number)
         pipe.send(total)
 
 
@@ -118,7 +119,8 @@ def sharing(library):
         expected = sum(float(each.flatten()[-1]) for each in tensors)
         for how, items in {"together": [tensors], "one by one": tensors}.items():
             times = []
-            for _ in range(3):
+            for number in range(10):
+                move_to_a_core(number)
                 times.append(timed(lambda items=items: hand_over(items)))
                 assert pipe.recv() == expected
             row[f"{name}, {how}"] = min(times) * 1e3

@@ -155,7 +155,8 @@ MISSES = {
 
 def within(results):
     """Check each {name: (figure, target)}, where a lower figure is better."""
-    assert not past_bounds(results)
+    if failed := past_bounds(results):
+        pytest.fail(" ".join(_describe_failure(name, *results[name]) for name in failed))
     if missed := past_targets(results):
         pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {_known(name)[1]}" for name in missed))
 
@@ -167,6 +168,11 @@ def past_targets(results):
 def past_bounds(results):
     missed = past_targets(results)
     return {name: figure for name, figure in missed.items() if figure > MARGIN * _known(name)[0]}
+
+
+def _describe_failure(name, figure, target):
+    bound = max(target, MARGIN * _known(name)[0])
+    return f"{name}: {figure:.3f} is past its bound of {bound:.3f}."
 
 
 def _known(name):

@@ -12,6 +12,7 @@ import pytest
 
 import allocator
 from allocator.cupy_patches.streams import unwrapped
+from benchmarks.cores import move_to_a_core
 from benchmarks.misses import within
 from benchmarks.peers import CUPY, NAMES, OURS, best_times, peer_thread, with_peer
 
@@ -222,10 +223,14 @@ def large_capture_time(how, temporaries):
 
 @pytest.mark.parametrize("temporaries", [2, 20, 200])
 def test_a_capture_with_20_gib_of_scratch(figures, temporaries):
-    def measure(name, how):
-        return with_peer(name, lambda _: large_capture_time(how, temporaries))
+    def measure(name, how, round_number):
+        def run(_peer):
+            move_to_a_core(round_number)
+            return large_capture_time(how, temporaries)
 
-    rounds = [(measure(OURS, "pool"), measure(CUPY, "CuPy")) for _ in range(5)]
+        return with_peer(name, run)
+
+    rounds = [(measure(OURS, "pool", n), measure(CUPY, "CuPy", n)) for n in range(10)]
     ours, theirs = map(min, zip(*rounds, strict=True))
     row = {"ours": ours, "CuPy": theirs, "ours / CuPy": ours / theirs}
     figures[TIME][f"capture 20 GiB in {temporaries} temporaries"] = row
