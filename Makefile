@@ -34,7 +34,7 @@ test-watch:
 	done
 
 bench: $(READY)
-	$(BIN)/python -m pytest benchmarks --benchmark-columns=min,median,rounds
+	$(BIN)/python -m benchmarks
 
 lint: $(READY)
 	$(BIN)/ruff check .

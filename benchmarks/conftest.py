@@ -1,4 +1,4 @@
-"""Collects the benchmarks' figures, and prints them as tables at the end of the run."""
+"""Reports a run: its figures as tables, and in its exit status whether only bounds failed."""
 
 import gc
 from collections import defaultdict
@@ -8,8 +8,11 @@ from rich.console import Console
 from rich.table import Table
 
 import allocator
+from benchmarks.__main__ import ONLY_BOUNDS_FAILED
+from benchmarks.misses import PastBoundError
 
 _tables = defaultdict(lambda: defaultdict(dict))
+_past_bounds = []
 
 
 @pytest.fixture
@@ -24,6 +27,17 @@ def _no_earlier_allocators():
     yield
     allocator.teardown()
     gc.collect()
+
+
+def pytest_runtest_makereport(item, call):
+    if call.excinfo and call.excinfo.errisinstance(PastBoundError):
+        _past_bounds.append(item.nodeid)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    has_run_them_all = exitstatus == pytest.ExitCode.TESTS_FAILED and not session.shouldfail
+    if has_run_them_all and session.testsfailed == len(_past_bounds):
+        session.exitstatus = ONLY_BOUNDS_FAILED
 
 
 def pytest_terminal_summary(terminalreporter):

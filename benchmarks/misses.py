@@ -138,6 +138,7 @@ MISSES = {
     "sleep arrays of 7,168 KiB": (1.50, _MOVING_PAGES),
     "sleep arrays of 512 KiB": (1.54, _MOVING_PAGES),
     "sharing medium, together with virtual": (4.87, _DESCRIPTORS),
+    "sharing large, together with virtual": (2.47, _DESCRIPTORS),
     "sharing medium, one by one with virtual": (341, _DESCRIPTORS),
     "sharing large, one by one with virtual": (318, _DESCRIPTORS),
     "a decoder's step, over eager": (
@@ -153,10 +154,24 @@ MISSES = {
 }
 
 
+class PastBoundError(AssertionError):
+    """A figure is past its bound. Unlike a wrong result, that may be the host's doing."""
+
+
+def at_most(figure, bound):
+    if not figure <= bound:
+        raise PastBoundError(f"{figure:.4g} is over its bound of {bound:.4g}.")
+
+
+def at_least(figure, bound):
+    if not figure >= bound:
+        raise PastBoundError(f"{figure:.4g} is under its bound of {bound:.4g}.")
+
+
 def within(results):
     """Check each {name: (figure, target)}, where a lower figure is better."""
     if failed := past_bounds(results):
-        pytest.fail(" ".join(_describe_failure(name, *results[name]) for name in failed))
+        raise PastBoundError(" ".join(_describe_failure(name, *results[name]) for name in failed))
     if missed := past_targets(results):
         pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {_known(name)[1]}" for name in missed))
 

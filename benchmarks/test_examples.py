@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import within
+from benchmarks.misses import at_least, within
 from benchmarks.peers import CUPY, OURS, with_peer
 from benchmarks.test_functions import best, report
 
@@ -56,7 +56,7 @@ def test_conjugate_gradients(figures):
         return best([partial(solve, *operands)], 1, 5)[0]
 
     times = with_peer(OURS, measure), eagerly(lambda: partial(cg, *problem(), rtol=1e-5))
-    assert report(figures, "conjugate gradients, against CuPy's", *times) >= 4
+    at_least(report(figures, "conjugate gradients, against CuPy's", *times), 4)
 
 
 def test_a_spectral_stepper(figures):
@@ -68,4 +68,4 @@ def test_a_spectral_stepper(figures):
         return best([partial(simulate, flow, 200)], 1, 5)[0]
 
     times = with_peer(OURS, measure), eagerly(lambda: partial(simulate, Vorticity(), 200))
-    assert report(figures, "a spectral step, against eager", *(t / 200 for t in times)) >= 6
+    at_least(report(figures, "a spectral step, against eager", *(t / 200 for t in times)), 6)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import within
+from benchmarks.misses import at_least, at_most, within
 from benchmarks.peers import NAMES, OURS, with_peer
 from benchmarks.test_graphs import step
 
@@ -51,7 +51,7 @@ def test_a_function_of_small_kernels(figures):
         x, fast = cupy.zeros(1024, "f"), allocator.graphed(small_kernels)
         return best([lambda: fast(x), lambda: small_kernels(x)], calls=30)
 
-    assert report(figures, "125 kernels, against eager", *with_peer(OURS, measure)) >= 6
+    at_least(report(figures, "125 kernels, against eager", *with_peer(OURS, measure)), 6)
 
 
 @pytest.mark.skipif("PyTorch" not in NAMES, reason="needs PyTorch")
@@ -70,7 +70,7 @@ def test_host_overhead_beside_pytorch(figures, kernels):
         return best([lambda: ours(x), lambda: theirs(tensor)], calls=20, rounds=30, wait=False)
 
     name = f"host time for {kernels} kernels, against PyTorch"
-    assert report(figures, name, *with_peer(OURS, measure)) >= 1
+    at_least(report(figures, name, *with_peer(OURS, measure)), 1)
 
 
 def test_a_scan_of_small_kernels(figures):
@@ -97,7 +97,7 @@ def test_a_scan_of_small_kernels(figures):
         assert reserved[0] == reserved[1]
         return best([lambda: allocator.scan(body, init, xs), lambda: in_python(init, xs)], 1, 4)
 
-    assert report(figures, "2,000 steps, against a Python loop", *with_peer(OURS, measure)) >= 4
+    at_least(report(figures, "2,000 steps, against a Python loop", *with_peer(OURS, measure)), 4)
 
 
 def test_a_large_fft_step(figures):
@@ -126,7 +126,7 @@ def test_a_large_fft_step(figures):
     times, (plain, ours) = with_peer(OURS, measure)
     row = {"ours": ours, "eager": plain, "ours / eager": ours / plain}
     figures["Peak reserved for a graphed function (MiB)"]["384^3 FFT step"] = row
-    assert 1 / report(figures, "384^3 FFT step, against eager", *times) <= 1.03
+    at_most(1 / report(figures, "384^3 FFT step, against eager", *times), 1.03)
     assert ours <= 1.2 * plain
 
 
@@ -142,8 +142,8 @@ def test_capturing_many_arguments(figures):
     def measure(_):
         return [min(capture(count) for _ in range(4)) for count in (200, 2000)]
 
-    assert (
-        report(figures, "capturing 200 arguments, against 2,000", *with_peer(OURS, measure)) <= 12
+    at_most(
+        report(figures, "capturing 200 arguments, against 2,000", *with_peer(OURS, measure)), 12
     )
 
 
@@ -190,7 +190,7 @@ def test_a_scan_of_an_inline_lambda(figures, steps):
         return best([partial(loop, *operands) for loop in (by_scan, in_python)], 10, 4)
 
     name = f"{steps} steps of an inline lambda, against a Python loop"
-    assert report(figures, name, *with_peer(OURS, measure)) >= 1
+    at_least(report(figures, name, *with_peer(OURS, measure)), 1)
 
 
 def test_sixteen_shapes_share_scratch(figures):

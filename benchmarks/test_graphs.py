@@ -13,7 +13,7 @@ import pytest
 import allocator
 from allocator.cupy_patches.streams import unwrapped
 from benchmarks.cores import move_to_a_core
-from benchmarks.misses import within
+from benchmarks.misses import at_most, within
 from benchmarks.peers import CUPY, NAMES, OURS, best_times, peer_thread, with_peer
 
 pytestmark = pytest.mark.gpu
@@ -127,7 +127,7 @@ def test_launch(figures):
     theirs = best.pop("CuPy")
     for name, ours in best.items():
         figures[TIME][f"launch, {name}"] = {"ours": ours, "CuPy": theirs}
-    assert max(ours for name, ours in best.items() if name != "copy") <= theirs + 1
+    at_most(max(ours for name, ours in best.items() if name != "copy"), theirs + 1)
 
 
 @contextmanager
@@ -179,7 +179,7 @@ def test_capture(figures, how, size):
             "CuPy": best[1],
             "ours / CuPy": ratios[kernels],
         }
-    assert max(ratios.values()) <= 1.5
+    at_most(max(ratios.values()), 1.5)
 
 
 def short_lives(how, _peer, count=200):

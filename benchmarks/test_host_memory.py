@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import within
+from benchmarks.misses import at_most, within
 from tests.rigs import GiB, MiB, cache_of, run_python
 
 cp = pytest.importorskip("cupy")
@@ -67,7 +67,7 @@ def test_a_spike_overflows_and_passes(figures, growth):
     row["host MiB"] = pool.stats().peak_host_bytes // MiB
     assert (found == expected).all()
     assert pool.stats().host_bytes == 0 < row["host MiB"]
-    assert max(row["steps before"], row["steps after"]) <= 1.03
+    at_most(max(row["steps before"], row["steps after"]), 1.03)
 
 
 def test_unused_overflow_costs_nothing(figures):
@@ -134,8 +134,8 @@ def test_offload_and_restore(figures, monkeypatch, growth, count):
     }
     assert (float(fast()), fast.stats().captures) == (expected, 1)
     assert row["share freed"] >= 0.98
-    assert row["over pinning and a copy"] <= 1.3
-    assert row["over a copy"] <= 1.5
+    at_most(row["over pinning and a copy"], 1.3)
+    at_most(row["over a copy"], 1.5)
 
 
 UPLOAD = """
@@ -162,5 +162,5 @@ def test_a_large_upload(figures):
     for name in ("CuPy", "ours"):
         seconds, grown = map(float, run_python(UPLOAD, name).split())
         rows[name] = {"seconds": seconds, "more host memory (MiB)": grown / MiB}
-    assert rows["ours"]["seconds"] <= rows["CuPy"]["seconds"]
+    at_most(rows["ours"]["seconds"], rows["CuPy"]["seconds"])
     assert rows["ours"]["more host memory (MiB)"] <= 300

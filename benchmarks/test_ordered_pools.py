@@ -12,7 +12,7 @@ import pytest
 
 import allocator
 from benchmarks.cores import move_to_a_core
-from benchmarks.misses import within
+from benchmarks.misses import at_most, within
 from benchmarks.peers import OURS, with_peer
 
 pytestmark = pytest.mark.gpu
@@ -87,4 +87,4 @@ def test_launch(figures, stages):
     ordered, plain = with_peer(OURS, measure)
     row = {"ordered": ordered, "not ordered": plain}
     figures["Ordered pools, a launch (us, best round)"][f"{stages} stages"] = row
-    assert ordered <= plain + 0.5
+    at_most(ordered, plain + 0.5)

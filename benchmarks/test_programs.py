@@ -8,6 +8,7 @@ import pytest
 
 import allocator
 from benchmarks import programs
+from benchmarks.misses import at_most
 from benchmarks.peers import CUPY, NAMES, with_peer
 from benchmarks.programs import SHORT_STEPS, STEPS
 
@@ -63,7 +64,7 @@ def test_the_debug_mode_finds_nothing_in_three_times_the_time(figures, name):
         "on": debug,
         "ratio": debug / plain,
     }
-    assert debug <= 3 * plain
+    at_most(debug, 3 * plain)
 
 
 @pytest.mark.parametrize("name", ["tables", "images"])

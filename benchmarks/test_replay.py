@@ -17,6 +17,7 @@ import pytest
 
 import allocator
 from allocator.diagnostics.formats.safe_pickle import check
+from benchmarks.misses import at_most
 
 TITLE = "Replay of a log with random sizes and 5,000 live blocks"
 MEASURED = """
@@ -77,9 +78,9 @@ def test_replay_is_fast_and_linear(figures, tmp_path, growth):
         rows.append({"csv.reader s": reading, "replay s": seconds, "ratio": seconds / reading})
         figures[TITLE][f"{growth}, {events:,} events"] = rows[-1]
         rows[-1]["peak MiB"] = memory
-    assert max(row["ratio"] for row in rows) < 10
+    at_most(max(row["ratio"] for row in rows), 10)
     for column in ("replay s", "peak MiB"):
-        assert rows[1][column] < 4.5 * rows[0][column]
+        at_most(rows[1][column], 4.5 * rows[0][column])
 
 
 def test_the_report_stays_small(figures, tmp_path):
@@ -102,4 +103,4 @@ def test_checking_a_snapshot_costs_little_more_than_reading_its_opcodes(figures,
         "pickletools.genops": lambda data: deque(pickletools.genops(data), 0),
     }.items():
         row[name] = min(repeat(lambda step=step: step(data), number=1, repeat=3)) * 1e3
-    assert row["check"] < 2.5 * row["pickletools.genops"]
+    at_most(row["check"], 2.5 * row["pickletools.genops"])

@@ -7,6 +7,7 @@ import pytest
 
 import allocator
 from allocator.integrations import rmm as integration
+from benchmarks.misses import at_most
 
 rmm = pytest.importorskip("rmm")
 pytestmark = pytest.mark.gpu
@@ -49,4 +50,4 @@ def test_it_is_no_slower_than_rmm_s_pool(figures, work):
         rmm.mr.set_current_device_resource(rmm.mr.CudaMemoryResource())
     row = dict(zip(("ours", "RMM's pool"), map(min, zip(*runs, strict=True)), strict=True))
     figures["To allocate and free through RMM (ns)"][work.__name__] = row
-    assert row["ours"] <= row["RMM's pool"]
+    at_most(row["ours"], row["RMM's pool"])

@@ -9,6 +9,7 @@ import pytest
 
 import allocator
 from allocator.device.simulator.backend import SimulatedBackend
+from benchmarks.misses import at_most
 
 MiB, GiB = 1 << 20, 1 << 30
 ROUNDS = 5
@@ -173,7 +174,7 @@ def test_ten_times_the_work(figures, case, growth):
     few, many = map(min, zip(*rounds, strict=True))
     row = {"count": counts[1], "ms": many * 1e3, "over a tenth of that": many / few}
     figures["Ten times the work"][f"{case.__name__}, {growth}"] = row
-    assert many / few <= 12
+    at_most(many / few, 12)
 
 
 def test_a_pair_while_another_thread_captures(figures):
@@ -198,4 +199,4 @@ def test_a_pair_while_another_thread_captures(figures):
         "usual": usual,
         "beside a capture": beside,
     }
-    assert beside <= 2 * usual
+    at_most(beside, 2 * usual)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import allocator
-from benchmarks.misses import within
+from benchmarks.misses import at_least, within
 from benchmarks.peers import CUPY, OURS, with_peer
 from benchmarks.test_functions import best, report
 
@@ -58,7 +58,7 @@ def test_a_whole_solve(figures, solvers):
             times.append((time.perf_counter() - start) * 1e6)
         return min(times), found
 
-    assert statistics.geometric_mean(speed_ups(figures, solvers, "100 steps", measure)) >= 1.5
+    at_least(statistics.geometric_mean(speed_ups(figures, solvers, "100 steps", measure)), 1.5)
 
 
 def test_a_method_beside_a_closure(figures, solvers):
@@ -67,7 +67,7 @@ def test_a_method_beside_a_closure(figures, solvers):
         method, closure = map(allocator.graphed, (operator.rmatvec, lambda y: operator.rmatvec(y)))
         return best([lambda: method(data), lambda: closure(data)], calls=20, rounds=20)
 
-    assert report(figures, "a method, against a closure", *with_peer(OURS, measure)) >= 1 / 1.2
+    at_least(report(figures, "a method, against a closure", *with_peer(OURS, measure)), 1 / 1.2)
 
 
 @pytest.mark.parametrize("size", [256, 2048])
@@ -77,8 +77,8 @@ def test_a_step(figures, solvers, size):
         return best([step], calls=5, rounds=6)[0], on_host(state)
 
     found = speed_ups(figures, solvers, f"a {size} x {size} step", measure)
-    assert min(found) >= (1 if size == 256 else 0.9)  # One large step varies by 10% between runs.
+    at_least(min(found), 1 if size == 256 else 0.9)  # One large step varies by 10% between runs.
     if size == 256:
         within({"a small solver step, over eager": (1 / statistics.geometric_mean(found), 1 / 3)})
     else:
-        assert statistics.geometric_mean(found) >= 0.97
+        at_least(statistics.geometric_mean(found), 0.97)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.misses import at_most
 from benchmarks.peers import NAMES
 from tests.rigs import run_python
 
@@ -36,7 +37,7 @@ def test_training_with_cupy_preprocessing(figures):
     for run in (best["chunks"], best["virtual"]):
         assert run["losses"] == theirs["losses"]
         assert run["peak"] < theirs["peak"]
-        assert run["step"] <= 1.03 * theirs["step"]
+        at_most(run["step"], 1.03 * theirs["step"])
 
 
 CALLS = """

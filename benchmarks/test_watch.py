@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import allocator
-from benchmarks.misses import within
+from benchmarks.misses import at_most, within
 from benchmarks.peers import OURS, with_peer
 from benchmarks.test_functions import best, report, small_kernels
 
@@ -90,7 +90,7 @@ def test_a_function_that_has_fallen_back(figures, cause):
         return best([lambda f=f: f(x, state, changes * next(numbers)) for f in functions], 100, 100)
 
     name = f"4 kernels and {cause}, against plain Python"
-    assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 1.05
+    at_most(1 / report(figures, name, *with_peer(OURS, measure)), 1.05)
 
 
 def loops(cupy, effect):
@@ -150,7 +150,7 @@ def test_a_small_loop(figures, kind):
         return best([loops(cupy, tuple)[kind][0], lambda: x + 1], calls=20, rounds=30, wait=False)
 
     name = f"host time for a small {kind}, against one eager operation"
-    assert 1 / report(figures, name, *with_peer(OURS, measure)) <= 4
+    at_most(1 / report(figures, name, *with_peer(OURS, measure)), 4)
 
 
 @pytest.mark.parametrize("package", ["sigpy", "pylops"])
