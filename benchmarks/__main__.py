@@ -10,9 +10,9 @@ The arguments are passed to pytest.
 import subprocess
 import sys
 
+from benchmarks.misses import ONLY_BOUNDS_FAILED
+
 ATTEMPTS = 3
-ONLY_BOUNDS_FAILED = 10
-"""The exit status that `conftest.py` gives such a run. It is not one of pytest's own."""
 OPTIONS = ["-o", "testpaths=benchmarks", "--benchmark-columns=min,median,rounds"]
 
 

@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 import allocator
-from benchmarks.__main__ import ONLY_BOUNDS_FAILED
-from benchmarks.misses import PastBoundError
+from benchmarks.misses import ONLY_BOUNDS_FAILED, PastBoundError
 
 _tables = defaultdict(lambda: defaultdict(dict))
 _past_bounds = []

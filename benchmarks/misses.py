@@ -10,6 +10,8 @@ from fnmatch import fnmatch
 import pytest
 
 MARGIN = 1.15
+ONLY_BOUNDS_FAILED = 10
+"""The exit status of a run whose every failure is a `PastBoundError`. It is not one of pytest's."""
 
 _PINNED = "One long-lived array keeps a whole chunk, and a release to avoid that drains the device."
 _SETTLED = "A settled loop releases no chunks, so that it stops calling the driver."
@@ -171,7 +173,7 @@ def at_least(figure, bound):
 def within(results):
     """Check each {name: (figure, target)}, where a lower figure is better."""
     if failed := past_bounds(results):
-        raise PastBoundError(" ".join(_describe_failure(name, *results[name]) for name in failed))
+        raise PastBoundError(" ".join(failed))
     if missed := past_targets(results):
         pytest.xfail(" ".join(f"{name}: {missed[name]:.3f}. {_known(name)[1]}" for name in missed))
 
@@ -181,13 +183,12 @@ def past_targets(results):
 
 
 def past_bounds(results):
-    missed = past_targets(results)
-    return {name: figure for name, figure in missed.items() if figure > MARGIN * _known(name)[0]}
-
-
-def _describe_failure(name, figure, target):
-    bound = max(target, MARGIN * _known(name)[0])
-    return f"{name}: {figure:.3f} is past its bound of {bound:.3f}."
+    """A sentence for each figure that is past its bound."""
+    return [
+        f"{name}: {figure:.3f} is past its bound of {bound:.3f}."
+        for name, (figure, target) in results.items()
+        if figure > (bound := max(target, MARGIN * _known(name)[0]))
+    ]
 
 
 def _known(name):

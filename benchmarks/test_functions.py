@@ -126,8 +126,8 @@ def test_a_large_fft_step(figures):
     times, (plain, ours) = with_peer(OURS, measure)
     row = {"ours": ours, "eager": plain, "ours / eager": ours / plain}
     figures["Peak reserved for a graphed function (MiB)"]["384^3 FFT step"] = row
-    at_most(1 / report(figures, "384^3 FFT step, against eager", *times), 1.03)
     assert ours <= 1.2 * plain
+    at_most(1 / report(figures, "384^3 FFT step, against eager", *times), 1.03)
 
 
 def test_capturing_many_arguments(figures):

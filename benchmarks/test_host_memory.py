@@ -162,5 +162,5 @@ def test_a_large_upload(figures):
     for name in ("CuPy", "ours"):
         seconds, grown = map(float, run_python(UPLOAD, name).split())
         rows[name] = {"seconds": seconds, "more host memory (MiB)": grown / MiB}
-    at_most(rows["ours"]["seconds"], rows["CuPy"]["seconds"])
     assert rows["ours"]["more host memory (MiB)"] <= 300
+    at_most(rows["ours"]["seconds"], rows["CuPy"]["seconds"])

@@ -78,9 +78,9 @@ def test_replay_is_fast_and_linear(figures, tmp_path, growth):
         rows.append({"csv.reader s": reading, "replay s": seconds, "ratio": seconds / reading})
         figures[TITLE][f"{growth}, {events:,} events"] = rows[-1]
         rows[-1]["peak MiB"] = memory
+    assert rows[1]["peak MiB"] < 4.5 * rows[0]["peak MiB"]
     at_most(max(row["ratio"] for row in rows), 10)
-    for column in ("replay s", "peak MiB"):
-        at_most(rows[1][column], 4.5 * rows[0][column])
+    at_most(rows[1]["replay s"], 4.5 * rows[0]["replay s"])
 
 
 def test_the_report_stays_small(figures, tmp_path):

@@ -37,7 +37,7 @@ def test_training_with_cupy_preprocessing(figures):
     for run in (best["chunks"], best["virtual"]):
         assert run["losses"] == theirs["losses"]
         assert run["peak"] < theirs["peak"]
-        at_most(run["step"], 1.03 * theirs["step"])
+    at_most(max(best["chunks"]["step"], best["virtual"]["step"]), 1.03 * theirs["step"])
 
 
 CALLS = """
