@@ -1,4 +1,6 @@
-"""Skips what is marked `gpu` where there is none, in the tests and the benchmarks alike."""
+"""What the tests and the benchmarks share, such as skipping `gpu` marks where there is no GPU."""
+
+import gc
 
 import pytest
 
@@ -10,6 +12,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if reason and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason.split('. ')[0]}"))
+
+
+def pytest_collection_finish():
+    """Keep the many garbage collections of a run from walking pytest's and PyTorch's objects.
+
+    This must follow `why_no_gpu`, which finds CuPy's `stream_storage` through the collector.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -35,12 +35,6 @@ def _checked(rig, growth):
     rig.pools.clear()
 
 
-def pytest_collection_finish():
-    """Running out of memory collects garbage, which would walk pytest's objects each time."""
-    gc.collect()
-    gc.freeze()
-
-
 def pytest_generate_tests(metafunc):
     """A test with a rig runs in both growth modes, unless it or its file names the modes."""
     if "growth" in metafunc.fixturenames:
