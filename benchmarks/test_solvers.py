@@ -2,15 +2,19 @@
 
 import statistics
 import time
+from functools import partial
 
 import pytest
 
 import allocator
+from benchmarks.cores import move_to_a_core
 from benchmarks.misses import at_least, within
-from benchmarks.peers import CUPY, OURS, with_peer
+from benchmarks.peers import CUPY, OURS, peer_thread, with_peer
 from benchmarks.test_functions import best, report
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*runs eagerly")]
+
+ROUNDS = 4
 
 
 @pytest.fixture
@@ -26,17 +30,30 @@ def unwrapped(function):
     return function
 
 
+def best_times_in_turns(solvers, make, measure):
+    """The best times when graphed, when eager, and when eager under CuPy's pool."""
+
+    def take_turn(number, wrap, _peer):
+        move_to_a_core(number)
+        return measure(make, wrap)
+
+    rounds = []
+    with peer_thread(OURS) as ours, peer_thread(CUPY) as theirs:
+        sides = [(ours, allocator.graphed), (ours, unwrapped), (theirs, unwrapped)]
+        for number in range(ROUNDS):
+            turns = [call(partial(take_turn, number, wrap)) for call, wrap in sides]
+            times, (graphed_state, eager_state, _) = zip(*turns, strict=True)
+            assert solvers.are_equal(graphed_state, eager_state), make.__name__
+            rounds.append(times)
+    return [min(side) for side in zip(*rounds, strict=True)]
+
+
 def speed_ups(figures, solvers, what, measure):
     """The eager time is the better of this allocator's and that under CuPy's pool."""
     found = []
     for make in solvers.SOLVERS:
-        runs = [(OURS, unwrapped), (CUPY, unwrapped), (OURS, allocator.graphed)]
-        times, states = zip(
-            *[with_peer(name, lambda _, m=make, w=wrap: measure(m, w)) for name, wrap in runs],
-            strict=True,
-        )
-        assert solvers.are_equal(states[0], states[2]), make.__name__
-        found.append(report(figures, f"{what} of {make.__name__}", times[2], min(times[:2])))
+        graphed, *eager = best_times_in_turns(solvers, make, measure)
+        found.append(report(figures, f"{what} of {make.__name__}", graphed, min(eager)))
     return found
 
 
@@ -48,15 +65,12 @@ def on_host(state):
 
 def test_a_whole_solve(figures, solvers):
     def measure(make, wrap):
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            step, state = make(wrap, 256)
-            for _ in range(100):
-                step()
-            found = on_host(state)
-            times.append((time.perf_counter() - start) * 1e6)
-        return min(times), found
+        start = time.perf_counter()
+        step, state = make(wrap, 256)
+        for _ in range(100):
+            step()
+        found = on_host(state)
+        return (time.perf_counter() - start) * 1e6, found
 
     at_least(statistics.geometric_mean(speed_ups(figures, solvers, "100 steps", measure)), 1.5)
 
