@@ -174,20 +174,23 @@ class HostRig(Rig):
         self.current_stream().launch(lambda: None)
 
     @contextmanager
-    def slow_waits(self):
-        """A wait for the device takes 2 ms, on a clock that otherwise stands still."""
+    def slow_waits(self, seconds=0.002):
+        """A wait for the device takes this long. Only the yielded `sleep` also moves the clock."""
         device, clock = self.backend.devices[0], [1.0]
         wait = device.wait
 
+        def sleep(duration):
+            clock[0] += duration
+
         def slow_wait(*args, **options):
-            clock[0] += 0.002
+            sleep(seconds)
             return wait(*args, **options)
 
         with (
             mock.patch.multiple(device, is_timed=True, wait=slow_wait),
             mock.patch.object(streams, "time", mock.Mock(monotonic=lambda: clock[0])),
         ):
-            yield
+            yield sleep
 
     def spin(self):
         """Queue a kernel that ends once the result is called."""

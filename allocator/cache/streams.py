@@ -66,9 +66,9 @@ class WaitBudget:
             self._marks.append(self._device.queued_work())
         return idle
 
-    def can_afford_stall(self) -> bool:
+    def can_afford_stall(self, part_of_credit: float = 1) -> bool:
         """Say whether stalls of several streams have kept within their share of the time."""
-        return self._stalls_paid_off_at - time.monotonic() < _STALL_CREDIT
+        return self._stalls_paid_off_at - time.monotonic() < _STALL_CREDIT * part_of_credit
 
     def note_stall(self, start: float, most: float = math.inf) -> None:
         """Count the time since `start` as a stall, up to `most` seconds."""
@@ -224,7 +224,13 @@ class Streams:
 
     def can_share(self) -> bool:
         """Say whether sharing memory holds up no stream, or has kept within its share of time."""
-        return self.are_serial or self._budget.can_afford_stall()
+        if self.are_serial:
+            return True
+        # Streams with large arrays need the whole credit, to share until they count as serial.
+        if self._turns_since_large < self._tuning.serial_turns:
+            return self._budget.can_afford_stall()
+        part_of_credit = min(self._heap.reserved / self._tuning.full_stall_credit, 1)
+        return self._budget.can_afford_stall(part_of_credit)
 
     def try_to_pause(self) -> bool:
         """Poll for a bounded time until the device is idle, and say whether it became so.

@@ -105,6 +105,10 @@ class Tuning:
     """Streams count as serial only if a request this large comes now and then. Kernels on smaller
     arrays end that soon even if nothing waits for them.
     """
+    full_stall_credit: int = GiB
+    """Sharing may run ahead of `stall_share` by a credit of 10 ms. A cache that has reserved less
+    than this has less to save, so it gets only that part of the credit, and grows sooner.
+    """
     blocks_unshared: int = 3
     """While the time for stalls is spent, every stream must grow for itself. So virtual growth
     makes room for this many blocks at once, in large pages, up to half of the peak live bytes.

@@ -254,6 +254,31 @@ def test_streams_that_overlap_share_only_while_that_is_cheap(host):
     assert take_turns(host, host.pool(), 40, waited_for=False).device_waits < 2 * 40
 
 
+def run_a_stream_for_each_task(host, size, task_seconds):
+    """Each of 500 tasks reads one array and makes two. A wait for the device takes 40 us."""
+    pool = host.pool()
+    _source = pool.malloc(size)
+    with host.slow_waits(40e-6) as sleep:
+        for _ in range(500):
+            with host.new_stream():
+                pool.malloc(size), pool.malloc(size)
+            sleep(task_seconds)
+    return pool.stats()
+
+
+@pytest.mark.parametrize("size", [10 * MiB, 16 * MiB, 30 * MiB])
+def test_a_small_pool_soon_stops_waiting_for_each_short_task(host, size):
+    stats = run_a_stream_for_each_task(host, size, 100e-6)
+    assert stats.device_waits < 500 / 2
+    assert stats.peak_reserved_bytes <= 3.2 * stats.peak_requested_bytes
+
+
+@pytest.mark.parametrize("size", [10 * MiB, 16 * MiB, 30 * MiB])
+def test_a_small_pool_keeps_sharing_between_long_tasks(host, size):
+    stats = run_a_stream_for_each_task(host, size, 1e-3)
+    assert stats.peak_reserved_bytes <= 1.7 * stats.peak_requested_bytes
+
+
 def test_short_lived_streams_share_chunks_for_their_results(rig):
     pool, results = rig.pool(), []
     for _ in range(1500):

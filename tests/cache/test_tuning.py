@@ -156,6 +156,13 @@ def streams_that_are_slow_to_wait_for(rig, pool, count=16, least=20):
                 [pool.malloc((least + step % 7 + step // count) * MiB) for _ in range(6)]
 
 
+def short_tasks_on_new_streams(rig, pool):
+    with rig.slow_waits(40e-6):
+        for _ in range(300):
+            with rig.new_stream():
+                pool.malloc(20 * MiB), pool.malloc(20 * MiB)
+
+
 def phases(rig, pool):
     """Each stage fills 2 GiB with one size, and leaves a result behind."""
     rng, results = random.Random(2), []
@@ -392,6 +399,7 @@ WITH_STREAMS = {
     growing_in_a_capture,
     graph_with_large_scratch,
     streams_that_are_slow_to_wait_for,
+    short_tasks_on_new_streams,
     growing_beside_kernels,
     kernels_after_collectives,
     short_lived_streams,
@@ -431,6 +439,7 @@ CASES = {
     "stall_share": Case(NEVER, streams_that_are_slow_to_wait_for, waits, 2),
     "serial_turns": Case(NEVER, partial(streams_that_are_slow_to_wait_for, least=70), peak, 2),
     "least_serial": Case(0, streams_that_are_slow_to_wait_for, waits, 2),
+    "full_stall_credit": Case(1, short_tasks_on_new_streams, waits, 2),
     "blocks_unshared": Case(0, streams_that_are_slow_to_wait_for, calls, 2, VIRTUAL),
     "streams_remembered": Case(NEVER, short_lived_streams, arenas, 2),
     "patience": Case(0, growing_beside_kernels, peak, 2.5),
