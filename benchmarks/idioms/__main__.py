@@ -43,13 +43,26 @@ def time_round(library, idiom):
     return (max(ends) - min(starts)) / idiom.repeats / idiom.threads, max(reserved)
 
 
+def forget_earlier_idioms():
+    """Frequent trims keep the peak live bytes, which would give the next idiom a larger budget."""
+    from allocator.runtime import current_runtime
+
+    cache = current_runtime().cache()
+    with cache.lock:
+        cache.policy.forget()
+
+
 def main(name, growth):
     library = importlib.import_module(f"benchmarks.idioms.in_{name}")
     if growth != "peer":
         library.install(growth)
     library.synchronize()
     gc.freeze()  # A full collection would otherwise walk every module that has been imported.
+    previous_line = None
     for number, line in enumerate(sys.stdin):
+        if growth != "peer" and line != previous_line:
+            forget_earlier_idioms()
+        previous_line = line
         move_to_a_core(number)
         gc.collect()
         try:
