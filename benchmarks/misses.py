@@ -147,6 +147,10 @@ MISSES = {
         1 / 7.33,
         "The graphed step takes its kernels' time, so a fast host speeds up only the eager one.",
     ),
+    "a whole solve, over eager": (
+        1 / 1.28,
+        "Each operator is watched twice and captured, which takes as long as 20 to 45 eager steps.",
+    ),
     "a small solver step, over eager": (0.342, _NOISE),
     "a tagged training step": (1.23, _TAGGED),
     "a hit with *": (1.0, "A hit runs the same code with and without it, so this is noise."),

@@ -72,7 +72,8 @@ def test_a_whole_solve(figures, solvers):
         found = on_host(state)
         return (time.perf_counter() - start) * 1e6, found
 
-    at_least(statistics.geometric_mean(speed_ups(figures, solvers, "100 steps", measure)), 1.5)
+    speed_up = statistics.geometric_mean(speed_ups(figures, solvers, "100 steps", measure))
+    within({"a whole solve, over eager": (1 / speed_up, 1 / 1.5)})
 
 
 def test_a_method_beside_a_closure(figures, solvers):
