@@ -67,7 +67,7 @@ class WaitBudget:
         return idle
 
     def can_afford_stall(self, part_of_credit: float = 1) -> bool:
-        """Say whether stalls of several streams have kept within their share of the time."""
+        """Say whether stalls have kept within their share of the time, plus this much credit."""
         return self._stalls_paid_off_at - time.monotonic() < _STALL_CREDIT * part_of_credit
 
     def note_stall(self, start: float, most: float = math.inf) -> None:
@@ -222,12 +222,17 @@ class Streams:
         """Whether the program itself waits for each stream before it turns to the next."""
         return self._serial_turns >= self._tuning.serial_turns
 
+    @property
+    def _have_large_arrays(self) -> bool:
+        """Whether a recent turn has missed with at least `Tuning.least_serial` bytes."""
+        return self._turns_since_large < self._tuning.serial_turns
+
     def can_share(self) -> bool:
         """Say whether sharing memory holds up no stream, or has kept within its share of time."""
         if self.are_serial:
             return True
         # Streams with large arrays need the whole credit, to share until they count as serial.
-        if self._turns_since_large < self._tuning.serial_turns:
+        if self._have_large_arrays:
             return self._budget.can_afford_stall()
         part_of_credit = min(self._heap.reserved / self._tuning.full_stall_credit, 1)
         return self._budget.can_afford_stall(part_of_credit)
@@ -268,7 +273,7 @@ class Streams:
         self.are_few = stream_id in islice(reversed(self._handles), self._tuning.few_streams)
         self._turns_since_large += 1
         # This queries the driver, so it is done only around large requests.
-        if self._turns_since_large < self._tuning.serial_turns and self._last_has_finished():
+        if self._have_large_arrays and self._last_has_finished():
             self._serial_turns += 1
         else:
             self._serial_turns = 0
