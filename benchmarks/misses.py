@@ -1,7 +1,7 @@
 """The targets that are known to be missed, each with its measured figure and its cause.
 
 A figure may be up to 15% worse than the one measured before its benchmark fails. Until then it is
-an expected failure. A time is the worst of up to three runs. A figure's name takes the first
+an expected failure. A time is the worst of a few runs. A figure's name takes the first
 pattern that it matches. `README.md` and `docs/benchmarks.md` give the hardware and the methods.
 """
 
@@ -77,7 +77,7 @@ MISSES = {
     "cupy: fft, *, 8 threads, *": (1.41, _WRAPPED),
     "cupy: fft, *": (1.06, _WRAPPED),
     "cupy: other fft, *": (1.10, _WRAPPED),
-    "cupy: a new stream for each task, unawaited, *": (2.06, _NEW_STREAMS),
+    "cupy: a new stream for each task, unawaited, *": (1.69, _NEW_STREAMS),
     "cupy: a new stream for each task, *": (1.58, _NEW_STREAMS),
     "cupy: trim after each step, medium, chunks": (1.73, _MISSES_IN_PYTHON),
     "cupy: trim after each step, medium, virtual": (3.38, _PAGES),
@@ -97,6 +97,7 @@ MISSES = {
     "torch: get a stream, current, *": (1.11, _WRAPPED),
     "torch: statistics, peaks, *": (1.33, "The call runs in Python, where the peer's is compiled."),
     "torch: empty an empty cache, *": (5.77, _LOCATING),
+    "torch: empty the cache after each step, small, chunks": (3.13, _MANY_STREAMS),
     "torch: empty the cache after each step, small, virtual": (4.90, _PAGES),
     "torch: empty the cache after each step, large, chunks": (1.91, _MANY_STREAMS),
     "torch: batches of random sizes, small, chunks": (1.12, _MISSES_IN_PYTHON),

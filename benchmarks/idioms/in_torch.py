@@ -1,6 +1,6 @@
 """The calls of PyTorch's that reach its allocator or are wrapped, and short jobs."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -92,8 +92,20 @@ def train_a_small_network():
     return lambda: network(x).sum().backward()
 
 
+@cache
+def make_streams_and_workspaces():
+    """Give PyTorch its pooled streams and cuBLAS's workspaces, whichever idioms have run before.
+
+    Both slow a job down, so one that was measured again by itself would otherwise pass too easily.
+    """
+    torch.cuda.Stream()
+    train_a_small_network()()
+    reset()
+
+
 @job(1.15, 3, small=256 * KiB, large=256 * MiB)
 def empty_the_cache_after_each_step(size):
+    make_streams_and_workspaces()
     x = ones(size)
 
     def run():
@@ -106,6 +118,7 @@ def empty_the_cache_after_each_step(size):
 
 @job(1.1, 1.1, small=4 * MiB, medium=64 * MiB, large=512 * MiB)
 def batches_of_random_sizes(most):
+    make_streams_and_workspaces()
     return partial(run_random_batches, torch, ones, most)
 
 
